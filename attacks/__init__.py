@@ -1,0 +1,1 @@
+"""The curious server: what it reads off an update, and how it classifies that."""

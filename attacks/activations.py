@@ -1,0 +1,92 @@
+"""Attacks on the activations that an update carries.
+
+A layer's gradient is a sum of outer products of its input and its error. Laid out with one row for
+each input channel, an update therefore tells how strong the channels were and which fired together.
+"""
+
+import torch
+
+from attacks.ridge import BalancedRidge
+from fedasr.attack import TensorUpdate
+from fedasr.models.layout import layer_of
+
+_TINY = 1e-30
+_EIGENVALUE_FLOOR = 0.1
+
+
+class _RidgeAttack:
+    def classifier(self) -> BalancedRidge:
+        return BalancedRidge()
+
+
+class Channels(_RidgeAttack):
+    """The log energy of each input channel, relative to the others."""
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if tensor.before.ndim < 2:
+            return None
+        energy = tensor.delta.square().sum(0).reshape(tensor.before.shape[1], -1).sum(1)
+        log_energy = energy.add(_TINY).log()
+        return (log_energy - log_energy.mean()) * energy.any()
+
+
+class Gram(_RidgeAttack):
+    """Inner products between the input channels of the layers nearest the audio."""
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if not tensor.front_end:
+            return None
+        rows = _by_input_channel(tensor.delta)
+        return _upper_triangle(rows @ rows.T)
+
+
+class Vectors(_RidgeAttack):
+    """The direction in which each bias and norm gain moved."""
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if tensor.before.ndim != 1:
+            return None
+        return torch.nn.functional.normalize(tensor.delta, dim=0, eps=_TINY)
+
+
+class Signs(_RidgeAttack):
+    """How the signs of the input channels correlate, in the layers nearest the audio.
+
+    Signs are what SGD and Adam have in common, so the optimizer and the step size drop out.
+    """
+
+    max_channels = 512
+
+    def reads(self, tensor: TensorUpdate) -> bool:
+        return tensor.front_end
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if not self.reads(tensor):
+            return None
+        signs = _by_input_channel(tensor.delta[:, : self.max_channels]).sign()
+        agreement = signs @ signs.T
+        counts = agreement.diagonal().clamp(min=1).sqrt()
+        # A few frames with a large error dominate. The matrix logarithm lets the others be heard.
+        eigenvalues, basis = torch.linalg.eigh(agreement / counts / counts[:, None])
+        logarithm = (basis * (eigenvalues.clamp(min=0) / _EIGENVALUE_FLOOR).log1p()) @ basis.T
+        return _upper_triangle(logarithm).half()
+
+
+class DeepSigns(Signs):
+    """The same at the input of each encoder layer's feed-forward block."""
+
+    max_channels = 256
+
+    def reads(self, tensor: TensorUpdate) -> bool:
+        shape = tensor.before.shape
+        widens = len(shape) == 2 and shape[0] > shape[1]
+        return widens and (layer_of(tensor.name) or "").startswith("encoder")
+
+
+def _by_input_channel(delta: torch.Tensor) -> torch.Tensor:
+    return delta.transpose(0, 1).flatten(1)
+
+
+def _upper_triangle(matrix: torch.Tensor) -> torch.Tensor:
+    rows, columns = torch.triu_indices(len(matrix), len(matrix), device=matrix.device)
+    return matrix[rows, columns]

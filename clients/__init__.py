@@ -1,0 +1,1 @@
+"""The clients: one speaker, one update."""

@@ -1,0 +1,33 @@
+"""What an attack is: a featurizer that reads an update tensor by tensor, and a classifier."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+
+@dataclass(frozen=True)
+class TensorUpdate:
+    """One tensor of one reply. Its values are shared with the other attacks: do not change them."""
+
+    name: str
+    before: torch.Tensor
+    """In W_g, as the server sent it."""
+    after: torch.Tensor
+    """In W_s, as the client returned it."""
+    front_end: bool
+    """Whether it is one of the weights nearest the audio."""
+
+    @cached_property
+    def delta(self) -> torch.Tensor:
+        return self.after - self.before
+
+
+@runtime_checkable
+class Attack(Protocol):
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        """This tensor's features, equally many for every update, or `None` to pass it over."""
+
+    def classifier(self) -> Any:
+        """A new scikit-learn classifier."""

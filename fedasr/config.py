@@ -1,0 +1,178 @@
+"""One validated description of an audit, for the command line, `flwr run` and Python alike."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from fedasr.corpora.catalog import absolute_spec
+from fedasr.corpora.values import column_name
+from fedasr.errors import InputError, listing
+from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
+
+DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+
+
+def _split_commas(value: object) -> object:
+    """Flower's run config has no lists, so they are also taken as "a,b"."""
+    parts = value.split(",") if isinstance(value, str) else value
+    if isinstance(parts, list | tuple):
+        return tuple(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
+    return value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def absolute_model(name: str) -> str:
+    """A folder is made absolute; a Hub id stays as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.exists() or name.startswith((".", "~")) else name
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+CorpusSpec = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_spec)]
+ModelName = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_model)]
+Count = Annotated[int, Field(ge=1)]
+Steps = Annotated[int, Field(ge=0, le=100_000)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+AnyCase = BeforeValidator(_lower)
+
+
+class AuditConfig(BaseModel):
+    """What to audit, and how. Raises `InputError` with every problem at once."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    corpus: CorpusSpec = Field(
+        description="demo, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, commonvoice:DIR, "
+        "or a manifest (.csv, .tsv, .jsonl)."
+    )
+    attribute: Annotated[str, AfterValidator(column_name)] = Field(
+        description="gender, age, accent, emotion, dysarthria, or any column of a manifest."
+    )
+    out: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        description="The folder for the results."
+    )
+    classes: Names = Field(
+        (), description="The classes to tell apart, such as calm,angry or 18-24,35-44."
+    )
+    where: Names = Field(
+        (), description="Filters, such as gender=male,age=18-44,native_language=dutch|arabic."
+    )
+    columns: Names = Field((), description="A manifest's own column names, such as text=sentence.")
+    max_per_class: Count | None = Field(None, description="Use at most this many speakers a class.")
+    max_per_speaker: Count | None = Field(
+        None, description="Use at most this many utterances a speaker and class, longest first."
+    )
+
+    model: ModelName = Field(DEFAULT_MODEL, description="A Hugging Face id or a folder.")
+    language: Annotated[str, AnyCase] = Field("en", description="The language of the transcripts.")
+    optimizer: Annotated[Optimizer, AnyCase] = Field("adamw", description="adamw or sgd.")
+    lr: Rate | None = Field(None, description="Learning rate: 1e-5 for adamw, 1e-3 for sgd.")
+    steps: Steps = Field(1, description="Local steps, on one utterance each.")
+    mode: Annotated[Mode, AnyCase] = Field(
+        "train", description="train has dropout and SpecAugment on, eval has them off."
+    )
+    precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = Field(
+        "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."
+    )
+    utterances: Count = Field(1, description="Utterances that a client trains on for one update.")
+    rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to listen to.")
+    cohort: Count = Field(
+        1, description="Secure aggregation: the server sees only the mean of this many updates."
+    )
+
+    attack: Names = Field((), description="Attacks to run, or MODULE:CLASS. Default: all built in.")
+    shadow_corpus: CorpusSpec | None = Field(
+        None, description="Take the shadows from this corpus, and all targets from the other."
+    )
+    shadow_optimizer: Annotated[Optimizer, AnyCase] | None = Field(
+        None, description="The attacker's guess at the optimizer."
+    )
+    shadow_lr: Rate | None = Field(None, description="The attacker's guess at the learning rate.")
+    shadow_steps: Steps | None = Field(None, description="The attacker's guess at the steps.")
+    stale_model: ModelName | None = Field(
+        None, description="Also score an attacker whose shadows come from this earlier model."
+    )
+
+    split: Annotated[Literal["kfold", "holdout", "loso"], AnyCase] = Field(
+        "kfold", description="kfold, holdout, or loso (leave one speaker out)."
+    )
+    folds: int = Field(6, ge=2, description="Folds for kfold; fewer where a class is smaller.")
+    holdout: float = Field(0.25, gt=0, lt=1, description="The targets' share under holdout.")
+    shadows_per_class: Count | None = Field(
+        None, description="Under holdout: this many shadow speakers a class, in place of a share."
+    )
+    shadow_only: Names = Field((), description="Under holdout: classes that have no targets.")
+    permutations: int = Field(999, ge=999, le=99_999, description="Permutations for the p-value.")
+
+    engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
+        "flower", description="flower, or local for one process without Flower."
+    )
+    workers: Count = Field(1, le=256, description="Clients that train at once under Flower.")
+    threads: Count | None = Field(None, le=1024, description="CPU threads for each client.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Fixes selection, splits and training.")
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise InputError(*map(_explain, error.errors())) from None
+
+    @classmethod
+    def from_run_config(cls, values: Mapping[str, object]) -> "AuditConfig":
+        """From Flower's flat keys, in which "" stands for the default."""
+        return cls(**{key.replace("-", "_"): v for key, v in values.items() if v != ""})
+
+    def to_run_config(self) -> dict[str, str | int | float]:
+        return {
+            key.replace("_", "-"): ",".join(value) if isinstance(value, list) else value
+            for key, value in self.model_dump(mode="json", exclude_none=True).items()
+        }
+
+    def but(self, **changes: Any) -> "AuditConfig":
+        """A validated copy with some values changed."""
+        return AuditConfig(**(self.model_dump() | changes))
+
+    @property
+    def recipe(self) -> Recipe:
+        lr = self.lr or DEFAULT_LEARNING_RATES[self.optimizer]
+        return Recipe(self.optimizer, lr, self.steps, self.mode)
+
+    @property
+    def shadow_recipe(self) -> Recipe:
+        """The attacker's guess: right, except where the config says otherwise."""
+        guess = self.recipe
+        if self.shadow_optimizer and self.shadow_optimizer != guess.optimizer:
+            lr = DEFAULT_LEARNING_RATES[self.shadow_optimizer]
+            guess = replace(guess, optimizer=self.shadow_optimizer, lr=lr)
+        steps = guess.steps if self.shadow_steps is None else self.shadow_steps
+        return replace(guess, lr=self.shadow_lr or guess.lr, steps=steps)
+
+
+def _explain(error: Any) -> str:
+    key = str(error["loc"][0]).replace("_", "-")
+    if error["type"] == "extra_forbidden":
+        keys = (name.replace("_", "-") for name in AuditConfig.model_fields)
+        return f"Unknown config key {key!r}. The keys are: {listing(keys)}."
+    if error["type"] == "missing":
+        return f"{key} is required."
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    return f"{key} is {error['input']!r}. {error['msg']}."

@@ -1,0 +1,57 @@
+"""Attribute values, freed of the ways in which people type them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+
+_MISSING = frozenset({"", "-", "?", "n/a", "na", "#n/a", "nan", "null"})
+_SYNONYMS = {
+    "gender": {
+        **dict.fromkeys(["f", "woman", "women", "famale", "female_feminine"], "female"),
+        **dict.fromkeys(["m", "man", "men", "male_masculine"], "male"),
+    },
+    "dysarthria": {
+        **dict.fromkeys(["true", "yes", "1"], "dysarthric"),
+        **dict.fromkeys(["false", "no", "0"], "control"),
+    },
+    "accent": dict.fromkeys(["nonnative", "non native", "non_native"], "non-native"),
+}
+_NUMBER = r"\d+(?:[.,]\d+)?"
+_BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
+
+
+def tidy(text: str) -> str:
+    """Single spaces, composed accents, and nothing that a terminal would act on."""
+    words = " ".join(unicodedata.normalize("NFC", text).split())
+    return "".join(c for c in words if unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufeff")
+
+
+def column_name(text: str) -> str:
+    return re.sub(r"[ -]", "_", tidy(text).lower())
+
+
+def canonical(attribute: str, value: str) -> str:
+    value = re.sub(r"^(\d+)\.0+$", r"\1", tidy(value).lower())
+    return _SYNONYMS.get(attribute, {}).get(value, value)
+
+
+def attributes_from(cells: Mapping[str, str]) -> dict[str, str]:
+    """Canonical values, without the missing ones."""
+    values = {name: canonical(name, cell) for name, cell in cells.items()}
+    return {name: value for name, value in values.items() if value not in _MISSING}
+
+
+def as_number(value: str) -> float | None:
+    return float(value.replace(",", ".")) if re.fullmatch(_NUMBER, value) else None
+
+
+def matches(value: str, wanted: str) -> bool:
+    """Whether a value is `wanted`, or lies in it where that is a band such as 18-24 or 65+."""
+    if value == wanted:
+        return True
+    band, number = _BAND.fullmatch(wanted), as_number(value)
+    if band is None or number is None:
+        return False
+    low, high = (float(end.replace(",", ".")) for end in (band[1], band[2] or "inf"))
+    # Someone of 24.5 is still 24.
+    return low <= number <= high or (high.is_integer() and low <= int(number) <= high)

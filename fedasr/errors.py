@@ -1,0 +1,58 @@
+"""The errors that users see."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_CHOICES_SHOWN = 40
+
+
+class InputError(ValueError):
+    """The request cannot be run as given. Holds every problem that was found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class AuditError(RuntimeError):
+    """The request was valid, but the run could not reach a result."""
+
+
+class UnusableUtterance(ValueError):
+    """One utterance cannot be trained on. It is reported, and the run goes on."""
+
+
+class Problems:
+    """Gathers the failures of independent checks, so that users can mend them in one go."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self._found.append(problem)
+
+    @contextmanager
+    def gather(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._found.extend(error.problems)
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise InputError(*dict.fromkeys(self._found))
+
+
+def listing(choices: Iterable[object]) -> str:
+    """Choices for a message, cut short where there are many."""
+    names = [str(choice) for choice in choices]
+    rest = len(names) - _CHOICES_SHOWN
+    return (", ".join(names[:_CHOICES_SHOWN]) or "none") + (f" and {rest} more" if rest > 0 else "")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

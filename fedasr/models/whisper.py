@@ -1,0 +1,66 @@
+"""Whisper: log-mel input of a fixed length, and a decoder trained with cross-entropy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+from fedasr.errors import InputError, UnusableUtterance
+from fedasr.models.family import Family
+
+_FIRST_MULTILINGUAL_VOCABULARY = 51865
+
+
+class Whisper(Family):
+    auto_class = "AutoModelForSpeechSeq2Seq"
+
+    def __init__(self, config: Any, processor: Any, language: str) -> None:
+        super().__init__(config, processor, language)
+        multilingual = config.vocab_size >= _FIRST_MULTILINGUAL_VOCABULARY
+        known = sorted(LANGUAGES) if multilingual else ["en"]
+        if language not in known:
+            raise InputError(f"The model has no language {language!r}. It has: {', '.join(known)}.")
+        self._prompt = {"language": language, "task": "transcribe"} if multilingual else {}
+        processor.tokenizer.set_prefix_tokens(**self._prompt, predict_timestamps=False)
+
+    @staticmethod
+    def accepts(config: Any) -> bool:
+        return config.model_type == "whisper"
+
+    @staticmethod
+    def front_end(names: Sequence[str]) -> list[str]:
+        return [n for n in names if n.endswith(("encoder.conv1.weight", "encoder.conv2.weight"))]
+
+    def prepare(self, network: Any) -> None:
+        # Whisper's audio positions are fixed sinusoids, but loading marks them as trainable.
+        network.get_encoder().embed_positions.requires_grad_(False)
+
+    def labels(self, text: str, seconds: float) -> list[int]:
+        text = " ".join(text.split())
+        if not text:
+            raise UnusableUtterance("the transcript is empty")
+        # Corpora in capitals would train Whisper to shout rather than to hear.
+        text = text.capitalize() if text.isupper() else text
+        tokenizer = self.processor.tokenizer
+        words = tokenizer(f" {text}", add_special_tokens=False, split_special_tokens=True)
+        # The network puts the start token in front by itself.
+        labels = [*tokenizer.prefix_tokens[1:], *words.input_ids, tokenizer.eos_token_id]
+        if len(labels) > (limit := self.config.max_target_positions):
+            raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
+        return labels
+
+    def features(self, samples: np.ndarray) -> dict[str, torch.Tensor]:
+        batch = self.processor.feature_extractor(
+            samples, sampling_rate=self.sample_rate, return_tensors="pt"
+        )
+        return {"input_features": batch.input_features}
+
+    def transcribe(self, network: Any, samples: np.ndarray) -> str:
+        features = self.features(samples)["input_features"].to(network.device)
+        tokens = network.generate(features, **self._prompt)
+        return self.processor.tokenizer.decode(tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def cuts(self, seconds: float) -> bool:
+        return seconds > self.processor.feature_extractor.chunk_length

@@ -1,0 +1,28 @@
+"""Users' own code, named as `module:attribute`."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from fedasr.errors import InputError, first_line
+
+USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
+"""How the launcher tells Flower's processes where the user was standing."""
+
+
+def load_plugin(reference: str) -> Any:
+    module, _, attribute = reference.partition(":")
+    directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())
+    # Last, so that a `server.py` or `clients.py` of the user's does not hide our packages.
+    if directory not in sys.path:
+        sys.path.append(directory)
+    importlib.invalidate_caches()
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise InputError(
+            f"{reference!r} could not be loaded: {type(error).__name__}: {first_line(error)}. "
+            f"It should read MODULE:NAME, with the module installed or in {directory}."
+        ) from error

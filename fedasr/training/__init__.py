@@ -1,0 +1,1 @@
+"""Local training, for clients and shadows alike."""

@@ -1,0 +1,59 @@
+"""Where and in which number format training runs."""
+
+import ctypes
+import os
+import platform
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Precision = Literal["fp32", "bf16"]
+
+# oneDNN keeps a compiled kernel for each input length, which grows by gigabytes over a corpus.
+_KERNEL_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["cpu", "cuda"]
+    precision: Precision
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Weights stay float32: one step is too small to survive rounding to bfloat16."""
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
+
+
+def detect_hardware(precision: Precision | Literal["auto"]) -> Hardware:
+    """The GPU where there is one, and bfloat16 where the device computes it natively."""
+    cuda = torch.cuda.is_available()
+    if precision == "auto":
+        precision = "bf16" if _has_native_bf16(cuda) else "fp32"
+    return Hardware("cuda" if cuda else "cpu", precision)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks instead of returning them. For processes that are ours alone.
+
+    Training frees and reallocates the same tensors, and faulting their pages in again is slow.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def prepare_process(threads: int | None) -> None:
+    """Call before the first forward pass of a process."""
+    for name, limit in _KERNEL_CACHE_LIMITS.items():
+        os.environ.setdefault(name, limit)
+    if threads:
+        torch.set_num_threads(threads)
+
+
+def _has_native_bf16(cuda: bool) -> bool:
+    if cuda:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

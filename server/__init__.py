@@ -1,0 +1,1 @@
+"""The honest federation, and the wiring of one audit."""
