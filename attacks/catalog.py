@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attacks.activations import Channels, DeepSigns, Gram, Signs, Vectors
+from attacks.classifier import Classifier, Foreign
+from attacks.ridge import BalancedRidge
 from attacks.summary import Centroid, CentroidDelta
 from fedasr.attack import Attack
 from fedasr.digests import digest
@@ -35,6 +37,12 @@ class Arsenal:
     """By an id that changes when their features do."""
     members: Mapping[str, tuple[str, ...]]
     """For each attack's name, the ids of the featurizers that it draws on."""
+
+    def classifier(self, featurizer: str) -> Classifier:
+        chosen = self.featurizers[featurizer].classifier()
+        if chosen is None:
+            return BalancedRidge()
+        return chosen if isinstance(chosen, Classifier) else Foreign(chosen)
 
 
 def choose_attacks(names: Sequence[str]) -> Arsenal:

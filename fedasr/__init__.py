@@ -1,0 +1,46 @@
+"""Audit what a curious server can infer about speakers in federated speech recognition.
+
+The names in `__all__` are the public API. They load on first use.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from fedasr.imports import import_own
+
+if TYPE_CHECKING:
+    from attacks.adversary import PassiveAdversary
+    from experiments.api import audit
+    from fedasr.attack import Attack, TensorUpdate
+    from fedasr.config import AuditConfig
+    from fedasr.errors import AuditError, InputError
+    from fedasr.result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "Attack",
+    "AuditConfig",
+    "AuditError",
+    "InputError",
+    "PassiveAdversary",
+    "Result",
+    "TensorUpdate",
+    "audit",
+]
+
+_HOMES = {
+    "Attack": "fedasr.attack",
+    "AuditConfig": "fedasr.config",
+    "AuditError": "fedasr.errors",
+    "InputError": "fedasr.errors",
+    "PassiveAdversary": "attacks.adversary",
+    "Result": "fedasr.result",
+    "TensorUpdate": "fedasr.attack",
+    "audit": "experiments.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedasr' has no attribute {name!r}")
+    globals()[name] = getattr(import_own(_HOMES[name]), name)
+    return globals()[name]

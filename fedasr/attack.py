@@ -30,4 +30,4 @@ class Attack(Protocol):
         """This tensor's features, equally many for every update, or `None` to pass it over."""
 
     def classifier(self) -> Any:
-        """A new scikit-learn classifier."""
+        """A new scikit-learn classifier, or `None` for the built-in attacks' ridge."""

@@ -1,7 +1,7 @@
 """Features that remember which tensor they came from, and their file format."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +31,11 @@ class Features:
             yield name, self.values[:, start : start + width]
             start += width
 
-    def rows(self, indices: np.ndarray) -> "Features":
+    def rows(self, indices: np.ndarray | list[int]) -> "Features":
         return Features(self.values[indices], self.widths)
 
-    def tensors(self, keep: Callable[[str], bool]) -> "Features":
-        kept = {name: block for name, block in self.blocks() if keep(name)}
+    def tensors(self, names: Collection[str]) -> "Features":
+        kept = {name: block for name, block in self.blocks() if name in names}
         values = np.hstack([self.values[:, :0], *kept.values()])
         return Features(values, {name: block.shape[1] for name, block in kept.items()})
 

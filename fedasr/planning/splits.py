@@ -1,8 +1,8 @@
 """Dividing speakers into shadows and targets. No speaker is ever on both sides."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,15 +47,16 @@ class Design:
             return "a fold lacks shadows of some class"
         return None
 
-    def restricted(self, shadows: np.ndarray, targets: np.ndarray) -> "Design":
-        """Only these samples, in each role. A fold without targets goes."""
+    def without(self, samples: Sequence[int]) -> "Design":
+        """A fold that is left without targets goes too."""
         folds = (
-            Fold(np.intersect1d(fold.shadows, shadows), np.intersect1d(fold.targets, targets))
+            Fold(np.setdiff1d(fold.shadows, samples), np.setdiff1d(fold.targets, samples))
             for fold in self.folds
         )
-        return Design(
-            self.labels, self.speakers, tuple(f for f in folds if len(f.targets)), self.blocks
-        )
+        # Permutations must not hand a label to a sample that is gone.
+        blocks = self.blocks.copy()
+        blocks[list(samples)] = -1
+        return replace(self, folds=tuple(f for f in folds if len(f.targets)), blocks=blocks)
 
 
 def k_fold(labels: np.ndarray, speakers: np.ndarray, folds: int, seed: int) -> Design:

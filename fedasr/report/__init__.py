@@ -1,0 +1,1 @@
+"""Results for people: in the terminal, as a page, and as figures and tables."""

@@ -1,0 +1,105 @@
+"""The report of one audit."""
+
+from collections.abc import Iterator
+
+from fedasr.report import figures, tables
+from fedasr.report.figures import Estimate
+from fedasr.report.page import Page, Section
+from fedasr.report.wording import BASELINES, cautions
+from fedasr.result import Result
+
+
+def audit_page(result: Result) -> Page:
+    title = f"fedasr audit: {result.attribute}, {result.config['model']}"
+    title += ", synthetic voices" if result.synthetic else ""
+    sections = [_attacks(result), _best(result), *_studies(result), _data(result), _rerun(result)]
+    return Page(title, result.headline, sections, result.verdict)
+
+
+def _attacks(result: Result) -> Section:
+    groups = {
+        "attack on the updates": result.attacks,
+        "with stale shadows": result.stale_attacks,
+        "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
+    }
+    estimates = [
+        Estimate(name, attack.balanced_accuracy, *attack.ci95, group)
+        for group, attacks in groups.items()
+        for name, attack in attacks.items()
+    ]
+    title = "Attacks and baselines, with 95% intervals"
+    return Section(
+        "Attacks against chance",
+        "Balanced accuracy is the share of correct guesses, with each class counting the same. "
+        "p is how often the best of all these attacks does as well on shuffled labels. A baseline "
+        "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
+        [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
+        {"attacks": tables.attack_table(result)},
+        [
+            f"{name} is inconclusive: {'; '.join(attack.causes)}."
+            for name, attack in result.attacks.items()
+            if attack.causes
+        ],
+    )
+
+
+def _best(result: Result) -> Section:
+    best, classes = result.best, list(result.classes)
+    points = [
+        f"It finds {rate:.0%} of the {classes[1]} targets when it may mistake {float(limit):.0%} "
+        "of the others for them."
+        for limit, rate in best.tpr_at_fpr.items()
+    ]
+    if best.brier is not None:
+        guessing = (1 - result.chance) / 2
+        points.append(f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}.")
+    return Section(
+        f"The best attack: {result.best_attack}",
+        "It was picked by its score on these targets, so its own figures lean a little high. "
+        "The p-value allows for that.",
+        [
+            figures.confusion("confusion", "Confusion matrix", classes, best.confusion),
+            figures.roc("roc", "ROC, a class against the rest", best.roc),
+        ],
+        {"confusion": tables.confusion_table(result)},
+        points,
+    )
+
+
+def _studies(result: Result) -> Iterator[Section]:
+    layers = {name: attack.by_layer for name, attack in result.attacks.items() if attack.by_layer}
+    if layers:
+        yield Section(
+            "Leakage by layer",
+            "Each attack, refitted on one layer's tensors alone. These are single estimates, "
+            "as uncertain as those above.",
+            [figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")],
+        )
+    shadows = {name: a.by_shadows for name, a in result.attacks.items() if len(a.by_shadows) > 1}
+    if shadows:
+        title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
+        yield Section(
+            "How many shadows it takes",
+            "An attack that is still rising would do better with more labeled speech.",
+            [figures.lines("shadows", title, shadows, result.chance, axis)],
+        )
+
+
+def _data(result: Result) -> Section:
+    skipped = {"skipped": tables.skipped_table(result)} if result.skipped else {}
+    return Section(
+        "Data and warnings",
+        "" if cautions(result) else "There are no warnings, and nothing was skipped.",
+        tables={"classes": tables.class_table(result), **skipped},
+        points=cautions(result),
+    )
+
+
+def _rerun(result: Result) -> Section:
+    versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
+    hardware = f"Trained on {result.device} in {result.precision}. " if result.device else ""
+    return Section(
+        "Reproduce it",
+        f"{hardware}{versions}. The global model's SHA-256 is {result.model_hash}.",
+        code=result.command,
+    )

@@ -1,0 +1,107 @@
+"""A self-contained HTML page, with its figures and tables beside it as files."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+from fedasr.files import write_private
+from fedasr.report.tables import Table
+
+# Kept in the source: Flower's app bundle drops HTML files.
+_TEMPLATE = """\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ page.title }}</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+       max-width: 62rem; margin: 0 auto; padding: 1.5rem 1rem 4rem; overflow-wrap: anywhere; }
+h1 { font-size: 1.1rem; color: #55606e; margin: 0 0 .75rem; }
+h2 { font-size: 1.2rem; margin: 2.25rem 0 .25rem; }
+.lead { font-size: 1.15rem; padding: 1rem 1.25rem; background: #f4f6f8;
+        border-left: .4rem solid #55606e; }
+.lead strong { display: block; font-size: 1.7rem; }
+.leaks { border-color: #b3261e; } .leaks strong { color: #b3261e; }
+.inconclusive { border-color: #946200; } .inconclusive strong { color: #946200; }
+.not-detected { border-color: #1d6b45; } .not-detected strong { color: #1d6b45; }
+.figures { display: flex; flex-wrap: wrap; gap: 1rem; align-items: flex-start; }
+.scroll { overflow-x: auto; max-width: 100%; }
+img { max-width: 100%; }
+table { border-collapse: collapse; margin: .75rem 0; font-size: .9rem; overflow-wrap: normal;
+        font-variant-numeric: tabular-nums; }
+th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde2e8; }
+th { vertical-align: bottom; }
+td.short { white-space: nowrap; }
+pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
+</style>
+</head>
+<body>
+<h1>{{ page.title }}</h1>
+<p class="lead {{ page.verdict | replace(' ', '-') }}">
+{%- if page.verdict %}<strong>Verdict: {{ page.verdict }}</strong> {% endif %}{{ page.lead }}</p>
+{% for section in page.sections %}
+<h2>{{ section.title }}</h2>
+{% if section.text %}<p>{{ section.text }}</p>{% endif %}
+{% if section.figures %}<div class="figures">
+{% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
+{% endfor %}</div>{% endif %}
+{% for table in section.tables.values() %}<div class="scroll"><table>
+<tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in table.text_rows %}<tr>
+{%- for cell in row %}<td{% if cell | length < 24 %} class="short"{% endif %}>{{ cell }}</td>
+{%- endfor %}</tr>
+{% endfor %}</table></div>{% endfor %}
+{% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
+{% endif %}
+{% if section.code %}<pre>{{ section.code }}</pre>{% endif %}
+{% endfor %}
+</body>
+</html>
+"""
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    description: str
+    svg: bytes
+
+    @property
+    def uri(self) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    figures: Sequence[Picture] = ()
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    """By the name of their files."""
+    points: Sequence[str] = ()
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    lead: str
+    sections: Sequence[Section]
+    verdict: str = ""
+
+    def write(self, folder: Path) -> None:
+        template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
+        write_private(folder / "report.html", template.render(page=self))
+        for section in self.sections:
+            for figure in section.figures:
+                write_private(folder / "figures" / f"{figure.name}.svg", figure.svg)
+            for name, table in section.tables.items():
+                write_private(folder / "tables" / f"{name}.csv", table.to_csv())
+                write_private(folder / "tables" / f"{name}.md", table.to_markdown())

@@ -1,0 +1,42 @@
+"""What each attack said of each target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedasr.planning.splits import Design
+from fedasr.report.tables import Cell, Table
+
+
+@dataclass(frozen=True)
+class Predictions:
+    design: Design
+    classes: Sequence[str]
+    sources: Sequence[str]
+    scores: Mapping[str, np.ndarray]
+    """By attack, in the order of `Design.targets`."""
+
+    def table(self) -> Table:
+        design, classes = self.design, self.classes
+        targets: list[list[Cell]] = [
+            [self.sources[i], str(design.speakers[i]), number, classes[design.labels[i]]]
+            for number, fold in enumerate(design.folds, start=1)
+            for i in fold.targets
+        ]
+        return Table(
+            ["path", "speaker", "fold", "label", "attack", "predicted", *score_columns(classes)],
+            [
+                [*target, attack, *prediction(classes, row)]
+                for attack, scores in self.scores.items()
+                for target, row in zip(targets, scores, strict=True)
+            ],
+        )
+
+
+def score_columns(classes: Sequence[str]) -> list[str]:
+    return [f"score:{name}" for name in classes]
+
+
+def prediction(classes: Sequence[str], scores: np.ndarray) -> list[Cell]:
+    return [classes[scores.argmax()], *(float(f"{score:.4g}") for score in scores)]

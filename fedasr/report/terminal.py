@@ -1,0 +1,49 @@
+"""A result in the terminal."""
+
+from pathlib import Path
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from fedasr.report.tables import Table, attack_table
+from fedasr.report.wording import cautions
+from fedasr.result import RESULT_FILE, Result
+
+_STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
+_SKIPS_SHOWN = 3
+
+
+def plain_console(*, stderr: bool = False, width: int | None = None) -> Console:
+    """Users' text is never read as markup."""
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_table(table: Table, console: Console) -> None:
+    view = rich.table.Table(*table.header, box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in view.columns:
+        column.overflow = "fold"
+    for row in table.text_rows:
+        view.add_row(*row)
+    console.print(view)
+
+
+def print_result(result: Result, folder: Path, console: Console) -> None:
+    """Ends with the verdict and the result's path."""
+    print_table(attack_table(result), console)
+    console.print(
+        f"Balanced accuracy is the share of correct guesses, with each class counting the same; "
+        f"guessing gives {result.chance:.2f}. p is how often luck does as well. "
+        "Baselines see no update.\n"
+    )
+    for caution in cautions(result):
+        console.print(f"Note: {caution}")
+    for skip in result.skipped[:_SKIPS_SHOWN]:
+        console.print(f"Skipped {skip.path}: {skip.reason}", soft_wrap=True)
+    if len(result.skipped) > _SKIPS_SHOWN:
+        console.print(f"... and {len(result.skipped) - _SKIPS_SHOWN} more, listed in the report.")
+    console.print(Text.assemble("\nVerdict: ", (result.verdict, _STYLES[result.verdict])))
+    console.print(result.headline)
+    console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+    console.print(f"Result: {folder / RESULT_FILE}", soft_wrap=True)

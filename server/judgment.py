@@ -1,0 +1,103 @@
+"""The trial of all attacks, and its result. Simulated audits and live captures share it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+
+from attacks.catalog import BUILT_IN, Arsenal
+from fedasr import __version__
+from fedasr.evaluation.trial import Contender, Trial
+from fedasr.evaluation.verdict import overall
+from fedasr.planning.splits import Design
+from fedasr.report.predictions import Predictions
+from fedasr.report.wording import headline
+from fedasr.result import AttackResult, ClassCount, Result
+from server.contenders import Evidence, Loader, build_contenders
+
+_STALE = "its shadows come from an earlier model"
+_LIBRARIES = ("flwr", "numpy", "scikit-learn", "torch", "torchaudio", "transformers")
+
+
+@dataclass(frozen=True)
+class Case:
+    """Everything that is put to trial."""
+
+    design: Design
+    classes: Sequence[str]
+    sources: Sequence[str]
+    """For each sample, where its data lies."""
+    arsenal: Arsenal
+    load: Loader
+    evidence: Sequence[Evidence]
+    permutations: int
+    seed: int
+    doubts: Sequence[str] = ()
+    """Why a failure of every attack would not show that nothing leaks."""
+    stale_evidence: Sequence[Evidence] = ()
+    baselines: Mapping[str, Contender] = field(default_factory=dict)
+
+
+def judge_case(case: Case, warnings: Sequence[str], **facts: Any) -> tuple[Result, Predictions]:
+    """`facts` are the fields of `Result` that the trial does not decide."""
+    design = case.design
+    trial = Trial(design, case.classes, case.permutations, case.seed)
+    attacks, stale, scores = _try_attacks(case, trial)
+    if not set(BUILT_IN) <= set(attacks):
+        warnings = [*warnings, "Only some of the built-in attacks were run. Others may find more."]
+    # A stale attacker can show a leak, but its failure shows nothing.
+    stale_leaks = [attack.verdict for attack in stale.values() if attack.verdict == "leaks"]
+    result = Result(
+        verdict=overall([attack.verdict for attack in attacks.values()] + stale_leaks),
+        headline="",
+        chance=trial.chance,
+        n_targets=len(design.targets),
+        n_speakers=len(set(trial.speakers)),
+        classes={name: _count(design, label) for label, name in enumerate(case.classes)},
+        best_attack=max(attacks, key=lambda n: (attacks[n].balanced_accuracy, attacks[n].auc)),
+        attacks=attacks,
+        stale_attacks=stale,
+        baselines={name: trial.run({name: c})[0][name] for name, c in case.baselines.items()},
+        warnings=list(warnings),
+        versions=_versions(),
+        **facts,
+    )
+    result.headline = headline(result)
+    return result, Predictions(design, case.classes, case.sources, scores)
+
+
+def _try_attacks(
+    case: Case, trial: Trial
+) -> tuple[dict[str, AttackResult], dict[str, AttackResult], dict[str, np.ndarray]]:
+    def contenders(evidence: Sequence[Evidence], doubts: Sequence[str]) -> Any:
+        built, studies = build_contenders(case.design, evidence, case.arsenal, case.load, case.seed)
+        return {n: replace(c, doubts=[*c.doubts, *doubts]) for n, c in built.items()}, studies
+
+    adaptive, studies = contenders(case.evidence, case.doubts)
+    stale = contenders(case.stale_evidence, [_STALE])[0] if case.stale_evidence else {}
+    results, scores = trial.run(adaptive | {f"{name} (stale)": c for name, c in stale.items()})
+    return (
+        {name: results[name].model_copy(update=vars(studies[name])) for name in adaptive},
+        {name: results[f"{name} (stale)"] for name in stale},
+        scores,
+    )
+
+
+def _count(design: Design, label: int) -> ClassCount:
+    targets, shadows = (s[design.labels[s] == label] for s in (design.targets, design.shadows))
+    return ClassCount(
+        target_speakers=len(set(design.speakers[targets])),
+        shadow_speakers=len(set(design.speakers[shadows])),
+        targets=len(targets),
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {"fedasr": __version__}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return versions
