@@ -8,7 +8,7 @@ import torch
 
 from attacks.ridge import BalancedRidge
 from fedasr.attack import TensorUpdate
-from fedasr.models.layout import layer_of
+from fedasr.models.layout import is_adapter, layer_of
 
 _TINY = 1e-30
 _EIGENVALUE_FLOOR = 0.1
@@ -41,12 +41,12 @@ class Gram(_RidgeAttack):
 
 
 class Vectors(_RidgeAttack):
-    """The direction in which each bias and norm gain moved."""
+    """The direction in which each bias, norm gain and low-rank adapter moved."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if tensor.before.ndim != 1:
+        if tensor.before.ndim != 1 and not is_adapter(tensor.name):
             return None
-        return torch.nn.functional.normalize(tensor.delta, dim=0, eps=_TINY)
+        return torch.nn.functional.normalize(tensor.delta.flatten(), dim=0, eps=_TINY)
 
 
 class Signs(_RidgeAttack):

@@ -22,23 +22,31 @@ def capture_update(
 ) -> Capture:
     """Read W_s against W_g. A tensor that the client did not send counts as unchanged."""
     parts: dict[str, dict[str, torch.Tensor]] = {name: {} for name in featurizers}
-    tallies = []
-    for name in filter(before.__contains__, layout.shapes):
-        old = before[name]
-        new = after.get(name, old)
-        if new.shape != old.shape:
-            raise BadUpdate(f"{name} has shape {tuple(new.shape)}, not {tuple(old.shape)}")
-        # A client in half precision rounded W_g before it trained. That is not part of its update.
-        old = old.to(new.device, new.dtype).float()
-        tensor = TensorUpdate(name, old, new.float(), name in layout.front_end)
-        if not tensor.delta.sum().isfinite():
+    changed = []
+    names = [name for name in layout.shapes if name in before]
+    for name in names:
+        tensor = tensor_update(name, layout, before, after)
+        # A GPU is not waited for at each tensor. Its replies are checked through their features.
+        if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
             raise BadUpdate(f"{name} is not finite")
-        tallies.append((int(tensor.delta.count_nonzero()), old.numel()))
+        changed.append(tensor.delta.count_nonzero())
         for id_, featurizer in featurizers.items():
             if (values := _featurize(featurizer, tensor)) is not None:
                 parts[id_][name] = values.flatten()
-    moved = sum(count for count, _ in tallies) / max(sum(n for count, n in tallies if count), 1)
+    counts = torch.stack(changed).cpu().numpy()
+    sizes = np.array([np.prod(layout.shapes[name]) for name in names])
+    moved = float(counts.sum() / max(sizes[counts > 0].sum(), 1))
     return Capture({id_: _join(tensors) for id_, tensors in parts.items()}, moved)
+
+
+def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) -> TensorUpdate:
+    old = before[name]
+    new = after.get(name, old)
+    if new.shape != old.shape:
+        raise BadUpdate(f"{name} has shape {tuple(new.shape)}, not {tuple(old.shape)}")
+    # A client in half precision rounded W_g before it trained. That is not part of its update.
+    rounded = old.to(new.dtype).float()
+    return TensorUpdate(name, rounded, new.to(old.device).float(), name in layout.front_end)
 
 
 def _featurize(featurizer: Attack, tensor: TensorUpdate) -> torch.Tensor | None:

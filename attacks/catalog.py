@@ -1,9 +1,7 @@
 """The attacks by name."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from attacks.activations import Channels, DeepSigns, Gram, Signs, Vectors
 from attacks.classifier import Classifier, Foreign
@@ -12,7 +10,7 @@ from attacks.summary import Centroid, CentroidDelta
 from fedasr.attack import Attack
 from fedasr.digests import digest
 from fedasr.errors import InputError, Problems, first_line, listing
-from fedasr.plugins import load_plugin
+from fedasr.plugins import load_plugin, source_digest
 
 # Raise it whenever a built-in featurizer's output changes: stored features are filed under it.
 FEATURE_VERSION = 1
@@ -60,6 +58,19 @@ def choose_attacks(names: Sequence[str]) -> Arsenal:
     return Arsenal(featurizers, members)
 
 
+def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> Arsenal:
+    """Attacks for features in a file. Code that only the file names is never imported."""
+    names = [name for name in wanted if name in stored or name.lower() in stored]
+    if not (names := names or [name for name in stored if name in BUILT_IN or name in COMBINED]):
+        raise InputError(f"Name one of its attacks with --attack: {listing(stored)}.")
+    arsenal = choose_attacks(names)
+    if changed := [name for name, ids in arsenal.members.items() if ids != stored[name]]:
+        raise InputError(
+            f"The code of {listing(changed)} has changed since its features were made."
+        )
+    return arsenal
+
+
 def _featurizer(name: str) -> tuple[str, Attack]:
     if name in BUILT_IN:
         return f"{name}.{FEATURE_VERSION}", BUILT_IN[name]()
@@ -70,12 +81,11 @@ def _featurizer(name: str) -> tuple[str, Attack]:
         )
     factory = load_plugin(name)
     try:
-        attack, source = factory(), Path(inspect.getfile(factory)).read_bytes()
+        attack, source = factory(), source_digest(factory)
     except Exception as error:
         raise InputError(
             f"Attack {name!r} must be a class in a file, and take no arguments: {first_line(error)}"
         ) from error
     if not isinstance(attack, Attack):
         raise InputError(f"Attack {name!r} needs the methods featurize(tensor) and classifier().")
-    # An edit to the user's module must not be answered with the old features.
-    return f"custom.{digest(name, source.hex())[:16]}", attack
+    return f"custom.{digest(name, source)[:16]}", attack

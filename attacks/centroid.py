@@ -8,7 +8,6 @@ from scipy.spatial.distance import cdist
 from attacks.classifier import Classifier, Refit, Shadows
 from fedasr.features import Features
 
-
 Distance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 

@@ -1,14 +1,21 @@
 """A node that hosts many simulated speakers, and trains for one of them at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import cycle
+from typing import Any
+
+import numpy as np
 
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
-from fedasr.corpora.catalog import read_corpus
-from fedasr.digests import derive_seed
+from fedasr.corpora.records import Utterance
+from fedasr.defenses.catalog import parse_defenses
+from fedasr.defenses.stack import Stack
+from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.checkpoint import Checkpoint
-from fedasr.models.weights import RunningMean, Weights, load_weights, weights_of
+from fedasr.models.weights import RunningMean, Weights, load_weights, trainable_weights
 from fedasr.training.hardware import detect_hardware, prepare_process
 from fedasr.training.local import train
 from fedasr.training.task import Reply, Task
@@ -17,44 +24,69 @@ from fedasr.training.task import Reply, Task
 class Host:
     """Nothing carries over from one speaker to the next: each starts from the weights sent."""
 
-    def __init__(self, config: AuditConfig) -> None:
+    def __init__(self, config: AuditConfig, utterances: Iterable[Utterance]) -> None:
         prepare_process(config.threads)
         self._seed = config.seed
-        self._hardware = detect_hardware(config.precision)
-        checkpoint = Checkpoint(config.model, config.language)
-        self._family = checkpoint.family
-        self._network = checkpoint.load(config.seed).to(self._hardware.device)
-        self._buffers = {name: buffer.clone() for name, buffer in self._network.named_buffers()}
-        self._utterances = {
-            utterance.handle: utterance
-            for spec in filter(None, (config.corpus, config.shadow_corpus))
-            for utterance in read_corpus(spec, config.columns).utterances
-        }
+        self._hardware = detect_hardware(config.precision, config.device)
+        self._checkpoint = Checkpoint(config.model, config.language)
+        self._utterances = {utterance.handle: utterance for utterance in utterances}
+        self._defenses = cache(parse_defenses)
+        self._loaded: tuple[Stack, Any] | None = None
+        self._last: tuple[str, Reply] | None = None
+        """The training whose result the network still holds."""
 
     def run(self, task: Task, global_weights: Weights) -> Reply:
         """The reply's weights are valid until the next call."""
         if len(task.members) == 1:
-            return self._train(task.members[0], task, global_weights)
+            return self._reply(task.members[0], task, global_weights)
         # Secure aggregation, simulated as ideal: only the cohort's mean leaves the node.
         mean, losses = RunningMean(global_weights), []
         for handles in task.members:
-            reply = self._train(handles, task, global_weights)
+            reply = self._reply(handles, task, global_weights)
             mean.add(reply.weights, reply.examples)
             losses.append(reply.loss)
         return Reply(mean.finish(), sum(map(len, task.members)), sum(losses) / len(losses))
 
-    def _train(self, handles: Sequence[str], task: Task, global_weights: Weights) -> Reply:
-        examples, content = [], []
-        for handle in handles:
-            if not (utterance := self._utterances.get(handle)):
-                raise UnusableUtterance("the client's corpus does not have it")
-            audio = read_audio(utterance)
-            samples = audio.at_rate(self._family.sample_rate)
-            examples.append(self._family.example(samples, utterance.text))
-            content.append((audio.recording.digest, utterance.text))
-        load_weights(self._network, global_weights)
-        for name, buffer in self._network.named_buffers():
+    def network(self, defenses: Stack, weights: Weights) -> Any:
+        """The network under these defenses, with these weights."""
+        self._last = None
+        if self._loaded is None or self._loaded[0] != defenses.on("model"):
+            self._loaded = None
+            network = self._checkpoint.load(self._seed)
+            defenses.alter_model(network, self._seed)
+            self._loaded = defenses.on("model"), network.to(self._hardware.device)
+            self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        network = self._loaded[1]
+        load_weights(network, weights)
+        for name, buffer in network.named_buffers():
             buffer.copy_(self._buffers[name])
-        seed = derive_seed(self._seed, task.round, content)
-        loss = train(self._network, examples, task.recipe, self._hardware, seed)
-        return Reply(weights_of(self._network), len(examples), loss)
+        return network
+
+    def _reply(self, handles: Sequence[str], task: Task, global_weights: Weights) -> Reply:
+        if not all(handle in self._utterances for handle in handles):
+            raise UnusableUtterance("the client's corpus does not have it")
+        defenses, family = self._defenses(task.defense), self._checkpoint.family
+        speech = [(read_audio(u), u.text) for u in map(self._utterances.__getitem__, handles)]
+        content = [(audio.recording.digest, text) for audio, text in speech]
+
+        def generator(step: str) -> np.random.Generator:
+            return np.random.default_rng(int(digest(step, self._seed, task.round, content), 16))
+
+        training = digest(task.training or task.id, handles)
+        if self._last is None or self._last[0] != training:
+            rng, rate = generator("audio"), family.sample_rate
+            examples = [
+                family.example(defenses.alter_audio(audio.at_rate(rate), rate, rng), text)
+                for audio, text in speech
+            ]
+            network = self.network(defenses, global_weights)
+            seed = derive_seed(self._seed, task.round, content)
+            loss = train(network, cycle(examples), task.recipe, self._hardware, seed)
+            self._last = training, Reply(trainable_weights(network), len(examples), loss)
+        reply = self._last[1]
+        if not defenses.on("update").parts:
+            return reply
+        before = {name: global_weights[name].to(self._hardware.device) for name in reply.weights}
+        update = {name: tensor - before[name] for name, tensor in reply.weights.items()}
+        update = defenses.alter_update(update, generator("update"))
+        return Reply({n: before[n] + update[n] for n in before}, reply.examples, reply.loss)

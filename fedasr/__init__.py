@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from experiments.api import audit
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
+    from fedasr.defense import Defense
     from fedasr.errors import AuditError, InputError
+    from fedasr.flower.mod import defense_mod
     from fedasr.result import Result
 
 __version__ = "0.1.0"
@@ -20,22 +22,26 @@ __all__ = [
     "Attack",
     "AuditConfig",
     "AuditError",
+    "Defense",
     "InputError",
     "PassiveAdversary",
     "Result",
     "TensorUpdate",
     "audit",
+    "defense_mod",
 ]
 
 _HOMES = {
     "Attack": "fedasr.attack",
     "AuditConfig": "fedasr.config",
     "AuditError": "fedasr.errors",
+    "Defense": "fedasr.defense",
     "InputError": "fedasr.errors",
     "PassiveAdversary": "attacks.adversary",
     "Result": "fedasr.result",
     "TensorUpdate": "fedasr.attack",
     "audit": "experiments.api",
+    "defense_mod": "fedasr.flower.mod",
 }
 
 

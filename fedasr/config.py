@@ -1,7 +1,8 @@
 """One validated description of an audit, for the command line, `flwr run` and Python alike."""
 
 import os
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,14 +17,17 @@ from pydantic import (
 )
 
 from fedasr.corpora.catalog import absolute_spec
+from fedasr.corpora.tables import read_text
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, listing
+from fedasr.files import folder_name
+from fedasr.models.names import absolute_model
 from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 
-def _split_commas(value: object) -> object:
+def split_commas(value: Any) -> Any:
     """Flower's run config has no lists, so they are also taken as "a,b"."""
     parts = value.split(",") if isinstance(value, str) else value
     if isinstance(parts, list | tuple):
@@ -39,36 +43,50 @@ def _text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def absolute_model(name: str) -> str:
-    """A folder is made absolute; a Hub id stays as it is."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.exists() or name.startswith((".", "~")) else name
+def _column_names(text: str) -> str:
+    return ",".join(dict.fromkeys(filter(None, map(column_name, text.split(",")))))
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
 CorpusSpec = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_spec)]
 ModelName = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_model)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Count = Annotated[int, Field(ge=1)]
 Steps = Annotated[int, Field(ge=0, le=100_000)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 AnyCase = BeforeValidator(_lower)
 
 
-class AuditConfig(BaseModel):
-    """What to audit, and how. Raises `InputError` with every problem at once."""
+class ConfigError(InputError):
+    def __init__(self, problems: Iterable[str], keys: set[str]) -> None:
+        super().__init__(*problems)
+        self.keys = keys
 
+
+class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = error.errors()
+            problems = (_explain(fault, type(self).model_fields) for fault in faults)
+            raise ConfigError(problems, {str(fault["loc"][0]) for fault in faults}) from None
+
+
+class AuditConfig(Validated):
+    """What to audit, and how. Raises `InputError` with every problem at once."""
 
     corpus: CorpusSpec = Field(
         description="demo, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, commonvoice:DIR, "
         "or a manifest (.csv, .tsv, .jsonl)."
     )
-    attribute: Annotated[str, AfterValidator(column_name)] = Field(
-        description="gender, age, accent, emotion, dysarthria, or any column of a manifest."
+    attribute: Annotated[str, AfterValidator(_column_names)] = Field(
+        description="gender, age, accent, emotion, dysarthria, or any column of a manifest. "
+        "Several, as in gender,age, share their updates."
     )
-    out: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
-        description="The folder for the results."
-    )
+    out: Folder = Field(description="Where the results go.")
     classes: Names = Field(
         (), description="The classes to tell apart, such as calm,angry or 18-24,35-44."
     )
@@ -93,6 +111,7 @@ class AuditConfig(BaseModel):
         "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."
     )
     utterances: Count = Field(1, description="Utterances that a client trains on for one update.")
+    defense: str = Field("", description="Such as local-dp:epsilon=8, or clip:norm=1+topk.")
     rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to listen to.")
     cohort: Count = Field(
         1, description="Secure aggregation: the server sees only the mean of this many updates."
@@ -125,15 +144,13 @@ class AuditConfig(BaseModel):
     engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
         "flower", description="flower, or local for one process without Flower."
     )
-    workers: Count = Field(1, le=256, description="Clients that train at once under Flower.")
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
+        "auto", description="auto, cpu or cuda. auto takes a GPU where there is one."
+    )
+    workers: Count | None = Field(None, le=256, description="Clients that train at once in Flower.")
+    gpu_share: float = Field(1.0, gt=0, le=1, description="The part of a GPU that a client gets.")
     threads: Count | None = Field(None, le=1024, description="CPU threads for each client.")
     seed: int = Field(0, ge=0, lt=2**32, description="Fixes selection, splits and training.")
-
-    def __init__(self, /, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            raise InputError(*map(_explain, error.errors())) from None
 
     @classmethod
     def from_run_config(cls, values: Mapping[str, object]) -> "AuditConfig":
@@ -149,6 +166,27 @@ class AuditConfig(BaseModel):
     def but(self, **changes: Any) -> "AuditConfig":
         """A validated copy with some values changed."""
         return AuditConfig(**(self.model_dump() | changes))
+
+    def by_attribute(self) -> list["AuditConfig"]:
+        """Several attributes get a folder each, and their classes are written age:18-24."""
+        attributes = self.attribute.split(",")
+        if len(attributes) == 1:
+            return [self]
+        classes = [(column_name(c.partition(":")[0]), c.partition(":")[2]) for c in self.classes]
+        if not all(attribute in attributes and name for attribute, name in classes):
+            raise InputError("With several attributes, write each class as in age:18-24,age:35-44.")
+        return [
+            self.but(
+                attribute=attribute,
+                classes=[name for owner, name in classes if owner == attribute],
+                out=self.out / folder_name(attribute),
+            )
+            for attribute in attributes
+        ]
+
+    @property
+    def corpora(self) -> list[str]:
+        return [spec for spec in (self.corpus, self.shadow_corpus) if spec]
 
     @property
     def recipe(self) -> Recipe:
@@ -166,13 +204,29 @@ class AuditConfig(BaseModel):
         return replace(guess, lr=self.shadow_lr or guess.lr, steps=steps)
 
 
-def _explain(error: Any) -> str:
+def read_config_file(path: Path, keys: Collection[str]) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not TOML: {error}. Write key = 'text', with single quotes for Windows paths."
+        ) from error
+    values = {column_name(key): value for key, value in written.items()}
+    if len(values) < len(written):
+        raise InputError(f"{path} has a key twice, in different spellings.")
+    if unknown := [key for key in written if column_name(key) not in keys]:
+        choices = listing(key.replace("_", "-") for key in keys)
+        raise InputError(f"{path}: unknown config key {listing(unknown)}. The keys are: {choices}.")
+    return {key: value for key, value in values.items() if value != ""}
+
+
+def _explain(error: Any, fields: Iterable[str]) -> str:
     key = str(error["loc"][0]).replace("_", "-")
     if error["type"] == "extra_forbidden":
-        keys = (name.replace("_", "-") for name in AuditConfig.model_fields)
+        keys = (name.replace("_", "-") for name in fields)
         return f"Unknown config key {key!r}. The keys are: {listing(keys)}."
     if error["type"] == "missing":
-        return f"{key} is required."
+        return f"--{key} is required."
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     return f"{key} is {error['input']!r}. {error['msg']}."

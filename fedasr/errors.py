@@ -1,8 +1,10 @@
 """The errors that users see."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+OUT_OF_MEMORY = "out of memory: use fewer workers, shorter recordings or a smaller model"
 _CHOICES_SHOWN = 40
 
 
@@ -44,6 +46,23 @@ class Problems:
     def raise_any(self) -> None:
         if self._found:
             raise InputError(*dict.fromkeys(self._found))
+
+
+def explain(error: Exception) -> list[str]:
+    """What to tell the user of an error that they can act on. Nothing, for a fault of ours."""
+    if isinstance(error, InputError):
+        return list(error.problems)
+    if is_out_of_memory(error):
+        return [f"{OUT_OF_MEMORY.capitalize()}."]
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ["The disk is full. Finished updates are kept: make room, and run it again."]
+    return [str(error)] if isinstance(error, AuditError | OSError) else []
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch raises a plain RuntimeError for it on a CPU."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in words)
 
 
 def listing(choices: Iterable[object]) -> str:

@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fedasr.errors import AuditError
 from fedasr.files import write_private
 
 FORMAT_VERSION = "1"
 
 
-class UnreadableFeatures(ValueError):
+class UnreadableFeatures(AuditError):
     """A feature file is missing, cut short, or of an unknown version."""
 
 
@@ -35,7 +38,11 @@ class Features:
         return Features(self.values[indices], self.widths)
 
     def tensors(self, names: Collection[str]) -> "Features":
-        kept = {name: block for name, block in self.blocks() if name in names}
+        """These tensors' columns, in this order."""
+        if list(names) == list(self.widths):
+            return self
+        blocks = dict(self.blocks())
+        kept = {name: blocks[name] for name in names}
         values = np.hstack([self.values[:, :0], *kept.values()])
         return Features(values, {name: block.shape[1] for name, block in kept.items()})
 
@@ -54,25 +61,42 @@ def is_intact(path: Path) -> bool:
         return False
 
 
+def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    """The tensors that all have. A stale shadow has no adapters; a partial update, little else."""
+    first, *others = all_widths
+    shared = {name: n for name, n in first.items() if all(name in widths for widths in others)}
+    for name, width in shared.items():
+        if any(widths[name] != width for widths in others):
+            raise UnreadableFeatures(f"An attack's number of features for {name} varies.")
+    return shared
+
+
 def load_features(paths: Sequence[Path]) -> Features:
-    """The rows of these files, one row each, in a matrix that is allocated once."""
-    first = load_matrix(paths[0])
-    values = np.empty((len(paths), first.values.shape[1]), first.values.dtype)
+    """A row for each file, in a matrix that is allocated once."""
+    headers = {}
+    for path in paths:
+        with _opened(path) as (_, header):
+            headers[path] = header
+    widths = shared_widths([json.loads(header) for header in dict.fromkeys(headers.values())])
+    values = np.zeros(0)
     for row, path in enumerate(paths):
-        features = load_matrix(path)
-        if features.widths != first.widths:
-            raise UnreadableFeatures(f"{path} has other columns than {paths[0]}")
+        with _opened(path) as (file, header):
+            features = Features(file.get_tensor("values"), json.loads(header)).tensors(widths)
+        if row == 0:
+            values = np.empty((len(paths), features.values.shape[1]), features.values.dtype)
         values[row] = features.values
-    return Features(values, first.widths)
+    return Features(values, widths)
 
 
-def load_matrix(path: Path) -> Features:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, str]]:
+    """The file, and its widths as JSON."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("version") != FORMAT_VERSION:
                 raise UnreadableFeatures(f"{path} has format version {metadata.get('version')}")
-            return Features(file.get_tensor("values"), json.loads(metadata["widths"]))
+            yield file, metadata["widths"]
     except (OSError, safetensors.SafetensorError) as error:
         raise UnreadableFeatures(f"{path} cannot be read: {error}") from error
 

@@ -1,11 +1,14 @@
 """Where fedasr keeps files, and how it writes them."""
 
 import os
+import re
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 import platformdirs
 
+from fedasr.digests import digest
 from fedasr.errors import InputError
 
 
@@ -20,7 +23,8 @@ def write_private(path: Path, content: bytes | str) -> None:
 
     Features and predictions describe people, and a killed run must not leave half a file.
     """
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in reversed(list(takewhile(lambda folder: not folder.exists(), path.parents))):
+        folder.mkdir(mode=0o700, exist_ok=True)
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
     try:
         with os.fdopen(handle, "wb") as file:
@@ -37,3 +41,9 @@ def check_writable(folder: Path, role: str) -> None:
         raise InputError(f"{role} cannot be made at {folder}: {existing} is a file.")
     if not os.access(existing, os.W_OK):
         raise InputError(f"{role} cannot be written at {folder}.")
+
+
+def folder_name(text: str) -> str:
+    """Users' text as one harmless path component. Different texts keep different names."""
+    safe = re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:60]
+    return safe if safe and safe == text else f"{safe}-{digest(text)[:6]}".lstrip("-")

@@ -6,8 +6,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
-_PACKAGES = ("attacks", "clients", "experiments", "server")
-_ROOT = Path(__file__).parent.parent
+PACKAGES = ("attacks", "clients", "experiments", "server")
+ROOT = Path(__file__).parent.parent
 _ours: dict[str, ModuleType] = {}
 
 
@@ -16,16 +16,16 @@ def import_own(module: str) -> ModuleType:
 
     So the public API must not import from these packages inside functions.
     """
-    contested = [name for name in _PACKAGES if _is_users(name)]
+    contested = [name for name in PACKAGES if _is_users(name)]
     if not contested:
         return importlib.import_module(module)
     theirs = _take_out(contested)
     sys.modules.update(_ours)
-    sys.path.insert(0, str(_ROOT))
+    sys.path.insert(0, str(ROOT))
     try:
         return importlib.import_module(module)
     finally:
-        sys.path.remove(str(_ROOT))
+        sys.path.remove(str(ROOT))
         _ours.update(_take_out(contested))
         sys.modules.update(theirs)
 
@@ -34,7 +34,7 @@ def _is_users(name: str) -> bool:
     spec = sys.modules[name].__spec__ if name in sys.modules else PathFinder.find_spec(name)
     if spec is None:
         return name in sys.modules
-    return Path(spec.origin or "").resolve() != (_ROOT / name / "__init__.py").resolve()
+    return Path(spec.origin or "").resolve() != (ROOT / name / "__init__.py").resolve()
 
 
 def _take_out(packages: list[str]) -> dict[str, ModuleType]:

@@ -36,6 +36,10 @@ class AttackResult(BaseModel):
     by_shadows: dict[int, float] = {}
     """Balanced accuracy with so many shadow speakers a class."""
 
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.balanced_accuracy, self.auc
+
 
 class ClassCount(BaseModel):
     target_speakers: int
@@ -71,6 +75,8 @@ class Result(BaseModel):
     """Classifiers that see no update. Their p-values are not corrected."""
     makeup_correlation: float | None = None
     """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
+    doubts: list[str] = []
+    """Why a failure of every attack would not show that nothing leaks."""
     warnings: list[str] = []
     incidents: dict[str, dict[str, int]] = {}
     """What was skipped, cut or lost, by class."""

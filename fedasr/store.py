@@ -1,24 +1,28 @@
 """The feature store: each update is computed once, and found again by its content."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors.torch
+from pydantic import TypeAdapter
 
 from fedasr.features import Capture, Features, is_intact, load_features
 from fedasr.files import cache_dir, write_private
 from fedasr.models.weights import Weights
 
 _VERSION = "v1"
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
 class Receipt:
     """What the simulation notes about an update, beside the adversary's features."""
 
-    loss: float
+    loss: float | None
     moved: float
 
 
@@ -28,34 +32,40 @@ class Store:
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
         return self.receipt(key) is not None and all(
-            is_intact(self._features_path(key, featurizer)) for featurizer in featurizers
+            is_intact(self.features_path(key, featurizer)) for featurizer in featurizers
         )
 
-    def put(self, key: str, capture: Capture, loss: float) -> None:
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def put(self, key: str, capture: Capture, loss: float | None) -> None:
         for featurizer, features in capture.features.items():
-            features.save(self._features_path(key, featurizer))
+            features.save(self.features_path(key, featurizer))
         write_private(self._receipt_path(key), json.dumps(asdict(Receipt(loss, capture.moved))))
 
     def receipt(self, key: str) -> Receipt | None:
         try:
             return Receipt(**json.loads(self._receipt_path(key).read_bytes()))
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):
             return None
 
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
-        return load_features([self._features_path(key, featurizer) for key in keys])
+        return load_features([self.features_path(key, featurizer) for key in keys])
 
     def put_aggregate(self, key: str, weights: Weights) -> None:
         write_private(self._aggregate_path(key), safetensors.torch.save(dict(weights)))
 
-    def aggregate(self, key: str, order: Iterable[str]) -> Weights | None:
-        if not is_intact(path := self._aggregate_path(key)):
-            return None
-        weights = safetensors.torch.load_file(path)
-        return {name: weights[name] for name in order}
+    def aggregate(self, key: str) -> Weights | None:
+        path = self._aggregate_path(key)
+        return safetensors.torch.load_file(path) if is_intact(path) else None
 
-    def _features_path(self, key: str, featurizer: str) -> Path:
+    def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:
+        """A slow measurement, such as the word errors of a trained model, made only once."""
+        path, adapter = self.root / "measurements" / f"{key}.json", TypeAdapter(shape)
+        with suppress(OSError, ValueError):
+            return adapter.validate_json(path.read_bytes())
+        record = compute()
+        write_private(path, adapter.dump_json(record))
+        return record
+
+    def features_path(self, key: str, featurizer: str) -> Path:
         return self.root / "updates" / key / f"{featurizer}.safetensors"
 
     def _receipt_path(self, key: str) -> Path:

@@ -7,7 +7,6 @@ import numpy as np
 from fedasr.corpora.records import Skipped
 from fedasr.errors import AuditError
 from fedasr.evaluation.confounds import confound_warnings, count_by_class
-from fedasr.planning.plan import Plan
 from fedasr.planning.splits import Design
 from fedasr.report.output import write_audit
 from fedasr.report.wording import command_line
@@ -22,7 +21,8 @@ from server.preparation import Prepared
 
 _MOST_FAILURES = 0.1
 """The share of failed targets past which the rest no longer stand for the corpus."""
-_LEAST_MOVED = 0.1
+LEAST_MOVED = 0.1
+LOST_TO_ROUNDING = "update zero, or mostly lost to rounding"
 
 
 def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
@@ -32,7 +32,9 @@ def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
     design = _without(plan.design, failures)
     first = collection.rounds[0]
     receipts = {s: store.receipt(key) for s, key in (first.shadows | first.targets).items()}
-    losses = [receipt.loss if (receipt := receipts.get(s)) else 1 for s in range(len(plan.samples))]
+    losses = [
+        (receipt.loss or 0) if (receipt := receipts.get(s)) else 1 for s in range(len(plan.samples))
+    ]
 
     def evidence(targets: Keys, *shadows: Keys) -> Evidence:
         return Evidence(
@@ -64,10 +66,10 @@ def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
         warnings=[*confound_warnings(clips), *plan.notes],
         attribute=config.attribute,
         skipped=plan.skipped + failed,
-        incidents=count_by_class(_incidents(plan, failed, receipts)),
+        incidents=count_by_class(_incidents(prepared, failed, receipts)),
         synthetic=plan.synthetic,
         config=config.model_dump(mode="json") | {"lr": config.recipe.lr},
-        command=command_line("fedasr audit", config.model_dump(exclude_defaults=True)),
+        command=command_line(["fedasr", "audit"], config.model_dump(exclude_defaults=True)),
         model_hash=collection.weights_hash,
         device=collection.hardware.device,
         precision=collection.hardware.precision,
@@ -84,6 +86,12 @@ def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
         result.makeup_correlation = _makeup_correlation(design, cohorts, scores)
     write_audit(config.out, result, predictions)
     return result
+
+
+def failure_doubts(failed: int, asked: int) -> list[str]:
+    return (
+        [f"{failed / asked:.0%} of the clients failed"] if failed > _MOST_FAILURES * asked else []
+    )
 
 
 def _failures_by_sample(collection: Collection) -> dict[int, str]:
@@ -112,19 +120,20 @@ def _doubts(prepared: Prepared, design: Design) -> Iterator[str]:
         yield "its shadows were trained with another recipe than the targets"
     if config.shadow_corpus:
         yield "its shadows come from another corpus than the targets"
-    if (lost := 1 - len(design.targets) / len(prepared.plan.design.targets)) > _MOST_FAILURES:
-        yield f"{lost:.0%} of the clients failed"
+    planned = len(prepared.plan.design.targets)
+    yield from failure_doubts(planned - len(design.targets), planned)
 
 
 def _incidents(
-    plan: Plan, failed: Sequence[Skipped], receipts: dict[int, Receipt | None]
+    prepared: Prepared, failed: Sequence[Skipped], receipts: dict[int, Receipt | None]
 ) -> Iterator[tuple[str, str | None]]:
+    plan, least = prepared.plan, LEAST_MOVED * prepared.defenses.encoding.fraction
     yield from (("skipped before training", skip.label) for skip in plan.skipped)
     yield from (("the client failed", skip.label) for skip in failed)
     for index, sample in enumerate(plan.samples):
         yield from (("cut to the model's length", c.label) for c in sample.clips if c.cut)
-        if (receipt := receipts.get(index)) and receipt.moved < _LEAST_MOVED:
-            yield "update zero, or mostly lost to rounding", sample.label
+        if (receipt := receipts.get(index)) and receipt.moved < least:
+            yield LOST_TO_ROUNDING, sample.label
 
 
 def _makeup_correlation(design: Design, cohorts: Sequence[str], scores: np.ndarray) -> float | None:

@@ -1,18 +1,19 @@
 """Running the federation until the store has every update that an audit needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from fedasr.defenses.stack import Stack
 from fedasr.digests import digest
 from fedasr.errors import AuditError
-from fedasr.models.checkpoint import Checkpoint
-from fedasr.models.weights import Weights, hash_weights, weights_of
+from fedasr.models.global_model import GlobalModel
+from fedasr.models.weights import Weights
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
 from fedasr.training.task import Task
 from server.jobs import Engine, Job, Progress
-from server.preparation import Prepared
-from server.schedule import Setting
+from server.preparation import Prepared, global_model
+from server.schedule import Setting, round_tasks
 
 Keys = dict[int, str]
 """The store's key for each sample."""
@@ -49,62 +50,49 @@ class Collector:
         self._collection = Collection(engine.hardware())
 
     def collect(self) -> Collection:
-        weights, setting = self._first_round(self._prepared.checkpoint)
-        self._collection.weights_hash = setting.weights_hash
-        for number in range(1, self._config.rounds + 1):
-            following = self._listen(weights, setting, advance=number < self._config.rounds)
-            if following is not None:
-                weights = following
-                setting = replace(setting, weights_hash=hash_weights(weights), round=number + 1)
-        if stale := self._prepared.stale_checkpoint:
-            weights, setting = self._first_round(stale)
-            tasks = setting.tasks(self._plan, self._plan.design.shadows, self._config.cohort)
-            self._run(weights, tasks.values())
+        prepared, config, hardware = self._prepared, self._config, self._collection.hardware
+        model = global_model(prepared.checkpoint, prepared.defenses, config.seed)
+        self._collection.weights_hash = model.hash
+        for number in range(1, config.rounds + 1):
+            model = self._listen(model, Setting.of(prepared, model, hardware, number))
+        if prepared.stale_checkpoint:
+            model = global_model(prepared.stale_checkpoint, Stack(), config.seed)
+            setting = replace(Setting.of(prepared, model, hardware), defenses=Stack())
+            tasks = setting.tasks(self._plan, self._plan.design.shadows, config.cohort)
+            self._run(model, tasks.values())
             self._collection.stale_shadows = _keys(tasks)
         return self._collection
 
-    def _first_round(self, checkpoint: Checkpoint) -> tuple[Weights, Setting]:
-        weights = weights_of(checkpoint.load(self._config.seed))
-        return weights, Setting(
-            weights_hash=hash_weights(weights),
-            model_settings=self._prepared.checkpoint.settings_digest,
-            recipe=self._config.recipe,
-            hardware=self._collection.hardware,
-            seed=self._config.seed,
-            round=1,
-        )
-
-    def _listen(self, weights: Weights, setting: Setting, advance: bool) -> Weights | None:
-        """Collect one round, and return the next global model where it is to `advance`."""
-        plan, design, cohort = self._plan, self._plan.design, self._config.cohort
-        guess = replace(setting, recipe=self._config.shadow_recipe)
-        targets = setting.tasks(plan, design.targets, cohort)
-        shadows = guess.tasks(plan, design.shadows, cohort)
-        singles = guess.tasks(plan, design.shadows) if cohort > 1 else {}
-        self._collection.rounds.append(Round(_keys(targets), _keys(shadows), _keys(singles)))
-
-        following = None
-        if advance:
-            following = self._aggregate(weights, setting.tasks(plan, design.targets).values())
-        wanted = {task.id for task in [*targets.values(), *shadows.values(), *singles.values()]}
-        mean = self._run(weights, [*targets.values(), *shadows.values(), *singles.values()])
-        is_whole = mean is not None and not wanted & self._collection.stored
-        self._collection.aggregate_hash = hash_weights(mean) if mean and is_whole else None
+    def _listen(self, model: GlobalModel, setting: Setting) -> GlobalModel:
+        """Collect one round, and return the model that the next one starts from."""
+        plan, collection = self._plan, self._collection
+        targets, shadows, singles = round_tasks(self._prepared, setting)
+        collection.rounds.append(Round(_keys(targets), _keys(shadows), _keys(singles)))
+        following = model
+        if setting.round < self._config.rounds:
+            clients = list(setting.tasks(plan, plan.design.targets).values())
+            following = model.moved_to(self._aggregate(model, clients))
+        mean = self._run(model, targets.values())
+        is_whole = mean and not collection.stored & {task.id for task in targets.values()}
+        collection.aggregate_hash = model.moved_to(mean).hash if mean and is_whole else None
+        del mean
+        self._run(model, [*shadows.values(), *singles.values()])
         return following
 
-    def _aggregate(self, weights: Weights, tasks: Iterable[Task]) -> Weights:
+    def _aggregate(self, model: GlobalModel, tasks: Sequence[Task]) -> Weights:
         """A round that the next one builds on is checkpointed, and otherwise redone whole."""
-        tasks = list(tasks)
         key = digest(sorted(task.id for task in tasks))
-        if (mean := self._store.aggregate(key, weights)) is None:
-            if (mean := self._run(weights, tasks, whole=True)) is None:
+        if (mean := self._store.aggregate(key)) is None:
+            if (mean := self._run(model, tasks, whole=True)) is None:
                 reason = self._collection.failures[tasks[0].id]
                 raise AuditError(f"Every client failed. The first: {reason}.")
             if not any(task.id in self._collection.failures for task in tasks):
                 self._store.put_aggregate(key, mean)
         return mean
 
-    def _run(self, weights: Weights, tasks: Iterable[Task], whole: bool = False) -> Weights | None:
+    def _run(
+        self, model: GlobalModel, tasks: Iterable[Task], whole: bool = False
+    ) -> Weights | None:
         collection, featurizers = self._collection, self._prepared.arsenal.featurizers
         due = []
         # Keys are hashes of content, so this order owes nothing to a label.
@@ -117,12 +105,21 @@ class Collector:
                 collection.stored.add(key)
         if not due:
             return None
-        job = Job(weights, due, featurizers, self._store, self._progress)
+        job = Job(model, due, featurizers, self._progress)
         self._progress(0, len(due))
         mean = self._engine.run(job)
         collection.trained.update(task.id for task in due)
         collection.failures |= job.failures
         return mean
+
+
+def first_round(prepared: Prepared, hardware: Hardware) -> tuple[GlobalModel, dict[str, Task]]:
+    """W_g, and by key the tasks of round one that the store lacks."""
+    model = global_model(prepared.checkpoint, prepared.defenses, prepared.config.seed)
+    sides = round_tasks(prepared, Setting.of(prepared, model, hardware))
+    store, featurizers = Store(), prepared.arsenal.featurizers
+    tasks = {task.id: task for side in sides for task in side.values()}
+    return model, {key: task for key, task in tasks.items() if not store.has(key, featurizers)}
 
 
 def _keys(tasks: dict[int, Task]) -> Keys:

@@ -90,7 +90,9 @@ def build_contenders(
         studies[name] = Studies(
             by_layer[members[0]] if len(members) == 1 else {},
             {
-                count: point_estimate(fewer, _scorers([smaller_fits[m][count] for m in members], fewer))
+                count: point_estimate(
+                    fewer, _scorers([smaller_fits[m][count] for m in members], fewer)
+                )
                 for count, fewer in smaller.items()
             },
         )
@@ -123,7 +125,9 @@ def _fit_folds(
         pairs = alike + _within(part.single_shadows, fold.shadows)
         samples = np.array([sample for sample, _ in pairs])
         cohort_of = dict(alike)
-        groups = [cohort_of[s] for s in samples] if part.single_shadows else design.speakers[samples]
+        groups = (
+            [cohort_of[s] for s in samples] if part.single_shadows else design.speakers[samples]
+        )
         shadows = Shadows(
             features.rows([rows[key] for _, key in pairs]),
             np.asarray(groups),

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from attacks.capture import BadUpdate, capture_update
 from fedasr.attack import Attack
-from fedasr.features import Capture
+from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import Weights
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
@@ -15,22 +16,31 @@ Progress = Callable[[int, int], None]
 """Called with the updates done and due in the current job."""
 
 
+def silent(done: int, due: int) -> None:
+    """Progress that nobody watches."""
+
+
 @dataclass
 class Job:
-    """The simulation's books for a round. The adversary is handed `keep` and nothing else."""
+    """The simulation's books for a round. It knows tasks by their opaque ids alone."""
 
-    weights: Weights
+    model: GlobalModel
     tasks: Sequence[Task]
     featurizers: Mapping[str, Attack]
-    store: Store
     progress: Progress
     failures: dict[str, str] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
+    """Noted for a baseline. No attack is handed them."""
     _done: int = 0
 
-    def keep(self, id_: str, capture: Capture) -> None:
-        self.store.put(id_, capture, self.losses[id_])
-        self._advance()
+    def observe(self, id_: str, before: Weights, after: Weights) -> None:
+        try:
+            capture = capture_update(self.featurizers, self.model.layout, before, after)
+        except BadUpdate as error:
+            self.fail(id_, str(error))
+        else:
+            Store().put(id_, capture, self.losses.get(id_))
+            self._advance()
 
     def fail(self, id_: str, reason: str) -> None:
         self.failures[id_] = reason
@@ -46,4 +56,4 @@ class Engine(Protocol):
         """What the clients train on."""
 
     def run(self, job: Job) -> Weights | None:
-        """Keep or fail every task, and return the FedAvg of the replies, if there were any."""
+        """Observe or fail every task, and return the FedAvg of the replies, if there were any."""

@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 
 import numpy as np
 
+from fedasr.defenses.stack import Stack
 from fedasr.digests import digest
+from fedasr.models.global_model import GlobalModel
 from fedasr.planning.plan import Plan, Sample
 from fedasr.training.hardware import Hardware
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
+from server.preparation import Prepared
 
 # Raise it whenever the same inputs would train to other weights.
 _TRAINING_VERSION = 1
@@ -33,12 +36,30 @@ class Setting:
     hardware: Hardware
     seed: int
     round: int
+    defenses: Stack
+
+    @classmethod
+    def of(
+        cls, prepared: Prepared, model: GlobalModel, hardware: Hardware, number: int = 1
+    ) -> "Setting":
+        config, settings = prepared.config, prepared.checkpoint.settings_digest
+        return cls(
+            model.hash, settings, config.recipe, hardware, config.seed, number, prepared.defenses
+        )
+
+    def key(self, content: object) -> str:
+        facts = asdict(replace(self, defenses=Stack()))
+        del facts["defenses"]
+        versions = training_versions()
+        return digest(_TRAINING_VERSION, versions, facts, content, *self.defenses.identity)
 
     def task(self, cohort: Sequence[Sample]) -> Task:
         content = [sample.content for sample in cohort]
-        key = digest(_TRAINING_VERSION, training_versions(), asdict(self), content)
         members = tuple(tuple(clip.utterance.handle for clip in s.clips) for s in cohort)
-        return Task(key, members, self.recipe, self.round)
+        training = replace(self, defenses=self.defenses.on("audio", "model")).key(content)
+        return Task(
+            self.key(content), members, self.recipe, self.round, self.defenses.spec, training
+        )
 
     def tasks(self, plan: Plan, samples: Iterable[int], cohort: int = 1) -> dict[int, Task]:
         """For each of these samples, the task whose reply holds its update."""
@@ -65,3 +86,14 @@ class Setting:
             # The last cohort is filled up from the first, so that nobody hides in a smaller crowd.
             cohorts += [(queue + queue)[i : i + size] for i in range(0, len(queue), size)]
         return cohorts
+
+
+def round_tasks(prepared: Prepared, setting: Setting) -> list[dict[int, Task]]:
+    """Those of the targets, of the shadows, and under secure aggregation of each shadow alone."""
+    plan, design, cohort = prepared.plan, prepared.plan.design, prepared.config.cohort
+    guess = replace(setting, recipe=prepared.config.shadow_recipe)
+    return [
+        setting.tasks(plan, design.targets, cohort),
+        guess.tasks(plan, design.shadows, cohort),
+        guess.tasks(plan, design.shadows) if cohort > 1 else {},
+    ]

@@ -1,6 +1,6 @@
 """From a corpus's name on the command line to its utterances."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fedasr.corpora.commonvoice import read_commonvoice
@@ -8,13 +8,15 @@ from fedasr.corpora.demo import read_demo
 from fedasr.corpora.kaldi import read_kaldi
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifest
 from fedasr.corpora.ravdess import read_ravdess
-from fedasr.corpora.records import Corpus
+from fedasr.corpora.records import Corpus, Utterance
 from fedasr.corpora.saa import read_saa
 from fedasr.corpora.tables import parse_columns
 from fedasr.corpora.torgo import read_torgo
 from fedasr.errors import InputError, listing
 
 DEMO = "demo"
+NODES = "nodes"
+"""In a Flower deployment: whatever each SuperNode names as its own corpus."""
 LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
     "saa": read_saa,
     "ravdess": read_ravdess,
@@ -26,8 +28,8 @@ LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
 
 def absolute_spec(spec: str) -> str:
     """The same corpus, named so that a process in another directory finds it."""
-    if spec.strip().lower() == DEMO:
-        return DEMO
+    if (name := spec.strip().lower()) in (DEMO, NODES):
+        return name
     try:
         layout, path = _parse(spec)
     except InputError:
@@ -39,6 +41,8 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     """`columns` maps our column names to those of a manifest, as in "text=sentence"."""
     if spec == DEMO:
         return read_demo()
+    if spec == NODES:
+        raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     layout, path = _parse(spec)
     if not path.exists():
         raise InputError(f"Corpus {spec!r}: {path} does not exist.")
@@ -50,6 +54,10 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
     return corpus
+
+
+def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> list[Utterance]:
+    return [utterance for spec in specs for utterance in read_corpus(spec, columns).utterances]
 
 
 def _parse(spec: str) -> tuple[str | None, Path]:

@@ -23,7 +23,9 @@ _BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
 def tidy(text: str) -> str:
     """Single spaces, composed accents, and nothing that a terminal would act on."""
     words = " ".join(unicodedata.normalize("NFC", text).split())
-    return "".join(c for c in words if unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufeff")
+    return "".join(
+        c for c in words if unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufeff"
+    )
 
 
 def column_name(text: str) -> str:

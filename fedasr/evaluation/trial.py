@@ -56,7 +56,9 @@ def point_estimate(design: Design, scorers: Sequence[FoldScorer]) -> float:
 
 
 class Trial:
-    def __init__(self, design: Design, classes: Sequence[str], permutations: int, seed: int) -> None:
+    def __init__(
+        self, design: Design, classes: Sequence[str], permutations: int, seed: int
+    ) -> None:
         self.design, self.classes = design, classes
         self._labelings = labelings(design, permutations, seed)
         self.truth = design.labels[design.targets]

@@ -16,6 +16,8 @@ from fedasr.errors import InputError, first_line
 from fedasr.models.ctc import Ctc
 from fedasr.models.family import Family
 from fedasr.models.layout import Layout
+from fedasr.models.quiet import quietly
+from fedasr.models.weights import shapes_of, weights_of
 from fedasr.models.whisper import Whisper
 
 FAMILIES: tuple[type[Family], ...] = (Whisper, Ctc)
@@ -60,12 +62,15 @@ class Checkpoint:
     def layout(self) -> Layout:
         with self._reading(), torch.device("meta"):
             skeleton = self._auto_class.from_config(deepcopy(self._config))
-        shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters()}
+        shapes = shapes_of(weights_of(skeleton))
         front_end = frozenset(self._family_class.front_end(list(shapes)))
-        return Layout(shapes, front_end, tuple(skeleton.state_dict()))
+        return Layout(shapes, front_end, shapes_of(skeleton.state_dict()))
 
-    def load(self, seed: int) -> Any:
-        """The network with the global weights, the same for the same seed in any process."""
+    def load(self, seed: int, stock: bool = False) -> Any:
+        """The network with the global weights, the same for the same seed in any process.
+
+        A `stock` one has none of our changes for speed, and serves as their yardstick.
+        """
         with self._reading():
             torch.default_generator.manual_seed(seed)
             network, report = self._auto_class.from_pretrained(
@@ -85,8 +90,14 @@ class Checkpoint:
         for name in missing:
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
             network.get_parameter(name).detach().uniform_(generator=generator)
-        self.family.prepare(network)
+        if not stock:
+            self.family.prepare(network)
         return network
+
+    def save(self, network: Any, folder: Path) -> None:
+        with quietly():
+            network.save_pretrained(folder)
+            self.family.processor.save_pretrained(folder)
 
     @property
     def _auto_class(self) -> Any:
@@ -95,19 +106,11 @@ class Checkpoint:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """Load quietly, leave the caller's random state alone, and name the model on failure."""
-        logging = transformers.logging
-        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
         try:
-            with torch.random.fork_rng(devices=[]):
+            with quietly(), torch.random.fork_rng(devices=[]):
                 yield
         except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(
                 f"Model {self.name!r} could not be loaded. Give a Hugging Face id, or a folder "
                 f"with a config, a processor and safetensors weights. ({first_line(error)})"
             ) from error
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()

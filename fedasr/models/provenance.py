@@ -26,4 +26,6 @@ def read_provenance(model: str) -> Provenance | None:
     try:
         return Provenance.model_validate_json(path.read_bytes())
     except ValidationError as error:
-        raise InputError(f"{path} is damaged or from a newer fedasr: {first_line(error)}") from error
+        raise InputError(
+            f"{path} is damaged or from a newer fedasr: {first_line(error)}"
+        ) from error

@@ -43,7 +43,9 @@ def _read_digits(number: re.Match[str], language: str) -> str:
     digits = number[0]
     is_amount = len(digits) <= _LONGEST_AMOUNT and not digits.startswith("0")
     try:
-        words = [num2words(int(part), lang=language) for part in ([digits] if is_amount else digits)]
+        words = [
+            num2words(int(part), lang=language) for part in ([digits] if is_amount else digits)
+        ]
     except NotImplementedError as error:
         raise UnusableUtterance(f"digits cannot be read out in language {language!r}") from error
     return f" {' '.join(words)} "

@@ -1,11 +1,34 @@
 """A model's weights as they travel: `named_parameters()` in float32."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
+from fedasr.models.layout import Shapes
+
 Weights = Mapping[str, torch.Tensor]
+
+
+class LazyWeights(Weights):
+    """Fetches a tensor each time it is asked for, so that a whole model is never held twice."""
+
+    def __init__(self, names: Iterable[str], fetch: Callable[[str], torch.Tensor]) -> None:
+        self._names, self._fetch = dict.fromkeys(names), fetch
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._fetch(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def weights_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -13,9 +36,17 @@ def weights_of(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: parameter.detach() for name, parameter in network.named_parameters()}
 
 
+def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: p.detach() for name, p in network.named_parameters() if p.requires_grad}
+
+
 def load_weights(network: torch.nn.Module, weights: Weights) -> None:
     for name, tensor in weights_of(network).items():
         tensor.copy_(weights[name])
+
+
+def shapes_of(weights: Weights) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in weights.items()}
 
 
 def hash_weights(weights: Weights) -> str:
@@ -24,6 +55,24 @@ def hash_weights(weights: Weights) -> str:
         content.update(f"{name}{tuple(tensor.shape)}".encode())
         content.update(tensor.cpu().contiguous().numpy().data)
     return content.hexdigest()
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """A sum is finite only if its terms are. A GPU is waited for once."""
+    sums = [tensor.sum(dtype=torch.float32) for tensor in tensors]
+    return not sums or bool(torch.stack(sums).isfinite().all())
+
+
+def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str | None:
+    """Why a reply cannot be averaged, if that is so."""
+    if odd := sorted(set(reply) ^ set(expected)):
+        return f"the reply {'has an unknown tensor' if odd[0] in reply else 'lacks'} {odd[0]}"
+    for name, tensor in reply.items():
+        if tensor.shape != sent[name].shape:
+            return f"{name} has shape {tuple(tensor.shape)}, not {tuple(sent[name].shape)}"
+        if not all_finite([tensor]):
+            return f"{name} is not finite"
+    return None
 
 
 class RunningMean:
@@ -35,15 +84,17 @@ class RunningMean:
         self.total_weight = 0.0
 
     def add(self, weights: Weights, weight: float) -> None:
-        for name, start in self._start.items():
-            delta = weights[name].to(start.device) - start
+        for name, tensor in weights.items():
+            start = self._start[name]
+            delta = tensor.to(start.device) - start
             if name in self._sums:
                 self._sums[name].add_(delta, alpha=weight)
             else:
                 self._sums[name] = delta.mul_(weight)
         self.total_weight += weight
 
-    def finish(self) -> dict[str, torch.Tensor]:
-        """The mean, built in the memory of the sums."""
+    def finish(self, server_rate: float = 1.0) -> dict[str, torch.Tensor]:
+        """The mean of the tensors that were sent, built in the memory of the sums."""
         sums, self._sums = self._sums, {}
-        return {n: total.div_(self.total_weight).add_(self._start[n]) for n, total in sums.items()}
+        divisor = self.total_weight / server_rate
+        return {name: total.div_(divisor).add_(self._start[name]) for name, total in sums.items()}

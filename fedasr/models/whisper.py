@@ -9,8 +9,10 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.family import Family
+from fedasr.models.quiet import quietly
 
 _FIRST_MULTILINGUAL_VOCABULARY = 51865
+_MOST_TOKENS_A_SECOND = 6
 
 
 class Whisper(Family):
@@ -59,8 +61,18 @@ class Whisper(Family):
 
     def transcribe(self, network: Any, samples: np.ndarray) -> str:
         features = self.features(samples)["input_features"].to(network.device)
-        tokens = network.generate(features, **self._prompt)
-        return self.processor.tokenizer.decode(tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # A damaged model repeats itself without end, and one utterance would decide the WER.
+        most = round(_MOST_TOKENS_A_SECOND * (len(samples) / self.sample_rate + 1))
+        most = min(
+            most, self.config.max_target_positions - len(self.processor.tokenizer.prefix_tokens)
+        )
+        with quietly():
+            tokens = network.generate(
+                features, max_new_tokens=most, force_unique_generate_call=True, **self._prompt
+            )
+        return self.processor.tokenizer.decode(
+            tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def cuts(self, seconds: float) -> bool:
         return seconds > self.processor.feature_extractor.chunk_length

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedasr.config import AuditConfig
-from fedasr.corpora.catalog import read_corpus
+from fedasr.corpora.catalog import NODES
 from fedasr.corpora.records import Corpus, Skipped, Utterance
 from fedasr.corpora.values import canonical
 from fedasr.digests import digest
@@ -17,6 +17,7 @@ from fedasr.models.provenance import read_provenance
 from fedasr.planning import splits
 from fedasr.planning.labels import Labeling, apply_filters, choose_labeling
 from fedasr.planning.selection import Clip, Selector
+from fedasr.planning.sources import Source
 
 MIN_SPEAKERS_PER_CLASS = 2
 
@@ -42,12 +43,16 @@ class Sample:
 
 @dataclass(frozen=True)
 class Plan:
-    classes: tuple[str, ...]
+    labeling: Labeling
     samples: list[Sample]
     design: splits.Design
     skipped: list[Skipped]
     notes: list[str]
     synthetic: bool
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.labeling.classes
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,7 @@ class Pool:
     labeling: Labeling
 
 
-def open_pool(
-    spec: str, columns: Sequence[str], where: Sequence[str], attribute: str, classes: Sequence[str]
-) -> Pool:
-    corpus = read_corpus(spec, columns)
+def open_pool(corpus: Corpus, where: Sequence[str], attribute: str, classes: Sequence[str]) -> Pool:
     problems = Problems()
     utterances = corpus.utterances
     with problems.gather():
@@ -73,15 +75,15 @@ def open_pool(
     return Pool(corpus, utterances, labeling)
 
 
-def open_pools(config: AuditConfig) -> list[Pool]:
+def open_pools(config: AuditConfig, source: Source) -> list[Pool]:
     """The targets' pool, then the shadows' if they have their own. Opens no audio and no model."""
-    pool = open_pool(config.corpus, config.columns, config.where, config.attribute, config.classes)
+    corpus = source.corpus(config.corpus, config.columns)
+    pool = open_pool(corpus, config.where, config.attribute, config.classes)
     pools = [pool]
     if spec := config.shadow_corpus:
         try:
-            pools.append(
-                open_pool(spec, config.columns, (), config.attribute, pool.labeling.classes)
-            )
+            corpus = source.corpus(spec, config.columns)
+            pools.append(open_pool(corpus, (), config.attribute, pool.labeling.classes))
         except InputError as error:
             raise InputError(*(f"Shadow corpus: {problem}" for problem in error.problems)) from None
     labeled = [(u.speaker, pool.labeling.label(u.attributes)) for u in pool.utterances]
@@ -89,18 +91,19 @@ def open_pools(config: AuditConfig) -> list[Pool]:
     return pools
 
 
-def make_plan(config: AuditConfig, pools: Sequence[Pool], family: Family) -> Plan:
+def make_plan(config: AuditConfig, pools: Sequence[Pool], family: Family, source: Source) -> Plan:
     classes = pools[0].labeling.classes
-    selector = Selector(family, config.seed, config.max_per_class, config.max_per_speaker)
+    selector = Selector(family, config.seed, config.max_per_class, config.max_per_speaker, source)
     if provenance := read_provenance(config.model):
-        heard = [*provenance.speakers, *provenance.recordings]
-        selector.barred |= dict.fromkeys(heard, "the model was fine-tuned on this speaker")
+        selector.bar(provenance)
 
     sides = []
     for pool in pools:
         clips = selector.select(pool.utterances, pool.labeling)
         sides.append(_samples(clips, config, selector.skipped))
-        _check_speakers([(s.speaker, s.label) for s in sides[-1]], classes, config, selector.skipped)
+        _check_speakers(
+            [(s.speaker, s.label) for s in sides[-1]], classes, config, selector.skipped
+        )
         speakers = (clip.utterance.speaker for clip in clips)
         selector.barred |= dict.fromkeys(speakers, "this speaker is a target, so not a shadow")
 
@@ -108,7 +111,7 @@ def make_plan(config: AuditConfig, pools: Sequence[Pool], family: Family) -> Pla
     design = _split(config, classes, samples, len(sides[0]))
     _check_design(design, config)
     return Plan(
-        classes=classes,
+        labeling=pools[0].labeling,
         samples=samples,
         design=design,
         skipped=[skip for pool in pools for skip in pool.corpus.skipped] + selector.skipped,
@@ -125,6 +128,8 @@ def check_split_options(config: AuditConfig) -> None:
         problems.add("With a shadow corpus there is nothing to split: leave split out.")
     if config.cohort > 1 and config.split == "loso":
         problems.add("A cohort needs several target speakers, so it cannot go with split=loso.")
+    if config.corpus == NODES and (config.cohort > 1 or config.shadow_corpus):
+        problems.add(f"The corpus {NODES} goes with neither a cohort nor a shadow corpus.")
     if 0 < config.steps < config.utterances:
         problems.add(f"A step takes one utterance, so steps must be at least {config.utterances}.")
     problems.raise_any()

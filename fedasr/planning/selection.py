@@ -3,15 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
-from fedasr.audio import Recording, read_audio
+from fedasr.audio import Recording
 from fedasr.corpora.records import Skipped, Utterance
 from fedasr.digests import digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.family import Family
+from fedasr.models.provenance import Provenance
 from fedasr.planning.labels import Labeling
+from fedasr.planning.sources import Files, Source
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ def speaker_order(speakers: Iterable[str], seed: int) -> list[str]:
     return sorted(set(speakers), key=lambda speaker: digest(seed, speaker))
 
 
+def in_turns(speakers: Sequence[Sequence[Clip]]) -> list[Utterance]:
+    """Everyone's first utterance, then everyone's second: a cap then keeps every speaker."""
+    return [clip.utterance for turn in zip_longest(*speakers) for clip in turn if clip]
+
+
 @dataclass
 class Selector:
     """Remembers what it has picked, so that no recording is used twice."""
@@ -39,10 +47,23 @@ class Selector:
     seed: int
     max_per_class: int | None = None
     max_per_speaker: int | None = None
+    source: Source = field(default_factory=Files)
     barred: dict[str, str] = field(default_factory=dict)
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skipped: list[Skipped] = field(default_factory=list)
     _picked: dict[str, Utterance] = field(default_factory=dict)
+
+    def bar(self, provenance: Provenance) -> None:
+        heard = [*provenance.speakers, *provenance.recordings]
+        self.barred |= dict.fromkeys(heard, "the model was fine-tuned on this speaker")
+
+    def by_speaker(self, utterances: Sequence[Utterance]) -> list[list[Clip]]:
+        """Every usable utterance, of whatever class, with the speakers shuffled."""
+        by_speaker = defaultdict(list)
+        for utterance in utterances:
+            by_speaker[utterance.speaker].append((utterance, ""))
+        order = speaker_order(by_speaker, self.seed)
+        return list(filter(None, (self._screen_speaker(s, by_speaker[s]) for s in order)))
 
     def select(self, utterances: Sequence[Utterance], labeling: Labeling) -> list[Clip]:
         candidates: dict[str, dict[str, list[Utterance]]] = defaultdict(lambda: defaultdict(list))
@@ -81,13 +102,13 @@ class Selector:
         return clips
 
     def _screen(self, utterance: Utterance, label: str) -> Clip:
-        audio = read_audio(utterance)
-        recording = audio.recording
+        measured = self.source.measure(utterance)
+        recording = measured.recording
         self.family.labels(utterance.text, recording.seconds)
         if (first := self._picked.setdefault(recording.digest, utterance)) is not utterance:
             raise UnusableUtterance(f"the same audio as {first.path}")
         cut = self.family.cuts(recording.seconds)
-        return Clip(utterance, label, recording, audio.spectrum(), cut)
+        return Clip(utterance, label, recording, np.array(measured.spectrum, np.float32), cut)
 
     def _longest(self, clips: list[Clip]) -> list[Clip]:
         by_label = defaultdict(list)

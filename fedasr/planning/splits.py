@@ -98,7 +98,9 @@ def _fold(is_target: np.ndarray) -> Fold:
     return Fold(np.flatnonzero(~is_target), np.flatnonzero(is_target))
 
 
-def _strata(labels: np.ndarray, speakers: np.ndarray, seed: int) -> dict[tuple[int, ...], list[str]]:
+def _strata(
+    labels: np.ndarray, speakers: np.ndarray, seed: int
+) -> dict[tuple[int, ...], list[str]]:
     """Shuffled speakers, grouped by the classes that they appear in."""
     classes_of = defaultdict(set)
     for speaker, label in zip(speakers.tolist(), labels.tolist(), strict=True):

@@ -52,7 +52,9 @@ def _best(result: Result) -> Section:
     ]
     if best.brier is not None:
         guessing = (1 - result.chance) / 2
-        points.append(f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}.")
+        points.append(
+            f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}."
+        )
     return Section(
         f"The best attack: {result.best_attack}",
         "It was picked by its score on these targets, so its own figures lean a little high. "

@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedasr.comparison import pareto_front
 from fedasr.report.page import Picture
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
@@ -36,6 +37,15 @@ class Estimate:
     high: float
     group: str
     """Estimates of a group share a color and a legend entry."""
+
+
+@dataclass(frozen=True)
+class Priced:
+    label: str
+    wer: float
+    wer_interval: tuple[float, float]
+    accuracy: float
+    accuracy_interval: tuple[float, float]
 
 
 def intervals(
@@ -81,7 +91,9 @@ def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]
         for number, (label, points) in enumerate(curves.items()):
             axes.plot(*np.transpose(points), label=_short(label), clip_on=False, **_line(number))
         axes.plot([0, 1], [0, 1], color=_GRAY, linestyle=":", label="chance")
-        axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="False positive rate", ylabel="True positive rate")
+        axes.set(
+            xlim=(0, 1), ylim=(0, 1), xlabel="False positive rate", ylabel="True positive rate"
+        )
         _legend(axes)
         return _picture(name, title, axes)
 
@@ -107,6 +119,28 @@ def lines(
         slanted = {"rotation": 45, "ha": "right"} if isinstance(steps[0], str) else {}
         axes.set_xticks(range(len(steps)), map(str, steps), **slanted)
         axes.set(ylim=(0, 1.02), xlabel=axis, ylabel="Balanced accuracy")
+        _legend(axes)
+        return _picture(name, title, axes)
+
+
+def tradeoff(
+    name: str, title: str, points: Sequence[Priced], chance: float, untrained: float
+) -> Picture:
+    """Leakage against WER. The axis is logarithmic, as a ruined model is far from the rest."""
+    pairs = [(100 * max(point.wer, 0.001), point.accuracy) for point in points]
+    front = sorted(pair for pair, on in zip(pairs, pareto_front(pairs), strict=True) if on)
+    with _drawing(7.0, 4.4 + 0.11 * len(points)) as axes:
+        axes.step(*np.transpose(front), where="post", color="black", lw=1, label="Pareto front")
+        for number, (point, (x, y)) in enumerate(zip(points, pairs, strict=True)):
+            color, marker = _color(number), "osD^"[number // len(COLORS) % 4]
+            axes.plot(100 * np.array(point.wer_interval), [y, y], color=color, alpha=0.3)
+            axes.plot([x, x], point.accuracy_interval, color=color, alpha=0.3)
+            axes.plot(x, y, marker, color=color, label=_short(point.label), zorder=3)
+        axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
+        axes.axvline(100 * untrained, color=_GRAY, linestyle="--", lw=1, label="no training")
+        axes.set(xscale="log", xlabel="WER (%)", ylabel="Best adaptive attack", ylim=(None, 1.02))
+        for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
+            set_formatter("{x:g}")
         _legend(axes)
         return _picture(name, title, axes)
 

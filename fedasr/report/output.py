@@ -2,13 +2,42 @@
 
 from itertools import count
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from fedasr.comparison import Comparison
+from fedasr.errors import InputError
 from fedasr.files import write_private
 from fedasr.report.audit_page import audit_page
+from fedasr.report.comparison_page import comparison_page
+from fedasr.report.page import Page
 from fedasr.report.predictions import Predictions
+from fedasr.report.reproduction_page import reproduction_page
+from fedasr.reproduction import Reproduction
 from fedasr.result import RESULT_FILE, Result
+
+Stored = Annotated[Result | Comparison | Reproduction, Field(discriminator="kind")]
+
+
+def load_result(folder: Path) -> Stored:
+    path = folder / RESULT_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} has no {RESULT_FILE}.")
+    try:
+        return TypeAdapter(Stored).validate_json(path.read_bytes())
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise InputError(
+            f"{path} is damaged or from a newer fedasr: {where} {fault['msg']}"
+        ) from None
+
+
+def page_of(stored: Stored) -> Page:
+    if isinstance(stored, Result):
+        return audit_page(stored)
+    return comparison_page(stored) if isinstance(stored, Comparison) else reproduction_page(stored)
 
 
 def write_audit(folder: Path, result: Result, predictions: Predictions) -> None:

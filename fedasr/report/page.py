@@ -87,6 +87,7 @@ class Section:
     """By the name of their files."""
     points: Sequence[str] = ()
     code: str = ""
+    in_terminal: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedasr.planning.splits import Design
+from fedasr.report.inferences import inference_table
 from fedasr.report.tables import Cell, Table
 
 
@@ -24,19 +25,4 @@ class Predictions:
             for number, fold in enumerate(design.folds, start=1)
             for i in fold.targets
         ]
-        return Table(
-            ["path", "speaker", "fold", "label", "attack", "predicted", *score_columns(classes)],
-            [
-                [*target, attack, *prediction(classes, row)]
-                for attack, scores in self.scores.items()
-                for target, row in zip(targets, scores, strict=True)
-            ],
-        )
-
-
-def score_columns(classes: Sequence[str]) -> list[str]:
-    return [f"score:{name}" for name in classes]
-
-
-def prediction(classes: Sequence[str], scores: np.ndarray) -> list[Cell]:
-    return [classes[scores.argmax()], *(float(f"{score:.4g}") for score in scores)]
+        return inference_table(["path", "speaker", "fold", "label"], targets, classes, self.scores)

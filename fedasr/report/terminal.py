@@ -1,5 +1,6 @@
 """A result in the terminal."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import rich.table
@@ -7,6 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from fedasr.corpora.records import Skipped
+from fedasr.corpora.values import tidy
+from fedasr.report.page import Page
 from fedasr.report.tables import Table, attack_table
 from fedasr.report.wording import cautions
 from fedasr.result import RESULT_FILE, Result
@@ -29,6 +33,26 @@ def print_table(table: Table, console: Console) -> None:
     console.print(view)
 
 
+def print_skipped(skipped: Sequence[Skipped], console: Console, most: int = _SKIPS_SHOWN) -> None:
+    for skip in skipped[:most]:
+        console.print(tidy(f"Skipped {skip.path}: {skip.reason}"), soft_wrap=True)
+    if len(skipped) > most:
+        console.print(f"... and {len(skipped) - most} more.")
+
+
+def print_page(page: Page, folder: Path, console: Console) -> None:
+    """The sections that are not only detail, and then the conclusion."""
+    for section in page.sections:
+        if section.in_terminal:
+            console.print(Text(f"\n{section.title}", "bold"))
+            for table in section.tables.values():
+                print_table(table, console)
+            for point in section.points:
+                console.print(point)
+    console.print(f"\n{page.lead}")
+    _print_paths(folder, console)
+
+
 def print_result(result: Result, folder: Path, console: Console) -> None:
     """Ends with the verdict and the result's path."""
     print_table(attack_table(result), console)
@@ -39,11 +63,12 @@ def print_result(result: Result, folder: Path, console: Console) -> None:
     )
     for caution in cautions(result):
         console.print(f"Note: {caution}")
-    for skip in result.skipped[:_SKIPS_SHOWN]:
-        console.print(f"Skipped {skip.path}: {skip.reason}", soft_wrap=True)
-    if len(result.skipped) > _SKIPS_SHOWN:
-        console.print(f"... and {len(result.skipped) - _SKIPS_SHOWN} more, listed in the report.")
+    print_skipped(result.skipped, console)
     console.print(Text.assemble("\nVerdict: ", (result.verdict, _STYLES[result.verdict])))
     console.print(result.headline)
+    _print_paths(folder, console)
+
+
+def _print_paths(folder: Path, console: Console) -> None:
     console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
     console.print(f"Result: {folder / RESULT_FILE}", soft_wrap=True)

@@ -1,17 +1,17 @@
 """Results in plain sentences."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedasr.evaluation.verdict import MARGIN, SIGNIFICANCE
 from fedasr.result import AttackResult, Result
 
 BASELINES = {
-    "duration": "the recording's length alone",
-    "transcript": "the transcript alone",
-    "loss": "the client's loss alone",
-    "audio": "the audio itself",
+    "duration": "duration alone",
+    "transcript": "transcript alone",
+    "loss": "loss alone",
+    "audio": "audio itself",
 }
 _DULL = ("duration", "transcript", "loss")
 _AS_WELL_WITHIN = 0.02
@@ -23,7 +23,7 @@ def headline(result: Result) -> str:
         baseline = result.baselines.get(name)
         if baseline and baseline.p_value < SIGNIFICANCE and _does_as_well(baseline, result.best):
             sentences.append(
-                f"Note that {BASELINES[name]} does as well ({baseline.balanced_accuracy:.0%}), "
+                f"Note that the {BASELINES[name]} does as well ({baseline.balanced_accuracy:.0%}), "
                 "so the attacks may be reading that and not the voice."
             )
     if result.synthetic:
@@ -31,7 +31,7 @@ def headline(result: Result) -> str:
     return " ".join(sentences)
 
 
-def cautions(result: Result) -> list[str]:
+def cautions(result: Result, about_run: bool = True) -> list[str]:
     """All that a reader should know before trusting the headline."""
     lines = list(result.warnings)
     for kind, counts in result.incidents.items():
@@ -41,7 +41,7 @@ def cautions(result: Result) -> list[str]:
         lines.append(
             f"The scores follow the cohorts' makeup with correlation {result.makeup_correlation:.2f}."
         )
-    if result.run.stored:
+    if about_run and result.run.stored:
         lines.append(
             f"{result.run.stored} updates came from the store. Their clients were skipped, "
             "so this run has no true aggregate."
@@ -53,11 +53,15 @@ def span(attack: AttackResult) -> str:
     return f"{attack.ci95[0]:.2f}-{attack.ci95[1]:.2f}"
 
 
-def command_line(command: str, options: Mapping[str, Any]) -> str:
+def with_interval(attack: AttackResult) -> str:
+    return f"{attack.balanced_accuracy:.2f} ({span(attack)})"
+
+
+def command_line(command: Sequence[str], *options: Mapping[str, Any]) -> str:
     """`options` are those that differ from their defaults."""
-    words = command.split()
-    for name, value in options.items():
-        text = ",".join(value) if isinstance(value, list | tuple) else str(value)
+    words = list(command)
+    for name, value in (pair for some in options for pair in some.items()):
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         words += [f"--{name.replace('_', '-')}", text]
     return shlex.join(words)
 

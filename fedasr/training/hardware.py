@@ -9,6 +9,8 @@ from typing import Literal
 
 import torch
 
+from fedasr.errors import InputError
+
 Precision = Literal["fp32", "bf16"]
 
 # oneDNN keeps a compiled kernel for each input length, which grows by gigabytes over a corpus.
@@ -26,9 +28,11 @@ class Hardware:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
 
 
-def detect_hardware(precision: Precision | Literal["auto"]) -> Hardware:
+def detect_hardware(precision: Precision | Literal["auto"], device: str = "auto") -> Hardware:
     """The GPU where there is one, and bfloat16 where the device computes it natively."""
-    cuda = torch.cuda.is_available()
+    cuda = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not cuda:
+        raise InputError("device is 'cuda', but PyTorch finds no GPU. Use cpu or auto.")
     if precision == "auto":
         precision = "bf16" if _has_native_bf16(cuda) else "fp32"
     return Hardware("cuda" if cuda else "cpu", precision)

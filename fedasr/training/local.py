@@ -1,8 +1,8 @@
 """The one function that trains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,24 @@ _ADAM_EPSILON = 1e-8
 
 
 def train(
-    network: Any, examples: Sequence[Example], recipe: Recipe, hardware: Hardware, seed: int
+    network: Any, examples: Iterable[Example], recipe: Recipe, hardware: Hardware, seed: int
 ) -> float:
     """Fine-tune in place, one example a step, and return the loss before the first step."""
     network.train(recipe.mode == "train")
     network.zero_grad()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    with _seeded(seed, hardware):
+    with seeded(seed, hardware):
         if recipe.steps == 0:
             with torch.no_grad():
-                return _loss(network, examples[0], hardware).item()
+                return _loss(network, next(iter(examples)), hardware).item()
         single_adam_step = recipe.optimizer == "adamw" and recipe.steps == 1
         optimizer = (_FirstAdamStep if single_adam_step else _optimizer)(parameters, recipe)
         losses = []
-        for example in islice(cycle(examples), recipe.steps):
+        for example in islice(examples, recipe.steps):
             loss = _loss(network, example, hardware)
-            loss.backward()
+            # Layer drop can skip every layer that is trained.
+            if loss.requires_grad:
+                loss.backward()
             optimizer.step()
             network.zero_grad()
             losses.append(loss.item())
@@ -68,7 +70,7 @@ class _FirstAdamStep:
 
 
 @contextmanager
-def _seeded(seed: int, hardware: Hardware) -> Iterator[None]:
+def seeded(seed: int, hardware: Hardware) -> Iterator[None]:
     """Dropout draws from torch and SpecAugment from NumPy. Both are put back afterwards."""
     numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=None if hardware.device == "cuda" else []):

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
-
-from fedasr.errors import UnusableUtterance, first_line
+from fedasr.errors import OUT_OF_MEMORY, UnusableUtterance, first_line, is_out_of_memory
 from fedasr.models.weights import Weights
 from fedasr.training.recipe import Recipe
 
@@ -18,11 +16,15 @@ class Task:
     """The handles of each speaker's utterances. Several speakers form a cohort."""
     recipe: Recipe
     round: int
+    defense: str = ""
+    training: str = ""
+    """Tasks that differ only in what is done to the finished update share this id."""
 
 
 @dataclass(frozen=True)
 class Reply:
     weights: Weights
+    """The trainable ones."""
     examples: int
     loss: float
 
@@ -31,6 +33,6 @@ def failure_reason(error: Exception) -> str:
     """Why a client has no reply, in words for the list of what was skipped."""
     if isinstance(error, UnusableUtterance):
         return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return "out of memory: use fewer workers, shorter recordings or a smaller model"
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
     return f"{type(error).__name__}: {first_line(error)}"

@@ -1,0 +1,120 @@
+"""What all commands share: options from the config's fields, and errors as exit codes."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import BaseModel
+
+from fedasr import __version__
+from fedasr.config import AuditConfig, read_config_file
+from fedasr.errors import InputError, explain
+
+FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
+
+Command = Callable[..., None]
+Options = dict[str, Any]
+
+
+def application(commands: Mapping[str, Command]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name, command in commands.items():
+        app.command(name)(_with_exit_codes(command))
+    return app
+
+
+def takes(
+    names: Collection[str],
+    own: type[BaseModel] | None = None,
+    optional: Collection[str] = (),
+) -> Callable[[Command], Command]:
+    """Flags for these fields of the audit and the `own` ones, handed on as the first argument.
+
+    Values stay text here, so that the config can name all that is wrong with them at once.
+    """
+    audits, owns = AuditConfig.model_fields, own.model_fields if own else {}
+    extends_audit = own is not None and issubclass(own, AuditConfig)
+    extras = [name for name in owns if not (extends_audit and name in audits)]
+    order = [*names, *extras] if extends_audit else [*extras, *names]
+    fields = {name: (audits | owns)[name] for name in order}
+    flags = [_flag(name, field, name in optional) for name, field in fields.items()]
+    hint = "A TOML file with these options as keys. Flags override it."
+    flags.append(_keyword("config", Annotated[Path | None, typer.Option(help=hint)]))
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_options(config: Path | None, **arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in fields}
+            options = read_config_file(config, fields) if config else {}
+            for name, value in given.items():
+                if value not in (None, []):
+                    options[name] = ",".join(value) if isinstance(value, list) else value
+            command(options, **arguments)
+
+        others = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [*flags, *(p.replace(kind=p.KEYWORD_ONLY) for p in others)]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_options
+
+    return decorate
+
+
+def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
+    shown = not field.is_required() and field.default not in (None, (), "")
+    is_list = isinstance(field.default, tuple)
+    default = ",".join(map(str, field.default)) if is_list else field.default
+    suffix = f"  [default: {default}]" * shown + "  [required]" * (
+        field.is_required() and not optional
+    )
+    option = typer.Option(help=field.description + suffix, show_default=False, metavar="VALUE")
+    # A repeated list flag adds to the list, where it would otherwise replace it without a word.
+    return _keyword(name, Annotated[(list[str] if is_list else str) | None, option])
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _with_exit_codes(command: Command) -> Command:
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except KeyboardInterrupt:
+            typer.echo("Stopped. Finished updates are stored: the same command resumes.", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            if not (problems := explain(error)):
+                raise
+            for problem in problems:
+                typer.echo(f"Error: {problem}", err=True)
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+
+    return guarded
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"fedasr {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Audit what a curious server can infer about speakers in federated speech recognition."""

@@ -1,0 +1,78 @@
+"""`fedasr data`, `report` and `cache`."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedasr.errors import InputError
+from fedasr.files import cache_dir
+
+_HOW_TO_GET = """\
+RAVDESS (Livingstone and Russo, 2018), CC BY-NC-SA 4.0, 199 MiB:
+    fedasr data ravdess --download DIR        then use ravdess:DIR
+
+Speech Accent Archive (Weinberger, George Mason University), CC BY-NC-SA 2.0:
+    Download "Speech Accent Archive" from Kaggle, which takes an account, and unpack it so that
+    DIR holds speakers_all.csv, reading-passage.txt and recordings/. Then use saa:DIR
+
+TORGO (Rudzicz, Namasivayam and Wolff, 2012), for academic use, not to be redistributed:
+    Get F, FC, M and MC from its page at the University of Toronto, under the terms given there,
+    and unpack them into one folder. Then use torgo:DIR
+
+`fedasr data CORPUS` summarizes a corpus."""
+
+
+def data(
+    corpus: Annotated[str | None, typer.Argument(help="A corpus to summarize.")] = None,
+    download: Annotated[Path | None, typer.Option(help="Fetch ravdess into this folder.")] = None,
+    url: Annotated[str | None, typer.Option(help="A mirror. The checksum still holds.")] = None,
+    columns: Annotated[str, typer.Option(help="A manifest's own names: text=sentence.")] = "",
+) -> None:
+    """Say how to get the paper's corpora, download RAVDESS, or summarize a corpus."""
+    name = (corpus or "").strip().lower()
+    if download and name != "ravdess":
+        raise InputError(
+            "Only ravdess can be downloaded. `fedasr data` says how to get the others."
+        )
+    if corpus is None or (name in ("ravdess", "saa", "torgo") and not download):
+        typer.echo(_HOW_TO_GET)
+        return
+
+    from experiments import datasets
+    from fedasr.config import split_commas
+    from fedasr.corpora.catalog import absolute_spec, read_corpus
+    from fedasr.report.terminal import plain_console, print_skipped, print_table
+
+    if download:
+        source = datasets.Download(url or datasets.RAVDESS.url, datasets.RAVDESS.checksum)
+        count = datasets.download(source, download.expanduser().absolute())
+        typer.echo(f"{count} files, under CC BY-NC-SA 4.0. Use --corpus ravdess:{download}")
+        return
+    found, console = read_corpus(absolute_spec(corpus), split_commas(columns)), plain_console()
+    table, skipped = datasets.summarize(found)
+    print_table(table, console)
+    for note in [*found.notes, *["The voices are synthetic."] * found.synthetic]:
+        console.print(f"Note: {note}")
+    print_skipped(skipped, console, most=len(skipped))
+
+
+def report(folder: Annotated[Path, typer.Argument(help="A folder with a result.json.")]) -> None:
+    """Draw the report, figures and tables again from a stored result."""
+    from fedasr.report.output import load_result, page_of
+
+    page_of(load_result(folder)).write(folder)
+    typer.echo(f"Report: {folder / 'report.html'}")
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete the stored features.")] = False,
+) -> None:
+    """Show or clear the store. Its features are personal data."""
+    store = cache_dir() / "store"
+    size = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
+    updates = sum(1 for _ in store.glob("*/updates/*/receipt.json"))
+    if clear and store.exists():
+        shutil.rmtree(store)
+    typer.echo(f"{'Cleared ' * clear}{store}: {updates} updates, {size / 1e6:,.1f} MB")

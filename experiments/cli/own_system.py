@@ -1,0 +1,87 @@
+"""`fedasr evaluate`, `fit` and `infer`: for updates from a user's own system."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from experiments.cli.auditing import FailOnLeak
+from experiments.cli.framework import LEAK, Options, takes
+
+_SHADOW_OPTIONS = (
+    *("attribute", "out", "classes", "where", "columns", "max_per_class", "max_per_speaker"),
+    *("model", "language", "optimizer", "lr", "steps", "mode", "precision", "utterances"),
+    *("defense", "attack", "device", "threads", "seed"),
+)
+Trainer = Annotated[
+    str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
+]
+_GLOBAL_HELP = "W_g: a .safetensors or .npz file, or a model folder."
+
+
+@takes([*_SHADOW_OPTIONS, "shadow_corpus", "folds", "permutations"], optional=["attribute", "out"])
+def evaluate(
+    options: Options,
+    capture: Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")],
+    labels: Annotated[Path, typer.Option(help="A table with the columns speaker and ATTRIBUTE.")],
+    trainer: Trainer = None,
+    fail_on_leak: FailOnLeak = False,
+) -> None:
+    """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
+    from experiments.cli.progress import Meter
+    from experiments.evaluation import evaluate_capture
+    from fedasr.report.terminal import plain_console, print_result
+
+    result, folder = evaluate_capture(capture, labels, trainer, options, Meter())
+    print_result(result, folder, plain_console())
+    if fail_on_leak and result.verdict == "leaks":
+        raise typer.Exit(LEAK)
+
+
+@takes(["corpus", *_SHADOW_OPTIONS])
+def fit(
+    options: Options,
+    global_file: Annotated[Path | None, typer.Option("--global", help=_GLOBAL_HELP)] = None,
+    trainer: Trainer = None,
+) -> None:
+    """Train shadows and save the fitted attack, auto by default, to the file --out."""
+    from experiments.cli.progress import Meter
+    from experiments.fitting import fit_attack
+    from fedasr.config import AuditConfig
+
+    config = AuditConfig(**options)
+    fitted, unused = fit_attack(config, global_file, trainer, Meter())
+    header = fitted.header
+    typer.echo(f"Fitted {', '.join(header.attacks)} on {len(header.labels)} shadows: {config.out}")
+    if unused:
+        typer.echo(
+            f"{unused} utterances could not be used. `fedasr data CORPUS` lists the unreadable."
+        )
+
+
+def infer(
+    updates: Annotated[list[Path], typer.Argument(help="Clients' weights W_s, saved like W_g.")],
+    attack_file: Annotated[Path, typer.Option(help="From `fedasr fit`.")],
+    global_file: Annotated[Path, typer.Option("--global", help=_GLOBAL_HELP)],
+    attack: Annotated[str, typer.Option(help="Which of the file's attacks. Name your own.")] = "",
+    out: Annotated[
+        Path | None, typer.Option(help="Also write the predictions to this CSV.")
+    ] = None,
+) -> None:
+    """Score saved updates with a fitted attack."""
+    from attacks.fitted import FittedAttack
+    from experiments import fitting
+    from fedasr.config import split_commas
+    from fedasr.errors import InputError
+    from fedasr.files import write_private
+    from fedasr.report.terminal import plain_console, print_table
+
+    if out and out.suffix.lower() != ".csv":
+        raise InputError(f"--out must end in .csv, and {out} does not.")
+    fitted = FittedAttack.load(attack_file, split_commas(attack))
+    table, warnings = fitting.infer(fitted, global_file, updates)
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+    print_table(table, plain_console())
+    if out:
+        write_private(out.absolute(), table.to_csv())

@@ -1,0 +1,88 @@
+"""`fedasr finetune`, `reproduce` and `bench`."""
+
+from typing import Annotated
+
+import typer
+
+from experiments.cli.framework import FAILED, Options, takes
+from experiments.paper.config import PASSED_ON, ReproduceConfig
+from experiments.paper.protocols import EXPERIMENTS
+
+_FINETUNE_OPTIONS = (
+    *("corpus", "attribute", "out", "classes", "where", "columns", "max_per_class"),
+    *("max_per_speaker", "model", "language", "optimizer", "lr", "mode", "precision", "device"),
+    *("threads", "seed"),
+)
+
+
+@takes(_FINETUNE_OPTIONS)
+def finetune(
+    options: Options,
+    epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
+) -> None:
+    """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
+    from experiments import finetuning
+    from experiments.cli.progress import Meter
+    from fedasr.config import AuditConfig
+    from fedasr.report.terminal import plain_console, print_skipped
+    from fedasr.training.hardware import keep_freed_memory
+
+    keep_freed_memory()
+    config = AuditConfig(**options)
+    provenance, skipped = finetuning.finetune(config, epochs, Meter("steps"))
+    print_skipped(skipped, plain_console())
+    typer.echo(f"The model has heard {len(provenance.speakers)} speakers. Use --model {config.out}")
+
+
+@takes(PASSED_ON, own=ReproduceConfig)
+def reproduce(
+    options: Options,
+    experiments: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(EXPERIMENTS)}. Default: all.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the updates needed and the time to expect.")
+    ] = False,
+) -> None:
+    """Run the paper's experiments. The same command resumes."""
+    from experiments.cli.progress import Meter
+    from experiments.paper import run
+    from experiments.paper.forecast import Forecast
+    from experiments.paper.study import Study
+    from fedasr.report.reproduction_page import reproduction_page
+    from fedasr.report.terminal import plain_console, print_page, print_table
+    from fedasr.report.wording import command_line
+    from fedasr.training.hardware import keep_freed_memory
+
+    config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
+    names = [name.lower() for name in experiments or ()]
+    study = Study(
+        config, names or EXPERIMENTS, {k: v for k, v in options.items() if k in PASSED_ON}
+    )
+    study.check()
+    if dry_run:
+        print_table(Forecast(study).table(), plain_console())
+        return
+    if options.get("engine") == "local":
+        keep_freed_memory()
+    meter, command = Meter(), command_line(["fedasr", "reproduce", *names], options)
+    reproduction = run.reproduce(study, command, meter, meter.say)
+    print_page(reproduction_page(reproduction), config.out, plain_console())
+    if not any(cell.audit for cell in reproduction.cells):
+        raise typer.Exit(FAILED)
+
+
+@takes(["corpus", "out", "columns", "model", "language", "threads"], optional=["corpus", "out"])
+def bench(
+    options: Options,
+    clips: Annotated[int, typer.Option(min=4, max=200, help="Clips for each contender.")] = 6,
+    passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
+) -> None:
+    """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
+    from experiments.bench.run import benchmark
+    from experiments.cli.progress import Meter
+    from fedasr.report.terminal import plain_console, print_table
+
+    table, conditions = benchmark(options, clips, passes, Meter("runs"))
+    print_table(table, plain_console())
+    typer.echo(conditions)

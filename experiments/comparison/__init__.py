@@ -1,0 +1,1 @@
+"""Defenses, each priced in word error rate."""

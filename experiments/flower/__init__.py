@@ -1,0 +1,1 @@
+"""Running a Flower app on a SuperLink of our own."""

@@ -1,0 +1,90 @@
+"""What `flwr run` lacks: a true outcome, progress, and no process left behind."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import tomli_w
+
+from experiments.flower.environment import private_environment
+from experiments.flower.federation import Federation
+from fedasr import __version__
+from fedasr.errors import AuditError, InputError
+from server.jobs import Progress
+from server.status import STATUS_FILE, Status
+
+COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
+
+_LOG_LINES_SHOWN = 15
+# Ray makes sockets far below this folder, and a socket's path may have 107 bytes.
+_LONGEST_SCRATCH_PARENT = 20
+
+
+def run_app(
+    components: Mapping[str, str],
+    run_config: Mapping[str, object],
+    federation: Federation,
+    progress: Progress,
+) -> None:
+    """Returns once the ServerApp has published that it is done, and raises otherwise."""
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fedasr-", dir=parent) as name:
+        scratch = Path(name)
+        _write_app(scratch / "app", components, run_config)
+        status = _supervise(scratch, federation, progress)
+        if status.state == "bad input":
+            raise InputError(*status.problems)
+        if status.state == "failed":
+            raise AuditError("\n".join(status.problems))
+        if status.state != "done":
+            lines = (scratch / "log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            raise AuditError(
+                "Flower stopped before the end. Finished updates are stored, so the same command "
+                "resumes. Its log ends with:\n" + "\n".join(lines)
+            )
+
+
+def _write_app(folder: Path, components: Mapping[str, str], config: Mapping[str, object]) -> None:
+    """The code is installed, so the bundle is only a description."""
+    app = {"publisher": "fedasr", "components": dict(components), "config": dict(config)}
+    project = {
+        "project": {"name": "fedasr", "version": __version__},
+        "tool": {"flwr": {"app": app}},
+    }
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
+
+
+def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Status:
+    status_file = scratch / "status.json"
+    environment = private_environment(scratch) | {
+        STATUS_FILE: str(status_file),
+        "OMP_NUM_THREADS": str(federation.threads),
+        # The server reads one reply while a client trains. Threads that spin would slow both.
+        "OMP_WAIT_POLICY": "PASSIVE",
+    }
+    command = [sys.executable, "-m", "experiments.flower.supervisor", str(scratch), str(federation)]
+    with (scratch / "log").open("wb") as log:
+        supervisor = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=scratch,
+            env=environment,
+            start_new_session=True,
+        )
+    try:
+        shown = Status()
+        while supervisor.poll() is None and (status := Status.read(status_file)).state == "running":
+            if status != shown:
+                progress(status.done, status.due)
+                shown = status
+            time.sleep(0.05)
+    finally:
+        # This closes its input, at which it ends all that it started.
+        supervisor.communicate()
+    return Status.read(status_file)

@@ -1,0 +1,1 @@
+"""The experiments of the paper, as declarations on top of the audit."""

@@ -1,0 +1,128 @@
+"""Each experiment's speakers, counts and splits, with the figures that the paper reports."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fedasr.corpora.records import Corpus
+
+MODELS = ("facebook/wav2vec2-base-960h", "facebook/hubert-large-ls960-ft", "openai/whisper-small")
+EXPERIMENTS = ("table1", "layers", "accents", "diverse-finetuning", "unseen-accents", "sensitivity")
+FINETUNING_SPEAKERS = 20
+
+
+@dataclass(frozen=True)
+class Protocol:
+    task: str
+    corpus: str
+    options: Mapping[str, Any]
+    """Of the audit."""
+    speakers: Mapping[str, int]
+    """For each class, as many as the paper has."""
+    paper: Mapping[str, str] = field(default_factory=dict)
+    """By model."""
+
+
+def _table1(
+    task: str, corpus: str, speakers: dict[str, int], paper: str, **options: Any
+) -> Protocol:
+    options |= {"classes": list(speakers), "max_per_class": max(speakers.values())}
+    return Protocol(task, corpus, options, speakers, dict(zip(MODELS, paper.split(), strict=True)))
+
+
+def _emotion(first: str, second: str, paper: str) -> Protocol:
+    where, speakers = "statement=1,repetition=1,intensity=normal", {first: 24, second: 24}
+    return _table1(
+        f"{first}/{second}", "ravdess", speakers, paper, attribute="emotion", where=where
+    )
+
+
+# Section 3.2 and Table 1.
+GENDER = _table1(
+    "gender", "saa", {"female": 100, "male": 100}, "0.64 0.63 0.46",
+    attribute="gender", where="accent=native", split="holdout",
+)  # fmt: skip
+AGE = _table1(
+    "age", "saa", {"18-24": 35, "35-44": 35}, "1.00 0.97 0.94",
+    attribute="age", where="accent=native,gender=male", folds=5,
+)  # fmt: skip
+ACCENT = _table1(
+    "accent", "saa", {"native": 100, "non-native": 100}, "1.00 0.80 0.93",
+    attribute="accent", split="holdout",
+)  # fmt: skip
+DYSARTHRIA = _table1(
+    "dysarthria", "torgo", {"control": 7, "dysarthric": 8}, "0.59 0.76 0.81",
+    attribute="dysarthria", max_per_speaker=10, split="loso",
+)  # fmt: skip
+CALM_ANGRY = _emotion("calm", "angry", "0.52 0.67 0.83")
+TABLE_1 = (
+    *(GENDER, AGE, ACCENT, DYSARTHRIA, CALM_ANGRY),
+    _emotion("happy", "sad", "0.50 0.54 0.75"),
+    _emotion("calm", "fearful", "0.46 0.48 0.73"),
+)
+LAYERS = (AGE, CALM_ANGRY, DYSARTHRIA)
+
+# What the paper leaves open. Both readings of its features, W_s and the difference, are attacks.
+BASE_RECIPE, OTHER_SEED = "AdamW, 1e-5, 1 step, train mode", "another seed"
+_FACTORS: dict[str, dict[str, Any]] = {
+    BASE_RECIPE: {},
+    "SGD, 1e-3": {"optimizer": "sgd"},
+    "learning rate 1e-6": {"lr": 1e-6},
+    "learning rate 1e-4": {"lr": 1e-4},
+    "5 steps": {"steps": 5},
+    "eval mode": {"mode": "eval"},
+}
+
+# Sections 6 and 6.2.
+_ACCENTS = "english spanish arabic dutch mandarin french korean portuguese russian turkish"
+_UNSEEN = "japanese italian german polish macedonian"
+
+
+def sensitivity(seed: int) -> list[Protocol]:
+    factors = _FACTORS | {OTHER_SEED: {"seed": seed ^ 1}}
+    return [
+        replace(CALM_ANGRY, task=task, options={**CALM_ANGRY.options, **options})
+        for task, options in factors.items()
+    ]
+
+
+def accents(saa: Corpus | None) -> Protocol:
+    """Where the corpus lacks the paper's speakers: its seven largest languages, 6 and 6 each."""
+    speakers, counts = dict.fromkeys(_ACCENTS.split(), 15 + 20) | {"amharic": 15}, _languages(saa)
+    if saa is None or all(counts[name] >= needed for name, needed in speakers.items()):
+        options = _holdout(list(speakers), 15, 20) | {"shadow_only": ["amharic"]}
+    else:
+        options = _holdout([name for name, count in counts.most_common(7) if count >= 12], 6, 6)
+    return Protocol("accents", "saa", options, speakers, {MODELS[0]: "0.90 or more each"})
+
+
+def finetuned_accents(saa: Corpus | None) -> Protocol:
+    return replace(accents(saa), task="after fine-tuning", paper={MODELS[0]: "0.20 or less each"})
+
+
+def unseen_accents(saa: Corpus | None) -> Protocol:
+    """Where the corpus lacks the paper's speakers: its next six languages, with 3 shadows each."""
+    speakers, counts = dict.fromkeys(_UNSEEN.split(), 6 + 14), _languages(saa)
+    if saa is None or all(counts[name] >= needed for name, needed in speakers.items()):
+        options = _holdout(list(speakers), 6, 14)
+    else:
+        seen = accents(saa).options["classes"]
+        others = [name for name, count in counts.most_common() if count >= 6 and name not in seen]
+        options = _holdout(others[:6], 3, 6)
+    return Protocol("unseen accents", "saa", options, speakers, {MODELS[0]: "F1 0.82 to 1.00"})
+
+
+def _holdout(classes: Sequence[str], shadows: int, targets: int) -> dict[str, Any]:
+    return {
+        "attribute": "native_language",
+        "classes": classes,
+        "split": "holdout",
+        "shadows_per_class": shadows,
+        "max_per_class": shadows + targets,
+    }
+
+
+def _languages(saa: Corpus | None) -> Counter[str]:
+    spoken = (u.attributes.get("native_language") for u in (saa.utterances if saa else ()))
+    return Counter(sorted(filter(None, spoken)))

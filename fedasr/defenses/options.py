@@ -1,0 +1,33 @@
+"""The types of a built-in defense's options, and of what it sends."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedasr.defense import Defense
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How compactly an update could be written."""
+
+    fraction: float = 1.0
+    """The share of its values that is sent."""
+    bits: int = 32
+
+    def size(self, values: int) -> int:
+        """In bytes. A sparse update needs a 32-bit index for each value, or a mask."""
+        positions = min(32 * self.fraction, 1) if self.fraction < 1 else 0
+        return round(values * (self.fraction * self.bits + positions) / 8)
+
+
+class BuiltIn(BaseModel, Defense):
+    """Its fields are the keys of its spec."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def encoding(self, before: Encoding) -> Encoding:
+        return before

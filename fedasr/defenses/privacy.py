@@ -1,0 +1,57 @@
+"""Differential privacy for one speaker, by the Gaussian mechanism."""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from fedasr.defense import Update
+from fedasr.defenses.clipping import clipped
+from fedasr.defenses.options import BuiltIn, Encoding, Positive
+
+
+@cache
+def noise_multiplier(epsilon: float, delta: float, updates: int) -> float:
+    """Exact for any epsilon: n Gaussian releases are as private as one with sqrt(n) less noise."""
+    # It takes seconds to import, and most audits have no use for it.
+    from dp_accounting import get_sigma_gaussian
+
+    return get_sigma_gaussian(epsilon, delta) * math.sqrt(updates)
+
+
+class LocalDp(BuiltIn):
+    """All that a speaker sends is (epsilon, delta)-private, whatever the server does."""
+
+    epsilon: float = Field(ge=1e-3, le=1e9)
+    delta: float = Field(1e-5, ge=1e-15, lt=1)
+    norm: Positive = 1.0
+    updates: int = Field(1, ge=1)
+    """How many updates a speaker sends in all. Epsilon is spent over them."""
+
+    @property
+    def deviation(self) -> float:
+        # Two speakers' clipped updates can point opposite ways.
+        sensitivity = 2 * self.norm
+        return sensitivity * noise_multiplier(self.epsilon, self.delta, self.updates)
+
+    def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
+        noisy = clipped(update, self.norm)
+        for tensor in noisy.values():
+            noise = torch.from_numpy(rng.standard_normal(tensor.numel(), dtype=np.float32))
+            tensor.add_(noise.view(tensor.shape).to(tensor.device), alpha=self.deviation)
+        return noisy
+
+    def encoding(self, before: Encoding) -> Encoding:
+        return Encoding()
+
+
+class DistributedDp(LocalDp):
+    """Each member of a cohort adds a share of the noise. Only their secure sum is private."""
+
+    cohort: int = Field(ge=1)
+
+    @property
+    def deviation(self) -> float:
+        return super().deviation / math.sqrt(self.cohort)

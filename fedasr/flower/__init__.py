@@ -1,0 +1,1 @@
+"""Where Flower's records meet tensors."""

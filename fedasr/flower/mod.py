@@ -1,0 +1,87 @@
+"""Defenses as a Flower client mod, for a user's own app."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from flwr.app import Context, Error, Message, MessageType, MetricRecord
+from flwr.common.constant import ErrorCode
+
+from fedasr.defenses.catalog import parse_defenses
+from fedasr.defenses.stack import Stack
+from fedasr.errors import InputError, UnusableUtterance
+from fedasr.flower.records import as_record, model_key, weights_in
+from fedasr.models.weights import Weights
+
+Next = Callable[[Message, Context], Message]
+
+_STATE = "fedasr-defense"
+
+
+def defense_mod(spec: str) -> Callable[[Message, Context, Next], Message]:
+    """A mod for `ClientApp(mods=[...])` that defends each update before it is sent.
+
+    An update that cannot be defended is replaced by an error. So is one past the `updates` that
+    `local-dp` was given. Metrics pass as they are.
+    """
+    defenses = parse_defenses(spec)
+    if inside := defenses.on("audio", "model").spec:
+        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
+
+    def mod(message: Message, context: Context, call_next: Next) -> Message:
+        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+            return call_next(message, context)
+        # Taken first: the client may take the arrays out of the message.
+        before = weights_in(message) or {}
+        reply = call_next(message, context)
+        if (key := model_key(reply)) is None:
+            return reply
+        try:
+            if len(reply.content.array_records) > 1:
+                raise UnusableUtterance("the reply holds several array records")
+            defended = _defended(defenses, before, weights_in(reply) or {})
+            _spend(defenses, context)
+        except UnusableUtterance as error:
+            reason = f"fedasr withheld the update: {error}"
+            return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+        reply.content[key] = as_record(defended)
+        return reply
+
+    return mod
+
+
+def _defended(defenses: Stack, before: Weights, after: Weights) -> Weights:
+    after = dict(after)
+    if odd := [n for n, t in after.items() if n not in before or before[n].shape != t.shape]:
+        raise UnusableUtterance(f"the server sent no array like {odd[0]!r} to compare it with")
+    start = {name: before[name].to(tensor.dtype) for name, tensor in after.items()}
+    twins = _twins(start, after)
+    # Counters and other integer buffers go back as they came.
+    names = [name for name, t in after.items() if t.is_floating_point() and name not in twins]
+    update = {name: after[name].float() - start[name].float() for name in names}
+    # Unseeded: noise that the server could draw again would protect nothing.
+    update = defenses.alter_update(update, np.random.default_rng())
+    sent = start | {name: (start[name] + update[name]).to(start[name].dtype) for name in names}
+    return sent | {twin: sent[name] for twin, name in twins.items()}
+
+
+def _twins(before: Weights, after: Weights) -> dict[str, str]:
+    """A `state_dict()` has a tied matrix twice. It is defended once, and stays tied."""
+    twins: dict[str, str] = {}
+    first_with: dict[tuple[torch.Size, float], str] = {}
+    for name, tensor in before.items():
+        if tensor.ndim == 2 and tensor.any():
+            first = first_with.setdefault((tensor.shape, float(tensor.sum())), name)
+            if first != name and all(torch.equal(w[first], w[name]) for w in (before, after)):
+                twins[name] = first
+    return twins
+
+
+def _spend(defenses: Stack, context: Context) -> None:
+    if privacy := defenses.privacy:
+        sent = context.state.metric_records.get(_STATE, {}).get("updates", 0)
+        if not isinstance(sent, int) or sent >= privacy.updates:
+            raise UnusableUtterance(
+                f"epsilon was spent on {privacy.updates} updates. Raise updates= in the spec"
+            )
+        context.state[_STATE] = MetricRecord({"updates": sent + 1})

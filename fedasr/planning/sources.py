@@ -1,0 +1,72 @@
+"""Where a plan learns about the speech: from files here, or from the nodes that hold it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fedasr.audio import Recording, read_audio
+from fedasr.corpora.catalog import read_corpus
+from fedasr.corpora.records import Corpus, Utterance
+from fedasr.errors import UnusableUtterance
+
+
+@dataclass(frozen=True)
+class Measured:
+    recording: Recording
+    spectrum: list[float]
+
+
+class Source(Protocol):
+    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus: ...
+
+    def measure(self, utterance: Utterance) -> Measured:
+        """Raises `UnusableUtterance`."""
+
+
+class Files:
+    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
+        return read_corpus(spec, columns)
+
+    def measure(self, utterance: Utterance) -> Measured:
+        audio = read_audio(utterance)
+        return Measured(audio.recording, audio.spectrum().tolist())
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a node tells the auditor about its corpus. The audio stays on the node."""
+
+    corpus: Corpus
+    measured: dict[str, Measured | str]
+    """By handle. A string says why the recording cannot be used."""
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "Inventory":
+        measured: dict[str, Measured | str] = {}
+        for utterance in corpus.utterances:
+            try:
+                measured[utterance.handle] = Files().measure(utterance)
+            except UnusableUtterance as error:
+                measured[utterance.handle] = str(error)
+        return cls(corpus, measured)
+
+
+class Inventories:
+    """The corpora of all nodes as one."""
+
+    def __init__(self, inventories: Sequence[Inventory]) -> None:
+        self._corpora = [inventory.corpus for inventory in inventories]
+        self._measured = {h: m for inventory in inventories for h, m in inventory.measured.items()}
+
+    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
+        return Corpus(
+            [utterance for corpus in self._corpora for utterance in corpus.utterances],
+            [skip for corpus in self._corpora for skip in corpus.skipped],
+            synthetic=any(corpus.synthetic for corpus in self._corpora),
+        )
+
+    def measure(self, utterance: Utterance) -> Measured:
+        measured = self._measured[utterance.handle]
+        if isinstance(measured, str):
+            raise UnusableUtterance(measured)
+        return measured

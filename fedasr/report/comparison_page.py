@@ -1,0 +1,139 @@
+"""The report of a comparison of defenses."""
+
+from collections.abc import Mapping
+
+from fedasr.comparison import Comparison, DefenseResult, Wer
+from fedasr.report import figures
+from fedasr.report.page import Page, Picture, Section
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import cautions, with_interval
+from fedasr.result import Result
+
+_NO_TRAINING = "no training"
+
+
+def comparison_page(comparison: Comparison) -> Page:
+    rows = [comparison.undefended, *(d for d in comparison.defenses if d != comparison.undefended)]
+    attributes = list(comparison.undefended.audits)
+    sections = [
+        Section(
+            "Leakage against word error rate",
+            "Lower and further left is better. The front joins the defenses that no other beats on "
+            "both counts. Bars are 95% intervals.",
+            [
+                _tradeoff(comparison, rows, name, number)
+                for number, name in enumerate(attributes, 1)
+            ],
+        ),
+        Section(
+            "What leaks",
+            "Balanced accuracy of the best attack. The adaptive attacker trains its shadows under "
+            "the defense; the stale one does not.",
+            tables={"leakage": _leakage(rows, attributes)},
+            in_terminal=True,
+        ),
+        Section(
+            "What it costs",
+            f"WER in percent, on {comparison.test_words} words of {comparison.test_speakers} "
+            "held-out speakers. The change is from undefended training, paired by speaker.",
+            tables={"cost": _cost(comparison, rows)},
+            points=comparison.warnings,
+            in_terminal=True,
+        ),
+        Section("WER by class", tables={"wer-by-class": _by_class(comparison, rows)}),
+        Section("Notes", points=_notes(rows)),
+        Section("Reproduce it", code=comparison.command),
+    ]
+    return Page(f"fedasr comparison: {comparison.config['model']}", comparison.headline, sections)
+
+
+def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, number: int) -> Picture:
+    points = [
+        figures.Priced(row.spec, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95)
+        for row in rows
+        for best in [row.audits[name].best]
+    ]
+    chance, untrained = rows[0].audits[name].chance, comparison.untrained.value
+    title = f"Leakage of {name} against WER"
+    return figures.tradeoff(f"tradeoff-{number}", title, points, chance, untrained)
+
+
+def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
+    def stale(audit: Result) -> Cell:
+        return max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
+
+    return Table(
+        ["Defense", "Attribute", "Adaptive", "Attack", "Stale", "Verdict"],
+        [
+            [
+                row.spec,
+                name,
+                with_interval(audit.best),
+                audit.best_attack,
+                stale(audit),
+                audit.verdict,
+            ]
+            for name in attributes
+            for row in rows
+            for audit in [row.audits[name]]
+        ],
+    )
+
+
+def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Table:
+    untrained = comparison.untrained
+    return Table(
+        [
+            "Defense",
+            "WER",
+            "Change",
+            "Server rate",
+            "MB sent",
+            "Epsilon",
+            "Meets limit",
+            "On front",
+        ],
+        [[_NO_TRAINING, f"{100 * untrained.value:.1f}", _change(untrained), "", "", "", "", ""]]
+        + [
+            [
+                row.spec,
+                f"{100 * row.wer:.1f}",
+                _change(row.wer_detail) if row is not rows[0] else "",
+                f"{row.server_rate:g}",
+                row.bytes_sent / 1e6,
+                "" if row.epsilon is None else f"{row.epsilon:g}",
+                "yes" if row.meets_limit else "no",
+                "yes" if row.on_front else "no",
+            ]
+            for row in rows
+        ],
+    )
+
+
+def _by_class(comparison: Comparison, rows: list[DefenseResult]) -> Table:
+    def cells(rates: Mapping[str, Wer]) -> list[Cell]:
+        return [f"{100 * wer.value:.1f} {_change(wer)}" for wer in rates.values()]
+
+    return Table(
+        ["Defense", *comparison.untrained_by_class],
+        [[_NO_TRAINING, *cells(comparison.untrained_by_class)]]
+        + [[row.spec, *cells(row.wer_by_class)] for row in rows],
+    )
+
+
+def _change(wer: Wer) -> str:
+    low, high = wer.change_ci95
+    return f"({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def _notes(rows: list[DefenseResult]) -> list[str]:
+    notes = ["Central DP adds its noise after the server has seen each update: it does not help."]
+    for row in rows:
+        if row.ideal:
+            notes.append(f"{row.spec} is simulated as ideal: no dropouts, rounding or collusion.")
+        if row.failed_updates:
+            notes.append(f"Under {row.spec}, {row.failed_updates} updates of the training failed.")
+        for name, audit in row.audits.items():
+            lines = cautions(audit, about_run=False)
+            notes += [f"{name.capitalize()}: {line}" for line in lines]
+    return list(dict.fromkeys(notes))

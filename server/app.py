@@ -1,0 +1,49 @@
+"""The Flower ServerApp: `flwr run .` starts here."""
+
+from logging import ERROR, INFO
+
+from flwr.app import Context
+from flwr.common import log
+from flwr.serverapp import Grid, ServerApp
+
+from fedasr.config import AuditConfig
+from fedasr.errors import InputError, explain
+from fedasr.report.terminal import plain_console, print_result
+from fedasr.training.hardware import prepare_process
+from server.audit import run_audit
+from server.flower.engine import FlowerEngine
+from server.preparation import prepare_all
+from server.status import Status
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    try:
+        _audit(grid, AuditConfig.from_run_config(context.run_config))
+    except Exception as error:
+        problems = explain(error) or [f"{type(error).__name__}: {error}"]
+        for problem in problems:
+            log(ERROR, "%s", problem)
+        state = "bad input" if isinstance(error, InputError) else "failed"
+        Status.model_validate({"state": state, "problems": problems}).publish()
+        # Flower marks a run as failed only if it raises.
+        raise
+    Status(state="done").publish()
+
+
+def _audit(grid: Grid, config: AuditConfig) -> None:
+    prepare_process(config.threads)
+    engine, console = FlowerEngine(config, grid), plain_console(width=100)
+    for prepared in prepare_all(config.by_attribute(), engine.source()):
+        result = run_audit(prepared, engine, _progress)
+        with console.capture() as summary:
+            print_result(result, prepared.config.out, console)
+        log(INFO, "\n%s", summary.get())
+
+
+def _progress(done: int, due: int) -> None:
+    Status(done=done, due=due).publish()
+    if done % max(due // 10, 1) == 0 or done == due:
+        log(INFO, "%d of %d updates", done, due)

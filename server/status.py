@@ -1,0 +1,30 @@
+"""What the ServerApp tells its launcher, since `flwr run` exits with 0 whatever happened."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fedasr.files import write_private
+
+STATUS_FILE = "FEDASR_STATUS_FILE"
+"""The environment variable that names the file."""
+
+
+class Status(BaseModel):
+    state: Literal["running", "done", "bad input", "failed"] = "running"
+    done: int = 0
+    due: int = 0
+    problems: list[str] = []
+
+    def publish(self) -> None:
+        # On a full disk the launcher still has the log, and the audit meets the error itself.
+        with suppress(OSError):
+            if path := os.environ.get(STATUS_FILE):
+                write_private(Path(path), self.model_dump_json())
+
+    @classmethod
+    def read(cls, path: Path) -> "Status":
+        return cls.model_validate_json(path.read_bytes()) if path.is_file() else cls()
