@@ -41,7 +41,7 @@ def _standardized(shadows: Features, targets: Features) -> Iterator[torch.Tensor
             columns = slice(start, start + _COLUMNS_AT_ONCE)
             z = torch.from_numpy(np.concatenate([ours[:, columns], theirs[:, columns]]))
             z = z.to(torch.promote_types(z.dtype, torch.float32))
-            # Shifting by a row makes a constant column exactly zero; scaling keeps squares in range.
+            # Shifting by a row makes a constant column zero; scaling keeps squares in range.
             z = z - z[weights.argmax()]
             z = z.div_(z[: len(ours)].abs().max().clamp(min=1e-36)).float()
             z -= weights @ z[: len(ours)]

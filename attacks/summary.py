@@ -10,7 +10,7 @@ _PIECE = 2**16
 
 
 def summarize(tensor: torch.Tensor) -> torch.Tensor:
-    """Mean, standard deviation, minimum and maximum. One step moves them by too little for float32."""
+    """Mean, standard deviation, minimum and maximum. In float64: one step hardly moves them."""
     flat = tensor.flatten()
     pieces = (piece.double() for piece in flat.split(len(flat) if flat.is_cuda else _PIECE))
     sums = torch.stack([total for piece in pieces for total in (piece.sum(), piece @ piece)])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from flwr.app import Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
@@ -12,7 +12,7 @@ from fedasr.config import AuditConfig
 from fedasr.corpora.catalog import NODES, absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError
 from fedasr.flower import protocol
-from fedasr.flower.records import as_record, weights_in
+from fedasr.flower.records import as_shared_record, weights_in
 from fedasr.models.weights import Weights
 from fedasr.planning.sources import Inventory
 from fedasr.training.hardware import detect_hardware, keep_freed_memory
@@ -28,6 +28,7 @@ class _Worker:
         self.config = AuditConfig.from_run_config(context.run_config)
         self.corpora = _corpora(self.config, context.node_config)
         self.global_weights: dict[str, Weights] = {}
+        self.last_sent = ArrayRecord()
 
     @cached_property
     def host(self) -> Host:
@@ -54,16 +55,21 @@ def report(message: Message, context: Context) -> Message:
 @app.train()
 def train(message: Message, context: Context) -> Message:
     worker, assignment = _worker(context), protocol.read_note(message, protocol.Assignment)
+    # Flower's records are cyclic, so they would wait for the garbage collector.
+    worker.last_sent.clear()
     if assignment.weights_hash not in worker.global_weights:
         if (sent := weights_in(message)) is None:
             return _failure(message, protocol.NEEDS_WEIGHTS)
         worker.global_weights.clear()
         worker.global_weights[assignment.weights_hash] = dict(sent)
+        del sent
+        message.content.array_records[protocol.ARRAYS].clear()
     try:
         reply = worker.host.run(assignment.task, worker.global_weights[assignment.weights_hash])
     except Exception as error:
         return _failure(message, failure_reason(error))
-    content = RecordDict({protocol.ARRAYS: as_record(reply.weights)})
+    worker.last_sent = as_shared_record(reply.weights)
+    content = RecordDict({protocol.ARRAYS: worker.last_sent})
     content[protocol.METRICS] = MetricRecord(
         {protocol.EXAMPLES: reply.examples, "loss": reply.loss}
     )

@@ -27,10 +27,10 @@ from fedasr.result import Result
 from fedasr.store import Store
 from server.audit import LEAST_MOVED, LOST_TO_ROUNDING, failure_doubts
 from server.contenders import Evidence
-from server.jobs import Progress
 from server.judgment import Case, judge_case
 from server.preparation import prepare
 from server.shadows import ShadowTrainer
+from server.status import Progress
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Heard:
 
 def evaluate_capture(
     capture: Path, labels: Path, trainer: str | None, options: Mapping[str, Any], progress: Progress
-) -> tuple[Result, Path]:
+) -> Result:
     """Without a shadow corpus, the captured speakers are each other's shadows."""
     archive = Archive.latest(capture)
     record, attribute = archive.record(), options.get("attribute")
@@ -99,7 +99,7 @@ def evaluate_capture(
         model_hash=hash_weights(archive.global_weights(min(heard.rounds))),
     )
     write_audit(config.out, result, predictions)
-    return result, config.out
+    return result
 
 
 def _heard(entries: Mapping[str, Entry], known: Mapping[str, str | None]) -> _Heard:

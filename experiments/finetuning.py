@@ -20,7 +20,7 @@ from fedasr.planning.selection import Clip, Selector
 from fedasr.planning.sources import Files
 from fedasr.training.hardware import detect_hardware, prepare_process
 from fedasr.training.local import train
-from server.jobs import Progress
+from server.status import Progress
 
 
 def finetune(

@@ -14,9 +14,9 @@ from fedasr.models.weight_files import open_weights
 from fedasr.report.inferences import inference_table
 from fedasr.report.tables import Table
 from fedasr.store import Store
-from server.jobs import Progress
 from server.preparation import prepare
 from server.shadows import ShadowTrainer
+from server.status import Progress
 
 
 def fit_attack(

@@ -209,7 +209,7 @@ def read_config_file(path: Path, keys: Collection[str]) -> dict[str, Any]:
         written = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{path} is not TOML: {error}. Write key = 'text', with single quotes for Windows paths."
+            f"{path} is not TOML: {error}. Write key = 'text'. Windows paths need single quotes."
         ) from error
     values = {column_name(key): value for key, value in written.items()}
     if len(values) < len(written):

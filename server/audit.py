@@ -15,9 +15,10 @@ from fedasr.store import Receipt, Store
 from server.baselines import baselines
 from server.collection import Collection, Collector, Keys
 from server.contenders import Evidence
-from server.jobs import Engine, Progress
+from server.jobs import Engine
 from server.judgment import Case, judge_case
 from server.preparation import Prepared
+from server.status import Progress
 
 _MOST_FAILURES = 0.1
 """The share of failed targets past which the rest no longer stand for the corpus."""

@@ -11,9 +11,10 @@ from fedasr.models.weights import Weights
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
 from fedasr.training.task import Task
-from server.jobs import Engine, Job, Progress
+from server.jobs import Engine, Job
 from server.preparation import Prepared, global_model
 from server.schedule import Setting, round_tasks
+from server.status import Progress
 
 Keys = dict[int, str]
 """The store's key for each sample."""

@@ -147,7 +147,7 @@ def _scorers(members: Sequence[_Fits], design: Design) -> list[FoldScorer]:
         total = np.zeros((len(one_hot), n_targets, one_hot.shape[2]))
         for fit in fits:
             scores = fit.refit(one_hot[:, fit.shadow_of_row])
-            np.add.at(total, (slice(None), fit.target_of_row), scores)
+            np.add.at(total.swapaxes(0, 1), fit.target_of_row, scores.swapaxes(0, 1))
         return total
 
     scorers: list[FoldScorer] = []

@@ -1,6 +1,6 @@
 """What an engine is asked to do: one round, from one global model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,13 +11,7 @@ from fedasr.models.weights import Weights
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
 from fedasr.training.task import Task
-
-Progress = Callable[[int, int], None]
-"""Called with the updates done and due in the current job."""
-
-
-def silent(done: int, due: int) -> None:
-    """Progress that nobody watches."""
+from server.status import Progress
 
 
 @dataclass

@@ -17,10 +17,11 @@ from fedasr.planning.plan import Sample
 from fedasr.plugins import load_plugin, source_digest
 from fedasr.store import Store
 from fedasr.training.local import seeded
-from server.jobs import Job, Progress
+from server.jobs import Job
 from server.local import LocalEngine
 from server.preparation import Prepared, global_model
 from server.schedule import Setting
+from server.status import Progress
 
 
 class ShadowTrainer:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from fedasr.training.task import Task
 from server.collection import first_round
-from server.jobs import Job, Progress
+from server.jobs import Job
 from server.local import LocalEngine
 from server.preparation import Prepared
+from server.status import Progress
 
 
 def train_together(audits: Sequence[Prepared], progress: Progress) -> None:

@@ -2,16 +2,16 @@
 
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
-from experiments.api import prepare_options, run_prepared
+from experiments.api import run_prepared
 from experiments.bench import plain, stock
-from experiments.flower.federation import Federation
-from experiments.flower.launcher import run_app
+from experiments.flower.federation import federation_for
+from experiments.flower.launcher import run_app, run_audits
 from fedasr.config import AuditConfig
 from fedasr.training.hardware import detect_hardware, keep_freed_memory, prepare_process
-from server.jobs import Progress
+from server.preparation import prepare
+from server.status import Progress
 
 
 def _bare(config: AuditConfig, progress: Progress) -> None:
@@ -32,27 +32,27 @@ def _script(config: AuditConfig, progress: Progress) -> None:
 
 
 def _stock_flower(config: AuditConfig, progress: Progress) -> None:
-    nodes = len(prepare_options(config.model_dump())[0].plan.samples)
-    federation = replace(Federation.for_audit(config), nodes=nodes)
+    nodes = len(prepare(config).plan.samples)
+    federation = replace(federation_for(config), nodes=nodes)
     run_app(stock.COMPONENTS, config.to_run_config(), federation, progress)
 
 
-def _engine(name: str) -> Callable[[AuditConfig, Progress], None]:
-    def run(config: AuditConfig, progress: Progress) -> None:
-        if name == "local":
-            keep_freed_memory()
-        run_prepared(prepare_options(config.model_dump() | {"engine": name})[0], progress)
+def _local(config: AuditConfig, progress: Progress) -> None:
+    keep_freed_memory()
+    run_prepared(prepare(config.but(engine="local")), progress)
 
-    return run
+
+def _flower(config: AuditConfig, progress: Progress) -> None:
+    run_audits(config, federation_for(config), progress)
 
 
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 CONTENDERS = {
     BARE: _bare,
     SCRIPT: _script,
-    "local engine": _engine("local"),
+    "local engine": _local,
     STOCK: _stock_flower,
-    "flower engine": _engine("flower"),
+    "flower engine": _flower,
 }
 
 

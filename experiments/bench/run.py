@@ -27,7 +27,7 @@ from fedasr.models.checkpoint import Checkpoint
 from fedasr.planning.selection import Clip, Selector
 from fedasr.report.tables import Table
 from fedasr.training.hardware import detect_hardware
-from server.jobs import Progress
+from server.status import Progress
 
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 

@@ -18,5 +18,6 @@ def main() -> None:
             "data": housekeeping.data,
             "report": housekeeping.report,
             "cache": housekeeping.cache,
+            auditing.LAUNCH: auditing.launch,
         }
     )(prog_name="fedasr")

@@ -1,6 +1,10 @@
 """`fedasr audit` and `fedasr compare`."""
 
-from typing import Annotated
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,6 +12,10 @@ from experiments.cli.framework import LEAK, Options, takes
 from experiments.comparison.config import CompareConfig
 from fedasr.config import AuditConfig
 
+if TYPE_CHECKING:
+    from fedasr.result import Result
+
+LAUNCH = "_launch"
 _SET_BY_DEFENSES = ("defense", "cohort", "stale_model")
 FailOnLeak = Annotated[
     bool, typer.Option("--fail-on-leak", help="Exit with 3 if the verdict is leaks.")
@@ -17,22 +25,46 @@ FailOnLeak = Annotated[
 @takes(AuditConfig.model_fields)
 def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
     """Find out what a server could infer from the updates of a corpus's speakers."""
-    from experiments.api import prepare_options, run_prepared
+    from experiments.api import from_store, prepare_options, run_prepared
     from experiments.cli.progress import Meter
-    from fedasr.report.terminal import plain_console, print_result
+    from experiments.flower.federation import federation_for
     from fedasr.training.hardware import keep_freed_memory
 
-    meter, verdicts = Meter(), []
-    for prepared in prepare_options(options):
-        config, plan = prepared.config, prepared.plan
+    (config, audits), meter, results = prepare_options(options), Meter(), []
+    for prepared in audits:
+        plan = prepared.plan
+        voices = f"{len(set(plan.design.speakers))} {'synthetic ' * plan.synthetic}speakers"
+        meter.say(f"Auditing {prepared.config.attribute} on {config.model}: {voices}.")
         if config.engine == "local":
             keep_freed_memory()
-        voices = f"{len(set(plan.design.speakers))} {'synthetic ' * plan.synthetic}speakers"
-        meter.say(f"Auditing {config.attribute} on {config.model}: {voices}.")
-        result = run_prepared(prepared, meter)
-        print_result(result, config.out, plain_console())
-        verdicts.append(result.verdict)
-    if fail_on_leak and "leaks" in verdicts:
+            results.append(run_prepared(prepared, meter))
+        elif result := from_store(prepared):
+            results.append(result)
+        else:
+            # This process now holds PyTorch, over half a gigabyte that waiting has no use for.
+            order = json.dumps([config.model_dump(mode="json"), vars(federation_for(config))])
+            command = [sys.executable, "-P", "-m", "fedasr", LAUNCH, order]
+            os.execv(sys.executable, command + ["--fail-on-leak"] * fail_on_leak)
+    conclude(results, fail_on_leak)
+
+
+def launch(order: str, fail_on_leak: FailOnLeak = False) -> None:
+    """The second half of `audit`, in a light process."""
+    from experiments.cli.progress import Meter
+    from experiments.flower.launcher import Federation, run_audits
+
+    options, federation = json.loads(order)
+    meter = Meter()
+    meter.say("Starting Flower.")
+    conclude(run_audits(AuditConfig(**options), Federation(**federation), meter), fail_on_leak)
+
+
+def conclude(results: "list[Result]", fail_on_leak: bool) -> None:
+    from fedasr.report.terminal import plain_console, print_result
+
+    for result in results:
+        print_result(result, Path(result.config["out"]), plain_console())
+    if fail_on_leak and any(result.verdict == "leaks" for result in results):
         raise typer.Exit(LEAK)
 
 

@@ -29,7 +29,7 @@ def application(commands: Mapping[str, Command]) -> typer.Typer:
     )
     app.callback()(_root)
     for name, command in commands.items():
-        app.command(name)(_with_exit_codes(command))
+        app.command(name, hidden=name.startswith("_"))(_with_exit_codes(command))
     return app
 
 

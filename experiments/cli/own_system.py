@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from experiments.cli.auditing import FailOnLeak
-from experiments.cli.framework import LEAK, Options, takes
+from experiments.cli.auditing import FailOnLeak, conclude
+from experiments.cli.framework import Options, takes
 
 _SHADOW_OPTIONS = (
     *("attribute", "out", "classes", "where", "columns", "max_per_class", "max_per_speaker"),
@@ -30,12 +30,8 @@ def evaluate(
     """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
     from experiments.cli.progress import Meter
     from experiments.evaluation import evaluate_capture
-    from fedasr.report.terminal import plain_console, print_result
 
-    result, folder = evaluate_capture(capture, labels, trainer, options, Meter())
-    print_result(result, folder, plain_console())
-    if fail_on_leak and result.verdict == "leaks":
-        raise typer.Exit(LEAK)
+    conclude([evaluate_capture(capture, labels, trainer, options, Meter())], fail_on_leak)
 
 
 @takes(["corpus", *_SHADOW_OPTIONS])

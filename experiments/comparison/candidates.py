@@ -29,7 +29,7 @@ UNDEFENDED = Candidate(NONE)
 
 def parse_candidates(specs: Sequence[str]) -> list[Candidate]:
     problems, candidates = Problems(), []
-    for spec in dict.fromkeys(one for spec in specs for one in _swept(spec.strip())):
+    for spec in dict.fromkeys(one for sweep in specs for one in _swept(sweep.strip())):
         with problems.gather():
             candidates.append(_candidate(spec))
     problems.raise_any()

@@ -19,7 +19,7 @@ class CompareConfig(AuditConfig):
     server_rates: Annotated[tuple[Rate, ...], BeforeValidator(split_commas)] = Field(
         (1.0, 3.0, 10.0),
         min_length=1,
-        description="Factors on the mean update. Each defense gets its best on validation speakers.",
+        description="Factors on the mean update. Validation speakers choose one for each defense.",
     )
     test_utterances: Count = Field(
         200, description="At most this many for the WER, and a third as many for validation."

@@ -21,9 +21,9 @@ from fedasr.report.comparison_page import comparison_page
 from fedasr.report.output import write_result
 from fedasr.report.wording import command_line
 from fedasr.result import Result
-from server.jobs import Progress
 from server.preparation import Prepared, global_model, prepare_all
 from server.sharing import train_together
+from server.status import Progress
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from fedasr.planning.selection import Clip, Selector, in_turns
 from fedasr.store import Store
 from fedasr.training.hardware import detect_hardware
 from fedasr.training.task import Task
-from server.jobs import Progress
 from server.preparation import global_model
 from server.schedule import Setting
+from server.status import Progress
 
 _TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.15
 _LEAST_SPEAKERS = 4

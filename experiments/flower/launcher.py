@@ -1,26 +1,57 @@
 """What `flwr run` lacks: a true outcome, progress, and no process left behind."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import tomli_w
 
 from experiments.flower.environment import private_environment
-from experiments.flower.federation import Federation
 from fedasr import __version__
+from fedasr.config import AuditConfig
 from fedasr.errors import AuditError, InputError
-from server.jobs import Progress
-from server.status import STATUS_FILE, Status
+from fedasr.result import Result
+from server.status import STATUS_FILE, Progress, Status
 
 COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
 
 _LOG_LINES_SHOWN = 15
 # Ray makes sockets far below this folder, and a socket's path may have 107 bytes.
 _LONGEST_SCRATCH_PARENT = 20
+
+
+@dataclass(frozen=True)
+class Federation:
+    nodes: int
+    workers: int
+    threads: int
+    gpu_share: float = 0.0
+
+    def __str__(self) -> str:
+        """As `flwr run --federation-config` takes it."""
+        options = {
+            "num-supernodes": self.nodes,
+            "client-resources-num-cpus": self.threads,
+            "client-resources-num-gpus": self.gpu_share,
+        }
+        if not on_cluster():
+            options["init-args-num-cpus"] = self.workers * self.threads
+        return " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def on_cluster() -> bool:
+    return "RAY_ADDRESS" in os.environ
+
+
+def run_audits(config: AuditConfig, federation: Federation, progress: Progress) -> list[Result]:
+    """A result for each attribute."""
+    run_app(COMPONENTS, config.to_run_config(), federation, progress)
+    return [Result.load(audit.out) for audit in config.by_attribute()]
 
 
 def run_app(

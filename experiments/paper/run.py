@@ -16,8 +16,8 @@ from fedasr.report.output import load_result, write_result
 from fedasr.report.reproduction_page import reproduction_page
 from fedasr.reproduction import Cell, Reproduction
 from fedasr.result import RESULT_FILE, Result
-from server.jobs import Progress
 from server.preparation import Prepared
+from server.status import Progress
 
 
 def reproduce(

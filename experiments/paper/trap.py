@@ -17,9 +17,9 @@ from fedasr.result import AttackResult
 from fedasr.store import Store
 from server.collection import Collector
 from server.contenders import plain_contender
-from server.jobs import silent
 from server.local import LocalEngine
 from server.preparation import Prepared
+from server.status import silent
 
 
 def loading_trap(first: Prepared, second: Prepared) -> dict[str, AttackResult]:

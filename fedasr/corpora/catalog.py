@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fedasr.corpora.commonvoice import read_commonvoice
-from fedasr.corpora.demo import read_demo
 from fedasr.corpora.kaldi import read_kaldi
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifest
 from fedasr.corpora.ravdess import read_ravdess
@@ -40,6 +39,9 @@ def absolute_spec(spec: str) -> str:
 def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     """`columns` maps our column names to those of a manifest, as in "text=sentence"."""
     if spec == DEMO:
+        # Here, so that reading a config loads neither NumPy nor the synthesizer.
+        from fedasr.corpora.demo import read_demo
+
         return read_demo()
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")

@@ -1,4 +1,4 @@
-"""Mozilla Common Voice: a language's folder with `validated.tsv` and `clips/`, or one of its TSVs."""
+"""Mozilla Common Voice: a folder with `validated.tsv` and `clips/`, or one of its TSVs."""
 
 from pathlib import Path
 

@@ -29,7 +29,7 @@ def confound_warnings(clips: Sequence[Clip]) -> list[str]:
                 for label, row in zip(labels, table.count, strict=True)
             )
             warnings.append(
-                f"{name} follows the class ({shares}). An attack may be reading that, not the voice."
+                f"{name} follows the class ({shares}). An attack may read that, not the voice."
             )
     return warnings
 

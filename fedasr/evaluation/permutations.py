@@ -9,7 +9,7 @@ def labelings(design: Design, permutations: int, seed: int) -> np.ndarray:
     """One row for each labeling of the samples. Row 0 is the true one.
 
     A speaker with one label swaps it with others of its block: swaps across folds that were
-    stratified on the true labels raise false alarms. A speaker with several labels shuffles its own.
+    stratified on the true labels raise false alarms. One with several labels shuffles its own.
     """
     generator = np.random.default_rng(seed)
     rows = np.tile(design.labels, (permutations + 1, 1))

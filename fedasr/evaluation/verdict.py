@@ -51,7 +51,7 @@ def overall(verdicts: Sequence[Verdict]) -> Verdict:
 
 
 def _more_speakers(figures: Figures) -> int:
-    """Until the interval clears chance or the margin, if the accuracy stays (and is not below chance)."""
+    """Until the interval clears chance or the margin, at this accuracy or else at chance."""
     accuracy, growth = max(figures.balanced_accuracy, figures.chance), 1.1
     while True:
         size = figures.effective_size * growth

@@ -79,7 +79,7 @@ def _twins(before: Weights, after: Weights) -> dict[str, str]:
 
 def _spend(defenses: Stack, context: Context) -> None:
     if privacy := defenses.privacy:
-        sent = context.state.metric_records.get(_STATE, {}).get("updates", 0)
+        sent = context.state.metric_records.get(_STATE, MetricRecord({"updates": 0}))["updates"]
         if not isinstance(sent, int) or sent >= privacy.updates:
             raise UnusableUtterance(
                 f"epsilon was spent on {privacy.updates} updates. Raise updates= in the spec"

@@ -1,10 +1,19 @@
 """Flower's arrays as tensors, and back."""
 
+from pickle import PickleBuffer
+from typing import Any, SupportsIndex
+
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message
 from flwr.common import Parameters, bytes_to_ndarray
 
 from fedasr.models.weights import LazyWeights, Weights
+
+
+class _OutOfBand(bytes):
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return np.frombuffer, (PickleBuffer(self) if int(protocol) >= 5 else bytes(self), "uint8")
 
 
 def as_weights(record: ArrayRecord) -> Weights:
@@ -21,6 +30,15 @@ def parameters_as_weights(parameters: Parameters) -> Weights:
 
 def as_record(weights: Weights) -> ArrayRecord:
     return ArrayRecord({name: Array(tensor.cpu().numpy()) for name, tensor in weights.items()})
+
+
+def as_shared_record(weights: Weights) -> ArrayRecord:
+    """A record that Ray hands over in shared memory, where it would otherwise copy it twice."""
+    record = ArrayRecord()
+    for name, tensor in weights.items():
+        record[name] = Array(tensor.cpu().numpy())
+        record[name].data = _OutOfBand(record[name].data)
+    return record
 
 
 def model_key(message: Message) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -38,7 +39,7 @@ def open_weights(path: Path) -> Weights:
 
 
 def _safetensors(paths: list[Path]) -> Weights:
-    holders = {}
+    holders: dict[str, Any] = {}
     for path in paths:
         file = safetensors.safe_open(path, "pt")
         order = (file.metadata() or {}).get(ORDER)
@@ -50,7 +51,7 @@ def _safetensors(paths: list[Path]) -> Weights:
 
 
 def _npz(path: Path) -> Weights:
-    arrays = np.lib.npyio.NpzFile(path, allow_pickle=False)
+    arrays = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
     # `np.savez(file, *arrays)` numbers them as Flower does, after a prefix.
     names = {name.removeprefix("arr_"): name for name in arrays.files}
 

@@ -54,7 +54,7 @@ def _lead(cells: Sequence[Cell]) -> str:
     return (
         f"The attribute leaks in {sum(a.verdict == 'leaks' for a in audits)} of {len(audits)} "
         f"audits, and the paper's own attack finds that in {by_paper}. Of {len(cells)} cells, "
-        f"{counts['full']} ran in full, {counts['reduced']} reduced, {counts['not run']} not at all."
+        f"{counts['full']} ran in full, {counts['reduced']} reduced, {counts['not run']} not."
     )
 
 
@@ -83,8 +83,8 @@ def _table1(cells: Sequence[Cell]) -> Section:
 def _against_paper(cells: Sequence[Cell], model: str, number: int) -> Picture:
     estimates = []
     for cell, audit in _audits([cell for cell in cells if cell.model == model]):
-        if cell.paper:
-            estimates.append(figures.Estimate(cell.task, *[float(cell.paper)] * 3, "as published"))
+        if paper := float(cell.paper or 0):
+            estimates.append(figures.Estimate(cell.task, paper, paper, paper, "as published"))
         ours = {"the paper's attack here": audit.attacks[PAPERS_ATTACK], "best attack": audit.best}
         for group, attack in ours.items():
             low, high = attack.ci95
@@ -159,7 +159,7 @@ def _sensitivity(cells: Sequence[Cell]) -> Section:
         + [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit],
     )
     points = [
-        f"Demonstration with random labels, {name}: the paper's attack scores {with_interval(attack)}."
+        f"With random labels and {name}, the paper's attack scores {with_interval(attack)}."
         for cell in cells
         for name, attack in cell.demonstration.items()
     ]

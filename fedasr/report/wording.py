@@ -38,9 +38,7 @@ def cautions(result: Result, about_run: bool = True) -> list[str]:
         by_class = ", ".join(f"{count} {label}" for label, count in counts.items())
         lines.append(f"{kind.capitalize()}: {by_class}.")
     if result.makeup_correlation is not None:
-        lines.append(
-            f"The scores follow the cohorts' makeup with correlation {result.makeup_correlation:.2f}."
-        )
+        lines.append(f"Scores and cohorts' makeup correlate at {result.makeup_correlation:.2f}.")
     if about_run and result.run.stored:
         lines.append(
             f"{result.run.stored} updates came from the store. Their clients were skipped, "

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import cast
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from attacks.wiretap import Wiretap
@@ -13,7 +13,7 @@ from fedasr.config import AuditConfig
 from fedasr.corpora.catalog import NODES
 from fedasr.errors import AuditError, InputError, listing
 from fedasr.flower import protocol
-from fedasr.flower.records import as_record, as_weights
+from fedasr.flower.records import as_weights
 from fedasr.models.weights import Weights
 from fedasr.planning.sources import Files, Inventories, Source
 from fedasr.training.hardware import Hardware
@@ -48,8 +48,9 @@ class FlowerEngine:
         window = Window(self._grid, job, len(self._reports), nodes_remember)
         identify = partial(protocol.read_note, shape=str)
         strategy = Wiretap(StreamingFedAvg(job, self._node_for), _Featurizing(job), identify)
-        initial = as_record(job.model.weights)
-        result = strategy.start(cast(Grid, window), initial, num_rounds=1, timeout=_ANSWER_SECONDS)
+        result = strategy.start(
+            cast(Grid, window), ArrayRecord(), num_rounds=1, timeout=_ANSWER_SECONDS
+        )
         return as_weights(result.arrays) or None
 
     def _node_for(self, position: int, task: Task) -> int:

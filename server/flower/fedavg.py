@@ -10,13 +10,16 @@ from flwr.serverapp.strategy import Strategy
 
 from fedasr.flower import protocol
 from fedasr.flower.records import as_record, as_weights
-from fedasr.models.weights import RunningMean
+from fedasr.models.weights import LazyWeights, RunningMean
 from fedasr.training.task import Task
 from server.jobs import Job
 
 
 class StreamingFedAvg(Strategy):
-    """Makes each message when it is asked for, and drops each reply once it is added."""
+    """Makes each message when it is asked for, and drops each reply once it is added.
+
+    A message names W_g by its hash. The grid attaches the arrays where a node needs them.
+    """
 
     def __init__(self, job: Job, node_for: Callable[[int, Task], int]) -> None:
         self._job, self._node_for = job, node_for
@@ -29,7 +32,7 @@ class StreamingFedAvg(Strategy):
     ) -> Iterator[Message]:
         for position, task in enumerate(self._job.tasks):
             assignment = protocol.note(protocol.Assignment(task, self._job.model.hash))
-            content = RecordDict({protocol.ARRAYS: arrays, protocol.NOTE: assignment})
+            content = RecordDict({protocol.NOTE: assignment})
             yield Message(content, self._node_for(position, task), MessageType.TRAIN)
 
     def aggregate_train(
@@ -41,7 +44,8 @@ class StreamingFedAvg(Strategy):
             weights = as_weights(reply.content.array_records[protocol.ARRAYS])
             mean.add(weights, float(examples))  # type: ignore[arg-type]
             del reply, weights
-        return (as_record(mean.finish()) if mean.total_weight else None), None
+        aggregate = mean.finish()
+        return as_record(LazyWeights(aggregate, aggregate.pop)) or None, None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

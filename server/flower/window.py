@@ -1,21 +1,26 @@
 """A grid that keeps a few messages in flight, and yields their replies in the plan's order."""
 
-import gc
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from flwr.app import Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedasr.flower import protocol
-from fedasr.flower.records import weights_in
+from fedasr.flower.records import as_shared_record, weights_in
 from fedasr.models.weights import reply_fault
 from server.jobs import Job
 
 _POLL_SECONDS = 0.02
-_COLLECT_FROM_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class _Sent:
+    message: Message
+    ids: list[str]
 
 
 class Window:
@@ -29,34 +34,32 @@ class Window:
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
         waiting = iter(messages)
-        in_flight = deque((message, self._push(message)) for message in islice(waiting, self._size))
+        in_flight = deque(map(self._push, islice(waiting, self._size)))
         while in_flight:
-            message, pushed = in_flight.popleft()
-            reply = self._pull(pushed, timeout)
+            sent = in_flight.popleft()
+            reply = self._pull(sent, timeout)
             if reply and reply.has_error() and reply.error.reason == protocol.NEEDS_WEIGHTS:
-                reply = self._pull(self._push(message, with_weights=True), timeout)
-            id_ = protocol.read_note(message, protocol.Assignment).task.id
+                reply = self._pull(self._push(sent.message, with_weights=True), timeout)
+            id_ = protocol.read_note(sent.message, protocol.Assignment).task.id
             if reply := self._vetted(id_, reply):
-                size = reply.content.array_records[protocol.ARRAYS].count_bytes()
                 yield reply
-                del reply
-                # Flower's records are cyclic, and the collector does not know how large they are.
-                if size > _COLLECT_FROM_BYTES:
-                    gc.collect()
-            in_flight.extend((message, self._push(message)) for message in islice(waiting, 1))
+                _release(reply)
+            in_flight.extend(map(self._push, islice(waiting, 1)))
 
-    def _push(self, message: Message, with_weights: bool = False) -> list[str]:
+    def _push(self, message: Message, with_weights: bool = False) -> _Sent:
         """W_g goes with the first message, and after that only to a process that asks for it."""
-        lean = self._served and self._nodes_remember and not with_weights
+        content = RecordDict({protocol.NOTE: message.content[protocol.NOTE]})
+        if with_weights or not (self._served and self._nodes_remember):
+            content[protocol.ARRAYS] = as_shared_record(self._job.model.weights)
         self._served = True
-        content = {k: v for k, v in message.content.items() if not (lean and k == protocol.ARRAYS)}
-        fresh = Message(RecordDict(content), message.metadata.dst_node_id, MessageType.TRAIN)
-        return list(self._grid.push_messages([fresh]))
+        fresh = Message(content, message.metadata.dst_node_id, MessageType.TRAIN)
+        return _Sent(fresh, list(self._grid.push_messages([fresh])))
 
-    def _pull(self, pushed: list[str], timeout: float | None) -> Message | None:
+    def _pull(self, sent: _Sent, timeout: float | None) -> Message | None:
         start = time.monotonic()
-        while pushed and (timeout is None or time.monotonic() - start < timeout):
-            if replies := list(self._grid.pull_messages(pushed)):
+        while sent.ids and (timeout is None or time.monotonic() - start < timeout):
+            if replies := list(self._grid.pull_messages(sent.ids)):
+                _release(sent.message)
                 return replies[0]
             time.sleep(_POLL_SECONDS)
         return None
@@ -77,3 +80,9 @@ class Window:
             reply.content[protocol.NOTE] = protocol.note(id_)
             return reply
         return None
+
+
+def _release(message: Message) -> None:
+    """Flower's threads hold on to their last message, and with it to a whole model."""
+    for record in message.content.array_records.values():
+        record.clear()
