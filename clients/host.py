@@ -16,9 +16,11 @@ from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.checkpoint import Checkpoint
 from fedasr.models.weights import RunningMean, Weights, load_weights, trainable_weights
-from fedasr.training.hardware import detect_hardware, prepare_process
+from fedasr.training.hardware import detect_hardware, prepare_process, trim_freed_memory
 from fedasr.training.local import train
 from fedasr.training.task import Reply, Task
+
+_TRIM_EVERY = 16
 
 
 class Host:
@@ -30,6 +32,7 @@ class Host:
         self._hardware = detect_hardware(config.precision, config.device)
         self._checkpoint = Checkpoint(config.model, config.language)
         self._utterances = {utterance.handle: utterance for utterance in utterances}
+        self._served = 0
         self._defenses = cache(parse_defenses)
         self._loaded: tuple[Stack, Any] | None = None
         self._last: tuple[str, Reply] | None = None
@@ -37,6 +40,9 @@ class Host:
 
     def run(self, task: Task, global_weights: Weights) -> Reply:
         """The reply's weights are valid until the next call."""
+        self._served += 1
+        if self._served % _TRIM_EVERY == 0:
+            trim_freed_memory()
         if len(task.members) == 1:
             return self._reply(task.members[0], task, global_weights)
         # Secure aggregation, simulated as ideal: only the cohort's mean leaves the node.

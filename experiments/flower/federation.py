@@ -24,4 +24,6 @@ def federation_for(config: AuditConfig) -> Federation:
         share = config.gpu_share
         workers = torch.cuda.device_count() * int(1 / share)
     workers = config.workers or workers
-    return Federation(workers + 1, workers, config.threads or max(cores // workers, 1), share)
+    # A spare node keeps a GPU busy while the server reads a reply. A CPU is busy anyway.
+    nodes = workers + bool(share)
+    return Federation(nodes, workers, config.threads or max(cores // workers, 1), share)

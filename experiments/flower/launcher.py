@@ -94,8 +94,6 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
     environment = private_environment(scratch) | {
         STATUS_FILE: str(status_file),
         "OMP_NUM_THREADS": str(federation.threads),
-        # The server reads one reply while a client trains. Threads that spin would slow both.
-        "OMP_WAIT_POLICY": "PASSIVE",
     }
     command = [sys.executable, "-m", "experiments.flower.supervisor", str(scratch), str(federation)]
     with (scratch / "log").open("wb") as log:

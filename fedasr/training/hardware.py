@@ -49,6 +49,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def trim_freed_memory() -> None:
+    """Return the gaps that recordings of varying length leave between the kept blocks."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def prepare_process(threads: int | None) -> None:
     """Call before the first forward pass of a process."""
     for name, limit in _KERNEL_CACHE_LIMITS.items():

@@ -1,7 +1,7 @@
 """The one function that trains."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -27,18 +27,22 @@ def train(
         if recipe.steps == 0:
             with torch.no_grad():
                 return _loss(network, next(iter(examples)), hardware).item()
-        single_adam_step = recipe.optimizer == "adamw" and recipe.steps == 1
-        optimizer = (_FirstAdamStep if single_adam_step else _optimizer)(parameters, recipe)
-        losses = []
+        if recipe.steps == 1:
+            with _stepping_in_backward(parameters, recipe):
+                return _backward(_loss(network, next(iter(examples)), hardware))
+        optimizer, losses = _optimizer(parameters, recipe), []
         for example in islice(examples, recipe.steps):
-            loss = _loss(network, example, hardware)
-            # Layer drop can skip every layer that is trained.
-            if loss.requires_grad:
-                loss.backward()
+            losses.append(_backward(_loss(network, example, hardware)))
             optimizer.step()
             network.zero_grad()
-            losses.append(loss.item())
         return losses[0]
+
+
+def _backward(loss: torch.Tensor) -> float:
+    # Layer drop can skip every layer that is trained.
+    if loss.requires_grad:
+        loss.backward()
+    return loss.item()
 
 
 def _loss(network: Any, example: Example, hardware: Hardware) -> torch.Tensor:
@@ -55,18 +59,24 @@ def _optimizer(parameters: list[torch.Tensor], recipe: Recipe) -> torch.optim.Op
     return torch.optim.AdamW(parameters, recipe.lr, eps=_ADAM_EPSILON, weight_decay=0, fused=True)
 
 
-class _FirstAdamStep:
-    """After bias correction Adam's first moments are g and g^2, so no state has to be built."""
-
-    def __init__(self, parameters: list[torch.Tensor], recipe: Recipe) -> None:
-        self._parameters = parameters
-        self._lr = recipe.lr
+@contextmanager
+def _stepping_in_backward(parameters: list[torch.Tensor], recipe: Recipe) -> Iterator[None]:
+    """A single step needs no optimizer state, so each gradient is applied as it appears."""
 
     @torch.no_grad()
-    def step(self) -> None:
-        for parameter in self._parameters:
-            if (gradient := parameter.grad) is not None:
-                parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-self._lr)
+    def step(parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        if recipe.optimizer == "sgd":
+            parameter.add_(gradient, alpha=-recipe.lr)
+        else:
+            # After bias correction, Adam's first moments are g and g^2.
+            parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-recipe.lr)
+
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.callback(parameter.register_post_accumulate_grad_hook(step).remove)
+        yield
 
 
 @contextmanager

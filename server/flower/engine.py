@@ -82,7 +82,6 @@ class FlowerEngine:
         # Nodes register one after the other.
         time.sleep(0.3)
         nodes = sorted(self._grid.get_node_ids())
-        # One more than the workers, so that none waits while the server reads a reply.
         return nodes if deployed else nodes[: workers + 1 if workers else _MOST_IN_FLIGHT]
 
 
