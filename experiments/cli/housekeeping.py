@@ -43,6 +43,7 @@ def data(
     from experiments import datasets
     from fedasr.config import split_commas
     from fedasr.corpora.catalog import absolute_spec, read_corpus
+    from fedasr.corpora.demo import demo_manifest
     from fedasr.report.terminal import plain_console, print_skipped, print_table
 
     if download:
@@ -53,8 +54,10 @@ def data(
     found, console = read_corpus(absolute_spec(corpus), split_commas(columns)), plain_console()
     table, skipped = datasets.summarize(found)
     print_table(table, console)
-    for note in [*found.notes, *["The voices are synthetic."] * found.synthetic]:
+    for note in found.notes:
         console.print(f"Note: {note}")
+    if found.synthetic:
+        console.print(f"The voices are synthetic. Their manifest: {demo_manifest()}", soft_wrap=True)
     print_skipped(skipped, console, most=len(skipped))
 
 

@@ -6,6 +6,7 @@ They show the audit at work. What it finds in them says nothing about people.
 import io
 import random
 from itertools import product
+from pathlib import Path
 
 import soundfile
 
@@ -46,4 +47,12 @@ def read_demo() -> Corpus:
             soundfile.write(wav, samples, synthesizer.sample_rate, format="WAV")
             write_private(path, wav.getvalue())
         utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
+    if not (manifest := folder / "manifest.csv").is_file():
+        rows = [f"{u.path.name},{u.text},{u.speaker},{','.join(u.attributes.values())}" for u in utterances]
+        write_private(manifest, "\n".join(["path,text,speaker,gender,accent", *rows, ""]))
     return Corpus(utterances, synthetic=True)
+
+
+def demo_manifest() -> Path:
+    """The same voices, for programs that read a manifest."""
+    return read_demo().utterances[0].path.with_name("manifest.csv")

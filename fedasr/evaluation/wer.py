@@ -64,11 +64,13 @@ def word_errors(
 ) -> WordErrors:
     network.eval()
     errors, words = [], []
-    with hardware.autocast():
-        for utterance in utterances:
-            heard = family.transcribe(network, read_audio(utterance).at_rate(family.sample_rate))
-            said = words_of(utterance.text, family.language)
-            counts = jiwer.process_words(said, words_of(heard, family.language))
-            errors.append(counts.substitutions + counts.deletions + counts.insertions)
-            words.append(len(said.split()))
+    for utterance in utterances:
+        audio = read_audio(utterance)
+        features = family.features(audio.at_rate(family.sample_rate))
+        with hardware.autocast():
+            heard = family.transcribe(network, features, audio.recording.seconds)
+        said = words_of(utterance.text, family.language)
+        counts = jiwer.process_words(said, words_of(heard, family.language))
+        errors.append(counts.substitutions + counts.deletions + counts.insertions)
+        words.append(len(said.split()))
     return WordErrors([utterance.speaker for utterance in utterances], errors, words)

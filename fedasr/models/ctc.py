@@ -11,7 +11,7 @@ import torch
 
 from fedasr.errors import UnusableUtterance
 from fedasr.models.attention import use_lean_attention
-from fedasr.models.family import Family
+from fedasr.models.family import Example, Family
 from fedasr.models.text import spell
 
 
@@ -56,8 +56,8 @@ class Ctc(Family):
         )
         return {"input_values": batch.input_values}
 
-    def transcribe(self, network: Any, samples: np.ndarray) -> str:
-        logits = network(self.features(samples)["input_values"].to(network.device)).logits
+    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
+        logits = network(features["input_values"].to(network.device)).logits
         return self.processor.tokenizer.decode(logits[0].argmax(-1))
 
     @cached_property

@@ -46,7 +46,7 @@ class Family(ABC):
         """The network's input for mono samples at `sample_rate`."""
 
     @abstractmethod
-    def transcribe(self, network: Any, samples: np.ndarray) -> str:
+    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
         """Greedy decoding."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ import torch
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.models.family import Family
+from fedasr.models.family import Example, Family
 from fedasr.models.quiet import quietly
 
 _FIRST_MULTILINGUAL_VOCABULARY = 51865
@@ -59,16 +59,16 @@ class Whisper(Family):
         )
         return {"input_features": batch.input_features}
 
-    def transcribe(self, network: Any, samples: np.ndarray) -> str:
-        features = self.features(samples)["input_features"].to(network.device)
+    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
+        spectrogram = features["input_features"].to(network.device)
         # A damaged model repeats itself without end, and one utterance would decide the WER.
-        most = round(_MOST_TOKENS_A_SECOND * (len(samples) / self.sample_rate + 1))
+        most = round(_MOST_TOKENS_A_SECOND * (seconds + 1))
         most = min(
             most, self.config.max_target_positions - len(self.processor.tokenizer.prefix_tokens)
         )
         with quietly():
             tokens = network.generate(
-                features, max_new_tokens=most, force_unique_generate_call=True, **self._prompt
+                spectrogram, max_new_tokens=most, force_unique_generate_call=True, **self._prompt
             )
         return self.processor.tokenizer.decode(
             tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False
