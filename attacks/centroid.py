@@ -23,11 +23,11 @@ class NearestCentroid(Classifier):
 
     def prepare(self, shadows: Shadows, targets: Features) -> Refit:
         rows = shadows.like_targets
+        values = shadows.features.values[rows]
 
         def refit(one_hot: np.ndarray) -> np.ndarray:
-            members = one_hot[:, rows].transpose(0, 2, 1)
-            weights = (members / members.sum(2, keepdims=True)).reshape(-1, members.shape[2])
-            distances = self.distance(targets.values, weights @ shadows.features.values[rows])
-            return -distances.reshape(len(distances), *members.shape[:2]).transpose(1, 0, 2)
+            members = one_hot[:, rows].T
+            centroids = values.T @ members / members.sum(1, keepdims=True)
+            return -np.stack([self.distance(targets.values, each.T) for each in centroids]).T
 
         return refit

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +10,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 
 from fedasr.errors import AuditError
 from fedasr.features import Features
+from fedasr.models.layout import layer_of
 
 Refit = Callable[[np.ndarray], np.ndarray]
 """From one-hot labels (labeling, shadow, class) to scores (labeling, target, class)."""
+Variants = Callable[[str | None, np.ndarray], Refit]
+"""The same on one layer's tensors (`None`: on all), and with only these shadows labeled."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,25 @@ class Shadows:
     def of(cls, features: Features, groups: np.ndarray) -> Self:
         return cls(features, groups, np.ones(len(groups), bool))
 
+    def rows(self, indices: np.ndarray) -> "Shadows":
+        return Shadows(
+            self.features.rows(indices), self.groups[indices], self.like_targets[indices]
+        )
+
 
 class Classifier(ClassifierMixin, BaseEstimator, ABC):
     """A scikit-learn classifier that does the work which needs no labels only once."""
 
     @abstractmethod
     def prepare(self, shadows: Shadows, targets: Features) -> Refit: ...
+
+    def variants(self, shadows: Shadows, targets: Features) -> Variants:
+        def variant(layer: str | None, rows: np.ndarray) -> Refit:
+            names = [n for n in targets.widths if layer is None or layer_of(n) == layer]
+            chosen = replace(shadows, features=shadows.features.tensors(names)).rows(rows)
+            return self.prepare(chosen, targets.tensors(names))
+
+        return variant
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         self.classes_, labels = np.unique(y, return_inverse=True)

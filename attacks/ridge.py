@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from attacks.classifier import Classifier, Refit, Shadows
-from attacks.kernel import cosine_kernel
+from attacks.classifier import Classifier, Refit, Shadows, Variants
+from attacks.kernel import Similarities
 from fedasr.features import Features
 
 _TINY = 1e-20
@@ -25,18 +26,27 @@ class BalancedRidge(Classifier):
     def __init__(self, alpha: float = 0.1) -> None:
         self.alpha = alpha
 
-    def prepare(self, shadows: Shadows, targets: Features) -> "RidgeRefit":
-        kernel, to_targets = cosine_kernel(shadows.features, targets)
-        inverse = np.linalg.inv(kernel + self.alpha * np.eye(len(kernel)))
-        # An unpenalized intercept. Without it, centering would betray each held-out row's label.
-        intercept = inverse.sum(0) / inverse.sum()
-        dual = inverse - np.outer(inverse.sum(1), intercept)
-        held_out = _held_out(dual, shadows.groups)[shadows.like_targets]
-        return RidgeRefit(
-            (to_targets @ dual + intercept)[None] * kernel.any(),
-            held_out[None] * kernel.any(),
-            shadows.like_targets,
-        )
+    def prepare(self, shadows: Shadows, targets: Features) -> Refit:
+        return self.variants(shadows, targets)(None, np.arange(len(shadows.groups)))
+
+    def variants(self, shadows: Shadows, targets: Features) -> Variants:
+        similarities = Similarities(shadows.features, targets)
+
+        def variant(layer: str | None, rows: np.ndarray) -> Refit:
+            kernel, to_targets = similarities.cosines(layer)
+            kernel, like_targets = kernel[np.ix_(rows, rows)], shadows.like_targets[rows]
+            regularized = torch.from_numpy(kernel + self.alpha * np.eye(len(kernel)))
+            inverse = torch.linalg.cholesky(regularized).cholesky_inverse().numpy()
+            # An unpenalized intercept. Without it, centering would betray a held-out row's label.
+            intercept = inverse.sum(0) / inverse.sum()
+            dual = inverse - np.outer(inverse.sum(1), intercept)
+            return RidgeRefit(
+                (to_targets[:, rows] @ dual + intercept)[None] * kernel.any(),
+                _held_out(dual, shadows.groups[rows])[like_targets][None] * kernel.any(),
+                like_targets,
+            )
+
+        return variant
 
 
 @dataclass(frozen=True)
@@ -49,17 +59,20 @@ class RidgeRefit:
     like_targets: np.ndarray
 
     def __call__(self, one_hot: np.ndarray) -> np.ndarray:
+        # From here on the axes are (class, row, labeling): NumPy is slow along a short last axis.
+        one_hot = np.ascontiguousarray(one_hot.T)
         coded = one_hot / one_hot.sum(1, keepdims=True)
-        coded -= coded.mean(2, keepdims=True)
-        scores, held_out = (_apply(matrices, coded) for matrices in (self.targets, self.held_out))
+        coded -= coded.mean(0)
+        scores, held_out = self.targets[:, None] @ coded, self.held_out[:, None] @ coded
         truth = one_hot[:, self.like_targets]
-        weights = (truth / truth.sum(1, keepdims=True)).mean(2)
-        threshold = np.einsum("pn,mpnc->mpc", weights, held_out)[:, :, None]
-        scores, held_out = scores - threshold, held_out - threshold
+        weights = (truth / truth.sum(1, keepdims=True)).mean(0)
+        threshold = np.einsum("np,mcnp->mcp", weights, held_out)[:, :, None]
+        scores -= threshold
+        held_out -= threshold
         if len(scores) > 1:
             mix = _discriminant(held_out, truth, weights)
-            scores, held_out = (np.einsum("pm,mpnc->pnc", mix, s)[None] for s in (scores, held_out))
-        return scores[0] * _discriminant(held_out, truth, weights)[:, :, None]
+            scores, held_out = (np.einsum("pm,mcnp->cnp", mix, s)[None] for s in (scores, held_out))
+        return (scores[0] * _discriminant(held_out, truth, weights)[:, 0]).T
 
 
 def combine(members: Sequence[Refit]) -> Refit:
@@ -79,29 +92,24 @@ def _held_out(dual: np.ndarray, groups: np.ndarray) -> np.ndarray:
     if len(set(groups)) == 1:
         groups = np.arange(len(groups))
     matrix = np.eye(len(dual))
-    for group in np.unique(groups):
-        rows = np.flatnonzero(groups == group)
-        matrix[rows] -= np.linalg.solve(dual[np.ix_(rows, rows)], dual[rows])
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(group, kind="stable")
+    for size in set(sizes):
+        rows = order[sizes[group[order]] == size].reshape(-1, size)
+        matrix[rows] -= np.linalg.inv(dual[rows[:, :, None], rows[:, None]]) @ dual[rows]
     return matrix
 
 
-def _apply(matrices: np.ndarray, coded: np.ndarray) -> np.ndarray:
-    """(member, row, shadow) on (labeling, shadow, class) gives (member, labeling, row, class)."""
-    return np.ascontiguousarray(np.tensordot(matrices, coded, (2, 1)).transpose(0, 2, 1, 3))
-
-
 def _discriminant(held_out: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weight of each member in the log odds: linear discriminant analysis, kept positive."""
-    members, labelings, _, classes = held_out.shape
-    root = np.sqrt(weights)[:, :, None]
-    ideal = ((truth - 1 / classes) * root).reshape(labelings, -1, 1)
-    scores = (held_out * root).reshape(members, labelings, -1).transpose(1, 0, 2)
-    slope = (scores @ ideal) / (1 - 1 / classes)
-    residual = scores - slope * ideal.transpose(0, 2, 1)
-    covariance = residual @ residual.transpose(0, 2, 1) / (classes - 1)
+    """(labeling, member): weights in the log odds, from a linear discriminant kept positive."""
+    members, classes, rows, _ = held_out.shape
+    weighted, spread = held_out * weights, 1 - 1 / classes
+    slope = np.einsum("mcnp,cnp->pm", weighted, truth - 1 / classes) / spread
+    moments = np.einsum("mcnp,kcnp->pmk", weighted, held_out)
+    covariance = (moments - spread * slope[:, :, None] * slope[:, None]) / (classes - 1)
     # A handful of shadows can fit perfectly by luck, which must not read as certainty.
-    variance = covariance.diagonal(0, 1, 2) + slope[..., 0] ** 2 / truth.shape[1] / 4 + _TINY
+    variance = covariance.diagonal(0, 1, 2).clip(min=0) + slope**2 / rows / 4 + _TINY
+    least = _LEAST_SEPARATION / np.sqrt(variance) * (moments.diagonal(0, 1, 2) > 0)
     covariance *= (1 - _COVARIANCE_SHRINKAGE) * (1 - np.eye(members))
     covariance += variance[:, :, None] * np.eye(members)
-    least = _LEAST_SEPARATION / np.sqrt(variance) * scores.any(2)
-    return np.maximum(np.linalg.solve(covariance, slope)[..., 0], least)
+    return np.maximum(np.linalg.solve(covariance, slope[..., None])[..., 0], least)

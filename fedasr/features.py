@@ -35,6 +35,8 @@ class Features:
             start += width
 
     def rows(self, indices: np.ndarray | list[int]) -> "Features":
+        if np.array_equal(indices, np.arange(len(self.values))):
+            return self
         return Features(self.values[indices], self.widths)
 
     def tensors(self, names: Collection[str]) -> "Features":

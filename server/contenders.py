@@ -1,9 +1,9 @@
 """From stored features to attacks that are ready for a trial."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -60,41 +60,48 @@ _Fits = list[list[_Fit]]
 """By fold, then by evidence."""
 
 
+@dataclass(frozen=True)
+class _Variant:
+    """The attack itself, or a study of it: on one layer, or with fewer labeled shadows."""
+
+    layer: str | None = None
+    shadows: int | None = None
+
+
 def build_contenders(
     design: Design, evidence: Sequence[Evidence], arsenal: Arsenal, load: Loader, seed: int
 ) -> tuple[dict[str, Contender], dict[str, Studies]]:
     """Holds one featurizer's features at a time."""
-    smaller = _with_fewer_shadows(design, seed)
+    designs: dict[int | None, Design] = {None: design, **_with_fewer_shadows(design, seed)}
     keys = list(dict.fromkeys(key for part in evidence for key in part.keys))
     rows = {key: row for row, key in enumerate(keys)}
-    fits, smaller_fits, by_layer, varies = {}, {}, {}, {}
+    fits, by_layer, varies = {}, {}, {}
     for id_ in arsenal.featurizers:
         features = load(keys, id_)
-        fit = partial(_fit_folds, arsenal.classifier(id_), evidence, rows)
         varies[id_] = all(_varies(features, [rows[k] for _, k in e.targets]) for e in evidence)
-        fits[id_] = fit(features, design)
-        smaller_fits[id_] = {count: fit(features, fewer) for count, fewer in smaller.items()}
+        layers = list(dict.fromkeys(filter(None, map(layer_of, features.widths))))
+        variants = [*(_Variant(shadows=count) for count in designs), *map(_Variant, layers)]
+        fits[id_] = _fit(arsenal.classifier(id_), evidence, rows, features, designs, variants)
         by_layer[id_] = {
-            layer: point_estimate(design, _scorers([fit(features.tensors(names), design)], design))
-            for layer, names in _layers(features.widths).items()
+            layer: point_estimate(design, _scorers([fits[id_].pop(_Variant(layer))], design))
+            for layer in layers
         }
         del features
 
     contenders, studies = {}, {}
     for name, members in arsenal.members.items():
+        scorers = {
+            count: _scorers([fits[id_][_Variant(shadows=count)] for id_ in members], variant)
+            for count, variant in designs.items()
+        }
         contenders[name] = Contender(
-            _scorers([fits[id_] for id_ in members], design),
+            scorers[None],
             doubts=() if any(varies[id_] for id_ in members) else (_EMPTY,),
-            gives_log_odds=isinstance(fits[members[0]][0][0].refit, RidgeRefit),
+            gives_log_odds=isinstance(fits[members[0]][_Variant()][0][0].refit, RidgeRefit),
         )
         studies[name] = Studies(
             by_layer[members[0]] if len(members) == 1 else {},
-            {
-                count: point_estimate(
-                    fewer, _scorers([smaller_fits[m][count] for m in members], fewer)
-                )
-                for count, fewer in smaller.items()
-            },
+            {count: point_estimate(designs[count], scorers[count]) for count in designs if count},
         )
     return contenders, studies
 
@@ -112,19 +119,21 @@ def plain_contender(design: Design, features: Features, classifier: Classifier) 
     )
 
 
-def _fit_folds(
+def _fit(
     classifier: Classifier,
     evidence: Sequence[Evidence],
     rows: Mapping[str, int],
     features: Features,
-    design: Design,
-) -> _Fits:
-    def fit(fold: Fold, part: Evidence) -> _Fit:
+    designs: Mapping[int | None, Design],
+    variants: Sequence[_Variant],
+) -> dict[_Variant, _Fits]:
+    design = designs[None]
+    fits: dict[_Variant, _Fits] = {variant: [[] for _ in design.folds] for variant in variants}
+    for (number, fold), part in product(enumerate(design.folds), evidence):
         targets = _within(part.targets, fold.targets)
         alike = _within(part.shadows, fold.shadows)
         pairs = alike + _within(part.single_shadows, fold.shadows)
-        samples = np.array([sample for sample, _ in pairs])
-        cohort_of = dict(alike)
+        samples, cohort_of = np.array([sample for sample, _ in pairs]), dict(alike)
         groups = (
             [cohort_of[s] for s in samples] if part.single_shadows else design.speakers[samples]
         )
@@ -133,22 +142,25 @@ def _fit_folds(
             np.asarray(groups),
             np.arange(len(pairs)) < len(alike),
         )
-        return _Fit(
-            classifier.prepare(shadows, features.rows([rows[key] for _, key in targets])),
-            np.searchsorted(fold.shadows, samples),
-            np.searchsorted(fold.targets, [sample for sample, _ in targets]),
-        )
-
-    return [[fit(fold, part) for part in evidence] for fold in design.folds]
+        refit = classifier.variants(shadows, features.rows([rows[key] for _, key in targets]))
+        target_of_row = np.searchsorted(fold.targets, [sample for sample, _ in targets])
+        for variant in variants:
+            labeled = designs[variant.shadows].folds[number].shadows
+            chosen = np.flatnonzero(np.isin(samples, labeled))
+            shadow_of_row = np.searchsorted(labeled, samples[chosen])
+            fit = _Fit(refit(variant.layer, chosen), shadow_of_row, target_of_row)
+            fits[variant][number].append(fit)
+        del shadows, refit
+    return fits
 
 
 def _scorers(members: Sequence[_Fits], design: Design) -> list[FoldScorer]:
     def scorer(fits: Sequence[_Fit], n_targets: int, one_hot: np.ndarray) -> np.ndarray:
-        total = np.zeros((len(one_hot), n_targets, one_hot.shape[2]))
+        total = np.zeros((one_hot.shape[2], n_targets, len(one_hot)))
         for fit in fits:
-            scores = fit.refit(one_hot[:, fit.shadow_of_row])
-            np.add.at(total.swapaxes(0, 1), fit.target_of_row, scores.swapaxes(0, 1))
-        return total
+            rows_of_target = fit.target_of_row == np.arange(n_targets)[:, None]
+            total += rows_of_target @ fit.refit(one_hot.T[:, fit.shadow_of_row].T).T
+        return total.T
 
     scorers: list[FoldScorer] = []
     for fold, *by_member in zip(design.folds, *members, strict=True):
@@ -167,14 +179,6 @@ def _within(pairs: Pairs, samples: np.ndarray) -> list[tuple[int, str]]:
 
 def _varies(features: Features, rows: Sequence[int]) -> bool:
     return any((features.values[row] != features.values[rows[0]]).any() for row in rows[1:])
-
-
-def _layers(names: Iterable[str]) -> dict[str, list[str]]:
-    layers = defaultdict(list)
-    for name in names:
-        if layer := layer_of(name):
-            layers[layer].append(name)
-    return layers
 
 
 def _with_fewer_shadows(design: Design, seed: int) -> dict[int, Design]:

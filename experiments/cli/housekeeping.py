@@ -57,7 +57,9 @@ def data(
     for note in found.notes:
         console.print(f"Note: {note}")
     if found.synthetic:
-        console.print(f"The voices are synthetic. Their manifest: {demo_manifest()}", soft_wrap=True)
+        console.print(
+            f"The voices are synthetic. Their manifest: {demo_manifest()}", soft_wrap=True
+        )
     print_skipped(skipped, console, most=len(skipped))
 
 

@@ -48,7 +48,10 @@ def read_demo() -> Corpus:
             write_private(path, wav.getvalue())
         utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
     if not (manifest := folder / "manifest.csv").is_file():
-        rows = [f"{u.path.name},{u.text},{u.speaker},{','.join(u.attributes.values())}" for u in utterances]
+        rows = [
+            f"{u.path.name},{u.text},{u.speaker},{','.join(u.attributes.values())}"
+            for u in utterances
+        ]
         write_private(manifest, "\n".join(["path,text,speaker,gender,accent", *rows, ""]))
     return Corpus(utterances, synthetic=True)
 

@@ -16,16 +16,15 @@ _SYNONYMS = {
     },
     "accent": dict.fromkeys(["nonnative", "non native", "non_native"], "non-native"),
 }
+_INVISIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
 
 
 def tidy(text: str) -> str:
     """Single spaces, composed accents, and nothing that a terminal would act on."""
-    words = " ".join(unicodedata.normalize("NFC", text).split())
-    return "".join(
-        c for c in words if unicodedata.category(c) not in ("Cc", "Cs") and c != "\ufeff"
-    )
+    visible = _INVISIBLE.sub("", " ".join(text.split()))
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def column_name(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedasr.defense import Defense
+from fedasr.defenses.centering import Center
 from fedasr.defenses.clipping import Clip
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.options import BuiltIn
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "freeze": Freeze,
     "lora": Lora,
     "perturb": Perturb,
+    "center": Center,
 }
 
 

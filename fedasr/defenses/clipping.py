@@ -15,7 +15,7 @@ def clipped(update: Update, norm: float) -> Update:
     # float32 sums of millions of equal squares fall short, and a privacy bound rests on this one.
     lengths = [torch.linalg.vector_norm(t, dtype=torch.float64) for t in update.values()]
     scale = norm / torch.stack(lengths).norm().clamp(min=norm)
-    return {name: tensor * scale for name, tensor in update.items()}
+    return {name: tensor * scale.float() for name, tensor in update.items()}
 
 
 class Clip(BuiltIn):

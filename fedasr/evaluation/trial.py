@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import softmax
-from sklearn.metrics import confusion_matrix, roc_curve
+from sklearn.metrics import roc_curve
 
 from fedasr.evaluation import metrics
 from fedasr.evaluation.interval import effective_size, interval
@@ -42,10 +42,11 @@ class Outcome:
 
 def score(design: Design, scorers: Sequence[FoldScorer], labels: np.ndarray) -> np.ndarray:
     """(labeling, target, class). A scorer is handed its shadows' labels and no others."""
-    identity = np.eye(design.n_classes)
+    # In memory the labelings come last, as NumPy is slow along a short last axis.
+    one_hot = (np.arange(design.n_classes)[:, None, None] == labels.T).astype(float, order="C")
     by_fold = zip(design.folds, scorers, strict=True)
-    scores = np.hstack([scorer(identity[labels[:, fold.shadows]]) for fold, scorer in by_fold])
-    return scores - scores.mean(2, keepdims=True)
+    scores = np.hstack([scorer(one_hot[:, fold.shadows].T).T for fold, scorer in by_fold])
+    return (scores - scores.mean(0)).T
 
 
 def point_estimate(design: Design, scorers: Sequence[FoldScorer]) -> float:
@@ -105,7 +106,7 @@ class Trial:
             classes_predicted=len(set(predicted)),
         )
         verdict, causes = judge(figures, contender.doubts)
-        correct = predicted == self.truth
+        correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
         fold_ends = np.cumsum([len(fold.targets) for fold in self.design.folds])
         roc = self._roc(outcome.scores)
         return AttackResult(
@@ -116,9 +117,7 @@ class Trial:
             p_value=figures.p_value,
             verdict=verdict,
             causes=causes,
-            confusion=confusion_matrix(
-                self.truth, predicted, labels=range(len(self.classes))
-            ).tolist(),
+            confusion=(classes[self.truth].T @ classes[predicted]).tolist(),
             fold_accuracies=[fold.mean() for fold in np.split(correct, fold_ends[:-1])],
             roc=roc,
             tpr_at_fpr=self._low_rates(roc),

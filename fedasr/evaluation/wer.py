@@ -15,7 +15,7 @@ from fedasr.models.family import Family
 from fedasr.models.text import spell
 from fedasr.training.hardware import Hardware
 
-_RESAMPLES = 2000
+_RESAMPLES, _BATCH = 2000, 16
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,17 @@ def word_errors(
 ) -> WordErrors:
     network.eval()
     errors, words = [], []
-    for utterance in utterances:
-        audio = read_audio(utterance)
-        features = family.features(audio.at_rate(family.sample_rate))
+    for start in range(0, len(utterances), _BATCH):
+        some = utterances[start : start + _BATCH]
+        batch = [
+            (family.features(audio.at_rate(family.sample_rate)), audio.recording.seconds)
+            for audio in map(read_audio, some)
+        ]
         with hardware.autocast():
-            heard = family.transcribe(network, features, audio.recording.seconds)
-        said = words_of(utterance.text, family.language)
-        counts = jiwer.process_words(said, words_of(heard, family.language))
-        errors.append(counts.substitutions + counts.deletions + counts.insertions)
-        words.append(len(said.split()))
+            transcripts = family.transcribe(network, batch)
+        for utterance, heard in zip(some, transcripts, strict=True):
+            said = words_of(utterance.text, family.language)
+            counts = jiwer.process_words(said, words_of(heard, family.language))
+            errors.append(counts.substitutions + counts.deletions + counts.insertions)
+            words.append(len(said.split()))
     return WordErrors([utterance.speaker for utterance in utterances], errors, words)

@@ -56,9 +56,10 @@ class Ctc(Family):
         )
         return {"input_values": batch.input_values}
 
-    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
-        logits = network(features["input_values"].to(network.device)).logits
-        return self.processor.tokenizer.decode(logits[0].argmax(-1))
+    def transcribe(self, network: Any, batch: Sequence[tuple[Example, float]]) -> list[str]:
+        # One at a time: padding changes what Wav2Vec2-Base hears.
+        outputs = (network(features["input_values"].to(network.device)) for features, _ in batch)
+        return [self.processor.tokenizer.decode(output.logits[0].argmax(-1)) for output in outputs]
 
     @cached_property
     def _alphabet(self) -> frozenset[str]:

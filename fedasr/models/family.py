@@ -46,8 +46,8 @@ class Family(ABC):
         """The network's input for mono samples at `sample_rate`."""
 
     @abstractmethod
-    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
-        """Greedy decoding."""
+    def transcribe(self, network: Any, batch: Sequence[tuple[Example, float]]) -> list[str]:
+        """Greedy decoding, of features with their length in seconds."""
 
     @abstractmethod
     def prepare(self, network: Any) -> None:

@@ -59,20 +59,24 @@ class Whisper(Family):
         )
         return {"input_features": batch.input_features}
 
-    def transcribe(self, network: Any, features: Example, seconds: float) -> str:
-        spectrogram = features["input_features"].to(network.device)
+    def transcribe(self, network: Any, batch: Sequence[tuple[Example, float]]) -> list[str]:
+        tokenizer = self.processor.tokenizer
+        spectrograms = torch.cat([features["input_features"] for features, _ in batch])
+        prefix = len(tokenizer.prefix_tokens)
         # A damaged model repeats itself without end, and one utterance would decide the WER.
-        most = round(_MOST_TOKENS_A_SECOND * (seconds + 1))
-        most = min(
-            most, self.config.max_target_positions - len(self.processor.tokenizer.prefix_tokens)
-        )
+        limits = [round(_MOST_TOKENS_A_SECOND * (seconds + 1)) for _, seconds in batch]
         with quietly():
-            tokens = network.generate(
-                spectrogram, max_new_tokens=most, force_unique_generate_call=True, **self._prompt
+            sequences = network.generate(
+                spectrograms.to(network.device),
+                max_new_tokens=min(max(limits), self.config.max_target_positions - prefix),
+                force_unique_generate_call=True,
+                **self._prompt,
             )
-        return self.processor.tokenizer.decode(
-            tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return [
+            tokenizer.decode(tokens[: prefix + limit], **options)
+            for tokens, limit in zip(sequences, limits, strict=True)
+        ]
 
     def cuts(self, seconds: float) -> bool:
         return seconds > self.processor.feature_extractor.chunk_length

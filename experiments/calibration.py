@@ -1,0 +1,112 @@
+"""A check of the statistics on made-up features: `python -m experiments.calibration [TRIALS]`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from attacks.centroid import NearestCentroid
+from attacks.classifier import Classifier, Shadows
+from attacks.ridge import BalancedRidge
+from fedasr.digests import derive_seed
+from fedasr.evaluation.metrics import balanced_accuracy
+from fedasr.evaluation.trial import Contender, Trial
+from fedasr.features import Features
+from fedasr.planning.splits import Design, k_fold
+from fedasr.report.tables import Cell, Table
+
+# Every built-in attack uses one of these two, so they stand for all.
+CLASSIFIERS: dict[str, Callable[[], Classifier]] = {
+    "centroid": NearestCentroid,
+    "ridge": BalancedRidge,
+}
+
+_DIMENSIONS, _SHIFT, _FRESH_A_CLASS = 20, 0.6, 100
+# Fewer than an audit takes. The test is exact at any number, and here it runs 32,000 times.
+_PERMUTATIONS = 199
+
+
+@dataclass(frozen=True)
+class Scenario:
+    speakers: int
+    utterances: int
+    minority: float
+    """The smaller class's share of the speakers."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    alarms: float
+    coverage: float
+
+
+def simulate(scenario: Scenario, signal: bool, trials: int) -> dict[str, Rates]:
+    """Each attack is tried alone, so no correction over attacks hides a fault."""
+    outcomes = [_trial(scenario, signal, number) for number in range(trials)]
+    return {name: Rates(*np.mean([o[name] for o in outcomes], axis=0)) for name in CLASSIFIERS}
+
+
+def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[bool, bool]]:
+    seed = derive_seed(vars(scenario), signal, number)
+    rng, shift = np.random.default_rng(seed), _SHIFT * signal
+    classes = (np.arange(scenario.speakers) < scenario.minority * scenario.speakers).astype(int)
+    speakers = np.repeat(np.arange(scenario.speakers), scenario.utterances)
+    features = _draw(rng, classes, speakers, shift)
+    design = k_fold(classes[speakers], speakers.astype(str), folds=6, seed=seed)
+    trial, outcomes = Trial(design, ["a", "b"], _PERMUTATIONS, seed), {}
+    for name, classifier in CLASSIFIERS.items():
+        shadows = [Shadows.of(features.rows(f.shadows), speakers[f.shadows]) for f in design.folds]
+        scorers = [
+            classifier().prepare(side, features.rows(fold.targets))
+            for side, fold in zip(shadows, design.folds, strict=True)
+        ]
+        result = trial.run({name: Contender(scorers)})[0][name]
+        truth = _on_fresh_speakers(classifier(), design, shadows, rng) if signal else 0.5
+        outcomes[name] = result.verdict == "leaks", result.ci95[0] <= truth <= result.ci95[1]
+    return outcomes
+
+
+def _draw(
+    rng: np.random.Generator, classes: np.ndarray, speakers: np.ndarray, shift: float
+) -> Features:
+    """A speaker's utterances resemble each other, and all lie far from zero, as weights do."""
+    voices = rng.standard_normal((len(classes), _DIMENSIONS)) + shift * classes[:, None]
+    values = 10 + voices[speakers] + rng.standard_normal((len(speakers), _DIMENSIONS))
+    return Features(values, {"all": _DIMENSIONS})
+
+
+def _on_fresh_speakers(
+    classifier: Classifier, design: Design, shadows: list[Shadows], rng: np.random.Generator
+) -> float:
+    """What the interval should cover: how well the folds' classifiers really do."""
+    classes, accuracies = np.repeat([0, 1], _FRESH_A_CLASS), []
+    for side, fold in zip(shadows, design.folds, strict=True):
+        fresh = _draw(rng, classes, np.arange(len(classes)), _SHIFT)
+        scores = classifier.prepare(side, fresh)(np.eye(2)[design.labels[None, fold.shadows]])
+        accuracies.append(balanced_accuracy(classes[None], scores.argmax(2))[0])
+    return float(np.mean(accuracies))
+
+
+def main(trials: int) -> None:
+    rows: list[list[Cell]] = []
+    for speakers, utterances, minority in product((24, 100), (1, 5), (0.5, 0.25)):
+        scenario = Scenario(speakers, utterances, minority)
+        without, with_signal = simulate(scenario, False, trials), simulate(scenario, True, trials)
+        columns = (
+            [without[name].alarms for name in CLASSIFIERS],
+            [without[name].coverage for name in CLASSIFIERS],
+            [with_signal[name].coverage for name in CLASSIFIERS],
+            [with_signal[name].alarms for name in CLASSIFIERS],
+        )
+        cells = [" / ".join(f"{100 * rate:.1f}" for rate in rates) for rates in columns]
+        rows.append([speakers, utterances, f"{minority:.0%}", *cells])
+        print(*rows[-1], file=sys.stderr)
+    header = ["False alarms", "Coverage, no signal", "Coverage, signal", "Leaks found"]
+    print(f"In percent of {trials} trials, as {' / '.join(CLASSIFIERS)}.\n")
+    print(Table(["Speakers", "Utterances", "Smaller class", *header], rows).to_markdown())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)

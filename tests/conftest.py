@@ -1,0 +1,98 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from flwr.supercore.task_identity import TaskIdentity
+from hypothesis import settings
+from threadpoolctl import threadpool_limits
+
+from experiments import cli
+from fedasr.plugins import USER_DIRECTORY
+from tests import speech, tiny
+from tests.processes import flags
+
+EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    torch.set_num_threads(1)
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_thread():
+    with threadpool_limits(1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return {
+        "wav2vec2": tiny.save_ctc(tmp_path_factory.mktemp("wav2vec2"), "wav2vec2"),
+        "hubert": tiny.save_ctc(tmp_path_factory.mktemp("hubert"), "hubert"),
+        "whisper": tiny.save_whisper(tmp_path_factory.mktemp("whisper")),
+    }
+
+
+@pytest.fixture(scope="session")
+def manifest(tmp_path_factory):
+    return speech.write_manifest(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def options(models, manifest, tmp_path):
+    """Of a quick audit that finds a leak."""
+    return {
+        "corpus": str(manifest),
+        "attribute": "gender",
+        "model": models["wav2vec2"],
+        "attack": "centroid,gram",
+        "engine": "local",
+        "threads": 1,
+        "out": tmp_path / "out",
+    }
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes longer than a tiny audit."""
+    page = SimpleNamespace(write=lambda folder: None)
+    monkeypatch.setattr("fedasr.report.output.audit_page", lambda result: page)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command line, in this process."""
+
+    def run(*words, **options):
+        monkeypatch.setattr(sys, "argv", ["fedasr", *map(str, words), *flags(options)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        printed = capsys.readouterr()
+        return SimpleNamespace(code=exit_.value.code, text=printed.out + printed.err)
+
+    return run
+
+
+@pytest.fixture
+def example_plugins(monkeypatch):
+    monkeypatch.setenv(USER_DIRECTORY, str(EXAMPLES))
+
+
+@pytest.fixture
+def real_data():
+    if not (folder := os.environ.get("FEDASR_TEST_DATA")):
+        pytest.skip("FEDASR_TEST_DATA does not name a folder with saa, ravdess and speechocean762")
+    return Path(folder)

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
+from experiments.calibration import Scenario, simulate
+from fedasr.evaluation import metrics
+from fedasr.evaluation.permutations import labelings
+from fedasr.evaluation.verdict import Figures, judge, overall
+from fedasr.evaluation.wer import WordErrors, words_of
+from fedasr.planning import splits
+
+QUIET = {
+    "balanced_accuracy": 0.5,
+    "chance": 0.5,
+    "p_value": 0.6,
+    "auc": 0.5,
+    "auc_p_value": 0.6,
+    "effective_size": 200,
+    "speakers": 200,
+    "classes_predicted": 2,
+}
+
+
+@pytest.mark.parametrize("scenario", [Scenario(24, 1, 0.5), Scenario(24, 5, 0.25)])
+def test_false_alarms_are_rare_and_intervals_cover(scenario):
+    """A small version of `python -m experiments.calibration`, with bounds for 60 trials."""
+    without, with_signal = (simulate(scenario, signal, trials=60) for signal in (False, True))
+    assert max(rates.alarms for rates in without.values()) <= 0.12
+    assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
+    assert with_signal["ridge"].alarms > without["ridge"].alarms + 0.05
+
+
+@pytest.mark.parametrize(
+    ("change", "doubts", "verdict", "cause"),
+    [
+        ({}, [], "not detected", ""),
+        ({"p_value": 0.01}, ["stale"], "leaks", ""),
+        ({}, ["stale"], "inconclusive", "stale"),
+        ({"effective_size": 20, "speakers": 20}, [], "inconclusive", "more target speakers"),
+        ({"auc": 0.71}, [], "inconclusive", "AUC 0.71"),
+        ({"classes_predicted": 1}, [], "inconclusive", "one class"),
+    ],
+)
+def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):
+    given, causes = judge(Figures(**QUIET | change), doubts)
+    assert given == verdict
+    assert cause in " ".join(causes)
+
+
+def test_one_attack_decides_the_audit():
+    assert overall(["not detected", "leaks"]) == "leaks"
+    assert overall(["not detected", "inconclusive"]) == "inconclusive"
+
+
+@given(st.lists(st.integers(2, 7), min_size=2, max_size=4), st.integers(1, 3), st.integers(0, 99))
+def test_no_speaker_is_on_both_sides_and_permutations_respect_speakers(sizes, takes, seed):
+    labels = np.repeat(np.repeat(range(len(sizes)), sizes), takes)
+    speakers = np.repeat([f"s{i}" for i in range(sum(sizes))], takes)
+    for design in (
+        splits.k_fold(labels, speakers, 6, seed),
+        splits.hold_out(labels, speakers, 0.25, seed),
+        splits.leave_one_speaker_out(labels, speakers),
+    ):
+        assert design.flaw() is None
+        for fold in design.folds:
+            assert not set(speakers[fold.shadows]) & set(speakers[fold.targets])
+        for row in labelings(design, 5, seed):
+            assert all(len(set(row[speakers == speaker])) == 1 for speaker in speakers)
+            for block in (design.blocks == b for b in set(design.blocks)):
+                assert sorted(row[block]) == sorted(labels[block])
+
+
+def test_an_attribute_that_varies_within_a_speaker_is_permuted_there():
+    design = splits.k_fold(np.tile([0, 1], 6), np.repeat(list("abcdef"), 2), 3, 0)
+    rows = labelings(design, 50, 0)
+    assert (rows.reshape(51, 6, 2).sum(2) == 1).all()
+    assert len(np.unique(rows, axis=0)) > 10
+
+
+def test_the_metrics_agree_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    truth, scores = rng.integers(2, size=40), rng.integers(5, size=(40, 2)).astype(float)
+    assert metrics.auc(truth[None], scores[None])[0] == pytest.approx(
+        roc_auc_score(truth, scores[:, 1])
+    )
+    ours = metrics.balanced_accuracy(truth[None], scores.argmax(1)[None])[0]
+    assert ours == pytest.approx(balanced_accuracy_score(truth, scores.argmax(1)))
+
+
+def test_a_wer_interval_counts_speakers_and_pairs_them():
+    speakers = ["a"] * 50 + ["b"] * 50
+    before = WordErrors(speakers, [2] * 50 + [8] * 50, [10] * 100)
+    after = WordErrors(speakers, [1] * 50 + [7] * 50, [10] * 100)
+    assert (before.rate, before.interval()) == (0.5, (0.2, 0.8))
+    assert after.interval(minus=before) == pytest.approx((-0.1, -0.1))
+
+
+def test_words_are_compared_without_case_or_punctuation():
+    assert (
+        words_of("It's 2 o'clock, Zoë!")
+        == words_of("IT'S TWO O'CLOCK ZOË")
+        == "it's two o'clock zoë"
+    )
