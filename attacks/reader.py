@@ -45,13 +45,13 @@ class Reader:
 
     def _origins(self, reply: Weights) -> dict[str, str]:
         """For a list with gaps. Where shapes leave a choice, a tensor is nearest its origin."""
-        part, whole, sent = (
-            list(shapes_of(reply).values()),
-            list(self._shapes.values()),
-            list(self.sent),
-        )
-        first, last = earliest_match(part, whole), latest_match(part, whole)
-        if first is None or last is None:
+        part, theirs = list(shapes_of(reply).values()), {o: t for t, o in self._names.items()}
+        # A file of named tensors has lost its order, and the model's own stands in for it.
+        for sent in (list(self.sent), [theirs[name] for name in self.layout.shapes]):
+            whole = [self._shapes[name] for name in sent]
+            if (first := earliest_match(part, whole)) and (last := latest_match(part, whole)):
+                break
+        else:
             raise BadUpdate("its list of arrays does not fit the one that the server sent")
         origins, position = {}, -1
         for their, shape, low, high in zip(reply, part, first, last, strict=True):

@@ -94,6 +94,8 @@ def open_pools(config: AuditConfig, source: Source) -> list[Pool]:
 def make_plan(config: AuditConfig, pools: Sequence[Pool], family: Family, source: Source) -> Plan:
     classes = pools[0].labeling.classes
     selector = Selector(family, config.seed, config.max_per_class, config.max_per_speaker, source)
+    if config.shadows_per_class:
+        selector.caps = dict.fromkeys(_shadow_only(config), config.shadows_per_class)
     if provenance := read_provenance(config.model):
         selector.bar(provenance)
 

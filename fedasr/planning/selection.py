@@ -48,6 +48,8 @@ class Selector:
     max_per_class: int | None = None
     max_per_speaker: int | None = None
     source: Source = field(default_factory=Files)
+    caps: dict[str, int] = field(default_factory=dict)
+    """For some classes, in place of `max_per_class`."""
     barred: dict[str, str] = field(default_factory=dict)
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skipped: list[Skipped] = field(default_factory=list)
@@ -79,7 +81,7 @@ class Selector:
             wanted = [
                 (utterance, label)
                 for label in labeling.classes
-                if taken[label] != self.max_per_class
+                if taken[label] != self.caps.get(label, self.max_per_class)
                 for utterance in candidates[speaker][label]
             ]
             chosen = self._longest(self._screen_speaker(speaker, wanted))

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import torch
+
+from attacks.capture import BadUpdate, capture_update
+from attacks.catalog import BUILT_IN, choose_attacks
+from attacks.centroid import NearestCentroid, equation_1
+from attacks.classifier import Shadows
+from attacks.reader import Reader
+from attacks.ridge import BalancedRidge
+from attacks.summary import summarize
+from fedasr.features import Features
+from fedasr.models.checkpoint import Checkpoint
+from fedasr.models.weights import weights_of
+
+FEATURIZERS = choose_attacks([]).featurizers
+
+
+@pytest.fixture
+def model(models):
+    checkpoint = Checkpoint(models["wav2vec2"])
+    before, generator = weights_of(checkpoint.load(0)), torch.Generator().manual_seed(0)
+    # Gains of one and biases of zero would be told apart by nothing but their names.
+    before = {n: t + torch.randn(t.shape, generator=generator) for n, t in before.items()}
+    after = {n: t + 0.01 * torch.randn(t.shape, generator=generator) for n, t in before.items()}
+    return checkpoint.layout, before, after
+
+
+def test_equation_1_matches_a_case_worked_by_hand():
+    # |z| = 5. To (3, 0): 4 / (5 * 3). To (6, 8): 5 / (5 * 10), so the farther centroid wins.
+    z, centroids = np.array([[3.0, 4.0]]), np.array([[3.0, 0.0], [6.0, 8.0]])
+    assert equation_1(z, centroids)[0] == pytest.approx([4 / 15, 1 / 10])
+    shadows, labels = [[2, 0], [4, 0], [5, 8], [7, 8]], ["near", "near", "far", "far"]
+    assert NearestCentroid().fit(shadows, labels).predict(z) == ["far"]
+
+
+def test_the_four_statistics_are_those_of_float64():
+    tensor = 1 + 1e-4 * torch.randn(300, 700, generator=torch.Generator().manual_seed(0))
+    exact = tensor.double().numpy()
+    expected = [exact.mean(), exact.std(), exact.min(), exact.max()]
+    assert summarize(tensor).numpy() == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_features_have_the_same_columns_for_any_update_and_leave_it_alone(model, name):
+    layout, before, after = model
+    featurizers, copy = choose_attacks([name]).featurizers, {n: t.clone() for n, t in after.items()}
+    moved, still = (
+        capture_update(featurizers, layout, before, reply).features[f"{name}.1"]
+        for reply in (after, {})
+    )
+    assert moved.widths == still.widths
+    assert moved.values.any()
+    assert name == "centroid" or not still.values.any()
+    torch.testing.assert_close(after, copy, atol=0, rtol=0)
+
+
+def test_ridge_treats_a_small_class_like_a_large_one():
+    rng, labels, recalls = np.random.default_rng(0), np.repeat([0, 1], [90, 10]), []
+    for _ in range(40):
+        shadows, targets = rng.standard_normal((2, 100, 30)) + 0.5 * labels[:, None]
+        right = BalancedRidge().fit(shadows, labels).predict(targets) == labels
+        recalls.append([right[labels == label].mean() for label in (0, 1)])
+    large, small = np.mean(recalls, axis=0)
+    assert large == pytest.approx(small, abs=0.08)
+    assert small > 0.7
+
+
+def test_the_closed_form_for_held_out_shadows_is_a_true_refit():
+    shadows = np.random.default_rng(0).standard_normal((100, 30))
+    features, groups = Features(shadows, {"all": 30}), np.arange(100) // 3
+    variant = BalancedRidge().variants(Shadows.of(features, groups), features)
+    without_first_group = variant(None, np.arange(3, 100)).targets[0, :3]
+    closed_form = variant(None, np.arange(100)).held_out[0, :3]
+    np.testing.assert_allclose(
+        closed_form, np.pad(without_first_group, [(0, 0), (3, 0)]), atol=1e-4
+    )
+
+
+def test_a_layers_study_equals_an_attack_on_that_layer_alone():
+    values = np.random.default_rng(0).standard_normal((20, 12))
+    features = Features(values, {"encoder.layers.0.w": 5, "encoder.layers.1.w": 7})
+    alone, groups = features.tensors(["encoder.layers.1.w"]), np.arange(20)
+    study = BalancedRidge().variants(Shadows.of(features, groups), features)("encoder 2", groups)
+    direct = BalancedRidge().prepare(Shadows.of(alone, groups), alone)
+    np.testing.assert_allclose(study.targets, direct.targets, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda t: t[1:], "has shape"),
+        (lambda t: t * torch.nan, "not finite"),
+        (lambda t: t / 0, "not finite"),
+    ],
+)
+def test_a_damaged_tensor_is_named(model, damage, reason):
+    layout, before, after = model
+    with pytest.raises(BadUpdate, match=rf"lm_head\.weight.* {reason}"):
+        capture_update(
+            FEATURIZERS, layout, before, after | {"lm_head.weight": damage(after["lm_head.weight"])}
+        )
+
+
+def as_list(weights):
+    return {str(position): tensor for position, tensor in enumerate(weights.values())}
+
+
+def wrapped(weights):
+    return {
+        f"base_model.model.{n}".replace("q_proj.", "q_proj.base_layer."): t
+        for n, t in weights.items()
+    }
+
+
+def upper(weights):
+    return {n: t for n, t in weights.items() if "feature_" not in n and "layers.0" not in n}
+
+
+@pytest.mark.parametrize("partial", [dict, upper])
+@pytest.mark.parametrize("naming", [dict, as_list, wrapped])
+def test_any_naming_of_a_whole_or_partial_update_gives_the_same_features(model, naming, partial):
+    layout, before, after = model
+    expected = capture_update(FEATURIZERS, layout, before, partial(after))
+    reader = Reader(layout, naming(before))
+    found = capture_update(
+        FEATURIZERS, reader.layout, reader.before, reader.after(naming(partial(after)))
+    )
+    for id_, features in expected.features.items():
+        np.testing.assert_array_equal(found.features[id_].values, features.values)
+
+
+def test_rounding_to_half_precision_is_not_taken_for_an_update(model):
+    layout, before, _ = model
+    rounded = {name: tensor.half() for name, tensor in before.items()}
+    assert capture_update(FEATURIZERS, layout, before, rounded).moved == 0
+
+
+def test_a_tied_tensor_and_a_counter_are_not_read(models):
+    checkpoint = Checkpoint(models["whisper"])
+    state = {**checkpoint.load(0).state_dict(), "counter": torch.tensor(3)}
+    assert Reader(checkpoint.layout, state).layout.shapes == checkpoint.layout.shapes

@@ -1,0 +1,162 @@
+import functools
+import hashlib
+import http.server
+import shlex
+import subprocess
+import sys
+import threading
+import tomllib
+import zipfile
+
+import pytest
+
+import fedasr
+from clients.host import Host
+from experiments import datasets
+from experiments.flower.launcher import COMPONENTS
+from fedasr.imports import ROOT
+from tests import speech
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def test_all_problems_are_named_at_once_with_their_choices(run, options, tmp_path):
+    bad = {"attribute": "height", "optimizer": "adam", "attack": "gramm", "defense": "blur"}
+    refused = run("audit", **options | bad | {"model": tmp_path / "absent", "steps": -1})
+    assert (refused.code, refused.text.count("Error: ")) == (2, 6)
+    for choices in (
+        "coin, gender",
+        "'adamw' or 'sgd'",
+        "centroid, centroid-delta",
+        "clip, local-dp",
+    ):
+        assert choices in refused.text
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"classes": "male"}, "two classes or more"),
+        ({"classes": "male,other"}, "The values are: female, male"),
+        ({"max_per_class": 1}, "Too few speakers"),
+        ({"where": "coin=edge"}, "heads, tails"),
+        ({"corpus": "absent.csv"}, "does not exist"),
+        ({"corpus": "timit:."}, "saa:DIR"),
+        ({"cohort": 9}, "smaller cohort"),
+        ({"defense": "freeze:train=decoder"}, "no tensor is in 'decoder'"),
+        ({"attribute": "gender,coin", "classes": "male"}, "as in age:18-24"),
+    ],
+)
+def test_bad_input_is_refused_before_training(run, options, tmp_path, change, cause):
+    refused = run("audit", **options | change)
+    assert (refused.code, cause in refused.text) == (2, True), refused.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_many_classes_are_refused(run, options, tmp_path):
+    rows = [{"path": "a.wav", "text": "a", "speaker": n, "town": f"t{n}"} for n in range(101)]
+    corpus = speech.write_table(tmp_path / "towns.csv", rows)
+    assert (
+        "over the limit of 100"
+        in run("audit", **options | {"corpus": corpus, "attribute": "town"}).text
+    )
+
+
+def test_fail_on_leak_is_a_gate(run, options):
+    assert run("audit", **options).code == 0
+    assert run("audit", "--fail-on-leak", **options).code == 3
+    assert run("audit", "--fail-on-leak", **options | {"attribute": "coin"}).code == 0
+
+
+def test_a_run_in_which_every_client_fails_exits_with_one(run, options, monkeypatch):
+    monkeypatch.setattr(Host, "run", lambda *_: 1 / 0)
+    failed = run("audit", **options)
+    assert (failed.code, "Every client failed" in failed.text) == (1, True)
+
+
+def test_several_attributes_share_their_updates(run, options):
+    assert (
+        run(
+            "audit", **options | {"attribute": "Gender, coin", "classes": "coin:tails,coin:heads"}
+        ).code
+        == 0
+    )
+    gender, coin = (fedasr.Result.load(options["out"] / name) for name in ("gender", "coin"))
+    assert (gender.run.trained, coin.run.trained, list(coin.classes)) == (24, 0, ["tails", "heads"])
+
+
+def test_the_command_in_a_result_gives_that_result_without_starting_flower(run, options):
+    first = fedasr.audit(**options | {"where": ["coin=heads|tails"], "lr": 1e-4})
+    words = shlex.split(first.command.replace("--engine local", ""))
+    assert run(*words[1:]).code == 0
+    assert fedasr.Result.load(options["out"]).attacks == first.attacks
+
+
+def test_a_config_file_gives_the_same_options_and_flags_override_it(run, options, tmp_path):
+    lines = [f"{key.upper()} = '{value}'" for key, value in options.items()]
+    path = tmp_path / "audit.toml"
+    path.write_text(
+        "\ufeff" + "\r\n".join([*lines, "max-per-class = 9", "classes = ['male', 'f']"])
+    )
+    assert run("audit", config=path, max_per_class=3).code == 0
+    assert fedasr.Result.load(options["out"]).n_targets == 6
+    for text, cause in {"epochs = 1": "unknown config key epochs", "a: b": "not TOML"}.items():
+        path.write_text(text)
+        refused = run("audit", config=path)
+        assert (refused.code, cause in refused.text) == (2, True)
+
+
+def test_flwr_run_takes_every_key_of_the_config():
+    app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    assert {key.replace("-", "_") for key in app["config"]} == set(fedasr.AuditConfig.model_fields)
+    assert app["components"] == COMPONENTS
+    config = fedasr.AuditConfig.from_run_config(app["config"] | {"classes": "a,b", "lr": 0.5})
+    assert fedasr.AuditConfig.from_run_config(config.to_run_config()) == config
+    with pytest.raises(fedasr.InputError, match="Unknown config key 'epochs'"):
+        fedasr.AuditConfig.from_run_config(app["config"] | {"epochs": 1})
+
+
+def test_every_option_is_documented():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert not [
+        key for key in fedasr.AuditConfig.model_fields if f"`{key.replace('_', '-')}`" not in page
+    ]
+
+
+def test_help_loads_no_heavy_library():
+    program = "import sys, experiments.cli; print({'torch', 'numpy', 'flwr'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_the_cache_is_shown_and_cleared(run, options):
+    fedasr.audit(**options | {"max_per_class": 2})
+    assert "4 updates" in run("cache").text
+    run("cache", "--clear")
+    assert "0 updates" in run("cache").text
+
+
+def test_data_explains_and_summarizes(run, manifest):
+    assert all(word in run("data").text for word in ("CC BY-NC-SA", "torgo:DIR", "saa:DIR"))
+    rows = [line.split()[:4] for line in run("data", manifest).text.splitlines()]
+    assert ["gender", "female", "12", "12"] in rows
+
+
+def test_a_download_is_checked_and_unpacked(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    source = speech.write_ravdess(tmp_path / "source", actors=2)
+    with zipfile.ZipFile(tmp_path / "speech.zip", "w") as archive:
+        for path in source.rglob("*.wav"):
+            archive.write(path, path.relative_to(source))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/speech.zip"
+        wrong = run("data", "ravdess", download=tmp_path / "got", url=url)
+        assert (wrong.code, "MD5" in wrong.text, list(tmp_path.glob("got/*"))) == (1, True, [])
+        checksum = hashlib.md5((tmp_path / "speech.zip").read_bytes()).hexdigest()
+        monkeypatch.setattr(datasets, "RAVDESS", datasets.Download(url, f"md5:{checksum}"))
+        fetched = run("data", "ravdess", download=tmp_path / "got")
+        server.shutdown()
+    assert (fetched.code, "10 files" in fetched.text) == (0, True)
+    assert len(list(tmp_path.glob("got/Actor_0?/*.wav"))) == 10

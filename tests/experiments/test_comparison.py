@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+import clients.host
+from experiments.comparison import ranking
+from experiments.comparison.candidates import parse_candidates
+from experiments.comparison.config import CompareConfig
+from experiments.comparison.utility import split_for_utility
+from fedasr.comparison import pareto_front
+from fedasr.evaluation.wer import WordErrors
+from fedasr.report.output import load_result
+from tests import speech
+
+QUICK = {
+    "training_rounds": 2,
+    "clients_per_round": 2,
+    "server_rates": "1,30",
+    "test_utterances": 6,
+    "folds": 3,
+}
+
+
+def defenses(*specs):
+    return [word for spec in specs for word in ("--defense", spec)]
+
+
+@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
+def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model, no_figures):
+    options |= QUICK | {"model": models[model], "attribute": "gender,coin"}
+    specs = [
+        "local-dp:epsilon=1",
+        "quantize:bits=1",
+        "secure-agg:cohort=2+distributed-dp:epsilon=8",
+    ]
+    done = run("compare", *defenses(*specs), **options)
+    assert done.code == 0, done.text
+    stored = json.loads((options["out"] / "result.json").read_text())
+    assert [entry["spec"] for entry in stored["defenses"]] == specs
+    assert all({"wer", "verdict", "attacks"} <= set(entry) for entry in stored["defenses"])
+    comparison = load_result(options["out"])
+    private, compressed, summed = comparison.defenses
+    assert comparison.undefended.verdict == compressed.verdict == "leaks" != private.verdict
+    assert compressed.bytes_sent == pytest.approx(comparison.undefended.bytes_sent / 32, abs=1)
+    assert (private.epsilon, summed.ideal, list(private.validation_wer)) == (1, True, [1, 30])
+    assert private.audits["gender"].stale_attacks
+    assert {"gender: male", "gender: female"} <= set(private.wer_by_class)
+    # 24 speakers cannot put a whole interval within 0.15 of chance.
+    assert comparison.headline.startswith("No defense")
+    assert (options["out"] / "figures" / "tradeoff-2.svg").exists()
+
+
+def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothing(
+    run, options, monkeypatch, no_figures
+):
+    calls, train = [], clients.host.train
+    monkeypatch.setattr(clients.host, "train", lambda *args: calls.append(1) or train(*args))
+    options |= QUICK | {"server_rates": "1"}
+    for _ in range(2):
+        assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
+        assert len(calls) == 24 + 4 * (2 * 2)
+
+
+def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
+    others = speech.write_manifest(tmp_path / "others", speakers=4, prefix="other")
+    run(
+        "finetune",
+        corpus=others,
+        attribute="gender",
+        model=options["model"],
+        out=tmp_path / "tuned",
+    )
+    assert (
+        run(
+            "compare", *defenses("none", f"finetuned:model={tmp_path / 'tuned'}"), **options | QUICK
+        ).code
+        == 0
+    )
+    plain, tuned = (entry.audits["gender"] for entry in load_result(options["out"]).defenses)
+    assert plain.model_hash != tuned.model_hash
+    assert tuned.stale_attacks
+
+
+def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path):
+    corpus = speech.write_manifest(tmp_path / "more", utterances=2)
+    split = split_for_utility(
+        CompareConfig(**options | {"corpus": corpus, "training_rounds": 2}), []
+    )
+    trained = [clip.utterance for clients in split.rounds for clips in clients for clip in clips]
+    speakers = [{u.speaker for u in part} for part in (trained, split.validation, split.test)]
+    assert sum(map(len, speakers)) == len(set.union(*speakers))
+    assert not {u.text for u in trained} & {u.text for u in split.test}
+    assert not split.warnings
+
+
+def test_one_text_for_all_is_flagged(options, tmp_path):
+    corpus = f"ravdess:{speech.write_ravdess(tmp_path, actors=10, emotions=[2])}"
+    assert (
+        "by heart"
+        in split_for_utility(CompareConfig(**options | {"corpus": corpus}), []).warnings[0]
+    )
+
+
+def test_numbers_sweep_and_names_do_not():
+    specs = [c.spec for c in parse_candidates(["clip:norm=1|1e-2+freeze:train=a|b"])]
+    assert specs == ["clip:norm=1+freeze:train=a|b", "clip:norm=1e-2+freeze:train=a|b"]
+
+
+def test_no_winner_is_named_among_defenses_that_cannot_be_told_apart():
+    errors = {"a": [1, 5, 1, 5, 1, 5], "b": [5, 1, 5, 1, 5, 2], "c": [4, 8, 4, 8, 4, 8]}
+    by_spec = {spec: WordErrors(list("uvwxyz"), e, [10] * 6) for spec, e in errors.items()}
+    assert ranking.cheapest(by_spec) == ["a", "b"]
+    assert ranking.cheapest({}) == []
+
+
+def test_the_front_holds_what_nothing_beats_on_both_counts():
+    assert pareto_front([(1, 3), (2, 2), (2, 3), (3, 1), (1, 3)]) == [True, True, False, True, True]

@@ -1,0 +1,227 @@
+"""Captures, fitted attacks and fine-tuned models."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
+
+import fedasr
+from clients.host import Host
+from fedasr.corpora.catalog import read_corpus
+from fedasr.defenses.catalog import parse_defenses
+from fedasr.flower.records import as_weights
+from fedasr.models.checkpoint import Checkpoint
+from fedasr.training.recipe import Recipe
+from fedasr.training.task import Task
+from server.preparation import global_model
+from tests import speech
+from tests.grid import DirectGrid
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def clients(options):
+    """W_g, and a function from a speaker's number and a global model to the update."""
+
+    def clients(spec=""):
+        config, utterances = (
+            fedasr.AuditConfig(**options),
+            read_corpus(options["corpus"]).utterances,
+        )
+        host, start = (
+            Host(config, utterances),
+            global_model(Checkpoint(config.model), parse_defenses(spec), 0),
+        )
+
+        def update(number, weights):
+            task = Task(
+                str(np.random.default_rng().random()),
+                ((utterances[number].handle,),),
+                Recipe(lr=1e-3),
+                1,
+                spec,
+            )
+            return {
+                n: t.clone()
+                for n, t in host.run(task, {**start.weights, **weights}).weights.items()
+            }
+
+        return start, update
+
+    return clients
+
+
+@pytest.fixture
+def captured(clients, options, tmp_path):
+    def capture(spec="", **sampling):
+        start, update = clients(spec)
+
+        def client(message, context):
+            weights = update(context.node_id - 1, as_weights(message.content["arrays"]))
+            content = {"arrays": ArrayRecord(weights), "metrics": MetricRecord({"num-examples": 1})}
+            return Message(RecordDict(content), reply_to=message)
+
+        adversary = fedasr.PassiveAdversary(
+            FedAvg(fraction_evaluate=0, **sampling),
+            model=options["model"],
+            out=tmp_path / "capture",
+            identify=lambda reply: f"Speaker{reply.metadata.src_node_id - 1}",
+        )
+        sent = {name: tensor for name, tensor in start.weights.items() if name in start.trained}
+        adversary.start(DirectGrid(client, nodes=24), ArrayRecord(sent), num_rounds=2)
+        return tmp_path / "capture"
+
+    return capture
+
+
+@pytest.mark.parametrize(("spec", "fraction"), [("", 0.9), ("freeze", 1), ("lora", 1)])
+def test_a_capture_gets_its_verdict(captured, run, manifest, spec, fraction):
+    folder = captured(spec, fraction_train=fraction)
+    assert run("evaluate", folder, labels=manifest, attribute="gender").code == 0
+    result = fedasr.Result.load(folder)
+    assert result.verdict == "leaks"
+    assert not any("empty" in cause for cause in result.attacks["gram"].causes)
+
+
+def test_a_capture_is_scored_with_shadows_that_are_not_its_speakers(
+    captured, run, manifest, tmp_path
+):
+    shadows = speech.write_manifest(tmp_path / "shadows", speakers=12, prefix="shadow")
+    shadows.write_text(shadows.read_text().replace(",shadow0,", ",speaker0,"))
+    folder, options = captured(), {"labels": manifest, "attribute": "gender", "lr": 1e-3}
+    assert run("evaluate", folder, shadow_corpus=shadows, **options).code == 0
+    result = fedasr.Result.load(folder)
+    assert (result.verdict, result.classes["female"].shadow_speakers) == ("leaks", 5)
+    assert "is a target" in result.skipped[0].reason
+
+
+def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest, tmp_path):
+    folder, labels = captured(fraction_train=0.2), tmp_path / "labels.csv"
+    cases = {
+        "speaker,gender\na,f\nb,m": "must use the ids that identify= gave",
+        "speaker,gender\nspeaker0,f\nSpeaker0,m": "already given another class",
+        "speaker,gender,age\na,f,1": "Give --attribute",
+    }
+    for text, cause in cases.items():
+        labels.write_text(text)
+        refused = run("evaluate", folder, labels=labels)
+        assert (refused.code, cause in refused.text) == (2, True), refused.text
+    assert "holds no capture" in run("evaluate", tmp_path / "absent", labels=labels).text
+
+
+class TestFitted:
+    @pytest.fixture
+    def attack(self, run, options, tmp_path):
+        shadows = speech.write_manifest(tmp_path / "shadows", speakers=16, prefix="shadow")
+        path = tmp_path / "gender.safetensors"
+        assert (
+            run(
+                "fit", corpus=shadows, attribute="gender", model=options["model"], lr=1e-3, out=path
+            ).code
+            == 0
+        )
+        return path
+
+    @pytest.fixture
+    def infer(self, run, attack, tmp_path):
+        def infer(start, *updates):
+            return run(
+                "infer",
+                *updates,
+                attack_file=attack,
+                out=tmp_path / "said.csv",
+                **{"global": start},
+            )
+
+        return infer
+
+    def test_it_scores_named_and_listed_updates(self, clients, infer, tmp_path):
+        start, update = clients()
+        safetensors.torch.save_file(start.weights, tmp_path / "g.safetensors")
+        safetensors.torch.save_file(update(0, {}), tmp_path / "0.safetensors")
+        np.savez(tmp_path / "1.npz", *update(1, {}).values())
+        done = infer(
+            *(
+                tmp_path / name
+                for name in ("g.safetensors", "0.safetensors", "1.npz", "g.safetensors")
+            )
+        )
+        assert (done.code, "has moved" in done.text, "no prediction" in done.text) == (
+            0,
+            False,
+            True,
+        )
+        assert [row["predicted"] for row in speech.read_rows(tmp_path / "said.csv")] == [
+            "female",
+            "male",
+            "",
+        ]
+
+    def test_it_warns_of_a_moved_model_and_refuses_another(self, clients, infer, models, tmp_path):
+        _, update = clients()
+        safetensors.torch.save_file(update(0, {}), moved := tmp_path / "moved.safetensors")
+        assert "W_g has moved" in infer(moved, moved).text
+        assert "has moved" not in infer(models["wav2vec2"], moved).text
+        for other in ("hubert", "whisper"):
+            refused = infer(models[other], moved)
+            assert (refused.code, "was fitted for" in refused.text) == (2, True)
+
+    def test_it_never_unpickles_and_explains_damaged_files(self, infer, attack, models, tmp_path):
+        (tmp_path / "update.pt").write_bytes(b"cos\nsystem\n(S'false'\ntR.")
+        (tmp_path / "cut.safetensors").write_bytes(b"\x10")
+        np.savez(tmp_path / "objects.npz", np.array([{}], dtype=object))
+        refused = infer(
+            models["wav2vec2"],
+            *(tmp_path / n for n in ("update.pt", "cut.safetensors", "objects.npz")),
+        )
+        assert (refused.code, refused.text.count("Error: "), "never opened" in refused.text) == (
+            2,
+            3,
+            True,
+        )
+
+    def test_its_file_cannot_name_code_to_run(self, infer, attack, models, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "planted.py").write_text("open('ran', 'w')")
+        with safetensors.safe_open(attack, "pt") as file:
+            header = json.loads(file.metadata()["fedasr-attack"]) | {
+                "attacks": {"planted:X": ["x"]}
+            }
+        tensors = {name: t.clone() for name, t in safetensors.torch.load_file(attack).items()}
+        safetensors.torch.save_file(tensors, attack, {"fedasr-attack": json.dumps(header)})
+        assert infer(models["wav2vec2"], models["wav2vec2"]).code == 2
+        assert not (tmp_path / "ran").exists()
+
+    def test_it_does_not_replace_another_kind_of_file(self, run, options, manifest, tmp_path):
+        precious = shutil.copy(manifest, tmp_path / "precious.csv")
+        assert (
+            run(
+                "fit", corpus=manifest, attribute="gender", model=options["model"], out=precious
+            ).code
+            == 2
+        )
+        assert precious.read_text() == manifest.read_text()
+
+
+@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
+def test_a_fine_tuned_model_keeps_its_speakers_out_of_audits(run, options, models, tmp_path, model):
+    request = {
+        "corpus": options["corpus"],
+        "attribute": "gender",
+        "model": models[model],
+        "max_per_class": 3,
+    }
+    assert run("finetune", out=tmp_path / "tuned", epochs=2, **request).code == 0
+    result = fedasr.audit(**options | {"model": tmp_path / "tuned", "stale_model": models[model]})
+    assert result.n_targets == 18
+    assert [skip.reason for skip in result.skipped] == [
+        "the model was fine-tuned on this speaker"
+    ] * 6
+    assert result.model_hash != fedasr.audit(**options | {"model": models[model]}).model_hash
+    assert set(result.stale_attacks) == {"centroid", "gram"}
+    assert "holds other files" in run("finetune", out=tmp_path / "tuned", **request).text

@@ -1,0 +1,121 @@
+import json
+
+import pytest
+
+from experiments.paper.config import ReproduceConfig
+from experiments.paper.protocols import EXPERIMENTS
+from experiments.paper.run import shortfall
+from experiments.paper.study import Study
+from fedasr.report.output import load_result
+from fedasr.report.reproduction_page import t_interval
+from tests import speech
+
+PAPERS_TEN = (
+    ["english", "spanish", "arabic", "dutch", "mandarin", "french", "korean", "portuguese", "russian", "turkish"]
+)
+PAPERS_FIVE = ["japanese", "italian", "german", "polish", "macedonian"]
+NATIVE = {("english", "female", 30): 101, ("english", "male", 20): 50, ("english", "male", 40): 51}
+
+
+def sides(prepared):
+    """For each class, its shadow and target speakers in the first fold."""
+    design, fold = prepared.plan.design, prepared.plan.design.folds[0]
+    for each in design.folds:
+        assert not set(design.speakers[each.shadows]) & set(design.speakers[each.targets])
+    return {
+        name: tuple(
+            len(set(design.speakers[s[design.labels[s] == i]]))
+            for s in (fold.shadows, fold.targets)
+        )
+        for i, name in enumerate(prepared.plan.classes)
+    }
+
+
+def test_each_protocol_has_the_papers_counts(models, tmp_path):
+    others = {(name, "male", 30): 37 for name in PAPERS_TEN[1:]}
+    others |= {(name, "male", 30): 21 for name in [*PAPERS_FIVE, "amharic"]}
+    config = ReproduceConfig(
+        saa=speech.write_saa(tmp_path / "saa", NATIVE | others),
+        ravdess=speech.write_ravdess(tmp_path / "ravdess"),
+        torgo=speech.write_torgo(tmp_path / "torgo", utterances=12),
+        model=models["wav2vec2"],
+        out=tmp_path / "out",
+    )
+    study = Study(config, ["table1", "accents", "unseen-accents"])
+    plans = {step.protocol.task: (step, study.prepare(step)) for step in study.steps()}
+    assert not any(shortfall(step.protocol, prepared) for step, prepared in plans.values())
+    found = {
+        task: (len(p.plan.design.folds), len(p.plan.samples), sides(p))
+        for task, (_, p) in plans.items()
+    }
+    assert found["gender"] == (1, 200, {"female": (75, 25), "male": (75, 25)})
+    assert found["age"] == (5, 70, {"18-24": (28, 7), "35-44": (28, 7)})
+    assert found["accent"] == (1, 200, {"native": (75, 25), "non-native": (75, 25)})
+    assert found["happy/sad"] == (6, 48, {"happy": (20, 4), "sad": (20, 4)})
+    assert found["dysarthria"][:2] == (15, 150)
+    assert found["accents"][2] == dict.fromkeys(PAPERS_TEN, (15, 20)) | {"amharic": (15, 0)}
+    assert found["unseen accents"][2] == dict.fromkeys(PAPERS_FIVE, (6, 14))
+    used = {c.utterance.path.stem for s in plans["dysarthria"][1].plan.samples for c in s.clips}
+    assert used == {f"{number:04}" for number in range(2, 12)}
+
+
+def test_all_six_experiments_run_and_say_where_they_fall_short(
+    run, models, manifest, tmp_path, no_figures
+):
+    groups = {("english", "female", 30): 5, ("english", "male", 20): 5, ("english", "male", 40): 5}
+    groups |= {("dutch", "male", 30): 14, ("czech", "male", 30): 7, ("danish", "female", 30): 6}
+    options = {
+        "saa": speech.write_saa(tmp_path / "saa", groups),
+        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=8),
+        "torgo": speech.write_torgo(tmp_path / "torgo", utterances=1),
+        "wer_corpus": manifest,
+        "model": f"{models['wav2vec2']},{tmp_path / 'absent'}",
+        "engine": "local",
+        "out": tmp_path / "out",
+    }
+    forecast = run("reproduce", "--dry-run", **options)
+    expected = int(
+        next(line for line in forecast.text.splitlines() if line.split()[:1] == ["all"]).split()[1]
+    )
+    assert not (tmp_path / "cache").exists()
+
+    assert run("reproduce", **options).code == 0
+    cells = load_result(options["out"]).cells
+    assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
+    assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
+    by_task = {cell.task: cell for cell in cells if cell.audit}
+    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "5 18-24, 5 35-44")
+
+    tuned = by_task["after fine-tuning"]
+    heard = json.loads(next(options["out"].glob("models/*/fedasr-finetune.json")).read_text())[
+        "speakers"
+    ]
+    assert len(heard) == 3 + 2
+    assert tuned.audit.classes == by_task["accents"].audit.classes
+    assert tuned.audit.stale_attacks
+    assert tuned.wer.speakers == 24
+    assert list(by_task["unseen accents"].audit.classes) == ["czech", "danish"]
+
+    trap = by_task["another seed"].demonstration
+    assert trap["a load for each class"].balanced_accuracy == 1 > trap["one load"].balanced_accuracy
+    # One row of the forecast is the fine-tuning's steps, and the trap retrains nothing.
+    assert len(list(tmp_path.glob("cache/store/*/updates/*"))) + len(heard) == expected
+    assert {"figure-1", "figure-2-centroid", "figure-3a-centroid", "figure-3b-stale-centroid"} <= {
+        path.stem for path in options["out"].glob("figures/*.svg")
+    }
+    assert (options["out"] / "tables" / "table2.csv").exists()
+
+
+def test_a_corpus_that_is_left_out_is_not_run_and_a_wrong_one_is_refused(run, models, tmp_path):
+    ravdess = speech.write_ravdess(tmp_path / "ravdess", actors=2)
+    done = run(
+        "reproduce", "accents", ravdess=ravdess, model=models["wav2vec2"], out=tmp_path / "out"
+    )
+    assert (done.code, "not run: --saa was not given" in done.text) == (1, True)
+    refused = run("reproduce", "table9", saa=tmp_path / "absent", out=tmp_path / "out")
+    assert (refused.code, refused.text.count("Error: ")) == (2, 2)
+
+
+def test_the_t_interval_matches_a_case_worked_by_hand():
+    # The standard error is 0.1 / sqrt(3), and t is 4.303 at two degrees of freedom.
+    assert t_interval([0.5, 0.6, 0.7]) == pytest.approx((0.6, 0.3516, 0.8484), abs=1e-4)

@@ -1,0 +1,209 @@
+"""Real SuperLinks, SuperNodes and Ray, all on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+import fedasr
+from experiments.flower import supervisor
+from fedasr.imports import ROOT
+from tests import speech
+from tests.conftest import EXAMPLES
+from tests.processes import PATIENCE, alive, services, start_fedasr, wait_for
+
+ONE_THREAD = "client-resources-num-cpus=1 init-args-num-cpus=1"
+
+
+def predictions(folder):
+    return speech.read_rows(Path(folder, "predictions.csv"))
+
+
+@pytest.fixture
+def by_local_engine(options, tmp_path, monkeypatch):
+    def audit(**changes):
+        with monkeypatch.context() as patch:
+            patch.setenv("FEDASR_CACHE", str(tmp_path / "local-store"))
+            fedasr.audit(**options | changes | {"engine": "local", "out": tmp_path / "local"})
+        return predictions(tmp_path / "local")
+
+    return audit
+
+
+def started_training(options, tmp_path, **popen):
+    """The command and all of its processes, once some updates are stored."""
+
+    def stored():
+        return len(list(tmp_path.glob("cache/store/*/updates/*/receipt.json")))
+
+    before, command = stored(), start_fedasr("audit", options, **popen)
+    wait_for(lambda: stored() >= before + 3 or command.poll() is not None)
+    assert command.poll() is None, command.stdout.read()
+    return command, psutil.Process(command.pid).children(recursive=True)
+
+
+def test_the_command_survives_every_way_of_being_stopped(options, by_local_engine, tmp_path):
+    """From a folder with a `server.py` of the user's own, and with their attack and defense."""
+    folder = shutil.copytree(EXAMPLES, tmp_path / "mine")
+    for name in ("server.py", "clients.py", "experiments.py"):
+        (folder / name).write_text("raise RuntimeError('the wrong module')")
+    corpus = speech.write_manifest(tmp_path / "corpus", speakers=40)
+    options |= {"engine": "flower", "corpus": corpus, "split": "holdout", "workers": 1}
+    options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
+
+    for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        command, family = started_training(options, tmp_path, cwd=folder)
+        command.send_signal(stop)
+        assert "Traceback" not in command.communicate(timeout=PATIENCE)[0]
+        assert command.returncode == code
+        wait_for(lambda family=family: not alive(family))
+
+    command, family = started_training(options, tmp_path, cwd=folder)
+    sockets = [s for process in alive(family) for s in process.net_connections("inet") if s.raddr]
+    assert sockets
+    assert all(s.raddr.ip.endswith(("127.0.0.1", "::1")) for s in sockets)
+    output = command.communicate(timeout=PATIENCE)[0]
+    assert (command.returncode, "Verdict: leaks" in output) == (0, True), output
+    assert not alive(family)
+    assert fedasr.Result.load(options["out"]).run.stored >= 6
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert predictions(options["out"]) == by_local_engine()
+
+
+def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_path):
+    options |= {"engine": "flower", "workers": 1}
+    command, family = started_training(options, tmp_path)
+    (worker,) = (process for process in family if "ClientApp" in " ".join(process.cmdline()))
+    worker.kill()
+    output = command.communicate(timeout=PATIENCE)[0]
+    assert "Traceback" not in output
+    assert (command.returncode, "clients failed" in output or "client failed" in output) in {
+        (1, True),
+        (0, True),
+    }
+    assert fedasr.audit(**options | {"engine": "local"}).run.stored >= 3
+
+
+def test_plain_flwr_run_ends_with_the_verdict(options, by_local_engine):
+    config = {key: value for key, value in options.items() if key != "engine"}
+    with services() as running:
+        running.superlink("--simulation")
+        log = running.flwr_run(ROOT, config)
+    assert "Verdict: leaks" in log, log
+    assert f"Result: {options['out']}/result.json" in log
+    assert predictions(options["out"]) == by_local_engine()
+
+
+def test_a_ray_cluster_trains_on_its_worker(options, by_local_engine, monkeypatch):
+    with services() as running:
+        address = f"127.0.0.1:{(port := supervisor.free_port())}"
+        common = ["ray", "start", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
+        common += ["--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
+        common += ["--min-worker-port=0", "--max-worker-port=0"]
+        running.start(
+            *common, "--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"
+        )
+        wait_for(lambda: "Ray runtime started" in (running.scratch / "0.log").read_text())
+        running.start(*common, f"--address={address}", "--num-cpus=1")
+        wait_for(lambda: "Ray runtime started" in (running.scratch / "1.log").read_text())
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        changes = {"max_per_class": 3, "shadow_optimizer": "sgd"}
+        result = fedasr.audit(**options | changes | {"engine": "flower", "workers": 1})
+    assert result.run.trained == 12
+    assert predictions(options["out"]) == by_local_engine(**changes)
+
+
+def test_deployed_nodes_train_on_audio_that_only_they_hold(options, tmp_path):
+    config = {key: value for key, value in options.items() if key != "engine"}
+    with services() as running:
+        port = running.superlink()
+        for name in ("north", "south"):
+            corpus = speech.write_manifest(tmp_path / name, speakers=2, prefix=name)
+            address = (
+                "--superlink",
+                f"127.0.0.1:{port}",
+                "--host",
+                "127.0.0.1",
+                "--port",
+                supervisor.free_port(),
+            )
+            running.start(
+                "flower-supernode", "--insecure", *address, "--node-config", f"corpus='{corpus}'"
+            )
+        log = running.flwr_run(ROOT, config | {"corpus": "nodes", "workers": 2})
+    assert "Verdict:" in log, log
+    assert fedasr.Result.load(options["out"]).run.trained == 4
+    speakers = {row["speaker"] for row in predictions(options["out"])}
+    assert speakers == {"north0", "north1", "south0", "south1"}
+
+
+def test_the_example_app_trains_the_same_and_gets_a_verdict(
+    models, manifest, run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ASR_MODEL", models["whisper"])
+    app, attack = EXAMPLES / "flower_app", tmp_path / "attack.safetensors"
+    shadows = speech.write_manifest(tmp_path / "shadows", speakers=12, prefix="shadow")
+    monkeypatch.chdir(app)
+    own = {"model": models["whisper"], "trainer": "task:train", "attribute": "gender"}
+    assert run("fit", corpus=shadows, out=attack, **own).code == 0
+
+    config = {"manifest": manifest, "speakers": 16, "save-updates": True, "attack-file": attack}
+    federation = ("--federation-config", f"num-supernodes=16 {ONE_THREAD}")
+    with services() as running:
+        running.superlink("--simulation")
+        for audit in (True, False):
+            out = tmp_path / str(audit)
+            log = running.flwr_run(app, config | {"audit": audit, "out": out}, *federation)
+            assert (out / "final.safetensors").exists(), log
+    wrapped, plain = (
+        safetensors.torch.load_file(tmp_path / f"{a}/final.safetensors") for a in (True, False)
+    )
+    torch.testing.assert_close(wrapped, plain, atol=1e-6, rtol=1e-6)
+
+    out = tmp_path / "True"
+    for more in ({"attribute": "gender"}, {"shadow_corpus": shadows, **own}):
+        assert (
+            run(
+                "evaluate",
+                out / "capture",
+                "--fail-on-leak",
+                labels=manifest,
+                out=out / "verdict",
+                **more,
+            ).code
+            == 3
+        )
+        assert json.loads((out / "verdict/result.json").read_text())["n_targets"] == 16
+
+    saved = {
+        "attack_file": attack,
+        "global": out / "initial.safetensors",
+        "out": out / "predictions.csv",
+    }
+    assert run("infer", *out.glob("speaker*"), **saved).code == 0
+    offline = {Path(row["update"]).stem: float(row["score:male"]) for row in predictions(out)}
+    live = {row["id"]: float(row["score:male"]) for row in predictions(out / "capture")}
+    assert len(live) == 16
+    assert offline == pytest.approx(live, rel=0.01)
+
+
+def test_a_port_that_is_taken_is_passed_over(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as squatter, services() as running:
+        ports, free_port = [squatter.getsockname()[1]], supervisor.free_port
+        monkeypatch.setattr(supervisor, "free_port", lambda: ports.pop() if ports else free_port())
+        monkeypatch.setattr(supervisor, "_start", running.start)
+        monkeypatch.setattr(supervisor, "end_descendants", lambda ancestor: None)
+        port = supervisor.start_superlink(threading.Event())
+        assert port not in (None, squatter.getsockname()[1])
+        assert len(running.started) == 2
+        assert os.getpid() == psutil.Process(running.started[1].pid).ppid()

@@ -1,0 +1,216 @@
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import soundfile
+
+import fedasr
+from clients.host import Host
+from fedasr.store import Store
+from server.local import LocalEngine
+from tests import speech
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def outcome(result):
+    return result.model_dump(include={"verdict", "attacks", "baselines", "model_hash"})
+
+
+@pytest.mark.parametrize("model", ["wav2vec2", "hubert", "whisper"])
+def test_a_leak_is_found_and_written_down(options, models, model):
+    result = fedasr.audit(**options | {"model": models[model], "attack": ""})
+    stored = json.loads((options["out"] / "result.json").read_text())
+    assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 24)
+    assert {"config", "skipped", "chance", "versions", "device", "model_hash"} <= set(stored)
+    assert {"accuracy", "balanced_accuracy", "auc", "ci95", "p_value", "verdict"} <= set(
+        stored["attacks"]["gram"]
+    )
+    assert result.attacks["auto"].balanced_accuracy > 0.8
+    assert len(speech.read_rows(options["out"] / "predictions.csv")) == 24 * len(result.attacks)
+
+
+def test_an_attribute_that_is_not_in_the_voice_does_not_leak(options):
+    assert fedasr.audit(**options | {"attribute": "coin", "attack": ""}).verdict == "inconclusive"
+
+
+def test_zero_updates_are_never_called_not_detected(options, tmp_path):
+    corpus = speech.write_manifest(tmp_path / "many", speakers=80)
+    result = fedasr.audit(**options | {"corpus": corpus, "steps": 0})
+    assert result.verdict == "inconclusive"
+    assert "features are empty" in result.attacks["gram"].causes[0]
+    assert result.incidents["update zero, or mostly lost to rounding"] == {"female": 40, "male": 40}
+
+
+def test_under_local_dp_with_epsilon_one_the_attacks_fall_to_chance(options, tmp_path):
+    corpus = speech.write_manifest(tmp_path / "many", speakers=120)
+    result = fedasr.audit(**options | {"corpus": corpus, "defense": "local-dp:epsilon=1"})
+    assert result.verdict != "leaks"
+    assert all(a.ci95[0] < 0.5 < a.ci95[1] for a in result.attacks.values())
+    assert set(result.stale_attacks) == set(result.attacks)
+
+
+def test_labels_decide_nothing_about_an_update(options):
+    first = fedasr.audit(**options)
+    second = fedasr.audit(**options | {"attribute": "coin", "split": "loso"})
+    assert (first.run.trained, second.run.trained, second.run.stored) == (24, 0, 24)
+    assert first.run.aggregate_hash
+    assert second.run.aggregate_hash is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"lr": 1e-4}, {"seed": 1}, {"mode": "eval"}, {"optimizer": "sgd"}, {"defense": "topk"}],
+)
+def test_a_change_to_the_training_is_not_answered_from_the_store(options, change):
+    options["max_per_class"] = 2
+    fedasr.audit(**options)
+    assert fedasr.audit(**options | change).run.trained == 4
+
+
+@pytest.mark.parametrize(
+    ("change", "targets"),
+    [
+        ({"split": "holdout"}, 12),
+        ({"utterances": 2, "steps": 2}, 24),
+        ({"rounds": 2}, 48),
+        ({"shadow_optimizer": "sgd", "attack": "signs"}, 48),
+        ({"cohort": 2, "folds": 3}, 48),
+    ],
+)
+def test_real_conditions_still_show_a_strong_leak(options, tmp_path, change, targets):
+    corpus = speech.write_manifest(tmp_path / "twice", utterances=2)
+    result = fedasr.audit(**options | {"corpus": corpus} | change)
+    assert (result.verdict, result.n_targets) == ("leaks", targets)
+    assert ("cohort" in change) == (result.makeup_correlation is not None)
+
+
+def test_shadows_of_another_corpus_are_aligned_and_never_clear_a_model(options, tmp_path):
+    shadows = speech.write_manifest(tmp_path / "other", speakers=12, prefix="other")
+    shadows.write_text(shadows.read_text().replace(",female,", ",F,").replace(",male,", ",Man,"))
+    result = fedasr.audit(**options | {"shadow_corpus": shadows})
+    assert (result.verdict, result.classes["male"].shadow_speakers) == ("leaks", 6)
+    assert "another corpus" in result.doubts[0]
+
+
+def test_bad_recordings_are_reported_by_class_and_the_rest_are_used(options, manifest, tmp_path):
+    folder = shutil.copytree(manifest.parent, tmp_path / "copy")
+    (folder / "audio/female-speaker0-0.wav").write_text("not audio")
+    (folder / "audio/male-speaker1-0.wav").unlink()
+    shutil.copy(folder / "audio/male-speaker3-0.wav", folder / "audio/male-speaker5-0.wav")
+    result = fedasr.audit(**options | {"corpus": folder / "manifest.csv"})
+    assert (result.verdict, result.n_targets) == ("leaks", 21)
+    assert result.incidents == {"skipped before training": {"female": 1, "male": 2}}
+    assert {skip.reason.split()[1] for skip in result.skipped} == {"readable", "file", "same"}
+
+
+def test_dull_explanations_are_named(options, models, manifest, tmp_path):
+    folder = shutil.copytree(manifest.parent, tmp_path / "copy")
+    for path in folder.glob("audio/male-*"):
+        soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
+    result = fedasr.audit(
+        **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
+    )
+    assert "duration alone does as well" in result.headline
+    assert {"The sample rate", "Truncation"} <= {
+        w.partition(" follows")[0] for w in result.warnings
+    }
+    assert result.incidents == {"cut to the model's length": {"male": 12}}
+
+
+def test_many_failed_clients_are_counted_and_raise_a_doubt(options, monkeypatch):
+    calls, run = iter(range(99)), Host.run
+    monkeypatch.setattr(Host, "run", lambda *args: run(*args) if next(calls) % 4 else 1 / 0)
+    result = fedasr.audit(**options)
+    assert (result.run.failed, result.n_targets) == (6, 18)
+    assert sum(result.incidents["the client failed"].values()) == 6
+    assert result.doubts == ["25% of the clients failed"]
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_stopped_run_resumes_to_the_same_result(
+    options, run, monkeypatch, tmp_path, fault, rounds
+):
+    options["rounds"] = rounds
+    expected = fedasr.audit(**options)
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "second"))
+    calls, put = iter(range(99)), Store.put
+
+    def put_until_fault(*args):
+        if next(calls) == 10:
+            raise fault
+        put(*args)
+
+    monkeypatch.setattr(Store, "put", put_until_fault)
+    stopped = run("audit", **options)
+    assert (stopped.code, "Finished updates" in stopped.text) == (
+        1 if isinstance(fault, OSError) else 130,
+        True,
+    )
+    resumed = fedasr.audit(**options)
+    assert outcome(resumed) == outcome(expected)
+    # A round that the next one builds on is redone whole.
+    assert resumed.run.stored == (10 if rounds == 1 else 0)
+
+
+def test_a_store_entry_that_was_cut_short_is_made_again(options):
+    expected = fedasr.audit(**options)
+    first, second, *_ = sorted((Store().root / "updates").iterdir())
+    for path in (first / "gram.1.safetensors", second / "receipt.json"):
+        path.write_bytes(path.read_bytes()[:-5])
+    again = fedasr.audit(**options)
+    assert (again.run.trained, outcome(again)) == (2, outcome(expected))
+
+
+def test_two_audits_can_share_a_store(options, tmp_path, monkeypatch):
+    """One writes the same entries over and over while the other reads them."""
+    jobs, run = [], LocalEngine.run
+    monkeypatch.setattr(LocalEngine, "run", lambda self, job: jobs.append(job) or run(self, job))
+    expected = fedasr.audit(**options)
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(run, LocalEngine(fedasr.AuditConfig(**options)), jobs[0])
+        keys, rows = [task.id for task in jobs[0].tasks], []
+        while not writer.done():
+            rows.append(Store().features(keys, "gram.1").values)
+    assert writer.result()
+    assert all(np.array_equal(rows[0], other) for other in rows)
+    assert outcome(fedasr.audit(**options)) == outcome(expected)
+
+
+def test_an_earlier_result_in_the_folder_is_kept(options):
+    fedasr.audit(**options)
+    fedasr.audit(**options)
+    assert not (options["out"] / "earlier").exists()
+    fedasr.audit(**options | {"attribute": "coin"})
+    assert fedasr.Result.load(options["out"] / "earlier" / "1").attribute == "gender"
+
+
+def test_the_store_and_the_results_are_private(options, tmp_path):
+    fedasr.audit(**options)
+    paths = [*(tmp_path / "cache").rglob("*"), *options["out"].rglob("*")]
+    assert len(paths) > 50
+    assert not any(path.stat().st_mode & 0o077 for path in paths)
+
+
+def test_an_edited_plugin_is_not_answered_with_old_features(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = "class A:\n def featurize(s, t): return t.delta.sum()\n def classifier(s): pass\n"
+    options |= {"attack": "attacks:A", "max_per_class": 2}
+    trained = []
+    for text in (source, source, source + "# edited"):
+        (tmp_path / "attacks.py").write_text(text)
+        trained.append(fedasr.audit(**options).run.trained)
+    assert trained == [4, 0, 4]
+
+
+def test_a_real_checkpoint_trains_and_is_read(options):
+    real = {"model": "facebook/wav2vec2-base-960h", "corpus": "demo", "max_per_class": 2}
+    result = fedasr.audit(**options | real)
+    assert (result.run.trained, result.skipped, result.incidents) == (4, [], {})
+    assert re.search("synthetic", result.headline)
+    key = next((Store().root / "updates").iterdir()).name
+    assert Store().features([key], "centroid.1").values.shape == (1, 852)

@@ -1,0 +1,130 @@
+"""The Flower engine and ClientApp on a grid in this process."""
+
+import pickle
+
+import pytest
+import torch
+from flwr.app import Array, Error, Message
+
+import clients.app
+import fedasr
+from attacks.wiretap import Wiretap
+from fedasr.flower import protocol
+from fedasr.flower.records import as_shared_record, as_weights
+from server.audit import run_audit
+from server.flower.engine import FlowerEngine
+from server.preparation import prepare
+from server.status import silent
+from tests import speech
+from tests.fedasr.test_defenses import EVERY
+from tests.grid import DirectGrid
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def through_flower(options, monkeypatch, tmp_path):
+    def audit(client=clients.app.app, **changes):
+        monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
+        config = fedasr.AuditConfig(**options | changes | {"out": tmp_path / "by-flower"})
+        audit.grid = DirectGrid(client, 2, config.to_run_config())
+        return run_audit(prepare(config), FlowerEngine(config, audit.grid), silent)
+
+    return audit
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"rounds": 2}, {"attack": "my_attack:RowNorms", "split": "holdout"}]
+    + [{"defense": spec} for spec in [*EVERY, "my_defense:Drop:share=0.9"]],
+    ids=str,
+)
+def test_both_engines_predict_the_same(options, through_flower, tmp_path, example_plugins, change):
+    change = {"max_per_class": 3, "attack": "gram"} | change
+    local, flower = fedasr.audit(**options | change), through_flower(**change)
+    assert flower.run == local.run
+    assert flower.run.aggregate_hash
+    assert speech.read_rows(tmp_path / "by-flower/predictions.csv") == speech.read_rows(
+        options["out"] / "predictions.csv"
+    )
+
+
+def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manifest, monkeypatch):
+    seen, configure, overhear = [], Wiretap.configure_train, Wiretap._overhear
+
+    def noting(messages):
+        for message in messages:
+            content = message.content
+            arrays = {key: list(record) for key, record in content.array_records.items()}
+            seen.append((arrays, dict(content.metric_records), dict(content.config_records)))
+            yield message
+
+    monkeypatch.setattr(Wiretap, "configure_train", lambda *args: noting(configure(*args)))
+    monkeypatch.setattr(Wiretap, "_overhear", lambda self, replies: overhear(self, noting(replies)))
+    result = through_flower()
+    assert len(seen) == 2 * 24
+    rows = speech.read_rows(manifest)
+    secrets = {row[column] for row in rows for column in row} | {"male", "loss", ".wav"}
+    assert not [secret for secret in secrets if secret in repr(seen)]
+    tensors = set(prepare(fedasr.AuditConfig(**result.config)).checkpoint.layout.shapes)
+    assert all(set(names) == tensors for arrays, *_ in seen for names in arrays.values())
+
+
+def test_few_messages_are_in_flight_and_the_model_is_sent_once(through_flower):
+    with_model = []
+
+    def client(message, context):
+        with_model.append(protocol.ARRAYS in message.content)
+        return clients.app.app(message, context)
+
+    assert through_flower(client).run.trained == 24
+    assert (through_flower.grid.most_in_flight, sum(with_model)) == (2, 1)
+
+
+def test_a_client_that_lost_the_model_gets_it_again(through_flower):
+    def forgetful(message, context):
+        clients.app._workers.clear()
+        return clients.app.app(message, context)
+
+    assert through_flower(forgetful, max_per_class=2).run.trained == 4
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda arrays: arrays.pop("lm_head.bias"), "lacks lm_head.bias"),
+        (lambda arrays: arrays.update(extra=Array(torch.ones(1))), "unknown tensor extra"),
+        (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(3))}), "has shape (3,)"),
+        (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(32) / 0)}), "not finite"),
+    ],
+)
+def test_a_malformed_reply_is_reported_and_the_rest_are_used(through_flower, damage, reason):
+    replies = []
+
+    def client(message, context):
+        replies.append(clients.app.app(message, context))
+        if len(replies) == 5:
+            damage(replies[-1].content[protocol.ARRAYS])
+        return replies[-1]
+
+    result = through_flower(client, max_per_class=4)
+    assert result.n_targets == 7
+    assert reason in result.skipped[0].reason
+
+
+def test_a_run_in_which_every_client_fails_has_no_result(through_flower, tmp_path):
+    def client(message, context):
+        if message.metadata.message_type == "train":
+            return Message(Error(1, "no power"), reply_to=message)
+        return clients.app.app(message, context)
+
+    with pytest.raises(fedasr.AuditError, match=r"Every client failed.*no power"):
+        through_flower(client)
+    assert not (tmp_path / "by-flower").exists()
+
+
+def test_a_shared_record_travels_out_of_band_unchanged():
+    weights, buffers = {"w": torch.arange(10_000.0)}, []
+    stream = pickle.dumps(as_shared_record(weights), 5, buffer_callback=buffers.append)
+    assert len(stream) < 2000
+    assert torch.equal(as_weights(pickle.loads(stream, buffers=buffers))["w"], weights["w"])
