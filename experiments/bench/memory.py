@@ -2,23 +2,34 @@
 
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-_SAMPLE_SECONDS = 0.25
+_SAMPLE_SECONDS = 0.1
 
 
 def peak_memory(process: subprocess.Popen[bytes]) -> int:
     """Waits for its end. Pages that processes share count once, where the system can tell."""
-    peak, root = 0, psutil.Process(process.pid)
+    peak, most_resident, root = 0, 0, psutil.Process(process.pid)
     while process.poll() is None:
-        total = 0
-        with suppress(psutil.Error):
-            for member in [root, *root.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    usage = member.memory_full_info()
-                    total += getattr(usage, "pss", usage.rss)
-        peak = max(peak, total)
+        # Reading the shares stalls the processes that are being timed, so it waits for a new high.
+        if (resident := _total(root, lambda member: member.memory_info().rss)) > most_resident:
+            most_resident, peak = resident, max(peak, _total(root, _share))
         time.sleep(_SAMPLE_SECONDS)
     return peak
+
+
+def _share(process: psutil.Process) -> int:
+    usage = process.memory_full_info()
+    return getattr(usage, "pss", usage.rss)
+
+
+def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for member in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += size(member)
+    return total
