@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-_SAMPLE_SECONDS = 0.1
+_SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
 
 
 def peak_memory(process: subprocess.Popen[bytes]) -> int:
@@ -15,7 +15,8 @@ def peak_memory(process: subprocess.Popen[bytes]) -> int:
     peak, most_resident, root = 0, 0, psutil.Process(process.pid)
     while process.poll() is None:
         # Reading the shares stalls the processes that are being timed, so it waits for a new high.
-        if (resident := _total(root, lambda member: member.memory_info().rss)) > most_resident:
+        resident = _total(root, lambda member: member.memory_info().rss)
+        if resident > _NEW_HIGH * most_resident:
             most_resident, peak = resident, max(peak, _total(root, _share))
         time.sleep(_SAMPLE_SECONDS)
     return peak
