@@ -2,16 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby, islice
 
 import numpy as np
 import torch
 
 from fedasr.features import Features
+from fedasr.machine import usable_cores
 from fedasr.models.layout import layer_of
 
-_COLUMNS_AT_ONCE = 1024
+_COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Some columns of one tensor's features."""
+
+    layer: str | None
+    shadows: np.ndarray
+    targets: np.ndarray
+    present: torch.Tensor
+    """For each shadow and target, whether the tensor changed."""
 
 
 class Similarities:
@@ -20,12 +35,12 @@ class Similarities:
     def __init__(self, shadows: Features, targets: Features) -> None:
         n = self._n = len(shadows.values)
         self._shape = (n + len(targets.values), n + 1)
-        # The last column holds each row's squared length.
         self._sums: dict[str | None, torch.Tensor] = defaultdict(lambda: torch.zeros(self._shape))
-        for name, z in _standardized(shadows, targets):
-            sums = self._sums[layer_of(name)]
-            sums[:, :n].addmm_(z, z[:n].T)
-            sums[:, n] += torch.linalg.vector_norm(z, dim=1).square()
+        turns = list(_grouped(_spans(shadows, targets)))
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            run = pool.map if len(turns) > 1 else map
+            for spans, sums in zip(turns, run(self._products, turns), strict=True):
+                self._sums[spans[0].layer] += sums
 
     def cosines(self, layer: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Shadows against shadows, and targets against shadows: in one layer, or in all."""
@@ -36,30 +51,48 @@ class Similarities:
         kernel = (total[:, :n] / lengths[:, None] / lengths[:n]).numpy()
         return kernel[:n], kernel[n:]
 
+    def _products(self, spans: list[_Span]) -> torch.Tensor:
+        """The last column holds each row's squared length."""
+        n, sums = self._n, torch.zeros(self._shape)
+        for z in map(_standardized, spans):
+            sums[:, :n].addmm_(z, z[:n].T)
+            sums[:, n] += torch.linalg.vector_norm(z, dim=1).square()
+        return sums
 
-def _standardized(shadows: Features, targets: Features) -> Iterator[tuple[str, torch.Tensor]]:
-    """Columns of the shadows and targets, a few at a time.
+
+def _spans(shadows: Features, targets: Features) -> Iterator[_Span]:
+    for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
+        present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
+        if present[: len(ours)].sum() >= 2:
+            for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
+                columns = slice(start, start + _COLUMNS_AT_ONCE)
+                yield _Span(layer_of(name), ours[:, columns], theirs[:, columns], present)
+
+
+def _grouped(spans: Iterator[_Span]) -> Iterator[list[_Span]]:
+    """Within a layer, and whatever the number of cores, so that the sums repeat exactly."""
+    for _, of_layer in groupby(spans, key=lambda span: span.layer):
+        while group := list(islice(of_layer, _SPANS_A_TURN)):
+            yield group
+
+
+def _standardized(span: _Span) -> torch.Tensor:
+    """The shadows' rows, then the targets'.
 
     A tensor of zeros did not change, by layer drop for one. That is no evidence, so it is set to
     the mean and does not count toward it.
     """
-    for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
-        present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
-        weights = present[: len(ours)].float()
-        if (count := weights.sum()) < 2:
-            continue
-        weights /= count
-        for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
-            columns = slice(start, start + _COLUMNS_AT_ONCE)
-            z = torch.from_numpy(np.concatenate([ours[:, columns], theirs[:, columns]]))
-            z = z.to(torch.promote_types(z.dtype, torch.float32))
-            # Shifting by a row makes a constant column zero; scaling keeps squares in range.
-            z -= z[weights.argmax()].clone()
-            z = z.div_(z[: len(ours)].abs().max().clamp(min=1e-36)).float()
-            z -= weights @ z[: len(ours)]
-            spread = (weights @ z[: len(ours)].square()).sqrt()
-            z *= torch.where(spread > 0, 1 / spread, 0)
-            yield name, z.clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).mul_(present[:, None])
+    n = len(span.shadows)
+    weights = span.present[:n] / span.present[:n].sum()
+    z = torch.from_numpy(np.concatenate([span.shadows, span.targets]))
+    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    # Shifting by a row makes a constant column zero; scaling keeps squares in range.
+    z -= z[weights.argmax()].clone()
+    z = z.div_(z[:n].abs().max().clamp(min=1e-36)).float()
+    z -= weights @ z[:n]
+    spread = (weights @ z[:n].square()).sqrt()
+    z *= torch.where(spread > 0, 1 / spread, 0)
+    return z.clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).mul_(span.present[:, None])
 
 
 def _any(block: np.ndarray) -> np.ndarray:

@@ -2,11 +2,21 @@
 
 import hashlib
 import json
+from functools import cache
+
+from fedasr.imports import ROOT
 
 
 def digest(*parts: object) -> str:
     """SHA-256 of JSON-serializable parts."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@cache
+def code_digest() -> str:
+    """Of the packages that decide a result."""
+    files = (f for name in ("attacks", "fedasr", "server") for f in (ROOT / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 def derive_seed(*parts: object) -> int:

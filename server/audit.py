@@ -55,6 +55,7 @@ def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
         doubts=list(_doubts(prepared, design)),
         permutations=config.permutations,
         seed=config.seed,
+        is_stored=True,
     )
     failed = [
         Skipped(str(clip.utterance.path), f"the client failed: {reason}", clip.label)

@@ -75,7 +75,7 @@ class Collector:
             following = model.moved_to(self._aggregate(model, clients))
         mean = self._run(model, targets.values())
         is_whole = mean and not collection.stored & {task.id for task in targets.values()}
-        collection.aggregate_hash = model.moved_to(mean).hash if mean and is_whole else None
+        collection.aggregate_hash = model.hash_after(mean) if mean and is_whole else None
         del mean
         self._run(model, [*shadows.values(), *singles.values()])
         return following

@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from attacks.catalog import BUILT_IN, Arsenal
 from fedasr import __version__
+from fedasr.digests import code_digest, digest
 from fedasr.evaluation.trial import Contender, Trial
 from fedasr.evaluation.verdict import overall
 from fedasr.planning.splits import Design
 from fedasr.report.predictions import Predictions
 from fedasr.report.wording import headline
 from fedasr.result import AttackResult, ClassCount, Result
+from fedasr.store import Store
+from fedasr.training.hardware import serial_operations
 from server.contenders import Evidence, Loader, build_contenders
 
 _STALE = "its shadows come from an earlier model"
@@ -39,13 +44,25 @@ class Case:
     """Why a failure of every attack would not show that nothing leaks."""
     stale_evidence: Sequence[Evidence] = ()
     baselines: Mapping[str, Contender] = field(default_factory=dict)
+    is_stored: bool = False
+    """Its keys are the store's, and so name content. The outcome is then stored too."""
 
 
+class _Tried(BaseModel):
+    attacks: dict[str, AttackResult]
+    stale: dict[str, AttackResult]
+    scores: dict[str, list[list[float]]]
+
+
+@serial_operations()
 def judge_case(case: Case, warnings: Sequence[str], **facts: Any) -> tuple[Result, Predictions]:
     """`facts` are the fields of `Result` that the trial does not decide."""
     design = case.design
     trial = Trial(design, case.classes, case.permutations, case.seed)
-    attacks, stale, scores = _try_attacks(case, trial)
+    try_attacks = partial(_try_attacks, case, trial)
+    tried = Store().remembered(_key(case), _Tried, try_attacks) if case.is_stored else try_attacks()
+    attacks, stale = tried.attacks, tried.stale
+    scores = {name: np.array(values) for name, values in tried.scores.items()}
     if not set(BUILT_IN) <= set(attacks):
         warnings = [*warnings, "Only some of the built-in attacks were run. Others may find more."]
     # A stale attacker can show a leak, but its failure shows nothing.
@@ -70,9 +87,20 @@ def judge_case(case: Case, warnings: Sequence[str], **facts: Any) -> tuple[Resul
     return result, Predictions(design, case.classes, case.sources, scores)
 
 
-def _try_attacks(
-    case: Case, trial: Trial
-) -> tuple[dict[str, AttackResult], dict[str, AttackResult], dict[str, np.ndarray]]:
+def _key(case: Case) -> str:
+    """Of all that the attacks' results depend on, this program's code included."""
+    design = case.design
+    arrays = [design.labels, design.speakers, design.blocks]
+    arrays += [side for fold in design.folds for side in (fold.shadows, fold.targets)]
+    return digest(
+        [code_digest(), _versions(), list(case.arsenal.members.items())],
+        [array.tolist() for array in arrays],
+        [list(map(astuple, evidence)) for evidence in (case.evidence, case.stale_evidence)],
+        [case.classes, case.permutations, case.seed, case.doubts],
+    )
+
+
+def _try_attacks(case: Case, trial: Trial) -> _Tried:
     def contenders(evidence: Sequence[Evidence], doubts: Sequence[str]) -> Any:
         built, studies = build_contenders(case.design, evidence, case.arsenal, case.load, case.seed)
         return {n: replace(c, doubts=[*c.doubts, *doubts]) for n, c in built.items()}, studies
@@ -80,10 +108,10 @@ def _try_attacks(
     adaptive, studies = contenders(case.evidence, case.doubts)
     stale = contenders(case.stale_evidence, [_STALE])[0] if case.stale_evidence else {}
     results, scores = trial.run(adaptive | {f"{name} (stale)": c for name, c in stale.items()})
-    return (
-        {name: results[name].model_copy(update=vars(studies[name])) for name in adaptive},
-        {name: results[f"{name} (stale)"] for name in stale},
-        scores,
+    return _Tried(
+        attacks={name: results[name].model_copy(update=vars(studies[name])) for name in adaptive},
+        stale={name: results[f"{name} (stale)"] for name in stale},
+        scores={name: values.tolist() for name, values in scores.items()},
     )
 
 

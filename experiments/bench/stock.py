@@ -18,7 +18,9 @@ COMPONENTS = {
     "clientapp": "experiments.bench.stock:client",
 }
 
-server, client = ServerApp(), ClientApp()
+# Flower finds an app only by an assignment of its own.
+server = ServerApp()
+client = ClientApp()
 
 
 @server.main()

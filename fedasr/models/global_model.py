@@ -5,7 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from fedasr.models.layout import Layout
-from fedasr.models.weights import Weights, hash_weights, shapes_of, trainable_weights, weights_of
+from fedasr.models.weights import (
+    LazyWeights,
+    Weights,
+    hash_weights,
+    shapes_of,
+    trainable_weights,
+    weights_of,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,10 @@ class GlobalModel:
     @cached_property
     def hash(self) -> str:
         return hash_weights(self.weights)
+
+    def hash_after(self, aggregate: Weights) -> str:
+        """That of `moved_to(aggregate)`, without a second model in memory."""
+        return hash_weights(LazyWeights(self.weights, lambda n: aggregate.get(n, self.weights[n])))
 
     def moved_to(self, aggregate: Weights) -> "GlobalModel":
         return replace(self, weights={**self.weights, **aggregate})

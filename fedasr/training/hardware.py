@@ -3,11 +3,13 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from fedasr.errors import InputError
 
@@ -60,6 +62,22 @@ def prepare_process(threads: int | None) -> None:
     for name, limit in _KERNEL_CACHE_LIMITS.items():
         os.environ.setdefault(name, limit)
     if threads:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def serial_operations() -> Iterator[None]:
+    """Each operation stays on one thread.
+
+    Fitting takes thousands of small ones. Split over threads, each waits for the slowest, which on
+    a busy machine makes the whole several times slower.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
         torch.set_num_threads(threads)
 
 

@@ -6,6 +6,7 @@ from attacks.capture import BadUpdate, capture_update
 from attacks.catalog import BUILT_IN, choose_attacks
 from attacks.centroid import NearestCentroid, equation_1
 from attacks.classifier import Shadows
+from attacks.kernel import Similarities
 from attacks.reader import Reader
 from attacks.ridge import BalancedRidge
 from attacks.summary import summarize
@@ -75,6 +76,18 @@ def test_the_closed_form_for_held_out_shadows_is_a_true_refit():
     np.testing.assert_allclose(
         closed_form, np.pad(without_first_group, [(0, 0), (3, 0)]), atol=1e-4
     )
+
+
+def test_similarities_do_not_depend_on_the_cores(monkeypatch):
+    values = np.random.default_rng(0).standard_normal((12, 50_000)).astype(np.float32)
+    features, kernels = Features(values, {"layers.0.a": 40_000, "b": 10_000}), []
+    for cores in (1, 3):
+        monkeypatch.setattr("attacks.kernel.usable_cores", lambda cores=cores: cores)
+        kernels.append(Similarities(features.rows(range(8)), features.rows([8, 9])).cosines()[0])
+    z = (values[:8] - values[:8].mean(0)) / values[:8].std(0)
+    z /= np.linalg.norm(z, axis=1, keepdims=True)
+    assert np.array_equal(*kernels)
+    assert kernels[0] == pytest.approx(z @ z.T, abs=1e-4)
 
 
 def test_a_layers_study_equals_an_attack_on_that_layer_alone():

@@ -10,9 +10,18 @@ from fedasr.report.output import load_result
 from fedasr.report.reproduction_page import t_interval
 from tests import speech
 
-PAPERS_TEN = (
-    ["english", "spanish", "arabic", "dutch", "mandarin", "french", "korean", "portuguese", "russian", "turkish"]
-)
+PAPERS_TEN = [
+    "english",
+    "spanish",
+    "arabic",
+    "dutch",
+    "mandarin",
+    "french",
+    "korean",
+    "portuguese",
+    "russian",
+    "turkish",
+]
 PAPERS_FIVE = ["japanese", "italian", "german", "polish", "macedonian"]
 NATIVE = {("english", "female", 30): 101, ("english", "male", 20): 50, ("english", "male", 40): 51}
 

@@ -157,11 +157,26 @@ def test_a_stopped_run_resumes_to_the_same_result(
     assert resumed.run.stored == (10 if rounds == 1 else 0)
 
 
+def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
+    expected, guesses = fedasr.audit(**options), (options["out"] / "predictions.csv").read_text()
+    monkeypatch.setattr("server.judgment.build_contenders", lambda *_: 1 / 0)
+    assert outcome(fedasr.audit(**options)) == outcome(expected)
+    assert (options["out"] / "predictions.csv").read_text() == guesses
+    changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "gram"}
+    for key, value in changes.items():
+        with pytest.raises(ZeroDivisionError):
+            fedasr.audit(**options | {key: value})
+    monkeypatch.setattr("server.judgment.code_digest", lambda: "a later release")
+    with pytest.raises(ZeroDivisionError):
+        fedasr.audit(**options)
+
+
 def test_a_store_entry_that_was_cut_short_is_made_again(options):
     expected = fedasr.audit(**options)
     first, second, *_ = sorted((Store().root / "updates").iterdir())
     for path in (first / "gram.1.safetensors", second / "receipt.json"):
         path.write_bytes(path.read_bytes()[:-5])
+    shutil.rmtree(Store().root / "measurements")
     again = fedasr.audit(**options)
     assert (again.run.trained, outcome(again)) == (2, outcome(expected))
 
