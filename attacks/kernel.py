@@ -97,6 +97,6 @@ def _standardized(span: _Span) -> torch.Tensor:
 
 def _any(block: np.ndarray) -> np.ndarray:
     """For each row. The first few columns settle it for nearly all."""
-    found = block[:, :16].any(1)
+    found = np.asarray(block[:, :16].any(1))
     found[~found] = block[~found].any(1)
     return found

@@ -30,7 +30,13 @@ def fit_attack(
         FittedAttack.load(config.out, config.attack)
     prepared = prepare(config.but(attack=config.attack or "auto", out=config.out.parent))
     plan, shadows = prepared.plan, ShadowTrainer(prepared, trainer, progress)
-    sent = open_weights(global_file) if global_file else shadows.stock.weights
+    if global_file:
+        sent = open_weights(global_file)
+    elif trainer:
+        # A user's code loads a whole state_dict, with its buffers and both names of a tied tensor.
+        sent = prepared.checkpoint.load(config.seed).state_dict()
+    else:
+        sent = shadows.stock.weights
     reader = Reader(prepared.checkpoint.layout, sent)
     model, keys = shadows.train(reader, range(len(plan.samples)))
     features = {

@@ -72,7 +72,7 @@ def build_contenders(
     design: Design, evidence: Sequence[Evidence], arsenal: Arsenal, load: Loader, seed: int
 ) -> tuple[dict[str, Contender], dict[str, Studies]]:
     """Holds one featurizer's features at a time."""
-    designs: dict[int | None, Design] = {None: design, **_with_fewer_shadows(design, seed)}
+    designs = {None: design} | _with_fewer_shadows(design, seed)
     keys = list(dict.fromkeys(key for part in evidence for key in part.keys))
     rows = {key: row for row, key in enumerate(keys)}
     fits, by_layer, varies = {}, {}, {}

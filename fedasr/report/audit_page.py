@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedasr.report import figures, tables
+from fedasr.report import audit_tables, figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.wording import BASELINES, cautions
@@ -34,7 +34,7 @@ def _attacks(result: Result) -> Section:
         "p is how often the best of all these attacks does as well on shuffled labels. A baseline "
         "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
         [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
-        {"attacks": tables.attack_table(result)},
+        {"attacks": audit_tables.attack_table(result)},
         [
             f"{name} is inconclusive: {'; '.join(attack.causes)}."
             for name, attack in result.attacks.items()
@@ -63,7 +63,7 @@ def _best(result: Result) -> Section:
             figures.confusion("confusion", "Confusion matrix", classes, best.confusion),
             figures.roc("roc", "ROC, a class against the rest", best.roc),
         ],
-        {"confusion": tables.confusion_table(result)},
+        {"confusion": audit_tables.confusion_table(result)},
         points,
     )
 
@@ -88,11 +88,11 @@ def _studies(result: Result) -> Iterator[Section]:
 
 
 def _data(result: Result) -> Section:
-    skipped = {"skipped": tables.skipped_table(result)} if result.skipped else {}
+    skipped = {"skipped": audit_tables.skipped_table(result)} if result.skipped else {}
     return Section(
         "Data and warnings",
         "" if cautions(result) else "There are no warnings, and nothing was skipped.",
-        tables={"classes": tables.class_table(result), **skipped},
+        tables={"classes": audit_tables.class_table(result), **skipped},
         points=cautions(result),
     )
 

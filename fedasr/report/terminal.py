@@ -10,8 +10,9 @@ from rich.text import Text
 
 from fedasr.corpora.records import Skipped
 from fedasr.corpora.values import tidy
+from fedasr.report.audit_tables import attack_table
 from fedasr.report.page import Page
-from fedasr.report.tables import Table, attack_table
+from fedasr.report.tables import Table
 from fedasr.report.wording import cautions
 from fedasr.result import RESULT_FILE, Result
 

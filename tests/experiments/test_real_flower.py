@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -21,6 +22,17 @@ from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, alive, services, start_fedasr, wait_for
 
 ONE_THREAD = "client-resources-num-cpus=1 init-args-num-cpus=1"
+# The head has no CPU, so whatever trains does so on the worker.
+CLUSTER = """
+import pathlib, signal
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for cpus in (0, 1):
+    cluster.add_node(num_cpus=cpus, object_store_memory=10**8, include_dashboard=False)
+pathlib.Path("address").write_text(cluster.address)
+signal.pause()
+"""
 
 
 def predictions(folder):
@@ -105,17 +117,11 @@ def test_plain_flwr_run_ends_with_the_verdict(options, by_local_engine):
 
 def test_a_ray_cluster_trains_on_its_worker(options, by_local_engine, monkeypatch):
     with services() as running:
-        address = f"127.0.0.1:{(port := supervisor.free_port())}"
-        common = ["ray", "start", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
-        common += ["--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
-        common += ["--min-worker-port=0", "--max-worker-port=0"]
-        running.start(
-            *common, "--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"
-        )
-        wait_for(lambda: "Ray runtime started" in (running.scratch / "0.log").read_text())
-        running.start(*common, f"--address={address}", "--num-cpus=1")
-        wait_for(lambda: "Ray runtime started" in (running.scratch / "1.log").read_text())
-        monkeypatch.setenv("RAY_ADDRESS", address)
+        cluster, told = running.start(sys.executable, "-c", CLUSTER), running.scratch / "address"
+        wait_for(lambda: (told.exists() and told.read_text()) or cluster.poll() is not None)
+        assert cluster.poll() is None, (running.scratch / "0.log").read_text()
+        assert told.read_text().startswith("127.0.0.1:")
+        monkeypatch.setenv("RAY_ADDRESS", told.read_text())
         monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         changes = {"max_per_class": 3, "shadow_optimizer": "sgd"}
         result = fedasr.audit(**options | changes | {"engine": "flower", "workers": 1})
