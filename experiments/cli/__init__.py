@@ -1,10 +1,16 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick."""
 
+import io
+import sys
+
 from experiments.cli import auditing, housekeeping, own_system, studies
 from experiments.cli.framework import application
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class name that the terminal cannot show must not cost the verdict.
+        sys.stdout.reconfigure(errors="backslashreplace")
     application(
         {
             "audit": auditing.audit,

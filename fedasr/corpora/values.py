@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from decimal import Decimal
 
-_MISSING = frozenset({"", "-", "?", "n/a", "na", "#n/a", "nan", "null"})
+_SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
+_MISSING = frozenset({"", "-", "?", "n/a", "na", "nan", "null", *_SPREADSHEET_ERRORS})
 _SYNONYMS = {
     "gender": {
         **dict.fromkeys(["f", "woman", "women", "famale", "female_feminine"], "female"),
@@ -16,7 +18,7 @@ _SYNONYMS = {
     },
     "accent": dict.fromkeys(["nonnative", "non native", "non_native"], "non-native"),
 }
-_INVISIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
 
@@ -32,7 +34,11 @@ def column_name(text: str) -> str:
 
 
 def canonical(attribute: str, value: str) -> str:
-    value = re.sub(r"^(\d+)\.0+$", r"\1", tidy(value).lower())
+    value = tidy(unicodedata.normalize("NFKC", tidy(value))).lower()
+    if re.fullmatch(r"\d\.\d+e[-+]\d\d?", value):
+        value = f"{Decimal(value):f}"
+    # As in 21.0, and in "Male."
+    value = re.sub(r"^(\d+)\.0+$|(?<=[a-z])\.+$", r"\1", value)
     return _SYNONYMS.get(attribute, {}).get(value, value)
 
 

@@ -142,6 +142,14 @@ def test_data_explains_and_summarizes(run, manifest):
     assert ["gender", "female", "12", "12"] in rows
 
 
+def test_a_class_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    row = {"path": speech.write_voice(tmp_path / "a.wav"), "text": "a", "speaker": "s"}
+    manifest = speech.write_table(tmp_path / "clips.csv", [row | {"city": "Malmö"}])
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "fedasr", "data", manifest]
+    assert "malm\\xf6" in subprocess.check_output(command, text=True)
+
+
 def test_a_download_is_checked_and_unpacked(run, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     source = speech.write_ravdess(tmp_path / "source", actors=2)

@@ -12,7 +12,7 @@ from fedasr.corpora import tables
 from fedasr.corpora.catalog import read_corpus
 from fedasr.corpora.demo import demo_manifest
 from fedasr.corpora.records import Utterance
-from fedasr.corpora.values import canonical, matches
+from fedasr.corpora.values import attributes_from, canonical, matches
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.files import folder_name
 from tests.speech import voice, write_ravdess, write_voice
@@ -202,6 +202,22 @@ def test_unusable_audio_says_why(tmp_path, samples, rate, reason):
     soundfile.write(path := tmp_path / "a.wav", samples, rate, subtype="FLOAT")
     with pytest.raises(UnusableUtterance, match=reason):
         read_audio(Utterance(path, "a", "a"))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "typed", "meant"),
+    [
+        ("gender", "Male.", "male"),
+        ("gender", "\N{FULLWIDTH LATIN CAPITAL LETTER F}", "female"),
+        ("gender", "\x1b[32mmale\x1b[0m", "male"),
+        ("gender", "#REF!", None),
+        ("age", "\N{FULLWIDTH DIGIT TWO}\N{FULLWIDTH DIGIT ONE}", "21"),
+        ("age", "2.10E+01", "21"),
+        ("age", "22.5", "22.5"),
+    ],
+)
+def test_a_label_as_typed_makes_no_class_of_its_own(attribute, typed, meant):
+    assert attributes_from({attribute: typed}).get(attribute) == meant
 
 
 def test_a_band_holds_its_ends_and_fractions_of_its_last_year():
