@@ -15,6 +15,7 @@ from fedasr.features import Features
 from fedasr.models.layout import layer_of
 from fedasr.planning.selection import speaker_order
 from fedasr.planning.splits import Design, Fold
+from fedasr.training.hardware import trim_freed_memory
 
 Pairs = Sequence[tuple[int, str]]
 """Samples, each with the key of an update that stands for it."""
@@ -151,6 +152,7 @@ def _fit(
             fit = _Fit(refit(variant.layer, chosen), shadow_of_row, target_of_row)
             fits[variant][number].append(fit)
         del shadows, refit
+        trim_freed_memory()
     return fits
 
 

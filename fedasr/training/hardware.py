@@ -52,7 +52,7 @@ def keep_freed_memory() -> None:
 
 
 def trim_freed_memory() -> None:
-    """Return the gaps that recordings of varying length leave between the kept blocks."""
+    """Return the gaps that arrays of varying size leave between the kept blocks."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
