@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedasr.defense import Defense
-from fedasr.defenses.centering import Center
 from fedasr.defenses.clipping import Clip
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.options import BuiltIn
@@ -30,7 +29,6 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "freeze": Freeze,
     "lora": Lora,
     "perturb": Perturb,
-    "center": Center,
 }
 
 

@@ -13,12 +13,12 @@ from attacks.catalog import choose_attacks
 from clients.host import Host
 from fedasr.corpora.catalog import read_corpus
 from fedasr.defenses.catalog import BUILT_IN, parse_defenses
-from fedasr.defenses.centering import standardized
 from fedasr.defenses.privacy import noise_multiplier
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.records import weights_in
 from fedasr.models.checkpoint import Checkpoint
 from fedasr.models.weights import hash_weights
+from fedasr.plugins import load_plugin
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from server.preparation import global_model
@@ -34,7 +34,7 @@ ON_UPDATE = [
     "quantize:bits=4",
     "clip:norm=0.001+topk+quantize",
 ]
-IN_TRAINING = ["freeze", "freeze:train=encoder.layers.1", "lora:rank=2", "center", "perturb:snr=20"]
+IN_TRAINING = ["freeze", "freeze:train=encoder.layers.1", "lora:rank=2", "perturb:snr=20"]
 EVERY = ON_UPDATE + IN_TRAINING
 
 
@@ -190,11 +190,12 @@ def test_perturb_moves_pitch_and_speed_apart():
     )
 
 
-def test_center_forms_the_gradient_from_standardized_inputs_and_changes_no_output():
+def test_centering_alters_the_gradient_and_no_output(example_plugins):
+    standardized = load_plugin("centering:standardized")
     torch.manual_seed(0)
     layer, inputs, error = torch.nn.Linear(3, 2), torch.randn(1, 50, 3) + 7, torch.randn(1, 50, 2)
     expected = layer(inputs).detach()
-    parse_defenses("center").alter_model(layer, 0)
+    parse_defenses("centering:Center").alter_model(layer, 0)
     (outputs := layer(inputs)).backward(error)
     torch.testing.assert_close(outputs, expected)
     torch.testing.assert_close(layer.weight.grad, error[0].T @ standardized(inputs[0]))

@@ -1,4 +1,4 @@
-"""A defense aimed at the leak itself: the statistics of each layer's input.
+"""A defense that alters the model, and does not stop the attacks: --defense centering:Center
 
 A matrix's gradient is the sum over frames of error times input, so it carries the utterance's
 average input and each channel's spread. Here the forward pass is unchanged, and the gradient is
@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from fedasr.defenses.options import BuiltIn
+from fedasr import Defense
 
 _SPREAD_FLOOR = 0.1
 
 
-class Center(BuiltIn):
+class Center(Defense):
     """Trains only the linear layers' matrices. The other tensors' gradients stay as telling."""
 
     def alter_model(self, network: Any) -> None:
@@ -30,7 +30,7 @@ class Center(BuiltIn):
         network.requires_grad_(False)
         for layer in layers:
             layer.weight.requires_grad_(True)
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer)
 
 
 def standardized(frames: torch.Tensor) -> torch.Tensor:
