@@ -39,6 +39,7 @@ table { border-collapse: collapse; margin: .75rem 0; font-size: .9rem; overflow-
 th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde2e8; }
 th { vertical-align: bottom; }
 td.short { white-space: nowrap; }
+td:not(.short) { min-width: 10rem; }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
 </style>
 </head>
