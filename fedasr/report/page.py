@@ -39,7 +39,6 @@ table { border-collapse: collapse; margin: .75rem 0; font-size: .9rem; overflow-
 th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde2e8; }
 th { vertical-align: bottom; }
 td.short { white-space: nowrap; }
-td:not(.short) { min-width: 10rem; }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
 </style>
 </head>
@@ -56,7 +55,7 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 {% for table in section.tables.values() %}<div class="scroll"><table>
 <tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in table.text_rows %}<tr>
-{%- for cell in row %}<td{% if cell | length < 24 %} class="short"{% endif %}>{{ cell }}</td>
+{%- for cell in row %}<td{% if cell | length < 17 %} class="short"{% endif %}>{{ cell }}</td>
 {%- endfor %}</tr>
 {% endfor %}</table></div>{% endfor %}
 {% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
