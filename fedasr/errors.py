@@ -72,6 +72,10 @@ def listing(choices: Iterable[object]) -> str:
     return (", ".join(names[:_CHOICES_SHOWN]) or "none") + (f" and {rest} more" if rest > 0 else "")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

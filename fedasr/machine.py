@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from fedasr.errors import counted
+
 
 def usable_cores() -> int:
     """Physical cores, as far as this process may run on them."""
@@ -19,4 +21,5 @@ def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.+)", info.read_text()) if info.is_file() else None
     memory = psutil.virtual_memory().total / 2**30
-    return f"{name[1] if name else platform.machine()}, {usable_cores()} cores, {memory:.0f} GiB"
+    cores = counted(usable_cores(), "core")
+    return f"{name[1] if name else platform.machine()}, {cores}, {memory:.0f} GiB"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedasr.corpora.records import Skipped
-from fedasr.errors import AuditError
+from fedasr.errors import AuditError, counted
 from fedasr.evaluation.confounds import confound_warnings, count_by_class
 from fedasr.planning.splits import Design
 from fedasr.report.output import write_audit
@@ -112,7 +112,7 @@ def _without(design: Design, failures: dict[int, str]) -> Design:
         cause = f"The first: {next(iter(failures.values()))}."
         if len(failures) == len(design.labels):
             raise AuditError(f"Every client failed. {cause}")
-        raise AuditError(f"{len(failures)} clients failed, and now {flaw}. {cause}")
+        raise AuditError(f"{counted(len(failures), 'client')} failed, and now {flaw}. {cause}")
     return left
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedasr.errors import InputError
+from fedasr.errors import InputError, counted
 from fedasr.files import cache_dir
 
 _HOW_TO_GET = """\
@@ -80,4 +80,4 @@ def cache(
     updates = sum(1 for _ in store.glob("*/updates/*/receipt.json"))
     if clear and store.exists():
         shutil.rmtree(store)
-    typer.echo(f"{'Cleared ' * clear}{store}: {updates} updates, {size / 1e6:,.1f} MB")
+    typer.echo(f"{'Cleared ' * clear}{store}: {counted(updates, 'update')}, {size / 1e6:,.1f} MB")

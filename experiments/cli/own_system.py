@@ -7,6 +7,7 @@ import typer
 
 from experiments.cli.auditing import FailOnLeak, conclude
 from experiments.cli.framework import Options, takes
+from fedasr.errors import InputError, counted
 
 _SHADOW_OPTIONS = (
     *("attribute", "out", "classes", "where", "columns", "max_per_class", "max_per_speaker"),
@@ -51,7 +52,8 @@ def fit(
     typer.echo(f"Fitted {', '.join(header.attacks)} on {len(header.labels)} shadows: {config.out}")
     if unused:
         typer.echo(
-            f"{unused} utterances could not be used. `fedasr data CORPUS` lists the unreadable."
+            f"{counted(unused, 'utterance')} could not be used. "
+            "`fedasr data CORPUS` lists the unreadable."
         )
 
 
@@ -68,7 +70,6 @@ def infer(
     from attacks.fitted import FittedAttack
     from experiments import fitting
     from fedasr.config import split_commas
-    from fedasr.errors import InputError
     from fedasr.files import write_private
     from fedasr.report.terminal import plain_console, print_table
 

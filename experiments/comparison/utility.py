@@ -10,7 +10,7 @@ from fedasr.corpora.catalog import read_corpus
 from fedasr.corpora.records import Utterance
 from fedasr.defenses.stack import Stack
 from fedasr.digests import digest
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import InputError, UnusableUtterance, counted
 from fedasr.evaluation.wer import WordErrors, speech_digest, word_errors, words_of
 from fedasr.models.checkpoint import Checkpoint
 from fedasr.models.provenance import read_provenance
@@ -76,7 +76,7 @@ def split_for_utility(config: CompareConfig, models: Sequence[str]) -> UtilitySp
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
     unheard = [[u for u in side if words_of(u.text) not in heard] for side in sides]
     skipped = len(selector.skipped) + len(corpus.skipped)
-    warnings = [f"{skipped} utterances could not be used for the WER."] * bool(skipped)
+    warnings = [f"{counted(skipped, 'utterance')} could not be used for the WER."] * bool(skipped)
     if not all(unheard):
         warnings.append(
             "The WER is measured on text that training has seen, so it partly shows learning by "

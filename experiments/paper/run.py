@@ -1,4 +1,4 @@
-"""Running a study, and keeping its report up to date after each audit."""
+"""Running a study, and storing its result after each audit."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +9,7 @@ from experiments.paper import protocols
 from experiments.paper.study import Step, Study
 from experiments.paper.trap import loading_trap
 from experiments.paper.wer_change import wer_change
-from fedasr.errors import InputError
+from fedasr.errors import InputError, counted
 from fedasr.files import write_private
 from fedasr.machine import describe_machine
 from fedasr.report.output import load_result, write_result
@@ -49,9 +49,9 @@ def shortfall(protocol: protocols.Protocol, prepared: Prepared, failed: int = 0)
         return ""
     shadows = prepared.config.shadows_per_class
     return (
-        ", ".join(f"{count} {name}" for name, count in counts.items())
-        + (f"; {shadows} shadows each" if shadows else "")
-        + (f"; {failed} clients failed" if failed else "")
+        ", ".join(f"{name} ({count})" for name, count in counts.items())
+        + (f"; {counted(shadows, 'shadow')} each" if shadows else "")
+        + (f"; {counted(failed, 'client')} failed" if failed else "")
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from fedasr.corpora.records import Corpus, Skipped, Utterance, audio_files
 from fedasr.corpora.tables import read_table, read_text
 from fedasr.corpora.values import attributes_from, tidy
+from fedasr.errors import counted
 
 
 def read_saa(root: Path) -> Corpus:
@@ -32,7 +33,7 @@ def read_saa(root: Path) -> Corpus:
         else:
             utterances.append(Utterance(path, passage, name, candidates[0]))
     absent = len(described.keys() - recordings.keys())
-    notes = [f"{absent} speakers in speakers_all.csv have no recording here."] if absent else []
+    notes = [f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."] * bool(absent)
     return Corpus(utterances, skipped, notes)
 
 

@@ -9,7 +9,7 @@ from flwr.common.constant import ErrorCode
 
 from fedasr.defenses.catalog import parse_defenses
 from fedasr.defenses.stack import Stack
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import InputError, UnusableUtterance, counted
 from fedasr.flower.records import as_record, model_key, weights_in
 from fedasr.models.weights import Weights
 
@@ -81,7 +81,6 @@ def _spend(defenses: Stack, context: Context) -> None:
     if privacy := defenses.privacy:
         sent = context.state.metric_records.get(_STATE, MetricRecord({"updates": 0}))["updates"]
         if not isinstance(sent, int) or sent >= privacy.updates:
-            raise UnusableUtterance(
-                f"epsilon was spent on {privacy.updates} updates. Raise updates= in the spec"
-            )
+            spent = counted(privacy.updates, "update")
+            raise UnusableUtterance(f"epsilon was spent on {spent}. Raise updates= in the spec")
         context.state[_STATE] = MetricRecord({"updates": sent + 1})

@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 
 from fedasr.digests import derive_seed, digest
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, counted, first_line
 from fedasr.models.ctc import Ctc
 from fedasr.models.family import Family
 from fedasr.models.layout import Layout
@@ -83,8 +83,8 @@ class Checkpoint:
         missing = sorted(report["missing_keys"])
         if absent := [name for name in missing if not name.endswith("masked_spec_embed")]:
             raise InputError(
-                f"Model {self.name!r} has no weights for {len(absent)} tensors, such as "
-                f"{absent[0]}. Use a checkpoint that was trained for speech recognition."
+                f"Model {self.name!r} has no weights for {counted(len(absent), 'tensor')}, such "
+                f"as {absent[0]}. Use a checkpoint that was trained for speech recognition."
             )
         # Wav2Vec2 checkpoints lack the mask vector. Left to the library, each load would differ.
         for name in missing:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fedasr.comparison import Comparison, DefenseResult, Wer
+from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
@@ -132,7 +133,8 @@ def _notes(rows: list[DefenseResult]) -> list[str]:
         if row.ideal:
             notes.append(f"{row.spec} is simulated as ideal: no dropouts, rounding or collusion.")
         if row.failed_updates:
-            notes.append(f"Under {row.spec}, {row.failed_updates} updates of the training failed.")
+            failed = counted(row.failed_updates, "update")
+            notes.append(f"Under {row.spec}, {failed} of the training failed.")
         for name, audit in row.audits.items():
             lines = cautions(audit, about_run=False)
             notes += [f"{name.capitalize()}: {line}" for line in lines]

@@ -12,6 +12,12 @@ from fedasr.report.tables import Table
 
 # Kept in the source: Flower's app bundle drops HTML files.
 _TEMPLATE = """\
+{# A browser would break an interval at its hyphen. -#}
+{% macro unbroken(text) -%}
+{% if text | length < 17 %}<span class="short">{{ text }}</span>
+{%- elif " " in text %}{% for word in text.split() %}{{ unbroken(word) }} {% endfor %}
+{%- else %}{{ text }}{% endif %}
+{%- endmacro -%}
 <!doctype html>
 <html lang="en">
 <head>
@@ -38,7 +44,7 @@ table { border-collapse: collapse; margin: .75rem 0; font-size: .9rem; overflow-
         font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde2e8; }
 th { vertical-align: bottom; }
-td.short { white-space: nowrap; }
+.short { white-space: nowrap; }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
 </style>
 </head>
@@ -55,8 +61,7 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 {% for table in section.tables.values() %}<div class="scroll"><table>
 <tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in table.text_rows %}<tr>
-{%- for cell in row %}<td{% if cell | length < 17 %} class="short"{% endif %}>{{ cell }}</td>
-{%- endfor %}</tr>
+{%- for cell in row %}<td>{{ unbroken(cell) }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endfor %}
 {% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
 {% endif %}

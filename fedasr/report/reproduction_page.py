@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import sem, t
 
+from fedasr.errors import counted
 from fedasr.report import figures, tables
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Table
@@ -51,9 +52,10 @@ def _lead(cells: Sequence[Cell]) -> str:
     audits = [audit for cell, audit in _audits(cells) if cell.experiment != "layers"]
     counts = Counter(cell.status for cell in cells)
     by_paper = sum(audit.attacks[PAPERS_ATTACK].verdict == "leaks" for audit in audits)
+    leaks = sum(audit.verdict == "leaks" for audit in audits)
     return (
-        f"The attribute leaks in {sum(a.verdict == 'leaks' for a in audits)} of {len(audits)} "
-        f"audits, and the paper's own attack finds that in {by_paper}. Of {len(cells)} cells, "
+        f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}, and the paper's own "
+        f"attack finds that in {by_paper}. Of {counted(len(cells), 'cell')}, "
         f"{counts['full']} ran in full, {counts['reduced']} reduced, {counts['not run']} not."
     )
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedasr.errors import counted
 from fedasr.evaluation.verdict import MARGIN, SIGNIFICANCE
 from fedasr.result import AttackResult, Result
 
@@ -41,7 +42,7 @@ def cautions(result: Result, about_run: bool = True) -> list[str]:
         lines.append(f"Scores and cohorts' makeup correlate at {result.makeup_correlation:.2f}.")
     if about_run and result.run.stored:
         lines.append(
-            f"{result.run.stored} updates came from the store. Their clients were skipped, "
+            f"{counted(result.run.stored, 'update')} came from the store and not from a client, "
             "so this run has no true aggregate."
         )
     return lines

@@ -93,7 +93,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
     by_task = {cell.task: cell for cell in cells if cell.audit}
-    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "5 18-24, 5 35-44")
+    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "18-24 (5), 35-44 (5)")
 
     tuned = by_task["after fine-tuning"]
     heard = json.loads(next(options["out"].glob("models/*/fedasr-finetune.json")).read_text())[
@@ -121,6 +121,7 @@ def test_a_corpus_that_is_left_out_is_not_run_and_a_wrong_one_is_refused(run, mo
         "reproduce", "accents", ravdess=ravdess, model=models["wav2vec2"], out=tmp_path / "out"
     )
     assert (done.code, "not run: --saa was not given" in done.text) == (1, True)
+    assert "Of 1 cell, 0 ran in full" in done.text
     refused = run("reproduce", "table9", saa=tmp_path / "absent", out=tmp_path / "out")
     assert (refused.code, refused.text.count("Error: ")) == (2, 2)
 

@@ -5,6 +5,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import fedasr
+from fedasr.report.page import Page, Section
+from fedasr.report.tables import Table
 from tests import speech
 
 HOSTILE = ["<script>", "=1+1"]
@@ -22,6 +24,16 @@ def report(options, manifest, tmp_path):
     return options["out"]
 
 
+@pytest.fixture
+def page():
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser and not os.environ.get("FEDASR_NEEDS_BROWSER"):
+        pytest.skip("Chromium is not installed")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
+
+
 def test_users_text_stays_text_in_every_csv(report):
     cells = {
         cell
@@ -34,26 +46,37 @@ def test_users_text_stays_text_in_every_csv(report):
     assert r"\<script\>" in (report / "tables" / "classes.md").read_text()
 
 
-def test_the_page_stands_alone_fits_a_phone_and_runs_nothing(report):
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if not browser and not os.environ.get("FEDASR_NEEDS_BROWSER"):
-        pytest.skip("Chromium is not installed")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((report / "report.html").as_uri())
-        assert page.locator(".lead").inner_text().startswith("Verdict: leaks")
-        assert set(HOSTILE) <= set(page.locator("td").all_inner_texts())
-        assert page.locator("script, [onerror]").count() == 0
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 5
-        for width in (360, 1280):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+def test_the_page_stands_alone_fits_a_phone_and_runs_nothing(page, report):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((report / "report.html").as_uri())
+    assert page.locator(".lead").inner_text().startswith("Verdict: leaks")
+    assert set(HOSTILE) <= set(page.locator("td").all_inner_texts())
+    assert page.locator("script, [onerror]").count() == 0
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 5
+    for width in (360, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert [url for url in requests if not url.startswith("data:")] == [
         (report / "report.html").as_uri()
     ]
+
+
+def test_a_crowded_table_wraps_between_words_and_never_inside_an_interval(page, tmp_path):
+    cell = "<b>signs</b> 0.94 (0.76-1.00)"
+    table = Table(["A"] * 6, [[cell] * 6])
+    Page("", "", [Section("", tables={"crowded": table})]).write(tmp_path)
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("td").first.inner_text() == cell
+    lines = """td => {
+        const range = document.createRange(), texts = document.createTreeWalker(td, 4);
+        while (!texts.nextNode().data.includes("("));
+        range.selectNodeContents(texts.currentNode);
+        range.setStart(texts.currentNode, texts.currentNode.data.indexOf("("));
+        return range.getClientRects().length;
+    }"""
+    assert page.locator("td").first.evaluate(lines) == 1
 
 
 def test_a_report_is_drawn_again_from_its_result(report, run):
