@@ -3,6 +3,8 @@
 import io
 import sys
 
+import typer
+
 from experiments.cli import auditing, housekeeping, own_system, studies
 from experiments.cli.framework import application
 
@@ -11,7 +13,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that the terminal cannot show must not cost the verdict.
         sys.stdout.reconfigure(errors="backslashreplace")
-    application(
+    commands()(prog_name="fedasr")
+
+
+def commands() -> typer.Typer:
+    return application(
         {
             "audit": auditing.audit,
             "compare": auditing.compare,
@@ -26,4 +32,4 @@ def main() -> None:
             "cache": housekeeping.cache,
             auditing.LAUNCH: auditing.launch,
         }
-    )(prog_name="fedasr")
+    )
