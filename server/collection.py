@@ -56,9 +56,12 @@ class Collector:
         self._collection.weights_hash = model.hash
         for number in range(1, config.rounds + 1):
             model = self._listen(model, Setting.of(prepared, model, hardware, number))
-        if prepared.stale_checkpoint:
-            model = global_model(prepared.stale_checkpoint, Stack(), config.seed)
+        if stale := prepared.stale_checkpoint:
+            model = global_model(stale, Stack(), config.seed)
             setting = replace(Setting.of(prepared, model, hardware), defenses=Stack())
+            if stale.trains_like(prepared.checkpoint):
+                # These are then the updates that an audit of the stale model has stored.
+                setting = replace(setting, model_settings=stale.settings_digest)
             tasks = setting.tasks(self._plan, self._plan.design.shadows, config.cohort)
             self._run(model, tasks.values())
             self._collection.stale_shadows = _keys(tasks)
@@ -114,10 +117,13 @@ class Collector:
         return mean
 
 
-def first_round(prepared: Prepared, hardware: Hardware) -> tuple[GlobalModel, dict[str, Task]]:
+def first_round(
+    prepared: Prepared, hardware: Hardware, *, shadows_only: bool = False
+) -> tuple[GlobalModel, dict[str, Task]]:
     """W_g, and by key the tasks of round one that the store lacks."""
     model = global_model(prepared.checkpoint, prepared.defenses, prepared.config.seed)
-    sides = round_tasks(prepared, Setting.of(prepared, model, hardware))
+    targets, *shadows = round_tasks(prepared, Setting.of(prepared, model, hardware))
+    sides = shadows if shadows_only else [targets, *shadows]
     store, featurizers = Store(), prepared.arsenal.featurizers
     tasks = {task.id: task for side in sides for task in side.values()}
     return model, {key: task for key, task in tasks.items() if not store.has(key, featurizers)}

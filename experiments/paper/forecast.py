@@ -1,6 +1,7 @@
 """How many updates a study still needs, and how long they will take here."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -48,17 +49,25 @@ class Forecast:
         awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
         prepared = study.prepare(step, step.is_finetuned and not awaits_model)
         config, samples = prepared.config, prepared.plan.samples
-        model, missing = first_round(prepared, detect_hardware(config.precision, config.device))
-        count = len(missing.keys() - self._counted)
+        hardware = detect_hardware(config.precision, config.device)
+        model, missing = first_round(prepared, hardware)
         if awaits_model:
             count = len(samples) + self._finetuning_steps(step, prepared)
         else:
-            self._counted.update(missing)
+            count = self._count(missing)
+        if step.has_stale_attacker:
+            count += self._count(first_round(study.prepare(step), hardware, shadows_only=True)[1])
         if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
             self._seconds_a_step[key] = _time_one_step(prepared, model)
         seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
         note = shortfall(step.protocol, prepared)
         return count, seconds, note and f"reduced: {note}"
+
+    def _count(self, keys: Iterable[str]) -> int:
+        """Each update counts for the first step that needs it."""
+        new = set(keys) - self._counted
+        self._counted |= new
+        return len(new)
 
     def _finetuning_steps(self, step: Step, prepared: Prepared) -> int:
         config = self._study.finetuning(step.model)

@@ -28,6 +28,10 @@ class Step:
     def is_finetuned(self) -> bool:
         return self.experiment in ("diverse-finetuning", "unseen-accents")
 
+    @property
+    def has_stale_attacker(self) -> bool:
+        return self.experiment == "diverse-finetuning"
+
 
 @dataclass
 class Study:
@@ -81,7 +85,7 @@ class Study:
             least = options.get("shadows_per_class", 0) + 2
             options["max_per_class"] = min(options["max_per_class"], max(cap, least))
         options["model"] = self.finetuned_model(step.model) if finetuned else step.model
-        if finetuned and step.experiment == "diverse-finetuning":
+        if finetuned and step.has_stale_attacker:
             options["stale_model"] = step.model
         name = folder_name(f"{Path(step.model).name} {protocol.task}")
         out = self.config.out / "audits" / name

@@ -53,10 +53,11 @@ class Checkpoint:
     @cached_property
     def settings_digest(self) -> str:
         """What shapes training besides the weights, such as dropout rates and the vocabulary."""
-        config = {k: v for k, v in self._config.to_dict().items() if not k.startswith("_")}
-        processor = self.family.processor
-        inputs = processor.feature_extractor.to_json_string()
-        return digest(config, inputs, processor.tokenizer.get_vocab(), self._language)
+        return digest(*self._settings())
+
+    def trains_like(self, other: "Checkpoint") -> bool:
+        """Given the same weights. Saving a model notes their dtype, which `load` overrides."""
+        return self._settings(dtype=None) == other._settings(dtype=None)
 
     @cached_property
     def layout(self) -> Layout:
@@ -98,6 +99,12 @@ class Checkpoint:
         with quietly():
             network.save_pretrained(folder)
             self.family.processor.save_pretrained(folder)
+
+    def _settings(self, **overrides: Any) -> tuple[Any, ...]:
+        config = {k: v for k, v in self._config.to_dict().items() if not k.startswith("_")}
+        processor = self.family.processor
+        inputs = processor.feature_extractor.to_json_string()
+        return config | overrides, inputs, processor.tokenizer.get_vocab(), self._language
 
     @property
     def _auto_class(self) -> Any:

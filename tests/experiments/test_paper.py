@@ -40,6 +40,11 @@ def sides(prepared):
     }
 
 
+def forecast(run, *experiments, **options):
+    lines = run("reproduce", *experiments, "--dry-run", **options).text.splitlines()
+    return int(next(line for line in lines if line.split()[:1] == ["all"]).split()[1])
+
+
 def test_each_protocol_has_the_papers_counts(models, tmp_path):
     others = {(name, "male", 30): 37 for name in PAPERS_TEN[1:]}
     others |= {(name, "male", 30): 21 for name in [*PAPERS_FIVE, "amharic"]}
@@ -82,10 +87,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
         "engine": "local",
         "out": tmp_path / "out",
     }
-    forecast = run("reproduce", "--dry-run", **options)
-    expected = int(
-        next(line for line in forecast.text.splitlines() if line.split()[:1] == ["all"]).split()[1]
-    )
+    expected = forecast(run, **options)
     assert not (tmp_path / "cache").exists()
 
     assert run("reproduce", **options).code == 0
@@ -113,6 +115,15 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
         path.stem for path in options["out"].glob("figures/*.svg")
     }
     assert (options["out"] / "tables" / "table2.csv").exists()
+
+
+def test_the_forecast_counts_the_stale_attackers_shadows_once(run, models, tmp_path):
+    groups = {("english", "female", 30): 14, ("dutch", "male", 30): 13}
+    saa = speech.write_saa(tmp_path / "saa", groups)
+    options = {"saa": saa, "model": models["wav2vec2"], "out": tmp_path / "out"}
+    steps, updates, stale = 3, 24, 12
+    assert forecast(run, "diverse-finetuning", **options) == steps + updates + stale
+    assert forecast(run, "accents", "diverse-finetuning", **options) == steps + 2 * updates
 
 
 def test_a_corpus_that_is_left_out_is_not_run_and_a_wrong_one_is_refused(run, models, tmp_path):

@@ -157,6 +157,17 @@ def test_a_stopped_run_resumes_to_the_same_result(
     assert resumed.run.stored == (10 if rounds == 1 else 0)
 
 
+@pytest.mark.parametrize(("setting", "stored"), [({"dtype": None}, 24), ({"layerdrop": 0.3}, 0)])
+def test_stale_shadows_come_from_an_earlier_audit_if_it_trained_alike(
+    options, tmp_path, setting, stored
+):
+    earlier = shutil.copytree(options["model"], tmp_path / "earlier")
+    config = earlier / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    fedasr.audit(**options | {"model": earlier})
+    assert fedasr.audit(**options, stale_model=earlier, defense="clip").run.stored == stored
+
+
 def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
     expected, guesses = fedasr.audit(**options), (options["out"] / "predictions.csv").read_text()
     monkeypatch.setattr("server.judgment.build_contenders", lambda *_: 1 / 0)
