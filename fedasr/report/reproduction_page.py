@@ -1,6 +1,6 @@
 """The report of the paper's experiments."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,14 +23,9 @@ def reproduction_page(reproduction: Reproduction) -> Page:
     for experiment, section in _SECTIONS.items():
         if cells := [cell for cell in reproduction.cells if cell.experiment == experiment]:
             sections.append(section(cells))
-    warnings = [
-        f"{cell.task.capitalize()} on {_name(cell)}: {line}"
-        for cell, audit in _audits(reproduction.cells)
-        for line in cautions(audit, about_run=False)
-    ]
     hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
     sections += [
-        Section("Warnings", points=list(dict.fromkeys(warnings))),
+        Section("Warnings", points=_warnings(reproduction.cells)),
         Section(
             "Reproduce it",
             f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}. "
@@ -58,6 +53,15 @@ def _lead(cells: Sequence[Cell]) -> str:
         f"attack finds that in {by_paper}. Of {counted(len(cells), 'cell')}, "
         f"{counts['full']} ran in full, {counts['reduced']} reduced, {counts['not run']} not."
     )
+
+
+def _warnings(cells: Sequence[Cell]) -> list[str]:
+    """Each once a model, with the tasks that it is about."""
+    tasks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for cell, audit in _audits(cells):
+        for line in cautions(audit, about_run=False):
+            tasks[_name(cell), line][cell.task] = None
+    return [f"{', '.join(names)} on {model}: {line}" for (model, line), names in tasks.items()]
 
 
 def _table1(cells: Sequence[Cell]) -> Section:
@@ -110,27 +114,32 @@ def _layers(cells: Sequence[Cell]) -> Section:
 
 def _accents(cells: Sequence[Cell]) -> Section:
     pictures = [p for c, a in _audits(cells) for p in _matrices(c, "3a", a, a.attacks, "")]
-    return Section("Accents", "", pictures, {"accents": _overview(cells)}, in_terminal=True)
+    overview = {"accents": _overview(cells)}
+    return Section("Accents", "", pictures, overview, _chance(cells), in_terminal=True)
 
 
 def _finetuning(cells: Sequence[Cell]) -> Section:
-    pictures, rows, points = [], [], []
+    pictures, rows, points = [], [], _chance(cells)
     for cell, audit in _audits(cells):
         for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": audit.attacks}.items():
             pictures += _matrices(cell, f"3b-{attacker}", audit, attacks, f", {attacker}")
             best, papers = _best(attacks), attacks[PAPERS_ATTACK]
             rows.append([attacker, with_interval(papers), f"{best} {with_interval(attacks[best])}"])
         if wer := cell.wer:
+            low, high = (100 * change for change in wer.change_ci95)
             points.append(
                 f"WER on other text ({wer.words} words, {wer.speakers} speakers): {wer.before:.1%} "
-                f"before and {wer.after:.1%} after; the change is {wer.change_ci95[0]:+.1%} to "
-                f"{wer.change_ci95[1]:+.1%}."
+                f"before and {wer.after:.1%} after, a change of {low:+.1f} to {high:+.1f} points."
             )
         else:
             points.append("WER was not measured: give --wer-corpus.")
     attackers = Table(["Attacker", "Paper's attack", "Best attack"], rows)
     both = {"diverse-finetuning": _overview(cells), "attackers": attackers}
-    return Section("Diverse fine-tuning", "", pictures, both, points, in_terminal=True)
+    text = (
+        "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
+        "them again on the new model, and is the one to judge the defense by."
+    )
+    return Section("Diverse fine-tuning", text, pictures, both, points, in_terminal=True)
 
 
 def _unseen(cells: Sequence[Cell]) -> Section:
@@ -143,7 +152,7 @@ def _unseen(cells: Sequence[Cell]) -> Section:
             rows += [[name, c, *row] for c, row in zip(audit.classes, scores.tolist(), strict=True)]
     table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows)
     both = {"unseen-accents": _overview(cells), "table2": table2}
-    return Section("Unseen accents (Table 2)", tables=both, in_terminal=True)
+    return Section("Unseen accents (Table 2)", "", [], both, _chance(cells), in_terminal=True)
 
 
 def _sensitivity(cells: Sequence[Cell]) -> Section:
@@ -190,6 +199,10 @@ def _overview(cells: Sequence[Cell]) -> Table:
     columns = ["Paper", "Its attack here", "Best attack", "Verdict", "Target speakers", "Duration"]
     rows = [[c.task, _name(c), c.paper, *measured(c.audit), _note(c)] for c in cells]
     return Table(["Task", "Model", *columns, "Note"], rows)
+
+
+def _chance(cells: Sequence[Cell]) -> list[str]:
+    return sorted({f"Guessing gives {audit.chance:.2f}." for _, audit in _audits(cells)})
 
 
 def _matrices(

@@ -90,7 +90,8 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     expected = forecast(run, **options)
     assert not (tmp_path / "cache").exists()
 
-    assert run("reproduce", **options).code == 0
+    done = run("reproduce", **options)
+    assert (done.code, done.text.count("Guessing gives 0.50.")) == (0, 3)
     cells = load_result(options["out"]).cells
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
