@@ -45,6 +45,7 @@ table { border-collapse: collapse; margin: .75rem 0; font-size: .9rem; overflow-
 th, td { text-align: left; padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde2e8; }
 th { vertical-align: bottom; }
 .short { white-space: nowrap; }
+@media (max-width: 40rem) { .long { min-width: 18rem; } }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
 </style>
 </head>
@@ -61,7 +62,8 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 {% for table in section.tables.values() %}<div class="scroll"><table>
 <tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in table.text_rows %}<tr>
-{%- for cell in row %}<td>{{ unbroken(cell) }}</td>{% endfor %}</tr>
+{%- for cell in row %}<td{% if cell | length > 30 %} class="long"{% endif %}>
+{{- unbroken(cell) }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endfor %}
 {% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
 {% endif %}

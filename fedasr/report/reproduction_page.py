@@ -23,9 +23,10 @@ def reproduction_page(reproduction: Reproduction) -> Page:
     for experiment, section in _SECTIONS.items():
         if cells := [cell for cell in reproduction.cells if cell.experiment == experiment]:
             sections.append(section(cells))
+    warnings = _warnings(reproduction.cells)
     hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
     sections += [
-        Section("Warnings", points=_warnings(reproduction.cells)),
+        Section("Warnings", "" if warnings else "There are none.", points=warnings),
         Section(
             "Reproduce it",
             f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}. "

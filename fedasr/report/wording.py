@@ -36,7 +36,7 @@ def cautions(result: Result, about_run: bool = True) -> list[str]:
     """All that a reader should know before trusting the headline."""
     lines = list(result.warnings)
     for kind, counts in result.incidents.items():
-        by_class = ", ".join(f"{count} {label}" for label, count in counts.items())
+        by_class = ", ".join(f"{label} ({count})" for label, count in counts.items())
         lines.append(f"{kind.capitalize()}: {by_class}.")
     if result.makeup_correlation is not None:
         lines.append(f"Scores and cohorts' makeup correlate at {result.makeup_correlation:.2f}.")

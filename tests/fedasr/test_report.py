@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 import fedasr
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
+from fedasr.report.wording import cautions
 from tests import speech
 
 HOSTILE = ["<script>", "=1+1"]
@@ -77,6 +78,19 @@ def test_a_crowded_table_wraps_between_words_and_never_inside_an_interval(page, 
         return range.getClientRects().length;
     }"""
     assert page.locator("td").first.evaluate(lines) == 1
+
+
+def test_a_long_note_does_not_stretch_its_row_on_a_phone(page, tmp_path):
+    table = Table(["A"] * 9, [["0.94 (0.76-1.00)"] * 8 + ["english (12), " * 7]])
+    Page("", "", [Section("", tables={"noted": table})]).write(tmp_path)
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("td").first.bounding_box()["height"] < 120
+
+
+def test_a_count_does_not_run_into_a_class_named_by_numbers(report):
+    result = fedasr.Result.load(report).model_copy(update={"incidents": {"cut": {"35-44": 1}}})
+    assert "Cut: 35-44 (1)." in cautions(result)
 
 
 def test_a_report_is_drawn_again_from_its_result(report, run):
