@@ -38,5 +38,6 @@ def _is_users(name: str) -> bool:
 
 
 def _take_out(packages: list[str]) -> dict[str, ModuleType]:
-    names = [name for name in sys.modules if name.partition(".")[0] in packages]
+    # A copy, as Flower starts Ray on another thread, which imports meanwhile.
+    names = [name for name in sys.modules.copy() if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}

@@ -1,5 +1,6 @@
 """Real processes for the tests that need them."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,8 @@ def start_fedasr(command, options, **popen):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        # A test run in a shell's background would pass on that Ctrl-C is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **popen,
     )
 
