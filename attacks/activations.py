@@ -8,7 +8,6 @@ import torch
 
 from attacks.ridge import BalancedRidge
 from fedasr.attack import TensorUpdate
-from fedasr.models.layout import is_adapter, layer_of
 
 _TINY = 1e-30
 _EIGENVALUE_FLOOR = 0.1
@@ -44,7 +43,7 @@ class Vectors(_RidgeAttack):
     """The direction in which each bias, norm gain and low-rank adapter moved."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if tensor.before.ndim != 1 and not is_adapter(tensor.name):
+        if tensor.before.ndim != 1 and not tensor.layout.is_adapter(tensor.name):
             return None
         return torch.nn.functional.normalize(tensor.delta.flatten(), dim=0, eps=_TINY)
 
@@ -80,7 +79,7 @@ class DeepSigns(Signs):
     def reads(self, tensor: TensorUpdate) -> bool:
         shape = tensor.before.shape
         widens = len(shape) == 2 and shape[0] > shape[1]
-        return widens and (layer_of(tensor.name) or "").startswith("encoder")
+        return widens and (tensor.layout.layer_of(tensor.name) or "").startswith("encoder")
 
 
 def _by_input_channel(delta: torch.Tensor) -> torch.Tensor:

@@ -4,31 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from attacks.activations import Channels, DeepSigns, Gram, Signs, Vectors
-from attacks.classifier import Classifier, Foreign
+from attacks.centroid import Centroid, CentroidDelta
+from attacks.classifier import Classifier, SklearnClassifier
 from attacks.ridge import BalancedRidge
-from attacks.summary import Centroid, CentroidDelta
 from fedasr.attack import Attack
 from fedasr.digests import digest
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.plugins import load_plugin, source_digest
 
-# Raise it whenever a built-in featurizer's output changes: stored features are filed under it.
-FEATURE_VERSION = 1
-
-BUILT_IN: dict[str, type[Attack]] = {
-    "centroid": Centroid,
-    "centroid-delta": CentroidDelta,
-    "channels": Channels,
-    "gram": Gram,
-    "vectors": Vectors,
-    "signs": Signs,
-    "deep-signs": DeepSigns,
+# Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
+# and the old line stays: captures and attack files name it.
+FEATURIZERS: dict[str, type[Attack]] = {
+    "centroid.1": Centroid,
+    "centroid-delta.1": CentroidDelta,
+    "channels.1": Channels,
+    "gram.1": Gram,
+    "vectors.1": Vectors,
+    "signs.1": Signs,
+    "deep-signs.1": DeepSigns,
 }
-COMBINED = {"auto": ("channels", "vectors", "signs", "deep-signs")}
+ATTACKS: dict[str, tuple[str, ...]] = {
+    # Later lines win, so an attack's name stands for its newest featurizer.
+    **{id_.partition(".")[0]: (id_,) for id_ in FEATURIZERS},
+    "auto": ("channels.1", "vectors.1", "signs.1", "deep-signs.1"),
+}
 
 
 @dataclass(frozen=True)
-class Arsenal:
+class AttackSuite:
     """The attacks of one audit. They share one pass over each update."""
 
     featurizers: Mapping[str, Attack]
@@ -40,43 +43,49 @@ class Arsenal:
         chosen = self.featurizers[featurizer].classifier()
         if chosen is None:
             return BalancedRidge()
-        return chosen if isinstance(chosen, Classifier) else Foreign(chosen)
+        return chosen if isinstance(chosen, Classifier) else SklearnClassifier(chosen)
 
 
-def choose_attacks(names: Sequence[str]) -> Arsenal:
+def choose_attacks(names: Sequence[str]) -> AttackSuite:
     """Every built-in attack, where no name is given."""
     problems = Problems()
     featurizers: dict[str, Attack] = {}
     members = {}
-    for given in names or [*BUILT_IN, *COMBINED]:
-        name = given if ":" in given else given.lower()
+    for name in map(_spelled, names or list(ATTACKS)):
         with problems.gather():
-            parts = dict(_featurizer(part) for part in COMBINED.get(name, (name,)))
+            parts = _built_in(ATTACKS[name]) if name in ATTACKS else _plugin(name)
             featurizers |= parts
             members[name] = tuple(parts)
     problems.raise_any()
-    return Arsenal(featurizers, members)
+    return AttackSuite(featurizers, members)
 
 
-def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> Arsenal:
+def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> AttackSuite:
     """Attacks for features in a file. Code that only the file names is never imported."""
-    names = [name for name in wanted if name in stored or name.lower() in stored]
-    if not (names := names or [name for name in stored if name in BUILT_IN or name in COMBINED]):
+    names = [name for name in map(_spelled, wanted) if name in stored]
+    if not (names := names or [name for name in stored if name in ATTACKS]):
         raise InputError(f"Name one of its attacks with --attack: {listing(stored)}.")
-    arsenal = choose_attacks(names)
-    if changed := [name for name, ids in arsenal.members.items() if ids != stored[name]]:
-        raise InputError(
-            f"The code of {listing(changed)} has changed since its features were made."
-        )
-    return arsenal
+    featurizers: dict[str, Attack] = {}
+    for name in names:
+        parts = _built_in(stored[name]) if name in ATTACKS else _plugin(name)
+        if tuple(parts) != stored[name]:
+            raise InputError(f"The code of {name} has changed since its features were made.")
+        featurizers |= parts
+    return AttackSuite(featurizers, {name: stored[name] for name in names})
 
 
-def _featurizer(name: str) -> tuple[str, Attack]:
-    if name in BUILT_IN:
-        return f"{name}.{FEATURE_VERSION}", BUILT_IN[name]()
+def _spelled(name: str) -> str:
+    return name if ":" in name else name.lower()
+
+
+def _built_in(ids: Sequence[str]) -> dict[str, Attack]:
+    return {id_: FEATURIZERS[id_]() for id_ in ids if id_ in FEATURIZERS}
+
+
+def _plugin(name: str) -> dict[str, Attack]:
     if ":" not in name:
         raise InputError(
-            f"Unknown attack {name!r}. Choose from: {listing([*BUILT_IN, *COMBINED])}, "
+            f"Unknown attack {name!r}. Choose from: {listing(ATTACKS)}, "
             "or MODULE:CLASS for your own."
         )
     factory = load_plugin(name)
@@ -88,4 +97,4 @@ def _featurizer(name: str) -> tuple[str, Attack]:
         ) from error
     if not isinstance(attack, Attack):
         raise InputError(f"Attack {name!r} needs the methods featurize(tensor) and classifier().")
-    return f"custom.{digest(name, source)[:16]}", attack
+    return {f"custom.{digest(name, source)[:16]}": attack}

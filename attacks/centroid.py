@@ -1,12 +1,45 @@
-"""Nearest-centroid classification, with the paper's distance."""
+"""The paper's attack: four statistics of each tensor, and the nearest class centroid."""
 
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from scipy.spatial.distance import cdist
 
-from attacks.classifier import Classifier, Refit, Shadows
+from attacks.classifier import Classifier, Shadows
+from fedasr.attack import TensorUpdate
 from fedasr.features import Features
+from fedasr.statistics.permutations import Scorer
+
+# Values are widened in pieces that stay in a CPU's cache.
+_PIECE = 2**16
+
+
+def summarize(tensor: torch.Tensor) -> torch.Tensor:
+    """Mean, standard deviation, minimum and maximum. In float64: one step hardly moves them."""
+    flat = tensor.flatten()
+    pieces = (piece.double() for piece in flat.split(len(flat) if flat.is_cuda else _PIECE))
+    sums = torch.stack([total for piece in pieces for total in (piece.sum(), piece @ piece)])
+    mean, mean_square = sums.view(-1, 2).sum(0) / len(flat)
+    return torch.stack([mean, (mean_square - mean**2).clamp(min=0).sqrt(), *flat.aminmax()])
+
+
+class Centroid:
+    """Of W_s itself, as section 2.2 of the paper has it."""
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
+        return summarize(tensor.after)
+
+    def classifier(self) -> Classifier:
+        return NearestCentroid()
+
+
+class CentroidDelta(Centroid):
+    """Of W_s - W_g, the "weight differentials" of the paper's abstract."""
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
+        return summarize(tensor.delta)
+
 
 Distance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -21,8 +54,8 @@ class NearestCentroid(Classifier):
     def __init__(self, distance: Distance = equation_1) -> None:
         self.distance = distance
 
-    def prepare(self, shadows: Shadows, targets: Features) -> Refit:
-        rows = shadows.like_targets
+    def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
+        rows = shadows.channels == 0
         values = shadows.features.values[rows]
 
         def refit(one_hot: np.ndarray) -> np.ndarray:

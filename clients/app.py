@@ -7,14 +7,25 @@ from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordD
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from clients.host import Host
+from clients.client import SimulatedClient
 from fedasr.config import AuditConfig
-from fedasr.corpora.catalog import NODES, absolute_spec, read_corpora, read_corpus
+from fedasr.corpora.reading import NODES, absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError
-from fedasr.flower import protocol
-from fedasr.flower.records import as_shared_record, weights_in
+from fedasr.flower.messages import (
+    ARRAYS,
+    EXAMPLES,
+    LOSS,
+    METRICS,
+    NEEDS_WEIGHTS,
+    NOTE,
+    Assignment,
+    as_shared_record,
+    note,
+    read_note,
+    weights_in,
+)
 from fedasr.models.weights import Weights
-from fedasr.planning.sources import Inventory
+from fedasr.planning.sources import Inventory, NodeReport
 from fedasr.training.hardware import detect_hardware, keep_freed_memory
 from fedasr.training.task import failure_reason
 
@@ -28,12 +39,12 @@ class _Worker:
         self.config = AuditConfig.from_run_config(context.run_config)
         self.corpora = _corpora(self.config, context.node_config)
         self.global_weights: dict[str, Weights] = {}
-        self.last_sent = ArrayRecord()
+        self.last_sent: dict[str, ArrayRecord] = {}
 
     @cached_property
-    def host(self) -> Host:
+    def client(self) -> SimulatedClient:
         keep_freed_memory()
-        return Host(self.config, read_corpora(self.corpora, self.config.columns))
+        return SimulatedClient(self.config, read_corpora(self.corpora, self.config.columns))
 
 
 _workers: dict[tuple[int, str], _Worker] = {}
@@ -46,34 +57,34 @@ def report(message: Message, context: Context) -> Message:
         config, inventory = worker.config, None
         if config.corpus == NODES:
             inventory = Inventory.of(read_corpus(worker.corpora[0], config.columns))
-        content = protocol.NodeReport(detect_hardware(config.precision, config.device), inventory)
+        content = NodeReport(detect_hardware(config.precision, config.device), inventory)
     except InputError as error:
         return _failure(message, str(error))
-    return Message(RecordDict({protocol.NOTE: protocol.note(content)}), reply_to=message)
+    return Message(RecordDict({NOTE: note(content)}), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    worker, assignment = _worker(context), protocol.read_note(message, protocol.Assignment)
+    worker, assignment = _worker(context), read_note(message, Assignment)
     # Flower's records are cyclic, so they would wait for the garbage collector.
-    worker.last_sent.clear()
+    while worker.last_sent:
+        worker.last_sent.popitem()[1].clear()
     if assignment.weights_hash not in worker.global_weights:
         if (sent := weights_in(message)) is None:
-            return _failure(message, protocol.NEEDS_WEIGHTS)
+            return _failure(message, NEEDS_WEIGHTS)
         worker.global_weights.clear()
         worker.global_weights[assignment.weights_hash] = dict(sent)
         del sent
-        message.content.array_records[protocol.ARRAYS].clear()
+        message.content.array_records[ARRAYS].clear()
     try:
-        reply = worker.host.run(assignment.task, worker.global_weights[assignment.weights_hash])
+        for reply in worker.client.run(
+            assignment.task, worker.global_weights[assignment.weights_hash]
+        ):
+            worker.last_sent[reply.key] = as_shared_record(reply.weights)
     except Exception as error:
         return _failure(message, failure_reason(error))
-    worker.last_sent = as_shared_record(reply.weights)
-    content = RecordDict({protocol.ARRAYS: worker.last_sent})
-    content[protocol.METRICS] = MetricRecord(
-        {protocol.EXAMPLES: reply.examples, "loss": reply.loss}
-    )
-    return Message(content, reply_to=message)
+    metrics = MetricRecord({EXAMPLES: reply.examples, LOSS: reply.loss or 0.0})
+    return Message(RecordDict({**worker.last_sent, METRICS: metrics}), reply_to=message)
 
 
 def _worker(context: Context) -> _Worker:

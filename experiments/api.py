@@ -1,33 +1,90 @@
 """Running audits from Python, through either engine."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from experiments.flower.federation import federation_for
-from experiments.flower.launcher import run_audits
+from experiments.launcher.launch import COMPONENTS, federation_for, run_app
 from fedasr.config import AuditConfig, ConfigError
 from fedasr.errors import InputError, Problems
+from fedasr.progress import Progress, silent
 from fedasr.result import Result
+from fedasr.training.hardware import trim_freed_memory
 from server.audit import run_audit
-from server.local import LocalEngine, NotStored, StoreOnly
-from server.preparation import Prepared, prepare_all
-from server.status import Progress, silent
+from server.local_engine import LocalEngine
+from server.preparation import Audit, prepare_all
+from server.rounds import is_stored
+
+_Names = str | Sequence[str]
+_UNSET: Any = ...
 
 
-def audit(config: AuditConfig | None = None, /, **options: Any) -> Result:
+def audit(
+    config: AuditConfig | None = None,
+    /,
+    *,
+    corpus: str | Path = _UNSET,
+    attribute: str = _UNSET,
+    out: str | Path = _UNSET,
+    classes: _Names = _UNSET,
+    where: _Names = _UNSET,
+    columns: _Names = _UNSET,
+    max_per_class: int | None = _UNSET,
+    max_per_speaker: int | None = _UNSET,
+    model: str | Path = _UNSET,
+    language: str = _UNSET,
+    optimizer: str = _UNSET,
+    lr: float | None = _UNSET,
+    steps: int = _UNSET,
+    utterances: int = _UNSET,
+    defense: str = _UNSET,
+    rounds: int = _UNSET,
+    cohort: int = _UNSET,
+    attack: _Names = _UNSET,
+    engine: str = _UNSET,
+    seed: int = _UNSET,
+    **options: Any,
+) -> Result:
     """Run an audit, write its files to `out`, and return its result.
 
-    `options` are the fields of `AuditConfig`, and override those of `config`. Raises `InputError`
-    before any training, and `AuditError` if the run reaches no result.
+    An argument that is left out takes its value from `config`, or else its default.
+
+    Args:
+        config: Any of the arguments, validated beforehand.
+        corpus: `"demo"`, a manifest's path, or a layout and a folder, as in `"saa:DIR"`. Required.
+        attribute: What the server tries to infer: `"gender"`, or any column. Required.
+        out: The folder for `result.json` and `report.html`. Required.
+        classes: The values to tell apart, as a list or as `"a,b"`. Default: all.
+        where: Filters on the corpus, such as `["gender=male", "age=18-44"]`.
+        columns: A manifest's own column names, such as `["text=sentence"]`.
+        max_per_class: At most so many speakers a class. Default: all.
+        max_per_speaker: At most so many utterances a speaker and class. Default: all.
+        model: A Hugging Face id or a folder. Default: Wav2Vec2-Base.
+        language: Of the transcripts. Default: `"en"`.
+        optimizer: The clients' `"adamw"` (default) or `"sgd"`.
+        lr: Their learning rate. Default: 1e-5, and 1e-3 for SGD.
+        steps: Their local steps, on one utterance each. Default: 1.
+        utterances: How many a client trains on for one update. Default: 1.
+        defense: A spec such as `"local-dp:epsilon=8"`. Default: none.
+        rounds: Of federated averaging. Default: 1.
+        cohort: The server sees only the mean of so many updates. Default: 1.
+        attack: Names of attacks, or `"MODULE:CLASS"`. Default: all that are built in.
+        engine: `"flower"` (default), or `"local"` for this process.
+        seed: Fixes selection, splits and training. Default: 0.
+        **options: The other fields of `AuditConfig`: the attacker's shadows, the split, hardware.
+
+    Raises:
+        InputError: Before any training, with every problem that was found.
+        AuditError: If the run reaches no result.
     """
-    prepared = prepare_options((config.model_dump() if config else {}) | options)[1]
-    if len(prepared) > 1:
+    named = {k: v for k, v in locals().items() if k in AuditConfig.model_fields and v is not _UNSET}
+    config, audits = prepare_options((config.model_dump() if config else {}) | named | options)
+    if len(audits) > 1:
         raise InputError("Call audit() once for each attribute. The calls share their updates.")
-    return run_prepared(prepared[0], silent)
+    return run_audits(config, audits, silent)[0]
 
 
-def prepare_options(options: Mapping[str, Any]) -> tuple[AuditConfig, list[Prepared]]:
+def prepare_options(options: Mapping[str, Any]) -> tuple[AuditConfig, list[Audit]]:
     """An audit for each attribute. Faults in the options and in what they name come together."""
     problems = Problems()
     with problems.gather():
@@ -39,22 +96,16 @@ def prepare_options(options: Mapping[str, Any]) -> tuple[AuditConfig, list[Prepa
             if error.keys & {"corpus", "attribute", "out"}:
                 raise
             config = AuditConfig(**{k: v for k, v in options.items() if k not in error.keys})
-        prepared = prepare_all(config.by_attribute())
+        audits = prepare_all(config.by_attribute())
     problems.raise_any()
-    return config, prepared
+    return config, audits
 
 
-def run_prepared(prepared: Prepared, progress: Progress) -> Result:
-    config = prepared.config
-    if config.engine == "local":
-        return run_audit(prepared, LocalEngine(config), progress)
-    if result := from_store(prepared):
-        return result
-    return run_audits(config, federation_for(config), progress)[0]
-
-
-def from_store(prepared: Prepared) -> Result | None:
-    """The result, if it needs no training and so no federation."""
-    with suppress(NotStored):
-        return run_audit(prepared, StoreOnly(prepared.config), silent)
-    return None
+def run_audits(config: AuditConfig, audits: Sequence[Audit], progress: Progress) -> list[Result]:
+    """The one place that chooses an engine. Flower is started only if a client has to train."""
+    engine = LocalEngine(config)
+    if config.engine == "local" or all(is_stored(each, engine.hardware()) for each in audits):
+        return [run_audit(each, engine, progress) for each in audits]
+    trim_freed_memory()
+    run_app(COMPONENTS, config.to_run_config(), federation_for(config), progress)
+    return [Result.load(each.config.out) for each in audits]

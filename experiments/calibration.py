@@ -11,11 +11,11 @@ from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge
 from fedasr.digests import derive_seed
-from fedasr.evaluation.metrics import balanced_accuracy
-from fedasr.evaluation.trial import Contender, Trial
 from fedasr.features import Features
-from fedasr.planning.splits import Design, k_fold
 from fedasr.report.tables import Cell, Table
+from fedasr.statistics.metrics import balanced_accuracy
+from fedasr.statistics.permutations import Attacker, PermutationTest
+from fedasr.statistics.splits import Split, k_fold
 
 # Every built-in attack uses one of these two, so they stand for all.
 CLASSIFIERS: dict[str, Callable[[], Classifier]] = {
@@ -54,16 +54,17 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
     classes = (np.arange(scenario.speakers) < scenario.minority * scenario.speakers).astype(int)
     speakers = np.repeat(np.arange(scenario.speakers), scenario.utterances)
     features = _draw(rng, classes, speakers, shift)
-    design = k_fold(classes[speakers], speakers.astype(str), folds=6, seed=seed)
-    trial, outcomes = Trial(design, ["a", "b"], _PERMUTATIONS, seed), {}
+    split = k_fold(classes[speakers], speakers.astype(str), folds=6, seed=seed)
+    labels = classes[speakers]
+    trial, outcomes = PermutationTest(split, labels, ["a", "b"], _PERMUTATIONS, seed), {}
     for name, classifier in CLASSIFIERS.items():
-        shadows = [Shadows.of(features.rows(f.shadows), speakers[f.shadows]) for f in design.folds]
+        shadows = [Shadows.of(features.rows(f.shadows), speakers[f.shadows]) for f in split.folds]
         scorers = [
             classifier().prepare(side, features.rows(fold.targets))
-            for side, fold in zip(shadows, design.folds, strict=True)
+            for side, fold in zip(shadows, split.folds, strict=True)
         ]
-        result = trial.run({name: Contender(scorers)})[0][name]
-        truth = _on_fresh_speakers(classifier(), design, shadows, rng) if signal else 0.5
+        result = trial.run({name: Attacker(scorers)})[0][name]
+        truth = _on_fresh_speakers(classifier(), split, labels, shadows, rng) if signal else 0.5
         outcomes[name] = result.verdict == "leaks", result.ci95[0] <= truth <= result.ci95[1]
     return outcomes
 
@@ -78,13 +79,17 @@ def _draw(
 
 
 def _on_fresh_speakers(
-    classifier: Classifier, design: Design, shadows: list[Shadows], rng: np.random.Generator
+    classifier: Classifier,
+    split: Split,
+    labels: np.ndarray,
+    shadows: list[Shadows],
+    rng: np.random.Generator,
 ) -> float:
     """What the interval should cover: how well the folds' classifiers really do."""
     classes, accuracies = np.repeat([0, 1], _FRESH_A_CLASS), []
-    for side, fold in zip(shadows, design.folds, strict=True):
+    for side, fold in zip(shadows, split.folds, strict=True):
         fresh = _draw(rng, classes, np.arange(len(classes)), _SHIFT)
-        scores = classifier.prepare(side, fresh)(np.eye(2)[design.labels[None, fold.shadows]])
+        scores = classifier.prepare(side, fresh)(np.eye(2)[labels[None, fold.shadows]])
         accuracies.append(balanced_accuracy(classes[None], scores.argmax(2))[0])
     return float(np.mean(accuracies))
 

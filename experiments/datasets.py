@@ -9,8 +9,8 @@ import numpy as np
 import pooch
 
 from fedasr.audio import read_audio
-from fedasr.corpora.records import Corpus, Skipped
-from fedasr.errors import AuditError, UnusableUtterance, first_line
+from fedasr.corpora.utterances import Corpus
+from fedasr.errors import AuditError, Skipped, UnusableUtterance, first_line
 from fedasr.files import check_writable
 from fedasr.report.tables import Cell, Table
 

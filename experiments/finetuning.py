@@ -8,19 +8,19 @@ from pathlib import Path
 
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
-from fedasr.corpora.records import Skipped
 from fedasr.digests import derive_seed, digest
-from fedasr.errors import AuditError, InputError, Problems, UnusableUtterance
+from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance
 from fedasr.files import check_writable
-from fedasr.models.checkpoint import Checkpoint
-from fedasr.models.family import Example
+from fedasr.models.families import open_model
+from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.model import Example
 from fedasr.models.provenance import FILE_NAME, Provenance, read_provenance
-from fedasr.planning.plan import open_pool
-from fedasr.planning.selection import Clip, Selector
+from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.planning.sources import Files
+from fedasr.progress import Progress
+from fedasr.questions.stratification import label_corpus, select_by_class
 from fedasr.training.hardware import detect_hardware, prepare_process
-from fedasr.training.local import train
-from server.status import Progress
+from fedasr.training.loop import train
 
 
 def finetune(
@@ -32,27 +32,30 @@ def finetune(
         check_writable(config.out, "The model folder")
     with problems.gather():
         corpus = Files().corpus(config.corpus, config.columns)
-        pool = open_pool(corpus, config.where, config.attribute, config.classes)
+        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
     with problems.gather():
-        checkpoint = Checkpoint(config.model, config.language)
-        family = checkpoint.family
+        model = open_model(config.model, config.language)
+        model.check_processor()
     problems.raise_any()
-    selector = Selector(family, config.seed, config.max_per_class, config.max_per_speaker)
-    selector.skipped += corpus.skipped
-    if not (clips := selector.select(pool.utterances, pool.labeling)):
-        raise InputError(f"No utterance can be used. The first: {selector.skipped[0].reason}.")
-    provenance = _provenance(config, epochs, clips)
+    selector = Selector(model, config.seed)
+    utterances = [u for group in select_by_class(labeled, selector, config) for u in group]
+    skipped = corpus.skipped + [Skipped(str(u.path), reason) for u, reason in selector.skipped]
+    if not utterances:
+        raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")
+    provenance = _provenance(config, epochs, utterances)
     if read_provenance(str(config.out)) != provenance:
         if config.out.exists() and any(config.out.iterdir()):
             raise InputError(f"{config.out} holds other files. Give a new folder.")
-        _train_and_save(config, epochs, checkpoint, clips, provenance, progress)
-    return provenance, selector.skipped
+        _train_and_save(config, epochs, model, utterances, provenance, progress)
+    return provenance, skipped
 
 
-def _provenance(config: AuditConfig, epochs: int, clips: Sequence[Clip]) -> Provenance:
+def _provenance(
+    config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance]
+) -> Provenance:
     earlier = read_provenance(config.model)
-    speakers = {clip.utterance.speaker for clip in clips}
-    recordings = {clip.recording.digest for clip in clips}
+    speakers = {utterance.speaker for utterance in utterances}
+    recordings = {utterance.recording.digest for utterance in utterances}
     recipe = config.recipe
     return Provenance(
         base_model=config.model,
@@ -71,29 +74,31 @@ def _provenance(config: AuditConfig, epochs: int, clips: Sequence[Clip]) -> Prov
 def _train_and_save(
     config: AuditConfig,
     epochs: int,
-    checkpoint: Checkpoint,
-    clips: Sequence[Clip],
+    model: HuggingFaceModel,
+    utterances: Sequence[CheckedUtterance],
     provenance: Provenance,
     progress: Progress,
 ) -> None:
     prepare_process(config.threads)
-    family, hardware = checkpoint.family, detect_hardware(config.precision, config.device)
-    network = checkpoint.load(config.seed).to(hardware.device)
+    hardware = detect_hardware(config.precision, config.device)
+    network = model.load(config.seed).to(hardware.device)
     order = [
-        clip
+        utterance
         for epoch in range(epochs)
-        for clip in sorted(clips, key=lambda c: digest(config.seed, epoch, c.recording.digest))
+        for utterance in sorted(
+            utterances, key=lambda u: digest(config.seed, epoch, u.recording.digest)
+        )
     ]
 
     def examples() -> Iterator[Example]:
-        for done, clip in enumerate(order):
+        for done, utterance in enumerate(order):
             progress(done, len(order))
-            samples = read_audio(clip.utterance).at_rate(family.sample_rate)
-            yield family.example(samples, clip.utterance.text)
+            samples = read_audio(utterance).at_rate(model.sample_rate)
+            yield model.example(samples, utterance.text)
 
     recipe = replace(config.recipe, steps=len(order))
     try:
-        train(network, examples(), recipe, hardware, derive_seed(config.seed, "finetune"))
+        train(model, network, examples(), recipe, hardware, derive_seed(config.seed, "finetune"))
     except UnusableUtterance as error:
         raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
     progress(len(order), len(order))
@@ -101,7 +106,7 @@ def _train_and_save(
     config.out.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=config.out.parent, prefix="."))
     try:
-        checkpoint.save(network.cpu(), draft)
+        model.save(network.cpu(), draft)
         (draft / FILE_NAME).write_text(provenance.model_dump_json(indent=2), encoding="utf-8")
         draft.replace(config.out)
     finally:

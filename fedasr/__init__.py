@@ -3,12 +3,13 @@
 The names in `__all__` are the public API. They load on first use.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedasr.imports import import_own
+from fedasr.imports import ROOT, packages_of
 
 if TYPE_CHECKING:
-    from attacks.adversary import PassiveAdversary
+    from attacks.live.adversary import PassiveAdversary
     from experiments.api import audit
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
@@ -37,7 +38,7 @@ _HOMES = {
     "AuditError": "fedasr.errors",
     "Defense": "fedasr.defense",
     "InputError": "fedasr.errors",
-    "PassiveAdversary": "attacks.adversary",
+    "PassiveAdversary": "attacks.live.adversary",
     "Result": "fedasr.result",
     "TensorUpdate": "fedasr.attack",
     "audit": "experiments.api",
@@ -48,5 +49,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedasr' has no attribute {name!r}")
-    globals()[name] = getattr(import_own(_HOMES[name]), name)
+    with packages_of(ROOT):
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]

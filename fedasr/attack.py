@@ -1,10 +1,12 @@
 """What an attack is: a featurizer that reads an update tensor by tensor, and a classifier."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+
+from fedasr.models.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class TensorUpdate:
     """In W_s, as the client returned it."""
     front_end: bool
     """Whether it is one of the weights nearest the audio."""
+    layout: Layout = field(default_factory=Layout, repr=False)
+    """Of the whole model: `layout.layer_of(name)` says which layer the tensor is in."""
 
     @cached_property
     def delta(self) -> torch.Tensor:

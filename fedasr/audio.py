@@ -8,7 +8,7 @@ import soundfile
 import torch
 from torchaudio.functional import melscale_fbanks, resample
 
-from fedasr.corpora.records import Utterance
+from fedasr.corpora.utterances import Utterance
 from fedasr.errors import UnusableUtterance
 
 MIN_SECONDS = 0.1

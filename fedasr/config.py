@@ -16,12 +16,11 @@ from pydantic import (
     ValidationError,
 )
 
-from fedasr.corpora.catalog import absolute_spec
-from fedasr.corpora.tables import read_text
+from fedasr.corpora.reading import absolute_spec
+from fedasr.corpora.table_files import read_text
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, listing
-from fedasr.files import folder_name
-from fedasr.models.names import absolute_model
+from fedasr.files import absolute_model, folder_name
 from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from functools import cache
 
 from fedasr.imports import ROOT
@@ -22,3 +23,8 @@ def code_digest() -> str:
 def derive_seed(*parts: object) -> int:
     """A 32-bit seed, the widest that NumPy's global generator takes."""
     return int(digest(*parts)[:8], 16)
+
+
+def speaker_order(speakers: Iterable[str], seed: int) -> list[str]:
+    """A shuffle that ignores labels and who else is there, so that tasks share their speakers."""
+    return sorted(set(speakers), key=lambda speaker: digest(seed, speaker))

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 OUT_OF_MEMORY = "out of memory: use fewer workers, shorter recordings or a smaller model"
 _CHOICES_SHOWN = 40
@@ -25,6 +26,14 @@ class AuditError(RuntimeError):
 
 class UnusableUtterance(ValueError):
     """One utterance cannot be trained on. It is reported, and the run goes on."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+    label: str | None = None
+    """The class that it would have counted for, where that is known."""
 
 
 class Problems:

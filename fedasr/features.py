@@ -104,7 +104,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
 
 
 @dataclass(frozen=True)
-class Capture:
+class UpdateFeatures:
     """All that the adversary keeps of one update."""
 
     features: Mapping[str, Features]

@@ -5,11 +5,15 @@ import re
 import tempfile
 from itertools import takewhile
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
+from pydantic import BaseModel, ValidationError
 
 from fedasr.digests import digest
-from fedasr.errors import InputError
+from fedasr.errors import InputError, first_line
+
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 def cache_dir() -> Path:
@@ -34,6 +38,14 @@ def write_private(path: Path, content: bytes | str) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
+def read_record(path: Path, shape: type[_Record]) -> _Record:
+    try:
+        return shape.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        fault = first_line(error)
+        raise InputError(f"{path} is damaged or from a newer fedasr: {fault}") from error
+
+
 def check_writable(folder: Path, role: str) -> None:
     """Refuse now, rather than after an hour of training. Creates nothing."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -47,3 +59,9 @@ def folder_name(text: str) -> str:
     """Users' text as one harmless path component. Different texts keep different names."""
     safe = re.sub(r"[^a-z0-9_-]+", "-", text.lower()).strip("-")[:60]
     return safe if safe and safe == text else f"{safe}-{digest(text)[:6]}".lstrip("-")
+
+
+def absolute_model(name: str) -> str:
+    """A folder is made absolute; a Hub id stays as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.exists() or name.startswith((".", "~")) else name

@@ -1,43 +1,59 @@
 """Importing our top-level packages beside a user's own `server.py` or `clients.py`."""
 
-import importlib
+import importlib.util
 import sys
-from importlib.machinery import PathFinder
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 PACKAGES = ("attacks", "clients", "experiments", "server")
 ROOT = Path(__file__).parent.parent
-_ours: dict[str, ModuleType] = {}
+
+_lock = threading.RLock()
+_set_aside: dict[tuple[str, Path | None], dict[str, ModuleType]] = {}
+"""A top-level module with its submodules, by its name and file."""
 
 
-def import_own(module: str) -> ModuleType:
-    """Where a name is the user's, ours takes it only while this import runs.
+@contextmanager
+def packages_of(directory: Path) -> Iterator[None]:
+    """Meanwhile, those of `PACKAGES` that this directory has are imported from there.
 
-    So the public API must not import from these packages inside functions.
+    Afterwards each name is its earlier owner's again. So the public API must not import from
+    these packages inside functions.
     """
-    contested = [name for name in PACKAGES if _is_users(name)]
-    if not contested:
-        return importlib.import_module(module)
-    theirs = _take_out(contested)
-    sys.modules.update(_ours)
-    sys.path.insert(0, str(ROOT))
-    try:
-        return importlib.import_module(module)
-    finally:
-        sys.path.remove(str(ROOT))
-        _ours.update(_take_out(contested))
-        sys.modules.update(theirs)
+    with _lock:
+        found = {name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES}
+        specs = {name: s for name, s in found.items() if _file(s) not in (None, _owner(name))}
+        earlier = {name: _owner(name) for name in specs}
+        finder: Any = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))
+        for name, spec in specs.items():
+            _hand_over(name, earlier[name], _file(spec))
+        # A new list, as another thread may be walking the old one.
+        sys.meta_path = [finder, *sys.meta_path]
+        try:
+            yield
+        finally:
+            sys.meta_path = [other for other in sys.meta_path if other is not finder]
+            for name, spec in specs.items():
+                _hand_over(name, _file(spec), earlier[name])
 
 
-def _is_users(name: str) -> bool:
-    spec = sys.modules[name].__spec__ if name in sys.modules else PathFinder.find_spec(name)
-    if spec is None:
-        return name in sys.modules
-    return Path(spec.origin or "").resolve() != (ROOT / name / "__init__.py").resolve()
+def _owner(name: str) -> Path | None:
+    """The file that importing this name gives."""
+    loaded = sys.modules.get(name)
+    return _file(loaded.__spec__ if loaded else importlib.util.find_spec(name))
 
 
-def _take_out(packages: list[str]) -> dict[str, ModuleType]:
+def _file(spec: ModuleSpec | None) -> Path | None:
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def _hand_over(package: str, old: Path | None, new: Path | None) -> None:
     # A copy, as Flower starts Ray on another thread, which imports meanwhile.
-    names = [name for name in sys.modules.copy() if name.partition(".")[0] in packages]
-    return {name: sys.modules.pop(name) for name in names}
+    names = [name for name in sys.modules.copy() if name.partition(".")[0] == package]
+    _set_aside[package, old] = {name: sys.modules.pop(name) for name in names}
+    sys.modules.update(_set_aside.pop((package, new), {}))

@@ -10,7 +10,7 @@ from typing import TypeVar
 import safetensors.torch
 from pydantic import TypeAdapter
 
-from fedasr.features import Capture, Features, is_intact, load_features
+from fedasr.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.files import cache_dir, write_private
 from fedasr.models.weights import Weights
 
@@ -19,7 +19,7 @@ _Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
-class Receipt:
+class UpdateNotes:
     """What the simulation notes about an update, beside the adversary's features."""
 
     loss: float | None
@@ -31,18 +31,18 @@ class Store:
         self.root = cache_dir() / "store" / _VERSION
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
-        return self.receipt(key) is not None and all(
+        return self.notes(key) is not None and all(
             is_intact(self.features_path(key, featurizer)) for featurizer in featurizers
         )
 
-    def put(self, key: str, capture: Capture, loss: float | None) -> None:
-        for featurizer, features in capture.features.items():
+    def put(self, key: str, update: UpdateFeatures, loss: float | None) -> None:
+        for featurizer, features in update.features.items():
             features.save(self.features_path(key, featurizer))
-        write_private(self._receipt_path(key), json.dumps(asdict(Receipt(loss, capture.moved))))
+        write_private(self._notes_path(key), json.dumps(asdict(UpdateNotes(loss, update.moved))))
 
-    def receipt(self, key: str) -> Receipt | None:
+    def notes(self, key: str) -> UpdateNotes | None:
         try:
-            return Receipt(**json.loads(self._receipt_path(key).read_bytes()))
+            return UpdateNotes(**json.loads(self._notes_path(key).read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
@@ -68,7 +68,7 @@ class Store:
     def features_path(self, key: str, featurizer: str) -> Path:
         return self.root / "updates" / key / f"{featurizer}.safetensors"
 
-    def _receipt_path(self, key: str) -> Path:
+    def _notes_path(self, key: str) -> Path:
         return self.root / "updates" / key / "receipt.json"
 
     def _aggregate_path(self, key: str) -> Path:

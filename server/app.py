@@ -11,7 +11,7 @@ from fedasr.errors import InputError, explain
 from fedasr.report.terminal import plain_console, print_result
 from fedasr.training.hardware import prepare_process
 from server.audit import run_audit
-from server.flower.engine import FlowerEngine
+from server.flower_engine import FlowerEngine
 from server.preparation import prepare_all
 from server.status import Status
 
@@ -36,10 +36,10 @@ def main(grid: Grid, context: Context) -> None:
 def _audit(grid: Grid, config: AuditConfig) -> None:
     prepare_process(config.threads)
     engine, console = FlowerEngine(config, grid), plain_console(width=100)
-    for prepared in prepare_all(config.by_attribute(), engine.source()):
-        result = run_audit(prepared, engine, _progress)
+    for audit in prepare_all(config.by_attribute(), engine.source()):
+        result = run_audit(audit, engine, _progress)
         with console.capture() as summary:
-            print_result(result, prepared.config.out, console)
+            print_result(result, audit.config.out, console)
         log(INFO, "\n%s", summary.get())
 
 

@@ -1,148 +1,100 @@
-"""One audit, from a prepared plan to the files in its output folder."""
+"""One audit, from its plan to the files in its output folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from fedasr.corpora.records import Skipped
-from fedasr.errors import AuditError, counted
-from fedasr.evaluation.confounds import confound_warnings, count_by_class
-from fedasr.planning.splits import Design
+from attacks.fitting import fit_plain
+from fedasr.errors import Skipped
+from fedasr.progress import Progress
+from fedasr.questions.attribute import Answer, AttributeQuestion, baseline_features
 from fedasr.report.output import write_audit
+from fedasr.report.tables import Table
 from fedasr.report.wording import command_line
-from fedasr.result import Result, Run
-from fedasr.store import Receipt, Store
-from server.baselines import baselines
-from server.collection import Collection, Collector, Keys
-from server.contenders import Evidence
-from server.jobs import Engine
-from server.judgment import Case, judge_case
-from server.preparation import Prepared
-from server.status import Progress
-
-_MOST_FAILURES = 0.1
-"""The share of failed targets past which the rest no longer stand for the corpus."""
-LEAST_MOVED = 0.1
-LOST_TO_ROUNDING = "update zero, or mostly lost to rounding"
+from fedasr.result import Result
+from fedasr.statistics.confounds import confound_warnings, count_by_class
+from fedasr.store import Store
+from fedasr.training.hardware import serial_operations
+from server.findings import LEAST_MOVED, LOST_TO_ROUNDING, ask_store, conclude, failure_doubts
+from server.inbox import Engine
+from server.preparation import Audit
+from server.rounds import Received, run_rounds
+from server.schedule import ADAPTIVE
 
 
-def run_audit(prepared: Prepared, engine: Engine, progress: Progress) -> Result:
-    config, plan, store = prepared.config, prepared.plan, Store()
-    collection = Collector(prepared, engine, progress).collect()
-    failures = _failures_by_sample(collection)
-    design = _without(plan.design, failures)
-    first = collection.rounds[0]
-    receipts = {s: store.receipt(key) for s, key in (first.shadows | first.targets).items()}
-    losses = [
-        (receipt.loss or 0) if (receipt := receipts.get(s)) else 1 for s in range(len(plan.samples))
-    ]
+def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Result:
+    # MODEL and CHANNEL: each speaker fine-tunes W_g, and the attacks' features of what reaches
+    # the server go to the store.
+    received = run_rounds(audit, engine, progress)
 
-    def evidence(targets: Keys, *shadows: Keys) -> Evidence:
-        return Evidence(
-            *([p for p in keys.items() if p[0] not in failures] for keys in (targets, *shadows))
-        )
+    # Attacks: they see only those features, and are fitted on the shadows.
+    # QUESTION: it holds the truth, and scores the attacks against it.
+    question = audit.question.without(received.failures)
+    doubts = list(_doubts(audit, question))
+    answer = ask_store(question, audit.attacks, received.observations(), audit.model.layout, doubts)
 
-    stale = collection.stale_shadows
-    case = Case(
-        design=design,
-        classes=plan.classes,
-        sources=["; ".join(str(c.utterance.path) for c in s.clips) for s in plan.samples],
-        arsenal=prepared.arsenal,
-        load=store.features,
-        evidence=[evidence(r.targets, r.shadows, r.single_shadows) for r in collection.rounds],
-        stale_evidence=[evidence(r.targets, stale) for r in collection.rounds if stale],
-        baselines=baselines(design, plan.samples, losses),
-        doubts=list(_doubts(prepared, design)),
-        permutations=config.permutations,
-        seed=config.seed,
-        is_stored=True,
-    )
-    failed = [
-        Skipped(str(clip.utterance.path), f"the client failed: {reason}", clip.label)
-        for sample, reason in failures.items()
-        for clip in plan.samples[sample].clips
-    ]
-    clips = [clip for sample in plan.samples for clip in sample.clips]
-    result, predictions = judge_case(
-        case,
-        warnings=[*confound_warnings(clips), *plan.notes],
-        attribute=config.attribute,
-        skipped=plan.skipped + failed,
-        incidents=count_by_class(_incidents(prepared, failed, receipts)),
-        synthetic=plan.synthetic,
-        config=config.model_dump(mode="json") | {"lr": config.recipe.lr},
-        command=command_line(["fedasr", "audit"], config.model_dump(exclude_defaults=True)),
-        model_hash=collection.weights_hash,
-        device=collection.hardware.device,
-        precision=collection.hardware.precision,
-        run=Run(
-            trained=len(collection.trained) - len(collection.failures),
-            stored=len(collection.stored),
-            failed=len(collection.failures),
-            aggregate_hash=collection.aggregate_hash,
-        ),
-    )
-    if config.cohort > 1 and config.rounds == 1:
-        cohorts = [first.targets[sample] for sample in design.targets]
-        scores = predictions.scores[result.best_attack]
-        result.makeup_correlation = _makeup_correlation(design, cohorts, scores)
-    write_audit(config.out, result, predictions)
+    # result.json, report.html
+    result, predictions = _write_up(audit, received, question, answer, doubts)
+    write_audit(audit.config.out, result, predictions)
     return result
 
 
-def failure_doubts(failed: int, asked: int) -> list[str]:
-    return (
-        [f"{failed / asked:.0%} of the clients failed"] if failed > _MOST_FAILURES * asked else []
-    )
-
-
-def _failures_by_sample(collection: Collection) -> dict[int, str]:
-    used = [keys for r in collection.rounds for keys in (r.targets, r.shadows, r.single_shadows)]
-    return {
-        sample: collection.failures[key]
-        for keys in [*used, collection.stale_shadows]
-        for sample, key in keys.items()
-        if key in collection.failures
-    }
-
-
-def _without(design: Design, failures: dict[int, str]) -> Design:
-    left = design.without(list(failures))
-    if flaw := left.flaw():
-        cause = f"The first: {next(iter(failures.values()))}."
-        if len(failures) == len(design.labels):
-            raise AuditError(f"Every client failed. {cause}")
-        raise AuditError(f"{counted(len(failures), 'client')} failed, and now {flaw}. {cause}")
-    return left
-
-
-def _doubts(prepared: Prepared, design: Design) -> Iterator[str]:
-    config = prepared.config
+def _doubts(audit: Audit, question: AttributeQuestion) -> Iterator[str]:
+    """Why a failure of every attack would not show that nothing leaks."""
+    config, planned = audit.config, len(audit.plan.split.targets)
     if config.shadow_recipe != config.recipe:
         yield "its shadows were trained with another recipe than the targets"
     if config.shadow_corpus:
         yield "its shadows come from another corpus than the targets"
-    planned = len(prepared.plan.design.targets)
-    yield from failure_doubts(planned - len(design.targets), planned)
+    yield from failure_doubts(planned - len(question.split.targets), planned)
 
 
-def _incidents(
-    prepared: Prepared, failed: Sequence[Skipped], receipts: dict[int, Receipt | None]
-) -> Iterator[tuple[str, str | None]]:
-    plan, least = prepared.plan, LEAST_MOVED * prepared.defenses.encoding.fraction
-    yield from (("skipped before training", skip.label) for skip in plan.skipped)
-    yield from (("the client failed", skip.label) for skip in failed)
-    for index, sample in enumerate(plan.samples):
-        yield from (("cut to the model's length", c.label) for c in sample.clips if c.cut)
-        if (receipt := receipts.get(index)) and receipt.moved < least:
-            yield LOST_TO_ROUNDING, sample.label
-
-
-def _makeup_correlation(design: Design, cohorts: Sequence[str], scores: np.ndarray) -> float | None:
-    """Across cohorts and classes: does a higher score go with a larger share?"""
-    one_hot = np.eye(design.n_classes)[design.labels[design.targets]]
-    members = [np.equal(cohorts, cohort) for cohort in dict.fromkeys(cohorts)]
-    shares, guesses = (np.stack([v[m].mean(0) for m in members]) for v in (one_hot, scores))
-    shares, guesses = shares - shares.mean(0), guesses - guesses.mean(0)
-    scale = np.linalg.norm(shares) * np.linalg.norm(guesses)
-    return float(np.sum(shares * guesses) / scale) if scale else None
+@serial_operations()
+def _write_up(
+    audit: Audit, received: Received, question: AttributeQuestion, answer: Answer, doubts: list[str]
+) -> tuple[Result, Table]:
+    config, plan, store = audit.config, audit.plan, Store()
+    keys = received.shadows[ADAPTIVE][0][0] | received.targets[0]
+    notes = [store.notes(keys[sample]) for sample in range(len(plan.samples))]
+    features = baseline_features(plan.samples, [(n.loss or 0) if n else 1 for n in notes])
+    labeled = [(u, question.group_of(i)) for i, s in enumerate(plan.samples) for u in s.utterances]
+    failed = [
+        Skipped(str(utterance.path), f"the client failed: {reason}", question.group_of(sample))
+        for sample, reason in received.failures.items()
+        for utterance in plan.samples[sample].utterances
+    ]
+    least = LEAST_MOVED * audit.channel.encoding.fraction
+    incidents = [
+        *(("skipped before training", skip.label) for skip in plan.skipped),
+        *(("the client failed", skip.label) for skip in failed),
+        *(("cut to the model's length", label) for utterance, label in labeled if utterance.cut),
+        *(
+            (LOST_TO_ROUNDING, question.group_of(i))
+            for i, n in enumerate(notes)
+            if n and n.moved < least
+        ),
+    ]
+    result, predictions = conclude(
+        question,
+        answer,
+        sources=["; ".join(str(u.path) for u in sample.utterances) for sample in plan.samples],
+        warnings=[*confound_warnings(labeled), *plan.notes],
+        baselines={
+            n: question.score_alone(fit_plain(question.split, v)) for n, v in features.items()
+        },
+        doubts=doubts,
+        skipped=plan.skipped + failed,
+        incidents=count_by_class(incidents),
+        synthetic=plan.synthetic,
+        config=config.model_dump(mode="json") | {"lr": config.recipe.lr},
+        command=command_line(["fedasr", "audit"], config.model_dump(exclude_defaults=True)),
+        model_hash=received.weights_hash,
+        device=received.hardware.device,
+        precision=received.hardware.precision,
+        run=received.run,
+    )
+    if audit.channel.cohort > 1 and config.rounds == 1:
+        cohorts = [received.targets[0][sample] for sample in question.split.targets]
+        scores = np.array(answer.scores[ADAPTIVE][result.best_attack])
+        result.makeup_correlation = question.makeup_correlation(cohorts, scores)
+    return result, predictions

@@ -4,83 +4,90 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attacks.catalog import Arsenal, choose_attacks
+from attacks.catalog import AttackSuite, choose_attacks
+from fedasr.channel import Channel
 from fedasr.config import AuditConfig
-from fedasr.defenses.catalog import parse_defenses
-from fedasr.defenses.stack import Stack
+from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.files import cache_dir, check_writable
-from fedasr.models.checkpoint import Checkpoint
+from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
-from fedasr.planning.plan import Plan, check_split_options, make_plan, open_pools
+from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.model import Model
+from fedasr.models.provenance import read_provenance
+from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
+from fedasr.questions.attribute import AttributeQuestion
+from fedasr.questions.stratification import check_split_options, open_corpora, plan_attribute
 from fedasr.training.hardware import detect_hardware
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Audit:
+    """A model, a channel and a question, checked against each other."""
+
     config: AuditConfig
+    model: HuggingFaceModel
+    channel: Channel
+    question: AttributeQuestion
     plan: Plan
-    arsenal: Arsenal
-    defenses: Stack
-    checkpoint: Checkpoint
-    stale_checkpoint: Checkpoint | None
+    attacks: AttackSuite
+    stale_model: Model | None
     """Where the attacker with old shadows trained them, without the defense."""
 
     @property
     def updates_a_speaker(self) -> int:
         return _most_updates(self.config, self.plan)
 
+    def global_model(self) -> GlobalModel:
+        return GlobalModel.build(self.model, self.channel, self.config.seed)
 
-def prepare(config: AuditConfig, source: Source | None = None) -> Prepared:
+
+def prepare(config: AuditConfig, source: Source | None = None) -> Audit:
     """For one attribute. Raises `InputError` with all the problems that can be told apart."""
-    source = source or Files()
-    problems = Problems()
+    source, problems, cohort = source or Files(), Problems(), config.cohort
     with problems.gather():
         check_writable(config.out, "The output folder")
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
-        check_split_options(config)
+        cohort = parse_channel(config.defense, cohort=cohort).cohort
+    with problems.gather():
+        check_split_options(config, cohort)
     with problems.gather():
         if config.engine == "local":
             detect_hardware(config.precision, config.device)
     with problems.gather():
-        arsenal = choose_attacks(config.attack)
+        attacks = choose_attacks(config.attack)
     with problems.gather():
-        parse_defenses(config.defense, cohort=config.cohort)
+        corpora = open_corpora(config, source)
     with problems.gather():
-        pools = open_pools(config, source)
-    with problems.gather():
-        checkpoint = Checkpoint(config.model, config.language)
-        family = checkpoint.family
-        stale = Checkpoint(config.stale_model, config.language) if config.stale_model else None
-        if stale and stale.layout.shapes != checkpoint.layout.shapes:
+        model = open_model(config.model, config.language)
+        model.check_processor()
+        stale = open_model(config.stale_model, config.language) if config.stale_model else None
+        if stale and stale.layout.shapes != model.layout.shapes:
             raise InputError(f"The stale model {stale.name!r} has other tensors than the model.")
     problems.raise_any()
 
-    plan = make_plan(config, pools, family, source)
+    selector = Selector(model, config.seed, source)
+    if provenance := read_provenance(config.model):
+        selector.bar(provenance)
+    plan, question = plan_attribute(config, corpora, selector, cohort)
     updates = _most_updates(config, plan)
-    defenses = parse_defenses(config.defense, updates=updates, cohort=config.cohort)
-    stale = stale or (checkpoint if defenses.parts else None)
-    return Prepared(config, plan, arsenal, defenses, checkpoint, stale)
+    channel = parse_channel(config.defense, cohort=cohort, updates=updates, layout=model.layout)
+    stale = stale or (model if channel.stages else None)
+    return Audit(config, model, channel, question, plan, attacks, stale)
 
 
-def prepare_all(configs: Sequence[AuditConfig], source: Source | None = None) -> list[Prepared]:
+def prepare_all(configs: Sequence[AuditConfig], source: Source | None = None) -> list[Audit]:
     """The last of several audits is refused before the first one trains."""
-    problems, prepared = Problems(), []
+    problems, audits = Problems(), []
     for config in configs:
         with problems.gather():
-            prepared.append(prepare(config, source))
+            audits.append(prepare(config, source))
     problems.raise_any()
-    return prepared
-
-
-def global_model(checkpoint: Checkpoint, defenses: Stack, seed: int) -> GlobalModel:
-    network = checkpoint.load(seed)
-    defenses.alter_model(network, seed)
-    return GlobalModel.of(network, checkpoint.layout)
+    return audits
 
 
 def _most_updates(config: AuditConfig, plan: Plan) -> int:
-    return config.rounds * max(Counter(plan.design.speakers[plan.design.targets]).values())
+    return config.rounds * max(Counter(plan.split.speakers[plan.split.targets]).values())

@@ -1,24 +1,25 @@
 """Which updates each round of an audit needs, and the keys under which they are stored."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 
-import numpy as np
-
-from fedasr.defenses.stack import Stack
+from fedasr.channel import Channel
 from fedasr.digests import digest
 from fedasr.models.global_model import GlobalModel
 from fedasr.planning.plan import Plan, Sample
+from fedasr.statistics.splits import draw_cohorts
 from fedasr.training.hardware import Hardware
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
-from server.preparation import Prepared
+from server.preparation import Audit
 
 # Raise it whenever the same inputs would train to other weights.
 _TRAINING_VERSION = 1
+
+ADAPTIVE, STALE = "adaptive", "stale"
+"""The kinds of shadows: made as the targets' updates are, or without the defense."""
 
 
 @cache
@@ -27,7 +28,7 @@ def training_versions() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Conditions:
     """All that decides an update, apart from the speech."""
 
     weights_hash: str
@@ -36,64 +37,119 @@ class Setting:
     hardware: Hardware
     seed: int
     round: int
-    defenses: Stack
+    channel: Channel
 
     @classmethod
     def of(
-        cls, prepared: Prepared, model: GlobalModel, hardware: Hardware, number: int = 1
-    ) -> "Setting":
-        config, settings = prepared.config, prepared.checkpoint.settings_digest
+        cls, audit: Audit, model: GlobalModel, hardware: Hardware, number: int = 1
+    ) -> "Conditions":
+        config, settings = audit.config, audit.model.settings_digest
         return cls(
-            model.hash, settings, config.recipe, hardware, config.seed, number, prepared.defenses
+            model.hash, settings, config.recipe, hardware, config.seed, number, audit.channel
         )
 
     def key(self, content: object) -> str:
-        facts = asdict(replace(self, defenses=Stack()))
-        del facts["defenses"]
-        versions = training_versions()
-        return digest(_TRAINING_VERSION, versions, facts, content, *self.defenses.identity)
-
-    def task(self, cohort: Sequence[Sample]) -> Task:
-        content = [sample.content for sample in cohort]
-        members = tuple(tuple(clip.utterance.handle for clip in s.clips) for s in cohort)
-        training = replace(self, defenses=self.defenses.on("audio", "model")).key(content)
-        return Task(
-            self.key(content), members, self.recipe, self.round, self.defenses.spec, training
+        facts = asdict(replace(self, channel=Channel()))
+        del facts["channel"]
+        return digest(
+            _TRAINING_VERSION, training_versions(), facts, content, *self.channel.identity
         )
 
-    def tasks(self, plan: Plan, samples: Iterable[int], cohort: int = 1) -> dict[int, Task]:
-        """For each of these samples, the task whose reply holds its update."""
-        if cohort == 1:
-            return {int(i): self.task([plan.samples[i]]) for i in samples}
-        tasks: dict[int, Task] = {}
-        for members in self._cohorts(plan, cohort):
-            task = self.task([plan.samples[i] for i in members])
-            tasks = dict.fromkeys(members, task) | tasks
-        return {int(i): tasks[i] for i in samples}
+    def without_cohorts(self) -> "Conditions":
+        return replace(self, channel=replace(self.channel, cohort=1))
 
-    def _cohorts(self, plan: Plan, size: int) -> list[list[int]]:
-        """Drawn anew each round, within a fold so that none holds both shadows and targets."""
-        cohorts = []
-        for block in np.unique(plan.design.blocks):
-            seen: Counter[str] = Counter()
-            places = {}
-            for i in np.flatnonzero(plan.design.blocks == block).tolist():
-                speaker = plan.samples[i].speaker
-                seen[speaker] += 1
-                # Everyone has a first turn before anyone has a second, to mix different speakers.
-                places[i] = (seen[speaker], digest(self.seed, self.round, speaker, seen[speaker]))
-            queue = sorted(places, key=places.__getitem__)
-            # The last cohort is filled up from the first, so that nobody hides in a smaller crowd.
-            cohorts += [(queue + queue)[i : i + size] for i in range(0, len(queue), size)]
-        return cohorts
+    def uploads(self, plan: Plan, samples: Iterable[int]) -> dict[int, "Upload"]:
+        """For each of these samples, the upload that holds its update."""
+        if self.channel.cohort == 1:
+            return {int(i): Upload(self, (plan.samples[i],)) for i in samples}
+        uploads: dict[int, Upload] = {}
+        for members in draw_cohorts(plan.split, self.channel.cohort, self.seed, self.round):
+            upload = Upload(self, tuple(plan.samples[i] for i in members))
+            uploads = dict.fromkeys(members, upload) | uploads
+        return {int(i): uploads[i] for i in samples}
 
 
-def round_tasks(prepared: Prepared, setting: Setting) -> list[dict[int, Task]]:
-    """Those of the targets, of the shadows, and under secure aggregation of each shadow alone."""
-    plan, design, cohort = prepared.plan, prepared.plan.design, prepared.config.cohort
-    guess = replace(setting, recipe=prepared.config.shadow_recipe)
-    return [
-        setting.tasks(plan, design.targets, cohort),
-        guess.tasks(plan, design.shadows, cohort),
-        guess.tasks(plan, design.shadows) if cohort > 1 else {},
-    ]
+@dataclass(frozen=True)
+class Upload:
+    """What reaches the server: one speaker's update, or the mean of a cohort's."""
+
+    conditions: Conditions
+    samples: tuple[Sample, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return self.conditions.key([sample.content for sample in self.samples])
+
+    @cached_property
+    def members(self) -> list["Upload"]:
+        """What its clients send, before any aggregation."""
+        return [Upload(self.conditions, (sample,)) for sample in self.samples]
+
+
+Uploads = dict[int, Upload]
+"""By sample."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One round of an audit."""
+
+    targets: Uploads
+    shadows: dict[str, list[Uploads]]
+    """For each kind of shadows, their uploads through each of its channels."""
+    by_model: list[tuple[GlobalModel, list[Upload]]]
+    """All of these, with the W_g that they start from. The targets' comes first."""
+
+    @property
+    def clients(self) -> list[Upload]:
+        """What FedAvg averages."""
+        return [
+            member for upload in in_key_order(self.targets.values()) for member in upload.members
+        ]
+
+    @property
+    def aggregate_key(self) -> str:
+        return digest(sorted({upload.key for upload in self.clients}))
+
+
+def schedule_round(audit: Audit, model: GlobalModel, hardware: Hardware, number: int) -> Schedule:
+    plan, seed = audit.plan, audit.config.seed
+    conditions = Conditions.of(audit, model, hardware, number)
+    targets = conditions.uploads(plan, plan.split.targets)
+    guess = replace(conditions, recipe=audit.config.shadow_recipe)
+    # Under secure aggregation, the attacker can also study its own shadows one by one.
+    adaptive = dict.fromkeys([guess, guess.without_cohorts()])
+    shadows = {ADAPTIVE: [each.uploads(plan, plan.split.shadows) for each in adaptive]}
+    by_model = [(model, [u for side in (targets, *shadows[ADAPTIVE]) for u in side.values()])]
+    if number == 1 and (stale := audit.stale_model):
+        if stale is not audit.model or audit.channel.on("model").stages:
+            by_model.append((GlobalModel.build(stale, Channel(), seed), []))
+        start, uploads = by_model[-1]
+        # Where both train alike, these are the updates that an audit of the stale model has stored.
+        settings = (stale if stale.trains_like(audit.model) else audit.model).settings_digest
+        undefended = Channel(cohort=audit.channel.cohort)
+        old = replace(
+            conditions, weights_hash=start.hash, model_settings=settings, channel=undefended
+        )
+        shadows[STALE] = [old.uploads(plan, plan.split.shadows)]
+        uploads += shadows[STALE][0].values()
+    return Schedule(targets, shadows, by_model)
+
+
+def in_key_order(uploads: Iterable[Upload]) -> list[Upload]:
+    """Each once. Keys are hashes of content, so this order owes nothing to a label."""
+    by_key = {upload.key: upload for upload in uploads}
+    return [by_key[key] for key in sorted(by_key)]
+
+
+def tasks_for(updates: Iterable[Upload]) -> list[Task]:
+    """One training for all single updates that differ only in what is done after it."""
+    tasks: dict[str, Task] = {}
+    for update in updates:
+        conditions, (sample,) = update.conditions, update.samples
+        training = replace(conditions, channel=conditions.channel.on("audio", "model"))
+        handles = tuple(utterance.handle for utterance in sample.utterances)
+        task = Task(handles, conditions.recipe, conditions.round, {})
+        task = tasks.setdefault(training.key(sample.content), task)
+        task.defenses[update.key] = conditions.channel.spec
+    return list(tasks.values())

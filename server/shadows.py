@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from attacks.capture import BadUpdate
-from attacks.reader import Reader
+from attacks.extraction import BadUpdate
+from attacks.live.replies import ReplyReader
 from fedasr.audio import read_audio
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import AuditError, InputError, first_line
@@ -15,64 +15,68 @@ from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import Weights
 from fedasr.planning.plan import Sample
 from fedasr.plugins import load_plugin, source_digest
-from fedasr.store import Store
-from fedasr.training.local import seeded
-from server.jobs import Job
-from server.local import LocalEngine
-from server.preparation import Prepared, global_model
-from server.schedule import Setting
-from server.status import Progress
+from fedasr.progress import Progress
+from fedasr.training.loop import seeded
+from fedasr.training.task import Reply
+from server.inbox import Inbox
+from server.local_engine import LocalEngine
+from server.preparation import Audit
+from server.rounds import missing
+from server.schedule import Conditions
 
 
 class ShadowTrainer:
-    def __init__(self, prepared: Prepared, trainer: str | None, progress: Progress) -> None:
-        self._prepared, self._progress = prepared, progress
-        self._engine = LocalEngine(prepared.config)
+    def __init__(self, audit: Audit, trainer: str | None, progress: Progress) -> None:
+        self.audit, self._progress = audit, progress
+        self._engine = LocalEngine(audit.config)
         self._trainer: Callable[..., Any] | None = load_plugin(trainer) if trainer else None
         self._identity = trainer and [trainer, source_digest(self._trainer)]
-        self.stock = global_model(prepared.checkpoint, prepared.defenses, prepared.config.seed)
+        self.stock = audit.global_model()
         self.failures: dict[int, str] = {}
 
     def train(
-        self, reader: Reader, samples: Collection[int], front_end: frozenset[str] | None = None
+        self, reader: ReplyReader, samples: Collection[int], front_end: frozenset[str] | None = None
     ) -> tuple[GlobalModel, dict[int, str]]:
         """The model as the attacks read it, and the store's key for each sample that trained."""
-        prepared, plan = self._prepared, self._prepared.plan
+        audit, plan = self.audit, self.audit.plan
         model = self._model(reader, front_end)
-        setting = Setting.of(prepared, model, self._engine.hardware())
+        conditions = Conditions.of(audit, model, self._engine.hardware()).without_cohorts()
         if self._identity or model.layout.front_end != self.stock.layout.front_end:
-            extras = digest(setting.model_settings, self._identity, sorted(model.layout.front_end))
-            setting = replace(setting, model_settings=extras)
-        tasks, featurizers = setting.tasks(plan, samples), prepared.arsenal.featurizers
-        due = {s: task for s, task in tasks.items() if not Store().has(task.id, featurizers)}
-        job = Job(model, list(due.values()), featurizers, self._progress)
+            extras = digest(
+                conditions.model_settings, self._identity, sorted(model.layout.front_end)
+            )
+            conditions = replace(conditions, model_settings=extras)
+        uploads = conditions.uploads(plan, samples)
+        due = missing(uploads.values(), audit.attacks)
+        inbox = Inbox(model, due, audit.attacks.featurizers, self._progress)
         if due and not self._trainer:
-            self._engine.run(job)
-        for sample, task in due.items() if self._trainer else ():
+            self._engine.run(inbox)
+        for upload in due if self._trainer else ():
             try:
-                after = reader.after(self._call_trainer(reader, plan.samples[sample]))
+                after = reader.after(self._call_trainer(reader, upload.samples[0]))
             except BadUpdate as error:
-                job.fail(task.id, str(error))
+                inbox.fail(upload.key, str(error))
             else:
-                job.observe(task.id, reader.before, after)
-        self.failures |= {s: job.failures[t.id] for s, t in due.items() if t.id in job.failures}
-        keys = {sample: task.id for sample, task in tasks.items() if sample not in self.failures}
-        if len({plan.samples[sample].label for sample in keys}) < len(plan.classes):
+                inbox.receive(Reply(upload.key, after, 1, None), reader.before)
+        failures = inbox.failures
+        self.failures |= {s: failures[u.key] for s, u in uploads.items() if u.key in failures}
+        keys = {sample: u.key for sample, u in uploads.items() if sample not in self.failures}
+        if set(map(audit.question.group_of, keys)) != set(audit.question.classes):
             cause = next(iter(self.failures.values()), "all of its speakers are targets")
             raise AuditError(f"A class is left without shadows: {cause}.")
         return model, keys
 
-    def _model(self, reader: Reader, front_end: frozenset[str] | None) -> GlobalModel:
+    def _model(self, reader: ReplyReader, front_end: frozenset[str] | None) -> GlobalModel:
         before = {name: tensor.float() for name, tensor in reader.before.items()}
         if self._trainer:
             layout = reader.layout
             if front_end is None:
-                after = reader.after(self._call_trainer(reader, self._prepared.plan.samples[0]))
+                after = reader.after(self._call_trainer(reader, self.audit.plan.samples[0]))
                 layout = layout.following(reader.changed(after))
             model = GlobalModel(before, layout, frozenset(before))
         elif reader.unknown:
             raise InputError(
-                f"W_g has tensors that {self._prepared.config.model} lacks, such as "
+                f"W_g has tensors that {self.audit.config.model} lacks, such as "
                 f"{reader.unknown[0]}. Train the shadows with your own code: --trainer."
             )
         else:
@@ -81,12 +85,12 @@ class ShadowTrainer:
             model, layout=replace(model.layout, front_end=front_end or model.layout.front_end)
         )
 
-    def _call_trainer(self, reader: Reader, sample: Sample) -> Weights:
+    def _call_trainer(self, reader: ReplyReader, sample: Sample) -> Weights:
         assert self._trainer
-        rate = self._prepared.checkpoint.family.sample_rate
-        speech = [(read_audio(c.utterance).at_rate(rate), c.utterance.text) for c in sample.clips]
+        rate = self.audit.model.sample_rate
+        speech = [(read_audio(u).at_rate(rate), u.text) for u in sample.utterances]
         weights = {name: tensor.clone() for name, tensor in reader.sent.items()}
-        seed = derive_seed(self._prepared.config.seed, sample.content)
+        seed = derive_seed(self.audit.config.seed, sample.content)
         try:
             with seeded(seed, self._engine.hardware()):
                 return _as_weights(self._trainer(weights, speech))

@@ -1,7 +1,6 @@
 """How a run says where it stands. `flwr run` exits with 0 whatever happened, so a file does."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -12,13 +11,6 @@ from fedasr.files import write_private
 
 STATUS_FILE = "FEDASR_STATUS_FILE"
 """The environment variable that names the file."""
-
-Progress = Callable[[int, int], None]
-"""Called with the updates done and due in the current job."""
-
-
-def silent(done: int, due: int) -> None:
-    """Progress that nobody watches."""
 
 
 class Status(BaseModel):

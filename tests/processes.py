@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from experiments.flower.environment import private_environment
-from experiments.flower.supervisor import free_port, listens
+from experiments.launcher.launch import private_environment
+from experiments.launcher.supervisor import free_port, listens
 
 PATIENCE = 400
 

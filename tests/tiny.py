@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from tokenizers.pre_tokenizers import ByteLevel
 
-from fedasr.models.quiet import quietly
+from fedasr.models.huggingface import quietly
 
 WHISPER_SECONDS = 2
 _CTC = {

@@ -1,17 +1,54 @@
-"""Stock Flower: FedAvg as it comes, a node for each speaker, and a plain client."""
+"""The yardsticks, with none of our shortcuts: a plain script, and stock Flower."""
 
 import time
+from copy import deepcopy
+from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from experiments.bench import plain
+from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
-from fedasr.models.checkpoint import Checkpoint
-from fedasr.training.hardware import detect_hardware
+from fedasr.models.families import open_model
+from fedasr.models.model import Example
+from fedasr.planning.sources import Files
+from fedasr.training.hardware import Hardware, detect_hardware
 from server.status import Status
+
+
+def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:
+    """The network, and every utterance of the corpus as an example."""
+    model = open_model(config.model, config.language)
+    network = model.load(config.seed, stock=stock)
+    utterances = Files().corpus(config.corpus, ()).utterances
+    examples = [model.example(read_audio(u).at_rate(model.sample_rate), u.text) for u in utterances]
+    return network.train(), examples
+
+
+def bare_pass(network: Any, example: Example, hardware: Hardware) -> None:
+    with hardware.autocast():
+        loss = network(**{k: v.to(hardware.device) for k, v in example.items()}).loss
+    loss.backward()
+    network.zero_grad()
+    loss.item()
+
+
+def plain_step(network: Any, example: Example, lr: float) -> None:
+    optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0)
+    network(**{k: v.to(network.device) for k, v in example.items()}).loss.backward()
+    optimizer.step()
+
+
+def plain_update(network: Any, example: Example, lr: float) -> list[float]:
+    """A deep copy, stock AdamW and the paper's statistics, in float32."""
+    copy = deepcopy(network)
+    plain_step(copy, example, lr)
+    tensors = (parameter.detach() for parameter in copy.parameters())
+    return [float(s) for t in tensors for s in (t.mean(), t.std(), t.min(), t.max())]
+
 
 COMPONENTS = {
     "serverapp": "experiments.bench.stock:server",
@@ -26,8 +63,8 @@ client = ClientApp()
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     config = AuditConfig.from_run_config(context.run_config)
-    arrays = ArrayRecord(Checkpoint(config.model, config.language).load(config.seed).state_dict())
-    speakers = len(plain.load(config, stock=True)[1])
+    arrays = ArrayRecord(open_model(config.model, config.language).load(config.seed).state_dict())
+    speakers = len(load(config, stock=True)[1])
     # One client first, to start the actor. The other contenders' first update is not timed either.
     for done, count in ((1, 1), (speakers + 1, speakers)):
         strategy = FedAvg(1e-9, 0, count, min_available_nodes=speakers)
@@ -41,10 +78,10 @@ def main(grid: Grid, context: Context) -> None:
 @client.train()
 def train(message: Message, context: Context) -> Message:
     config = AuditConfig.from_run_config(context.run_config)
-    network, examples = plain.load(config, stock=True)
+    network, examples = load(config, stock=True)
     network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     network.to(detect_hardware("fp32", config.device).device)
-    plain.plain_step(network, examples[int(context.node_config["partition-id"])], config.recipe.lr)
+    plain_step(network, examples[int(context.node_config["partition-id"])], config.recipe.lr)
     content = RecordDict({"arrays": ArrayRecord(network.state_dict())})
     content["metrics"] = MetricRecord({"num-examples": 1})
     return Message(content, reply_to=message)

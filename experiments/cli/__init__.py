@@ -18,18 +18,7 @@ def main() -> None:
 
 def commands() -> typer.Typer:
     return application(
-        {
-            "audit": auditing.audit,
-            "compare": auditing.compare,
-            "evaluate": own_system.evaluate,
-            "fit": own_system.fit,
-            "infer": own_system.infer,
-            "finetune": studies.finetune,
-            "reproduce": studies.reproduce,
-            "bench": studies.bench,
-            "data": housekeeping.data,
-            "report": housekeeping.report,
-            "cache": housekeeping.cache,
-            auditing.LAUNCH: auditing.launch,
-        }
+        *(auditing.audit, auditing.compare, own_system.evaluate, own_system.fit, own_system.infer),
+        *(studies.finetune, studies.reproduce, studies.bench),
+        *(housekeeping.data, housekeeping.report, housekeeping.cache),
     )

@@ -1,7 +1,7 @@
 """What all commands share: options from the config's fields, and errors as exit codes."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ Command = Callable[..., None]
 Options = dict[str, Any]
 
 
-def application(commands: Mapping[str, Command]) -> typer.Typer:
+def application(*commands: Command) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -28,8 +28,8 @@ def application(commands: Mapping[str, Command]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
-    for name, command in commands.items():
-        app.command(name, hidden=name.startswith("_"))(_with_exit_codes(command))
+    for command in commands:
+        app.command()(_with_exit_codes(command))
     return app
 
 
@@ -74,9 +74,9 @@ def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
     shown = not field.is_required() and field.default not in (None, (), "")
     is_list = isinstance(field.default, tuple)
     default = ",".join(map(str, field.default)) if is_list else field.default
-    suffix = f"  [default: {default}]" * shown + "  [required]" * (
-        field.is_required() and not optional
-    )
+    suffix = f"  [default: {default}]" if shown else ""
+    if field.is_required() and not optional:
+        suffix = "  [required]"
     option = typer.Option(help=field.description + suffix, show_default=False, metavar="VALUE")
     # A repeated list flag adds to the list, where it would otherwise replace it without a word.
     return _keyword(name, Annotated[(list[str] if is_list else str) | None, option])

@@ -42,8 +42,8 @@ def data(
 
     from experiments import datasets
     from fedasr.config import split_commas
-    from fedasr.corpora.catalog import absolute_spec, read_corpus
     from fedasr.corpora.demo import demo_manifest
+    from fedasr.corpora.reading import absolute_spec, read_corpus
     from fedasr.report.terminal import plain_console, print_skipped, print_table
 
     if download:
@@ -80,4 +80,5 @@ def cache(
     updates = sum(1 for _ in store.glob("*/updates/*/receipt.json"))
     if clear and store.exists():
         shutil.rmtree(store)
-    typer.echo(f"{'Cleared ' * clear}{store}: {counted(updates, 'update')}, {size / 1e6:,.1f} MB")
+    contents = f"{store}: {counted(updates, 'update')}, {size / 1e6:,.1f} MB"
+    typer.echo(f"Cleared {contents}" if clear else contents)

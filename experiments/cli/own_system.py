@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from experiments.cli.auditing import FailOnLeak, conclude
+from experiments.cli.auditing import FailOnLeak, show_results
 from experiments.cli.framework import Options, takes
 from fedasr.errors import InputError, counted
 
@@ -29,10 +29,12 @@ def evaluate(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
-    from experiments.cli.progress import Meter
-    from experiments.evaluation import evaluate_capture
+    from experiments.capture_audit import evaluate_capture
+    from experiments.cli.display import ProgressBar
 
-    conclude([evaluate_capture(capture, labels, trainer, options, Meter())], fail_on_leak)
+    with ProgressBar() as bar:
+        result = evaluate_capture(capture, labels, trainer, options, bar)
+    show_results([result], fail_on_leak)
 
 
 @takes(["corpus", *_SHADOW_OPTIONS])
@@ -42,12 +44,13 @@ def fit(
     trainer: Trainer = None,
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
-    from experiments.cli.progress import Meter
-    from experiments.fitting import fit_attack
+    from experiments.cli.display import ProgressBar
+    from experiments.offline import fit_attack
     from fedasr.config import AuditConfig
 
     config = AuditConfig(**options)
-    fitted, unused = fit_attack(config, global_file, trainer, Meter())
+    with ProgressBar() as bar:
+        fitted, unused = fit_attack(config, global_file, trainer, bar)
     header = fitted.header
     typer.echo(f"Fitted {', '.join(header.attacks)} on {len(header.labels)} shadows: {config.out}")
     if unused:
@@ -67,8 +70,8 @@ def infer(
     ] = None,
 ) -> None:
     """Score saved updates with a fitted attack."""
-    from attacks.fitted import FittedAttack
-    from experiments import fitting
+    from attacks.attack_file import FittedAttack
+    from experiments import offline
     from fedasr.config import split_commas
     from fedasr.files import write_private
     from fedasr.report.terminal import plain_console, print_table
@@ -76,7 +79,7 @@ def infer(
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")
     fitted = FittedAttack.load(attack_file, split_commas(attack))
-    table, warnings = fitting.infer(fitted, global_file, updates)
+    table, warnings = offline.infer(fitted, global_file, updates)
     for warning in warnings:
         typer.echo(f"Warning: {warning}", err=True)
     print_table(table, plain_console())

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from experiments.cli.framework import FAILED, Options, takes
-from experiments.paper.config import PASSED_ON, ReproduceConfig
 from experiments.paper.protocols import EXPERIMENTS
+from experiments.study_options import PASSED_ON, ReproduceConfig
 
 _FINETUNE_OPTIONS = (
     *("corpus", "attribute", "out", "classes", "where", "columns", "max_per_class"),
@@ -22,14 +22,15 @@ def finetune(
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
     from experiments import finetuning
-    from experiments.cli.progress import Meter
+    from experiments.cli.display import ProgressBar
     from fedasr.config import AuditConfig
     from fedasr.report.terminal import plain_console, print_skipped
     from fedasr.training.hardware import keep_freed_memory
 
     keep_freed_memory()
     config = AuditConfig(**options)
-    provenance, skipped = finetuning.finetune(config, epochs, Meter("steps"))
+    with ProgressBar("steps") as bar:
+        provenance, skipped = finetuning.finetune(config, epochs, bar)
     print_skipped(skipped, plain_console())
     typer.echo(f"The model has heard {len(provenance.speakers)} speakers. Use --model {config.out}")
 
@@ -45,9 +46,9 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.cli.progress import Meter
-    from experiments.paper import run
+    from experiments.cli.display import ProgressBar
     from experiments.paper.forecast import Forecast
+    from experiments.paper.reproduce import run_study
     from experiments.paper.study import Study
     from fedasr.report.reproduction_page import reproduction_page
     from fedasr.report.terminal import plain_console, print_page, print_table
@@ -65,8 +66,9 @@ def reproduce(
         return
     if options.get("engine") == "local":
         keep_freed_memory()
-    meter, command = Meter(), command_line(["fedasr", "reproduce", *names], options)
-    reproduction = run.reproduce(study, command, meter, meter.say)
+    command = command_line(["fedasr", "reproduce", *names], options)
+    with ProgressBar() as bar:
+        reproduction = run_study(study, command, bar, bar.say)
     print_page(reproduction_page(reproduction), config.out, plain_console())
     if not any(cell.audit for cell in reproduction.cells):
         raise typer.Exit(FAILED)
@@ -79,10 +81,11 @@ def bench(
     passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
 ) -> None:
     """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
-    from experiments.bench.run import benchmark
-    from experiments.cli.progress import Meter
+    from experiments.bench.benchmark import benchmark
+    from experiments.cli.display import ProgressBar
     from fedasr.report.terminal import plain_console, print_table
 
-    table, conditions = benchmark(options, clips, passes, Meter("runs"))
+    with ProgressBar("runs") as bar:
+        table, conditions = benchmark(options, clips, passes, bar)
     print_table(table, plain_console())
     typer.echo(conditions)

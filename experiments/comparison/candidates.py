@@ -1,13 +1,15 @@
-"""The defenses of a comparison, those of the system among them."""
+"""The defenses of a comparison, and which of them are worth their price."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from fedasr.defenses.catalog import NONE, parse_defenses, parse_options, split_spec
+from fedasr.defenses.specs import NONE, parse_channel, parse_options, split_spec
 from fedasr.errors import InputError, Problems
-from fedasr.models.names import absolute_model
+from fedasr.files import absolute_model
+from fedasr.result import DefenseResult, Result
+from fedasr.statistics.wer import WordErrors
 
 MOST_CANDIDATES = 100
 _NUMBER = r"-?[\d.]+(?:e[-+]?\d+)?"
@@ -18,8 +20,7 @@ _SWEEP = re.compile(rf"(?<==)({_NUMBER}(?:\|{_NUMBER})+)", re.IGNORECASE)
 class Candidate:
     spec: str
     """As the user wrote it."""
-    on_client: str = ""
-    cohort: int = 1
+    channel: str = ""
     model: str | None = None
     """A fine-tuned W_g."""
 
@@ -47,23 +48,53 @@ def _swept(spec: str) -> list[str]:
 
 
 def _candidate(spec: str) -> Candidate:
-    on_client, cohort, model = [], 1, None
+    channel, model = [], None
     for part in split_spec(spec):
         name, _, text = part.partition(":")
-        if name.strip().lower() == "secure-agg":
-            size = _only_option(text, "cohort", "secure-agg:cohort=8")
-            if not size.isdecimal() or (cohort := int(size)) < 2:
-                raise InputError(f"secure-agg needs a cohort of 2 or more, not {size!r}.")
-        elif name.strip().lower() == "finetuned":
-            model = absolute_model(_only_option(text, "model", "finetuned:model=DIR"))
+        if name.strip().lower() != "finetuned":
+            channel.append(part)
+        elif list(options := parse_options(text)) == ["model"]:
+            model = absolute_model(options["model"])
         else:
-            on_client.append(part)
-    parse_defenses("+".join(on_client), cohort=cohort)
-    return Candidate(spec, "+".join(on_client), cohort, model)
+            raise InputError("Write it as in finetuned:model=DIR.")
+    parse_channel("+".join(channel), cohort=1)
+    return Candidate(spec, "+".join(channel), model)
 
 
-def _only_option(text: str, key: str, example: str) -> str:
-    options = parse_options(text)
-    if list(options) != [key]:
-        raise InputError(f"Write it as in {example}.")
-    return options[key]
+def meets_limit(audits: Iterable[Result], limit: float) -> bool:
+    """Every attack's whole interval must, and so must its ranking of the targets."""
+    return all(
+        not audit.doubts
+        and all(
+            attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
+            for attack in [*audit.attacks.values(), *audit.stale_attacks.values()]
+        )
+        for audit in audits
+    )
+
+
+def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
+    """The lowest WER first, then those whose paired interval against it reaches zero."""
+    ranked = sorted(errors, key=lambda spec: errors[spec].rate)
+    return [spec for spec in ranked if errors[spec].interval(minus=errors[ranked[0]])[0] <= 0]
+
+
+def conclusion(
+    winners: Sequence[str], results: Sequence[DefenseResult], untrained: float, limit: float
+) -> str:
+    goal = f"every attack's whole interval within {limit:.2f} of chance"
+    if not winners:
+        return f"No defense keeps {goal}."
+    by_spec = {result.spec: result for result in results}
+    first, undefended = by_spec[winners[0]], results[0]
+    price = (
+        f"{first.wer:.1%}, against {undefended.wer:.1%} undefended and {untrained:.1%} "
+        "without any training"
+    )
+    worse = " That is no better than not training at all." if first.wer >= untrained else ""
+    if len(winners) == 1:
+        return f"The cheapest that keeps {goal} is {first.spec}. Its WER is {price}.{worse}"
+    return (
+        f"These keep {goal}, and the data cannot tell their WER apart: {'; '.join(winners)}. "
+        f"The lowest is {price}.{worse}"
+    )

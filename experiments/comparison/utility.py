@@ -4,24 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from clients.host import Host
-from experiments.comparison.config import CompareConfig
-from fedasr.corpora.catalog import read_corpus
-from fedasr.corpora.records import Utterance
-from fedasr.defenses.stack import Stack
-from fedasr.digests import digest
+from clients.client import SimulatedClient
+from experiments.study_options import CompareConfig
+from fedasr.channel import Channel
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Utterance
 from fedasr.errors import InputError, UnusableUtterance, counted
-from fedasr.evaluation.wer import WordErrors, speech_digest, word_errors, words_of
-from fedasr.models.checkpoint import Checkpoint
+from fedasr.models.families import open_model
+from fedasr.models.global_model import GlobalModel
 from fedasr.models.provenance import read_provenance
 from fedasr.models.weights import RunningMean, Weights
-from fedasr.planning.selection import Clip, Selector, in_turns
+from fedasr.planning.plan import Sample, Selector, in_turns
+from fedasr.progress import Progress
+from fedasr.statistics.wer import WordErrors, speech_digest, word_errors, words_of
 from fedasr.store import Store
 from fedasr.training.hardware import detect_hardware
 from fedasr.training.task import Task
-from server.preparation import global_model
-from server.schedule import Setting
-from server.status import Progress
+from server.schedule import Conditions
 
 _TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.15
 _LEAST_SPEAKERS = 4
@@ -31,21 +30,21 @@ _LEAST_SPEAKERS = 4
 class UtilitySplit:
     """No speaker is in two of its parts."""
 
-    rounds: list[list[tuple[Clip, ...]]]
+    rounds: list[list[Sample]]
     """For each round, what each of its clients trains on."""
-    validation: list[Utterance]
-    test: list[Utterance]
+    validation: Sequence[Utterance]
+    test: Sequence[Utterance]
     warnings: list[str]
 
     @property
     def updates(self) -> int:
         """The most that one speaker sends."""
-        speakers = [clips[0].utterance.speaker for clients in self.rounds for clips in clients]
+        speakers = [sample.speaker for samples in self.rounds for sample in samples]
         return max(map(speakers.count, set(speakers)))
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingOutcome:
     server_rate: float
     validation: dict[float, float]
     """The WER at each rate that was tried."""
@@ -56,7 +55,7 @@ class Trained:
 
 def split_for_utility(config: CompareConfig, models: Sequence[str]) -> UtilitySplit:
     corpus = read_corpus(config.utility_corpus or config.corpus, config.columns)
-    selector = Selector(Checkpoint(config.model, config.language).family, config.seed)
+    selector = Selector(open_model(config.model, config.language), config.seed)
     for provenance in filter(None, map(read_provenance, models)):
         selector.bar(provenance)
     speakers = selector.by_speaker(corpus.utterances)
@@ -67,16 +66,21 @@ def split_for_utility(config: CompareConfig, models: Sequence[str]) -> UtilitySp
     if config.clients_per_round > len(speakers) - held_out:
         raise InputError(f"clients-per-round can be {len(speakers) - held_out} at most here.")
 
-    turns = cycle([cycle(clips) for clips in speakers[held_out:]])
+    turns = cycle([cycle(utterances) for utterances in speakers[held_out:]])
     rounds = [
-        [tuple(islice(next(turns), config.utterances)) for _ in range(config.clients_per_round)]
+        [
+            Sample(tuple(islice(next(turns), config.utterances)))
+            for _ in range(config.clients_per_round)
+        ]
         for _ in range(config.training_rounds)
     ]
-    heard = {words_of(c.utterance.text) for clients in rounds for clips in clients for c in clips}
+    heard = {words_of(u.text) for samples in rounds for s in samples for u in s.utterances}
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
     unheard = [[u for u in side if words_of(u.text) not in heard] for side in sides]
     skipped = len(selector.skipped) + len(corpus.skipped)
-    warnings = [f"{counted(skipped, 'utterance')} could not be used for the WER."] * bool(skipped)
+    warnings = (
+        [f"{counted(skipped, 'utterance')} could not be used for the WER."] if skipped else []
+    )
     if not all(unheard):
         warnings.append(
             "The WER is measured on text that training has seen, so it partly shows learning by "
@@ -91,24 +95,24 @@ class Trainer:
     """Trains one model under one defense. Each measurement is stored, so a comparison resumes."""
 
     def __init__(
-        self, config: CompareConfig, model: str, defenses: Stack, split: UtilitySplit
+        self, config: CompareConfig, model: str, channel: Channel, split: UtilitySplit
     ) -> None:
-        self._config, self._defenses, self._split = config, defenses, split
-        self._checkpoint = Checkpoint(model, config.language)
+        self._config, self._channel, self._split = config, channel, split
+        self._model = open_model(model, config.language)
         self._hardware = detect_hardware(config.precision, config.device)
-        self._start = global_model(self._checkpoint, defenses, config.seed)
-        settings = self._checkpoint.settings_digest
-        self._setting = Setting(
-            self._start.hash, settings, config.recipe, self._hardware, config.seed, 0, defenses
+        self._start = GlobalModel.build(self._model, channel, config.seed)
+        settings = self._model.settings_digest
+        self._conditions = Conditions(
+            self._start.hash, settings, config.recipe, self._hardware, config.seed, 0, channel
         )
-        clips = [clip for clients in split.rounds for clips in clients for clip in clips]
-        self._host = Host(config.audit(model=model), [clip.utterance for clip in clips])
+        spoken = [u for samples in split.rounds for sample in samples for u in sample.utterances]
+        self._client = SimulatedClient(config.audit(model=model), spoken)
         self._kept: dict[float, tuple[Weights, int]] = {}
 
     def untrained(self) -> WordErrors:
         return self._remembered(self._split.test, None)[0]
 
-    def tuned(self, progress: Progress) -> Trained:
+    def tuned(self, progress: Progress) -> TrainingOutcome:
         """The rate scales the mean update on the server, so it does not alter what leaks."""
         rates, scores = self._config.server_rates, {}
         progress(0, len(rates) + 1)
@@ -120,36 +124,31 @@ class Trainer:
         test, failed = self._remembered(self._split.test, best)
         progress(len(rates) + 1, len(rates) + 1)
         values = sum(self._start.weights[name].numel() for name in self._start.trained)
-        return Trained(best, scores, test, failed, values)
+        return TrainingOutcome(best, scores, test, failed, values)
 
-    def _remembered(self, heard: list[Utterance], rate: float | None) -> tuple[WordErrors, int]:
+    def _remembered(self, heard: Sequence[Utterance], rate: float | None) -> tuple[WordErrors, int]:
         def measure() -> tuple[WordErrors, int]:
             if rate is not None and rate not in self._kept:
                 self._kept[rate] = self._train(rate)
             weights, failed = (self._start.weights, 0) if rate is None else self._kept[rate]
-            network = self._host.network(self._defenses, weights)
-            return word_errors(network, self._checkpoint.family, heard, self._hardware), failed
+            network = self._client.network(self._channel, weights)
+            return word_errors(network, self._model, heard, self._hardware), failed
 
-        schedule = rate and [list(map(_content, clients)) for clients in self._split.rounds]
-        key = self._setting.key([rate, schedule, speech_digest(heard)])
+        schedule = rate and [[s.content for s in samples] for samples in self._split.rounds]
+        key = self._conditions.key([rate, schedule, speech_digest(heard)])
         return Store().remembered(key, tuple[WordErrors, int], measure)
 
     def _train(self, rate: float) -> tuple[Weights, int]:
         weights, failed = self._start.weights, 0
         for number, clients in enumerate(self._split.rounds, start=1):
             mean = RunningMean(weights)
-            for clips in clients:
-                handles = tuple(clip.utterance.handle for clip in clips)
-                id_, spec = digest(rate, number, handles), self._defenses.spec
+            for sample in clients:
+                handles = tuple(utterance.handle for utterance in sample.utterances)
+                task = Task(handles, self._config.recipe, number, {"": self._channel.spec})
                 try:
-                    task = Task(id_, (handles,), self._config.recipe, number, spec)
-                    reply = self._host.run(task, weights)
+                    (reply,) = self._client.run(task, weights)
                     mean.add(reply.weights, reply.examples)
                 except UnusableUtterance:
                     failed += 1
             weights = {**weights, **mean.finish(rate)}
         return weights, failed
-
-
-def _content(clips: Sequence[Clip]) -> list[tuple[str, str]]:
-    return [(clip.recording.digest, clip.utterance.text) for clip in clips]

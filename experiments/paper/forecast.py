@@ -6,20 +6,21 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from attacks.capture import capture_update
-from clients.host import Host
-from experiments.paper.run import shortfall
+from attacks.extraction import extract_features
+from clients.client import SimulatedClient
+from experiments.paper.reproduce import shortfall
 from experiments.paper.study import Step, Study
 from fedasr.errors import InputError
 from fedasr.models.global_model import GlobalModel
-from fedasr.planning.plan import open_pool
-from fedasr.planning.selection import Selector
+from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files
+from fedasr.questions.stratification import label_corpus, select_by_class
 from fedasr.report.tables import Cell, Table
 from fedasr.training.hardware import detect_hardware
 from fedasr.training.task import Task
-from server.collection import first_round
-from server.preparation import Prepared
+from server.preparation import Audit
+from server.rounds import missing
+from server.schedule import ADAPTIVE, Upload, schedule_round
 
 
 class Forecast:
@@ -47,48 +48,53 @@ class Forecast:
     def _step(self, step: Step) -> tuple[int, float, str]:
         study = self._study
         awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
-        prepared = study.prepare(step, step.is_finetuned and not awaits_model)
-        config, samples = prepared.config, prepared.plan.samples
+        audit = study.prepare(step, step.is_finetuned and not awaits_model)
+        config, samples = audit.config, audit.plan.samples
         hardware = detect_hardware(config.precision, config.device)
-        model, missing = first_round(prepared, hardware)
+        model = audit.global_model()
+        schedule = schedule_round(audit, model, hardware, 1)
         if awaits_model:
-            count = len(samples) + self._finetuning_steps(step, prepared)
+            count = len(samples) + self._finetuning_steps(step, audit)
+            stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
+            count += self._count(missing(stale, audit.attacks))
         else:
-            count = self._count(missing)
-        if step.has_stale_attacker:
-            count += self._count(first_round(study.prepare(step), hardware, shadows_only=True)[1])
+            count = self._count(
+                missing((u for _, us in schedule.by_model for u in us), audit.attacks)
+            )
         if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
-            self._seconds_a_step[key] = _time_one_step(prepared, model)
+            self._seconds_a_step[key] = _time_one_step(audit, model)
         seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
-        note = shortfall(step.protocol, prepared)
+        note = shortfall(step.protocol, audit)
         return count, seconds, note and f"reduced: {note}"
 
-    def _count(self, keys: Iterable[str]) -> int:
+    def _count(self, uploads: Iterable[Upload]) -> int:
         """Each update counts for the first step that needs it."""
-        new = set(keys) - self._counted
+        new = {upload.key for upload in uploads} - self._counted
         self._counted |= new
         return len(new)
 
-    def _finetuning_steps(self, step: Step, prepared: Prepared) -> int:
+    def _finetuning_steps(self, step: Step, audit: Audit) -> int:
         config = self._study.finetuning(step.model)
         if str(config.out) in self._counted:
             return 0
         self._counted.add(str(config.out))
         corpus = Files().corpus(config.corpus, ())
-        pool = open_pool(corpus, config.where, config.attribute, config.classes)
-        selector = Selector(prepared.checkpoint.family, config.seed, config.max_per_class)
-        return self._study.config.epochs * len(selector.select(pool.utterances, pool.labeling))
+        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
+        groups = select_by_class(labeled, Selector(audit.model, config.seed), config)
+        return self._study.config.epochs * sum(map(len, groups))
 
 
-def _time_one_step(prepared: Prepared, model: GlobalModel) -> float:
-    clips = sorted((s.clips[0] for s in prepared.plan.samples), key=lambda c: c.recording.seconds)
-    utterance = clips[len(clips) // 2].utterance
-    host = Host(prepared.config, [utterance])
-    host.network(prepared.defenses, model.weights)
+def _time_one_step(audit: Audit, model: GlobalModel) -> float:
+    firsts = sorted(
+        (s.utterances[0] for s in audit.plan.samples), key=lambda u: u.recording.seconds
+    )
+    utterance = firsts[len(firsts) // 2]
+    client = SimulatedClient(audit.config, [utterance])
+    client.network(audit.channel, model.weights)
     start = time.perf_counter()
-    task = Task("forecast", ((utterance.handle,),), replace(prepared.config.recipe, steps=1), 1)
-    reply = host.run(task, model.weights)
-    capture_update(prepared.arsenal.featurizers, model.layout, model.weights, reply.weights)
+    task = Task((utterance.handle,), replace(audit.config.recipe, steps=1), 1, {"forecast": ""})
+    (reply,) = client.run(task, model.weights)
+    extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
     return time.perf_counter() - start
 
 

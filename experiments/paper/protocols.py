@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedasr.corpora.records import Corpus
+from fedasr.corpora.utterances import Corpus
 
 MODELS = ("facebook/wav2vec2-base-960h", "facebook/hubert-large-ls960-ft", "openai/whisper-small")
 EXPERIMENTS = ("table1", "layers", "accents", "diverse-finetuning", "unseen-accents", "sensitivity")

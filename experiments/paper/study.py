@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from experiments.paper import protocols
-from experiments.paper.config import ReproduceConfig
 from experiments.paper.protocols import Protocol
+from experiments.study_options import ReproduceConfig
 from fedasr.config import AuditConfig
-from fedasr.corpora.catalog import read_corpus
-from fedasr.corpora.records import Corpus
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, listing
-from fedasr.files import check_writable, folder_name
-from fedasr.models.names import absolute_model
-from server.preparation import Prepared, prepare
+from fedasr.files import absolute_model, check_writable, folder_name
+from server.preparation import Audit, prepare
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Study:
             for model in self.models if experiment == "table1" else self.models[:1]:
                 yield from (Step(experiment, p, model) for p in by_experiment[experiment])
 
-    def prepare(self, step: Step, finetuned: bool = False) -> Prepared:
+    def prepare(self, step: Step, finetuned: bool = False) -> Audit:
         """Raises `InputError` with the reason why it cannot be run."""
         protocol, options = step.protocol, dict(step.protocol.options)
         if not (corpus := self.config.corpus(protocol.corpus)):
@@ -99,12 +98,12 @@ class Study:
     def finetuning(self, model: str) -> AuditConfig:
         """On the speakers of the audited accents whom that audit does not use."""
         audit = self.prepare(Step("accents", protocols.accents(self._saa), model))
-        used = "|".join(sorted(set(audit.plan.design.speakers)))
+        used = "|".join(sorted(set(audit.plan.split.speakers)))
         classes = [name for name in audit.config.classes if name not in audit.config.shadow_only]
         left = {
             utterance.attributes.get("native_language")
             for utterance in (self._saa.utterances if self._saa else ())
-            if utterance.speaker not in audit.plan.design.speakers
+            if utterance.speaker not in audit.plan.split.speakers
         }
         if len(classes := [name for name in classes if name in left]) < 2:
             raise InputError("No speakers are left for the fine-tuning.")

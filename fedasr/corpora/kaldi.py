@@ -5,10 +5,10 @@ Each `spk2NAME` or `utt2NAME` file gives the attribute NAME.
 
 from pathlib import Path
 
-from fedasr.corpora.records import Corpus, Skipped, Utterance
-from fedasr.corpora.tables import read_text
+from fedasr.corpora.table_files import read_text
+from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
-from fedasr.errors import InputError, listing
+from fedasr.errors import InputError, Skipped, listing
 
 _NOT_ATTRIBUTES = frozenset({"spk2utt", "utt2spk", "utt2dur", "utt2num_frames", "utt2uniq"})
 

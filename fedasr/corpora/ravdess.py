@@ -6,7 +6,8 @@ A file is named modality-channel-emotion-intensity-statement-repetition-actor.
 import re
 from pathlib import Path
 
-from fedasr.corpora.records import Corpus, Skipped, Utterance, audio_files
+from fedasr.corpora.utterances import Corpus, Utterance, audio_files
+from fedasr.errors import Skipped
 
 _NAME = re.compile(r"0[123]-0([12])-0([1-8])-0([12])-0([12])-0([12])-(\d\d)")
 _EMOTIONS = ("neutral", "calm", "happy", "sad", "angry", "fearful", "disgust", "surprised")

@@ -7,10 +7,10 @@ text, and `recordings/` has one file for each.
 from collections import defaultdict
 from pathlib import Path
 
-from fedasr.corpora.records import Corpus, Skipped, Utterance, audio_files
-from fedasr.corpora.tables import read_table, read_text
+from fedasr.corpora.table_files import read_table, read_text
+from fedasr.corpora.utterances import Corpus, Utterance, audio_files
 from fedasr.corpora.values import attributes_from, tidy
-from fedasr.errors import counted
+from fedasr.errors import Skipped, counted
 
 
 def read_saa(root: Path) -> Corpus:
@@ -33,7 +33,9 @@ def read_saa(root: Path) -> Corpus:
         else:
             utterances.append(Utterance(path, passage, name, candidates[0]))
     absent = len(described.keys() - recordings.keys())
-    notes = [f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."] * bool(absent)
+    notes = (
+        [f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."] if absent else []
+    )
     return Corpus(utterances, skipped, notes)
 
 

@@ -7,8 +7,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from fedasr.corpora.records import Corpus, Skipped, Utterance, audio_files
+from fedasr.corpora.utterances import Corpus, Utterance, audio_files
 from fedasr.corpora.values import tidy
+from fedasr.errors import Skipped
 
 _SPEAKER = re.compile(r"([FM])(C?)\d\d")
 # Both record the same utterance. The array comes first, as some sessions lack the head microphone.

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 
 from fedasr.defense import Update
-from fedasr.defenses.options import BuiltIn, Encoding
+from fedasr.defenses.built_in import BuiltIn, Encoding
 
 
 class TopK(BuiltIn):

@@ -1,6 +1,7 @@
-"""Differential privacy for one speaker, by the Gaussian mechanism."""
+"""Clipping, the Gaussian mechanism that builds on it, and secure aggregation."""
 
 import math
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -8,8 +9,27 @@ import torch
 from pydantic import Field
 
 from fedasr.defense import Update
-from fedasr.defenses.clipping import clipped
-from fedasr.defenses.options import BuiltIn, Encoding, Positive
+from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
+
+
+def clipped(update: Update, norm: float) -> Update:
+    """New tensors whose joint L2 norm is at most `norm`."""
+    # float32 sums of millions of equal squares fall short, and a privacy bound rests on this one.
+    lengths = [torch.linalg.vector_norm(t, dtype=torch.float64) for t in update.values()]
+    scale = norm / torch.stack(lengths).norm().clamp(min=norm)
+    return {name: tensor * scale.float() for name, tensor in update.items()}
+
+
+class Clip(BuiltIn):
+    norm: Positive = 1.0
+    per_layer: bool = False
+    """Bound each layer by itself. A tensor outside the layers counts as one."""
+
+    def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
+        groups: dict[str, Update] = defaultdict(dict)
+        for name, tensor in update.items():
+            groups[(self._layout.layer_of(name) or name) if self.per_layer else ""][name] = tensor
+        return {n: t for group in groups.values() for n, t in clipped(group, self.norm).items()}
 
 
 @cache
@@ -55,3 +75,9 @@ class DistributedDp(LocalDp):
     @property
     def deviation(self) -> float:
         return super().deviation / math.sqrt(self.cohort)
+
+
+class SecureAggregation(BuiltIn):
+    """Done by the clients together, so it becomes the channel's `cohort` and not a stage."""
+
+    cohort: int = Field(ge=2)

@@ -7,10 +7,10 @@ import torch
 from flwr.app import Context, Error, Message, MessageType, MetricRecord
 from flwr.common.constant import ErrorCode
 
-from fedasr.defenses.catalog import parse_defenses
-from fedasr.defenses.stack import Stack
+from fedasr.channel import Channel
+from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance, counted
-from fedasr.flower.records import as_record, model_key, weights_in
+from fedasr.flower.messages import as_record, model_key, weights_in
 from fedasr.models.weights import Weights
 
 Next = Callable[[Message, Context], Message]
@@ -24,8 +24,10 @@ def defense_mod(spec: str) -> Callable[[Message, Context, Next], Message]:
     An update that cannot be defended is replaced by an error. So is one past the `updates` that
     `local-dp` was given. Metrics pass as they are.
     """
-    defenses = parse_defenses(spec)
-    if inside := defenses.on("audio", "model").spec:
+    channel = parse_channel(spec)
+    if channel.cohort > 1:
+        raise InputError("secure-agg is no mod of ours. Use Flower's secaggplus_mod for it.")
+    if inside := channel.on("audio", "model").spec:
         raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
@@ -39,8 +41,8 @@ def defense_mod(spec: str) -> Callable[[Message, Context, Next], Message]:
         try:
             if len(reply.content.array_records) > 1:
                 raise UnusableUtterance("the reply holds several array records")
-            defended = _defended(defenses, before, weights_in(reply) or {})
-            _spend(defenses, context)
+            defended = _defended(channel, before, weights_in(reply) or {})
+            _spend(channel, context)
         except UnusableUtterance as error:
             reason = f"fedasr withheld the update: {error}"
             return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
@@ -50,7 +52,7 @@ def defense_mod(spec: str) -> Callable[[Message, Context, Next], Message]:
     return mod
 
 
-def _defended(defenses: Stack, before: Weights, after: Weights) -> Weights:
+def _defended(channel: Channel, before: Weights, after: Weights) -> Weights:
     after = dict(after)
     if odd := [n for n, t in after.items() if n not in before or before[n].shape != t.shape]:
         raise UnusableUtterance(f"the server sent no array like {odd[0]!r} to compare it with")
@@ -60,7 +62,7 @@ def _defended(defenses: Stack, before: Weights, after: Weights) -> Weights:
     names = [name for name, t in after.items() if t.is_floating_point() and name not in twins]
     update = {name: after[name].float() - start[name].float() for name in names}
     # Unseeded: noise that the server could draw again would protect nothing.
-    update = defenses.alter_update(update, np.random.default_rng())
+    update = channel.alter_update(update, np.random.default_rng())
     sent = start | {name: (start[name] + update[name]).to(start[name].dtype) for name in names}
     return sent | {twin: sent[name] for twin, name in twins.items()}
 
@@ -77,8 +79,8 @@ def _twins(before: Weights, after: Weights) -> dict[str, str]:
     return twins
 
 
-def _spend(defenses: Stack, context: Context) -> None:
-    if privacy := defenses.privacy:
+def _spend(channel: Channel, context: Context) -> None:
+    if privacy := channel.privacy:
         sent = context.state.metric_records.get(_STATE, MetricRecord({"updates": 0}))["updates"]
         if not isinstance(sent, int) or sent >= privacy.updates:
             spent = counted(privacy.updates, "update")

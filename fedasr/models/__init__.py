@@ -1,1 +1,1 @@
-"""Hugging Face speech models, one file for each family."""
+"""Speech models: what an audit knows of one, and a file for each Hugging Face family."""

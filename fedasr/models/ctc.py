@@ -7,15 +7,15 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from fedasr.errors import UnusableUtterance
 from fedasr.models.attention import use_lean_attention
-from fedasr.models.family import Example, Family
+from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.model import Example
 from fedasr.models.text import spell
 
 
-class Ctc(Family):
+class Ctc(HuggingFaceModel):
     auto_class = "AutoModelForCTC"
     # A summed loss grows with the text, and a zeroed infinite one would pass for a quiet update.
     config_overrides: ClassVar[dict[str, Any]] = {
@@ -49,16 +49,17 @@ class Ctc(Family):
             raise UnusableUtterance("the transcript is too long for its audio")
         return labels
 
-    def features(self, samples: np.ndarray) -> dict[str, torch.Tensor]:
+    def inputs(self, samples: np.ndarray) -> Example:
         samples = np.pad(samples, (0, max(self._min_samples - len(samples), 0)))
         batch = self.processor.feature_extractor(
             samples, sampling_rate=self.sample_rate, return_tensors="pt"
         )
         return {"input_values": batch.input_values}
 
-    def transcribe(self, network: Any, batch: Sequence[tuple[Example, float]]) -> list[str]:
+    def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
         # One at a time: padding changes what Wav2Vec2-Base hears.
-        outputs = (network(features["input_values"].to(network.device)) for features, _ in batch)
+        waveforms = (self.inputs(samples)["input_values"] for samples in recordings)
+        outputs = (network(waveform.to(network.device)) for waveform in waveforms)
         return [self.processor.tokenizer.decode(output.logits[0].argmax(-1)) for output in outputs]
 
     @cached_property

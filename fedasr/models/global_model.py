@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
+from fedasr.channel import Channel
 from fedasr.models.layout import Layout
+from fedasr.models.model import Model
 from fedasr.models.weights import (
     LazyWeights,
     Weights,
@@ -23,10 +24,13 @@ class GlobalModel:
     """The tensors that clients send back."""
 
     @classmethod
-    def of(cls, network: Any, stock: Layout) -> "GlobalModel":
-        """`stock` is the checkpoint's layout, before a defense froze or added tensors."""
+    def build(cls, model: Model, channel: Channel, seed: int) -> "GlobalModel":
+        """After the channel's defenses have frozen or added tensors."""
+        network = model.load(seed)
+        channel.alter_model(network, seed)
         weights, trained = weights_of(network), frozenset(trainable_weights(network))
-        return cls(weights, replace(stock, shapes=shapes_of(weights)).following(trained), trained)
+        layout = replace(model.layout, shapes=shapes_of(weights)).following(trained)
+        return cls(weights, layout, trained)
 
     @cached_property
     def hash(self) -> str:

@@ -2,24 +2,54 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 FRONT_END = "front end"
 _BLOCK = re.compile(r"\b(encoder|decoder)\.layers\.(\d+)\.")
 _CONVOLUTIONS = re.compile(r"\b(feature_extractor|feature_projection|encoder\.conv\d)\.")
+# What peft and older checkpoints do to a tensor's name.
+_RESPELLINGS = {
+    ".base_layer.": ".",
+    ".default.": ".",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
 # Attacks on the front end keep a number for each pair of its input channels.
 _MOST_CHANNELS, _ENOUGH_PAIRS = 1280, 400_000
 
 
 @dataclass(frozen=True)
 class Layout:
-    shapes: Shapes
+    """Which tensor is where. The methods read names as transformers gives them.
+
+    A model that names its tensors otherwise overrides them. Nothing else matches tensor names.
+    """
+
+    shapes: Shapes = field(default_factory=dict)
     """In the order of `named_parameters()`."""
-    front_end: frozenset[str]
-    state_shapes: Shapes
+    front_end: frozenset[str] = frozenset()
+    state_shapes: Shapes = field(default_factory=dict)
     """Of `state_dict()`, which also has buffers and tied tensors."""
+
+    def layer_of(self, name: str) -> str | None:
+        """Such as "encoder 3" or `FRONT_END`. Embeddings and heads are in no layer."""
+        if block := _BLOCK.search(name):
+            return f"{block[1]} {int(block[2]) + 1}"
+        return FRONT_END if _CONVOLUTIONS.search(name) else None
+
+    def is_adapter(self, name: str) -> bool:
+        return "lora_" in name
+
+    def own_name(self, name: str) -> str:
+        """The model's name for a tensor that a wrapper has renamed. Unknown names stay."""
+        for old, new in _RESPELLINGS.items():
+            name = name.replace(old, new)
+        parts = name.split(".")
+        # Wrappers put `module.`, `_orig_mod.` or `base_model.model.` in front.
+        suffixes = (".".join(parts[start:]) for start in range(len(parts)))
+        return next((suffix for suffix in suffixes if suffix in self.state_shapes), name)
 
     def following(self, trained: Collection[str]) -> "Layout":
         """Where the front end is frozen, the earliest matrices that are trained take its place."""
@@ -32,14 +62,3 @@ class Layout:
                 earliest.add(name)
                 pairs += shape[1] ** 2
         return replace(self, front_end=frozenset(earliest))
-
-
-def layer_of(tensor_name: str) -> str | None:
-    """The layer that a tensor counts for in a per-layer study. Embeddings and heads have none."""
-    if block := _BLOCK.search(tensor_name):
-        return f"{block[1]} {int(block[2]) + 1}"
-    return FRONT_END if _CONVOLUTIONS.search(tensor_name) else None
-
-
-def is_adapter(tensor_name: str) -> bool:
-    return "lora_" in tensor_name

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from fedasr.errors import InputError, first_line
+from fedasr.files import read_record
 
 FILE_NAME = "fedasr-finetune.json"
 
@@ -21,11 +21,4 @@ class Provenance(BaseModel):
 
 def read_provenance(model: str) -> Provenance | None:
     path = Path(model, FILE_NAME)
-    if not path.is_file():
-        return None
-    try:
-        return Provenance.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        raise InputError(
-            f"{path} is damaged or from a newer fedasr: {first_line(error)}"
-        ) from error
+    return read_record(path, Provenance) if path.is_file() else None

@@ -1,6 +1,7 @@
 """Whisper: log-mel input of a fixed length, and a decoder trained with cross-entropy."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,31 @@ import torch
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.models.family import Example, Family
-from fedasr.models.quiet import quietly
+from fedasr.models.huggingface import HuggingFaceModel, quietly
+from fedasr.models.model import Example
 
 _FIRST_MULTILINGUAL_VOCABULARY = 51865
 _MOST_TOKENS_A_SECOND = 6
 
 
-class Whisper(Family):
+class Whisper(HuggingFaceModel):
     auto_class = "AutoModelForSpeechSeq2Seq"
 
-    def __init__(self, config: Any, processor: Any, language: str) -> None:
-        super().__init__(config, processor, language)
-        multilingual = config.vocab_size >= _FIRST_MULTILINGUAL_VOCABULARY
-        known = sorted(LANGUAGES) if multilingual else ["en"]
-        if language not in known:
-            raise InputError(f"The model has no language {language!r}. It has: {', '.join(known)}.")
-        self._prompt = {"language": language, "task": "transcribe"} if multilingual else {}
+    @cached_property
+    def processor(self) -> Any:
+        processor = super().processor
+        known = sorted(LANGUAGES) if self._prompt else ["en"]
+        if self.language not in known:
+            raise InputError(
+                f"The model has no language {self.language!r}. It has: {', '.join(known)}."
+            )
         processor.tokenizer.set_prefix_tokens(**self._prompt, predict_timestamps=False)
+        return processor
+
+    @property
+    def _prompt(self) -> dict[str, str]:
+        multilingual = self.config.vocab_size >= _FIRST_MULTILINGUAL_VOCABULARY
+        return {"language": self.language, "task": "transcribe"} if multilingual else {}
 
     @staticmethod
     def accepts(config: Any) -> bool:
@@ -53,18 +61,20 @@ class Whisper(Family):
             raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
         return labels
 
-    def features(self, samples: np.ndarray) -> dict[str, torch.Tensor]:
+    def inputs(self, samples: np.ndarray) -> Example:
         batch = self.processor.feature_extractor(
             samples, sampling_rate=self.sample_rate, return_tensors="pt"
         )
         return {"input_features": batch.input_features}
 
-    def transcribe(self, network: Any, batch: Sequence[tuple[Example, float]]) -> list[str]:
+    def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
         tokenizer = self.processor.tokenizer
-        spectrograms = torch.cat([features["input_features"] for features, _ in batch])
+        spectrograms = torch.cat([self.inputs(samples)["input_features"] for samples in recordings])
         prefix = len(tokenizer.prefix_tokens)
         # A damaged model repeats itself without end, and one utterance would decide the WER.
-        limits = [round(_MOST_TOKENS_A_SECOND * (seconds + 1)) for _, seconds in batch]
+        limits = [
+            round(_MOST_TOKENS_A_SECOND * (len(s) / self.sample_rate + 1)) for s in recordings
+        ]
         with quietly():
             sequences = network.generate(
                 spectrograms.to(network.device),

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fedasr.audio import Recording, read_audio
-from fedasr.corpora.catalog import read_corpus
-from fedasr.corpora.records import Corpus, Utterance
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import UnusableUtterance
+from fedasr.training.hardware import Hardware
 
 
 @dataclass(frozen=True)
-class Measured:
+class AudioSummary:
     recording: Recording
     spectrum: list[float]
 
@@ -19,7 +20,7 @@ class Measured:
 class Source(Protocol):
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus: ...
 
-    def measure(self, utterance: Utterance) -> Measured:
+    def measure(self, utterance: Utterance) -> AudioSummary:
         """Raises `UnusableUtterance`."""
 
 
@@ -27,9 +28,9 @@ class Files:
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
         return read_corpus(spec, columns)
 
-    def measure(self, utterance: Utterance) -> Measured:
+    def measure(self, utterance: Utterance) -> AudioSummary:
         audio = read_audio(utterance)
-        return Measured(audio.recording, audio.spectrum().tolist())
+        return AudioSummary(audio.recording, audio.spectrum().tolist())
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Inventory:
     """What a node tells the auditor about its corpus. The audio stays on the node."""
 
     corpus: Corpus
-    measured: dict[str, Measured | str]
+    measured: dict[str, AudioSummary | str]
     """By handle. A string says why the recording cannot be used."""
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Inventory":
-        measured: dict[str, Measured | str] = {}
+        measured: dict[str, AudioSummary | str] = {}
         for utterance in corpus.utterances:
             try:
                 measured[utterance.handle] = Files().measure(utterance)
@@ -65,8 +66,15 @@ class Inventories:
             synthetic=any(corpus.synthetic for corpus in self._corpora),
         )
 
-    def measure(self, utterance: Utterance) -> Measured:
+    def measure(self, utterance: Utterance) -> AudioSummary:
         measured = self._measured[utterance.handle]
         if isinstance(measured, str):
             raise UnusableUtterance(measured)
         return measured
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    hardware: Hardware
+    inventory: Inventory | None
+    """From a node that holds a corpus of its own."""

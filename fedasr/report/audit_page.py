@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from fedasr.report import audit_tables, figures
+from fedasr.report import figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
-from fedasr.report.wording import BASELINES, cautions
-from fedasr.result import Result
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import BASELINES, cautions, span
+from fedasr.result import AttackResult, Result
 
 
 def audit_page(result: Result) -> Page:
@@ -34,7 +35,7 @@ def _attacks(result: Result) -> Section:
         "p is how often the best of all these attacks does as well on shuffled labels. A baseline "
         "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
         [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
-        {"attacks": audit_tables.attack_table(result)},
+        {"attacks": attack_table(result)},
         [
             f"{name} is inconclusive: {'; '.join(attack.causes)}."
             for name, attack in result.attacks.items()
@@ -63,7 +64,7 @@ def _best(result: Result) -> Section:
             figures.confusion("confusion", "Confusion matrix", classes, best.confusion),
             figures.roc("roc", "ROC, a class against the rest", best.roc),
         ],
-        {"confusion": audit_tables.confusion_table(result)},
+        {"confusion": confusion_table(result)},
         points,
     )
 
@@ -88,11 +89,11 @@ def _studies(result: Result) -> Iterator[Section]:
 
 
 def _data(result: Result) -> Section:
-    skipped = {"skipped": audit_tables.skipped_table(result)} if result.skipped else {}
+    skipped = {"skipped": skipped_table(result)} if result.skipped else {}
     return Section(
         "Data and warnings",
         "" if cautions(result) else "There are no warnings, and nothing was skipped.",
-        tables={"classes": audit_tables.class_table(result), **skipped},
+        tables={"classes": class_table(result), **skipped},
         points=cautions(result),
     )
 
@@ -105,3 +106,33 @@ def _rerun(result: Result) -> Section:
         f"{hardware}{versions}. The global model's SHA-256 is {result.model_hash}.",
         code=result.command,
     )
+
+
+def attack_table(result: Result) -> Table:
+    def row(name: str, attack: AttackResult, verdict: str) -> list[Cell]:
+        p_value = f"{attack.p_value:.3f}"
+        return [name, attack.balanced_accuracy, span(attack), attack.auc, p_value, verdict]
+
+    return Table(
+        ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"],
+        [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
+        + [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
+        + [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()],
+    )
+
+
+def class_table(result: Result) -> Table:
+    return Table(
+        ["Class", "Target speakers", "Target updates", "Shadow speakers"],
+        [[n, c.target_speakers, c.targets, c.shadow_speakers] for n, c in result.classes.items()],
+    )
+
+
+def confusion_table(result: Result) -> Table:
+    rows = zip(result.classes, result.best.confusion, strict=True)
+    return Table(["True class", *result.classes], [[name, *counts] for name, counts in rows])
+
+
+def skipped_table(result: Result) -> Table:
+    rows = [[skip.path, skip.label or "", skip.reason] for skip in result.skipped]
+    return Table(["Path", "Class", "Reason"], rows)

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-from fedasr.comparison import Comparison, DefenseResult, Wer
 from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, with_interval
-from fedasr.result import Result
+from fedasr.result import Comparison, DefenseResult, Result, Wer
 
 _NO_TRAINING = "no training"
 
@@ -50,7 +49,9 @@ def comparison_page(comparison: Comparison) -> Page:
 
 def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, number: int) -> Picture:
     points = [
-        figures.Priced(row.spec, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95)
+        figures.TradeoffPoint(
+            row.spec, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95
+        )
         for row in rows
         for best in [row.audits[name].best]
     ]

@@ -11,8 +11,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedasr.comparison import pareto_front
 from fedasr.report.page import Picture
+from fedasr.result import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -40,7 +40,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Priced:
+class TradeoffPoint:
     label: str
     wer: float
     wer_interval: tuple[float, float]
@@ -124,7 +124,7 @@ def lines(
 
 
 def tradeoff(
-    name: str, title: str, points: Sequence[Priced], chance: float, untrained: float
+    name: str, title: str, points: Sequence[TradeoffPoint], chance: float, untrained: float
 ) -> Picture:
     """Leakage against WER. The axis is logarithmic, as a ruined model is far from the rest."""
     pairs = [(100 * max(point.wer, 0.001), point.accuracy) for point in points]

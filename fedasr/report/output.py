@@ -1,21 +1,20 @@
 """The files in an output folder."""
 
+import json
 from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from fedasr.comparison import Comparison
 from fedasr.errors import InputError
 from fedasr.files import write_private
 from fedasr.report.audit_page import audit_page
 from fedasr.report.comparison_page import comparison_page
 from fedasr.report.page import Page
-from fedasr.report.predictions import Predictions
 from fedasr.report.reproduction_page import reproduction_page
-from fedasr.reproduction import Reproduction
-from fedasr.result import RESULT_FILE, Result
+from fedasr.report.tables import Table
+from fedasr.result import RESULT_FILE, Comparison, Reproduction, Result
 
 Stored = Annotated[Result | Comparison | Reproduction, Field(discriminator="kind")]
 
@@ -40,9 +39,9 @@ def page_of(stored: Stored) -> Page:
     return comparison_page(stored) if isinstance(stored, Comparison) else reproduction_page(stored)
 
 
-def write_audit(folder: Path, result: Result, predictions: Predictions) -> None:
+def write_audit(folder: Path, result: Result, predictions: Table) -> None:
     write_result(folder, result)
-    write_private(folder / "predictions.csv", predictions.table().to_csv())
+    write_private(folder / "predictions.csv", predictions.to_csv())
     audit_page(result).write(folder)
 
 
@@ -60,6 +59,9 @@ def write_result(folder: Path, result: BaseModel) -> None:
     write_private(current, content)
 
 
-def _outcome(content: bytes) -> bytes:
-    """Without `run`, the last field, which changes when the same audit is served from the store."""
-    return content.partition(b'\n  "run": {')[0]
+def _outcome(content: bytes) -> object:
+    """Without each `run`, which changes when the same audit is served from the store."""
+    try:
+        return json.loads(content, object_hook=lambda entries: entries | {"run": None})
+    except ValueError:
+        return content

@@ -8,12 +8,11 @@ import numpy as np
 from scipy.stats import sem, t
 
 from fedasr.errors import counted
-from fedasr.report import figures, tables
+from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
-from fedasr.report.tables import Table
+from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, with_interval
-from fedasr.reproduction import PAPERS_ATTACK, Cell, Reproduction
-from fedasr.result import AttackResult, Result
+from fedasr.result import PAPERS_ATTACK, AttackResult, PaperCell, Reproduction, Result
 
 _LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
 
@@ -44,7 +43,7 @@ def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
     return mean, mean - reach, mean + reach
 
 
-def _lead(cells: Sequence[Cell]) -> str:
+def _lead(cells: Sequence[PaperCell]) -> str:
     audits = [audit for cell, audit in _audits(cells) if cell.experiment != "layers"]
     counts = Counter(cell.status for cell in cells)
     by_paper = sum(audit.attacks[PAPERS_ATTACK].verdict == "leaks" for audit in audits)
@@ -56,7 +55,7 @@ def _lead(cells: Sequence[Cell]) -> str:
     )
 
 
-def _warnings(cells: Sequence[Cell]) -> list[str]:
+def _warnings(cells: Sequence[PaperCell]) -> list[str]:
     """Each once a model, with the tasks that it is about."""
     tasks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for cell, audit in _audits(cells):
@@ -65,7 +64,7 @@ def _warnings(cells: Sequence[Cell]) -> list[str]:
     return [f"{', '.join(names)} on {model}: {line}" for (model, line), names in tasks.items()]
 
 
-def _table1(cells: Sequence[Cell]) -> Section:
+def _table1(cells: Sequence[PaperCell]) -> Section:
     estimates = [
         figures.Estimate(cell.task, mean, max(low, 0), min(high, 1), _name(cell))
         for cell, audit in _audits(cells)
@@ -87,7 +86,7 @@ def _table1(cells: Sequence[Cell]) -> Section:
     )
 
 
-def _against_paper(cells: Sequence[Cell], model: str, number: int) -> Picture:
+def _against_paper(cells: Sequence[PaperCell], model: str, number: int) -> Picture:
     estimates = []
     for cell, audit in _audits([cell for cell in cells if cell.model == model]):
         if paper := float(cell.paper or 0):
@@ -102,7 +101,7 @@ def _against_paper(cells: Sequence[Cell], model: str, number: int) -> Picture:
     return figures.intervals(f"table1-{number}", title, estimates, 0.5, "Balanced accuracy")
 
 
-def _layers(cells: Sequence[Cell]) -> Section:
+def _layers(cells: Sequence[PaperCell]) -> Section:
     pictures = []
     for name in _LAYER_ATTACKS if _audits(cells) else ():
         attacks = {cell.task: audit.attacks[name] for cell, audit in _audits(cells)}
@@ -113,13 +112,13 @@ def _layers(cells: Sequence[Cell]) -> Section:
     return Section("Leakage by layer", figures=pictures, tables={"layers": _overview(cells)})
 
 
-def _accents(cells: Sequence[Cell]) -> Section:
+def _accents(cells: Sequence[PaperCell]) -> Section:
     pictures = [p for c, a in _audits(cells) for p in _matrices(c, "3a", a, a.attacks, "")]
     overview = {"accents": _overview(cells)}
     return Section("Accents", "", pictures, overview, _chance(cells), in_terminal=True)
 
 
-def _finetuning(cells: Sequence[Cell]) -> Section:
+def _finetuning(cells: Sequence[PaperCell]) -> Section:
     pictures, rows, points = [], [], _chance(cells)
     for cell, audit in _audits(cells):
         for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": audit.attacks}.items():
@@ -143,8 +142,8 @@ def _finetuning(cells: Sequence[Cell]) -> Section:
     return Section("Diverse fine-tuning", text, pictures, both, points, in_terminal=True)
 
 
-def _unseen(cells: Sequence[Cell]) -> Section:
-    rows: list[list[tables.Cell]] = []
+def _unseen(cells: Sequence[PaperCell]) -> Section:
+    rows: list[list[Cell]] = []
     for _, audit in _audits(cells):
         for name in dict.fromkeys([PAPERS_ATTACK, audit.best_attack]):
             counts = np.array(audit.attacks[name].confusion)
@@ -156,7 +155,7 @@ def _unseen(cells: Sequence[Cell]) -> Section:
     return Section("Unseen accents (Table 2)", "", [], both, _chance(cells), in_terminal=True)
 
 
-def _sensitivity(cells: Sequence[Cell]) -> Section:
+def _sensitivity(cells: Sequence[PaperCell]) -> Section:
     factors = Table(
         ["Recipe", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"],
         [
@@ -185,8 +184,8 @@ def _sensitivity(cells: Sequence[Cell]) -> Section:
     )
 
 
-def _overview(cells: Sequence[Cell]) -> Table:
-    def measured(audit: Result | None) -> list[tables.Cell]:
+def _overview(cells: Sequence[PaperCell]) -> Table:
+    def measured(audit: Result | None) -> list[Cell]:
         if audit is None:
             return [""] * 5
         return [
@@ -202,12 +201,12 @@ def _overview(cells: Sequence[Cell]) -> Table:
     return Table(["Task", "Model", *columns, "Note"], rows)
 
 
-def _chance(cells: Sequence[Cell]) -> list[str]:
+def _chance(cells: Sequence[PaperCell]) -> list[str]:
     return sorted({f"Guessing gives {audit.chance:.2f}." for _, audit in _audits(cells)})
 
 
 def _matrices(
-    cell: Cell, figure: str, audit: Result, attacks: dict[str, AttackResult], suffix: str
+    cell: PaperCell, figure: str, audit: Result, attacks: dict[str, AttackResult], suffix: str
 ) -> list[Picture]:
     return [
         figures.confusion(
@@ -224,19 +223,19 @@ def _best(attacks: dict[str, AttackResult]) -> str:
     return max(attacks, key=lambda name: attacks[name].rank)
 
 
-def _audits(cells: Sequence[Cell]) -> list[tuple[Cell, Result]]:
+def _audits(cells: Sequence[PaperCell]) -> list[tuple[PaperCell, Result]]:
     return [(cell, cell.audit) for cell in cells if cell.audit]
 
 
-def _name(cell: Cell) -> str:
+def _name(cell: PaperCell) -> str:
     return Path(cell.model).name
 
 
-def _note(cell: Cell) -> str:
+def _note(cell: PaperCell) -> str:
     return cell.note and f"{cell.status}: {cell.note}"
 
 
-_SECTIONS: dict[str, Callable[[Sequence[Cell]], Section]] = {
+_SECTIONS: dict[str, Callable[[Sequence[PaperCell]], Section]] = {
     "table1": _table1,
     "layers": _layers,
     "accents": _accents,

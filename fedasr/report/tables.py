@@ -3,8 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 Cell = str | int | float
 
@@ -36,3 +38,25 @@ def _inert(cell: Cell) -> Cell:
 
 def _plain(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
+
+
+def inference_table(
+    columns: Sequence[str],
+    updates: Sequence[Sequence[Cell]],
+    classes: Sequence[str],
+    scores: Mapping[str, np.ndarray],
+) -> Table:
+    """A row for each attack and update. Scores that are all zero predict nothing."""
+    return Table(
+        [*columns, "attack", "predicted", *(f"score:{name}" for name in classes)],
+        [
+            [
+                *update,
+                attack,
+                classes[row.argmax()] if row.any() else "",
+                *(float(f"{score:.4g}") for score in row),
+            ]
+            for attack, rows in scores.items()
+            for update, row in zip(updates, rows, strict=True)
+        ],
+    )

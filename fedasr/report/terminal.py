@@ -8,9 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from fedasr.corpora.records import Skipped
 from fedasr.corpora.values import tidy
-from fedasr.report.audit_tables import attack_table
+from fedasr.errors import Skipped
+from fedasr.report.audit_page import attack_table
 from fedasr.report.page import Page
 from fedasr.report.tables import Table
 from fedasr.report.wording import cautions

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedasr.errors import counted
-from fedasr.evaluation.verdict import MARGIN, SIGNIFICANCE
 from fedasr.result import AttackResult, Result
+from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE
 
 BASELINES = {
     "duration": "duration alone",
@@ -14,13 +14,13 @@ BASELINES = {
     "loss": "loss alone",
     "audio": "audio itself",
 }
-_DULL = ("duration", "transcript", "loss")
+_NOT_THE_VOICE = ("duration", "transcript", "loss")
 _AS_WELL_WITHIN = 0.02
 
 
 def headline(result: Result) -> str:
     sentences = [_finding(result)]
-    for name in _DULL:
+    for name in _NOT_THE_VOICE:
         baseline = result.baselines.get(name)
         if baseline and baseline.p_value < SIGNIFICANCE and _does_as_well(baseline, result.best):
             sentences.append(

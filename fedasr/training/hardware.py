@@ -1,17 +1,20 @@
-"""Where and in which number format training runs."""
+"""What this machine has, and where and in which number format training runs."""
 
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+import psutil
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedasr.errors import InputError
+from fedasr.errors import InputError, counted
 
 Precision = Literal["fp32", "bf16"]
 
@@ -85,3 +88,18 @@ def _has_native_bf16(cuda: bool) -> bool:
     if cuda:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def usable_cores() -> int:
+    """Physical cores, as far as this process may run on them."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Small virtual machines report their two threads as one core, and do gain from using both.
+    return min(allowed or 1, max(psutil.cpu_count(logical=False) or 1, 2))
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.+)", info.read_text()) if info.is_file() else None
+    memory = psutil.virtual_memory().total / 2**30
+    cores = counted(usable_cores(), "core")
+    return f"{name[1] if name else platform.machine()}, {cores}, {memory:.0f} GiB"

@@ -9,24 +9,23 @@ from fedasr.training.recipe import Recipe
 
 @dataclass(frozen=True)
 class Task:
-    """Whose turn it is, in opaque names only: the adversary can read every field."""
+    """One training, in opaque names only: the adversary can read every field."""
 
-    id: str
-    members: tuple[tuple[str, ...], ...]
-    """The handles of each speaker's utterances. Several speakers form a cohort."""
+    utterances: tuple[str, ...]
+    """Their handles."""
     recipe: Recipe
     round: int
-    defense: str = ""
-    training: str = ""
-    """Tasks that differ only in what is done to the finished update share this id."""
+    defenses: dict[str, str]
+    """For each reply that is due, its key and its defense. These differ only after training."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    key: str
     weights: Weights
     """The trainable ones."""
     examples: int
-    loss: float
+    loss: float | None
 
 
 def failure_reason(error: Exception) -> str:

@@ -15,9 +15,9 @@ from flwr.serverapp.strategy import (
 )
 
 import fedasr
-from attacks.archive import Archive
-from fedasr.flower.records import as_weights
-from fedasr.models.checkpoint import Checkpoint
+from attacks.live.capture import Capture
+from fedasr.flower.messages import as_weights
+from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, weights_of
 from tests.grid import DirectGrid
 
@@ -41,7 +41,7 @@ STRATEGIES = {
 
 @pytest.fixture
 def initial(models):
-    return weights_of(Checkpoint(models["wav2vec2"]).load(0))
+    return weights_of(open_model(models["wav2vec2"]).load(0))
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def final_model(strategy, initial, client=client):
 
 
 def entries(tmp_path):
-    return list(Archive.latest(tmp_path / "capture").entries().values())
+    return list(Capture.latest(tmp_path / "capture").entries().values())
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -93,7 +93,7 @@ def test_its_errors_never_stop_training(wrap, initial, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("attacks.archive.write_private", full_disk)
+    monkeypatch.setattr("attacks.live.capture.write_private", full_disk)
     assert final_model(wrap(FedAvg(**SAMPLING)), initial) == expected
 
 

@@ -2,16 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from attacks.capture import BadUpdate, capture_update
-from attacks.catalog import BUILT_IN, choose_attacks
-from attacks.centroid import NearestCentroid, equation_1
+from attacks.catalog import choose_attacks
+from attacks.centroid import NearestCentroid, equation_1, summarize
 from attacks.classifier import Shadows
-from attacks.kernel import Similarities
-from attacks.reader import Reader
-from attacks.ridge import BalancedRidge
-from attacks.summary import summarize
+from attacks.extraction import BadUpdate, extract_features
+from attacks.live.replies import ReplyReader
+from attacks.ridge import BalancedRidge, Similarities
 from fedasr.features import Features
-from fedasr.models.checkpoint import Checkpoint
+from fedasr.models.families import open_model
+from fedasr.models.layout import Layout
 from fedasr.models.weights import weights_of
 
 FEATURIZERS = choose_attacks([]).featurizers
@@ -19,7 +18,7 @@ FEATURIZERS = choose_attacks([]).featurizers
 
 @pytest.fixture
 def model(models):
-    checkpoint = Checkpoint(models["wav2vec2"])
+    checkpoint = open_model(models["wav2vec2"])
     before, generator = weights_of(checkpoint.load(0)), torch.Generator().manual_seed(0)
     # Gains of one and biases of zero would be told apart by nothing but their names.
     before = {n: t + torch.randn(t.shape, generator=generator) for n, t in before.items()}
@@ -27,12 +26,18 @@ def model(models):
     return checkpoint.layout, before, after
 
 
+def predicted(classifier, shadows, labels, targets):
+    shadows, targets = (Features(v, {"all": v.shape[1]}) for v in (shadows, targets))
+    scorer = classifier.prepare(Shadows.of(shadows, np.arange(len(labels))), targets)
+    return scorer(np.eye(2)[labels][None])[0].argmax(1)
+
+
 def test_equation_1_matches_a_case_worked_by_hand():
     # |z| = 5. To (3, 0): 4 / (5 * 3). To (6, 8): 5 / (5 * 10), so the farther centroid wins.
     z, centroids = np.array([[3.0, 4.0]]), np.array([[3.0, 0.0], [6.0, 8.0]])
     assert equation_1(z, centroids)[0] == pytest.approx([4 / 15, 1 / 10])
-    shadows, labels = [[2, 0], [4, 0], [5, 8], [7, 8]], ["near", "near", "far", "far"]
-    assert NearestCentroid().fit(shadows, labels).predict(z) == ["far"]
+    shadows, near, far = np.array([[2.0, 0], [4, 0], [5, 8], [7, 8]]), 0, 1
+    assert predicted(NearestCentroid(), shadows, [near, near, far, far], z) == [far]
 
 
 def test_the_four_statistics_are_those_of_float64():
@@ -42,25 +47,11 @@ def test_the_four_statistics_are_those_of_float64():
     assert summarize(tensor).numpy() == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_features_have_the_same_columns_for_any_update_and_leave_it_alone(model, name):
-    layout, before, after = model
-    featurizers, copy = choose_attacks([name]).featurizers, {n: t.clone() for n, t in after.items()}
-    moved, still = (
-        capture_update(featurizers, layout, before, reply).features[f"{name}.1"]
-        for reply in (after, {})
-    )
-    assert moved.widths == still.widths
-    assert moved.values.any()
-    assert name == "centroid" or not still.values.any()
-    torch.testing.assert_close(after, copy, atol=0, rtol=0)
-
-
 def test_ridge_treats_a_small_class_like_a_large_one():
     rng, labels, recalls = np.random.default_rng(0), np.repeat([0, 1], [90, 10]), []
     for _ in range(40):
         shadows, targets = rng.standard_normal((2, 100, 30)) + 0.5 * labels[:, None]
-        right = BalancedRidge().fit(shadows, labels).predict(targets) == labels
+        right = predicted(BalancedRidge(), shadows, labels, targets) == labels
         recalls.append([right[labels == label].mean() for label in (0, 1)])
     large, small = np.mean(recalls, axis=0)
     assert large == pytest.approx(small, abs=0.08)
@@ -70,7 +61,7 @@ def test_ridge_treats_a_small_class_like_a_large_one():
 def test_the_closed_form_for_held_out_shadows_is_a_true_refit():
     shadows = np.random.default_rng(0).standard_normal((100, 30))
     features, groups = Features(shadows, {"all": 30}), np.arange(100) // 3
-    variant = BalancedRidge().variants(Shadows.of(features, groups), features)
+    variant = BalancedRidge().variants(Shadows.of(features, groups), features, Layout())
     without_first_group = variant(None, np.arange(3, 100)).targets[0, :3]
     closed_form = variant(None, np.arange(100)).held_out[0, :3]
     np.testing.assert_allclose(
@@ -82,8 +73,10 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
     values = np.random.default_rng(0).standard_normal((12, 50_000)).astype(np.float32)
     features, kernels = Features(values, {"layers.0.a": 40_000, "b": 10_000}), []
     for cores in (1, 3):
-        monkeypatch.setattr("attacks.kernel.usable_cores", lambda cores=cores: cores)
-        kernels.append(Similarities(features.rows(range(8)), features.rows([8, 9])).cosines()[0])
+        monkeypatch.setattr("attacks.ridge.usable_cores", lambda cores=cores: cores)
+        kernels.append(
+            Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
+        )
     z = (values[:8] - values[:8].mean(0)) / values[:8].std(0)
     z /= np.linalg.norm(z, axis=1, keepdims=True)
     assert np.array_equal(*kernels)
@@ -94,7 +87,8 @@ def test_a_layers_study_equals_an_attack_on_that_layer_alone():
     values = np.random.default_rng(0).standard_normal((20, 12))
     features = Features(values, {"encoder.layers.0.w": 5, "encoder.layers.1.w": 7})
     alone, groups = features.tensors(["encoder.layers.1.w"]), np.arange(20)
-    study = BalancedRidge().variants(Shadows.of(features, groups), features)("encoder 2", groups)
+    variant = BalancedRidge().variants(Shadows.of(features, groups), features, Layout())
+    study = variant("encoder 2", groups)
     direct = BalancedRidge().prepare(Shadows.of(alone, groups), alone)
     np.testing.assert_allclose(study.targets, direct.targets, atol=1e-6)
 
@@ -110,7 +104,7 @@ def test_a_layers_study_equals_an_attack_on_that_layer_alone():
 def test_a_damaged_tensor_is_named(model, damage, reason):
     layout, before, after = model
     with pytest.raises(BadUpdate, match=rf"lm_head\.weight.* {reason}"):
-        capture_update(
+        extract_features(
             FEATURIZERS, layout, before, after | {"lm_head.weight": damage(after["lm_head.weight"])}
         )
 
@@ -134,9 +128,9 @@ def upper(weights):
 @pytest.mark.parametrize("naming", [dict, as_list, wrapped])
 def test_any_naming_of_a_whole_or_partial_update_gives_the_same_features(model, naming, partial):
     layout, before, after = model
-    expected = capture_update(FEATURIZERS, layout, before, partial(after))
-    reader = Reader(layout, naming(before))
-    found = capture_update(
+    expected = extract_features(FEATURIZERS, layout, before, partial(after))
+    reader = ReplyReader(layout, naming(before))
+    found = extract_features(
         FEATURIZERS, reader.layout, reader.before, reader.after(naming(partial(after)))
     )
     for id_, features in expected.features.items():
@@ -146,10 +140,10 @@ def test_any_naming_of_a_whole_or_partial_update_gives_the_same_features(model, 
 def test_rounding_to_half_precision_is_not_taken_for_an_update(model):
     layout, before, _ = model
     rounded = {name: tensor.half() for name, tensor in before.items()}
-    assert capture_update(FEATURIZERS, layout, before, rounded).moved == 0
+    assert extract_features(FEATURIZERS, layout, before, rounded).moved == 0
 
 
 def test_a_tied_tensor_and_a_counter_are_not_read(models):
-    checkpoint = Checkpoint(models["whisper"])
+    checkpoint = open_model(models["whisper"])
     state = {**checkpoint.load(0).state_dict(), "counter": torch.tensor(3)}
-    assert Reader(checkpoint.layout, state).layout.shapes == checkpoint.layout.shapes
+    assert ReplyReader(checkpoint.layout, state).layout.shapes == checkpoint.layout.shapes

@@ -11,9 +11,9 @@ import zipfile
 import pytest
 
 import fedasr
-from clients.host import Host
+from clients.client import SimulatedClient
 from experiments import datasets
-from experiments.flower.launcher import COMPONENTS
+from experiments.launcher.launch import COMPONENTS
 from fedasr.imports import ROOT
 from tests import speech
 
@@ -70,7 +70,7 @@ def test_fail_on_leak_is_a_gate(run, options):
 
 
 def test_a_run_in_which_every_client_fails_exits_with_one(run, options, monkeypatch):
-    monkeypatch.setattr(Host, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(SimulatedClient, "run", lambda *_: 1 / 0)
     failed = run("audit", **options)
     assert (failed.code, "Every client failed" in failed.text) == (1, True)
 

@@ -2,14 +2,13 @@ import json
 
 import pytest
 
-import clients.host
-from experiments.comparison import ranking
-from experiments.comparison.candidates import parse_candidates
-from experiments.comparison.config import CompareConfig
+import clients.client
+from experiments.comparison.candidates import cheapest, parse_candidates
 from experiments.comparison.utility import split_for_utility
-from fedasr.comparison import pareto_front
-from fedasr.evaluation.wer import WordErrors
+from experiments.study_options import CompareConfig
 from fedasr.report.output import load_result
+from fedasr.result import pareto_front
+from fedasr.statistics.wer import WordErrors
 from tests import speech
 
 QUICK = {
@@ -53,8 +52,8 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
 def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothing(
     run, options, monkeypatch, no_figures
 ):
-    calls, train = [], clients.host.train
-    monkeypatch.setattr(clients.host, "train", lambda *args: calls.append(1) or train(*args))
+    calls, train = [], clients.client.train
+    monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
     options |= QUICK | {"server_rates": "1"}
     for _ in range(2):
         assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
@@ -86,7 +85,7 @@ def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path)
     split = split_for_utility(
         CompareConfig(**options | {"corpus": corpus, "training_rounds": 2}), []
     )
-    trained = [clip.utterance for clients in split.rounds for clips in clients for clip in clips]
+    trained = [u for samples in split.rounds for sample in samples for u in sample.utterances]
     speakers = [{u.speaker for u in part} for part in (trained, split.validation, split.test)]
     assert sum(map(len, speakers)) == len(set.union(*speakers))
     assert not {u.text for u in trained} & {u.text for u in split.test}
@@ -109,8 +108,8 @@ def test_numbers_sweep_and_names_do_not():
 def test_no_winner_is_named_among_defenses_that_cannot_be_told_apart():
     errors = {"a": [1, 5, 1, 5, 1, 5], "b": [5, 1, 5, 1, 5, 2], "c": [4, 8, 4, 8, 4, 8]}
     by_spec = {spec: WordErrors(list("uvwxyz"), e, [10] * 6) for spec, e in errors.items()}
-    assert ranking.cheapest(by_spec) == ["a", "b"]
-    assert ranking.cheapest({}) == []
+    assert cheapest(by_spec) == ["a", "b"]
+    assert cheapest({}) == []
 
 
 def test_the_front_holds_what_nothing_beats_on_both_counts():

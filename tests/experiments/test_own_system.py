@@ -10,14 +10,14 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 import fedasr
-from clients.host import Host
-from fedasr.corpora.catalog import read_corpus
-from fedasr.defenses.catalog import parse_defenses
-from fedasr.flower.records import as_weights
-from fedasr.models.checkpoint import Checkpoint
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.specs import parse_channel
+from fedasr.flower.messages import as_weights
+from fedasr.models.families import open_model
+from fedasr.models.global_model import GlobalModel
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
-from server.preparation import global_model
 from tests import speech
 from tests.grid import DirectGrid
 
@@ -29,27 +29,15 @@ def clients(options):
     """W_g, and a function from a speaker's number and a global model to the update."""
 
     def clients(spec=""):
-        config, utterances = (
-            fedasr.AuditConfig(**options),
-            read_corpus(options["corpus"]).utterances,
-        )
-        host, start = (
-            Host(config, utterances),
-            global_model(Checkpoint(config.model), parse_defenses(spec), 0),
-        )
+        config = fedasr.AuditConfig(**options)
+        utterances = read_corpus(options["corpus"]).utterances
+        client = SimulatedClient(config, utterances)
+        start = GlobalModel.build(open_model(config.model), parse_channel(spec), 0)
 
         def update(number, weights):
-            task = Task(
-                str(np.random.default_rng().random()),
-                ((utterances[number].handle,),),
-                Recipe(lr=1e-3),
-                1,
-                spec,
-            )
-            return {
-                n: t.clone()
-                for n, t in host.run(task, {**start.weights, **weights}).weights.items()
-            }
+            task = Task((utterances[number].handle,), Recipe(lr=1e-3), 1, {"reply": spec})
+            (reply,) = client.run(task, {**start.weights, **weights})
+            return {name: tensor.clone() for name, tensor in reply.weights.items()}
 
         return start, update
 

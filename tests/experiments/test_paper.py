@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from experiments.paper.config import ReproduceConfig
 from experiments.paper.protocols import EXPERIMENTS
-from experiments.paper.run import shortfall
+from experiments.paper.reproduce import shortfall
 from experiments.paper.study import Study
+from experiments.study_options import ReproduceConfig
 from fedasr.report.output import load_result
 from fedasr.report.reproduction_page import t_interval
 from tests import speech
@@ -26,17 +26,17 @@ PAPERS_FIVE = ["japanese", "italian", "german", "polish", "macedonian"]
 NATIVE = {("english", "female", 30): 101, ("english", "male", 20): 50, ("english", "male", 40): 51}
 
 
-def sides(prepared):
+def sides(audit):
     """For each class, its shadow and target speakers in the first fold."""
-    design, fold = prepared.plan.design, prepared.plan.design.folds[0]
-    for each in design.folds:
-        assert not set(design.speakers[each.shadows]) & set(design.speakers[each.targets])
+    split, fold = audit.plan.split, audit.plan.split.folds[0]
+    labels = audit.question.labels
+    for each in split.folds:
+        assert not set(split.speakers[each.shadows]) & set(split.speakers[each.targets])
     return {
         name: tuple(
-            len(set(design.speakers[s[design.labels[s] == i]]))
-            for s in (fold.shadows, fold.targets)
+            len(set(split.speakers[s[labels[s] == i]])) for s in (fold.shadows, fold.targets)
         )
-        for i, name in enumerate(prepared.plan.classes)
+        for i, name in enumerate(audit.question.classes)
     }
 
 
@@ -57,9 +57,9 @@ def test_each_protocol_has_the_papers_counts(models, tmp_path):
     )
     study = Study(config, ["table1", "accents", "unseen-accents"])
     plans = {step.protocol.task: (step, study.prepare(step)) for step in study.steps()}
-    assert not any(shortfall(step.protocol, prepared) for step, prepared in plans.values())
+    assert not any(shortfall(step.protocol, audit) for step, audit in plans.values())
     found = {
-        task: (len(p.plan.design.folds), len(p.plan.samples), sides(p))
+        task: (len(p.plan.split.folds), len(p.plan.samples), sides(p))
         for task, (_, p) in plans.items()
     }
     assert found["gender"] == (1, 200, {"female": (75, 25), "male": (75, 25)})
@@ -69,7 +69,7 @@ def test_each_protocol_has_the_papers_counts(models, tmp_path):
     assert found["dysarthria"][:2] == (15, 150)
     assert found["accents"][2] == dict.fromkeys(PAPERS_TEN, (15, 20)) | {"amharic": (15, 0)}
     assert found["unseen accents"][2] == dict.fromkeys(PAPERS_FIVE, (6, 14))
-    used = {c.utterance.path.stem for s in plans["dysarthria"][1].plan.samples for c in s.clips}
+    used = {u.path.stem for s in plans["dysarthria"][1].plan.samples for u in s.utterances}
     assert used == {f"{number:04}" for number in range(2, 12)}
 
 

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 import fedasr
-from experiments.flower import supervisor
+from experiments.launcher import supervisor
 from fedasr.imports import ROOT
 from tests import speech
 from tests.conftest import EXAMPLES

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedasr.audio import read_audio
-from fedasr.corpora import tables
-from fedasr.corpora.catalog import read_corpus
 from fedasr.corpora.demo import demo_manifest
-from fedasr.corpora.records import Utterance
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.table_files import MAX_BYTES
+from fedasr.corpora.utterances import Utterance
 from fedasr.corpora.values import attributes_from, canonical, matches
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.files import folder_name
@@ -70,7 +70,7 @@ def test_an_ambiguous_manifest_is_refused_with_its_cause(tmp_path, text, cause):
 
 def test_a_manifest_past_the_limit_is_refused_by_its_size(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="over the limit"):
         read_corpus(str(tmp_path / "huge.csv"))
 

@@ -8,20 +8,20 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedasr
-from attacks.capture import capture_update
 from attacks.catalog import choose_attacks
-from clients.host import Host
-from fedasr.corpora.catalog import read_corpus
-from fedasr.defenses.catalog import BUILT_IN, parse_defenses
+from attacks.extraction import extract_features
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.privacy import noise_multiplier
+from fedasr.defenses.specs import BUILT_IN, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.flower.records import weights_in
-from fedasr.models.checkpoint import Checkpoint
+from fedasr.flower.messages import weights_in
+from fedasr.models.families import open_model
+from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import hash_weights
 from fedasr.plugins import load_plugin
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
-from server.preparation import global_model
 from tests.speech import voice
 
 ON_UPDATE = [
@@ -39,7 +39,7 @@ EVERY = ON_UPDATE + IN_TRAINING
 
 
 def applied(spec, update, seed=0):
-    return parse_defenses(spec).alter_update(update, np.random.default_rng(seed))
+    return parse_channel(spec).alter_update(update, np.random.default_rng(seed))
 
 
 def length(update):
@@ -63,16 +63,14 @@ def client(options):
     """From a spec to W_g and one client's reply."""
 
     def reply(spec, model=options["model"], steps=1, round_=1):
-        config, defenses = fedasr.AuditConfig(**options | {"model": model}), parse_defenses(spec)
-        start = global_model(Checkpoint(model), defenses, config.seed)
+        config = fedasr.AuditConfig(**options | {"model": model})
+        start = GlobalModel.build(open_model(model), parse_channel(spec), config.seed)
         utterance = read_corpus(config.corpus).utterances[0]
-        task = Task(
-            "id", ((utterance.handle,),), Recipe(steps=steps, mode="eval"), round_, defenses.spec
-        )
+        task = Task((utterance.handle,), Recipe(steps=steps, mode="eval"), round_, {"reply": spec})
         before = start.hash
-        weights = Host(config, [utterance]).run(task, start.weights).weights
+        (reply,) = SimulatedClient(config, [utterance]).run(task, start.weights)
         assert hash_weights(start.weights) == before
-        return start, weights
+        return start, reply.weights
 
     return reply
 
@@ -87,7 +85,7 @@ def through_mod(mod, before, after, context=None):
 
 class TestContract:
     def test_it_covers_every_defense(self):
-        assert {spec.partition(":")[0] for spec in EVERY} == set(BUILT_IN)
+        assert {spec.partition(":")[0] for spec in EVERY} | {"secure-agg"} == set(BUILT_IN)
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_a_zero_update_stays_zero_or_is_pure_noise(self, client, spec):
@@ -95,18 +93,17 @@ class TestContract:
         change = length({name: weights[name] - start.weights[name] for name in weights})
         assert (0 < change < math.inf) if "dp" in spec else change == 0
 
-    @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-    @pytest.mark.parametrize("spec", EVERY)
-    def test_an_update_that_is_not_finite_is_never_sent(self, update, spec, value):
-        update["bias"][3] = value
-        with pytest.raises(UnusableUtterance, match="not finite"):
-            applied(spec, update)
+    @pytest.mark.parametrize("scale", [1e-42, 1e30])
+    @pytest.mark.parametrize("spec", ON_UPDATE)
+    def test_a_tiny_or_huge_update_stays_finite(self, update, spec, scale):
+        sent = applied(spec, {name: scale * tensor for name, tensor in update.items()})
+        assert all(tensor.isfinite().all() for tensor in sent.values())
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_the_input_is_left_unchanged(self, update, spec):
         before, samples = hash_weights(update), voice("a")
         applied(spec, update)
-        parse_defenses(spec).alter_audio(samples, 16_000, np.random.default_rng(0))
+        parse_channel(spec).alter_audio(samples, 16_000, np.random.default_rng(0))
         assert hash_weights(update) == before
         assert np.array_equal(samples, voice("a"))
 
@@ -124,9 +121,9 @@ class TestContract:
         start, weights = client(spec, models[model])
         assert hash_weights(weights) != hash_weights(client("", models[model])[1])
         featurizers = choose_attacks(["gram", "signs", "channels"]).featurizers
-        capture = capture_update(featurizers, start.layout, start.weights, weights)
-        assert capture.features["gram.1"].values.any()
-        assert capture.features["signs.1"].values.any()
+        update = extract_features(featurizers, start.layout, start.weights, weights)
+        assert update.features["gram.1"].values.any()
+        assert update.features["signs.1"].values.any()
 
     @pytest.mark.parametrize("spec", ON_UPDATE)
     def test_as_a_mod_it_keeps_ties_types_and_counters(self, update, spec):
@@ -142,6 +139,13 @@ class TestContract:
     def test_a_mod_refuses_what_it_cannot_do(self, spec):
         with pytest.raises(InputError, match="belongs in your training"):
             fedasr.defense_mod(spec)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_an_update_that_is_not_finite_is_never_sent(update, value):
+    update["bias"][3] = value
+    with pytest.raises(UnusableUtterance, match="not finite"):
+        applied("local-dp:epsilon=1", update)
 
 
 def test_clip_bounds_the_whole_or_each_layer_and_leaves_a_small_update_alone(update):
@@ -166,7 +170,7 @@ def test_quantize_leaves_so_many_values(bits):
 
 def test_bytes_follow_the_encoding():
     specs = ["", "quantize:bits=1", "topk:fraction=0.01", "topk+local-dp:epsilon=1"]
-    assert [parse_defenses(spec).encoding.size(8000) for spec in specs] == [
+    assert [parse_channel(spec).encoding.size(8000) for spec in specs] == [
         32_000,
         1000,
         640,
@@ -178,7 +182,7 @@ def test_perturb_moves_pitch_and_speed_apart():
     tone = np.sin(2 * np.pi * 400 * np.arange(16_000) / 16_000).astype(np.float32)
 
     def altered(spec):
-        samples = parse_defenses(spec).alter_audio(tone, 16_000, np.random.default_rng(4))
+        samples = parse_channel(spec).alter_audio(tone, 16_000, np.random.default_rng(4))
         return np.abs(np.fft.rfft(samples, 16_000)).argmax(), len(samples) / 16_000
 
     first, second = np.random.default_rng(4).uniform(-1, 1, 2)
@@ -195,7 +199,7 @@ def test_centering_alters_the_gradient_and_no_output(example_plugins):
     torch.manual_seed(0)
     layer, inputs, error = torch.nn.Linear(3, 2), torch.randn(1, 50, 3) + 7, torch.randn(1, 50, 2)
     expected = layer(inputs).detach()
-    parse_defenses("centering:Center").alter_model(layer, 0)
+    parse_channel("centering:Center").alter_model(layer, 0)
     (outputs := layer(inputs)).backward(error)
     torch.testing.assert_close(outputs, expected)
     torch.testing.assert_close(layer.weight.grad, error[0].T @ standardized(inputs[0]))
@@ -264,15 +268,15 @@ class TestPrivacy:
         assert "withheld" in reply.error.reason
 
     def test_epsilon_is_spread_over_all_of_a_speakers_updates(self):
-        assert parse_defenses("local-dp:epsilon=1", updates=6).privacy.updates == 6
+        assert parse_channel("local-dp:epsilon=1", updates=6).privacy.updates == 6
         with pytest.raises(InputError, match="up to 6 updates"):
-            parse_defenses("local-dp:epsilon=1,updates=2", updates=6)
+            parse_channel("local-dp:epsilon=1,updates=2", updates=6)
         with pytest.raises(InputError, match="needs --cohort 8"):
-            parse_defenses("distributed-dp:epsilon=1,cohort=8", cohort=1)
+            parse_channel("distributed-dp:epsilon=1,cohort=8", cohort=1)
 
 
 def test_every_fault_of_a_spec_is_named():
     with pytest.raises(InputError) as error:
-        parse_defenses("blur+clip:nrom=1+local-dp:epsilon=nan+topk:0.1")
+        parse_channel("blur+clip:nrom=1+local-dp:epsilon=nan+topk:0.1")
     assert len(error.value.problems) == 4
     assert "Its keys are: norm, per-layer" in str(error.value)

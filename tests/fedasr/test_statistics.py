@@ -5,11 +5,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from experiments.calibration import Scenario, simulate
-from fedasr.evaluation import metrics
-from fedasr.evaluation.permutations import labelings
-from fedasr.evaluation.verdict import Figures, judge, overall
-from fedasr.evaluation.wer import WordErrors, words_of
-from fedasr.planning import splits
+from fedasr.statistics import metrics, splits
+from fedasr.statistics.permutations import labelings
+from fedasr.statistics.verdict import AttackStatistics, judge, overall
+from fedasr.statistics.wer import WordErrors, words_of
 
 QUIET = {
     "balanced_accuracy": 0.5,
@@ -44,7 +43,7 @@ def test_false_alarms_are_rare_and_intervals_cover(scenario):
     ],
 )
 def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):
-    given, causes = judge(Figures(**QUIET | change), doubts)
+    given, causes = judge(AttackStatistics(**QUIET | change), doubts)
     assert given == verdict
     assert cause in " ".join(causes)
 
@@ -58,23 +57,23 @@ def test_one_attack_decides_the_audit():
 def test_no_speaker_is_on_both_sides_and_permutations_respect_speakers(sizes, takes, seed):
     labels = np.repeat(np.repeat(range(len(sizes)), sizes), takes)
     speakers = np.repeat([f"s{i}" for i in range(sum(sizes))], takes)
-    for design in (
+    for split in (
         splits.k_fold(labels, speakers, 6, seed),
         splits.hold_out(labels, speakers, 0.25, seed),
-        splits.leave_one_speaker_out(labels, speakers),
+        splits.leave_one_speaker_out(speakers),
     ):
-        assert design.flaw() is None
-        for fold in design.folds:
+        for fold in split.folds:
+            assert set(labels[fold.shadows]) == set(labels)
             assert not set(speakers[fold.shadows]) & set(speakers[fold.targets])
-        for row in labelings(design, 5, seed):
+        for row in labelings(split, labels, 5, seed):
             assert all(len(set(row[speakers == speaker])) == 1 for speaker in speakers)
-            for block in (design.blocks == b for b in set(design.blocks)):
+            for block in (split.blocks == b for b in set(split.blocks)):
                 assert sorted(row[block]) == sorted(labels[block])
 
 
 def test_an_attribute_that_varies_within_a_speaker_is_permuted_there():
-    design = splits.k_fold(np.tile([0, 1], 6), np.repeat(list("abcdef"), 2), 3, 0)
-    rows = labelings(design, 50, 0)
+    split = splits.k_fold(np.tile([0, 1], 6), np.repeat(list("abcdef"), 2), 3, 0)
+    rows = labelings(split, np.tile([0, 1], 6), 50, 0)
     assert (rows.reshape(51, 6, 2).sum(2) == 1).all()
     assert len(np.unique(rows, axis=0)) > 10
 

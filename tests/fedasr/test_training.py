@@ -9,10 +9,10 @@ import torch
 
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.attention import lean_attention
-from fedasr.models.checkpoint import Checkpoint
+from fedasr.models.families import open_model
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
 from fedasr.training.hardware import Hardware, detect_hardware
-from fedasr.training.local import seeded, train
+from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import failure_reason
 from tests.speech import voice
@@ -22,13 +22,13 @@ CPU = Hardware("cpu", "fp32")
 
 @pytest.fixture(params=["wav2vec2", "hubert", "whisper"])
 def checkpoint(request, models):
-    return Checkpoint(models[request.param])
+    return open_model(models[request.param])
 
 
 def trained(checkpoint, recipe, seed=0, hardware=CPU, samples=None):
     network = checkpoint.load(0).to(hardware.device)
-    example = checkpoint.family.example(voice("a") if samples is None else samples, "a")
-    train(network, repeat(example), recipe, hardware, seed)
+    example = checkpoint.example(voice("a") if samples is None else samples, "a")
+    train(checkpoint, network, repeat(example), recipe, hardware, seed)
     return weights_of(network.cpu())
 
 
@@ -39,7 +39,7 @@ def test_zero_steps_give_a_zero_update(checkpoint):
 
 
 def test_the_seed_alone_decides_the_global_model_and_the_update(models):
-    checkpoint = Checkpoint(models["wav2vec2"])
+    checkpoint = open_model(models["wav2vec2"])
     first, again, other = (hash_weights(weights_of(checkpoint.load(seed))) for seed in (0, 0, 1))
     assert first == again != other
     first, again, other = (hash_weights(trained(checkpoint, Recipe(), seed)) for seed in (0, 0, 1))
@@ -58,7 +58,7 @@ def test_the_fast_step_is_within_a_thousandth_of_stock_pytorch(checkpoint, optim
     kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer]
     stock = kind(trainable, recipe.lr, weight_decay=0)
     for _ in range(steps):
-        network(**checkpoint.family.example(voice("a"), "a")).loss.backward()
+        network(**checkpoint.example(voice("a"), "a")).loss.backward()
         stock.step()
         stock.zero_grad()
     ours, theirs = (
@@ -85,7 +85,7 @@ def test_lean_attention_is_stock_attention_with_dropout(frames):
 
 
 def test_training_leaves_the_callers_random_state_alone(models):
-    checkpoint = Checkpoint(models["wav2vec2"])
+    checkpoint = open_model(models["wav2vec2"])
     with seeded(5, CPU):
         expected = torch.rand(1)
     with seeded(5, CPU):
@@ -99,7 +99,7 @@ def test_short_and_clipped_audio_trains(checkpoint, samples):
 
 
 def test_ctc_text_is_spelled_in_the_models_alphabet(models):
-    family = Checkpoint(models["wav2vec2"]).family
+    family = open_model(models["wav2vec2"])
     labels = family.labels("Café no. 21, it's 3rd!", seconds=5)
     spelled = family.processor.tokenizer.decode(labels, group_tokens=False)
     assert spelled == "CAFE NO TWENTY ONE IT'S THIRD"
@@ -116,11 +116,11 @@ def test_ctc_text_is_spelled_in_the_models_alphabet(models):
 )
 def test_unusable_text_says_why(models, model, text, reason):
     with pytest.raises(UnusableUtterance, match=reason):
-        Checkpoint(models[model]).family.labels(text, seconds=0.5)
+        open_model(models[model]).labels(text, seconds=0.5)
 
 
 def test_the_real_whisper_gets_its_language_and_no_second_start_token():
-    family = Checkpoint("openai/whisper-tiny", "de").family
+    family = open_model("openai/whisper-tiny", "de")
     tokens = family.processor.tokenizer.convert_ids_to_tokens(family.labels("Hallo", 1))
     assert tokens[:3] == ["<|de|>", "<|transcribe|>", "<|notimestamps|>"]
     assert tokens[-1] == "<|endoftext|>"
@@ -136,7 +136,7 @@ def test_the_running_mean_is_the_weighted_mean():
 def test_training_and_features_import_without_flower_or_audio_libraries():
     blocked = "import sys; sys.modules.update(flwr=None, ray=None, soundfile=None)"
     wanted = (
-        "import fedasr.training.local, fedasr.models.checkpoint, attacks.capture, attacks.catalog"
+        "import fedasr.training.loop, fedasr.models.families, attacks.extraction, attacks.catalog"
     )
     assert subprocess.run([sys.executable, "-c", f"{blocked}; {wanted}"]).returncode == 0
 

@@ -78,8 +78,8 @@ def test_a_fine_tuned_model_still_names_its_speakers():
 @pytest.mark.parametrize("id_", FEATURES)
 def test_an_id_still_stands_for_the_same_features(id_):
     """Otherwise a fitted attack would compare new features with old ones, and say nothing."""
-    arsenal = stored_attacks({id_.partition(".")[0]: (id_,)}, [])
-    assert featurize(arsenal.featurizers[id_]) == pytest.approx(FEATURES[id_], rel=2e-3, abs=1e-4)
+    attacks = stored_attacks({id_.partition(".")[0]: (id_,)}, [])
+    assert featurize(attacks.featurizers[id_]) == pytest.approx(FEATURES[id_], rel=2e-3, abs=1e-4)
 
 
 def test_a_capture_gets_its_verdict(run, tmp_path, no_figures):

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 import fedasr
 from attacks.catalog import choose_attacks
 from experiments import cli
-from fedasr.corpora.catalog import LAYOUTS
-from fedasr.defenses.catalog import BUILT_IN as DEFENSES
+from fedasr.corpora.reading import LAYOUTS
+from fedasr.defenses.specs import BUILT_IN as DEFENSES
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.txt"))
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,9 +9,8 @@ import pytest
 import soundfile
 
 import fedasr
-from clients.host import Host
+from clients.client import SimulatedClient
 from fedasr.store import Store
-from server.local import LocalEngine
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -107,7 +107,7 @@ def test_bad_recordings_are_reported_by_class_and_the_rest_are_used(options, man
     assert {skip.reason.split()[1] for skip in result.skipped} == {"readable", "file", "same"}
 
 
-def test_dull_explanations_are_named(options, models, manifest, tmp_path):
+def test_explanations_other_than_the_voice_are_named(options, models, manifest, tmp_path):
     folder = shutil.copytree(manifest.parent, tmp_path / "copy")
     for path in folder.glob("audio/male-*"):
         soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
@@ -122,8 +122,10 @@ def test_dull_explanations_are_named(options, models, manifest, tmp_path):
 
 
 def test_many_failed_clients_are_counted_and_raise_a_doubt(options, monkeypatch):
-    calls, run = iter(range(99)), Host.run
-    monkeypatch.setattr(Host, "run", lambda *args: run(*args) if next(calls) % 4 else 1 / 0)
+    calls, run = iter(range(99)), SimulatedClient.run
+    monkeypatch.setattr(
+        SimulatedClient, "run", lambda *args: run(*args) if next(calls) % 4 else 1 / 0
+    )
     result = fedasr.audit(**options)
     assert (result.run.failed, result.n_targets) == (6, 18)
     assert sum(result.incidents["the client failed"].values()) == 6
@@ -170,14 +172,14 @@ def test_stale_shadows_come_from_an_earlier_audit_if_it_trained_alike(
 
 def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
     expected, guesses = fedasr.audit(**options), (options["out"] / "predictions.csv").read_text()
-    monkeypatch.setattr("server.judgment.build_contenders", lambda *_: 1 / 0)
+    monkeypatch.setattr("server.findings.fit_attacks", lambda *_: 1 / 0)
     assert outcome(fedasr.audit(**options)) == outcome(expected)
     assert (options["out"] / "predictions.csv").read_text() == guesses
     changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "gram"}
     for key, value in changes.items():
         with pytest.raises(ZeroDivisionError):
             fedasr.audit(**options | {key: value})
-    monkeypatch.setattr("server.judgment.code_digest", lambda: "a later release")
+    monkeypatch.setattr("server.findings.code_digest", lambda: "a later release")
     with pytest.raises(ZeroDivisionError):
         fedasr.audit(**options)
 
@@ -193,18 +195,26 @@ def test_a_store_entry_that_was_cut_short_is_made_again(options):
 
 
 def test_two_audits_can_share_a_store(options, tmp_path, monkeypatch):
-    """One writes the same entries over and over while the other reads them."""
-    jobs, run = [], LocalEngine.run
-    monkeypatch.setattr(LocalEngine, "run", lambda self, job: jobs.append(job) or run(self, job))
+    """One writes an entry over and over while the other reads it."""
+    entries, put = [], Store.put
+    monkeypatch.setattr(Store, "put", lambda *args: entries.append(args) or put(*args))
     expected = fedasr.audit(**options)
+    (store, key, update, _), stop = entries[0], threading.Event()
+
+    def rewrite():
+        while not stop.is_set():
+            put(*entries[0])
+
     with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(run, LocalEngine(fedasr.AuditConfig(**options)), jobs[0])
-        keys, rows = [task.id for task in jobs[0].tasks], []
-        while not writer.done():
-            rows.append(Store().features(keys, "gram.1").values)
-    assert writer.result()
-    assert all(np.array_equal(rows[0], other) for other in rows)
-    assert outcome(fedasr.audit(**options)) == outcome(expected)
+        writer = pool.submit(rewrite)
+        try:
+            rows = [store.features([key], "gram.1").values for _ in range(300)]
+            again = fedasr.audit(**options)
+        finally:
+            stop.set()
+    writer.result()
+    assert all(np.array_equal(row, update.features["gram.1"].values) for row in rows)
+    assert (again.run.trained, outcome(again)) == (0, outcome(expected))
 
 
 def test_an_earlier_result_in_the_folder_is_kept(options):

@@ -8,13 +8,12 @@ from flwr.app import Array, Error, Message
 
 import clients.app
 import fedasr
-from attacks.wiretap import Wiretap
-from fedasr.flower import protocol
-from fedasr.flower.records import as_shared_record, as_weights
+from attacks.live.wiretap import Wiretap
+from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
+from fedasr.progress import silent
 from server.audit import run_audit
-from server.flower.engine import FlowerEngine
+from server.flower_engine import FlowerEngine
 from server.preparation import prepare
-from server.status import silent
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid
@@ -50,7 +49,7 @@ def test_both_engines_predict_the_same(options, through_flower, tmp_path, exampl
 
 
 def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manifest, monkeypatch):
-    seen, configure, overhear = [], Wiretap.configure_train, Wiretap._overhear
+    seen, push, overhear = [], DirectGrid.push_messages, Wiretap._overhear
 
     def noting(messages):
         for message in messages:
@@ -59,14 +58,14 @@ def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manif
             seen.append((arrays, dict(content.metric_records), dict(content.config_records)))
             yield message
 
-    monkeypatch.setattr(Wiretap, "configure_train", lambda *args: noting(configure(*args)))
+    monkeypatch.setattr(DirectGrid, "push_messages", lambda self, sent: push(self, noting(sent)))
     monkeypatch.setattr(Wiretap, "_overhear", lambda self, replies: overhear(self, noting(replies)))
     result = through_flower()
-    assert len(seen) == 2 * 24
+    assert len(seen) == 2 + 2 * 24
     rows = speech.read_rows(manifest)
     secrets = {row[column] for row in rows for column in row} | {"male", "loss", ".wav"}
     assert not [secret for secret in secrets if secret in repr(seen)]
-    tensors = set(prepare(fedasr.AuditConfig(**result.config)).checkpoint.layout.shapes)
+    tensors = set(prepare(fedasr.AuditConfig(**result.config)).model.layout.shapes)
     assert all(set(names) == tensors for arrays, *_ in seen for names in arrays.values())
 
 
@@ -74,7 +73,7 @@ def test_few_messages_are_in_flight_and_the_model_is_sent_once(through_flower):
     with_model = []
 
     def client(message, context):
-        with_model.append(protocol.ARRAYS in message.content)
+        with_model.append(ARRAYS in message.content)
         return clients.app.app(message, context)
 
     assert through_flower(client).run.trained == 24
@@ -104,7 +103,7 @@ def test_a_malformed_reply_is_reported_and_the_rest_are_used(through_flower, dam
     def client(message, context):
         replies.append(clients.app.app(message, context))
         if len(replies) == 5:
-            damage(replies[-1].content[protocol.ARRAYS])
+            damage(*replies[-1].content.array_records.values())
         return replies[-1]
 
     result = through_flower(client, max_per_class=4)

@@ -1,0 +1,106 @@
+"""An attack that was fitted on shadows, and its file: safetensors with a JSON header."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import BaseModel
+
+from attacks.catalog import AttackSuite, stored_attacks
+from attacks.classifier import Shadows
+from attacks.live.replies import ReplyReader
+from attacks.ridge import combine
+from fedasr.errors import InputError, first_line
+from fedasr.features import Features, UpdateFeatures, shared_widths
+from fedasr.files import write_private
+from fedasr.models.layout import Layout
+from fedasr.models.weights import Weights, hash_weights
+
+_HEADER = "fedasr-attack"
+
+
+class AttackFileHeader(BaseModel):
+    schema_version: Literal[1] = 1
+    model: str
+    attribute: str
+    classes: list[str]
+    attacks: dict[str, tuple[str, ...]]
+    """For each attack, the ids of its features."""
+    labels: list[int]
+    groups: list[int]
+    """Shadows of one speaker share a number."""
+    widths: dict[str, dict[str, int]]
+    layout: Layout
+    fingerprints: dict[str, str]
+    """Of each tensor of the W_g that the shadows started from."""
+
+
+@dataclass(frozen=True)
+class FittedAttack:
+    """The classifiers are kernel methods, so the shadows' features are their parameters."""
+
+    header: AttackFileHeader
+    attacks: AttackSuite
+    shadows: Mapping[str, np.ndarray]
+
+    def save(self, path: Path) -> None:
+        metadata = {_HEADER: self.header.model_dump_json()}
+        write_private(path, safetensors.numpy.save(dict(self.shadows), metadata))
+
+    @classmethod
+    def load(cls, path: Path, attacks: Sequence[str] = ()) -> "FittedAttack":
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                header = AttackFileHeader.model_validate_json(
+                    (file.metadata() or {}).get(_HEADER, "")
+                )
+                shadows = {id_: file.get_tensor(id_) for id_ in header.widths}
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"{path} is not an attack from `fedasr fit`, or is from a newer fedasr: "
+                f"{first_line(error)}"
+            ) from error
+        return cls(header, stored_attacks(header.attacks, attacks), shadows)
+
+    def check(self, reader: ReplyReader) -> str | None:
+        """Refuses another model, and returns a warning where W_g has moved."""
+        ours, theirs = self.header.layout.shapes, reader.layout.shapes
+        if odd := [name for name, shape in theirs.items() if ours.get(name) != shape]:
+            raise InputError(
+                f"The attack was fitted for {self.header.model}, which has no tensor {odd[0]!r} "
+                f"of shape {theirs[odd[0]]}. Fit one for this model."
+            )
+        prints = fingerprints(reader.before)
+        if moved := [name for name in theirs if prints[name] != self.header.fingerprints[name]]:
+            return (
+                f"W_g has moved since the attack was fitted: {len(moved)} of {len(theirs)} tensors "
+                f"differ, such as {moved[0]}. The shadows are stale, and the attack may be weaker."
+            )
+        return None
+
+    def scores(self, updates: Sequence[UpdateFeatures]) -> dict[str, np.ndarray]:
+        """For each attack, (update, class). All zero where it has nothing to go on."""
+        refits = {}
+        for id_ in self.attacks.featurizers:
+            shadows = Features(self.shadows[id_], self.header.widths[id_])
+            targets = [update.features[id_] for update in updates]
+            widths = shared_widths([shadows.widths, *(target.widths for target in targets)])
+            refits[id_] = self.attacks.classifier(id_).prepare(
+                Shadows.of(shadows.tensors(widths), np.array(self.header.groups)),
+                Features(np.vstack([target.tensors(widths).values for target in targets]), widths),
+            )
+        one_hot = np.eye(len(self.header.classes))[self.header.labels][None]
+        scores = {
+            name: combine([refits[id_] for id_ in members])(one_hot)[0]
+            for name, members in self.attacks.members.items()
+        }
+        moved = np.array([[update.moved > 0] for update in updates])
+        return {name: (s - s.mean(1, keepdims=True)) * moved for name, s in scores.items()}
+
+
+def fingerprints(weights: Weights) -> dict[str, str]:
+    return {name: hash_weights({name: tensor.float()})[:16] for name, tensor in weights.items()}

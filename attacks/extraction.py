@@ -1,0 +1,66 @@
+"""One pass over an update that serves every attack."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from fedasr.attack import Attack, TensorUpdate
+from fedasr.errors import AuditError
+from fedasr.features import Features, UpdateFeatures
+from fedasr.models.layout import Layout
+from fedasr.models.weights import Weights
+
+
+class BadUpdate(ValueError):
+    """A reply that no honest training produces."""
+
+
+@torch.no_grad()
+def extract_features(
+    featurizers: Mapping[str, Attack], layout: Layout, before: Weights, after: Weights
+) -> UpdateFeatures:
+    """Read W_s against W_g. A tensor that the client did not send counts as unchanged."""
+    parts: dict[str, dict[str, torch.Tensor]] = {name: {} for name in featurizers}
+    changed = []
+    names = [name for name in layout.shapes if name in before]
+    for name in names:
+        tensor = tensor_update(name, layout, before, after)
+        # A GPU is not waited for at each tensor. Its replies are checked through their features.
+        if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
+            raise BadUpdate(f"{name} is not finite")
+        changed.append(tensor.delta.count_nonzero())
+        for id_, featurizer in featurizers.items():
+            if (values := _featurize(featurizer, tensor)) is not None:
+                parts[id_][name] = values.flatten()
+    counts = torch.stack(changed).cpu().numpy()
+    sizes = np.array([np.prod(layout.shapes[name]) for name in names])
+    moved = float(counts.sum() / max(sizes[counts > 0].sum(), 1))
+    return UpdateFeatures({id_: _join(tensors) for id_, tensors in parts.items()}, moved)
+
+
+def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) -> TensorUpdate:
+    old = before[name]
+    new = after.get(name, old)
+    if new.shape != old.shape:
+        raise BadUpdate(f"{name} has shape {tuple(new.shape)}, not {tuple(old.shape)}")
+    # A client in half precision rounded W_g before it trained. That is not part of its update.
+    rounded = old.to(new.dtype).float()
+    return TensorUpdate(name, rounded, new.to(old.device).float(), name in layout.front_end, layout)
+
+
+def _featurize(featurizer: Attack, tensor: TensorUpdate) -> torch.Tensor | None:
+    try:
+        values = featurizer.featurize(tensor)
+        return None if values is None else torch.as_tensor(values)
+    except Exception as error:
+        raise AuditError(
+            f"The attack {type(featurizer).__name__} failed on {tensor.name}: {error!r}"
+        ) from error
+
+
+def _join(tensors: Mapping[str, torch.Tensor]) -> Features:
+    values = torch.cat(list(tensors.values())).cpu().numpy() if tensors else np.zeros(0)
+    if not np.isfinite(values).all():
+        raise BadUpdate("its features are not finite")
+    return Features(values[None], {name: len(tensor) for name, tensor in tensors.items()})

@@ -1,0 +1,82 @@
+"""The folder in which a live adversary keeps what it heard.
+
+RUN/run.json
+RUN/round-N/global.safetensors    W_g, as the server named it
+RUN/round-N/K/entry.json          the K-th reply, beside a file for each attack's features
+"""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+from pydantic import BaseModel
+
+from fedasr.errors import InputError
+from fedasr.features import UpdateFeatures
+from fedasr.files import read_record, write_private
+from fedasr.models.weight_files import ORDER, open_weights
+from fedasr.models.weights import Weights
+
+
+class RunRecord(BaseModel):
+    schema_version: Literal[1] = 1
+    model: str
+    attacks: dict[str, tuple[str, ...]]
+    """For each attack, the ids of its features."""
+    front_end: list[str]
+    """The tensors that were read as the ones nearest the audio."""
+
+
+class CapturedReply(BaseModel):
+    id: str
+    round: int
+    moved: float | None = None
+    failure: str | None = None
+
+
+class Capture:
+    """One run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def latest(cls, folder: Path) -> "Capture":
+        """`folder` is a run's, or the adversary's `out`, in which runs are named by their time."""
+        runs = sorted(folder.glob("run.json")) or sorted(folder.glob("*/run.json"))
+        if not runs:
+            raise InputError(f"{folder} holds no capture. Give the `out` of a PassiveAdversary.")
+        return cls(runs[-1].parent)
+
+    def put_record(self, record: RunRecord) -> None:
+        write_private(self.folder / "run.json", record.model_dump_json(indent=2))
+
+    def record(self) -> RunRecord:
+        return read_record(self.folder / "run.json", RunRecord)
+
+    def put_global(self, number: int, weights: Weights) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
+        content = safetensors.torch.save(tensors, {ORDER: json.dumps(list(weights))})
+        write_private(self.folder / f"round-{number}" / "global.safetensors", content)
+
+    def global_weights(self, number: int) -> Weights:
+        return open_weights(self.folder / f"round-{number}" / "global.safetensors")
+
+    def put(self, position: int, entry: CapturedReply, update: UpdateFeatures | None) -> None:
+        folder = self.folder / f"round-{entry.round}" / str(position)
+        for featurizer, features in update.features.items() if update else ():
+            features.save(folder / f"{featurizer}.safetensors")
+        write_private(folder / "entry.json", entry.model_dump_json())
+
+    def entries(self) -> dict[str, CapturedReply]:
+        """By key, in an order that owes nothing to the order of arrival."""
+        paths = self.folder.glob("round-*/*/entry.json")
+        found = {
+            path.parent.relative_to(self.folder).as_posix(): read_record(path, CapturedReply)
+            for path in paths
+        }
+        return dict(sorted(found.items(), key=lambda item: (item[1].round, item[1].id, item[0])))
+
+    def features_path(self, key: str, featurizer: str) -> Path:
+        return self.folder / key / f"{featurizer}.safetensors"

@@ -1,0 +1,94 @@
+"""A client that stands for many simulated speakers, and trains for one of them at a time."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from fedasr.audio import read_audio
+from fedasr.channel import Channel
+from fedasr.config import AuditConfig
+from fedasr.corpora.utterances import Utterance
+from fedasr.defenses.specs import parse_channel
+from fedasr.digests import derive_seed, digest
+from fedasr.errors import UnusableUtterance
+from fedasr.models.families import open_model
+from fedasr.models.weights import Weights, load_weights, trainable_weights
+from fedasr.training.hardware import detect_hardware, prepare_process, trim_freed_memory
+from fedasr.training.loop import train
+from fedasr.training.task import Reply, Task
+
+_TRIM_EVERY = 16
+
+
+class SimulatedClient:
+    """Nothing carries over from one speaker to the next: each starts from the weights sent."""
+
+    def __init__(self, config: AuditConfig, utterances: Iterable[Utterance]) -> None:
+        prepare_process(config.threads)
+        self._seed = config.seed
+        self._hardware = detect_hardware(config.precision, config.device)
+        self._model = open_model(config.model, config.language)
+        self._utterances = {utterance.handle: utterance for utterance in utterances}
+        self._served = 0
+        self._channel = cache(partial(parse_channel, layout=self._model.layout))
+        self._loaded: tuple[Channel, Any] | None = None
+
+    def run(self, task: Task, global_weights: Weights) -> Iterator[Reply]:
+        """Train once, and defend that update in each way asked for.
+
+        A reply's weights are valid until the next task.
+        """
+        self._served += 1
+        if self._served % _TRIM_EVERY == 0:
+            trim_freed_memory()
+        if not all(handle in self._utterances for handle in task.utterances):
+            raise UnusableUtterance("the client's corpus does not have it")
+        speech = [
+            (read_audio(u), u.text) for u in map(self._utterances.__getitem__, task.utterances)
+        ]
+        content = [(audio.recording.digest, text) for audio, text in speech]
+        channels = {key: self._channel(spec) for key, spec in task.defenses.items()}
+
+        def generator(step: str) -> np.random.Generator:
+            return np.random.default_rng(int(digest(step, self._seed, task.round, content), 16))
+
+        model, shared = self._model, next(iter(channels.values()))
+        rng, rate = generator("audio"), model.sample_rate
+        examples = [
+            model.example(shared.alter_audio(audio.at_rate(rate), rate, rng), text)
+            for audio, text in speech
+        ]
+        network = self.network(shared, global_weights)
+        seed = derive_seed(self._seed, task.round, content)
+        loss = train(model, network, cycle(examples), task.recipe, self._hardware, seed)
+        trained = trainable_weights(network)
+        for key, channel in channels.items():
+            sent = _defended(channel, global_weights, trained, generator("update"))
+            yield Reply(key, sent, len(examples), loss)
+
+    def network(self, channel: Channel, weights: Weights) -> Any:
+        """The network under this channel's defenses, with these weights."""
+        if self._loaded is None or self._loaded[0] != channel.on("model"):
+            self._loaded = None
+            network = self._model.load(self._seed)
+            channel.alter_model(network, self._seed)
+            self._loaded = channel.on("model"), network.to(self._hardware.device)
+            self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+        network = self._loaded[1]
+        load_weights(network, weights)
+        for name, buffer in network.named_buffers():
+            buffer.copy_(self._buffers[name])
+        return network
+
+
+def _defended(
+    channel: Channel, before: Weights, after: Weights, rng: np.random.Generator
+) -> Weights:
+    if not channel.on("update").stages:
+        return after
+    before = {name: before[name].to(tensor.device) for name, tensor in after.items()}
+    update = channel.alter_update({name: after[name] - before[name] for name in after}, rng)
+    return {name: before[name] + update[name] for name in after}

@@ -1,0 +1,185 @@
+"""What `flwr run` lacks: a true outcome, progress, and no process left behind."""
+
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import tomli_w
+import torch
+from huggingface_hub.constants import HF_HOME
+
+from fedasr import __version__
+from fedasr.config import AuditConfig
+from fedasr.errors import AuditError, InputError
+from fedasr.files import cache_dir
+from fedasr.imports import ROOT
+from fedasr.plugins import USER_DIRECTORY
+from fedasr.progress import Progress
+from fedasr.training.hardware import detect_hardware, usable_cores
+from server.status import STATUS_FILE, Status
+
+COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
+
+_LOG_LINES_SHOWN = 15
+# Ray makes sockets far below this folder, and a socket's path may have 107 bytes.
+_LONGEST_SCRATCH_PARENT = 20
+
+
+@dataclass(frozen=True)
+class Federation:
+    nodes: int
+    workers: int
+    threads: int
+    gpu_share: float = 0.0
+
+    def __str__(self) -> str:
+        """As `flwr run --federation-config` takes it."""
+        options = {
+            "num-supernodes": self.nodes,
+            "client-resources-num-cpus": self.threads,
+            "client-resources-num-gpus": self.gpu_share,
+        }
+        if not on_cluster():
+            options["init-args-num-cpus"] = self.workers * self.threads
+        return " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def on_cluster() -> bool:
+    return "RAY_ADDRESS" in os.environ
+
+
+def run_app(
+    components: Mapping[str, str],
+    run_config: Mapping[str, object],
+    federation: Federation,
+    progress: Progress,
+) -> None:
+    """Returns once the ServerApp has published that it is done, and raises otherwise."""
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fedasr-", dir=parent) as name:
+        scratch = Path(name)
+        _write_app(scratch / "app", components, run_config)
+        status = _supervise(scratch, federation, progress)
+        if status.state == "bad input":
+            raise InputError(*status.problems)
+        if status.state == "failed":
+            raise AuditError("\n".join(status.problems))
+        if status.state != "done":
+            lines = (scratch / "log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            raise AuditError(
+                "Flower stopped before the end. Finished updates are stored, so the same command "
+                "resumes. Its log ends with:\n" + "\n".join(lines)
+            )
+
+
+def _write_app(folder: Path, components: Mapping[str, str], config: Mapping[str, object]) -> None:
+    """The code is installed, so the bundle is only a description."""
+    app = {"publisher": "fedasr", "components": dict(components), "config": dict(config)}
+    project = {
+        "project": {"name": "fedasr", "version": __version__},
+        "tool": {"flwr": {"app": app}},
+    }
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
+
+
+def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Status:
+    status_file = scratch / "status.json"
+    environment = private_environment(scratch) | {
+        STATUS_FILE: str(status_file),
+        "OMP_NUM_THREADS": str(federation.threads),
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "experiments.launcher.supervisor",
+        str(scratch),
+        str(federation),
+    ]
+    with (scratch / "log").open("wb") as log:
+        supervisor = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=scratch,
+            env=environment,
+            start_new_session=True,
+        )
+    try:
+        shown = Status()
+        while supervisor.poll() is None and (status := Status.read(status_file)).state == "running":
+            if status != shown:
+                progress(status.done, status.due)
+                shown = status
+            time.sleep(0.05)
+    finally:
+        # This closes its input, at which it ends all that it started.
+        supervisor.communicate()
+    return Status.read(status_file)
+
+
+# One update gains little from more threads, and each worker holds several copies of the model.
+_THREADS_A_WORKER, _BYTES_A_WORKER = 4, 8 * 2**30
+
+
+def federation_for(config: AuditConfig) -> Federation:
+    if on_cluster():
+        # This machine says nothing about the cluster's.
+        workers, share = config.workers or 2, config.gpu_share * (config.device == "cuda")
+        return Federation(workers + 1, workers, config.threads or 2, share)
+    cores, share = usable_cores(), 0.0
+    by_cores = cores // (config.threads or _THREADS_A_WORKER)
+    workers = max(min(by_cores, psutil.virtual_memory().available // _BYTES_A_WORKER), 1)
+    if detect_hardware(config.precision, config.device).device == "cuda":
+        share = config.gpu_share
+        workers = torch.cuda.device_count() * int(1 / share)
+    workers = config.workers or workers
+    # A spare node keeps a GPU busy while the server reads a reply. A CPU is busy anyway.
+    nodes = workers + bool(share)
+    return Federation(nodes, workers, config.threads or max(cores // workers, 1), share)
+
+
+def private_environment(scratch: Path) -> dict[str, str]:
+    """It keeps Flower and Ray on this machine, and out of the user's home."""
+    # Ray asks the cloud metadata addresses at its start, even with usage statistics off, unless
+    # it finds this file in the home directory.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = dict(os.environ)
+    loopback = {} if "RAY_ADDRESS" in inherited else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    modules = [ROOT, *(Path(entry).absolute() for entry in sys.path)]
+    return (
+        inherited
+        | loopback
+        | {
+            "HOME": str(scratch),
+            "FLWR_HOME": str(scratch / "flwr"),
+            "RAY_TMPDIR": inherited.get("RAY_TMPDIR", str(scratch)),
+            # These four would otherwise move with the home directory.
+            "FEDASR_CACHE": str(cache_dir()),
+            "HF_HOME": HF_HOME,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "XDG_CACHE_HOME": inherited.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+            "PATH": os.pathsep.join(
+                [sysconfig.get_path("scripts"), inherited.get("PATH", os.defpath)]
+            ),
+            "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(str, modules))),
+            "PYTHONUNBUFFERED": "1",
+            USER_DIRECTORY: str(Path.cwd()),
+            "no_proxy": ",".join(
+                filter(None, [inherited.get("no_proxy") or inherited.get("NO_PROXY"), "127.0.0.1"])
+            ),
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+    )

@@ -1,0 +1,81 @@
+"""Fitting an attack once, and scoring saved updates with it. Neither needs Flower."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
+from attacks.extraction import BadUpdate, extract_features
+from attacks.live.replies import ReplyReader
+from fedasr.config import AuditConfig
+from fedasr.errors import InputError, Problems
+from fedasr.models.weight_files import open_weights
+from fedasr.progress import Progress
+from fedasr.report.tables import Table, inference_table
+from fedasr.store import Store
+from server.preparation import prepare
+from server.shadows import ShadowTrainer
+
+
+def fit_attack(
+    config: AuditConfig, global_file: Path | None, trainer: str | None, progress: Progress
+) -> tuple[FittedAttack, int]:
+    """Every speaker is a shadow. `config.out` is the file. Also counts what could not be used."""
+    if config.out.is_dir():
+        raise InputError(f"{config.out} is a folder. Give the attack a file name.")
+    if config.out.exists():
+        # Only an earlier attack may be replaced.
+        FittedAttack.load(config.out, config.attack)
+    audit = prepare(config.but(attack=config.attack or "auto", out=config.out.parent))
+    plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress)
+    if global_file:
+        sent = open_weights(global_file)
+    elif trainer:
+        # A user's code loads a whole state_dict, with its buffers and both names of a tied tensor.
+        sent = audit.model.load(config.seed).state_dict()
+    else:
+        sent = shadows.stock.weights
+    reader = ReplyReader(audit.model.layout, sent)
+    model, keys = shadows.train(reader, range(len(plan.samples)))
+    features = {
+        id_: Store().features(list(keys.values()), id_) for id_ in audit.attacks.featurizers
+    }
+    header = AttackFileHeader(
+        model=config.model,
+        attribute=config.attribute,
+        classes=list(audit.question.classes),
+        attacks=dict(audit.attacks.members),
+        labels=audit.question.labels[list(keys)].tolist(),
+        groups=np.unique(plan.split.speakers[list(keys)], return_inverse=True)[1].tolist(),
+        widths={id_: dict(matrix.widths) for id_, matrix in features.items()},
+        layout=model.layout,
+        fingerprints=fingerprints(model.weights),
+    )
+    fitted = FittedAttack(header, audit.attacks, {id_: f.values for id_, f in features.items()})
+    fitted.save(config.out)
+    return fitted, len(plan.skipped) + len(shadows.failures)
+
+
+def infer(
+    fitted: FittedAttack, global_file: Path, updates: Sequence[Path]
+) -> tuple[Table, list[str]]:
+    """The predictions, and any warnings."""
+    reader = ReplyReader(fitted.header.layout, open_weights(global_file))
+    warnings = list(filter(None, [fitted.check(reader)]))
+    problems, features = Problems(), []
+    for path in updates:
+        with problems.gather():
+            try:
+                after = reader.after(open_weights(path))
+                featurizers = fitted.attacks.featurizers
+                features.append(extract_features(featurizers, reader.layout, reader.before, after))
+            except BadUpdate as error:
+                raise InputError(f"{path} is not an update of this W_g: {error}.") from error
+            if not features[-1].moved:
+                warnings.append(f"{path} is the same as W_g, so it gets no prediction.")
+    problems.raise_any()
+    rows = [[str(path)] for path in updates]
+    return inference_table(
+        ["update"], rows, fitted.header.classes, fitted.scores(features)
+    ), warnings

@@ -1,0 +1,38 @@
+"""The types of a built-in defense's options, and of what it sends."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+from fedasr.defense import Defense
+from fedasr.models.layout import Layout
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How compactly an update could be written."""
+
+    fraction: float = 1.0
+    """The share of its values that is sent."""
+    bits: int = 32
+
+    def size(self, values: int) -> int:
+        """In bytes. A sparse update needs a 32-bit index for each value, or a mask."""
+        positions = min(32 * self.fraction, 1) if self.fraction < 1 else 0
+        return round(values * (self.fraction * self.bits + positions) / 8)
+
+
+class BuiltIn(BaseModel, Defense):
+    """Its fields are the keys of its spec."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    _layout: Layout = PrivateAttr()
+
+    def model_post_init(self, layout: Layout | None, /) -> None:
+        self._layout = layout or Layout()
+
+    def encoding(self, before: Encoding) -> Encoding:
+        return before

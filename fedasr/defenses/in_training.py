@@ -1,0 +1,82 @@
+"""Defenses inside training: an altered voice, or only a part of the model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torchaudio.functional import add_noise, phase_vocoder, resample
+
+from fedasr.defenses.built_in import BuiltIn
+from fedasr.errors import InputError, first_line, listing
+from fedasr.models.layout import FRONT_END
+
+
+class Freeze(BuiltIn):
+    train: str = ""
+    """Parts of tensor names, such as `decoder|encoder.layers.3`. Default: all but the front end."""
+
+    def alter_model(self, network: Any) -> None:
+        names = [name for name, _ in network.named_parameters()]
+        trained = {
+            name for name in names if not self.train and self._layout.layer_of(name) != FRONT_END
+        }
+        for part in filter(None, map(str.strip, self.train.split("|"))):
+            if not (chosen := [name for name in names if f".{part}." in f".{name}."]):
+                modules = dict.fromkeys(".".join(name.split(".")[:-1][:4]) for name in names)
+                raise InputError(
+                    f"freeze: no tensor is in {part!r}. There are: {listing(modules)}."
+                )
+            trained.update(chosen)
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name in trained)
+
+
+class Lora(BuiltIn):
+    rank: int = Field(8, ge=1, le=256)
+    targets: str = "q_proj|v_proj"
+    """The modules that get an adapter."""
+
+    def alter_model(self, network: Any) -> None:
+        # peft takes seconds to import, and most audits have no use for it.
+        import peft
+
+        modules = self.targets.split("|")
+        config = peft.LoraConfig(r=self.rank, lora_alpha=2 * self.rank, target_modules=modules)
+        try:
+            peft.inject_adapter_in_model(config, network)
+        except ValueError as error:
+            raise InputError(f"lora: {first_line(error)}") from error
+
+
+_WINDOW, _HOP = 512, 128
+# Resampling by a ratio of large coprime numbers needs a huge filter, so pitch moves in hundredths.
+_RATIO_STEPS = 100
+
+
+class Perturb(BuiltIn):
+    """Pitch and speed are drawn for each utterance, within these bounds on either side."""
+
+    pitch: float = Field(4.0, ge=0, le=12)
+    """In semitones."""
+    speed: float = Field(0.1, ge=0, le=0.5)
+    snr: float | None = Field(None, ge=-30, le=100)
+    """Of added white noise, in decibels."""
+
+    def alter_audio(self, samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        ratio = round(_RATIO_STEPS * 2 ** (rng.uniform(-self.pitch, self.pitch) / 12))
+        tempo = 1 + rng.uniform(-self.speed, self.speed)
+        voice = _hastened(torch.from_numpy(samples), tempo * _RATIO_STEPS / ratio)
+        voice = resample(voice, ratio, _RATIO_STEPS)
+        if self.snr is not None:
+            noise = torch.from_numpy(rng.standard_normal(len(voice), dtype=np.float32))
+            voice = add_noise(voice, noise, torch.tensor(self.snr))
+        return voice.numpy()
+
+
+def _hastened(voice: torch.Tensor, factor: float) -> torch.Tensor:
+    """Faster by this factor, at the same pitch."""
+    window = torch.hann_window(_WINDOW)
+    spectrum = torch.stft(voice, _WINDOW, _HOP, window=window, return_complex=True)
+    advance = torch.linspace(0, torch.pi * _HOP, len(spectrum))[:, None]
+    return torch.istft(phase_vocoder(spectrum, factor, advance), _WINDOW, _HOP, window=window)

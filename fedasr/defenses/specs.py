@@ -1,0 +1,133 @@
+"""From a spec such as `clip:norm=1+topk:fraction=0.01` to a channel."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedasr.channel import Channel, Stage
+from fedasr.defense import Defense
+from fedasr.defenses.built_in import BuiltIn
+from fedasr.defenses.compression import Quantize, TopK
+from fedasr.defenses.in_training import Freeze, Lora, Perturb
+from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
+from fedasr.errors import InputError, Problems, first_line, listing
+from fedasr.models.layout import Layout
+from fedasr.plugins import load_plugin, source_digest
+
+NONE = "none"
+BUILT_IN: dict[str, type[BuiltIn]] = {
+    "clip": Clip,
+    "local-dp": LocalDp,
+    "distributed-dp": DistributedDp,
+    "secure-agg": SecureAggregation,
+    "topk": TopK,
+    "quantize": Quantize,
+    "freeze": Freeze,
+    "lora": Lora,
+    "perturb": Perturb,
+}
+
+
+def parse_channel(
+    spec: str,
+    *,
+    cohort: int | None = None,
+    updates: int | None = None,
+    layout: Layout | None = None,
+) -> Channel:
+    """The one parser of `--defense`, `--cohort` and `secure-agg`.
+
+    A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
+    neither, and takes the spec's word for them.
+    """
+    problems, stages = Problems(), []
+    # Secure aggregation first, wherever it is written: the noise of the others depends on it.
+    for source in sorted(split_spec(spec), key=lambda source: _name(source) != "secure-agg"):
+        with problems.gather():
+            stage = _stage(source, updates, cohort, layout)
+            if not isinstance(stage.defense, SecureAggregation):
+                stages.append(stage)
+            elif cohort in (None, 1, stage.defense.cohort):
+                cohort = stage.defense.cohort
+            else:
+                problems.add(f"{stage.spec} contradicts the cohort of {cohort}. Give one of them.")
+    problems.raise_any()
+    return Channel(tuple(stages), cohort or 1)
+
+
+def split_spec(spec: str) -> list[str]:
+    """At each plus sign, other than the one in a number such as 1e+3."""
+    parts = (part.strip() for part in re.split(r"\+(?!\d)", spec))
+    return [part for part in parts if part.lower() not in ("", NONE)]
+
+
+def parse_options(text: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = (piece.strip() for piece in pair.partition("="))
+        key = key.lower().replace("-", "_")
+        if not equals or key in options:
+            raise InputError(
+                f"Defense options {text!r} should read key=value,key=value, each once."
+            )
+        options[key] = value
+    return options
+
+
+def _name(source: str) -> str:
+    return source.partition(":")[0].strip().lower().replace("_", "-")
+
+
+def _stage(source: str, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+    head, _, rest = (piece.strip() for piece in source.partition(":"))
+    if (name := _name(source)) in BUILT_IN:
+        return _built_in(name, parse_options(rest), updates, cohort, layout)
+    attribute, _, options = rest.partition(":")
+    if not attribute.isidentifier():
+        raise InputError(
+            f"Unknown defense {head!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for your "
+            "own."
+        )
+    factory = load_plugin(f"{head}:{attribute}")
+    if not (isinstance(factory, type) and issubclass(factory, Defense)):
+        raise InputError(f"Defense {source!r} must be a subclass of fedasr.Defense.")
+    try:
+        defense = factory(**{key: _typed(value) for key, value in parse_options(options).items()})
+        return Stage(source, defense, source_digest(factory))
+    except Exception as error:
+        raise InputError(f"Defense {source!r} could not be built: {first_line(error)}") from error
+
+
+def _built_in(
+    name: str,
+    options: Mapping[str, str],
+    updates: int | None,
+    cohort: int | None,
+    layout: Layout | None,
+) -> Stage:
+    kind = BUILT_IN[name]
+    known = {"updates": updates, "cohort": cohort}
+    facts = {key: value for key, value in known.items() if value and key in kind.model_fields}
+    try:
+        defense = kind.model_validate({**facts, **options}, context=layout)
+    except ValidationError as error:
+        keys = listing(key.replace("_", "-") for key in kind.model_fields)
+        faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise InputError(f"Defense {name}: {'; '.join(faults)}. Its keys are: {keys}.") from None
+    # Either would make the stated epsilon untrue.
+    if isinstance(defense, LocalDp) and updates and defense.updates < updates:
+        raise InputError(f"Defense {name}: a speaker sends up to {updates} updates here.")
+    if isinstance(defense, DistributedDp) and cohort and defense.cohort > cohort:
+        raise InputError(f"Defense {name}: its noise needs --cohort {defense.cohort} or more.")
+    settings = ",".join(f"{k}={v}" for k, v in defense.model_dump(exclude_none=True).items())
+    return Stage(f"{name}:{settings}", defense)
+
+
+def _typed(value: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(value)
+    return value

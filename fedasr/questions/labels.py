@@ -1,0 +1,138 @@
+"""Which utterances take part, and which class each belongs to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedasr.corpora.table_files import parse_columns, read_table
+from fedasr.corpora.utterances import Utterance
+from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
+from fedasr.errors import InputError, Problems, listing
+
+MAX_CLASSES = 100
+_PAPER_AGE_BANDS = ("18-24", "35-44")
+# Where an attribute's own column lacks the classes that were asked for, these may have them.
+_RELATED_COLUMNS = {"accent": "native_language", "gender": "sex"}
+
+
+@dataclass(frozen=True)
+class Labeling:
+    attribute: str
+    column: str
+    classes: tuple[str, ...]
+
+    def is_known(self, attributes: Mapping[str, str]) -> bool:
+        """Not so for an empty cell, or for a word among ages."""
+        value = attributes.get(self.column)
+        banded = all(re.match(r"\d.*[-+]", name) for name in self.classes)
+        return value is not None and (not banded or value[0].isdigit())
+
+    def label(self, attributes: Mapping[str, str]) -> str | None:
+        """`None` outside the chosen classes."""
+        value = canonical(self.attribute, attributes.get(self.column, ""))
+        return next((name for name in self.classes if matches(value, name)), None)
+
+
+def choose_labeling(
+    described: Sequence[Mapping[str, str]], attribute: str, classes: Sequence[str]
+) -> Labeling:
+    """Check an attribute and its classes against the attributes of all that are `described`."""
+    available = sorted({name for attributes in described for name in attributes})
+    columns = [c for c in (attribute, _RELATED_COLUMNS.get(attribute)) if c and c in available]
+    if not columns:
+        raise InputError(f"Unknown attribute {attribute!r}. Choose from: {listing(available)}.")
+    values = {
+        column: sorted({canonical(attribute, a[column]) for a in described if column in a})
+        for column in columns
+    }
+    wanted = tuple(dict.fromkeys(canonical(attribute, name) for name in classes))
+    wanted = wanted or _default_classes(attribute, values[columns[0]])
+
+    def unknown(column: str) -> list[str]:
+        return [name for name in wanted if not any(matches(v, name) for v in values[column])]
+
+    column = min(columns, key=lambda column: len(unknown(column)))
+    choices = listing(value for column in columns for value in values[column])
+    problems = Problems()
+    if len(wanted) > MAX_CLASSES:
+        raise InputError(
+            f"{attribute} has {len(wanted)} classes, over the limit of {MAX_CLASSES}. "
+            "Pick some with --classes; numbers can be banded, as in 18-24,35-44."
+        )
+    for name in unknown(column):
+        problems.add(f"No {attribute} is {name!r}. The values are: {choices}.")
+    if len(wanted) < 2:
+        problems.add(f"An audit needs two classes or more. The values of {attribute}: {choices}.")
+    for value in values[column]:
+        if len(holders := [name for name in wanted if matches(value, name)]) > 1:
+            problems.add(f"The classes {listing(holders)} overlap.")
+    problems.raise_any()
+    return Labeling(attribute, column, wanted)
+
+
+def _default_classes(attribute: str, values: Sequence[str]) -> tuple[str, ...]:
+    numbers = sum(as_number(value) is not None for value in values)
+    return _PAPER_AGE_BANDS if attribute == "age" and numbers > len(values) / 2 else tuple(values)
+
+
+def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> list[Utterance]:
+    """Keep what passes every `COLUMN=A|B` and `COLUMN!=A|B`."""
+    problems = Problems()
+    passed = [True] * len(utterances)
+    for source in filters:
+        with problems.gather():
+            passed = [a and b for a, b in zip(passed, _passes(utterances, source), strict=True)]
+    problems.raise_any()
+    if not any(passed):
+        raise InputError(f"No utterance passes all of the filters {listing(filters)}.")
+    return [utterance for utterance, keep in zip(utterances, passed, strict=True) if keep]
+
+
+def _passes(utterances: Sequence[Utterance], source: str) -> list[bool]:
+    if not (parts := re.fullmatch(r"(.+?)(!?=)(.+)", source)):
+        raise InputError(f"Filter {source!r} should read COLUMN=VALUE, or COLUMN=A|B for either.")
+    column, negated = column_name(parts[1]), parts[2] == "!="
+    described = [{**u.attributes, "speaker": canonical("speaker", u.speaker)} for u in utterances]
+    present = sorted({attributes[column] for attributes in described if column in attributes})
+    if not present:
+        columns = sorted({name for attributes in described for name in attributes})
+        raise InputError(f"Filter {source!r}: no such column. Choose from: {listing(columns)}.")
+    chosen: set[str] = set()
+    for wanted in parts[3].split("|"):
+        if not (hits := [v for v in present if matches(v, canonical(column, wanted))]):
+            raise InputError(
+                f"Filter {source!r}: no {column} is {wanted!r}. The values are: {listing(present)}."
+            )
+        chosen.update(hits)
+    return [(attributes.get(column) in chosen) != negated for attributes in described]
+
+
+def speaker_key(id_: str) -> str:
+    return tidy(id_).lower()
+
+
+def read_labels(
+    path: Path, attribute: str | None, classes: Sequence[str], columns: Sequence[str]
+) -> tuple[Labeling, dict[str, str | None]]:
+    """The class of each speaker. The attribute may be left out where the file has only one."""
+    rows = [
+        row for row in read_table(path, ["speaker"], parse_columns(columns)) if row.cells["speaker"]
+    ]
+    described = [
+        attributes_from(
+            {k: v for k, v in row.cells.items() if k not in ("speaker", "path", "text")}
+        )
+        for row in rows
+    ]
+    names = sorted({name for attributes in described for name in attributes})
+    if attribute is None and len(names) != 1:
+        raise InputError(f"Give --attribute. {path} has: {listing(names)}.")
+    labeling = choose_labeling(described, attribute or names[0], classes)
+    labels: dict[str, str | None] = {}
+    for row, attributes in zip(rows, described, strict=True):
+        key, label = speaker_key(row.cells["speaker"]), labeling.label(attributes)
+        if label and labels.get(key) not in (None, label):
+            raise InputError(f"{path}, line {row.line}: {key!r} was already given another class.")
+        labels[key] = labels.get(key) or label
+    return labeling, labels

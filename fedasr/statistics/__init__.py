@@ -1,0 +1,1 @@
+"""Splits, metrics and tests, with uncertainty that counts speakers."""

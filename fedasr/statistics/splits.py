@@ -1,0 +1,116 @@
+"""Dividing speakers into shadows and targets. No speaker is ever on both sides."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedasr.digests import digest, speaker_order
+
+
+@dataclass(frozen=True)
+class Fold:
+    shadows: np.ndarray
+    targets: np.ndarray
+    """Both hold indices of samples."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Who is a shadow and who a target. It holds no label."""
+
+    speakers: np.ndarray
+    """Of each sample."""
+    folds: tuple[Fold, ...]
+    blocks: np.ndarray
+    """Labels were free to fall otherwise only among samples of one block."""
+
+    @property
+    def targets(self) -> np.ndarray:
+        return np.concatenate([fold.targets for fold in self.folds])
+
+    @property
+    def shadows(self) -> np.ndarray:
+        return np.unique(np.concatenate([fold.shadows for fold in self.folds]))
+
+    def without(self, samples: Sequence[int]) -> "Split":
+        """A fold that is left without targets goes too."""
+        folds = (
+            Fold(np.setdiff1d(fold.shadows, samples), np.setdiff1d(fold.targets, samples))
+            for fold in self.folds
+        )
+        # Permutations must not hand a label to a sample that is gone.
+        blocks = self.blocks.copy()
+        blocks[list(samples)] = -1
+        return replace(self, folds=tuple(f for f in folds if len(f.targets)), blocks=blocks)
+
+
+def k_fold(labels: np.ndarray, speakers: np.ndarray, folds: int, seed: int) -> Split:
+    """Stratified, with no more folds than the smallest class has speakers."""
+    folds = min(folds, *(len(set(speakers[labels == label])) for label in set(labels)))
+    dealt = [speaker for group in _strata(labels, speakers, seed).values() for speaker in group]
+    fold_of = {speaker: position % folds for position, speaker in enumerate(dealt)}
+    blocks = np.array([fold_of[speaker] for speaker in speakers])
+    return Split(speakers, tuple(_fold(blocks == k) for k in range(folds)), blocks)
+
+
+def leave_one_speaker_out(speakers: np.ndarray) -> Split:
+    folds = tuple(_fold(speakers == speaker) for speaker in np.unique(speakers))
+    # These folds owe nothing to the labels, so all samples form one block.
+    return Split(speakers, folds, np.zeros(len(speakers), int))
+
+
+def hold_out(
+    labels: np.ndarray,
+    speakers: np.ndarray,
+    share: float,
+    seed: int,
+    shadows_per_class: int | None = None,
+    shadow_only: Collection[int] = (),
+) -> Split:
+    targets = []
+    for stratum, group in _strata(labels, speakers, seed).items():
+        if not set(stratum) & set(shadow_only):
+            by_share = max(min(round((1 - share) * len(group)), len(group) - 1), 1)
+            targets += group[shadows_per_class or by_share :]
+    return given_sides(speakers, np.isin(speakers, targets))
+
+
+def given_sides(speakers: np.ndarray, is_target: np.ndarray) -> Split:
+    return Split(speakers, (_fold(is_target),), is_target.astype(int))
+
+
+def _fold(is_target: np.ndarray) -> Fold:
+    return Fold(np.flatnonzero(~is_target), np.flatnonzero(is_target))
+
+
+def _strata(
+    labels: np.ndarray, speakers: np.ndarray, seed: int
+) -> dict[tuple[int, ...], list[str]]:
+    """Shuffled speakers, grouped by the classes that they appear in."""
+    classes_of = defaultdict(set)
+    for speaker, label in zip(speakers.tolist(), labels.tolist(), strict=True):
+        classes_of[speaker].add(label)
+    strata = defaultdict(list)
+    for speaker in speaker_order(classes_of, seed):
+        strata[tuple(sorted(classes_of[speaker]))].append(speaker)
+    # Not in the order of the classes: the folds must not depend on how those were listed.
+    return dict(strata)
+
+
+def draw_cohorts(split: Split, size: int, seed: int, round_: int) -> list[list[int]]:
+    """Anew each round, and within a block, so that none holds both shadows and targets."""
+    cohorts = []
+    for block in np.unique(split.blocks):
+        seen: Counter[str] = Counter()
+        places = {}
+        for i in np.flatnonzero(split.blocks == block).tolist():
+            speaker = str(split.speakers[i])
+            seen[speaker] += 1
+            # Everyone has a first turn before anyone has a second, to mix different speakers.
+            places[i] = (seen[speaker], digest(seed, round_, speaker, seen[speaker]))
+        queue = sorted(places, key=places.__getitem__)
+        # The last cohort is filled up from the first, so that nobody hides in a smaller crowd.
+        cohorts += [(queue + queue)[i : i + size] for i in range(0, len(queue), size)]
+    return cohorts

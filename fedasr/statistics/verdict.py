@@ -1,0 +1,62 @@
+"""From statistics to a verdict. There is no verdict "safe": a stronger attack may exist."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fedasr.statistics.metrics import interval
+
+Verdict = Literal["leaks", "not detected", "inconclusive"]
+
+SIGNIFICANCE = 0.05
+MARGIN = 0.15
+"""How far above chance an attack may still be when it is `not detected`."""
+
+
+@dataclass(frozen=True)
+class AttackStatistics:
+    balanced_accuracy: float
+    chance: float
+    p_value: float
+    auc: float
+    auc_p_value: float
+    effective_size: float
+    speakers: int
+    classes_predicted: int
+
+
+def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> tuple[Verdict, list[str]]:
+    """The verdict, and the causes if it is inconclusive. A doubt never hides a leak."""
+    if statistics.p_value < SIGNIFICANCE:
+        return "leaks", []
+    causes = list(doubts)
+    if statistics.classes_predicted < 2:
+        causes.append("it put every target in one class")
+    if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
+        causes.append(f"its scores may still rank the targets (AUC {statistics.auc:.2f})")
+    high = interval(statistics.balanced_accuracy, statistics.effective_size)[1]
+    if high >= statistics.chance + MARGIN:
+        causes.append(
+            f"its balanced accuracy could be as high as {high:.0%}, and about "
+            f"{_more_speakers(statistics)} more target speakers are needed to tell"
+        )
+    return ("inconclusive" if causes else "not detected"), causes
+
+
+def overall(verdicts: Sequence[Verdict]) -> Verdict:
+    if "leaks" in verdicts:
+        return "leaks"
+    return "not detected" if set(verdicts) == {"not detected"} else "inconclusive"
+
+
+def _more_speakers(statistics: AttackStatistics) -> int:
+    """Until the interval clears chance or the margin, at this accuracy or else at chance."""
+    accuracy, growth = max(statistics.balanced_accuracy, statistics.chance), 1.1
+    while True:
+        size = statistics.effective_size * growth
+        ruled_out = interval(accuracy, size)[1] < statistics.chance + MARGIN
+        # The stricter level stands in for the correction over attacks.
+        if ruled_out or interval(accuracy, size, level=0.99)[0] > statistics.chance:
+            return math.ceil(statistics.speakers * (growth - 1))
+        growth *= 1.1

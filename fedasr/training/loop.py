@@ -1,0 +1,97 @@
+"""The one function that trains."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedasr.errors import UnusableUtterance
+from fedasr.models.model import Example, Model
+from fedasr.training.hardware import Hardware
+from fedasr.training.recipe import Recipe
+
+_ADAM_EPSILON = 1e-8
+
+
+def train(
+    model: Model,
+    network: Any,
+    examples: Iterable[Example],
+    recipe: Recipe,
+    hardware: Hardware,
+    seed: int,
+) -> float:
+    """Fine-tune in place, one example a step, and return the loss before the first step."""
+    network.train(recipe.mode == "train")
+    network.zero_grad()
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    with seeded(seed, hardware):
+        if recipe.steps == 0:
+            with torch.no_grad():
+                return _loss(model, network, next(iter(examples)), hardware).item()
+        if recipe.steps == 1:
+            with _stepping_in_backward(parameters, recipe):
+                return _backward(_loss(model, network, next(iter(examples)), hardware))
+        optimizer, losses = _optimizer(parameters, recipe), []
+        for example in islice(examples, recipe.steps):
+            losses.append(_backward(_loss(model, network, example, hardware)))
+            optimizer.step()
+            network.zero_grad()
+        return losses[0]
+
+
+def _backward(loss: torch.Tensor) -> float:
+    # Layer drop can skip every layer that is trained.
+    if loss.requires_grad:
+        loss.backward()
+    return loss.item()
+
+
+def _loss(model: Model, network: Any, example: Example, hardware: Hardware) -> torch.Tensor:
+    with hardware.autocast():
+        loss = model.loss(network, {k: v.to(hardware.device) for k, v in example.items()})
+    if not loss.isfinite():
+        raise UnusableUtterance("the loss is not finite")
+    return loss
+
+
+def _optimizer(parameters: list[torch.Tensor], recipe: Recipe) -> torch.optim.Optimizer:
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(parameters, recipe.lr)
+    return torch.optim.AdamW(parameters, recipe.lr, eps=_ADAM_EPSILON, weight_decay=0, fused=True)
+
+
+@contextmanager
+def _stepping_in_backward(parameters: list[torch.Tensor], recipe: Recipe) -> Iterator[None]:
+    """A single step needs no optimizer state, so each gradient is applied as it appears."""
+
+    @torch.no_grad()
+    def step(parameter: torch.Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        if recipe.optimizer == "sgd":
+            parameter.add_(gradient, alpha=-recipe.lr)
+        else:
+            # After bias correction, Adam's first moments are g and g^2.
+            parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-recipe.lr)
+
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.callback(parameter.register_post_accumulate_grad_hook(step).remove)
+        yield
+
+
+@contextmanager
+def seeded(seed: int, hardware: Hardware) -> Iterator[None]:
+    """Dropout draws from torch and SpecAugment from NumPy. Both are put back afterwards."""
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=None if hardware.device == "cuda" else []):
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)

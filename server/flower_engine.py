@@ -1,0 +1,203 @@
+"""An audit's rounds on a Flower grid, with the adversary wrapped around the strategy."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import cast
+
+from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from attacks.live.wiretap import Wiretap
+from fedasr.config import AuditConfig
+from fedasr.corpora.reading import NODES
+from fedasr.errors import AuditError, InputError, listing
+from fedasr.flower.messages import (
+    ARRAYS,
+    EXAMPLES,
+    LOSS,
+    METRICS,
+    NEEDS_WEIGHTS,
+    NOTE,
+    Assignment,
+    as_record,
+    as_shared_record,
+    as_weights,
+    note,
+    read_note,
+)
+from fedasr.models.global_model import GlobalModel
+from fedasr.models.weights import LazyWeights, RunningMean, Weights, reply_fault
+from fedasr.planning.sources import Files, Inventories, NodeReport, Source
+from fedasr.training.hardware import Hardware
+from fedasr.training.task import Reply, Task
+from server.inbox import Inbox
+
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class _Sent:
+    node: int
+    task: Task
+    message: Message
+    ids: list[str]
+
+
+class MessageWindow:
+    def __init__(self, grid: Grid, model: GlobalModel, size: int, nodes_remember: bool) -> None:
+        self._grid, self._model, self._size = grid, model, size
+        self._nodes_remember, self._served = nodes_remember, False
+        self.losses: dict[str, float] = {}
+        """Taken off the replies, as the adversary may not see them. They serve a baseline."""
+
+    def replies(
+        self, orders: Iterator[tuple[int, Task]], fail: Callable[[str, str], None], timeout: float
+    ) -> Iterator[Message]:
+        """Each task goes to its node. `fail` gets the key and the reason of what does not come."""
+        in_flight = deque(self._push(*order) for order in islice(orders, self._size))
+        while in_flight:
+            sent = in_flight.popleft()
+            reply = self._pull(sent, timeout)
+            if reply and reply.has_error() and reply.error.reason == NEEDS_WEIGHTS:
+                reply = self._pull(self._push(sent.node, sent.task, with_weights=True), timeout)
+            fault = self._fault(sent.task, reply) if reply else "its node did not answer"
+            if fault:
+                for key in sent.task.defenses:
+                    fail(key, fault)
+            elif reply:
+                loss = cast(float, reply.content.metric_records[METRICS].pop(LOSS))
+                self.losses |= dict.fromkeys(sent.task.defenses, loss)
+                yield reply
+                _release(reply)
+            in_flight.extend(self._push(*order) for order in islice(orders, 1))
+
+    def _push(self, node: int, task: Task, with_weights: bool = False) -> _Sent:
+        """W_g goes with the first message, and after that only to a process that asks for it."""
+        content = RecordDict({NOTE: note(Assignment(task, self._model.hash))})
+        if with_weights or not (self._served and self._nodes_remember):
+            content[ARRAYS] = as_shared_record(self._model.weights)
+        self._served = True
+        message = Message(content, node, MessageType.TRAIN)
+        return _Sent(node, task, message, list(self._grid.push_messages([message])))
+
+    def _pull(self, sent: _Sent, timeout: float) -> Message | None:
+        start = time.monotonic()
+        while sent.ids and time.monotonic() - start < timeout:
+            if replies := list(self._grid.pull_messages(sent.ids)):
+                _release(sent.message)
+                return replies[0]
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _fault(self, task: Task, reply: Message) -> str | None:
+        if reply.has_error():
+            return " ".join((reply.error.reason or "").split())[:300] or "its node gave no reason"
+        records, model = reply.content.array_records, self._model
+        if set(records) != set(task.defenses):
+            return "the reply does not hold the updates that were asked for"
+        faults = (
+            reply_fault(as_weights(r), model.weights, model.trained) for r in records.values()
+        )
+        return next(filter(None, faults), None)
+
+
+def _release(message: Message) -> None:
+    """Flower's threads hold on to their last message, and with it to a whole model."""
+    for record in message.content.array_records.values():
+        record.clear()
+
+
+_CONNECT_SECONDS, _ANSWER_SECONDS = 300, 3600
+_MOST_IN_FLIGHT = 8
+
+
+class StreamingFedAvg(FedAvg):
+    """FedAvg whose memory does not grow with the number of speakers."""
+
+    def __init__(self, start: Weights, averaged: Collection[str]) -> None:
+        super().__init__()
+        self._start, self._averaged = start, averaged
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        mean = RunningMean(self._start)
+        for reply in replies:
+            for key, record in reply.content.array_records.items():
+                if key in self._averaged:
+                    mean.add(as_weights(record), _examples(reply))
+        aggregate = mean.finish()
+        return as_record(LazyWeights(aggregate, aggregate.pop)) or None, None
+
+
+class FlowerEngine:
+    def __init__(self, config: AuditConfig, grid: Grid) -> None:
+        self._config, self._grid = config, grid
+
+    def source(self) -> Source:
+        if self._config.corpus != NODES:
+            return Files()
+        return Inventories([r.inventory for r in self._reports.values() if r.inventory])
+
+    def hardware(self) -> Hardware:
+        kinds = {report.hardware for report in self._reports.values()}
+        if len(kinds) > 1:
+            found = listing(sorted(f"{kind.device} in {kind.precision}" for kind in kinds))
+            raise InputError(f"The nodes train differently: {found}. Set device and precision.")
+        return kinds.pop()
+
+    def run(self, inbox: Inbox) -> Weights | None:
+        # A deployed SuperNode starts a new process for each message.
+        nodes_remember = self._config.corpus != NODES
+        window = MessageWindow(self._grid, inbox.model, len(self._reports), nodes_remember)
+
+        def hear(message: Message) -> None:
+            for key, record in message.content.array_records.items():
+                reply = Reply(key, as_weights(record), _examples(message), window.losses.pop(key))
+                inbox.receive(reply, inbox.model.weights)
+
+        strategy = Wiretap(StreamingFedAvg(inbox.model.weights, inbox.averaged), hear)
+        orders = ((self._node_for(i, task), task) for i, task in enumerate(inbox.tasks))
+        replies = window.replies(orders, inbox.fail, _ANSWER_SECONDS)
+        arrays, _ = strategy.aggregate_train(inbox.tasks[0].round, replies)
+        return as_weights(arrays) if arrays else None
+
+    def _node_for(self, position: int, task: Task) -> int:
+        nodes = list(self._reports)
+        for node, report in self._reports.items():
+            if report.inventory and task.utterances[0] in report.inventory.measured:
+                return node
+        return nodes[position % len(nodes)]
+
+    @cached_property
+    def _reports(self) -> dict[int, NodeReport]:
+        """From the nodes that take part."""
+        nodes = self._connected()
+        queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
+        replies = list(self._grid.send_and_receive(queries, timeout=_ANSWER_SECONDS))
+        if reasons := [reply.error.reason for reply in replies if reply.has_error()]:
+            raise AuditError(f"A node could not start: {reasons[0]}")
+        if len(replies) < len(nodes):
+            raise AuditError(f"Only {len(replies)} of {len(nodes)} nodes answered.")
+        return {r.metadata.src_node_id: read_note(r, NodeReport) for r in replies}
+
+    def _connected(self) -> list[int]:
+        workers, deployed = self._config.workers, self._config.corpus == NODES
+        needed, deadline = (workers or 1) if deployed else 1, time.monotonic() + _CONNECT_SECONDS
+        while len(list(self._grid.get_node_ids())) < needed:
+            if time.monotonic() > deadline:
+                raise AuditError(f"Fewer than {needed} nodes connected in {_CONNECT_SECONDS} s.")
+            time.sleep(0.1)
+        # Nodes register one after the other.
+        time.sleep(0.3)
+        nodes = sorted(self._grid.get_node_ids())
+        return nodes if deployed else nodes[: workers + 1 if workers else _MOST_IN_FLIGHT]
+
+
+def _examples(reply: Message) -> int:
+    return cast(int, reply.content.metric_records[METRICS][EXAMPLES])
