@@ -55,9 +55,8 @@ class FittedAttack:
     def load(cls, path: Path, attacks: Sequence[str] = ()) -> "FittedAttack":
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                header = AttackFileHeader.model_validate_json(
-                    (file.metadata() or {}).get(_HEADER, "")
-                )
+                metadata = file.metadata() or {}
+                header = AttackFileHeader.model_validate_json(metadata.get(_HEADER, ""))
                 shadows = {id_: file.get_tensor(id_) for id_ in header.widths}
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(

@@ -11,19 +11,7 @@ from clients.client import SimulatedClient
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES, absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError
-from fedasr.flower.messages import (
-    ARRAYS,
-    EXAMPLES,
-    LOSS,
-    METRICS,
-    NEEDS_WEIGHTS,
-    NOTE,
-    Assignment,
-    as_shared_record,
-    note,
-    read_note,
-    weights_in,
-)
+from fedasr.flower import messages
 from fedasr.models.weights import Weights
 from fedasr.planning.sources import Inventory, NodeReport
 from fedasr.training.hardware import detect_hardware, keep_freed_memory
@@ -60,31 +48,31 @@ def report(message: Message, context: Context) -> Message:
         content = NodeReport(detect_hardware(config.precision, config.device), inventory)
     except InputError as error:
         return _failure(message, str(error))
-    return Message(RecordDict({NOTE: note(content)}), reply_to=message)
+    return Message(RecordDict({messages.NOTE: messages.note(content)}), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    worker, assignment = _worker(context), read_note(message, Assignment)
+    worker, assignment = _worker(context), messages.read_note(message, messages.Assignment)
     # Flower's records are cyclic, so they would wait for the garbage collector.
     while worker.last_sent:
         worker.last_sent.popitem()[1].clear()
     if assignment.weights_hash not in worker.global_weights:
-        if (sent := weights_in(message)) is None:
-            return _failure(message, NEEDS_WEIGHTS)
+        if (sent := messages.weights_in(message)) is None:
+            return _failure(message, messages.NEEDS_WEIGHTS)
         worker.global_weights.clear()
         worker.global_weights[assignment.weights_hash] = dict(sent)
         del sent
-        message.content.array_records[ARRAYS].clear()
+        message.content.array_records[messages.ARRAYS].clear()
     try:
         for reply in worker.client.run(
             assignment.task, worker.global_weights[assignment.weights_hash]
         ):
-            worker.last_sent[reply.key] = as_shared_record(reply.weights)
+            worker.last_sent[reply.key] = messages.as_shared_record(reply.weights)
     except Exception as error:
         return _failure(message, failure_reason(error))
-    metrics = MetricRecord({EXAMPLES: reply.examples, LOSS: reply.loss or 0.0})
-    return Message(RecordDict({**worker.last_sent, METRICS: metrics}), reply_to=message)
+    metrics = MetricRecord({messages.EXAMPLES: reply.examples, messages.LOSS: reply.loss or 0.0})
+    return Message(RecordDict({**worker.last_sent, messages.METRICS: metrics}), reply_to=message)
 
 
 def _worker(context: Context) -> _Worker:

@@ -170,6 +170,5 @@ def _with_shadows(
         Observations(rows, [[(first + s, key) for s, key in keys[n].items() if s not in absent]])
         for n, rows in heard.rounds.items()
     ]
-    return replace(
-        question, labels=labels, split=split.without([first + i for i in absent])
-    ), rounds
+    split = split.without([first + i for i in absent])
+    return replace(question, labels=labels, split=split), rounds

@@ -38,9 +38,8 @@ def fit_attack(
         sent = shadows.stock.weights
     reader = ReplyReader(audit.model.layout, sent)
     model, keys = shadows.train(reader, range(len(plan.samples)))
-    features = {
-        id_: Store().features(list(keys.values()), id_) for id_ in audit.attacks.featurizers
-    }
+    stored = list(keys.values())
+    features = {id_: Store().features(stored, id_) for id_ in audit.attacks.featurizers}
     header = AttackFileHeader(
         model=config.model,
         attribute=config.attribute,
@@ -76,6 +75,5 @@ def infer(
                 warnings.append(f"{path} is the same as W_g, so it gets no prediction.")
     problems.raise_any()
     rows = [[str(path)] for path in updates]
-    return inference_table(
-        ["update"], rows, fitted.header.classes, fitted.scores(features)
-    ), warnings
+    scores = fitted.scores(features)
+    return inference_table(["update"], rows, fitted.header.classes, scores), warnings

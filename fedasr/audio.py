@@ -42,9 +42,8 @@ class Audio:
         samples = torch.from_numpy(self.at_rate(_SPECTRUM_RATE))
         window = torch.hann_window(_SPECTRUM_WINDOW)
         frames = torch.stft(samples, _SPECTRUM_WINDOW, 256, window=window, return_complex=True)
-        bands = melscale_fbanks(
-            len(frames), 50, _SPECTRUM_RATE / 2, _SPECTRUM_BANDS, _SPECTRUM_RATE
-        )
+        highest = _SPECTRUM_RATE / 2
+        bands = melscale_fbanks(len(frames), 50, highest, _SPECTRUM_BANDS, _SPECTRUM_RATE)
         mel = (frames.abs().square().T @ bands).add(1e-10).log()
         loud = mel[mel.mean(1) >= mel.mean(1).median()]
         return torch.cat([loud.mean(0), loud.std(0)]).numpy()

@@ -16,20 +16,7 @@ from attacks.live.wiretap import Wiretap
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES
 from fedasr.errors import AuditError, InputError, listing
-from fedasr.flower.messages import (
-    ARRAYS,
-    EXAMPLES,
-    LOSS,
-    METRICS,
-    NEEDS_WEIGHTS,
-    NOTE,
-    Assignment,
-    as_record,
-    as_shared_record,
-    as_weights,
-    note,
-    read_note,
-)
+from fedasr.flower import messages
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import LazyWeights, RunningMean, Weights, reply_fault
 from fedasr.planning.sources import Files, Inventories, NodeReport, Source
@@ -63,14 +50,16 @@ class MessageWindow:
         while in_flight:
             sent = in_flight.popleft()
             reply = self._pull(sent, timeout)
-            if reply and reply.has_error() and reply.error.reason == NEEDS_WEIGHTS:
+            if reply and reply.has_error() and reply.error.reason == messages.NEEDS_WEIGHTS:
                 reply = self._pull(self._push(sent.node, sent.task, with_weights=True), timeout)
             fault = self._fault(sent.task, reply) if reply else "its node did not answer"
             if fault:
                 for key in sent.task.defenses:
                     fail(key, fault)
             elif reply:
-                loss = cast(float, reply.content.metric_records[METRICS].pop(LOSS))
+                loss = cast(
+                    float, reply.content.metric_records[messages.METRICS].pop(messages.LOSS)
+                )
                 self.losses |= dict.fromkeys(sent.task.defenses, loss)
                 yield reply
                 _release(reply)
@@ -78,9 +67,11 @@ class MessageWindow:
 
     def _push(self, node: int, task: Task, with_weights: bool = False) -> _Sent:
         """W_g goes with the first message, and after that only to a process that asks for it."""
-        content = RecordDict({NOTE: note(Assignment(task, self._model.hash))})
+        content = RecordDict(
+            {messages.NOTE: messages.note(messages.Assignment(task, self._model.hash))}
+        )
         if with_weights or not (self._served and self._nodes_remember):
-            content[ARRAYS] = as_shared_record(self._model.weights)
+            content[messages.ARRAYS] = messages.as_shared_record(self._model.weights)
         self._served = True
         message = Message(content, node, MessageType.TRAIN)
         return _Sent(node, task, message, list(self._grid.push_messages([message])))
@@ -101,7 +92,8 @@ class MessageWindow:
         if set(records) != set(task.defenses):
             return "the reply does not hold the updates that were asked for"
         faults = (
-            reply_fault(as_weights(r), model.weights, model.trained) for r in records.values()
+            reply_fault(messages.as_weights(r), model.weights, model.trained)
+            for r in records.values()
         )
         return next(filter(None, faults), None)
 
@@ -130,9 +122,9 @@ class StreamingFedAvg(FedAvg):
         for reply in replies:
             for key, record in reply.content.array_records.items():
                 if key in self._averaged:
-                    mean.add(as_weights(record), _examples(reply))
+                    mean.add(messages.as_weights(record), _examples(reply))
         aggregate = mean.finish()
-        return as_record(LazyWeights(aggregate, aggregate.pop)) or None, None
+        return messages.as_record(LazyWeights(aggregate, aggregate.pop)) or None, None
 
 
 class FlowerEngine:
@@ -158,14 +150,16 @@ class FlowerEngine:
 
         def hear(message: Message) -> None:
             for key, record in message.content.array_records.items():
-                reply = Reply(key, as_weights(record), _examples(message), window.losses.pop(key))
+                reply = Reply(
+                    key, messages.as_weights(record), _examples(message), window.losses.pop(key)
+                )
                 inbox.receive(reply, inbox.model.weights)
 
         strategy = Wiretap(StreamingFedAvg(inbox.model.weights, inbox.averaged), hear)
         orders = ((self._node_for(i, task), task) for i, task in enumerate(inbox.tasks))
         replies = window.replies(orders, inbox.fail, _ANSWER_SECONDS)
         arrays, _ = strategy.aggregate_train(inbox.tasks[0].round, replies)
-        return as_weights(arrays) if arrays else None
+        return messages.as_weights(arrays) if arrays else None
 
     def _node_for(self, position: int, task: Task) -> int:
         nodes = list(self._reports)
@@ -184,7 +178,7 @@ class FlowerEngine:
             raise AuditError(f"A node could not start: {reasons[0]}")
         if len(replies) < len(nodes):
             raise AuditError(f"Only {len(replies)} of {len(nodes)} nodes answered.")
-        return {r.metadata.src_node_id: read_note(r, NodeReport) for r in replies}
+        return {r.metadata.src_node_id: messages.read_note(r, NodeReport) for r in replies}
 
     def _connected(self) -> list[int]:
         workers, deployed = self._config.workers, self._config.corpus == NODES
@@ -200,4 +194,4 @@ class FlowerEngine:
 
 
 def _examples(reply: Message) -> int:
-    return cast(int, reply.content.metric_records[METRICS][EXAMPLES])
+    return cast(int, reply.content.metric_records[messages.METRICS][messages.EXAMPLES])

@@ -54,12 +54,11 @@ class Inbox:
                 self._read(upload.key, before, reply.weights, reply.loss)
                 continue
             # Secure aggregation, simulated as ideal: the attacks get only the cohort's mean.
-            self._sums.setdefault(upload.key, RunningMean(before)).add(
-                reply.weights, reply.examples
-            )
+            mean = self._sums.setdefault(upload.key, RunningMean(before))
+            mean.add(reply.weights, reply.examples)
             if len(losses) == len(upload.samples):
                 loss = sum(filter(None, losses)) / len(losses)
-                self._read(upload.key, before, self._sums[upload.key].finish(), loss)
+                self._read(upload.key, before, mean.finish(), loss)
 
     def fail(self, key: str, reason: str) -> None:
         """A client's failure is that of its whole cohort."""

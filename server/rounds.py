@@ -96,9 +96,8 @@ def train_together(audits: Sequence[Audit], progress: Progress) -> None:
     for group in groups.values():
         engine, model, due = LocalEngine(group[0].config), group[0].global_model(), []
         for audit in group:
-            due += missing(
-                schedule_round(audit, model, engine.hardware(), 1).by_model[0][1], audit.attacks
-            )
+            _, uploads = schedule_round(audit, model, engine.hardware(), 1).by_model[0]
+            due += missing(uploads, audit.attacks)
         # Each audit has cohorts of its own, and all their sums would be open at once.
         if due := [upload for upload in due if len(upload.samples) == 1]:
             engine.run(Inbox(model, due, group[0].attacks.featurizers, progress))

@@ -103,9 +103,8 @@ class Schedule:
     @property
     def clients(self) -> list[Upload]:
         """What FedAvg averages."""
-        return [
-            member for upload in in_key_order(self.targets.values()) for member in upload.members
-        ]
+        uploads = in_key_order(self.targets.values())
+        return [member for upload in uploads for member in upload.members]
 
     @property
     def aggregate_key(self) -> str:

@@ -121,8 +121,5 @@ def _never_raising(consequence: str) -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    return (
-        str(error)
-        if isinstance(error, BadUpdate)
-        else f"{type(error).__name__}: {first_line(error)}"
-    )
+    is_ours = isinstance(error, BadUpdate)
+    return str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"

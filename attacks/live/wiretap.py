@@ -40,9 +40,8 @@ class Wiretap(Strategy):
 
     def _overhear(self, replies: Iterable[Message]) -> Iterable[Message]:
         """A list stays a list, and a stream a stream."""
-        return (
-            list(self._stream(replies)) if isinstance(replies, Sequence) else self._stream(replies)
-        )
+        stream = self._stream(replies)
+        return list(stream) if isinstance(replies, Sequence) else stream
 
     def _stream(self, replies: Iterable[Message]) -> Iterator[Message]:
         for reply in replies:

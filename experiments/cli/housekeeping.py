@@ -33,9 +33,7 @@ def data(
     """Say how to get the paper's corpora, download RAVDESS, or summarize a corpus."""
     name = (corpus or "").strip().lower()
     if download and name != "ravdess":
-        raise InputError(
-            "Only ravdess can be downloaded. `fedasr data` says how to get the others."
-        )
+        raise InputError("Only ravdess can be downloaded. For the others, see `fedasr data`.")
     if corpus is None or (name in ("ravdess", "saa", "torgo") and not download):
         typer.echo(_HOW_TO_GET)
         return
@@ -57,9 +55,7 @@ def data(
     for note in found.notes:
         console.print(f"Note: {note}")
     if found.synthetic:
-        console.print(
-            f"The voices are synthetic. Their manifest: {demo_manifest()}", soft_wrap=True
-        )
+        console.print(f"Synthetic voices. Their manifest: {demo_manifest()}", soft_wrap=True)
     print_skipped(skipped, console, most=len(skipped))
 
 

@@ -65,9 +65,7 @@ def infer(
     attack_file: Annotated[Path, typer.Option(help="From `fedasr fit`.")],
     global_file: Annotated[Path, typer.Option("--global", help=_GLOBAL_HELP)],
     attack: Annotated[str, typer.Option(help="Which of the file's attacks. Name your own.")] = "",
-    out: Annotated[
-        Path | None, typer.Option(help="Also write the predictions to this CSV.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A CSV file for the predictions.")] = None,
 ) -> None:
     """Score saved updates with a fitted attack."""
     from attacks.attack_file import FittedAttack

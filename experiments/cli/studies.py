@@ -57,9 +57,8 @@ def reproduce(
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
-    study = Study(
-        config, names or EXPERIMENTS, {k: v for k, v in options.items() if k in PASSED_ON}
-    )
+    shared = {key: value for key, value in options.items() if key in PASSED_ON}
+    study = Study(config, names or EXPERIMENTS, shared)
     study.check()
     if dry_run:
         print_table(Forecast(study).table(), plain_console())

@@ -78,9 +78,7 @@ def split_for_utility(config: CompareConfig, models: Sequence[str]) -> UtilitySp
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
     unheard = [[u for u in side if words_of(u.text) not in heard] for side in sides]
     skipped = len(selector.skipped) + len(corpus.skipped)
-    warnings = (
-        [f"{counted(skipped, 'utterance')} could not be used for the WER."] if skipped else []
-    )
+    warnings = [f"{counted(skipped, 'utterance')} left out of the WER."] if skipped else []
     if not all(unheard):
         warnings.append(
             "The WER is measured on text that training has seen, so it partly shows learning by "

@@ -97,13 +97,8 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
         STATUS_FILE: str(status_file),
         "OMP_NUM_THREADS": str(federation.threads),
     }
-    command = [
-        sys.executable,
-        "-m",
-        "experiments.launcher.supervisor",
-        str(scratch),
-        str(federation),
-    ]
+    supervisor_module = "experiments.launcher.supervisor"
+    command = [sys.executable, "-m", supervisor_module, str(scratch), str(federation)]
     with (scratch / "log").open("wb") as log:
         supervisor = subprocess.Popen(
             command,

@@ -58,9 +58,8 @@ class Forecast:
             stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
             count += self._count(missing(stale, audit.attacks))
         else:
-            count = self._count(
-                missing((u for _, us in schedule.by_model for u in us), audit.attacks)
-            )
+            uploads = (upload for _, some in schedule.by_model for upload in some)
+            count = self._count(missing(uploads, audit.attacks))
         if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
             self._seconds_a_step[key] = _time_one_step(audit, model)
         seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]

@@ -66,9 +66,8 @@ def run_study(
 def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> str:
     """The counts, where they are not the paper's."""
     speakers, labels = audit.plan.split.speakers, audit.question.labels
-    counts = {
-        name: len(set(speakers[labels == i])) for i, name in enumerate(audit.question.classes)
-    }
+    classes = enumerate(audit.question.classes)
+    counts = {name: len(set(speakers[labels == i])) for i, name in classes}
     if not failed and all(counts.get(name, 0) >= n for name, n in protocol.speakers.items()):
         return ""
     shadows = audit.config.shadows_per_class
@@ -93,13 +92,8 @@ def _cell(
 ) -> PaperCell:
     protocol = step.protocol
     paper = protocol.paper.get(step.model, "")
-    cell = PaperCell(
-        experiment=step.experiment,
-        task=protocol.task,
-        model=step.model,
-        status="not run",
-        paper=paper,
-    )
+    names = {"experiment": step.experiment, "task": protocol.task, "model": step.model}
+    cell = PaperCell(**names, status="not run", paper=paper)
     key = f"{step.model} {protocol.task}"
     try:
         if key not in done:

@@ -33,10 +33,8 @@ def read_saa(root: Path) -> Corpus:
         else:
             utterances.append(Utterance(path, passage, name, candidates[0]))
     absent = len(described.keys() - recordings.keys())
-    notes = (
-        [f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."] if absent else []
-    )
-    return Corpus(utterances, skipped, notes)
+    note = f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."
+    return Corpus(utterances, skipped, [note] if absent else [])
 
 
 def _attributes(cells: dict[str, str]) -> dict[str, str]:

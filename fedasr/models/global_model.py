@@ -6,14 +6,7 @@ from functools import cached_property
 from fedasr.channel import Channel
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
-from fedasr.models.weights import (
-    LazyWeights,
-    Weights,
-    hash_weights,
-    shapes_of,
-    trainable_weights,
-    weights_of,
-)
+from fedasr.models.weights import LazyWeights, Weights, hash_weights, shapes_of, weights_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +21,8 @@ class GlobalModel:
         """After the channel's defenses have frozen or added tensors."""
         network = model.load(seed)
         channel.alter_model(network, seed)
-        weights, trained = weights_of(network), frozenset(trainable_weights(network))
+        weights = weights_of(network)
+        trained = frozenset(name for name, p in network.named_parameters() if p.requires_grad)
         layout = replace(model.layout, shapes=shapes_of(weights)).following(trained)
         return cls(weights, layout, trained)
 

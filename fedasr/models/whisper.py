@@ -78,7 +78,7 @@ class Whisper(HuggingFaceModel):
         with quietly():
             sequences = network.generate(
                 spectrograms.to(network.device),
-                max_new_tokens=min(max(limits), self.config.max_target_positions - prefix),
+                max_new_tokens=min(max(limits) + 1, self.config.max_target_positions - prefix),
                 force_unique_generate_call=True,
                 **self._prompt,
             )

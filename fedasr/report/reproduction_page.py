@@ -65,16 +65,14 @@ def _warnings(cells: Sequence[PaperCell]) -> list[str]:
 
 
 def _table1(cells: Sequence[PaperCell]) -> Section:
-    estimates = [
+    means = [
         figures.Estimate(cell.task, mean, max(low, 0), min(high, 1), _name(cell))
         for cell, audit in _audits(cells)
         if len(folds := audit.attacks[PAPERS_ATTACK].fold_accuracies) > 1
         for mean, low, high in [t_interval(folds)]
     ]
     title = "Figure 1: the paper's attack, with t-intervals over folds"
-    pictures = (
-        [figures.intervals("figure-1", title, estimates, 0.5, "Accuracy")] if estimates else []
-    )
+    pictures = [figures.intervals("figure-1", title, means, 0.5, "Accuracy")] if means else []
     models = enumerate(dict.fromkeys(cell.model for cell, _ in _audits(cells)), start=1)
     return Section(
         "Table 1",

@@ -155,8 +155,7 @@ def test_a_stopped_run_resumes_to_the_same_result(
     )
     resumed = fedasr.audit(**options)
     assert outcome(resumed) == outcome(expected)
-    # A round that the next one builds on is redone whole.
-    assert resumed.run.stored == (10 if rounds == 1 else 0)
+    assert resumed.run.stored == 10
 
 
 @pytest.mark.parametrize(("setting", "stored"), [({"dtype": None}, 24), ({"layerdrop": 0.3}, 0)])
