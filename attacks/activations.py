@@ -6,11 +6,12 @@ each input channel, an update therefore tells how strong the channels were and w
 
 import torch
 
-from attacks.ridge import BalancedRidge
+from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.attack import TensorUpdate
 
 _TINY = 1e-30
 _EIGENVALUE_FLOOR = 0.1
+_CHANNELS_SAMPLED, _ABOVE_CHANCE = 128, 2
 
 
 class _RidgeAttack:
@@ -77,9 +78,41 @@ class DeepSigns(Signs):
     max_channels = 256
 
     def reads(self, tensor: TensorUpdate) -> bool:
-        shape = tensor.before.shape
-        widens = len(shape) == 2 and shape[0] > shape[1]
-        return widens and (tensor.layout.layer_of(tensor.name) or "").startswith("encoder")
+        return _opens_feed_forward(tensor)
+
+
+class Cross:
+    """Products of different input channels, where `signs` and `deep-signs` read.
+
+    Independent noise adds nothing to them on average, unlike to a channel's own energy or to a
+    logarithm. So they point the same way with noise as without, and clean shadows serve.
+    """
+
+    max_channels = 384
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if not (tensor.front_end or _opens_feed_forward(tensor)):
+            return None
+        rows = _by_input_channel(tensor.delta[:, : self.max_channels])
+        products = rows @ rows.T
+        products /= products.diagonal().mean().clamp(min=_TINY)
+        return _upper_triangle(products.fill_diagonal_(0)).half()
+
+    def classifier(self) -> LinearRidge:
+        return LinearRidge()
+
+
+def looks_like_noise(delta: torch.Tensor) -> bool:
+    """A gradient's input channels move together. Those of added noise agree only by chance."""
+    signs = _by_input_channel(delta[:, :_CHANNELS_SAMPLED]).sign()
+    agreement, overlap = signs @ signs.T, signs.abs() @ signs.abs().T
+    return bool(agreement.triu(1).square().sum() < _ABOVE_CHANCE * overlap.triu(1).sum())
+
+
+def _opens_feed_forward(tensor: TensorUpdate) -> bool:
+    shape = tensor.before.shape
+    widens = len(shape) == 2 and shape[0] > shape[1]
+    return widens and (tensor.layout.layer_of(tensor.name) or "").startswith("encoder")
 
 
 def _by_input_channel(delta: torch.Tensor) -> torch.Tensor:

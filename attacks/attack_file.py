@@ -8,10 +8,12 @@ from typing import Literal
 import numpy as np
 import safetensors
 import safetensors.numpy
+import torch
 from pydantic import BaseModel
 
 from attacks.catalog import AttackSuite, stored_attacks
 from attacks.classifier import Shadows
+from attacks.linear import Linear, embed
 from attacks.live.replies import ReplyReader
 from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
@@ -19,6 +21,7 @@ from fedasr.features import Features, UpdateFeatures, shared_widths
 from fedasr.files import write_private
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, hash_weights
+from fedasr.sends import Sends
 
 _HEADER = "fedasr-attack"
 
@@ -38,6 +41,20 @@ class AttackFileHeader(BaseModel):
     fingerprints: dict[str, str]
     """Of each tensor of the W_g that the shadows started from."""
 
+    @classmethod
+    def read(cls, path: Path) -> "AttackFileHeader":
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                header = cls.model_validate_json((file.metadata() or {}).get(_HEADER, ""))
+                if absent := set(header.widths) - set(file.keys()):
+                    raise ValueError(f"it lacks the features {min(absent)}")
+                return header
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"{path} is not an attack from `fedasr fit`, or is from a newer fedasr: "
+                f"{first_line(error)}"
+            ) from error
+
 
 @dataclass(frozen=True)
 class FittedAttack:
@@ -53,17 +70,18 @@ class FittedAttack:
 
     @classmethod
     def load(cls, path: Path, attacks: Sequence[str] = ()) -> "FittedAttack":
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-                header = AttackFileHeader.model_validate_json(metadata.get(_HEADER, ""))
-                shadows = {id_: file.get_tensor(id_) for id_ in header.widths}
-        except (OSError, ValueError, safetensors.SafetensorError) as error:
-            raise InputError(
-                f"{path} is not an attack from `fedasr fit`, or is from a newer fedasr: "
-                f"{first_line(error)}"
-            ) from error
-        return cls(header, stored_attacks(header.attacks, attacks), shadows)
+        header = AttackFileHeader.read(path)
+        return cls(
+            header, stored_attacks(header.attacks, attacks), safetensors.numpy.load_file(path)
+        )
+
+    def reader(self, sent: Weights, sends: Sends) -> ReplyReader:
+        """In a list with gaps, an array that has not moved is known by its fingerprint."""
+
+        def likeness(name: str, tensor: torch.Tensor) -> float:
+            return float(fingerprints({name: tensor})[name] == self.header.fingerprints.get(name))
+
+        return ReplyReader(self.header.layout, sent, sends, likeness)
 
     def check(self, reader: ReplyReader) -> str | None:
         """Refuses another model, and returns a warning where W_g has moved."""
@@ -83,14 +101,17 @@ class FittedAttack:
 
     def scores(self, updates: Sequence[UpdateFeatures]) -> dict[str, np.ndarray]:
         """For each attack, (update, class). All zero where it has nothing to go on."""
-        refits = {}
+        refits, known = {}, len(self.header.labels)
         for id_ in self.attacks.featurizers:
             shadows = Features(self.shadows[id_], self.header.widths[id_])
             targets = [update.features[id_] for update in updates]
             widths = shared_widths([shadows.widths, *(target.widths for target in targets)])
+            rows = np.vstack([each.tensors(widths).values for each in (shadows, *targets)])
+            is_packed = isinstance(self.attacks.featurizers[id_], Linear)
+            both = embed([rows], len(rows)) if is_packed else Features(rows, widths)
             refits[id_] = self.attacks.classifier(id_).prepare(
-                Shadows.of(shadows.tensors(widths), np.array(self.header.groups)),
-                Features(np.vstack([target.tensors(widths).values for target in targets]), widths),
+                Shadows.of(both.rows(np.arange(known)), np.array(self.header.groups)),
+                both.rows(np.arange(known, len(rows))),
             )
         one_hot = np.eye(len(self.header.classes))[self.header.labels][None]
         scores = {

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from attacks.activations import Channels, DeepSigns, Gram, Signs, Vectors
+from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
 from attacks.centroid import Centroid, CentroidDelta
 from attacks.classifier import Classifier, SklearnClassifier
+from attacks.linear import BLOCK_BYTES, Linear, embed
 from attacks.ridge import BalancedRidge
 from fedasr.attack import Attack
 from fedasr.digests import digest
 from fedasr.errors import InputError, Problems, first_line, listing
-from fedasr.plugins import load_plugin, source_digest
+from fedasr.features import Features, load_features, stream_features
+from fedasr.plugins import load_plugin
 
 # Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
 # and the old line stays: captures and attack files name it.
@@ -22,12 +25,17 @@ FEATURIZERS: dict[str, type[Attack]] = {
     "vectors.1": Vectors,
     "signs.1": Signs,
     "deep-signs.1": DeepSigns,
+    "cross.1": Cross,
+    "linear.1": Linear,
 }
 ATTACKS: dict[str, tuple[str, ...]] = {
     # Later lines win, so an attack's name stands for its newest featurizer.
     **{id_.partition(".")[0]: (id_,) for id_ in FEATURIZERS},
     "auto": ("channels.1", "vectors.1", "signs.1", "deep-signs.1"),
 }
+LINEAR = "linear"
+
+_BYTES_AT_ONCE = 2**27
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,20 @@ class AttackSuite:
             return BalancedRidge()
         return chosen if isinstance(chosen, Classifier) else SklearnClassifier(chosen)
 
+    def load(self, paths: Sequence[Path], featurizer: str) -> Features:
+        """A row for each file, as the classifier takes it. Whole updates are streamed."""
+        if not isinstance(self.featurizers[featurizer], Linear):
+            return load_features(paths)
+        blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
+        return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
+
 
 def choose_attacks(names: Sequence[str]) -> AttackSuite:
     """Every built-in attack, where no name is given."""
     problems = Problems()
     featurizers: dict[str, Attack] = {}
     members = {}
-    for name in map(_spelled, names or list(ATTACKS)):
+    for name in map(spelled, names or list(ATTACKS)):
         with problems.gather():
             parts = _built_in(ATTACKS[name]) if name in ATTACKS else _plugin(name)
             featurizers |= parts
@@ -62,19 +77,23 @@ def choose_attacks(names: Sequence[str]) -> AttackSuite:
 
 def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> AttackSuite:
     """Attacks for features in a file. Code that only the file names is never imported."""
-    names = [name for name in map(_spelled, wanted) if name in stored]
+    names = list(map(spelled, wanted))
+    if absent := [name for name in names if name not in stored]:
+        raise InputError(
+            f"There are no features for the attack {absent[0]!r}. Choose from: {listing(stored)}."
+        )
     if not (names := names or [name for name in stored if name in ATTACKS]):
         raise InputError(f"Name one of its attacks with --attack: {listing(stored)}.")
     featurizers: dict[str, Attack] = {}
     for name in names:
-        parts = _built_in(stored[name]) if name in ATTACKS else _plugin(name)
+        parts = _built_in(stored[name]) if name in ATTACKS else _plugin(name, stored[name])
         if tuple(parts) != stored[name]:
             raise InputError(f"The code of {name} has changed since its features were made.")
         featurizers |= parts
     return AttackSuite(featurizers, {name: stored[name] for name in names})
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return name if ":" in name else name.lower()
 
 
@@ -82,19 +101,20 @@ def _built_in(ids: Sequence[str]) -> dict[str, Attack]:
     return {id_: FEATURIZERS[id_]() for id_ in ids if id_ in FEATURIZERS}
 
 
-def _plugin(name: str) -> dict[str, Attack]:
+def _plugin(name: str, stored: Sequence[str] = ()) -> dict[str, Attack]:
     if ":" not in name:
         raise InputError(
             f"Unknown attack {name!r}. Choose from: {listing(ATTACKS)}, "
             "or MODULE:CLASS for your own."
         )
-    factory = load_plugin(name)
+    plugin = load_plugin(name)
     try:
-        attack, source = factory(), source_digest(factory)
+        attack = plugin.value()
     except Exception as error:
         raise InputError(
-            f"Attack {name!r} must be a class in a file, and take no arguments: {first_line(error)}"
+            f"Attack {name!r} must be a class that takes no arguments: {first_line(error)}"
         ) from error
     if not isinstance(attack, Attack):
         raise InputError(f"Attack {name!r} needs the methods featurize(tensor) and classifier().")
-    return {f"custom.{digest(name, source)[:16]}": attack}
+    id_, of_version_1 = (f"custom.{digest(name, s)[:16]}" for s in (plugin.source, plugin.file))
+    return {of_version_1 if of_version_1 in stored else id_: attack}

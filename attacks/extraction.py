@@ -1,6 +1,6 @@
 """One pass over an update that serves every attack."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -18,9 +18,16 @@ class BadUpdate(ValueError):
 
 @torch.no_grad()
 def extract_features(
-    featurizers: Mapping[str, Attack], layout: Layout, before: Weights, after: Weights
+    featurizers: Mapping[str, Attack],
+    layout: Layout,
+    before: Weights,
+    after: Weights,
+    trained: Collection[str] = (),
 ) -> UpdateFeatures:
-    """Read W_s against W_g. A tensor that the client did not send counts as unchanged."""
+    """Read W_s against W_g. A tensor that the client did not send counts as unchanged.
+
+    One that is known to be `trained` and did not change was lost to rounding, and not frozen.
+    """
     parts: dict[str, dict[str, torch.Tensor]] = {name: {} for name in featurizers}
     changed = []
     names = [name for name in layout.shapes if name in before]
@@ -35,7 +42,8 @@ def extract_features(
                 parts[id_][name] = values.flatten()
     counts = torch.stack(changed).cpu().numpy()
     sizes = np.array([np.prod(layout.shapes[name]) for name in names])
-    moved = float(counts.sum() / max(sizes[counts > 0].sum(), 1))
+    in_play = (counts > 0) | np.array([name in trained for name in names])
+    moved = float(counts.sum() / max(sizes[in_play].sum(), 1))
     return UpdateFeatures({id_: _join(tensors) for id_, tensors in parts.items()}, moved)
 
 

@@ -24,6 +24,8 @@ Rows = Sequence[tuple[int, str]]
 Loader = Callable[[Sequence[str], str], Features]
 """From keys and a featurizer's id to one row for each key."""
 
+# The variance of a speaker's score from round to round, over that between speakers.
+_SCORE_NOISE = 0.25
 _EMPTY = "its features are empty: they are the same for every update"
 
 
@@ -59,6 +61,8 @@ class _Fit:
     shadow_of_row: np.ndarray
     target_of_row: np.ndarray
     """Both are positions within the fold."""
+    upload_of_row: np.ndarray
+    """Targets' rows that stand for the same cohort's mean share a number."""
 
 
 _Fits = list[list[_Fit]]
@@ -156,23 +160,28 @@ def _fit(
         seen = features.rows([row_of[key] for _, key in targets])
         scorer_of = classifier.variants(shadows, seen, layout)
         target_of_row = np.searchsorted(fold.targets, [sample for sample, _ in targets])
+        upload_of_row = np.array([row_of[key] for _, key in targets])
         for variant in variants:
             labeled = splits[variant.shadows].folds[number].shadows
             chosen = np.flatnonzero(np.isin(samples, labeled))
             shadow_of_row = np.searchsorted(labeled, samples[chosen])
-            fit = _Fit(scorer_of(variant.layer, chosen), shadow_of_row, target_of_row)
+            fit = _Fit(
+                scorer_of(variant.layer, chosen), shadow_of_row, target_of_row, upload_of_row
+            )
             fits[variant][number].append(fit)
         del shadows, seen, scorer_of
         trim_freed_memory()
 
 
 def _scorers(members: Sequence[_Fits], split: Split) -> list[Scorer]:
-    def summed(fits: Sequence[_Fit], n_targets: int, one_hot: np.ndarray) -> np.ndarray:
+    def summed(
+        fits: Sequence[_Fit], n_targets: int, unmixing: np.ndarray | None, one_hot: np.ndarray
+    ) -> np.ndarray:
         total = np.zeros((one_hot.shape[2], n_targets, len(one_hot)))
         for fit in fits:
             rows_of_target = fit.target_of_row == np.arange(n_targets)[:, None]
             total += rows_of_target @ fit.scorer(one_hot.T[:, fit.shadow_of_row].T).T
-        return total.T
+        return (total if unmixing is None else unmixing @ total).T
 
     scorers: list[Scorer] = []
     for fold, *by_member in zip(split.folds, *members, strict=True):
@@ -180,8 +189,26 @@ def _scorers(members: Sequence[_Fits], split: Split) -> list[Scorer]:
             replace(fits[0], scorer=combine([fit.scorer for fit in fits]))
             for fits in zip(*by_member, strict=True)
         ]
-        scorers.append(partial(summed, joint, len(fold.targets)))
+        scorers.append(
+            partial(summed, joint, len(fold.targets), _unmixing(joint, len(fold.targets)))
+        )
     return scorers
+
+
+def _unmixing(fits: Sequence[_Fit], n_targets: int) -> np.ndarray | None:
+    """From the summed scores of a target's cohorts to its own. `None` without cohorts.
+
+    A cohort's score is about the mean of its members', and the server knows who was in it. So each
+    round adds equations, and this solves them by ridge regression.
+    """
+    if all(len(set(fit.upload_of_row)) == len(fit.upload_of_row) for fit in fits):
+        return None
+    mixing = _SCORE_NOISE * np.eye(n_targets)
+    for fit in fits:
+        for upload in set(fit.upload_of_row):
+            members = fit.target_of_row[fit.upload_of_row == upload]
+            mixing[np.ix_(members, members)] += 1 / len(members)
+    return np.linalg.inv(mixing)
 
 
 def _within(rows: Rows, samples: np.ndarray) -> list[tuple[int, str]]:

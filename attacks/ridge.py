@@ -4,20 +4,17 @@ Ridge scores are linear in the labels. Balancing sits in the labels' coding and 
 not in sample weights, so one matrix serves every labeling.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
 
 import numpy as np
 import torch
 
 from attacks.classifier import Classifier, Shadows, Variants
+from attacks.similarities import Similarities
 from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
-from fedasr.training.hardware import usable_cores
 
 _TINY = 1e-20
 # Without evidence on the shadows, scores shrink to almost nothing but still rank the targets.
@@ -28,6 +25,8 @@ _COVARIANCE_SHRINKAGE = 0.3
 class BalancedRidge(Classifier):
     """Scores are log odds for equally likely classes. `alpha` is relative to a unit diagonal."""
 
+    standardizes = True
+
     def __init__(self, alpha: float = 0.1) -> None:
         self.alpha = alpha
 
@@ -35,23 +34,53 @@ class BalancedRidge(Classifier):
         return self.variants(shadows, targets, Layout())(None, np.arange(len(shadows.groups)))
 
     def variants(self, shadows: Shadows, targets: Features, layout: Layout) -> Variants:
-        similarities = Similarities(shadows.features, targets, layout)
+        similarities = Similarities(shadows.features, targets, layout, self.standardizes)
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
             kernel, to_targets = similarities.cosines(layer)
             kernel, calibrating = kernel[np.ix_(rows, rows)], shadows.channels[rows] == 0
-            regularized = torch.from_numpy(kernel + self.alpha * np.eye(len(kernel)))
-            inverse = torch.linalg.cholesky(regularized).cholesky_inverse().numpy()
-            # An unpenalized intercept. Without it, centering would betray a held-out row's label.
-            intercept = inverse.sum(0) / inverse.sum()
-            dual = inverse - np.outer(inverse.sum(1), intercept)
-            return RidgeScorer(
-                (to_targets[:, rows] @ dual + intercept)[None] * kernel.any(),
-                _held_out(dual, shadows.groups[rows])[calibrating][None] * kernel.any(),
-                calibrating,
-            )
+            return self._scorer(kernel, to_targets[:, rows], shadows.groups[rows], calibrating)
 
         return variant
+
+    def _scorer(
+        self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
+    ) -> "RidgeScorer":
+        inverse = self._inverse(kernel)
+        # An unpenalized intercept. Without it, centering would betray a held-out row's label.
+        intercept = inverse.sum(0) / inverse.sum()
+        dual = inverse - np.outer(inverse.sum(1), intercept)
+        return RidgeScorer(
+            (targets @ dual + intercept)[None] * kernel.any(),
+            _held_out(dual, groups)[calibrating][None] * kernel.any(),
+            calibrating,
+        )
+
+    def _inverse(self, kernel: np.ndarray) -> np.ndarray:
+        regularized = torch.from_numpy(kernel + self.alpha * np.eye(len(kernel)))
+        return torch.linalg.cholesky(regularized).cholesky_inverse().numpy()
+
+
+class LinearRidge(BalancedRidge):
+    """Its score is proportional to the features, so it carries over from clean shadows to noise.
+
+    Noise shrinks all of a target's cosines alike. Centering or a fixed threshold would then put
+    every target in one class, so the threshold shrinks with the target's cosine to the shadows.
+    """
+
+    standardizes = False
+
+    def _scorer(
+        self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
+    ) -> "RidgeScorer":
+        dual, others = self._inverse(kernel), groups[:, None] != groups
+        usual = ((kernel * others).sum(1) / others.sum(1).clip(min=1))[calibrating]
+        return RidgeScorer(
+            (targets @ dual)[None],
+            _held_out(dual, groups)[calibrating][None] * kernel.any(),
+            calibrating,
+            reach=targets.mean(1, keepdims=True) * usual.mean() / (np.mean(usual**2) + _TINY),
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +92,8 @@ class RidgeScorer:
     """Scores each shadow of the first channel as if its group had been left out."""
     calibrating: np.ndarray
     """Marks those shadows."""
+    reach: np.ndarray | float = 1.0
+    """The share of the shadows' threshold that applies to each target."""
 
     def __call__(self, one_hot: np.ndarray) -> np.ndarray:
         # From here on the axes are (class, row, labeling): NumPy is slow along a short last axis.
@@ -73,7 +104,7 @@ class RidgeScorer:
         truth = one_hot[:, self.calibrating]
         weights = (truth / truth.sum(1, keepdims=True)).mean(0)
         threshold = np.einsum("np,mcnp->mcp", weights, held_out)[:, :, None]
-        scores -= threshold
+        scores -= threshold * self.reach
         held_out -= threshold
         if len(scores) > 1:
             mix = _discriminant(held_out, truth, weights)
@@ -119,92 +150,3 @@ def _discriminant(held_out: np.ndarray, truth: np.ndarray, weights: np.ndarray) 
     covariance *= (1 - _COVARIANCE_SHRINKAGE) * (1 - np.eye(members))
     covariance += variance[:, :, None] * np.eye(members)
     return np.maximum(np.linalg.solve(covariance, slope[..., None])[..., 0], least)
-
-
-_COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
-# A feature that barely varies among the shadows must not drown the others in a target.
-_MAX_DEVIATIONS = 5.0
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Some columns of one tensor's features."""
-
-    layer: str | None
-    shadows: np.ndarray
-    targets: np.ndarray
-    present: torch.Tensor
-    """For each shadow and target, whether the tensor changed."""
-
-
-class Similarities:
-    """Inner products are kept for each layer, so that a study of layers needs no second pass."""
-
-    def __init__(self, shadows: Features, targets: Features, layout: Layout) -> None:
-        n = self._n = len(shadows.values)
-        self._shape = (n + len(targets.values), n + 1)
-        self._sums: dict[str | None, torch.Tensor] = defaultdict(lambda: torch.zeros(self._shape))
-        turns = list(_grouped(_spans(shadows, targets, layout)))
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            run = pool.map if len(turns) > 1 else map
-            for spans, sums in zip(turns, run(self._products, turns), strict=True):
-                self._sums[spans[0].layer] += sums
-
-    def cosines(self, layer: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Shadows against shadows, and targets against shadows: in one layer, or in all."""
-        n, total = self._n, torch.zeros(self._shape, dtype=torch.float64)
-        for sums in [self._sums[layer]] if layer else self._sums.values():
-            total += sums
-        lengths = total[:, n].sqrt().clamp(min=1e-12)
-        kernel = (total[:, :n] / lengths[:, None] / lengths[:n]).numpy()
-        return kernel[:n], kernel[n:]
-
-    def _products(self, spans: list[_Span]) -> torch.Tensor:
-        """The last column holds each row's squared length."""
-        n, sums = self._n, torch.zeros(self._shape)
-        for z in map(_standardized, spans):
-            sums[:, :n].addmm_(z, z[:n].T)
-            sums[:, n] += torch.linalg.vector_norm(z, dim=1).square()
-        return sums
-
-
-def _spans(shadows: Features, targets: Features, layout: Layout) -> Iterator[_Span]:
-    for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
-        present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
-        if present[: len(ours)].sum() >= 2:
-            for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
-                columns = slice(start, start + _COLUMNS_AT_ONCE)
-                yield _Span(layout.layer_of(name), ours[:, columns], theirs[:, columns], present)
-
-
-def _grouped(spans: Iterator[_Span]) -> Iterator[list[_Span]]:
-    """Within a layer, and whatever the number of cores, so that the sums repeat exactly."""
-    for _, of_layer in groupby(spans, key=lambda span: span.layer):
-        while group := list(islice(of_layer, _SPANS_A_TURN)):
-            yield group
-
-
-def _standardized(span: _Span) -> torch.Tensor:
-    """The shadows' rows, then the targets'.
-
-    A tensor of zeros did not change, by layer drop for one. That is no evidence, so it is set to
-    the mean and does not count toward it.
-    """
-    n = len(span.shadows)
-    weights = span.present[:n] / span.present[:n].sum()
-    z = torch.from_numpy(np.concatenate([span.shadows, span.targets]))
-    z = z.to(torch.promote_types(z.dtype, torch.float32))
-    # Shifting by a row makes a constant column zero; scaling keeps squares in range.
-    z -= z[weights.argmax()].clone()
-    z = z.div_(z[:n].abs().max().clamp(min=1e-36)).float()
-    z -= weights @ z[:n]
-    spread = (weights @ z[:n].square()).sqrt()
-    z *= torch.where(spread > 0, 1 / spread, 0)
-    return z.clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).mul_(span.present[:, None])
-
-
-def _any(block: np.ndarray) -> np.ndarray:
-    """For each row. The first few columns settle it for nearly all."""
-    found = np.asarray(block[:, :16].any(1))
-    found[~found] = block[~found].any(1)
-    return found

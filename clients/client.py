@@ -11,7 +11,7 @@ from fedasr.audio import read_audio
 from fedasr.channel import Channel
 from fedasr.config import AuditConfig
 from fedasr.corpora.utterances import Utterance
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import restore_channel
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.families import open_model
@@ -33,7 +33,7 @@ class SimulatedClient:
         self._model = open_model(config.model, config.language)
         self._utterances = {utterance.handle: utterance for utterance in utterances}
         self._served = 0
-        self._channel = cache(partial(parse_channel, layout=self._model.layout))
+        self._channel = cache(partial(restore_channel, layout=self._model.layout))
         self._loaded: tuple[Channel, Any] | None = None
 
     def run(self, task: Task, global_weights: Weights) -> Iterator[Reply]:
@@ -51,6 +51,9 @@ class SimulatedClient:
         ]
         content = [(audio.recording.digest, text) for audio, text in speech]
         channels = {key: self._channel(spec) for key, spec in task.defenses.items()}
+        loaded = {stage.source for channel in channels.values() for stage in channel.stages}
+        if not loaded.issuperset(task.sources):
+            raise UnusableUtterance("its code for the defense is not the server's. Was it edited?")
 
         def generator(step: str) -> np.random.Generator:
             return np.random.default_rng(int(digest(step, self._seed, task.round, content), 16))

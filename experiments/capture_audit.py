@@ -1,8 +1,7 @@
 """The verdict on what a live adversary captured in a user's own app."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,13 @@ import numpy as np
 
 from attacks.catalog import stored_attacks
 from attacks.fitting import Observations
-from attacks.live.capture import Capture, CapturedReply
-from attacks.live.replies import ReplyReader
+from attacks.live.capture import Capture, RunRecord
+from experiments.heard import Heard, sort_replies
 from fedasr.config import AuditConfig, split_commas
+from fedasr.corpora.reading import takes_columns
 from fedasr.corpora.values import column_name
-from fedasr.errors import InputError, Skipped
-from fedasr.features import Features, load_features
+from fedasr.errors import InputError, Problems, Skipped, listing
+from fedasr.features import Features
 from fedasr.files import check_writable
 from fedasr.models.layout import Layout
 from fedasr.models.weights import hash_weights
@@ -24,105 +24,118 @@ from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import read_labels, speaker_key
 from fedasr.report.output import write_audit
 from fedasr.report.wording import command_line
-from fedasr.result import Result
+from fedasr.result import ADAPTIVE, Result, Run
 from fedasr.statistics import splits
 from fedasr.statistics.confounds import count_by_class
 from fedasr.store import Store
-from server.findings import LEAST_MOVED, LOST_TO_ROUNDING, ask, conclude, failure_doubts
+from fedasr.training.hardware import prepare_process
+from server.findings import ask, conclude
 from server.preparation import prepare
-from server.schedule import ADAPTIVE
-from server.shadows import ShadowTrainer
+from server.shadows import ShadowTrainer, with_trainer
 
-
-@dataclass(frozen=True)
-class _Heard:
-    """The captured updates that have a label. Each speaker is one sample."""
-
-    speakers: list[str]
-    labels: list[str]
-    rounds: dict[int, list[tuple[int, str]]]
-    """Samples, each with the key of one of its updates."""
-    skipped: list[Skipped]
-    faint: list[str]
-    """The class of each update that hardly moved."""
+_RECIPE = ("optimizer", "lr", "steps", "mode", "precision", "utterances")
 
 
 def evaluate_capture(
     folder: Path, labels: Path, trainer: str | None, options: Mapping[str, Any], progress: Progress
 ) -> Result:
-    """Without a shadow corpus, the captured speakers are each other's shadows."""
+    """Without a shadow corpus, the captured speakers are each other's shadows.
+
+    With one, the filters and caps choose among its speakers, and all captured ones are targets.
+    """
     capture = Capture.latest(folder)
     record, attribute = capture.record(), options.get("attribute")
     classes, columns = (split_commas(options.get(key, ())) for key in ("classes", "columns"))
-    labeling, known = read_labels(labels, attribute and column_name(attribute), classes, columns)
+    where = () if options.get("shadow_corpus") else split_commas(options.get("where", ()))
+    labeling, known, left_out = read_labels(
+        labels, attribute and column_name(attribute), classes, columns, where
+    )
     given = {"model": record.model, "out": folder, **options, "attribute": labeling.attribute}
     config = AuditConfig(**given | {"corpus": labels, "classes": labeling.classes})
-    check_writable(config.out, "The output folder")
-    if trainer and not config.shadow_corpus:
-        raise InputError("--trainer trains shadows, so it needs --shadow-corpus.")
-    heard = _heard(capture.entries(), known)
+    _check_options(config, record, trainer)
+    prepare_process(config.threads)
+    attacks = stored_attacks(record.attacks, config.attack)
+    caps = (None, None) if config.shadow_corpus else (config.max_per_class, config.max_per_speaker)
+    heard = sort_replies(capture, attacks.featurizers, known, left_out, *caps, config.seed)
     _check_speakers(heard, config, labels)
-
-    def load(keys: Sequence[str], featurizer: str) -> Features:
-        holders = [capture if key.startswith("round-") else Store() for key in keys]
-        return load_features(
-            [h.features_path(k, featurizer) for h, k in zip(holders, keys, strict=True)]
-        )
 
     indices = np.array([config.classes.index(label) for label in heard.labels])
     split = splits.k_fold(indices, np.array(heard.speakers), config.folds, config.seed)
     question = AttributeQuestion(labeling, indices, split, config.permutations, config.seed)
-    attacks, rounds = stored_attacks(record.attacks, config.attack), _among_themselves(heard)
-    failed = sum(skip.label is not None for skip in heard.skipped)
-    doubts = failure_doubts(failed, failed + sum(map(len, heard.rounds.values())))
-    skipped = list(heard.skipped)
+    rounds, doubts = _among_themselves(heard), list(heard.doubts(attacks, record.schema_version))
+    unused: list[Skipped] = []
+    in_store: dict[str, str] = {}
     if config.shadow_corpus:
-        own = config.but(
-            corpus=config.shadow_corpus, shadow_corpus=None, attack=list(attacks.members)
-        )
-        shadows = ShadowTrainer(prepare(own), trainer, progress)
-        question, rounds = _with_shadows(question, heard, capture, shadows, skipped)
+        own = _for_shadows(config, config.shadow_corpus, list(attacks.members), trainer)
+        shadows = ShadowTrainer(prepare(own), trainer, progress, record.sends)
+        question, rounds = _with_shadows(question, heard, capture, shadows, unused)
         doubts.append("its shadows come from another corpus than the targets")
+        in_store = dict(zip(attacks.featurizers, shadows.audit.attacks.featurizers, strict=True))
+
+    def load(keys: Sequence[str], id_: str) -> Features:
+        paths = [
+            capture.features_path(key, id_)
+            if key.startswith("round-")
+            else Store().features_path(key, in_store[id_])
+            for key in keys
+        ]
+        return attacks.load(paths, id_)
+
     answer = ask(question, attacks, {ADAPTIVE: rounds}, load, Layout(), doubts)
-    incidents = [("not used", skip.label) for skip in skipped]
     flags = {"labels": labels, **({"trainer": trainer} if trainer else {}), **options}
+    first = next(filter(capture.has_global, heard.rounds), None)
     result, predictions = conclude(
         question,
         answer,
         sources=heard.speakers,
         doubts=doubts,
-        warnings=[f"The run is {capture.folder}. Its audio is not known, so it has no baselines."],
-        skipped=skipped,
-        incidents=count_by_class(incidents + [(LOST_TO_ROUNDING, label) for label in heard.faint]),
+        warnings=[
+            f"The run is {capture.folder}. Its audio and its defense are not known, so it has no "
+            "baselines, bound or ceiling."
+        ],
+        skipped=[*heard.failed, *heard.unlabeled, *unused],
+        incidents=count_by_class([*heard.incidents(), *(("not used", s.label) for s in unused)]),
         config=config.model_dump(mode="json"),
         command=command_line(["fedasr", "evaluate", str(capture.folder)], flags),
-        model_hash=hash_weights(capture.global_weights(min(heard.rounds))),
+        model_hash="unknown" if first is None else hash_weights(capture.global_weights(first)),
+        run=Run(failed=len(heard.failed)),
     )
     write_audit(config.out, result, predictions)
     return result
 
 
-def _heard(entries: Mapping[str, CapturedReply], known: Mapping[str, str | None]) -> _Heard:
-    heard = _Heard([], [], defaultdict(list), [], [])
-    samples: dict[str, int] = {}
-    for key, entry in entries.items():
-        speaker = speaker_key(entry.id)
-        label, where = known.get(speaker), f"{entry.id}, round {entry.round}"
-        if entry.failure or label is None:
-            heard.skipped.append(Skipped(where, entry.failure or "it has no label", label))
-            continue
-        if samples.setdefault(speaker, len(samples)) == len(heard.speakers):
-            heard.speakers.append(speaker)
-            heard.labels.append(label)
-        heard.rounds[entry.round].append((samples[speaker], key))
-        if (entry.moved or 0) < LEAST_MOVED:
-            heard.faint.append(label)
-    return heard
+def _check_options(config: AuditConfig, record: RunRecord, trainer: str | None) -> None:
+    problems = Problems()
+    with problems.gather():
+        check_writable(config.out, "The output folder")
+    if config.shadow_corpus and config.changed("folds"):
+        problems.add("With a shadow corpus there is nothing to split: leave --folds out.")
+    if not config.shadow_corpus:
+        idle = config.changed(*_RECIPE, "language", "defense", "device")
+        idle += ["--model"] if config.model != record.model else []
+        idle += ["--trainer"] if trainer else []
+        if idle:
+            problems.add(
+                f"Nothing is trained without --shadow-corpus, so leave out {listing(idle)}."
+            )
+    problems.raise_any()
 
 
-def _check_speakers(heard: _Heard, config: AuditConfig, labels: Path) -> None:
+def _for_shadows(
+    config: AuditConfig, corpus: str, attacks: Sequence[str], trainer: str | None
+) -> AuditConfig:
+    columns = config.columns if takes_columns(corpus) else ()
+    own = config.but(corpus=corpus, shadow_corpus=None, attack=attacks, columns=columns)
+    return with_trainer(own) if trainer else own
+
+
+def _check_speakers(heard: Heard, config: AuditConfig, labels: Path) -> None:
     needed = 1 if config.shadow_corpus else 2
-    cause = "".join(f" Not used: {s.path}: {s.reason}." for s in heard.skipped[:1])
+    if heard.failed and not heard.used and not heard.unlabeled:
+        first = heard.failed[0]
+        raise InputError(f"No reply was captured. The first, {first.path}: {first.reason}.")
+    skipped = [*heard.failed, *heard.unlabeled]
+    cause = "".join(f" Not used: {s.path}: {s.reason}." for s in skipped[:1])
     if scarce := [name for name in config.classes if heard.labels.count(name) < needed]:
         raise InputError(
             f"Too few speakers: {scarce[0]!r} has {heard.labels.count(scarce[0])} with a captured "
@@ -130,7 +143,7 @@ def _check_speakers(heard: _Heard, config: AuditConfig, labels: Path) -> None:
         )
 
 
-def _among_themselves(heard: _Heard) -> list[Observations]:
+def _among_themselves(heard: Heard) -> list[Observations]:
     """Round by round where everyone was in each, and otherwise all rounds as one."""
     rounds = list(heard.rounds.values())
     if any(len(dict(pairs)) < len(heard.speakers) for pairs in rounds):
@@ -140,7 +153,7 @@ def _among_themselves(heard: _Heard) -> list[Observations]:
 
 def _with_shadows(
     question: AttributeQuestion,
-    heard: _Heard,
+    heard: Heard,
     capture: Capture,
     shadows: ShadowTrainer,
     skipped: list[Skipped],
@@ -155,7 +168,7 @@ def _with_shadows(
     }
     keys = {}
     for number in heard.rounds:
-        reader = ReplyReader(audit.model.layout, capture.global_weights(number))
+        reader = shadows.reader(capture.global_weights(number))
         samples = [index for index in range(len(plan.samples)) if index not in absent]
         keys[number] = shadows.train(reader, samples, frozenset(front_end))[1]
         absent |= shadows.failures

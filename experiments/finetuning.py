@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
+from fedasr.corpora.reading import check_columns
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance
 from fedasr.files import check_writable
@@ -31,6 +32,7 @@ def finetune(
     with problems.gather():
         check_writable(config.out, "The model folder")
     with problems.gather():
+        check_columns(config.columns, [config.corpus])
         corpus = Files().corpus(config.corpus, config.columns)
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
     with problems.gather():

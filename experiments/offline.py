@@ -7,28 +7,40 @@ import numpy as np
 
 from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.extraction import BadUpdate, extract_features
-from attacks.live.replies import ReplyReader
 from fedasr.config import AuditConfig
-from fedasr.errors import InputError, Problems
+from fedasr.errors import InputError, Problems, counted
 from fedasr.models.weight_files import open_weights
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
+from fedasr.sends import Sends
 from fedasr.store import Store
 from server.preparation import prepare
-from server.shadows import ShadowTrainer
+from server.shadows import ShadowTrainer, with_trainer
 
 
 def fit_attack(
-    config: AuditConfig, global_file: Path | None, trainer: str | None, progress: Progress
+    config: AuditConfig,
+    global_file: Path | None,
+    trainer: str | None,
+    progress: Progress,
+    sends: Sends = "weights",
 ) -> tuple[FittedAttack, int]:
     """Every speaker is a shadow. `config.out` is the file. Also counts what could not be used."""
     if config.out.is_dir():
         raise InputError(f"{config.out} is a folder. Give the attack a file name.")
     if config.out.exists():
         # Only an earlier attack may be replaced.
-        FittedAttack.load(config.out, config.attack)
+        AttackFileHeader.read(config.out)
+    if trainer:
+        config = with_trainer(config)
+    elif sends != "weights":
+        raise InputError(
+            "--sends says what --trainer returns. For saved updates, give it to infer."
+        )
     audit = prepare(config.but(attack=config.attack or "auto", out=config.out.parent))
-    plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress)
+    if audit.channel.cohort > 1:
+        raise InputError("Shadows are fitted one by one, so leave secure-agg out of --defense.")
+    plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress, sends)
     if global_file:
         sent = open_weights(global_file)
     elif trainer:
@@ -36,8 +48,7 @@ def fit_attack(
         sent = audit.model.load(config.seed).state_dict()
     else:
         sent = shadows.stock.weights
-    reader = ReplyReader(audit.model.layout, sent)
-    model, keys = shadows.train(reader, range(len(plan.samples)))
+    model, keys = shadows.train(shadows.reader(sent), range(len(plan.samples)))
     stored = list(keys.values())
     features = {id_: Store().features(stored, id_) for id_ in audit.attacks.featurizers}
     header = AttackFileHeader(
@@ -57,20 +68,25 @@ def fit_attack(
 
 
 def infer(
-    fitted: FittedAttack, global_file: Path, updates: Sequence[Path]
+    fitted: FittedAttack, global_file: Path, updates: Sequence[Path], sends: Sends = "weights"
 ) -> tuple[Table, list[str]]:
     """The predictions, and any warnings."""
-    reader = ReplyReader(fitted.header.layout, open_weights(global_file))
+    reader = fitted.reader(open_weights(global_file), sends)
     warnings = list(filter(None, [fitted.check(reader)]))
     problems, features = Problems(), []
     for path in updates:
         with problems.gather():
             try:
-                after = reader.after(open_weights(path))
+                read = reader.read(open_weights(path))
                 featurizers = fitted.attacks.featurizers
-                features.append(extract_features(featurizers, reader.layout, reader.before, after))
+                features.append(
+                    extract_features(featurizers, reader.layout, reader.before, read.after)
+                )
             except BadUpdate as error:
                 raise InputError(f"{path} is not an update of this W_g: {error}.") from error
+            if read.unread:
+                unread = counted(len(read.unread), "tensor")
+                warnings.append(f"{path} has {unread} that W_g lacks, unread: {read.unread[0]}.")
             if not features[-1].moved:
                 warnings.append(f"{path} is the same as W_g, so it gets no prediction.")
     problems.raise_any()

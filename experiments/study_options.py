@@ -16,6 +16,7 @@ from fedasr.config import (
     Validated,
     split_commas,
 )
+from fedasr.corpora.reading import takes_columns
 
 
 class CompareConfig(AuditConfig):
@@ -40,6 +41,8 @@ class CompareConfig(AuditConfig):
     )
 
     def audit(self, **changes: object) -> AuditConfig:
+        if not any(map(takes_columns, self.corpora)):
+            changes = {"columns": (), **changes}
         return AuditConfig(**(self.model_dump(include=set(AuditConfig.model_fields)) | changes))
 
 

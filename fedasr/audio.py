@@ -1,11 +1,13 @@
 """Recordings: decode, check, and bring to a model's sample rate."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import soundfile
 import torch
+from scipy.signal import correlate
 from torchaudio.functional import melscale_fbanks, resample
 
 from fedasr.corpora.utterances import Utterance
@@ -15,6 +17,9 @@ MIN_SECONDS = 0.1
 MAX_SECONDS = 300.0
 
 _SPECTRUM_RATE, _SPECTRUM_WINDOW, _SPECTRUM_BANDS = 16_000, 512, 64
+# A fingerprint has a bit for each band of 5 Hz from 300 Hz on, which every codec keeps.
+_BAND_HERTZ, _FIRST_BAND, FINGERPRINT_BITS = 5, 60, 512
+_SAME_SOUND = 0.7
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,23 @@ class Audio:
         mel = (frames.abs().square().T @ bands).add(1e-10).log()
         loud = mel[mel.mean(1) >= mel.mean(1).median()]
         return torch.cat([loud.mean(0), loud.std(0)]).numpy()
+
+    def fingerprint(self) -> int:
+        """The fine ripple of the whole spectrum. It is chance, yet survives a new encoding."""
+        samples = self.at_rate(_SPECTRUM_RATE)
+        bins = math.ceil(2 * _BAND_HERTZ * len(samples) / _SPECTRUM_RATE)
+        length = bins * _SPECTRUM_RATE // _BAND_HERTZ
+        power = np.abs(np.fft.rfft(samples * np.hanning(len(samples)), length)) ** 2
+        bands = power[_FIRST_BAND * bins :][: (FINGERPRINT_BITS + 2) * bins].reshape(-1, bins)
+        ripple = np.diff(np.log(bands.sum(1) + 1e-30), 2)
+        return int.from_bytes(np.packbits(ripple > np.median(ripple)).tobytes())
+
+    def sounds_like(self, other: "Audio") -> bool:
+        """Whether the waveforms agree, at some delay and gain."""
+        one, two = (audio.at_rate(_SPECTRUM_RATE) for audio in (self, other))
+        one, two = one - one.mean(), two - two.mean()
+        peak = np.abs(correlate(one, two, method="fft")).max()
+        return bool(peak > _SAME_SOUND * np.linalg.norm(one) * np.linalg.norm(two))
 
 
 def read_audio(utterance: Utterance) -> Audio:

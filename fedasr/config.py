@@ -188,6 +188,18 @@ class AuditConfig(Validated):
         return [spec for spec in (self.corpus, self.shadow_corpus) if spec]
 
     @property
+    def notes(self) -> list[str]:
+        """Of options that this engine has no use for. They cannot alter a result."""
+        if self.engine == "local" and (idle := self.changed("workers", "gpu_share")):
+            return [f"The local engine runs in one process, and does not use {listing(idle)}."]
+        return []
+
+    def changed(self, *keys: str) -> list[str]:
+        """The flags of those keys whose value is not the default."""
+        fields = AuditConfig.model_fields
+        return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != fields[k].default]
+
+    @property
     def recipe(self) -> Recipe:
         lr = self.lr or DEFAULT_LEARNING_RATES[self.optimizer]
         return Recipe(self.optimizer, lr, self.steps, self.mode)

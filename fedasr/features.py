@@ -1,9 +1,11 @@
 """Features that remember which tensor they came from, and their file format."""
 
 import json
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +77,7 @@ def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
 
 def load_features(paths: Sequence[Path]) -> Features:
     """A row for each file, in a matrix that is allocated once."""
-    headers = {}
-    for path in paths:
-        with _opened(path) as (_, header):
-            headers[path] = header
-    widths = shared_widths([json.loads(header) for header in dict.fromkeys(headers.values())])
+    widths = shared_widths([json.loads(header) for header in dict.fromkeys(_headers(paths))])
     values = np.zeros(0)
     for row, path in enumerate(paths):
         with _opened(path) as (file, header):
@@ -88,6 +86,36 @@ def load_features(paths: Sequence[Path]) -> Features:
             values = np.empty((len(paths), features.values.shape[1]), features.values.dtype)
         values[row] = features.values
     return Features(values, widths)
+
+
+def stream_features(paths: Sequence[Path], columns: int) -> Iterator[np.ndarray]:
+    """What `load_features` gives, but at most so many columns at a time."""
+    headers = _headers(paths)
+    widths = {header: json.loads(header) for header in headers}
+    if len(widths) == 1:
+        widths = {header: {"all": sum(each.values())} for header, each in widths.items()}
+    starts = {
+        header: dict(zip(each, accumulate(each.values(), initial=0), strict=False))
+        for header, each in widths.items()
+    }
+    for name, width in shared_widths(list(widths.values())).items():
+        for done in range(0, width, columns):
+            count = min(columns, width - done)
+            firsts = (starts[header][name] + done for header in headers)
+            yield np.vstack([_columns(p, f, count) for p, f in zip(paths, firsts, strict=True)])
+
+
+def _columns(path: Path, first: int, count: int) -> np.ndarray:
+    with _opened(path) as (file, _):
+        return file.get_slice("values")[:, first : first + count]
+
+
+def _headers(paths: Sequence[Path]) -> list[str]:
+    headers = []
+    for path in paths:
+        with _opened(path) as (_, header):
+            headers.append(sys.intern(header))
+    return headers
 
 
 @contextmanager
@@ -110,4 +138,4 @@ class UpdateFeatures:
     features: Mapping[str, Features]
     """By the id of the featurizer."""
     moved: float
-    """Of the weights in the tensors that changed, the share that did. Rounding lowers it."""
+    """Of the weights that were trained, the share that changed. Rounding lowers it."""

@@ -7,9 +7,13 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from fedasr.errors import Skipped
+from fedasr.guarantee import Guarantee
 from fedasr.statistics.verdict import Verdict
 
 RESULT_FILE = "result.json"
+
+ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
+"""The kinds of shadows: through the targets' whole channel, its fixed part, or none of it."""
 
 
 class AttackResult(BaseModel):
@@ -36,6 +40,8 @@ class AttackResult(BaseModel):
     """Balanced accuracy from each layer's tensors alone."""
     by_shadows: dict[int, float] = {}
     """Balanced accuracy with so many shadow speakers a class."""
+    shadows: str = ADAPTIVE
+    """Their kind."""
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -71,7 +77,15 @@ class Result(BaseModel):
     classes: dict[str, ClassCount]
     best_attack: str
     attacks: dict[str, AttackResult]
+    """Each with the kind of shadows that served it best."""
     stale_attacks: dict[str, AttackResult] = {}
+    adaptive_attacks: dict[str, AttackResult] = {}
+    """Empty where there is no other kind."""
+    bound: float | None = None
+    """The highest balanced accuracy that any attack can have, where the channel proves one."""
+    guarantee: Guarantee | None = None
+    ceiling: float | None = None
+    """How often a server tells apart two known recordings through the channel, as measured."""
     baselines: dict[str, AttackResult] = {}
     """Classifiers that see no update. Their p-values are not corrected."""
     makeup_correlation: float | None = None
@@ -138,7 +152,7 @@ class DefenseResult(BaseModel):
 
     @property
     def leakage(self) -> float:
-        """How far the best adaptive attack is above chance, on the worst attribute."""
+        """How far the best attack is above chance, on the worst attribute."""
         return max(audit.best.balanced_accuracy - audit.chance for audit in self.audits.values())
 
 

@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from attacks.catalog import ATTACKS, AttackSuite
+from attacks.catalog import ATTACKS, LINEAR, AttackSuite
 from attacks.fitting import Loader, Observations, fit_attacks
 from fedasr import __version__
 from fedasr.digests import code_digest, digest
+from fedasr.errors import listing
+from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.questions.attribute import Answer, AttributeQuestion
 from fedasr.report.tables import Table
 from fedasr.report.wording import headline
-from fedasr.result import Result
+from fedasr.result import ADAPTIVE, STALE, AttackResult, Result
+from fedasr.statistics.permutations import Attacker
 from fedasr.statistics.verdict import overall
 from fedasr.store import Store
 from fedasr.training.hardware import serial_operations
-from server.schedule import ADAPTIVE, STALE
 
 LEAST_MOVED = 0.1
-LOST_TO_ROUNDING = "update zero, or mostly lost to rounding"
-_MOST_FAILURES = 0.1
-"""The share of failed targets past which the rest no longer stand for the corpus."""
+WITHOUT_LINEAR = f"the updates are noisy or averaged, and the attack {LINEAR} was not run"
+_MOST_LOST = 0.1
+"""The share of lost updates past which the rest no longer stand for the corpus."""
 _LIBRARIES = ("flwr", "numpy", "scikit-learn", "torch", "torchaudio", "transformers")
 
 
@@ -38,14 +40,19 @@ def ask(
     load: Loader,
     layout: Layout,
     doubts: Sequence[str],
+    bound: float | None = None,
 ) -> Answer:
     """Fit every attack on every kind of shadows, and put the question to all of them."""
-    attackers = {}
+    attackers: dict[str, dict[str, Attacker]] = {}
     for kind, rounds in observations.items():
-        why = ["its shadows come from an earlier model"] if kind == STALE else doubts
-        fitted = fit_attacks(attacks, rounds, load, layout, question)
-        attackers[kind] = {n: replace(a, doubts=[*a.doubts, *why]) for n, a in fitted.items()}
-    return question.answer(attackers)
+        if alike := [other for other in attackers if observations[other] == rounds]:
+            attackers[kind] = attackers[alike[0]]
+            continue
+        attackers[kind] = {
+            name: replace(each, doubts=[*each.doubts, *doubts], may_be_blind=kind != ADAPTIVE)
+            for name, each in fit_attacks(attacks, rounds, load, layout, question).items()
+        }
+    return question.answer(attackers, bound)
 
 
 def ask_store(
@@ -54,13 +61,19 @@ def ask_store(
     observations: Mapping[str, Sequence[Observations]],
     layout: Layout,
     doubts: Sequence[str],
+    bound: float | None,
 ) -> Answer:
     """The store's keys name content, so the answer is stored too, under this program's code."""
     seen = {kind: list(map(astuple, rounds)) for kind, rounds in observations.items()}
-    members, store = list(attacks.members.items()), Store()
-    key = digest(code_digest(), _versions(), question.identity, members, seen, doubts)
-    compute = partial(ask, question, attacks, observations, store.features, layout, doubts)
-    return store.remembered(key, Answer, compute)
+    members, load = list(attacks.members.items()), partial(load_stored, attacks)
+    key = digest(code_digest(), _versions(), question.identity, members, seen, doubts, bound)
+    compute = partial(ask, question, attacks, observations, load, layout, doubts, bound)
+    return Store().remembered(key, Answer, compute)
+
+
+def load_stored(attacks: AttackSuite, keys: Sequence[str], featurizer: str) -> Features:
+    store = Store()
+    return attacks.load([store.features_path(key, featurizer) for key in keys], featurizer)
 
 
 def conclude(
@@ -71,13 +84,16 @@ def conclude(
     **facts: Any,
 ) -> tuple[Result, Table]:
     """The result and the predictions. `facts` are the fields that the answer does not decide."""
-    attacks, stale, split = answer.results[ADAPTIVE], answer.results.get(STALE, {}), question.split
-    if not set(ATTACKS) - {"auto"} <= set(attacks):
-        warnings = [*warnings, "Only some of the built-in attacks were run. Others may find more."]
-    # A stale attacker can show a leak, but its failure shows nothing.
-    stale_leaks = [attack.verdict for attack in stale.values() if attack.verdict == "leaks"]
+    by_kind, split = answer.results, question.split
+    attacks = {
+        name: _with_best_shadows({kind: results[name] for kind, results in by_kind.items()})
+        for name in by_kind[ADAPTIVE]
+    }
+    if absent := [name for name in ATTACKS if name not in {*attacks, "auto"}]:
+        left_out = f"Only some of the built-in attacks were run. {listing(absent)} may find more."
+        warnings = [*warnings, left_out]
     result = Result(
-        verdict=overall([attack.verdict for attack in attacks.values()] + stale_leaks),
+        verdict=overall([attack.verdict for attack in attacks.values()]),
         headline="",
         attribute=question.labeling.attribute,
         chance=question.chance,
@@ -86,24 +102,40 @@ def conclude(
         classes=question.class_counts(),
         best_attack=max(attacks, key=lambda name: attacks[name].rank),
         attacks=attacks,
-        stale_attacks=stale,
+        stale_attacks={name: _as_stale(each) for name, each in by_kind.get(STALE, {}).items()},
+        adaptive_attacks=by_kind[ADAPTIVE] if len(by_kind) > 1 else {},
         warnings=list(warnings),
         versions=_versions(),
         **facts,
     )
     result.headline = headline(result)
-    scores = {
-        name if kind == ADAPTIVE else f"{name} ({kind})": np.array(values)
-        for kind, by_attack in answer.scores.items()
-        for name, values in by_attack.items()
-    }
-    return result, question.predictions(sources, scores)
+    scores = {name: answer.scores[attack.shadows][name] for name, attack in attacks.items()}
+    scores |= {f"{name} ({STALE})": rows for name, rows in answer.scores.get(STALE, {}).items()}
+    return result, question.predictions(sources, {n: np.array(s) for n, s in scores.items()})
 
 
-def failure_doubts(failed: int, asked: int) -> list[str]:
-    if failed <= _MOST_FAILURES * asked:
-        return []
-    return [f"{failed / asked:.0%} of the clients failed"]
+def loss_doubts(lost: int, asked: int, how: str) -> list[str]:
+    return [f"{lost / asked:.0%} {how}"] if lost > _MOST_LOST * asked else []
+
+
+def _with_best_shadows(by_kind: Mapping[str, AttackResult]) -> AttackResult:
+    """A server makes its own shadows, so an attack is cleared only if it is with every kind."""
+    kinds = sorted(by_kind, key=lambda kind: by_kind[kind].rank, reverse=True)
+    best, verdict = by_kind[kinds[0]], overall([each.verdict for each in by_kind.values()])
+    causes = best.causes
+    if verdict == "inconclusive" and not causes:
+        doubtful = next(kind for kind in kinds if by_kind[kind].causes)
+        causes = [f"with {doubtful} shadows, {cause}" for cause in by_kind[doubtful].causes]
+    return best.model_copy(update={"shadows": kinds[0], "verdict": verdict, "causes": causes})
+
+
+def _as_stale(attack: AttackResult) -> AttackResult:
+    """By itself, a stale attacker can show a leak, but its failure shows nothing."""
+    changes: dict[str, Any] = {"shadows": STALE}
+    if attack.verdict != "leaks":
+        causes = ["its shadows come from an earlier model", *attack.causes]
+        changes |= {"verdict": "inconclusive", "causes": causes}
+    return attack.model_copy(update=changes)
 
 
 def _versions() -> dict[str, str]:

@@ -69,8 +69,9 @@ class Inbox:
                 self._close(upload.key)
 
     def _read(self, key: str, before: Weights, after: Weights, loss: float | None) -> None:
+        layout, trained = self.model.layout, self.model.trained
         try:
-            features = extract_features(self._featurizers, self.model.layout, before, after)
+            features = extract_features(self._featurizers, layout, before, after, trained)
         except BadUpdate as error:
             self.failures[key] = str(error)
         else:

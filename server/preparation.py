@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from attacks.catalog import AttackSuite, choose_attacks
 from fedasr.channel import Channel
 from fedasr.config import AuditConfig
+from fedasr.corpora.reading import check_columns
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.files import cache_dir, check_writable
@@ -39,6 +41,16 @@ class Audit:
     def updates_a_speaker(self) -> int:
         return _most_updates(self.config, self.plan)
 
+    @cached_property
+    def noise_free(self) -> Channel:
+        """The attacker makes its own shadows, and need not put noise on them or average them."""
+        return self.channel.without_noise(self.model.layout)
+
+    @property
+    def is_obscured(self) -> bool:
+        """By noise, or by averaging."""
+        return self.noise_free != self.channel
+
     def global_model(self) -> GlobalModel:
         return GlobalModel.build(self.model, self.channel, self.config.seed)
 
@@ -54,6 +66,8 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit:
         cohort = parse_channel(config.defense, cohort=cohort).cohort
     with problems.gather():
         check_split_options(config, cohort)
+    with problems.gather():
+        check_columns(config.columns, config.corpora)
     with problems.gather():
         if config.engine == "local":
             detect_hardware(config.precision, config.device)

@@ -1,16 +1,19 @@
 """Running the federation until the store has every update that an audit needs."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle
 
-from attacks.catalog import AttackSuite
+from attacks.catalog import LINEAR, AttackSuite
 from attacks.fitting import Observations, Rows
-from fedasr.errors import AuditError
+from attacks.linear import bytes_an_update
+from fedasr.errors import AuditError, InputError, counted
+from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.progress import Progress
-from fedasr.result import Run
+from fedasr.result import ADAPTIVE, NOISE_FREE, Run
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
 from server.inbox import Engine, Inbox
@@ -34,6 +37,13 @@ class Received:
     failures: dict[int, str] = field(default_factory=dict)
     """Reasons, by sample."""
     run: Run = field(default_factory=Run)
+
+    @property
+    def clearest(self) -> Keys:
+        """Single updates of the first round, with as little noise as there is."""
+        if NOISE_FREE in self.shadows:
+            return self.shadows[NOISE_FREE][0][0]
+        return self.shadows[ADAPTIVE][0][0] | self.targets[0]
 
     def observations(self) -> dict[str, list[Observations]]:
         """For each kind of shadows, round by round. Stale ones serve for every round."""
@@ -100,6 +110,7 @@ def train_together(audits: Sequence[Audit], progress: Progress) -> None:
             due += missing(uploads, audit.attacks)
         # Each audit has cohorts of its own, and all their sums would be open at once.
         if due := [upload for upload in due if len(upload.samples) == 1]:
+            _check_room(len(in_key_order(due)), group[0].attacks, model.layout)
             engine.run(Inbox(model, due, group[0].attacks.featurizers, progress))
 
 
@@ -123,6 +134,7 @@ def _run_round(
         counts.stored += len({upload.key for upload in uploads}) - len(due)
         if not due and not averaged:
             continue
+        _check_room(len(due), audit.attacks, model.layout)
         progress(0, len(due))
         inbox = Inbox(model, due, audit.attacks.featurizers, progress, averaged)
         mean = engine.run(inbox)
@@ -133,6 +145,18 @@ def _run_round(
         if averaged and (aggregate := mean) and not is_last and not inbox.averaged & set(failures):
             Store().put_aggregate(schedule.aggregate_key, aggregate)
     return aggregate, failures
+
+
+def _check_room(updates: int, attacks: AttackSuite, layout: Layout) -> None:
+    """Beside `linear`, the other attacks' features are small."""
+    root = Store().root
+    free = shutil.disk_usage(next(path for path in root.parents if path.exists())).free
+    if LINEAR in attacks.members and (needed := updates * bytes_an_update(layout)) > free:
+        raise InputError(
+            f"The attack {LINEAR} needs {needed / 1e9:.1f} GB for {counted(updates, 'update')}, "
+            f"and {root} has room for {free / 1e9:.1f}. Move the store with FEDASR_CACHE, use "
+            "fewer speakers, or name other attacks with --attack."
+        )
 
 
 def _keys(uploads: Uploads) -> Keys:

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from importlib.metadata import version
+from itertools import chain
 
 from fedasr.channel import Channel
 from fedasr.digests import digest
 from fedasr.models.global_model import GlobalModel
 from fedasr.planning.plan import Plan, Sample
+from fedasr.result import ADAPTIVE, NOISE_FREE, STALE
 from fedasr.statistics.splits import draw_cohorts
 from fedasr.training.hardware import Hardware
 from fedasr.training.recipe import Recipe
@@ -17,9 +19,6 @@ from server.preparation import Audit
 
 # Raise it whenever the same inputs would train to other weights.
 _TRAINING_VERSION = 1
-
-ADAPTIVE, STALE = "adaptive", "stale"
-"""The kinds of shadows: made as the targets' updates are, or without the defense."""
 
 
 @cache
@@ -65,7 +64,7 @@ class Conditions:
         uploads: dict[int, Upload] = {}
         for members in draw_cohorts(plan.split, self.channel.cohort, self.seed, self.round):
             upload = Upload(self, tuple(plan.samples[i] for i in members))
-            uploads = dict.fromkeys(members, upload) | uploads
+            uploads |= dict.fromkeys(members, upload)
         return {int(i): uploads[i] for i in samples}
 
 
@@ -119,7 +118,11 @@ def schedule_round(audit: Audit, model: GlobalModel, hardware: Hardware, number:
     # Under secure aggregation, the attacker can also study its own shadows one by one.
     adaptive = dict.fromkeys([guess, guess.without_cohorts()])
     shadows = {ADAPTIVE: [each.uploads(plan, plan.split.shadows) for each in adaptive]}
-    by_model = [(model, [u for side in (targets, *shadows[ADAPTIVE]) for u in side.values()])]
+    if audit.is_obscured:
+        clear = replace(guess, channel=audit.noise_free)
+        shadows[NOISE_FREE] = [clear.uploads(plan, plan.split.shadows)]
+    sides = chain([targets], *shadows.values())
+    by_model = [(model, [upload for side in sides for upload in side.values()])]
     if number == 1 and (stale := audit.stale_model):
         if stale is not audit.model or audit.channel.on("model").stages:
             by_model.append((GlobalModel.build(stale, Channel(), seed), []))
@@ -151,4 +154,5 @@ def tasks_for(updates: Iterable[Upload]) -> list[Task]:
         task = Task(handles, conditions.recipe, conditions.round, {})
         task = tasks.setdefault(training.key(sample.content), task)
         task.defenses[update.key] = conditions.channel.spec
+        task.sources.extend(stage.source for stage in conditions.channel.stages if stage.source)
     return list(tasks.values())

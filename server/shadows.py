@@ -7,15 +7,18 @@ from typing import Any
 import torch
 
 from attacks.extraction import BadUpdate
+from attacks.live.alignment import likeness_to
 from attacks.live.replies import ReplyReader
 from fedasr.audio import read_audio
+from fedasr.config import AuditConfig
 from fedasr.digests import derive_seed, digest
-from fedasr.errors import AuditError, InputError, first_line
+from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import Weights
 from fedasr.planning.plan import Sample
-from fedasr.plugins import load_plugin, source_digest
+from fedasr.plugins import load_plugin
 from fedasr.progress import Progress
+from fedasr.sends import Sends
 from fedasr.training.loop import seeded
 from fedasr.training.task import Reply
 from server.inbox import Inbox
@@ -26,13 +29,17 @@ from server.schedule import Conditions
 
 
 class ShadowTrainer:
-    def __init__(self, audit: Audit, trainer: str | None, progress: Progress) -> None:
-        self.audit, self._progress = audit, progress
+    def __init__(self, audit: Audit, trainer: str | None, progress: Progress, sends: Sends) -> None:
+        self.audit, self._progress, self._sends = audit, progress, sends
         self._engine = LocalEngine(audit.config)
-        self._trainer: Callable[..., Any] | None = load_plugin(trainer) if trainer else None
-        self._identity = trainer and [trainer, source_digest(self._trainer)]
-        self.stock = audit.global_model()
+        plugin = load_plugin(trainer) if trainer else None
+        self._trainer: Callable[..., Any] | None = plugin.value if plugin else None
+        self._identity = plugin and [trainer, plugin.source, sends]
+        self.stock, self._likeness = audit.global_model(), likeness_to(audit.model)
         self.failures: dict[int, str] = {}
+
+    def reader(self, sent: Weights) -> ReplyReader:
+        return ReplyReader(self.audit.model.layout, sent, self._sends, self._likeness)
 
     def train(
         self, reader: ReplyReader, samples: Collection[int], front_end: frozenset[str] | None = None
@@ -53,7 +60,7 @@ class ShadowTrainer:
             self._engine.run(inbox)
         for upload in due if self._trainer else ():
             try:
-                after = reader.after(self._call_trainer(reader, upload.samples[0]))
+                after = self._call_trainer(reader, upload.samples[0])
             except BadUpdate as error:
                 inbox.fail(upload.key, str(error))
             else:
@@ -71,7 +78,10 @@ class ShadowTrainer:
         if self._trainer:
             layout = reader.layout
             if front_end is None:
-                after = reader.after(self._call_trainer(reader, self.audit.plan.samples[0]))
+                try:
+                    after = self._call_trainer(reader, self.audit.plan.samples[0])
+                except BadUpdate as error:
+                    raise InputError(f"The trainer's reply is no update: {error}.") from error
                 layout = layout.following(reader.changed(after))
             model = GlobalModel(before, layout, frozenset(before))
         elif reader.unknown:
@@ -93,11 +103,20 @@ class ShadowTrainer:
         seed = derive_seed(self.audit.config.seed, sample.content)
         try:
             with seeded(seed, self._engine.hardware()):
-                return _as_weights(self._trainer(weights, speech))
+                reply = _as_weights(self._trainer(weights, speech))
         except Exception as error:
             raise AuditError(
                 f"The trainer failed: {type(error).__name__}: {first_line(error)}"
             ) from error
+        return reader.read(reply).after
+
+
+def with_trainer(config: AuditConfig) -> AuditConfig:
+    """The user's code does the training, so options of our own recipe would do nothing."""
+    steps = () if config.steps == config.utterances else ("steps",)
+    if idle := config.changed("optimizer", "lr", "mode", "precision", "defense", *steps):
+        raise InputError(f"--trainer does its own training, so leave out {listing(idle)}.")
+    return config.but(steps=config.utterances)
 
 
 def _as_weights(trained: Mapping[str, Any] | Sequence[Any]) -> Weights:

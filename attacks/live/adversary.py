@@ -1,6 +1,6 @@
 """The curious server, as a plug-in for any Flower strategy."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -10,10 +10,12 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from attacks.live.capture import UNKNOWN
 from attacks.live.recorder import Recorder
 from attacks.live.wiretap import Wiretap
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_weights, parameters_as_weights, weights_in
+from fedasr.sends import Sends
 
 Identify = Callable[..., object]
 
@@ -28,9 +30,11 @@ class PassiveAdversary(Wiretap):
     Args:
         model: The Hugging Face id or folder of the model that is being trained.
         identify: From a reply to your id for its speaker. The default is the node's id.
-        attack: The attacks to keep features for. The default is all that are built in.
+        attack: The attacks to keep features for. The default is all that are built in but
+            `linear`, whose features hold the transcript. Name it if clients add noise.
         attack_file: From `fedasr fit`. With it, the adversary also writes `predictions.csv`.
         rounds: The rounds to listen to. The default is all, and each keeps a copy of W_g.
+        sends: Whether replies hold `"weights"` or `"differences"`, W_s - W_g.
     """
 
     def __new__(cls, strategy: Any = None, **options: Any) -> Any:
@@ -49,11 +53,12 @@ class PassiveAdversary(Wiretap):
         attack: str | Sequence[str] = (),
         attack_file: str | Path | None = None,
         rounds: Collection[int] | None = None,
+        sends: Sends = "weights",
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"Expected a Flower strategy, not {type(strategy).__name__}.")
         super().__init__(strategy, self._record)
-        self._recorder = Recorder(model, out, attack, attack_file, rounds)
+        self._recorder = Recorder(model, out, attack, attack_file, rounds, sends)
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
@@ -66,10 +71,13 @@ class PassiveAdversary(Wiretap):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._recorder.begin_round(server_round, as_weights(arrays))
-        return super().configure_train(server_round, arrays, config, grid)
+        messages = super().configure_train(server_round, arrays, config, grid)
+        if isinstance(messages, Sized):
+            self._recorder.expect(len(messages))
+        return messages
 
     def _record(self, reply: Message) -> None:
-        self._recorder.hear(partial(self._identify, reply), weights_in(reply))
+        self._recorder.hear([partial(self._identify, reply)], weights_in(reply))
 
     def _stream(self, replies: Iterable[Message]) -> Iterator[Message]:
         yield from super()._stream(replies)
@@ -90,6 +98,7 @@ class _TappedGrid:
             return self._grid.send_and_receive(messages, **options)
         self._round += 1
         self._tap._recorder.begin_round(self._round, before)
+        self._tap._recorder.expect(len(trains))
         return self._tap._overhear(self._grid.send_and_receive(messages, **options))
 
 
@@ -110,14 +119,22 @@ class LegacyWiretap(LegacyStrategy):
 
     def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
         self._recorder.begin_round(server_round, parameters_as_weights(parameters))
-        return self.strategy.configure_fit(server_round, parameters, client_manager)
+        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
+        if isinstance(instructions, Sized):
+            self._recorder.expect(len(instructions))
+        return instructions
 
     def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
-        for client, result in results:
-            after = parameters_as_weights(result.parameters)
-            self._recorder.hear(partial(self._identify, client, result), after)
+        senders = [partial(self._identify, client, result) for client, result in results]
+        arrays = [result.parameters for _, result in results]
+        # SecAgg+ hands the strategy one mean, as if each client had sent it.
+        if len(arrays) > 1 and all(each == arrays[0] for each in arrays):
+            self._recorder.hear(senders, parameters_as_weights(arrays[0]))
+        else:
+            for sender, each in zip(senders, arrays, strict=True):
+                self._recorder.hear([sender], parameters_as_weights(each))
         for _ in failures:
-            self._recorder.hear(lambda: "unknown", None)
+            self._recorder.hear([lambda: UNKNOWN], None)
         self._recorder.end_round()
         return self.strategy.aggregate_fit(server_round, results, failures)
 

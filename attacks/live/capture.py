@@ -1,6 +1,7 @@
 """The folder in which a live adversary keeps what it heard.
 
 RUN/run.json
+RUN/replies-COUNT                 empty: a file can still be renamed when the disk is full
 RUN/round-N/global.safetensors    W_g, as the server named it
 RUN/round-N/K/entry.json          the K-th reply, beside a file for each attack's features
 """
@@ -17,15 +18,20 @@ from fedasr.features import UpdateFeatures
 from fedasr.files import read_record, write_private
 from fedasr.models.weight_files import ORDER, open_weights
 from fedasr.models.weights import Weights
+from fedasr.sends import Sends
+
+UNKNOWN = "unknown"
+"""The id of a reply that could not be identified."""
 
 
 class RunRecord(BaseModel):
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     model: str
     attacks: dict[str, tuple[str, ...]]
     """For each attack, the ids of its features."""
     front_end: list[str]
     """The tensors that were read as the ones nearest the audio."""
+    sends: Sends = "weights"
 
 
 class CapturedReply(BaseModel):
@@ -33,6 +39,15 @@ class CapturedReply(BaseModel):
     round: int
     moved: float | None = None
     failure: str | None = None
+    cohort: list[str] = []
+    """Under secure aggregation, the ids of all whose mean this is."""
+    noisy: bool = False
+    unread: int = 0
+    """How many of its arrays W_g had no counterpart for."""
+
+    @property
+    def ids(self) -> list[str]:
+        return self.cohort or [self.id]
 
 
 class Capture:
@@ -55,13 +70,31 @@ class Capture:
     def record(self) -> RunRecord:
         return read_record(self.folder / "run.json", RunRecord)
 
+    def put_count(self, replies: int) -> None:
+        """How many were due in all, whether or not they came and could be written."""
+        tally = self.folder / f"replies-{replies}"
+        if earlier := next(self.folder.glob("replies-*"), None):
+            earlier.replace(tally)
+        else:
+            write_private(tally, b"")
+
+    def count(self) -> int:
+        """Version 1 kept no tally, but numbered each round's replies."""
+        if tally := next(self.folder.glob("replies-*[0-9]"), None):
+            return int(tally.name.removeprefix("replies-"))
+        rounds = self.folder.glob("round-*")
+        return sum(max((int(p.name) for p in r.glob("[0-9]*")), default=0) for r in rounds)
+
     def put_global(self, number: int, weights: Weights) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
         content = safetensors.torch.save(tensors, {ORDER: json.dumps(list(weights))})
-        write_private(self.folder / f"round-{number}" / "global.safetensors", content)
+        write_private(self._global_path(number), content)
 
     def global_weights(self, number: int) -> Weights:
-        return open_weights(self.folder / f"round-{number}" / "global.safetensors")
+        return open_weights(self._global_path(number))
+
+    def has_global(self, number: int) -> bool:
+        return self._global_path(number).is_file()
 
     def put(self, position: int, entry: CapturedReply, update: UpdateFeatures | None) -> None:
         folder = self.folder / f"round-{entry.round}" / str(position)
@@ -80,3 +113,6 @@ class Capture:
 
     def features_path(self, key: str, featurizer: str) -> Path:
         return self.folder / key / f"{featurizer}.safetensors"
+
+    def _global_path(self, number: int) -> Path:
+        return self.folder / f"round-{number}" / "global.safetensors"

@@ -7,10 +7,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from attacks.attack_file import FittedAttack
-from attacks.catalog import choose_attacks
-from attacks.extraction import BadUpdate, extract_features
-from attacks.live.capture import Capture, CapturedReply, RunRecord
+from attacks.activations import looks_like_noise
+from attacks.attack_file import AttackFileHeader, FittedAttack
+from attacks.catalog import ATTACKS, LINEAR, choose_attacks, spelled
+from attacks.extraction import BadUpdate, extract_features, tensor_update
+from attacks.live.alignment import likeness_to
+from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord
 from attacks.live.replies import ReplyReader
 from fedasr.errors import first_line
 from fedasr.features import UpdateFeatures
@@ -18,6 +20,7 @@ from fedasr.files import absolute_model, check_writable, write_private
 from fedasr.models.families import open_model
 from fedasr.models.weights import Weights
 from fedasr.report.tables import Cell, inference_table
+from fedasr.sends import Sends, parse_sends
 
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
@@ -31,40 +34,55 @@ class Recorder:
         attack: str | Sequence[str] = (),
         attack_file: str | Path | None = None,
         rounds: Collection[int] | None = None,
+        sends: Sends = "weights",
     ) -> None:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
-        self._model = absolute_model(str(model))
-        self._stock = open_model(self._model).layout
+        self._model, self._sends = absolute_model(str(model)), parse_sends(sends)
+        checkpoint = open_model(self._model)
+        self._stock, self._likeness = checkpoint.layout, likeness_to(checkpoint)
         names = [
             name.strip() for name in (attack.split(",") if isinstance(attack, str) else attack)
         ]
-        self._attacks = choose_attacks(names)
-        self._fitted = FittedAttack.load(Path(attack_file), names) if attack_file else None
+        # A whole update holds the transcript, so it is kept only on request.
+        self._attacks = choose_attacks(names or [name for name in ATTACKS if name != LINEAR])
+        self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
         self._capture = Capture(self._out / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
         self._front_end: frozenset[str] | None = None
         self._reader: ReplyReader | None = None
         self._predictions: list[Sequence[Cell]] = []
+        self._is_listening, self._due = False, 0
 
     def begin_round(self, number: int, before: Weights) -> None:
         self._round, self._position, self._reader = number, 0, None
         self._heard: list[tuple[str, UpdateFeatures]] = []
-        if self._rounds is not None and number not in self._rounds:
-            return
-        with _never_raising(f"round {number} is not captured"):
-            self._reader = ReplyReader(self._stock, before)
-            self._write_record()
-            self._capture.put_global(number, before)
+        self._due_earlier = self._due
+        self._is_listening = self._rounds is None or number in self._rounds
+        if self._is_listening:
+            self.expect(0)
+            with _never_raising(f"round {number} is not captured"):
+                self._reader = ReplyReader(self._stock, before, self._sends, self._likeness)
+                self._write_record()
+                self._capture.put_global(number, before)
 
-    def hear(self, identify: Callable[[], object], after: Weights | None) -> None:
+    def expect(self, replies: int) -> None:
+        """At least so many are due in this round. What does not reach the disk counts as lost."""
+        if self._is_listening:
+            self._due = max(self._due, self._due_earlier + replies)
+            with _never_raising("lost replies are not counted"):
+                self._capture.put_count(self._due)
+
+    def hear(self, senders: Sequence[Callable[[], object]], after: Weights | None) -> None:
+        """Each sender gives its id. There are several where `after` is a cohort's mean."""
+        self._position += len(senders)
+        self.expect(self._position)
         if self._reader is None:
             return
-        self._position += 1
-        entry, features = CapturedReply(id="unknown", round=self._round), None
+        entry, features = CapturedReply(id=UNKNOWN, round=self._round), None
         try:
-            entry.id = str(identify())
-            features = self._extract(self._reader, after)
-            entry.moved = features.moved
+            ids = [str(identify()) for identify in senders]
+            entry.id, entry.cohort = "+".join(ids), ids if len(ids) > 1 else []
+            features = self._extract(self._reader, after, entry)
         except Exception as error:
             entry.failure = "the client sent no update" if after is None else _reason(error)
             _log.warning("fedasr: a reply from %r is not captured: %s", entry.id, entry.failure)
@@ -77,27 +95,38 @@ class Recorder:
         if self._fitted and self._reader and self._heard:
             with _never_raising(f"round {self._round} has no predictions"):
                 self._predict(self._fitted, self._reader)
-        self._reader, self._heard = None, []
+        self._reader, self._heard, self._is_listening = None, [], False
 
-    def _extract(self, reader: ReplyReader, reply: Weights | None) -> UpdateFeatures:
-        after = reader.after(reply or {})
+    def _extract(
+        self, reader: ReplyReader, reply: Weights | None, entry: CapturedReply
+    ) -> UpdateFeatures:
+        """Also notes in `entry` what kind of update it is."""
+        read = reader.read(reply or {})
         # Every update needs the same columns, so the first one settles which tensors are read.
         if self._front_end is None:
-            if not (changed := reader.changed(after)):
+            if not (changed := reader.changed(read.after)):
                 raise BadUpdate("the update is zero")
             self._front_end = reader.layout.following(changed).front_end
             self._write_record()
         layout = replace(reader.layout, front_end=self._front_end)
-        suites = [
-            self._attacks,
-            *([self._fitted.attacks] if self._fitted else []),
-        ]
+        suites = [self._attacks, *([self._fitted.attacks] if self._fitted else [])]
         featurizers = {id_: f for suite in suites for id_, f in suite.featurizers.items()}
-        return extract_features(featurizers, layout, reader.before, after)
+        features = extract_features(featurizers, layout, reader.before, read.after)
+        entry.moved, entry.unread = features.moved, len(read.unread)
+        entry.noisy = any(
+            looks_like_noise(tensor_update(name, layout, reader.before, read.after).delta)
+            for name in layout.front_end & set(read.after)
+        )
+        return features
 
     def _write_record(self) -> None:
-        front_end, attacks = sorted(self._front_end or ()), dict(self._attacks.members)
-        self._capture.put_record(RunRecord(model=self._model, attacks=attacks, front_end=front_end))
+        record = RunRecord(
+            model=self._model,
+            attacks=dict(self._attacks.members),
+            front_end=sorted(self._front_end or ()),
+            sends=self._sends,
+        )
+        self._capture.put_record(record)
 
     def _predict(self, fitted: FittedAttack, reader: ReplyReader) -> None:
         if warning := fitted.check(reader):
@@ -110,6 +139,12 @@ class Recorder:
             write_private(
                 folder / "predictions.csv", replace(table, rows=self._predictions).to_csv()
             )
+
+
+def _load_fitted(path: Path, names: Sequence[str]) -> FittedAttack:
+    """The names choose among its attacks, and may also name others for the capture."""
+    fitted = AttackFileHeader.read(path).attacks
+    return FittedAttack.load(path, [name for name in names if spelled(name) in fitted])
 
 
 @contextmanager

@@ -20,7 +20,7 @@ import soundfile
 from experiments.bench.turns import BARE, METHODS, SCRIPT, STOCK
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
-from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.errors import AuditError, InputError
 from fedasr.files import write_private
 from fedasr.imports import ROOT
@@ -79,6 +79,7 @@ def benchmark(
 
 
 def _choose_clips(config: AuditConfig, count: int) -> list[CheckedUtterance]:
+    check_columns(config.columns, [config.corpus])
     selector = Selector(open_model(config.model, config.language), config.seed)
     speakers = selector.by_speaker(read_corpus(config.corpus, config.columns).utterances)
     clips = [clip for clips in speakers for clip in clips]

@@ -56,9 +56,16 @@ def takes(
         def with_options(config: Path | None, **arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in fields}
             options = read_config_file(config, fields) if config else {}
+            if len(set(given.get("defense") or ())) > 1:
+                raise InputError(
+                    "--defense was given several times. Join defenses with +, as in clip+topk, or "
+                    "set them against each other with `fedasr compare`."
+                )
             for name, value in given.items():
                 if value not in (None, []):
-                    options[name] = ",".join(value) if isinstance(value, list) else value
+                    options[name] = (
+                        ",".join(dict.fromkeys(value)) if isinstance(value, list) else value
+                    )
             command(options, **arguments)
 
         others = list(inspect.signature(command).parameters.values())[1:]
@@ -79,7 +86,8 @@ def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
         suffix = "  [required]"
     option = typer.Option(help=field.description + suffix, show_default=False, metavar="VALUE")
     # A repeated list flag adds to the list, where it would otherwise replace it without a word.
-    return _keyword(name, Annotated[(list[str] if is_list else str) | None, option])
+    repeats = is_list or name == "defense"
+    return _keyword(name, Annotated[(list[str] if repeats else str) | None, option])
 
 
 def _keyword(name: str, annotation: Any) -> inspect.Parameter:

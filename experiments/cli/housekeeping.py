@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from fedasr.config import split_commas
+from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
 from fedasr.errors import InputError, counted
 from fedasr.files import cache_dir
 
@@ -34,14 +36,16 @@ def data(
     name = (corpus or "").strip().lower()
     if download and name != "ravdess":
         raise InputError("Only ravdess can be downloaded. For the others, see `fedasr data`.")
-    if corpus is None or (name in ("ravdess", "saa", "torgo") and not download):
+    if url and not download:
+        raise InputError("--url is where to download from, so it needs --download.")
+    explains = corpus is None or name in ("ravdess", "saa", "torgo")
+    check_columns(split_commas(columns), [None if explains else absolute_spec(str(corpus))])
+    if corpus is None or (explains and not download):
         typer.echo(_HOW_TO_GET)
         return
 
     from experiments import datasets
-    from fedasr.config import split_commas
     from fedasr.corpora.demo import demo_manifest
-    from fedasr.corpora.reading import absolute_spec, read_corpus
     from fedasr.report.terminal import plain_console, print_skipped, print_table
 
     if download:

@@ -18,6 +18,7 @@ Trainer = Annotated[
     str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
 ]
 _GLOBAL_HELP = "W_g: a .safetensors or .npz file, or a model folder."
+_SENDS = "weights, or differences (W_s - W_g)."
 
 
 @takes([*_SHADOW_OPTIONS, "shadow_corpus", "folds", "permutations"], optional=["attribute", "out"])
@@ -42,15 +43,17 @@ def fit(
     options: Options,
     global_file: Annotated[Path | None, typer.Option("--global", help=_GLOBAL_HELP)] = None,
     trainer: Trainer = None,
+    sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
     from experiments.cli.display import ProgressBar
     from experiments.offline import fit_attack
     from fedasr.config import AuditConfig
+    from fedasr.sends import parse_sends
 
     config = AuditConfig(**options)
     with ProgressBar() as bar:
-        fitted, unused = fit_attack(config, global_file, trainer, bar)
+        fitted, unused = fit_attack(config, global_file, trainer, bar, parse_sends(sends))
     header = fitted.header
     typer.echo(f"Fitted {', '.join(header.attacks)} on {len(header.labels)} shadows: {config.out}")
     if unused:
@@ -61,11 +64,12 @@ def fit(
 
 
 def infer(
-    updates: Annotated[list[Path], typer.Argument(help="Clients' weights W_s, saved like W_g.")],
+    updates: Annotated[list[Path], typer.Argument(help="What clients sent, saved like W_g.")],
     attack_file: Annotated[Path, typer.Option(help="From `fedasr fit`.")],
     global_file: Annotated[Path, typer.Option("--global", help=_GLOBAL_HELP)],
     attack: Annotated[str, typer.Option(help="Which of the file's attacks. Name your own.")] = "",
     out: Annotated[Path | None, typer.Option(help="A CSV file for the predictions.")] = None,
+    sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:
     """Score saved updates with a fitted attack."""
     from attacks.attack_file import FittedAttack
@@ -73,11 +77,12 @@ def infer(
     from fedasr.config import split_commas
     from fedasr.files import write_private
     from fedasr.report.terminal import plain_console, print_table
+    from fedasr.sends import parse_sends
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")
     fitted = FittedAttack.load(attack_file, split_commas(attack))
-    table, warnings = offline.infer(fitted, global_file, updates)
+    table, warnings = offline.infer(fitted, global_file, updates, parse_sends(sends))
     for warning in warnings:
         typer.echo(f"Warning: {warning}", err=True)
     print_table(table, plain_console())

@@ -60,6 +60,8 @@ def reproduce(
     shared = {key: value for key, value in options.items() if key in PASSED_ON}
     study = Study(config, names or EXPERIMENTS, shared)
     study.check()
+    for note in study.notes():
+        typer.echo(f"Note: {note}", err=True)
     if dry_run:
         print_table(Forecast(study).table(), plain_console())
         return

@@ -8,6 +8,7 @@ from itertools import product
 from fedasr.defenses.specs import NONE, parse_channel, parse_options, split_spec
 from fedasr.errors import InputError, Problems
 from fedasr.files import absolute_model
+from fedasr.report.wording import LEGIBLE
 from fedasr.result import DefenseResult, Result
 from fedasr.statistics.wer import WordErrors
 
@@ -62,15 +63,21 @@ def _candidate(spec: str) -> Candidate:
 
 
 def meets_limit(audits: Iterable[Result], limit: float) -> bool:
-    """Every attack's whole interval must, and so must its ranking of the targets."""
-    return all(
-        not audit.doubts
-        and all(
+    """By a proven bound, or by every attack's whole interval and its ranking of the targets."""
+
+    def is_measured(audit: Result) -> bool:
+        kinds = (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
+        return not audit.doubts and all(
             attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
-            for attack in [*audit.attacks.values(), *audit.stale_attacks.values()]
+            for attacks in kinds
+            for attack in attacks.values()
         )
-        for audit in audits
-    )
+
+    return all(_is_proven(audit, limit) or is_measured(audit) for audit in audits)
+
+
+def _is_proven(audit: Result, limit: float) -> bool:
+    return audit.bound is not None and audit.bound <= audit.chance + limit
 
 
 def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
@@ -82,19 +89,29 @@ def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
 def conclusion(
     winners: Sequence[str], results: Sequence[DefenseResult], untrained: float, limit: float
 ) -> str:
-    goal = f"every attack's whole interval within {limit:.2f} of chance"
+    goal = f"every attack within {limit:.2f} of chance"
     if not winners:
-        return f"No defense keeps {goal}."
+        return f"No defense was shown to keep {goal}."
     by_spec = {result.spec: result for result in results}
     first, undefended = by_spec[winners[0]], results[0]
     price = (
         f"{first.wer:.1%}, against {undefended.wer:.1%} undefended and {untrained:.1%} "
         "without any training"
     )
-    worse = " That is no better than not training at all." if first.wer >= untrained else ""
+    notes = " That is no better than not training at all." if first.wer >= untrained else ""
+    notes += "".join(_grounds(by_spec[spec], limit) for spec in winners)
     if len(winners) == 1:
-        return f"The cheapest that keeps {goal} is {first.spec}. Its WER is {price}.{worse}"
+        return f"The cheapest that keeps {goal} is {first.spec}. Its WER is {price}.{notes}"
     return (
         f"These keep {goal}, and the data cannot tell their WER apart: {'; '.join(winners)}. "
-        f"The lowest is {price}.{worse}"
+        f"The lowest is {price}.{notes}"
     )
+
+
+def _grounds(result: DefenseResult, limit: float) -> str:
+    audits = result.audits.values()
+    if all(_is_proven(audit, limit) for audit in audits):
+        return f" For {result.spec} the limit is proven."
+    if any((audit.ceiling or 0) >= LEGIBLE for audit in audits):
+        return f" Under {result.spec} the update is still legible, and only these attacks failed."
+    return f" For {result.spec} the limit is measured on these attacks, and not proven."

@@ -16,6 +16,7 @@ from experiments.comparison.candidates import (
 from experiments.comparison.utility import Trainer, TrainingOutcome, UtilitySplit, split_for_utility
 from experiments.study_options import CompareConfig
 from fedasr.channel import Channel
+from fedasr.corpora.reading import check_columns
 from fedasr.defenses.privacy import DistributedDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
@@ -48,6 +49,8 @@ def compare_defenses(
     problems = Problems()
     with problems.gather():
         check_writable(config.out, "The output folder")
+    with problems.gather():
+        check_columns(config.columns, [*config.corpora, config.utility_corpus])
     with problems.gather():
         candidates = parse_candidates(specs)
     with problems.gather():
@@ -151,7 +154,8 @@ def _result(
     groups: Mapping[str, list[int]],
     limit: float,
 ) -> DefenseResult:
-    privacy = arm.channel.privacy
+    holds = all(audit.guarantee for audit in audits.values())
+    guarantee = arm.channel.guarantee if holds else None
     return DefenseResult(
         spec=arm.candidate.spec,
         verdict=overall([audit.verdict for audit in audits.values()]),
@@ -164,8 +168,8 @@ def _result(
         validation_wer=trained.validation,
         failed_updates=trained.failed_updates,
         bytes_sent=arm.channel.encoding.size(trained.values_sent),
-        epsilon=privacy.epsilon if privacy else None,
-        delta=privacy.delta if privacy else None,
+        epsilon=guarantee.epsilon if guarantee else None,
+        delta=guarantee.delta if guarantee else None,
         ideal=arm.channel.cohort > 1,
         meets_limit=meets_limit(audits.values(), limit),
     )

@@ -137,16 +137,19 @@ class Trainer:
         return Store().remembered(key, tuple[WordErrors, int], measure)
 
     def _train(self, rate: float) -> tuple[Weights, int]:
-        weights, failed = self._start.weights, 0
+        weights, failed, guarantee = self._start.weights, 0, self._channel.guarantee
         for number, clients in enumerate(self._split.rounds, start=1):
-            mean = RunningMean(weights)
+            mean, replies = RunningMean(weights), 0
             for sample in clients:
                 handles = tuple(utterance.handle for utterance in sample.utterances)
                 task = Task(handles, self._config.recipe, number, {"": self._channel.spec})
                 try:
                     (reply,) = self._client.run(task, weights)
                     mean.add(reply.weights, reply.examples)
+                    replies += 1
                 except UnusableUtterance:
                     failed += 1
-            weights = {**weights, **mean.finish(rate)}
+            # A sum that lacks a share of the noise is never opened.
+            if replies >= (guarantee.cohort if guarantee else 1):
+                weights = {**weights, **mean.finish(rate)}
         return weights, failed

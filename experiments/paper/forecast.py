@@ -16,11 +16,12 @@ from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files
 from fedasr.questions.stratification import label_corpus, select_by_class
 from fedasr.report.tables import Cell, Table
+from fedasr.result import ADAPTIVE
 from fedasr.training.hardware import detect_hardware
 from fedasr.training.task import Task
 from server.preparation import Audit
 from server.rounds import missing
-from server.schedule import ADAPTIVE, Upload, schedule_round
+from server.schedule import Upload, schedule_round
 
 
 class Forecast:

@@ -56,6 +56,19 @@ class Study:
             AuditConfig(corpus="demo", attribute="gender", out=config.out, **self.shared)
         problems.raise_any()
 
+    def notes(self) -> Iterator[str]:
+        """Of options that were given, but serve only experiments that were left out."""
+        served = {
+            "wer_corpus": {"diverse-finetuning"},
+            "wer_utterances": {"diverse-finetuning"} if self.config.wer_corpus else set(),
+            "epochs": {"diverse-finetuning", "unseen-accents"},
+        }
+        for key, experiments in served.items():
+            if key in self.config.model_fields_set and experiments.isdisjoint(self.experiments):
+                yield f"These experiments do not use --{key.replace('_', '-')}."
+        if len(self.models) > 1 and self.config.model and "table1" not in self.experiments:
+            yield "These experiments use only the first --model."
+
     @cached_property
     def models(self) -> list[str]:
         return [absolute_model(name) for name in self.config.model or protocols.MODELS]

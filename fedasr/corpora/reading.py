@@ -57,6 +57,17 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     return corpus
 
 
+def check_columns(columns: Sequence[str], specs: Iterable[str | None]) -> None:
+    if columns and not any(map(takes_columns, filter(None, specs))):
+        raise InputError(
+            "--columns renames a manifest's columns, and no corpus here is a manifest."
+        )
+
+
+def takes_columns(spec: str) -> bool:
+    return spec != DEMO and spec.partition(":")[0] not in LAYOUTS
+
+
 def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> list[Utterance]:
     return [utterance for spec in specs for utterance in read_corpus(spec, columns).utterances]
 

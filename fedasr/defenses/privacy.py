@@ -10,6 +10,12 @@ from pydantic import Field
 
 from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
+from fedasr.guarantee import Guarantee
+
+_ASSUMED = [
+    "the server learns nothing from example counts, metrics or who takes part",
+    "the noise is secret and exactly Gaussian",
+]
 
 
 def clipped(update: Update, norm: float) -> Update:
@@ -56,6 +62,12 @@ class LocalDp(BuiltIn):
         sensitivity = 2 * self.norm
         return sensitivity * noise_multiplier(self.epsilon, self.delta, self.updates)
 
+    @property
+    def guarantee(self) -> Guarantee:
+        return Guarantee(
+            epsilon=self.epsilon, delta=self.delta, updates=self.updates, cohort=1, assumes=_ASSUMED
+        )
+
     def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
         noisy = clipped(update, self.norm)
         for tensor in noisy.values():
@@ -75,6 +87,12 @@ class DistributedDp(LocalDp):
     @property
     def deviation(self) -> float:
         return super().deviation / math.sqrt(self.cohort)
+
+    @property
+    def guarantee(self) -> Guarantee:
+        summed = f"each secure sum has {self.cohort} or more honest speakers, weighted equally"
+        changes = {"cohort": self.cohort, "assumes": [*_ASSUMED, summed]}
+        return super().guarantee.model_copy(update=changes)
 
 
 class SecureAggregation(BuiltIn):

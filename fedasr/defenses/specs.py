@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from fedasr.channel import Channel, Stage
+from fedasr.channel import MUTED, Channel, Stage
 from fedasr.defense import Defense
 from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.compression import Quantize, TopK
@@ -16,7 +17,7 @@ from fedasr.defenses.in_training import Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
-from fedasr.plugins import load_plugin, source_digest
+from fedasr.plugins import load_plugin
 
 NONE = "none"
 BUILT_IN: dict[str, type[BuiltIn]] = {
@@ -59,6 +60,15 @@ def parse_channel(
     return Channel(tuple(stages), cohort or 1)
 
 
+def restore_channel(spec: str, layout: Layout) -> Channel:
+    """From `Channel.spec`, as a simulated client is sent it."""
+    stages = (
+        replace(_stage(part.removeprefix(MUTED), None, None, layout), muted=part.startswith(MUTED))
+        for part in split_spec(spec)
+    )
+    return Channel(tuple(stages))
+
+
 def split_spec(spec: str) -> list[str]:
     """At each plus sign, other than the one in a number such as 1e+3."""
     parts = (part.strip() for part in re.split(r"\+(?!\d)", spec))
@@ -92,12 +102,13 @@ def _stage(source: str, updates: int | None, cohort: int | None, layout: Layout 
             f"Unknown defense {head!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for your "
             "own."
         )
-    factory = load_plugin(f"{head}:{attribute}")
+    plugin = load_plugin(f"{head}:{attribute}")
+    factory = plugin.value
     if not (isinstance(factory, type) and issubclass(factory, Defense)):
         raise InputError(f"Defense {source!r} must be a subclass of fedasr.Defense.")
     try:
         defense = factory(**{key: _typed(value) for key, value in parse_options(options).items()})
-        return Stage(source, defense, source_digest(factory))
+        return Stage(source, defense, plugin.source)
     except Exception as error:
         raise InputError(f"Defense {source!r} could not be built: {first_line(error)}") from error
 

@@ -16,6 +16,8 @@ _RESPELLINGS = {
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
+# What torch.compile, DDP, FSDP and checkpointing put around a module, at any depth.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Attacks on the front end keep a number for each pair of its input channels.
 _MOST_CHANNELS, _ENOUGH_PAIRS = 1280, 400_000
 
@@ -47,9 +49,13 @@ class Layout:
         for old, new in _RESPELLINGS.items():
             name = name.replace(old, new)
         parts = name.split(".")
-        # Wrappers put `module.`, `_orig_mod.` or `base_model.model.` in front.
-        suffixes = (".".join(parts[start:]) for start in range(len(parts)))
-        return next((suffix for suffix in suffixes if suffix in self.state_shapes), name)
+        unwrapped = [part for part in parts if part not in _WRAPPERS]
+        # Others, such as `base_model.model.`, stand only in front.
+        for spelling in (parts, unwrapped):
+            for start in range(len(spelling)):
+                if (suffix := ".".join(spelling[start:])) in self.state_shapes:
+                    return suffix
+        return ".".join(unwrapped)
 
     def following(self, trained: Collection[str]) -> "Layout":
         """Where the front end is frozen, the earliest matrices that are trained take its place."""

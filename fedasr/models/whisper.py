@@ -62,9 +62,11 @@ class Whisper(HuggingFaceModel):
         return labels
 
     def inputs(self, samples: np.ndarray) -> Example:
-        batch = self.processor.feature_extractor(
-            samples, sampling_rate=self.sample_rate, return_tensors="pt"
-        )
+        # The extractor computes with torch, and must not take on a caller's precision.
+        with torch.autocast("cpu", enabled=False):
+            batch = self.processor.feature_extractor(
+                samples, sampling_rate=self.sample_rate, return_tensors="pt"
+            )
         return {"input_features": batch.input_features}
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:

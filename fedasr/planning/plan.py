@@ -1,5 +1,6 @@
 """The plan of an audit: who takes part, with each utterance checked before any training."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +8,18 @@ from itertools import zip_longest
 
 import numpy as np
 
-from fedasr.audio import Recording
+from fedasr.audio import FINGERPRINT_BITS, Recording
 from fedasr.corpora.utterances import Utterance
 from fedasr.digests import speaker_order
 from fedasr.errors import Skipped, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
-from fedasr.planning.sources import Files, Source
+from fedasr.planning.sources import AudioSummary, Files, Source
 from fedasr.statistics.splits import Split
+
+# Unrelated recordings differ in half of their bits.
+_MOST_BITS_CHANGED = 0.3 * FINGERPRINT_BITS
+_LENGTH_WITHIN = {"rel_tol": 0.1, "abs_tol": 0.2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,7 @@ class Selector:
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skipped: list[tuple[Utterance, str]] = field(default_factory=list)
     """Each with its reason."""
-    _picked: dict[str, Utterance] = field(default_factory=dict)
+    _picked: dict[str, tuple[Utterance, AudioSummary]] = field(default_factory=dict)
 
     def bar(self, provenance: Provenance) -> None:
         heard = [*provenance.speakers, *provenance.recordings]
@@ -76,10 +81,26 @@ class Selector:
         summary = self.source.measure(utterance)
         recording = summary.recording
         self.model.labels(utterance.text, recording.seconds)
-        if (first := self._picked.setdefault(recording.digest, utterance)) is not utterance:
-            raise UnusableUtterance(f"the same audio as {first.path}")
+        self._refuse_copy(utterance, summary)
+        self._picked[recording.digest] = utterance, summary
         spectrum, cut = np.array(summary.spectrum, np.float32), self.model.cuts(recording.seconds)
         return CheckedUtterance(**vars(utterance), recording=recording, spectrum=spectrum, cut=cut)
+
+    def _refuse_copy(self, utterance: Utterance, summary: AudioSummary) -> None:
+        """A copy among the shadows would tell an attack its target's label."""
+        if picked := self._picked.get(summary.recording.digest):
+            if picked[0] is not utterance:
+                raise UnusableUtterance(f"the same audio as {picked[0].path}")
+            return
+        for first, theirs in self._picked.values():
+            if (
+                (summary.fingerprint ^ theirs.fingerprint).bit_count() <= _MOST_BITS_CHANGED
+                and math.isclose(
+                    summary.recording.seconds, theirs.recording.seconds, **_LENGTH_WITHIN
+                )
+                and self.source.confirms_copy(utterance, first)
+            ):
+                raise UnusableUtterance(f"the same audio as {first.path}, in another encoding")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from fedasr.training.hardware import Hardware
 class AudioSummary:
     recording: Recording
     spectrum: list[float]
+    fingerprint: int
 
 
 class Source(Protocol):
@@ -23,6 +24,9 @@ class Source(Protocol):
     def measure(self, utterance: Utterance) -> AudioSummary:
         """Raises `UnusableUtterance`."""
 
+    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
+        """Of two whose fingerprints agree."""
+
 
 class Files:
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
@@ -30,7 +34,10 @@ class Files:
 
     def measure(self, utterance: Utterance) -> AudioSummary:
         audio = read_audio(utterance)
-        return AudioSummary(audio.recording, audio.spectrum().tolist())
+        return AudioSummary(audio.recording, audio.spectrum().tolist(), audio.fingerprint())
+
+    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
+        return read_audio(one).sounds_like(read_audio(other))
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,10 @@ class Inventories:
         if isinstance(measured, str):
             raise UnusableUtterance(measured)
         return measured
+
+    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
+        """The audio stays on the nodes, so the fingerprints have to do."""
+        return True
 
 
 @dataclass(frozen=True)

@@ -79,10 +79,10 @@ class AttributeQuestion:
             raise AuditError(f"{counted(len(failures), 'client')} failed, and now {flaw}. {cause}")
         return left
 
-    def answer(self, attackers: Attackers) -> Answer:
+    def answer(self, attackers: Attackers, bound: float | None = None) -> Answer:
         """Each p-value is against the best of all these attackers."""
         flat = {(kind, name): a for kind in attackers for name, a in attackers[kind].items()}
-        results, scores = self._test.run(flat)
+        results, scores = self._test.run(flat, bound)
         return Answer(
             results={k: {name: results[k, name] for name in attackers[k]} for k in attackers},
             scores={k: {n: scores[k, n].tolist() for n in attackers[k]} for k in attackers},

@@ -113,26 +113,30 @@ def speaker_key(id_: str) -> str:
 
 
 def read_labels(
-    path: Path, attribute: str | None, classes: Sequence[str], columns: Sequence[str]
-) -> tuple[Labeling, dict[str, str | None]]:
-    """The class of each speaker. The attribute may be left out where the file has only one."""
-    rows = [
-        row for row in read_table(path, ["speaker"], parse_columns(columns)) if row.cells["speaker"]
-    ]
-    described = [
-        attributes_from(
-            {k: v for k, v in row.cells.items() if k not in ("speaker", "path", "text")}
-        )
-        for row in rows
-    ]
-    names = sorted({name for attributes in described for name in attributes})
+    path: Path,
+    attribute: str | None,
+    classes: Sequence[str],
+    columns: Sequence[str],
+    where: Sequence[str] = (),
+) -> tuple[Labeling, dict[str, str | None], set[str]]:
+    """The class of each speaker, and the speakers whom the filters leave out.
+
+    The attribute may be left out where the file has only one.
+    """
+    lines: dict[Utterance, int] = {}
+    for line in read_table(path, ["speaker"], parse_columns(columns)):
+        cells = {k: v for k, v in line.cells.items() if k not in ("speaker", "path", "text")}
+        if speaker := speaker_key(line.cells["speaker"]):
+            lines.setdefault(Utterance(path, "", speaker, attributes_from(cells)), line.line)
+    names = sorted({name for row in lines for name in row.attributes})
     if attribute is None and len(names) != 1:
         raise InputError(f"Give --attribute. {path} has: {listing(names)}.")
-    labeling = choose_labeling(described, attribute or names[0], classes)
+    rows = apply_filters(list(lines), where) if where else list(lines)
+    labeling = choose_labeling([row.attributes for row in rows], attribute or names[0], classes)
     labels: dict[str, str | None] = {}
-    for row, attributes in zip(rows, described, strict=True):
-        key, label = speaker_key(row.cells["speaker"]), labeling.label(attributes)
+    for row in rows:
+        key, label = row.speaker, labeling.label(row.attributes)
         if label and labels.get(key) not in (None, label):
-            raise InputError(f"{path}, line {row.line}: {key!r} was already given another class.")
+            raise InputError(f"{path}, line {lines[row]}: {key!r} was already given another class.")
         labels[key] = labels.get(key) or label
-    return labeling, labels
+    return labeling, labels, {row.speaker for row in lines} - set(labels)

@@ -123,6 +123,10 @@ def check_split_options(config: AuditConfig, cohort: int) -> None:
     problems = Problems()
     if (config.shadows_per_class or config.shadow_only) and config.split != "holdout":
         problems.add("shadows-per-class and shadow-only need split=holdout.")
+    if config.changed("folds") and (config.split != "kfold" or config.shadow_corpus):
+        problems.add("folds needs split=kfold, and no shadow corpus. Leave it out.")
+    if config.changed("holdout") and (config.split != "holdout" or config.shadows_per_class):
+        problems.add("holdout needs split=holdout, and no shadows-per-class. Leave it out.")
     if config.shadow_corpus and config.split != "kfold":
         problems.add("With a shadow corpus there is nothing to split: leave split out.")
     if cohort > 1 and config.split == "loso":

@@ -1,25 +1,27 @@
 """The report of one audit."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from fedasr.report import figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import BASELINES, cautions, span
+from fedasr.report.wording import BASELINES, cautions, limits, span
 from fedasr.result import AttackResult, Result
 
 
 def audit_page(result: Result) -> Page:
     title = f"fedasr audit: {result.attribute}, {result.config['model']}"
     title += ", synthetic voices" if result.synthetic else ""
-    sections = [_attacks(result), _best(result), *_studies(result), _data(result), _rerun(result)]
+    sections = [_attacks(result), *_limits(result), _best(result), *_studies(result)]
+    sections += [_data(result), _rerun(result)]
     return Page(title, result.headline, sections, result.verdict)
 
 
 def _attacks(result: Result) -> Section:
     groups = {
-        "attack on the updates": result.attacks,
+        "attack, with its best shadows": result.attacks,
         "with stale shadows": result.stale_attacks,
         "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
     }
@@ -31,6 +33,7 @@ def _attacks(result: Result) -> Section:
     title = "Attacks and baselines, with 95% intervals"
     return Section(
         "Attacks against chance",
+        "Each attack learns from shadows, the updates of other speakers whose class it is told. "
         "Balanced accuracy is the share of correct guesses, with each class counting the same. "
         "p is how often the best of all these attacks does as well on shuffled labels. A baseline "
         "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
@@ -42,6 +45,17 @@ def _attacks(result: Result) -> Section:
             if attack.causes
         ],
     )
+
+
+def _limits(result: Result) -> Iterator[Section]:
+    if lines := limits(result):
+        yield Section(
+            "What any attack could do",
+            "No list of attacks can show that nothing leaks. A proven bound holds for all of them. "
+            "The ceiling says whether anything gets through at all."
+            + ("" if result.guarantee else " This channel proves no bound."),
+            points=lines,
+        )
 
 
 def _best(result: Result) -> Section:
@@ -113,12 +127,15 @@ def attack_table(result: Result) -> Table:
         p_value = f"{attack.p_value:.3f}"
         return [name, attack.balanced_accuracy, span(attack), attack.auc, p_value, verdict]
 
-    return Table(
-        ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"],
-        [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
-        + [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
-        + [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()],
-    )
+    rows = [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
+    rows += [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
+    rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
+    header = ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"]
+    if not result.adaptive_attacks:
+        return Table(header, rows)
+    kinds = [attack.shadows for attack in result.attacks.values()]
+    rows = [[*row, kind] for row, kind in zip_longest(rows, kinds, fillvalue="")]
+    return Table([*header, "Best shadows"], rows)
 
 
 def class_table(result: Result) -> Table:

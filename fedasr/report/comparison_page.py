@@ -27,8 +27,9 @@ def comparison_page(comparison: Comparison) -> Page:
         ),
         Section(
             "What leaks",
-            "Balanced accuracy of the best attack. The adaptive attacker trains its shadows under "
-            "the defense; the stale one does not.",
+            "Balanced accuracy of the best attack, with the shadows that serve it best, and with "
+            "stale ones that know nothing of the defense. No attack can exceed the bound. The "
+            "ceiling is how often a server tells apart two known recordings.",
             tables={"leakage": _leakage(rows, attributes)},
             in_terminal=True,
         ),
@@ -65,14 +66,27 @@ def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
         return max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
 
     return Table(
-        ["Defense", "Attribute", "Adaptive", "Attack", "Stale", "Verdict"],
+        [
+            "Defense",
+            "Attribute",
+            "Best",
+            "Attack",
+            "Shadows",
+            "Stale",
+            "Bound",
+            "Ceiling",
+            "Verdict",
+        ],
         [
             [
                 row.spec,
                 name,
                 with_interval(audit.best),
                 audit.best_attack,
+                audit.best.shadows,
                 stale(audit),
+                audit.bound or "",
+                audit.ceiling or "",
                 audit.verdict,
             ]
             for name in attributes
@@ -133,6 +147,8 @@ def _notes(rows: list[DefenseResult]) -> list[str]:
     for row in rows:
         if row.ideal:
             notes.append(f"{row.spec} is simulated as ideal: no dropouts, rounding or collusion.")
+        if guarantee := next(iter(row.audits.values())).guarantee:
+            notes.append(f"The bound of {row.spec} assumes that {'; '.join(guarantee.assumes)}.")
         if row.failed_updates:
             failed = counted(row.failed_updates, "update")
             notes.append(f"Under {row.spec}, {failed} of the training failed.")

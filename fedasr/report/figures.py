@@ -138,7 +138,7 @@ def tradeoff(
             axes.plot(x, y, marker, color=color, label=_short(point.label), zorder=3)
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.axvline(100 * untrained, color=_GRAY, linestyle="--", lw=1, label="no training")
-        axes.set(xscale="log", xlabel="WER (%)", ylabel="Best adaptive attack", ylim=(None, 1.02))
+        axes.set(xscale="log", xlabel="WER (%)", ylabel="Best attack", ylim=(None, 1.02))
         for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
             set_formatter("{x:g}")
         _legend(axes)

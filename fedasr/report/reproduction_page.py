@@ -119,7 +119,8 @@ def _accents(cells: Sequence[PaperCell]) -> Section:
 def _finetuning(cells: Sequence[PaperCell]) -> Section:
     pictures, rows, points = [], [], _chance(cells)
     for cell, audit in _audits(cells):
-        for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": audit.attacks}.items():
+        adaptive = audit.adaptive_attacks or audit.attacks
+        for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": adaptive}.items():
             pictures += _matrices(cell, f"3b-{attacker}", audit, attacks, f", {attacker}")
             best, papers = _best(attacks), attacks[PAPERS_ATTACK]
             rows.append([attacker, with_interval(papers), f"{best} {with_interval(attacks[best])}"])
@@ -135,7 +136,7 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
     both = {"diverse-finetuning": _overview(cells), "attackers": attackers}
     text = (
         "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
-        "them again on the new model, and is the one to judge the defense by."
+        "them again on the new model. The defense is judged by the better of the two."
     )
     return Section("Diverse fine-tuning", text, pictures, both, points, in_terminal=True)
 

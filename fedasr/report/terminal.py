@@ -13,7 +13,7 @@ from fedasr.errors import Skipped
 from fedasr.report.audit_page import attack_table
 from fedasr.report.page import Page
 from fedasr.report.tables import Table
-from fedasr.report.wording import cautions
+from fedasr.report.wording import cautions, limits
 from fedasr.result import RESULT_FILE, Result
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
@@ -62,6 +62,8 @@ def print_result(result: Result, folder: Path, console: Console) -> None:
         f"guessing gives {result.chance:.2f}. p is how often luck does as well. "
         "Baselines see no update.\n"
     )
+    for line in limits(result):
+        console.print(line)
     for caution in cautions(result):
         console.print(f"Note: {caution}")
     print_skipped(result.skipped, console)

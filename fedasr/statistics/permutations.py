@@ -11,15 +11,16 @@ from sklearn.metrics import roc_curve
 from fedasr.result import AttackResult
 from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
-from fedasr.statistics.splits import Split
+from fedasr.statistics.splits import Split, majority
 from fedasr.statistics.verdict import AttackStatistics, judge
 
 
 def labelings(split: Split, labels: np.ndarray, permutations: int, seed: int) -> np.ndarray:
     """One row for each labeling of the samples. Row 0 is the true one.
 
-    A speaker with one label swaps it with others of its block: swaps across folds that were
-    stratified on the true labels raise false alarms. One with several labels shuffles its own.
+    A speaker with several labels shuffles its own. One with a usual label also swaps that with
+    others of its block: swaps across folds that were stratified on the true labels raise false
+    alarms. Its exceptions stay exceptions.
     """
     generator = np.random.default_rng(seed)
     rows = np.tile(labels, (permutations + 1, 1))
@@ -27,15 +28,17 @@ def labelings(split: Split, labels: np.ndarray, permutations: int, seed: int) ->
         members = np.flatnonzero(split.blocks == block)
         # In order of first appearance, so that renaming the speakers changes nothing.
         speakers = dict.fromkeys(split.speakers[members].tolist())
-        constant = []
+        swapping = []
         for samples in (members[split.speakers[members] == speaker] for speaker in speakers):
-            if len(set(labels[samples])) == 1:
-                constant.append(samples)
-            else:
+            if len(set(labels[samples])) > 1:
                 rows[1:, samples] = generator.permuted(rows[1:, samples], axis=1)
-        swapped = generator.permuted(rows[1:, [samples[0] for samples in constant]], axis=1)
-        for column, samples in enumerate(constant):
-            rows[1:, samples] = swapped[:, [column]]
+            if (usual := majority(labels[samples])) is not None:
+                swapping.append((samples, usual))
+        usuals = np.tile([usual for _, usual in swapping], (permutations, 1))
+        swapped = generator.permuted(usuals, axis=1)
+        for column, (samples, usual) in enumerate(swapping):
+            own, new = rows[1:, samples], swapped[:, [column]]
+            rows[1:, samples] = np.where(own == usual, new, np.where(own == new, usual, own))
     return rows
 
 
@@ -61,6 +64,8 @@ class Attacker:
     doubts: Sequence[str] = field(default_factory=tuple)
     """Why a failure of this attack would not show that nothing leaks."""
     gives_log_odds: bool = False
+    may_be_blind: bool = False
+    """Its shadows are unlike the targets, so it is no cause for doubt if it cannot guess."""
     by_layer: dict[str, float] = field(default_factory=dict)
     by_shadows: dict[int, float] = field(default_factory=dict)
 
@@ -102,14 +107,17 @@ class PermutationTest:
         self.chance = 1 / len(set(self.truth))
 
     def run(
-        self, attackers: Mapping[_Name, Attacker]
+        self, attackers: Mapping[_Name, Attacker], bound: float | None = None
     ) -> tuple[dict[_Name, AttackResult], dict[_Name, np.ndarray]]:
-        """Results and scores. Each p-value is against the best of all these attackers."""
+        """Results and scores. Each p-value is against the best of all these attackers.
+
+        What they score above a proven `bound` is luck, and does not count toward a verdict.
+        """
         outcomes = {name: self._outcome(attacker) for name, attacker in attackers.items()}
         best_accuracies = np.max([outcome.accuracies for outcome in outcomes.values()], axis=0)
         best_aucs = np.max([outcome.aucs for outcome in outcomes.values()], axis=0)
         results = {
-            name: self._result(attackers[name], outcome, best_accuracies, best_aucs)
+            name: self._result(attackers[name], outcome, best_accuracies, best_aucs, bound or 1)
             for name, outcome in outcomes.items()
         }
         return results, {name: outcome.scores for name, outcome in outcomes.items()}
@@ -127,18 +135,24 @@ class PermutationTest:
         return _Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs))
 
     def _result(
-        self, attacker: Attacker, outcome: _Performance, accuracies: np.ndarray, aucs: np.ndarray
+        self,
+        attacker: Attacker,
+        outcome: _Performance,
+        accuracies: np.ndarray,
+        aucs: np.ndarray,
+        bound: float,
     ) -> AttackResult:
         predicted = outcome.scores.argmax(1)
         statistics = AttackStatistics(
             balanced_accuracy=float(outcome.accuracies[0]),
             chance=self.chance,
-            p_value=p_value(outcome.accuracies[0], accuracies),
+            p_value=p_value(min(outcome.accuracies[0], bound), accuracies),
             auc=float(outcome.aucs[0]),
             auc_p_value=p_value(outcome.aucs[0], aucs),
             effective_size=effective_size(self.truth, self.speakers, outcome.accuracies[1:]),
             speakers=len(set(self.speakers)),
-            classes_predicted=len(set(predicted)),
+            is_blind=len(set(predicted)) < 2 and not attacker.may_be_blind,
+            bound=bound,
         )
         verdict, causes = judge(statistics, attacker.doubts)
         correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
@@ -149,7 +163,7 @@ class PermutationTest:
             balanced_accuracy=statistics.balanced_accuracy,
             auc=statistics.auc,
             ci95=interval(statistics.balanced_accuracy, statistics.effective_size),
-            p_value=statistics.p_value,
+            p_value=p_value(statistics.balanced_accuracy, accuracies),
             verdict=verdict,
             causes=causes,
             confusion=(classes[self.truth].T @ classes[predicted]).tolist(),

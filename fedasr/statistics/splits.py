@@ -1,6 +1,6 @@
 """Dividing speakers into shadows and targets. No speaker is ever on both sides."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -49,10 +49,20 @@ class Split:
 def k_fold(labels: np.ndarray, speakers: np.ndarray, folds: int, seed: int) -> Split:
     """Stratified, with no more folds than the smallest class has speakers."""
     folds = min(folds, *(len(set(speakers[labels == label])) for label in set(labels)))
-    dealt = [speaker for group in _strata(labels, speakers, seed).values() for speaker in group]
+    by_majority = defaultdict(list)
+    for stratum, group in _strata(labels, speakers, seed).items():
+        for speaker in group:
+            by_majority[stratum, majority(labels[speakers == speaker])].append(speaker)
+    dealt = [speaker for group in by_majority.values() for speaker in group]
     fold_of = {speaker: position % folds for position, speaker in enumerate(dealt)}
     blocks = np.array([fold_of[speaker] for speaker in speakers])
     return Split(speakers, tuple(_fold(blocks == k) for k in range(folds)), blocks)
+
+
+def majority(labels: np.ndarray) -> int | None:
+    """The label that one speaker has more often than any other."""
+    counts = np.bincount(labels)
+    return int(counts.argmax()) if np.sum(counts == counts.max()) == 1 else None
 
 
 def leave_one_speaker_out(speakers: np.ndarray) -> Split:
@@ -100,17 +110,16 @@ def _strata(
 
 
 def draw_cohorts(split: Split, size: int, seed: int, round_: int) -> list[list[int]]:
-    """Anew each round, and within a block, so that none holds both shadows and targets."""
+    """Anew each round, and within a block, so that none holds both shadows and targets.
+
+    Each sample is in exactly one: sums that share members share noise, which then cancels. Those
+    left over join other cohorts, so that nobody hides in a smaller crowd.
+    """
     cohorts = []
     for block in np.unique(split.blocks):
-        seen: Counter[str] = Counter()
-        places = {}
-        for i in np.flatnonzero(split.blocks == block).tolist():
-            speaker = str(split.speakers[i])
-            seen[speaker] += 1
-            # Everyone has a first turn before anyone has a second, to mix different speakers.
-            places[i] = (seen[speaker], digest(seed, round_, speaker, seen[speaker]))
-        queue = sorted(places, key=places.__getitem__)
-        # The last cohort is filled up from the first, so that nobody hides in a smaller crowd.
-        cohorts += [(queue + queue)[i : i + size] for i in range(0, len(queue), size)]
+        members = np.flatnonzero(split.blocks == block).tolist()
+        # Dealt out in turn, a speaker's samples fall into different cohorts.
+        queue = sorted(members, key=lambda i: digest(seed, round_, str(split.speakers[i])))
+        count = max(len(queue) // size, 1)
+        cohorts += [queue[first::count] for first in range(count)]
     return cohorts

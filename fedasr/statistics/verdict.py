@@ -19,11 +19,14 @@ class AttackStatistics:
     balanced_accuracy: float
     chance: float
     p_value: float
+    """Of its balanced accuracy, or of the bound where that is lower."""
     auc: float
     auc_p_value: float
     effective_size: float
     speakers: int
-    classes_predicted: int
+    is_blind: bool
+    """It put every target in one class."""
+    bound: float = 1.0
 
 
 def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> tuple[Verdict, list[str]]:
@@ -31,16 +34,13 @@ def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> tuple[Verdict,
     if statistics.p_value < SIGNIFICANCE:
         return "leaks", []
     causes = list(doubts)
-    if statistics.classes_predicted < 2:
+    if statistics.is_blind:
         causes.append("it put every target in one class")
     if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
         causes.append(f"its scores may still rank the targets (AUC {statistics.auc:.2f})")
     high = interval(statistics.balanced_accuracy, statistics.effective_size)[1]
     if high >= statistics.chance + MARGIN:
-        causes.append(
-            f"its balanced accuracy could be as high as {high:.0%}, and about "
-            f"{_more_speakers(statistics)} more target speakers are needed to tell"
-        )
+        causes.append(_too_few_speakers(statistics, high))
     return ("inconclusive" if causes else "not detected"), causes
 
 
@@ -48,6 +48,17 @@ def overall(verdicts: Sequence[Verdict]) -> Verdict:
     if "leaks" in verdicts:
         return "leaks"
     return "not detected" if set(verdicts) == {"not detected"} else "inconclusive"
+
+
+def _too_few_speakers(statistics: AttackStatistics, high: float) -> str:
+    if statistics.balanced_accuracy > statistics.bound:
+        return "its score is above the proven bound, so it owes that to chance"
+    if statistics.bound < statistics.chance + MARGIN:
+        return f"its interval reaches {high:.0%}, so the proven bound says more than these speakers"
+    return (
+        f"its balanced accuracy could be as high as {high:.0%}, and about "
+        f"{_more_speakers(statistics)} more target speakers are needed to tell"
+    )
 
 
 def _more_speakers(statistics: AttackStatistics) -> int:

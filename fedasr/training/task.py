@@ -1,6 +1,6 @@
 """What the server asks of a client, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedasr.errors import OUT_OF_MEMORY, UnusableUtterance, first_line, is_out_of_memory
 from fedasr.models.weights import Weights
@@ -17,6 +17,8 @@ class Task:
     round: int
     defenses: dict[str, str]
     """For each reply that is due, its key and its defense. These differ only after training."""
+    sources: list[str] = field(default_factory=list)
+    """Digests of the user's own defenses, under which the replies will be filed."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import torch
 from attacks.catalog import ATTACKS, choose_attacks
 from attacks.extraction import extract_features
 from attacks.fitting import Observations, fit_attacks
-from fedasr.features import load_features
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.questions.attribute import AttributeQuestion
@@ -51,7 +50,7 @@ def fitted(name, attack, start, tmp_path):
             features.save(tmp_path / str(sample) / id_)
 
     def load(keys, id_):
-        return load_features([tmp_path / key / id_ for key in keys])
+        return attack.load([tmp_path / key / id_ for key in keys], id_)
 
     split = k_fold(LABELS, np.arange(24).astype(str), 3, 0)
     question = AttributeQuestion(Labeling("side", "side", ("a", "b")), LABELS, split, 999, 0)

@@ -7,7 +7,8 @@ from attacks.centroid import NearestCentroid, equation_1, summarize
 from attacks.classifier import Shadows
 from attacks.extraction import BadUpdate, extract_features
 from attacks.live.replies import ReplyReader
-from attacks.ridge import BalancedRidge, Similarities
+from attacks.ridge import BalancedRidge
+from attacks.similarities import Similarities
 from fedasr.features import Features
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
@@ -73,7 +74,7 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
     values = np.random.default_rng(0).standard_normal((12, 50_000)).astype(np.float32)
     features, kernels = Features(values, {"layers.0.a": 40_000, "b": 10_000}), []
     for cores in (1, 3):
-        monkeypatch.setattr("attacks.ridge.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr("attacks.similarities.usable_cores", lambda cores=cores: cores)
         kernels.append(
             Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
         )
@@ -131,7 +132,7 @@ def test_any_naming_of_a_whole_or_partial_update_gives_the_same_features(model, 
     expected = extract_features(FEATURIZERS, layout, before, partial(after))
     reader = ReplyReader(layout, naming(before))
     found = extract_features(
-        FEATURIZERS, reader.layout, reader.before, reader.after(naming(partial(after)))
+        FEATURIZERS, reader.layout, reader.before, reader.read(naming(partial(after))).after
     )
     for id_, features in expected.features.items():
         np.testing.assert_array_equal(found.features[id_].values, features.values)

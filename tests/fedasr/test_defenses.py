@@ -195,7 +195,7 @@ def test_perturb_moves_pitch_and_speed_apart():
 
 
 def test_centering_alters_the_gradient_and_no_output(example_plugins):
-    standardized = load_plugin("centering:standardized")
+    standardized = load_plugin("centering:standardized").value
     torch.manual_seed(0)
     layer, inputs, error = torch.nn.Linear(3, 2), torch.randn(1, 50, 3) + 7, torch.randn(1, 50, 2)
     expected = layer(inputs).detach()

@@ -18,7 +18,7 @@ QUIET = {
     "auc_p_value": 0.6,
     "effective_size": 200,
     "speakers": 200,
-    "classes_predicted": 2,
+    "is_blind": False,
 }
 
 
@@ -39,7 +39,7 @@ def test_false_alarms_are_rare_and_intervals_cover(scenario):
         ({}, ["stale"], "inconclusive", "stale"),
         ({"effective_size": 20, "speakers": 20}, [], "inconclusive", "more target speakers"),
         ({"auc": 0.71}, [], "inconclusive", "AUC 0.71"),
-        ({"classes_predicted": 1}, [], "inconclusive", "one class"),
+        ({"is_blind": True}, [], "inconclusive", "one class"),
     ],
 )
 def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):

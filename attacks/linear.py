@@ -1,0 +1,100 @@
+"""The attack on the whole update, which noise and averaging do not fool.
+
+Noise spreads over every weight, and a linear score meets only one direction of it. So no weight is
+dropped, and none is added to another: hashing them into buckets would pile up their noise. Each is
+rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight networks (Li et al.,
+2016). That takes 1.65 bits a weight, and lets Gaussian noise count 1.11 times as much.
+"""
+
+import math
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import numpy as np
+import torch
+
+from attacks.ridge import LinearRidge
+from fedasr.attack import TensorUpdate
+from fedasr.features import Features
+from fedasr.models.layout import Layout
+from fedasr.training.hardware import usable_cores
+
+_CODES, _DIGITS = 64, 5
+"""A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""
+_BLOCK, BLOCK_BYTES = _CODES * _DIGITS, _CODES + 2
+_PLACES = 3.0 ** np.arange(_DIGITS)
+# Of the mean magnitude. It is the best threshold for Gaussian values.
+_THRESHOLD = 0.75
+# Its square has to fit into float32.
+_LARGEST_SCALE = 1e12
+# Pieces of this many blocks stay in a CPU's cache.
+_BLOCKS_PACKED, _BLOCKS_MULTIPLIED = 1024, 16
+_LEAST_EIGENVALUE = 1e-6
+
+
+class Linear:
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
+        values = tensor.delta.flatten()
+        pieces = values.split(len(values) if values.is_cuda else _BLOCKS_PACKED * _BLOCK)
+        return torch.cat([_packed(piece) for piece in pieces])
+
+    def classifier(self) -> LinearRidge:
+        return LinearRidge()
+
+
+def bytes_an_update(layout: Layout) -> int:
+    blocks = (math.ceil(math.prod(shape) / _BLOCK) for shape in layout.shapes.values())
+    return BLOCK_BYTES * sum(blocks)
+
+
+def embed(spans: Iterable[np.ndarray], updates: int) -> Features:
+    """Short rows that have the same cosines as the updates. Each span holds whole blocks."""
+    products, width = np.zeros((updates, updates)), _BLOCKS_MULTIPLIED * BLOCK_BYTES
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for span in spans:
+            pieces = (span[:, start : start + width] for start in range(0, span.shape[1], width))
+            for part in pool.map(_products, filter(np.any, pieces)):
+                products += part
+    moved = products.diagonal() > 0
+    lengths = np.where(moved, np.sqrt(products.diagonal()), 1)
+    eigenvalues, basis = np.linalg.eigh(products / lengths / lengths[:, None])
+    rows = basis * np.sqrt(np.where(eigenvalues > _LEAST_EIGENVALUE, eigenvalues, 0))
+    # Rounded, so that equal updates get equal rows.
+    return Features(rows.round(8) * moved[:, None], {"whole update": updates})
+
+
+def _packed(values: torch.Tensor) -> torch.Tensor:
+    blocks = torch.nn.functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+    signs, sizes = blocks.sign(), blocks.abs()
+    # Zeros, as from padding or top-k, do not lower the threshold.
+    typical = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp(min=1)
+    kept = sizes.sub(_THRESHOLD * typical).sign_().clamp_(min=0)
+    scales = sizes.mul_(kept).sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
+    codes = signs.mul_(kept).view(-1, _DIGITS) @ values.new_tensor(_PLACES)
+    scales = scales.clamp(max=_LARGEST_SCALE).bfloat16().view(torch.int8)
+    return torch.hstack([codes.view(-1, _CODES).to(torch.int8), scales]).flatten()
+
+
+def _digits_by_byte() -> np.ndarray:
+    digits = np.array(list(product((-1, 0, 1), repeat=_DIGITS)), np.float32)
+    table = np.zeros((256, _DIGITS), np.float32)
+    table[(digits @ _PLACES).astype(int)] = digits
+    return table
+
+
+_DIGITS_BY_BYTE = _digits_by_byte()
+
+
+def unpacked(packed: np.ndarray) -> np.ndarray:
+    """From rows of whole blocks to the values that they stand for."""
+    blocks = packed.reshape(-1, BLOCK_BYTES)
+    scales = torch.from_numpy(blocks[:, _CODES:].copy()).view(torch.bfloat16).float().numpy()
+    digits = _DIGITS_BY_BYTE.take(blocks[:, :_CODES].view(np.uint8), axis=0).reshape(-1, _BLOCK)
+    digits *= scales
+    return digits.reshape(len(packed), -1)
+
+
+def _products(packed: np.ndarray) -> np.ndarray:
+    values = unpacked(packed)
+    return values @ values.T
