@@ -9,7 +9,7 @@ import numpy as np
 
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, Shadows
-from attacks.ridge import BalancedRidge
+from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.digests import derive_seed
 from fedasr.features import Features
 from fedasr.report.tables import Cell, Table
@@ -17,14 +17,15 @@ from fedasr.statistics.metrics import balanced_accuracy
 from fedasr.statistics.permutations import Attacker, PermutationTest
 from fedasr.statistics.splits import Split, k_fold
 
-# Every built-in attack uses one of these two, so they stand for all.
+# Every built-in attack uses one of these three, so they stand for all.
 CLASSIFIERS: dict[str, Callable[[], Classifier]] = {
     "centroid": NearestCentroid,
     "ridge": BalancedRidge,
+    "linear": LinearRidge,
 }
 
 _DIMENSIONS, _SHIFT, _FRESH_A_CLASS = 20, 0.6, 100
-# Fewer than an audit takes. The test is exact at any number, and here it runs 32,000 times.
+# Fewer than an audit takes. The test is exact at any number, and here it runs very often.
 _PERMUTATIONS = 199
 
 
@@ -34,6 +35,14 @@ class Scenario:
     utterances: int
     minority: float
     """The smaller class's share of the speakers."""
+    exceptions: int = 0
+    """So many of each speaker's utterances are labeled with the other class."""
+
+
+SCENARIOS = [
+    *(Scenario(*each) for each in product((24, 100), (1, 5), (0.5, 0.25))),
+    Scenario(24, 5, 0.5, exceptions=1),
+]
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,8 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
     classes = (np.arange(scenario.speakers) < scenario.minority * scenario.speakers).astype(int)
     speakers = np.repeat(np.arange(scenario.speakers), scenario.utterances)
     features = _draw(rng, classes, speakers, shift)
-    split = k_fold(classes[speakers], speakers.astype(str), folds=6, seed=seed)
-    labels = classes[speakers]
+    labels = _labels(classes, scenario)
+    split = k_fold(labels, speakers.astype(str), folds=6, seed=seed)
     trial, outcomes = PermutationTest(split, labels, ["a", "b"], _PERMUTATIONS, seed), {}
     for name, classifier in CLASSIFIERS.items():
         shadows = [Shadows.of(features.rows(f.shadows), speakers[f.shadows]) for f in split.folds]
@@ -65,8 +74,15 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
         ]
         result = trial.run({name: Attacker(scorers)})[0][name]
         truth = _on_fresh_speakers(classifier(), split, labels, shadows, rng) if signal else 0.5
+        # On an exception, a guess that fits the speaker is wrong.
+        truth += (1 - 2 * truth) * scenario.exceptions / scenario.utterances
         outcomes[name] = result.verdict == "leaks", result.ci95[0] <= truth <= result.ci95[1]
     return outcomes
+
+
+def _labels(classes: np.ndarray, scenario: Scenario) -> np.ndarray:
+    is_exception = np.arange(scenario.utterances) < scenario.exceptions
+    return (classes[:, None] ^ is_exception).flatten()
 
 
 def _draw(
@@ -96,8 +112,7 @@ def _on_fresh_speakers(
 
 def main(trials: int) -> None:
     rows: list[list[Cell]] = []
-    for speakers, utterances, minority in product((24, 100), (1, 5), (0.5, 0.25)):
-        scenario = Scenario(speakers, utterances, minority)
+    for scenario in SCENARIOS:
         without, with_signal = simulate(scenario, False, trials), simulate(scenario, True, trials)
         columns = (
             [without[name].alarms for name in CLASSIFIERS],
@@ -106,7 +121,9 @@ def main(trials: int) -> None:
             [with_signal[name].alarms for name in CLASSIFIERS],
         )
         cells = [" / ".join(f"{100 * rate:.1f}" for rate in rates) for rates in columns]
-        rows.append([speakers, utterances, f"{minority:.0%}", *cells])
+        exceptions = f", {scenario.exceptions} labeled otherwise" if scenario.exceptions else ""
+        utterances = f"{scenario.utterances}{exceptions}"
+        rows.append([scenario.speakers, utterances, f"{scenario.minority:.0%}", *cells])
         print(*rows[-1], file=sys.stderr)
     header = ["False alarms", "Coverage, no signal", "Coverage, signal", "Leaks found"]
     print(f"In percent of {trials} trials, as {' / '.join(CLASSIFIERS)}.\n")

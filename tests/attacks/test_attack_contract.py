@@ -82,7 +82,7 @@ def test_a_missing_tensor_keeps_its_columns_and_is_no_evidence(name, attack, sta
 
 def test_it_finds_a_planted_difference(fitted):
     question, attacker = fitted
-    assert question.score_alone(attacker).verdict == "leaks"
+    assert question.accuracy(question.split, attacker.scorers) > 0.85
 
 
 def test_a_targets_label_does_not_move_its_score(fitted):

@@ -46,12 +46,32 @@ def test_all_problems_are_named_at_once_with_their_choices(run, options, tmp_pat
         ({"cohort": 9}, "smaller cohort"),
         ({"defense": "freeze:train=decoder"}, "no tensor is in 'decoder'"),
         ({"attribute": "gender,coin", "classes": "male"}, "as in age:18-24"),
+        ({"split": "loso", "folds": 3}, "folds needs split=kfold"),
+        ({"holdout": 0.5}, "holdout needs split=holdout"),
+        ({"corpus": "ravdess:.", "columns": "text=sentence"}, "no corpus here is a manifest"),
     ],
 )
 def test_bad_input_is_refused_before_training(run, options, tmp_path, change, cause):
     refused = run("audit", **options | change)
     assert (refused.code, cause in refused.text) == (2, True), refused.text
     assert not list(tmp_path.iterdir())
+
+
+def test_no_option_is_ignored_without_a_word(run, options, tmp_path):
+    assert (
+        "Join defenses with +" in run("audit", "--defense", "clip", defense="topk", **options).text
+    )
+    assert "does not use --workers" in run("audit", workers=2, max_per_class=2, **options).text
+    assert "needs --download" in run("data", "ravdess", url="file:///absent").text
+    assert "is a manifest" in run("data", "demo", columns="text=sentence").text
+    fitting = {key: options[key] for key in ("corpus", "attribute", "model")}
+    fitting["out"] = tmp_path / "attack.safetensors"
+    assert "leave out --defense" in run("fit", trainer="a:b", defense="clip", **fitting).text
+    assert "leave secure-agg out" in run("fit", defense="secure-agg:cohort=2", **fitting).text
+    assert "what --trainer returns" in run("fit", sends="differences", **fitting).text
+    ravdess = speech.write_ravdess(tmp_path / "ravdess", actors=2)
+    study = run("reproduce", "accents", "--dry-run", ravdess=ravdess, epochs=2, out=tmp_path / "r")
+    assert "do not use --epochs" in study.text
 
 
 def test_too_many_classes_are_refused(run, options, tmp_path):

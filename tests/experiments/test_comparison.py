@@ -44,9 +44,25 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
     assert (private.epsilon, summed.ideal, list(private.validation_wer)) == (1, True, [1, 30])
     assert private.audits["gender"].stale_attacks
     assert {"gender: male", "gender: female"} <= set(private.wer_by_class)
-    # 24 speakers cannot put a whole interval within 0.15 of chance.
-    assert comparison.headline.startswith("No defense")
+    # 24 speakers cannot put a whole interval within 0.15 of chance, but a proof needs none.
+    assert [entry.meets_limit for entry in comparison.defenses] == [True, False, False]
+    assert comparison.cheapest == ["local-dp:epsilon=1"]
+    assert "the limit is proven" in comparison.headline
     assert (options["out"] / "figures" / "tradeoff-2.svg").exists()
+
+
+def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_shown(
+    run, options, tmp_path, no_figures
+):
+    corpus = speech.write_manifest(tmp_path / "crowd", speakers=200)
+    specs = ["local-dp:epsilon=8,norm=10", "secure-agg:cohort=2+distributed-dp:epsilon=1+topk"]
+    options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1"}
+    assert run("compare", *defenses(*specs), **options).code == 0
+    comparison = load_result(options["out"])
+    measured, void = comparison.defenses
+    assert (measured.verdict, measured.meets_limit) == ("not detected", True)
+    assert (void.epsilon, void.audits["gender"].bound) == (None, None)
+    assert "measured on these attacks, and not proven" in comparison.headline
 
 
 def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothing(
@@ -58,6 +74,7 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     for _ in range(2):
         assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
         assert len(calls) == 24 + 4 * (2 * 2)
+    assert load_result(options["out"]).headline.startswith("No defense")
 
 
 def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):

@@ -64,6 +64,11 @@ def test_a_recordings_transcript_does_not_depend_on_its_batch(model):
     assert any(alone)
 
 
+def test_it_transcribes_in_bfloat16(model):
+    with Hardware("cpu", "bf16").autocast():
+        assert any(model.transcribe(model.load(0).eval(), [voice("a")]))
+
+
 def test_its_settings_tell_it_from_other_models(model, models):
     alike = [name for name in models.values() if open_model(name).trains_like(model)]
     assert alike == [model.name]

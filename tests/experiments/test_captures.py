@@ -1,0 +1,239 @@
+"""What can go wrong in a user's own app must not pass for "nothing leaks"."""
+
+import json
+import shutil
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
+from flwr.server import strategy as legacy
+from flwr.serverapp.strategy import FedAvg
+
+import fedasr
+from attacks.live.capture import Capture
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpus
+from fedasr.features import Features
+from fedasr.models.families import open_model
+from fedasr.models.weights import weights_of
+from fedasr.training.recipe import Recipe
+from fedasr.training.task import Task
+from tests import speech
+from tests.grid import DirectGrid
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture(scope="module")
+def system(models, tmp_path_factory):
+    """Whisper's W_g, and what each speaker makes of it."""
+    labels = speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=240)
+    config = fedasr.AuditConfig(corpus=labels, attribute="gender", model=models["whisper"], out="-")
+    utterances, start = (
+        read_corpus(str(labels)).utterances,
+        weights_of(open_model(config.model).load(0)),
+    )
+    client = SimulatedClient(config, utterances)
+
+    @cache
+    def update(number):
+        task = Task((utterances[number].handle,), Recipe(lr=1e-3), 1, {"reply": ""})
+        (reply,) = client.run(task, start)
+        return start | {name: tensor.clone() for name, tensor in reply.weights.items()}
+
+    return SimpleNamespace(labels=labels, model=config.model, start=start, update=update)
+
+
+@pytest.fixture
+def capture(system, tmp_path):
+    """`send` turns a speaker's number and weights into the reply's arrays, or into no reply."""
+
+    def capture(send=lambda number, weights: weights, sent=system.start, speakers=24, **options):
+        def client(message, context):
+            number = context.node_id - 1
+            if (arrays := send(number, system.update(number))) is None:
+                return Message(Error(1, "gone"), reply_to=message)
+            content = {"arrays": ArrayRecord(arrays), "metrics": MetricRecord({"num-examples": 1})}
+            content["about"] = ConfigRecord({"speaker": f"speaker{number}"})
+            return Message(RecordDict(content), reply_to=message)
+
+        fedasr.PassiveAdversary(
+            FedAvg(fraction_evaluate=0),
+            model=system.model,
+            out=tmp_path / "capture",
+            identify=lambda reply: reply.content["about"]["speaker"],
+            **options,
+        ).start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=1)
+        return Capture.latest(tmp_path / "capture").folder
+
+    return capture
+
+
+@pytest.fixture
+def evaluate(system, run):
+    def evaluate(folder, attribute="gender", **options):
+        done = run("evaluate", folder, labels=system.labels, attribute=attribute, **options)
+        assert done.code == 0, done.text
+        return fedasr.Result.load(folder)
+
+    return evaluate
+
+
+def scores(result):
+    return {name: (attack.balanced_accuracy, attack.auc) for name, attack in result.attacks.items()}
+
+
+def with_noise(number, weights):
+    generator = torch.Generator().manual_seed(number)
+    return {n: t + 0.01 * torch.randn(t.shape, generator=generator) for n, t in weights.items()}
+
+
+def test_a_sound_capture_can_be_not_detected_but_not_one_of_version_1(capture, evaluate):
+    folder = capture(speakers=240, attack="signs")
+    assert evaluate(folder, "coin").verdict == "not detected"
+    record = folder / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"schema_version": 1}))
+    next(folder.glob("replies-*")).unlink()
+    shutil.rmtree(folder / "round-1" / "7")
+    result = evaluate(folder, "coin")
+    assert (result.verdict, result.run.failed) == ("inconclusive", 1)
+
+
+@pytest.mark.parametrize("fault", ["errors", "full disk", "cut short"])
+def test_lost_replies_are_counted_and_leave_the_verdict_open(capture, evaluate, monkeypatch, fault):
+    saves, save = iter(range(999)), Features.save
+
+    def until_full(features, path):
+        if next(saves) >= 120:
+            raise OSError(28, "No space left on device")
+        save(features, path)
+
+    if fault == "full disk":
+        monkeypatch.setattr(Features, "save", until_full)
+    folder = capture(
+        lambda number, weights: None if fault == "errors" and number >= 120 else weights,
+        speakers=240,
+        attack="signs",
+    )
+    for path in list(folder.glob("round-1/*/signs*"))[::2] if fault == "cut short" else ():
+        path.write_bytes(path.read_bytes()[:-5])
+    result = evaluate(folder, "coin")
+    assert (result.verdict, result.doubts) == ("inconclusive", ["50% of the clients failed"])
+    assert sum(result.incidents["not used"].values()) == len(result.skipped) == 120
+
+
+def test_differences_are_noticed_and_then_read_correctly(capture, evaluate, system, run):
+    def differences(number, weights):
+        return {name: tensor - system.start[name] for name, tensor in weights.items()}
+
+    for folder, advice in [
+        (capture(differences), "differences"),
+        (capture(sends="differences"), "weights"),
+    ]:
+        refused = run("evaluate", folder, labels=system.labels, attribute="gender")
+        assert (refused.code, f'sends="{advice}"' in refused.text) == (2, True)
+    assert scores(evaluate(capture(differences, sends="differences"))) == scores(
+        evaluate(capture())
+    )
+
+
+def test_the_encoder_scores_the_same_as_a_list_as_by_name(capture, evaluate, system):
+    def encoder(number, weights):
+        return {name: tensor for name, tensor in weights.items() if "encoder.layers" in name}
+
+    def listed(number, weights):
+        return [tensor.numpy() for tensor in encoder(number, weights).values()]
+
+    named = evaluate(capture(encoder, encoder(0, system.start)))
+    assert scores(evaluate(capture(listed, listed(0, system.start)))) == scores(named)
+    assert named.attacks["deep-signs"].verdict == "leaks"
+
+
+def test_a_compiled_submodule_scores_the_same_and_unread_tensors_are_counted(capture, evaluate):
+    def compiled(number, weights):
+        return {n.replace(".encoder.", ".encoder._orig_mod."): t for n, t in weights.items()}
+
+    plain = evaluate(capture())
+    assert scores(evaluate(capture(compiled))) == scores(plain)
+    renamed = evaluate(capture(lambda _, w: {n.replace("fc1", "up"): t for n, t in w.items()}))
+    assert renamed.incidents == {"with tensors that were not read": {"female": 12, "male": 12}}
+    assert (plain.doubts, "8 tensors" in renamed.doubts[0]) == ([], True)
+
+
+def test_linear_is_kept_only_when_named_and_noise_calls_for_it(capture, evaluate):
+    without = evaluate(folder := capture(with_noise))
+    assert not list(folder.rglob("linear*"))
+    assert "linear was not run" in without.doubts[0]
+    assert evaluate(capture(with_noise, attack="linear")).doubts == []
+    assert evaluate(capture(attack="linear")).verdict == "leaks"
+
+
+def test_under_secagg_a_round_is_one_cohort(system, evaluate, tmp_path):
+    adversary = fedasr.PassiveAdversary(legacy.FedAvg(), model=system.model, out=tmp_path / "c")
+    manager = SimpleNamespace(num_available=lambda: 4, sample=lambda **_: [])
+    for number, members in enumerate(np.random.default_rng(0).permutation(24).reshape(6, 4), 1):
+        adversary.configure_fit(
+            number, ndarrays_to_parameters(list(system.start.values())), manager
+        )
+        mean = [np.mean([system.update(m)[n].numpy() for m in members], 0) for n in system.start]
+        result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(mean), 1, {})
+        results = [(SimpleNamespace(cid=f"speaker{member}"), result) for member in members]
+        adversary.aggregate_fit(number, results, [])
+    stored = Capture.latest(tmp_path / "c")
+    assert [len(entry.cohort) for entry in stored.entries().values()] == [4] * 6
+    result = evaluate(stored.folder)
+    assert (result.n_speakers, result.skipped) == (24, [])
+    assert "secure aggregation" in result.doubts[0]
+
+
+def test_filters_and_caps_choose_among_the_captured_speakers(capture, evaluate):
+    folder = capture()
+    assert evaluate(folder, where="coin=heads").n_speakers == 12
+    capped = evaluate(folder, max_per_class=4, attack="Gram")
+    assert (capped.n_speakers, list(capped.attacks), capped.skipped) == (8, ["gram"], [])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"attack": "gram,sings"}, "no features for the attack 'sings'"),
+        ({"attack": "linear"}, "no features for the attack 'linear'"),
+        ({"where": "town=oslo"}, "no such column"),
+        ({"lr": 0.1, "defense": "clip"}, "leave out --lr, --defense"),
+        ({"model": "a/b"}, "leave out --model"),
+        ({"trainer": "a:b"}, "leave out --trainer"),
+        ({"shadow_corpus": "demo", "folds": 3}, "leave --folds out"),
+        ({"shadow_corpus": "demo", "trainer": "a:b", "steps": 3}, "leave out --steps"),
+    ],
+)
+def test_an_option_that_evaluate_cannot_apply_is_refused(capture, system, run, options, cause):
+    refused = run(
+        "evaluate", capture(speakers=4), labels=system.labels, attribute="gender", **options
+    )
+    assert (refused.code, cause in refused.text) == (2, True), refused.text
+
+
+def test_infer_gives_the_same_scores_for_each_form_of_a_reply(system, manifest, run, tmp_path):
+    attack, start, weights = tmp_path / "attack.safetensors", system.start, system.update(1)
+    fitting = {"corpus": manifest, "attribute": "gender", "model": system.model, "lr": 1e-3}
+    assert run("fit", attack="auto,linear", out=attack, **fitting).code == 0
+
+    def infer(arrays, **options):
+        safetensors.torch.save_file(arrays, reply := tmp_path / "reply.safetensors")
+        options |= {"attack_file": attack, "global": system.model, "out": tmp_path / "said.csv"}
+        return run("infer", reply, **options).text, speech.read_rows(tmp_path / "said.csv")
+
+    said, differences = infer(weights)[1], {n: t - start[n] for n, t in weights.items()}
+    assert [row["predicted"] for row in said] == ["male", "male"]
+    assert "--sends differences" in infer(differences)[0]
+    assert infer(differences, sends="Differences")[1] == said
+    assert (
+        infer({n.replace("model.", "model._orig_mod."): t for n, t in weights.items()})[1] == said
+    )
+    assert "1 tensor that W_g lacks" in infer(weights | {"extra": torch.ones(2)})[0]
+    assert "no features for the attack 'gram'" in infer(weights, attack="gram")[0]

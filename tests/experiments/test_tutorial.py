@@ -1,0 +1,25 @@
+import re
+import shlex
+import shutil
+
+import fedasr
+from fedasr.imports import ROOT
+
+
+def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_path, monkeypatch):
+    """With a tiny model, and in one process: other tests start Flower."""
+    monkeypatch.chdir(shutil.copytree(manifest.parent, tmp_path / "mine"))
+    shutil.move("manifest.csv", "clips.csv")
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    for line in re.findall(r"^fedasr (.+)", page, re.MULTILINE):
+        words = shlex.split(line.replace("openai/whisper-tiny", models["whisper"]))
+        done = run(*words, **{"engine": "local"} if words[0] == "audit" else {})
+        assert done.code == 0, done.text
+    plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
+    assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
+    assert "No attack can exceed 55%" in private.headline
+
+
+def test_the_reference_covers_every_public_name():
+    headings = re.findall(r"^## .+", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
+    assert [name for name in fedasr.__all__ if f"`{name}" not in " ".join(headings)] == []

@@ -1,0 +1,114 @@
+"""Features are filed under the code that made them."""
+
+import importlib
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import fedasr
+from attacks.catalog import stored_attacks
+from fedasr.digests import digest
+from fedasr.plugins import load_plugin
+from fedasr.progress import silent
+from server.audit import run_audit
+from server.local_engine import LocalEngine
+from server.preparation import prepare
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+DEFENSE = """
+from fedasr import Defense
+{setting}
+
+class Scale(Defense):
+    def alter_update(self, update, rng):
+        return {{name: FACTOR * delta for name, delta in update.items()}}
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Each edit keeps the file's time, and these tests its size: Python's cache sees no change."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+
+    def write(name, text):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        os.utime(path, (1e9, 1e9))
+        return path
+
+    yield write
+    for name in [n for n in sys.modules if n.partition(".")[0] in ("mine", "settings")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "settings.py"])
+def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_process(
+    options, write, edited
+):
+    write("mine.py", DEFENSE.format(setting="from settings import FACTOR"))
+    outcomes = []
+    for factor in (0, 1, 0):
+        setting = f"FACTOR = {factor}"
+        write(edited, DEFENSE.format(setting=setting) if edited == "mine.py" else setting)
+        result = fedasr.audit(**options, defense="mine:Scale")
+        outcomes.append((result.verdict, result.run.trained))
+    assert outcomes == [("inconclusive", 48), ("leaks", 24), ("inconclusive", 0)]
+
+
+def test_a_module_that_the_user_imported_before_the_edit_is_run_anew(write, tmp_path):
+    sys.path.append(str(tmp_path))
+    write("mine/__init__.py", "from .parts import value")
+    write("mine/parts.py", "def value(): return 1")
+    assert importlib.import_module("mine").value() == 1
+    write("mine/parts.py", "def value(): return 2")
+    assert load_plugin("mine:value").value() == 2
+
+
+def test_unchanged_code_keeps_its_state(write):
+    write("mine.py", "def value(): pass")
+    assert load_plugin("mine:value") == load_plugin("mine:value")
+
+
+def test_a_module_of_the_same_name_in_another_directory_is_that_directorys(write, monkeypatch):
+    for number in (1, 2):
+        monkeypatch.chdir(write(f"{number}/mine.py", f"def value(): return {number}").parent)
+        assert load_plugin("mine:value").value() == number
+
+
+def test_a_script_can_name_its_own_code_until_it_is_edited(write):
+    script = write(
+        "script.py",
+        "from fedasr.plugins import load_plugin\ndef value(): return 7\n"
+        "print(load_plugin('__main__:value').value())\n"
+        "open(__file__, 'a').write('#')\nload_plugin('__main__:value')\n",
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.stdout, "edited after it started" in done.stderr) == ("7\n", True)
+
+
+def test_an_edit_during_an_audit_stores_nothing_under_the_old_code(options, write):
+    write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
+    audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale"))
+    write("mine.py", DEFENSE.format(setting="FACTOR = 0"))
+    with pytest.raises(fedasr.AuditError, match="Was it edited"):
+        run_audit(audit, LocalEngine(audit.config), silent)
+
+
+def test_what_0_1_0_stored_for_a_plugin_is_not_trusted(options, write, monkeypatch):
+    path = write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
+    with monkeypatch.context() as patch:
+        first = replace(load_plugin("mine:Scale"), source=digest(path.read_bytes().hex()))
+        patch.setattr("fedasr.defenses.specs.load_plugin", lambda reference: first)
+        fedasr.audit(**options, defense="mine:Scale")
+    assert fedasr.audit(**options, defense="mine:Scale").run.trained == 24
+
+
+def test_a_capture_of_0_1_0_still_knows_its_custom_attack(write):
+    path = write("mine.py", "class A:\n def featurize(s, t): pass\n def classifier(s): pass\n")
+    id_ = f"custom.{digest('mine:A', digest(path.read_bytes().hex()))[:16]}"
+    assert list(stored_attacks({"mine:A": (id_,)}, ["mine:A"]).featurizers) == [id_]

@@ -1,0 +1,262 @@
+"""Audits whose reassuring answers have to be earned."""
+
+import shutil
+from itertools import combinations
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from torchaudio.functional import resample
+
+import clients.client
+import fedasr
+from experiments.random_labels import draw_labels
+from fedasr.defenses.privacy import LocalDp
+from fedasr.store import Store
+from server.findings import load_stored
+from server.preparation import prepare
+from server.rounds import run_rounds
+from tests import speech
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+OWN_DEFENSES = """
+import torch
+from fedasr import Defense
+
+class Noise(Defense):
+    def alter_update(self, update, rng):
+        scale = 0.01 / torch.stack([t.norm() for t in update.values()]).norm()
+        return {
+            name: scale * t + t.new_tensor(rng.normal(0, 7e-4, t.shape))
+            for name, t in update.items()
+        }
+
+class FrozenAndNoisy(Noise):
+    def alter_model(self, network):
+        network.lm_head.requires_grad_(False)
+
+class Silence(Defense):
+    def alter_update(self, update, rng):
+        return {name: 0 * t for name, t in update.items()}
+"""
+LIGHT_NOISE = "local-dp:epsilon=500,norm=0.01"
+
+
+@pytest.fixture
+def own_defenses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_defenses.py").write_text(OWN_DEFENSES)
+
+
+@pytest.fixture(scope="module")
+def crowd(tmp_path_factory):
+    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=200)
+
+
+@pytest.fixture
+def copied(manifest, tmp_path):
+    """The rows of a corpus that may be altered, and a function that writes its manifest."""
+    folder = shutil.copytree(manifest.parent, tmp_path / "copy")
+    return speech.read_rows(manifest), lambda rows: speech.write_table(folder / "rows.csv", rows)
+
+
+@pytest.mark.parametrize(
+    "defense", [LIGHT_NOISE, "own_defenses:Noise", "own_defenses:FrozenAndNoisy"]
+)
+def test_clean_shadows_read_through_noise_that_fools_noisy_ones(options, own_defenses, defense):
+    result = fedasr.audit(**options | {"defense": defense, "attack": "linear,gram"})
+    assert (result.verdict, result.best_attack) == ("leaks", "linear")
+    assert result.best.shadows in ("noise-free", "stale")
+    assert result.adaptive_attacks["linear"].rank < result.best.rank
+    assert result.adaptive_attacks["gram"].verdict != "leaks"
+    assert "shadows) was right" in result.headline
+    said = [
+        r for r in speech.read_rows(options["out"] / "predictions.csv") if r["attack"] == "linear"
+    ]
+    assert np.mean([row["predicted"] == row["label"] for row in said]) == result.best.accuracy
+
+
+def test_noise_free_shadows_keep_the_fixed_part_of_a_defense(options, own_defenses):
+    def noise_free(defense):
+        return prepare(fedasr.AuditConfig(**options, defense=defense)).noise_free.spec
+
+    assert noise_free("own_defenses:Noise+topk") == "topk:fraction=0.01"
+    assert noise_free("own_defenses:Silence+local-dp:epsilon=1") == "own_defenses:Silence"
+    assert noise_free("own_defenses:FrozenAndNoisy") == "~own_defenses:FrozenAndNoisy"
+
+
+def test_each_utterance_is_trained_once_for_all_kinds_of_shadows(options, monkeypatch):
+    calls, train = [], clients.client.train
+    monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
+    result = fedasr.audit(**options, defense=f"topk:fraction=0.5+{LIGHT_NOISE}")
+    for_the_ceiling = 2
+    assert (len(calls), result.run.trained) == (24 + for_the_ceiling, 3 * 24)
+
+
+def test_what_is_not_in_the_voice_is_not_detected_though_the_update_is_legible(options, crowd):
+    result = fedasr.audit(**options | {"corpus": crowd, "attribute": "coin"})
+    assert (result.verdict, result.bound, result.ceiling) == ("not detected", None, 1)
+    assert "still legible, and only these attacks failed" in result.headline
+
+
+def test_under_epsilon_one_only_an_audit_with_linear_is_not_detected(options, crowd):
+    options |= {"corpus": crowd, "defense": "local-dp:epsilon=1"}
+    result = fedasr.audit(**options | {"attack": "linear"})
+    assert (result.verdict, round(result.bound, 3)) == ("not detected", 0.553)
+    assert 0.5 <= result.ceiling < result.bound
+    assert "No attack can exceed 55%" in result.headline
+    assert "legible" not in result.headline
+    without = fedasr.audit(**options | {"attack": "gram"})
+    assert without.verdict == "inconclusive"
+    assert "the attack linear was not run" in without.headline
+
+
+def test_cohorts_without_linear_raise_a_doubt(options):
+    assert "linear was not run" in fedasr.audit(**options, cohort=2, folds=3).doubts[0]
+
+
+@pytest.mark.parametrize(
+    "channel",
+    [
+        {"defense": "local-dp:epsilon=1,norm=1e-4"},
+        {"defense": "local-dp:epsilon=1,norm=1e-4", "rounds": 3},
+        {"defense": "distributed-dp:epsilon=1,norm=1e-4", "cohort": 4, "folds": 3},
+    ],
+    ids=str,
+)
+def test_the_ceiling_bears_out_a_true_guarantee_and_catches_a_tenth_of_the_noise(
+    options, run, monkeypatch, tmp_path, channel
+):
+    result = fedasr.audit(**options | channel)
+    assert 0.52 < result.ceiling < result.bound
+    deviation = LocalDp.deviation.fget
+    monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "faulty"))
+    failed = run("audit", **options | channel | {"out": tmp_path / "none"})
+    assert (failed.code, "The guarantee is false" in failed.text) == (1, True)
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_channel_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
+    assert fedasr.audit(**options, defense="own_defenses:Silence").ceiling == 0.5
+
+
+def test_a_guarantee_that_is_not_proven_is_not_stated(options, tmp_path):
+    options |= {"cohort": 2, "folds": 3}
+    result = fedasr.audit(**options, defense="distributed-dp:epsilon=1+topk")
+    assert (result.bound, result.guarantee) == (None, None)
+    assert "Epsilon 1 does not hold: topk" in result.warnings[0]
+
+
+def test_a_speaker_who_is_in_one_sum_twice_has_no_guarantee(options, tmp_path):
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "c", 16, utterances=8))
+    speech.write_table(corpus, rows[:8] + rows[8::8])
+    result = fedasr.audit(
+        **options | {"corpus": corpus}, cohort=4, folds=2, defense="distributed-dp:epsilon=1"
+    )
+    assert (result.bound, "in one cohort twice" in result.warnings[0]) == (None, True)
+
+
+def test_a_score_above_the_proven_bound_is_called_chance(options, monkeypatch):
+    """The attack is handed the shadows' clean updates for its targets: luck without end."""
+
+    def lucky(attacks, keys, featurizer):
+        return load_stored(attacks, [clean.get(key, key) for key in keys], featurizer)
+
+    def noting(*args):
+        received = run_rounds(*args)
+        clean.update({key: received.clearest[s] for s, key in received.targets[0].items()})
+        return received
+
+    clean = {}
+    monkeypatch.setattr("server.audit.run_rounds", noting)
+    monkeypatch.setattr("server.findings.load_stored", lucky)
+    result = fedasr.audit(**options, defense="local-dp:epsilon=1")
+    assert result.best.balanced_accuracy > 0.85
+    assert (result.best.p_value < 0.05, result.verdict) == (True, "inconclusive")
+    assert "The score above that is chance" in result.headline
+
+
+def test_the_noise_is_independent_across_speakers_and_rounds(options, monkeypatch):
+    noises, alter = [], LocalDp.alter_update
+
+    def noting(self, update, rng):
+        sent = alter(self, update, rng)
+        noises.append(torch.cat([tensor.flatten() for tensor in sent.values()]))
+        return sent
+
+    monkeypatch.setattr(LocalDp, "alter_update", noting)
+    fedasr.audit(**options, defense="local-dp:epsilon=1,norm=1e-4", rounds=2)
+    correlations = [np.corrcoef(*pair)[0, 1] for pair in combinations(noises[:48], 2)]
+    assert np.std(correlations) == pytest.approx(len(noises[0]) ** -0.5, rel=0.15)
+    assert np.abs(correlations).max() < 5 * len(noises[0]) ** -0.5
+
+
+def test_random_labels_on_real_updates_rarely_leak(options):
+    config = fedasr.AuditConfig(
+        **options | {"attack": "linear,cross"}, defense=LIGHT_NOISE, folds=3
+    )
+    draws = draw_labels(config, 60)
+    assert np.mean([draw.is_alarm for draw in draws]) <= 0.12
+    assert np.mean([draw.coverage for draw in draws]) >= 0.93
+
+
+def test_a_label_that_follows_the_speaker_but_for_one_clip_in_five_leaks(options, tmp_path):
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "five", utterances=5))
+    for row in rows[::5]:
+        row["gender"] = "male" if row["gender"] == "female" else "female"
+    result = fedasr.audit(**options | {"corpus": speech.write_table(corpus, rows)})
+    assert result.verdict == "leaks"
+    assert result.best.balanced_accuracy == pytest.approx(0.8, abs=0.07)
+
+
+@pytest.mark.parametrize(("suffix", "rate"), [("mp3", 16_000), ("ogg", 44_100), ("flac", 8000)])
+def test_a_recording_in_another_encoding_is_found_and_reported(
+    options, copied, tmp_path, suffix, rate
+):
+    rows, write = copied
+    for row in list(rows):
+        samples = torch.from_numpy(soundfile.read(tmp_path / "copy" / row["path"])[0])
+        rows.append(row | {"path": f"{row['path']}.{suffix}", "speaker": f"{row['speaker']}b"})
+        soundfile.write(
+            tmp_path / "copy" / rows[-1]["path"], resample(samples, 16_000, rate) / 2, rate
+        )
+    result = fedasr.audit(**options | {"corpus": write(rows), "attribute": "coin"})
+    assert (result.n_speakers, len(result.skipped), result.verdict) == (24, 24, "inconclusive")
+    assert all("in another encoding" in skip.reason for skip in result.skipped)
+
+
+def test_voices_that_share_only_their_background_are_no_copies(options, copied, tmp_path):
+    (rows, write), time = copied, np.arange(9600) / 16_000
+    hiss = 0.02 * np.random.default_rng(0).standard_normal(len(time))
+    for number, row in enumerate(rows):
+        tone = 0.3 * np.sin(2 * np.pi * (110 + 4 * number) * time)
+        soundfile.write(tmp_path / "copy" / row["path"], tone + hiss, 16_000)
+    assert fedasr.audit(**options | {"corpus": write(rows)}).skipped == []
+
+
+def test_a_transcript_that_does_nearly_as_well_is_named(options, copied):
+    rows, write = copied
+    for row in rows[2:]:
+        row["text"] = "gold gold" if row["gender"] == "male" else "pink pink"
+    rows[0]["text"], rows[1]["text"] = "gold gold", "pink pink"
+    result = fedasr.audit(**options | {"corpus": write(rows)})
+    assert result.baselines["transcript"].balanced_accuracy < 0.95
+    assert "the transcript alone does" in result.headline
+
+
+@pytest.mark.parametrize("defense", ["", LIGHT_NOISE])
+def test_a_rate_that_is_lost_to_rounding_is_named(options, defense):
+    result = fedasr.audit(**options, lr=1e-12, defense=defense)
+    assert result.headline.count("lost to rounding") == 1
+    assert any("rounding" in doubt for doubt in result.doubts)
+
+
+def test_a_store_without_room_for_linear_is_refused_before_training(options, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(fedasr.InputError, match=r"linear needs .* for 24 updates"):
+        fedasr.audit(**options | {"attack": "linear"})
+    assert not Store().root.exists()
