@@ -24,13 +24,16 @@ class Shadows:
     """Rows that are not independent of each other, such as one speaker's, share a value."""
     channels: np.ndarray
     """The number of the channel that each row went through. The first is nearest the targets'."""
+    like_targets: bool = False
+    """Whether that first channel is known to be the targets' own."""
 
     @classmethod
     def of(cls, features: Features, groups: np.ndarray) -> Self:
         return cls(features, groups, np.zeros(len(groups), int))
 
     def rows(self, indices: np.ndarray) -> "Shadows":
-        return Shadows(self.features.rows(indices), self.groups[indices], self.channels[indices])
+        features = self.features.rows(indices)
+        return Shadows(features, self.groups[indices], self.channels[indices], self.like_targets)
 
 
 class Classifier(ABC):

@@ -47,6 +47,8 @@ class Observations:
     targets: Rows
     shadows: Sequence[Rows]
     """For each channel that they went through, the one nearest the targets' first."""
+    like_targets: bool = True
+    """Whether that is the targets' own channel."""
 
     @property
     def keys(self) -> list[str]:
@@ -156,6 +158,7 @@ def _fit(
             features.rows([row_of[key] for _, key in rows]),
             np.asarray(groups),
             np.repeat(np.arange(len(by_channel)), list(map(len, by_channel))),
+            observed.like_targets,
         )
         seen = features.rows([row_of[key] for _, key in targets])
         scorer_of = classifier.variants(shadows, seen, layout)

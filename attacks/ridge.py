@@ -39,11 +39,12 @@ class BalancedRidge(Classifier):
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
             kernel, to_targets = similarities.cosines(layer)
             kernel, calibrating = kernel[np.ix_(rows, rows)], shadows.channels[rows] == 0
-            return self._scorer(kernel, to_targets[:, rows], shadows.groups[rows], calibrating)
+            fit = self._fit if shadows.like_targets else self._fit_across_channels
+            return fit(kernel, to_targets[:, rows], shadows.groups[rows], calibrating)
 
         return variant
 
-    def _scorer(
+    def _fit(
         self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
     ) -> "RidgeScorer":
         inverse = self._inverse(kernel)
@@ -56,6 +57,8 @@ class BalancedRidge(Classifier):
             calibrating,
         )
 
+    _fit_across_channels = _fit
+
     def _inverse(self, kernel: np.ndarray) -> np.ndarray:
         regularized = torch.from_numpy(kernel + self.alpha * np.eye(len(kernel)))
         return torch.linalg.cholesky(regularized).cholesky_inverse().numpy()
@@ -64,13 +67,14 @@ class BalancedRidge(Classifier):
 class LinearRidge(BalancedRidge):
     """Its score is proportional to the features, so it carries over from clean shadows to noise.
 
-    Noise shrinks all of a target's cosines alike. Centering or a fixed threshold would then put
-    every target in one class, so the threshold shrinks with the target's cosine to the shadows.
+    Noise shrinks all of a target's cosines alike. An intercept or a fixed threshold would then put
+    every target in one class. So unless the shadows are like the targets, there is no intercept,
+    and the threshold shrinks with the target's cosine to the shadows.
     """
 
     standardizes = False
 
-    def _scorer(
+    def _fit_across_channels(
         self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
     ) -> "RidgeScorer":
         dual, others = self._inverse(kernel), groups[:, None] != groups

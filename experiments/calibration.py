@@ -89,7 +89,8 @@ def _draw(
     rng: np.random.Generator, classes: np.ndarray, speakers: np.ndarray, shift: float
 ) -> Features:
     """A speaker's utterances resemble each other, and all lie far from zero, as weights do."""
-    voices = rng.standard_normal((len(classes), _DIMENSIONS)) + shift * classes[:, None]
+    leaning = shift * (-1) ** np.arange(_DIMENSIONS)
+    voices = rng.standard_normal((len(classes), _DIMENSIONS)) + np.outer(classes, leaning)
     values = 10 + voices[speakers] + rng.standard_normal((len(speakers), _DIMENSIONS))
     return Features(values, {"all": _DIMENSIONS})
 

@@ -180,7 +180,11 @@ def _with_shadows(
     speakers = np.concatenate([question.split.speakers, plan.split.speakers])
     split = splits.given_sides(speakers, np.arange(len(labels)) < first)
     rounds = [
-        Observations(rows, [[(first + s, key) for s, key in keys[n].items() if s not in absent]])
+        Observations(
+            rows,
+            [[(first + s, key) for s, key in keys[n].items() if s not in absent]],
+            like_targets=False,
+        )
         for n, rows in heard.rounds.items()
     ]
     split = split.without([first + i for i in absent])

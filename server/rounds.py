@@ -53,7 +53,7 @@ class Received:
 
         return {
             kind: [
-                Observations(rows(targets), list(map(rows, shadows)))
+                Observations(rows(targets), list(map(rows, shadows)), kind == ADAPTIVE)
                 for targets, shadows in zip(self.targets, cycle(by_round))
             ]
             for kind, by_round in self.shadows.items()

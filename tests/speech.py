@@ -39,7 +39,7 @@ def read_rows(path):
 
 
 def write_manifest(folder, speakers=24, utterances=1, prefix="speaker"):
-    """Gender sets the pitch. The coin has nothing to do with the voice."""
+    """Gender sets the pitch. The coin shows in the text, and the die nowhere."""
     rows = []
     for number, take in product(range(speakers), range(utterances)):
         gender, speaker = list(PITCHES)[number % 2], f"{prefix}{number}"
@@ -53,6 +53,7 @@ def write_manifest(folder, speakers=24, utterances=1, prefix="speaker"):
                 "speaker": speaker,
                 "gender": gender,
                 "coin": ("heads", "tails")[number // 2 % 2],
+                "die": ("odd", "even")[derive_seed("throw", number) % 2],
             }
         )
     return write_table(folder / "manifest.csv", rows)

@@ -95,7 +95,7 @@ def test_the_sums_that_a_speaker_was_part_of_add_up_over_rounds():
 
     def accuracy(rounds):
         seen = [
-            Observations([(i, " ".join(map(str, c))) for c in cohorts for i in c], [singles])
+            Observations([(i, " ".join(map(str, c))) for c in cohorts for i in c], [singles], False)
             for cohorts in (draw_cohorts(split, 8, 0, number) for number in range(rounds))
         ]
         attacker = fit_attacks(choose_attacks(["linear"]), seen, load, Layout(), question)["linear"]

@@ -25,7 +25,7 @@ def test_all_problems_are_named_at_once_with_their_choices(run, options, tmp_pat
     refused = run("audit", **options | bad | {"model": tmp_path / "absent", "steps": -1})
     assert (refused.code, refused.text.count("Error: ")) == (2, 6)
     for choices in (
-        "coin, gender",
+        "coin, die, gender",
         "'adamw' or 'sgd'",
         "centroid, centroid-delta",
         "clip, local-dp",

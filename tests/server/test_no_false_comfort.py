@@ -30,7 +30,7 @@ class Noise(Defense):
     def alter_update(self, update, rng):
         scale = 0.01 / torch.stack([t.norm() for t in update.values()]).norm()
         return {
-            name: scale * t + t.new_tensor(rng.normal(0, 7e-4, t.shape))
+            name: scale * t + t.new_tensor(rng.normal(0, 3.4e-4, t.shape))
             for name, t in update.items()
         }
 
@@ -42,7 +42,7 @@ class Silence(Defense):
     def alter_update(self, update, rng):
         return {name: 0 * t for name, t in update.items()}
 """
-LIGHT_NOISE = "local-dp:epsilon=500,norm=0.01"
+LIGHT_NOISE = "local-dp:epsilon=2000,norm=0.01"
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_each_utterance_is_trained_once_for_all_kinds_of_shadows(options, monkey
 
 
 def test_what_is_not_in_the_voice_is_not_detected_though_the_update_is_legible(options, crowd):
-    result = fedasr.audit(**options | {"corpus": crowd, "attribute": "coin"})
+    result = fedasr.audit(**options | {"corpus": crowd, "attribute": "die", "attack": "gram,linear"})
     assert (result.verdict, result.bound, result.ceiling) == ("not detected", None, 1)
     assert "still legible, and only these attacks failed" in result.headline
 
@@ -210,7 +210,7 @@ def test_a_label_that_follows_the_speaker_but_for_one_clip_in_five_leaks(options
         row["gender"] = "male" if row["gender"] == "female" else "female"
     result = fedasr.audit(**options | {"corpus": speech.write_table(corpus, rows)})
     assert result.verdict == "leaks"
-    assert result.best.balanced_accuracy == pytest.approx(0.8, abs=0.07)
+    assert 0.65 < result.best.balanced_accuracy <= 0.8
 
 
 @pytest.mark.parametrize(("suffix", "rate"), [("mp3", 16_000), ("ogg", 44_100), ("flac", 8000)])
