@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test install
 
 demo: install
-	$(BIN)/fedasr audit --corpus demo --attribute gender --out results/demo
+	$(BIN)/fedasr audit --corpus demo-pairs --model openai/whisper-tiny --out results/demo
 
 test: install
 	$(BIN)/ruff check .

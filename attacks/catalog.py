@@ -9,6 +9,7 @@ from attacks.centroid import Centroid, CentroidDelta
 from attacks.classifier import Classifier, SklearnClassifier
 from attacks.linear import BLOCK_BYTES, Linear, embed
 from attacks.ridge import BalancedRidge
+from attacks.transcript import LabelSet, Reading
 from fedasr.attack import Attack
 from fedasr.digests import digest
 from fedasr.errors import InputError, Problems, first_line, listing
@@ -27,13 +28,22 @@ FEATURIZERS: dict[str, type[Attack]] = {
     "deep-signs.1": DeepSigns,
     "cross.1": Cross,
     "linear.1": Linear,
+    "reading.1": Reading,
+    "label-set.1": LabelSet,
 }
+TEXT_ATTACKS = {"reading": ("reading.1",), "label-set": ("label-set.1",)}
 ATTACKS: dict[str, tuple[str, ...]] = {
     # Later lines win, so an attack's name stands for its newest featurizer.
-    **{id_.partition(".")[0]: (id_,) for id_ in FEATURIZERS},
+    **{n: (id_,) for id_ in FEATURIZERS if (n := id_.partition(".")[0]) not in TEXT_ATTACKS},
     "auto": ("channels.1", "vectors.1", "signs.1", "deep-signs.1"),
 }
+"""Those on an attribute."""
 LINEAR = "linear"
+SPEAKER_ATTACKS = {
+    "voice": ("signs.1", "deep-signs.1"),
+    **{name: ATTACKS[name] for name in ("cross", LINEAR)},
+}
+_BUILT_IN = ATTACKS | SPEAKER_ATTACKS | TEXT_ATTACKS
 
 _BYTES_AT_ONCE = 2**27
 
@@ -62,13 +72,13 @@ class AttackSuite:
 
 
 def choose_attacks(names: Sequence[str]) -> AttackSuite:
-    """Every built-in attack, where no name is given."""
+    """Every built-in attack on an attribute, where no name is given."""
     problems = Problems()
     featurizers: dict[str, Attack] = {}
     members = {}
-    for name in map(spelled, names or list(ATTACKS)):
+    for name in spelled(names) or ATTACKS:
         with problems.gather():
-            parts = _built_in(ATTACKS[name]) if name in ATTACKS else _plugin(name)
+            parts = _built_in(_BUILT_IN[name]) if name in _BUILT_IN else _plugin(name)
             featurizers |= parts
             members[name] = tuple(parts)
     problems.raise_any()
@@ -77,24 +87,26 @@ def choose_attacks(names: Sequence[str]) -> AttackSuite:
 
 def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> AttackSuite:
     """Attacks for features in a file. Code that only the file names is never imported."""
-    names = list(map(spelled, wanted))
+    names = spelled(wanted)
     if absent := [name for name in names if name not in stored]:
         raise InputError(
             f"There are no features for the attack {absent[0]!r}. Choose from: {listing(stored)}."
         )
-    if not (names := names or [name for name in stored if name in ATTACKS]):
+    if not (names := names or [n for n in stored if n in _BUILT_IN and n not in TEXT_ATTACKS]):
         raise InputError(f"Name one of its attacks with --attack: {listing(stored)}.")
     featurizers: dict[str, Attack] = {}
     for name in names:
-        parts = _built_in(stored[name]) if name in ATTACKS else _plugin(name, stored[name])
+        parts = _built_in(stored[name]) if name in _BUILT_IN else _plugin(name, stored[name])
         if tuple(parts) != stored[name]:
             raise InputError(f"The code of {name} has changed since its features were made.")
         featurizers |= parts
     return AttackSuite(featurizers, {name: stored[name] for name in names})
 
 
-def spelled(name: str) -> str:
-    return name if ":" in name else name.lower()
+def spelled(names: Sequence[str]) -> list[str]:
+    """In any case, and with `text` for all attacks on the text."""
+    lowered = (name if ":" in name else name.lower() for name in names)
+    return [each for name in lowered for each in (TEXT_ATTACKS if name == "text" else [name])]
 
 
 def _built_in(ids: Sequence[str]) -> dict[str, Attack]:
@@ -104,7 +116,7 @@ def _built_in(ids: Sequence[str]) -> dict[str, Attack]:
 def _plugin(name: str, stored: Sequence[str] = ()) -> dict[str, Attack]:
     if ":" not in name:
         raise InputError(
-            f"Unknown attack {name!r}. Choose from: {listing(ATTACKS)}, "
+            f"Unknown attack {name!r}. Choose from: {listing(_BUILT_IN)}, "
             "or MODULE:CLASS for your own."
         )
     plugin = load_plugin(name)

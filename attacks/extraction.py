@@ -1,10 +1,12 @@
 """One pass over an update that serves every attack."""
 
 from collections.abc import Collection, Mapping
+from functools import cache, partial
 
 import numpy as np
 import torch
 
+from attacks.transcript import Reading
 from fedasr.attack import Attack, TensorUpdate
 from fedasr.errors import AuditError
 from fedasr.features import Features, UpdateFeatures
@@ -40,6 +42,11 @@ def extract_features(
         for id_, featurizer in featurizers.items():
             if (values := _featurize(featurizer, tensor)) is not None:
                 parts[id_][name] = values.flatten()
+    for id_, featurizer in featurizers.items():
+        if isinstance(featurizer, Reading):
+            tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
+            if (values := featurizer.featurize_whole(tensors, layout)) is not None:
+                parts[id_]["decoder"] = values.flatten()
     counts = torch.stack(changed).cpu().numpy()
     sizes = np.array([np.prod(layout.shapes[name]) for name in names])
     in_play = (counts > 0) | np.array([name in trained for name in names])

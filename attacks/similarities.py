@@ -16,12 +16,14 @@ from fedasr.training.hardware import usable_cores
 _COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
+_MOST_PARTS = 32
 
 
 @dataclass(frozen=True)
 class _Span:
     """Some columns of one tensor's features."""
 
+    tensor: str
     layer: str | None
     shadows: np.ndarray
     targets: np.ndarray
@@ -63,13 +65,32 @@ class Similarities:
         return sums
 
 
+def cosines_by_part(
+    shadows: Features, targets: Features, layout: Layout, standardize: bool
+) -> list[np.ndarray]:
+    """Of all rows against all, the shadows' first: for each tensor, or if many, for each layer."""
+    sums: dict[str | None, torch.Tensor] = {}
+    for span in _spans(shadows, targets, layout):
+        values = _standardized(span) if standardize else _unchanged(span)
+        part = span.tensor if len(shadows.widths) <= _MOST_PARTS else span.layer
+        sums[part] = values @ values.T + sums.get(part, 0)
+    return [normalized(products.double().numpy()) for products in sums.values()]
+
+
+def normalized(products: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(products.diagonal().clip(min=1e-24))
+    return products / lengths / lengths[:, None]
+
+
 def _spans(shadows: Features, targets: Features, layout: Layout) -> Iterator[_Span]:
     for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
         present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
         if present[: len(ours)].sum() >= 2:
             for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
                 columns = slice(start, start + _COLUMNS_AT_ONCE)
-                yield _Span(layout.layer_of(name), ours[:, columns], theirs[:, columns], present)
+                yield _Span(
+                    name, layout.layer_of(name), ours[:, columns], theirs[:, columns], present
+                )
 
 
 def _grouped(spans: Iterator[_Span]) -> Iterator[list[_Span]]:

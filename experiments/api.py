@@ -12,7 +12,8 @@ from fedasr.result import Result
 from fedasr.training.hardware import trim_freed_memory
 from server.audit import run_audit
 from server.local_engine import LocalEngine
-from server.preparation import Audit, prepare_all
+from server.preparation import Audit
+from server.request import Request, prepare_request
 from server.rounds import is_stored
 
 _Names = str | Sequence[str]
@@ -44,15 +45,19 @@ def audit(
     engine: str = _UNSET,
     seed: int = _UNSET,
     **options: Any,
-) -> Result:
+) -> Any:
     """Run an audit, write its files to `out`, and return its result.
+
+    That is a `Result` for an attribute. For the speaker, the text, and an overview of all
+    questions, it has the fields that docs/python.md lists under its `kind`.
 
     An argument that is left out takes its value from `config`, or else its default.
 
     Args:
         config: Any of the arguments, validated beforehand.
         corpus: `"demo"`, a manifest's path, or a layout and a folder, as in `"saa:DIR"`. Required.
-        attribute: What the server tries to infer: `"gender"`, or any column. Required.
+        attribute: What the server tries to infer: `"speaker"`, `"text"`, `"gender"`, or any
+            column. Default: every question that the corpus allows, each in a folder of its name.
         out: The folder for `result.json` and `report.html`. Required.
         classes: The values to tell apart, as a list or as `"a,b"`. Default: all.
         where: Filters on the corpus, such as `["gender=male", "age=18-44"]`.
@@ -78,14 +83,15 @@ def audit(
         AuditError: If the run reaches no result.
     """
     named = {k: v for k, v in locals().items() if k in AuditConfig.model_fields and v is not _UNSET}
-    config, audits = prepare_options((config.model_dump() if config else {}) | named | options)
-    if len(audits) > 1:
+    request = prepare_options((config.model_dump() if config else {}) | named | options)
+    if "," in request.config.attribute:
         raise InputError("Call audit() once for each attribute. The calls share their updates.")
-    return run_audits(config, audits, silent)[0]
+    results = run_audits(request.config, request.audits, silent)
+    return request.overview(results) or results[0]
 
 
-def prepare_options(options: Mapping[str, Any]) -> tuple[AuditConfig, list[Audit]]:
-    """An audit for each attribute. Faults in the options and in what they name come together."""
+def prepare_options(options: Mapping[str, Any]) -> Request:
+    """Faults in the options and in what they name come together."""
     problems = Problems()
     with problems.gather():
         try:
@@ -96,12 +102,12 @@ def prepare_options(options: Mapping[str, Any]) -> tuple[AuditConfig, list[Audit
             if error.keys & {"corpus", "attribute", "out"}:
                 raise
             config = AuditConfig(**{k: v for k, v in options.items() if k not in error.keys})
-        audits = prepare_all(config.by_attribute())
+        request = prepare_request(config)
     problems.raise_any()
-    return config, audits
+    return request
 
 
-def run_audits(config: AuditConfig, audits: Sequence[Audit], progress: Progress) -> list[Result]:
+def run_audits(config: AuditConfig, audits: Sequence[Audit], progress: Progress) -> list[Any]:
     """The one place that chooses an engine. Flower is started only if a client has to train."""
     engine = LocalEngine(config)
     if config.engine == "local" or all(is_stored(each, engine.hardware()) for each in audits):

@@ -7,54 +7,68 @@ from typing import Any
 
 import numpy as np
 
-from attacks.catalog import stored_attacks
+from attacks.catalog import TEXT_ATTACKS, stored_attacks
 from attacks.fitting import Observations
 from attacks.live.capture import Capture, RunRecord
+from experiments.capture_speech import evaluate_speech
 from experiments.heard import Heard, sort_replies
-from fedasr.config import AuditConfig, split_commas
+from fedasr.config import SPEAKER, TEXT, AuditConfig, split_commas
 from fedasr.corpora.reading import takes_columns
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, Problems, Skipped, listing
 from fedasr.features import Features
 from fedasr.files import check_writable
 from fedasr.models.layout import Layout
-from fedasr.models.weights import hash_weights
 from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import read_labels, speaker_key
 from fedasr.report.output import write_audit
 from fedasr.report.wording import command_line
-from fedasr.result import ADAPTIVE, Result, Run
+from fedasr.result import ADAPTIVE, Findings
 from fedasr.statistics import splits
 from fedasr.statistics.confounds import count_by_class
 from fedasr.store import Store
 from fedasr.training.hardware import prepare_process
 from server.findings import ask, conclude
-from server.preparation import prepare
+from server.preparation import prepare_attribute
 from server.shadows import ShadowTrainer, with_trainer
 
 _RECIPE = ("optimizer", "lr", "steps", "mode", "precision", "utterances")
 
 
 def evaluate_capture(
-    folder: Path, labels: Path, trainer: str | None, options: Mapping[str, Any], progress: Progress
-) -> Result:
+    folder: Path,
+    labels: Path | None,
+    trainer: str | None,
+    options: Mapping[str, Any],
+    progress: Progress,
+) -> Findings:
     """Without a shadow corpus, the captured speakers are each other's shadows.
 
     With one, the filters and caps choose among its speakers, and all captured ones are targets.
     """
     capture = Capture.latest(folder)
     record, attribute = capture.record(), options.get("attribute")
+    flags = {key: value for key, value in {"labels": labels, "trainer": trainer}.items() if value}
+    command = command_line(["fedasr", "evaluate", str(capture.folder)], flags | dict(options))
+    given = {"model": record.model, "out": folder, **options, "corpus": labels or capture.folder}
+    if column_name(attribute or "") in (SPEAKER, TEXT):
+        config = AuditConfig(**given)
+        _check_options(config, record, trainer)
+        return evaluate_speech(capture, labels, config, command)
+    if labels is None:
+        raise InputError("Give --labels. Only --attribute speaker needs none.")
     classes, columns = (split_commas(options.get(key, ())) for key in ("classes", "columns"))
     where = () if options.get("shadow_corpus") else split_commas(options.get("where", ()))
     labeling, known, left_out = read_labels(
         labels, attribute and column_name(attribute), classes, columns, where
     )
-    given = {"model": record.model, "out": folder, **options, "attribute": labeling.attribute}
-    config = AuditConfig(**given | {"corpus": labels, "classes": labeling.classes})
+    config = AuditConfig(**given | {"attribute": labeling.attribute, "classes": labeling.classes})
     _check_options(config, record, trainer)
     prepare_process(config.threads)
     attacks = stored_attacks(record.attacks, config.attack)
+    if odd := set(attacks.members) & set(TEXT_ATTACKS):
+        raise InputError(f"The {config.attribute} cannot be attacked by {listing(sorted(odd))}.")
     caps = (None, None) if config.shadow_corpus else (config.max_per_class, config.max_per_speaker)
     heard = sort_replies(capture, attacks.featurizers, known, left_out, *caps, config.seed)
     _check_speakers(heard, config, labels)
@@ -62,14 +76,14 @@ def evaluate_capture(
     indices = np.array([config.classes.index(label) for label in heard.labels])
     split = splits.k_fold(indices, np.array(heard.speakers), config.folds, config.seed)
     question = AttributeQuestion(labeling, indices, split, config.permutations, config.seed)
-    rounds, doubts = _among_themselves(heard), list(heard.doubts(attacks, record.schema_version))
-    unused: list[Skipped] = []
+    rounds, facts = _among_themselves(heard), heard.facts(capture, attacks, config, command)
     in_store: dict[str, str] = {}
     if config.shadow_corpus:
         own = _for_shadows(config, config.shadow_corpus, list(attacks.members), trainer)
-        shadows = ShadowTrainer(prepare(own), trainer, progress, record.sends)
-        question, rounds = _with_shadows(question, heard, capture, shadows, unused)
-        doubts.append("its shadows come from another corpus than the targets")
+        shadows = ShadowTrainer(prepare_attribute(own), trainer, progress, record.sends)
+        question, rounds = _with_shadows(question, heard, capture, shadows, facts["skipped"])
+        facts["incidents"] |= count_by_class(("not used", s.label) for s in facts["skipped"])
+        facts["doubts"].append("its shadows come from another corpus than the targets")
         in_store = dict(zip(attacks.featurizers, shadows.audit.attacks.featurizers, strict=True))
 
     def load(keys: Sequence[str], id_: str) -> Features:
@@ -81,25 +95,8 @@ def evaluate_capture(
         ]
         return attacks.load(paths, id_)
 
-    answer = ask(question, attacks, {ADAPTIVE: rounds}, load, Layout(), doubts)
-    flags = {"labels": labels, **({"trainer": trainer} if trainer else {}), **options}
-    first = next(filter(capture.has_global, heard.rounds), None)
-    result, predictions = conclude(
-        question,
-        answer,
-        sources=heard.speakers,
-        doubts=doubts,
-        warnings=[
-            f"The run is {capture.folder}. Its audio and its defense are not known, so it has no "
-            "baselines, bound or ceiling."
-        ],
-        skipped=[*heard.failed, *heard.unlabeled, *unused],
-        incidents=count_by_class([*heard.incidents(), *(("not used", s.label) for s in unused)]),
-        config=config.model_dump(mode="json"),
-        command=command_line(["fedasr", "evaluate", str(capture.folder)], flags),
-        model_hash="unknown" if first is None else hash_weights(capture.global_weights(first)),
-        run=Run(failed=len(heard.failed)),
-    )
+    answer = ask(question, attacks, {ADAPTIVE: rounds}, load, Layout(), facts["doubts"])
+    result, predictions = conclude(question, answer, heard.speakers, **facts)
     write_audit(config.out, result, predictions)
     return result
 
@@ -111,8 +108,10 @@ def _check_options(config: AuditConfig, record: RunRecord, trainer: str | None) 
     if config.shadow_corpus and config.changed("folds"):
         problems.add("With a shadow corpus there is nothing to split: leave --folds out.")
     if not config.shadow_corpus:
-        idle = config.changed(*_RECIPE, "language", "defense", "device")
-        idle += ["--model"] if config.model != record.model else []
+        idle = config.changed(*_RECIPE, "defense", "device")
+        # The text is spelled out by the model's tokenizer.
+        if config.attribute != TEXT:
+            idle += config.changed("language") + ["--model"] * (config.model != record.model)
         idle += ["--trainer"] if trainer else []
         if idle:
             problems.add(

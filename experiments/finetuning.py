@@ -29,6 +29,8 @@ def finetune(
 ) -> tuple[Provenance, list[Skipped]]:
     """Write a model folder. The same request again finds it done."""
     problems = Problems()
+    if not config.attribute:
+        raise InputError("--attribute is required.")
     with problems.gather():
         check_writable(config.out, "The model folder")
     with problems.gather():

@@ -3,14 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from attacks.catalog import LINEAR, AttackSuite
 from attacks.live.capture import Capture, CapturedReply
+from fedasr.config import AuditConfig
 from fedasr.digests import speaker_order
 from fedasr.errors import Skipped, counted
 from fedasr.features import is_intact
+from fedasr.models.weights import hash_weights
 from fedasr.questions.labels import speaker_key
 from fedasr.report.wording import FAILED, FAINT, LOST_TO_ROUNDING
+from fedasr.result import Run
+from fedasr.statistics.confounds import count_by_class
 from server.findings import LEAST_MOVED, WITHOUT_LINEAR, loss_doubts
 
 _NEVER_WRITTEN = "it never came, or could not be written"
@@ -29,7 +34,26 @@ class Heard:
     failed: list[Skipped] = field(default_factory=list)
     unlabeled: list[Skipped] = field(default_factory=list)
 
-    def incidents(self) -> Iterator[tuple[str, str | None]]:
+    def facts(
+        self, capture: Capture, attacks: AttackSuite, config: AuditConfig, command: str
+    ) -> dict[str, Any]:
+        """What a result says of the capture, whatever the question."""
+        first = next(filter(capture.has_global, self.rounds), None)
+        return {
+            "doubts": list(self._doubts(attacks, capture.record().schema_version)),
+            "warnings": [
+                f"The run is {capture.folder}. Its audio and its defense are not known, so it has "
+                "no baselines, bound or ceiling."
+            ],
+            "skipped": [*self.failed, *self.unlabeled],
+            "incidents": count_by_class(self._incidents()),
+            "config": config.model_dump(mode="json"),
+            "command": command,
+            "model_hash": hash_weights(capture.global_weights(first)) if first else "unknown",
+            "run": Run(failed=len(self.failed)),
+        }
+
+    def _incidents(self) -> Iterator[tuple[str, str | None]]:
         yield from (("not used", skip.label) for skip in [*self.failed, *self.unlabeled])
         for entry, label in self.used:
             if (entry.moved or 0) < LEAST_MOVED:
@@ -39,7 +63,7 @@ class Heard:
             if entry.cohort:
                 yield "heard only in a cohort's mean", label
 
-    def doubts(self, attacks: AttackSuite, version: int) -> Iterator[str]:
+    def _doubts(self, attacks: AttackSuite, version: int) -> Iterator[str]:
         entries = [entry for entry, _ in self.used]
         yield from loss_doubts(len(self.failed), len(self.failed) + len(entries), FAILED)
         faint = sum((entry.moved or 0) < LEAST_MOVED for entry in entries)

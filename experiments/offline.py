@@ -14,7 +14,7 @@ from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.sends import Sends
 from fedasr.store import Store
-from server.preparation import prepare
+from server.preparation import prepare_attribute
 from server.shadows import ShadowTrainer, with_trainer
 
 
@@ -37,7 +37,7 @@ def fit_attack(
         raise InputError(
             "--sends says what --trainer returns. For saved updates, give it to infer."
         )
-    audit = prepare(config.but(attack=config.attack or "auto", out=config.out.parent))
+    audit = prepare_attribute(config.but(attack=config.attack or "auto", out=config.out.parent))
     if audit.channel.cohort > 1:
         raise InputError("Shadows are fitted one by one, so leave secure-agg out of --defense.")
     plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress, sends)

@@ -18,7 +18,7 @@ from fedasr.progress import silent
 from fedasr.statistics.splits import k_fold
 from server.findings import ask, load_stored
 from server.local_engine import LocalEngine
-from server.preparation import prepare
+from server.preparation import prepare_attribute
 from server.rounds import run_rounds
 
 
@@ -30,7 +30,7 @@ class Draw:
 
 
 def draw_labels(config: AuditConfig, draws: int) -> list[Draw]:
-    audit = prepare(config)
+    audit = prepare_attribute(config)
     speakers, question = audit.plan.split.speakers, audit.question
     if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.channel.cohort > 1:
         raise InputError("This check takes one update a speaker, split=kfold and no cohort.")

@@ -23,6 +23,8 @@ from fedasr.errors import InputError, listing
 from fedasr.files import absolute_model, folder_name
 from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
 
+SPEAKER, TEXT = "speaker", "text"
+"""The questions that need no label."""
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 
@@ -78,12 +80,13 @@ class AuditConfig(Validated):
     """What to audit, and how. Raises `InputError` with every problem at once."""
 
     corpus: CorpusSpec = Field(
-        description="demo, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, commonvoice:DIR, "
+        description="demo, demo-pairs, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, commonvoice:DIR, "
         "or a manifest (.csv, .tsv, .jsonl)."
     )
     attribute: Annotated[str, AfterValidator(_column_names)] = Field(
-        description="gender, age, accent, emotion, dysarthria, or any column of a manifest. "
-        "Several, as in gender,age, share their updates."
+        "",
+        description="speaker, text, gender, age, accent, emotion, dysarthria, or any column of a "
+        "manifest. Several, as in gender,age, share their updates. Without it, audit asks all.",
     )
     out: Folder = Field(description="Where the results go.")
     classes: Names = Field(

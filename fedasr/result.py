@@ -1,10 +1,10 @@
-"""The schemas of `result.json`: of an audit, a comparison, and the paper's experiments."""
+"""The schemas of `result.json`: of each question, an overview, and each study."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, TypeAdapter
 
 from fedasr.errors import Skipped
 from fedasr.guarantee import Guarantee
@@ -16,8 +16,9 @@ ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
 """The kinds of shadows: through the targets' whole channel, its fixed part, or none of it."""
 
 
-class AttackResult(BaseModel):
-    accuracy: float
+class Score(BaseModel):
+    """How one attack did. For the speaker and the text, it is on a choice between two."""
+
     balanced_accuracy: float
     auc: float
     ci95: tuple[float, float]
@@ -27,6 +28,16 @@ class AttackResult(BaseModel):
     verdict: Verdict
     causes: list[str]
     """Why it is inconclusive."""
+    shadows: str = ADAPTIVE
+    """Their kind."""
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.balanced_accuracy, self.auc
+
+
+class AttackResult(Score):
+    accuracy: float
     confusion: list[list[int]]
     """A row for each true class, a column for each predicted one."""
     fold_accuracies: list[float]
@@ -40,12 +51,26 @@ class AttackResult(BaseModel):
     """Balanced accuracy from each layer's tensors alone."""
     by_shadows: dict[int, float] = {}
     """Balanced accuracy with so many shadow speakers a class."""
-    shadows: str = ADAPTIVE
-    """Their kind."""
+
+
+class PickResult(Score):
+    """Of an attack that picks the right one out of a list."""
+
+    top1: float
+    top1_ci95: tuple[float, float]
 
     @property
     def rank(self) -> tuple[float, float]:
-        return self.balanced_accuracy, self.auc
+        """Its p-value follows the AUC."""
+        return self.auc, self.balanced_accuracy
+
+
+class LinkResult(PickResult):
+    eer: float
+    eer_ci95: tuple[float, float]
+    linked: float
+    """The share of one speaker's pairs that is linked at 1% false links."""
+    linked_ci95: tuple[float, float]
 
 
 class ClassCount(BaseModel):
@@ -64,9 +89,13 @@ class Run(BaseModel):
     """Of the last round's FedAvg. Stored updates skip their clients, and then there is none."""
 
 
-class Result(BaseModel):
+_Score = TypeVar("_Score", bound=Score)
+
+
+class Findings(BaseModel, Generic[_Score]):
+    """What the answer to every question holds."""
+
     schema_version: Literal[1] = 1
-    kind: Literal["audit"] = "audit"
     verdict: Verdict
     headline: str
     attribute: str
@@ -74,22 +103,19 @@ class Result(BaseModel):
     n_targets: int
     n_speakers: int
     """Among the targets."""
-    classes: dict[str, ClassCount]
     best_attack: str
-    attacks: dict[str, AttackResult]
+    attacks: dict[str, _Score]
     """Each with the kind of shadows that served it best."""
-    stale_attacks: dict[str, AttackResult] = {}
-    adaptive_attacks: dict[str, AttackResult] = {}
+    stale_attacks: dict[str, _Score] = {}
+    adaptive_attacks: dict[str, _Score] = {}
     """Empty where there is no other kind."""
     bound: float | None = None
     """The highest balanced accuracy that any attack can have, where the channel proves one."""
     guarantee: Guarantee | None = None
     ceiling: float | None = None
     """How often a server tells apart two known recordings through the channel, as measured."""
-    baselines: dict[str, AttackResult] = {}
+    baselines: dict[str, _Score] = {}
     """Classifiers that see no update. Their p-values are not corrected."""
-    makeup_correlation: float | None = None
-    """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
     doubts: list[str] = []
     """Why a failure of every attack would not show that nothing leaks."""
     warnings: list[str] = []
@@ -107,12 +133,72 @@ class Result(BaseModel):
     run: Run = Run()
 
     @property
-    def best(self) -> AttackResult:
+    def best(self) -> _Score:
         return self.attacks[self.best_attack]
 
+
+class Result(Findings[AttackResult]):
+    """Of an attribute."""
+
+    kind: Literal["audit"] = "audit"
+    classes: dict[str, ClassCount]
+    makeup_correlation: float | None = None
+    """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
+
     @classmethod
-    def load(cls, folder: str | Path) -> "Result":
-        return cls.model_validate_json(Path(folder, RESULT_FILE).read_bytes())
+    def load(cls, folder: str | Path) -> Any:
+        """Whatever an audit wrote there. Its `kind` says which question it answers."""
+        shape: TypeAdapter[Any] = TypeAdapter(AnyFindings | Overview)
+        return shape.validate_json(Path(folder, RESULT_FILE).read_bytes())
+
+
+class SpeakerResult(Findings[LinkResult]):
+    kind: Literal["speaker"] = "speaker"
+    eer: float
+    top1: float
+    candidates: int
+    """How many updates the top-1 rate is among, on average."""
+
+
+class TextResult(Findings[PickResult]):
+    kind: Literal["text"] = "text"
+    wer: float
+    """Of what the server read without any list. It is 1 where nothing was read."""
+    wer_ci95: tuple[float, float]
+    word_f1: float
+    guess_wer: float
+    guess_word_f1: float
+    """Both are of the best guess without the update."""
+    top1: float
+    candidates: int
+    """How many sentences the top-1 rate is among."""
+    examples: list[tuple[str, str]]
+    """What was said and what was read, from the best reading to the worst."""
+
+
+AnyFindings = Annotated[Result | SpeakerResult | TextResult, Field(discriminator="kind")]
+
+
+class Row(BaseModel):
+    verdict: Verdict
+    sentence: str
+    figure: str
+
+
+class Overview(BaseModel):
+    """Of every question that a corpus allows. Each has its own result in the folder of its name."""
+
+    schema_version: Literal[1] = 1
+    kind: Literal["overview"] = "overview"
+    verdict: Verdict
+    headline: str
+    date: str
+    questions: dict[str, Row]
+    not_tested: dict[str, str]
+    """Each with its reason."""
+    next_steps: list[str]
+    config: dict[str, Any]
+    command: str
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
@@ -131,9 +217,9 @@ class DefenseResult(BaseModel):
     spec: str
     verdict: Verdict
     """Over all attributes."""
-    attacks: dict[str, AttackResult]
+    attacks: dict[str, AttackResult | LinkResult | PickResult]
     """On the first attribute."""
-    audits: dict[str, Result]
+    audits: dict[str, AnyFindings]
     wer: float
     wer_detail: Wer
     wer_by_class: dict[str, Wer]

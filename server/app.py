@@ -8,11 +8,11 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedasr.config import AuditConfig
 from fedasr.errors import InputError, explain
-from fedasr.report.terminal import plain_console, print_result
+from fedasr.report.terminal import plain_console, print_overview, print_result
 from fedasr.training.hardware import prepare_process
 from server.audit import run_audit
 from server.flower_engine import FlowerEngine
-from server.preparation import prepare_all
+from server.request import prepare_request
 from server.status import Status
 
 app = ServerApp()
@@ -36,10 +36,15 @@ def main(grid: Grid, context: Context) -> None:
 def _audit(grid: Grid, config: AuditConfig) -> None:
     prepare_process(config.threads)
     engine, console = FlowerEngine(config, grid), plain_console(width=100)
-    for audit in prepare_all(config.by_attribute(), engine.source()):
-        result = run_audit(audit, engine, _progress)
+    request, results = prepare_request(config, engine.source()), []
+    for audit in request.audits:
+        results.append(run_audit(audit, engine, _progress))
         with console.capture() as summary:
-            print_result(result, audit.config.out, console)
+            print_result(results[-1], audit.config.out, console)
+        log(INFO, "\n%s", summary.get())
+    if overview := request.overview(results):
+        with console.capture() as summary:
+            print_overview(overview, config.out, console)
         log(INFO, "\n%s", summary.get())
 
 

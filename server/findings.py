@@ -1,11 +1,11 @@
 """From what the server received to a result. Simulated audits and live captures share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from fedasr.models.layout import Layout
 from fedasr.questions.attribute import Answer, AttributeQuestion
 from fedasr.report.tables import Table
 from fedasr.report.wording import headline
-from fedasr.result import ADAPTIVE, STALE, AttackResult, Result
+from fedasr.result import ADAPTIVE, STALE, Result, Score
 from fedasr.statistics.permutations import Attacker
 from fedasr.statistics.verdict import overall
 from fedasr.store import Store
 from fedasr.training.hardware import serial_operations
+
+_Score = TypeVar("_Score", bound=Score)
 
 LEAST_MOVED = 0.1
 WITHOUT_LINEAR = f"the updates are noisy or averaged, and the attack {LINEAR} was not run"
@@ -85,40 +87,49 @@ def conclude(
 ) -> tuple[Result, Table]:
     """The result and the predictions. `facts` are the fields that the answer does not decide."""
     by_kind, split = answer.results, question.split
-    attacks = {
-        name: _with_best_shadows({kind: results[name] for kind, results in by_kind.items()})
-        for name in by_kind[ADAPTIVE]
-    }
-    if absent := [name for name in ATTACKS if name not in {*attacks, "auto"}]:
-        left_out = f"Only some of the built-in attacks were run. {listing(absent)} may find more."
-        warnings = [*warnings, left_out]
     result = Result(
-        verdict=overall([attack.verdict for attack in attacks.values()]),
-        headline="",
+        **common_findings(by_kind, set(ATTACKS) - {"auto"}, warnings),
         attribute=question.labeling.attribute,
         chance=question.chance,
         n_targets=len(split.targets),
         n_speakers=len(set(split.speakers[split.targets])),
         classes=question.class_counts(),
-        best_attack=max(attacks, key=lambda name: attacks[name].rank),
-        attacks=attacks,
-        stale_attacks={name: _as_stale(each) for name, each in by_kind.get(STALE, {}).items()},
-        adaptive_attacks=by_kind[ADAPTIVE] if len(by_kind) > 1 else {},
-        warnings=list(warnings),
-        versions=_versions(),
         **facts,
     )
     result.headline = headline(result)
-    scores = {name: answer.scores[attack.shadows][name] for name, attack in attacks.items()}
+    scores = {name: answer.scores[attack.shadows][name] for name, attack in result.attacks.items()}
     scores |= {f"{name} ({STALE})": rows for name, rows in answer.scores.get(STALE, {}).items()}
     return result, question.predictions(sources, {n: np.array(s) for n, s in scores.items()})
+
+
+def common_findings(
+    by_kind: Mapping[str, Mapping[str, _Score]], built_in: Collection[str], warnings: Sequence[str]
+) -> dict[str, Any]:
+    """The fields that follow from the attacks' scores, by kind of shadows, for any question."""
+    attacks = {
+        name: _with_best_shadows({kind: results[name] for kind, results in by_kind.items()})
+        for name in by_kind[ADAPTIVE]
+    }
+    if absent := sorted(set(built_in) - set(attacks)):
+        left_out = f"Only some of the built-in attacks were run. {listing(absent)} may find more."
+        warnings = [*warnings, left_out]
+    return {
+        "verdict": overall([attack.verdict for attack in attacks.values()]),
+        "headline": "",
+        "best_attack": max(attacks, key=lambda name: attacks[name].rank),
+        "attacks": attacks,
+        "stale_attacks": {name: _as_stale(each) for name, each in by_kind.get(STALE, {}).items()},
+        "adaptive_attacks": by_kind[ADAPTIVE] if len(by_kind) > 1 else {},
+        "warnings": list(warnings),
+        "versions": _versions(),
+    }
 
 
 def loss_doubts(lost: int, asked: int, how: str) -> list[str]:
     return [f"{lost / asked:.0%} {how}"] if lost > _MOST_LOST * asked else []
 
 
-def _with_best_shadows(by_kind: Mapping[str, AttackResult]) -> AttackResult:
+def _with_best_shadows(by_kind: Mapping[str, _Score]) -> _Score:
     """A server makes its own shadows, so an attack is cleared only if it is with every kind."""
     kinds = sorted(by_kind, key=lambda kind: by_kind[kind].rank, reverse=True)
     best, verdict = by_kind[kinds[0]], overall([each.verdict for each in by_kind.values()])
@@ -129,7 +140,7 @@ def _with_best_shadows(by_kind: Mapping[str, AttackResult]) -> AttackResult:
     return best.model_copy(update={"shadows": kinds[0], "verdict": verdict, "causes": causes})
 
 
-def _as_stale(attack: AttackResult) -> AttackResult:
+def _as_stale(attack: _Score) -> _Score:
     """By itself, a stale attacker can show a leak, but its failure shows nothing."""
     changes: dict[str, Any] = {"shadows": STALE}
     if attack.verdict != "leaks":

@@ -1,16 +1,18 @@
 """Everything that is checked and decided before any training."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
-from attacks.catalog import AttackSuite, choose_attacks
+from attacks.catalog import SPEAKER_ATTACKS, TEXT_ATTACKS, AttackSuite, choose_attacks
+from fedasr.attack import Attack
 from fedasr.channel import Channel
-from fedasr.config import AuditConfig
+from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, Problems
+from fedasr.errors import InputError, Problems, listing
 from fedasr.files import cache_dir, check_writable
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
@@ -20,22 +22,40 @@ from fedasr.models.provenance import read_provenance
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
 from fedasr.questions.attribute import AttributeQuestion
-from fedasr.questions.stratification import check_split_options, open_corpora, plan_attribute
+from fedasr.questions.labels import apply_filters
+from fedasr.questions.speaker import SpeakerQuestion
+from fedasr.questions.stratification import (
+    check_cohort,
+    check_split_options,
+    open_corpora,
+    plan_attribute,
+)
+from fedasr.questions.text import TextQuestion
+from fedasr.questions.unlabeled import plan_speaker, plan_text
 from fedasr.training.hardware import detect_hardware
+
+_Question = TypeVar("_Question", AttributeQuestion, SpeakerQuestion, TextQuestion)
+_DEFAULT_ATTACKS = {SPEAKER: list(SPEAKER_ATTACKS), TEXT: list(TEXT_ATTACKS)}
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(Generic[_Question]):
     """A model, a channel and a question, checked against each other."""
 
     config: AuditConfig
     model: HuggingFaceModel
     channel: Channel
-    question: AttributeQuestion
+    question: _Question
     plan: Plan
     attacks: AttackSuite
     stale_model: Model | None
     """Where the attacker with old shadows trained them, without the defense."""
+    for_later: Mapping[str, Attack] = field(default_factory=dict)
+    """The featurizers of the questions that follow, so that one training serves them too."""
+
+    @property
+    def featurizers(self) -> dict[str, Attack]:
+        return {**self.for_later, **self.attacks.featurizers}
 
     @property
     def updates_a_speaker(self) -> int:
@@ -55,8 +75,14 @@ class Audit:
         return GlobalModel.build(self.model, self.channel, self.config.seed)
 
 
-def prepare(config: AuditConfig, source: Source | None = None) -> Audit:
-    """For one attribute. Raises `InputError` with all the problems that can be told apart."""
+def prepare_attribute(config: AuditConfig) -> Audit[AttributeQuestion]:
+    if config.attribute in ("", SPEAKER, TEXT):
+        raise InputError("Give --attribute, and one that has classes, such as gender.")
+    return prepare(config)
+
+
+def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
+    """For one question. Raises `InputError` with all the problems that can be told apart."""
     source, problems, cohort = source or Files(), Problems(), config.cohort
     with problems.gather():
         check_writable(config.out, "The output folder")
@@ -72,9 +98,15 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit:
         if config.engine == "local":
             detect_hardware(config.precision, config.device)
     with problems.gather():
-        attacks = choose_attacks(config.attack)
+        attacks = choose_attacks(config.attack or _DEFAULT_ATTACKS.get(config.attribute, ()))
+        if odd := [n for n in attacks.members if (n in TEXT_ATTACKS) != (config.attribute == TEXT)]:
+            raise InputError(f"The {config.attribute} cannot be attacked by {listing(odd)}.")
     with problems.gather():
-        corpora = open_corpora(config, source)
+        if config.attribute in (SPEAKER, TEXT):
+            corpus = source.corpus(config.corpus, config.columns)
+            corpus = replace(corpus, utterances=apply_filters(corpus.utterances, config.where))
+        else:
+            corpora = open_corpora(config, source)
     with problems.gather():
         model = open_model(config.model, config.language)
         model.check_processor()
@@ -86,21 +118,18 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit:
     selector = Selector(model, config.seed, source)
     if provenance := read_provenance(config.model):
         selector.bar(provenance)
-    plan, question = plan_attribute(config, corpora, selector, cohort)
+    question: Any
+    if config.attribute == SPEAKER:
+        plan, question = plan_speaker(config, corpus, selector)
+    elif config.attribute == TEXT:
+        plan, question = plan_text(config, corpus, selector)
+    else:
+        plan, question = plan_attribute(config, corpora, selector)
+    check_cohort(plan.split, cohort)
     updates = _most_updates(config, plan)
     channel = parse_channel(config.defense, cohort=cohort, updates=updates, layout=model.layout)
-    stale = stale or (model if channel.stages else None)
+    stale = stale or (model if channel.stages and config.attribute != TEXT else None)
     return Audit(config, model, channel, question, plan, attacks, stale)
-
-
-def prepare_all(configs: Sequence[AuditConfig], source: Source | None = None) -> list[Audit]:
-    """The last of several audits is refused before the first one trains."""
-    problems, audits = Problems(), []
-    for config in configs:
-        with problems.gather():
-            audits.append(prepare(config, source))
-    problems.raise_any()
-    return audits
 
 
 def _most_updates(config: AuditConfig, plan: Plan) -> int:

@@ -111,7 +111,8 @@ def train_together(audits: Sequence[Audit], progress: Progress) -> None:
         # Each audit has cohorts of its own, and all their sums would be open at once.
         if due := [upload for upload in due if len(upload.samples) == 1]:
             _check_room(len(in_key_order(due)), group[0].attacks, model.layout)
-            engine.run(Inbox(model, due, group[0].attacks.featurizers, progress))
+            featurizers = {id_: f for audit in group for id_, f in audit.featurizers.items()}
+            engine.run(Inbox(model, due, featurizers, progress))
 
 
 def missing(uploads: Iterable[Upload], attacks: AttackSuite) -> list[Upload]:
@@ -136,7 +137,7 @@ def _run_round(
             continue
         _check_room(len(due), audit.attacks, model.layout)
         progress(0, len(due))
-        inbox = Inbox(model, due, audit.attacks.featurizers, progress, averaged)
+        inbox = Inbox(model, due, audit.featurizers, progress, averaged)
         mean = engine.run(inbox)
         failures |= inbox.failures
         failed = sum(upload.key in inbox.failures for upload in due)

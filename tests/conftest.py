@@ -51,6 +51,11 @@ def manifest(tmp_path_factory):
     return speech.write_manifest(tmp_path_factory.mktemp("corpus"))
 
 
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return speech.write_pairs(tmp_path_factory.mktemp("pairs"))
+
+
 @pytest.fixture
 def options(models, manifest, tmp_path):
     """Of a quick audit that finds a leak."""
@@ -69,7 +74,7 @@ def options(models, manifest, tmp_path):
 def no_figures(monkeypatch):
     """Drawing takes longer than a tiny audit."""
     page = SimpleNamespace(write=lambda folder: None)
-    monkeypatch.setattr("fedasr.report.output.audit_page", lambda result: page)
+    monkeypatch.setattr("fedasr.report.output.page_of", lambda result: page)
 
 
 @pytest.fixture

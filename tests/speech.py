@@ -1,7 +1,7 @@
 """Generated voices, and corpora of them in each layout."""
 
 import csv
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import soundfile
@@ -54,6 +54,22 @@ def write_manifest(folder, speakers=24, utterances=1, prefix="speaker"):
                 "gender": gender,
                 "coin": ("heads", "tails")[number // 2 % 2],
                 "die": ("odd", "even")[derive_seed("throw", number) % 2],
+            }
+        )
+    return write_table(folder / "manifest.csv", rows)
+
+
+def write_pairs(folder, speakers=24):
+    """Each speaker has a pitch of their own, and two texts that nobody else says."""
+    rows, texts = [], [" ".join(words) for words in permutations(_WORDS, 2)]
+    for number, take in product(range(speakers), range(2)):
+        pitch, seconds = 150 + 130 * number, 0.8 + (number * 7 + take * 3) % 5 / 10
+        rows.append(
+            {
+                "path": write_voice(folder / f"{number}-{take}.wav", pitch, seconds),
+                "text": texts[(number + 29 * take) % len(texts)],
+                "speaker": f"speaker{number}",
+                "gender": ("male", "female")[2 * number >= speakers],
             }
         )
     return write_table(folder / "manifest.csv", rows)

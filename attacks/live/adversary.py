@@ -31,7 +31,8 @@ class PassiveAdversary(Wiretap):
         model: The Hugging Face id or folder of the model that is being trained.
         identify: From a reply to your id for its speaker. The default is the node's id.
         attack: The attacks to keep features for. The default is all that are built in but
-            `linear`, whose features hold the transcript. Name it if clients add noise.
+            `linear`, whose features hold the transcript. Name it if clients add noise, and
+            `text` to keep what was said.
         attack_file: From `fedasr fit`. With it, the adversary also writes `predictions.csv`.
         rounds: The rounds to listen to. The default is all, and each keeps a copy of W_g.
         sends: Whether replies hold `"weights"` or `"differences"`, W_s - W_g.

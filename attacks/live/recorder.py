@@ -144,7 +144,7 @@ class Recorder:
 def _load_fitted(path: Path, names: Sequence[str]) -> FittedAttack:
     """The names choose among its attacks, and may also name others for the capture."""
     fitted = AttackFileHeader.read(path).attacks
-    return FittedAttack.load(path, [name for name in names if spelled(name) in fitted])
+    return FittedAttack.load(path, [name for name in spelled(names) if name in fitted])
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`fedasr audit` and `fedasr compare`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ from experiments.study_options import CompareConfig
 from fedasr.config import AuditConfig
 
 if TYPE_CHECKING:
-    from fedasr.result import Result
+    from fedasr.result import Findings, Overview
 
 _SET_BY_DEFENSES = ("defense", "cohort", "stale_model")
 FailOnLeak = Annotated[
@@ -25,7 +26,8 @@ def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
     from experiments.cli.display import ProgressBar
     from fedasr.training.hardware import keep_freed_memory
 
-    config, audits = prepare_options(options)
+    request = prepare_options(options)
+    config, audits = request.config, request.audits
     if config.engine == "local":
         keep_freed_memory()
     with ProgressBar() as bar:
@@ -34,14 +36,19 @@ def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
             speakers = f"{len(set(each.plan.split.speakers))} {kind}"
             bar.say(f"Auditing {each.config.attribute} on {config.model}: {speakers}.")
         results = run_audits(config, audits, bar)
-    show_results(results, fail_on_leak)
+    overview = request.overview(results)
+    show_results([overview] if overview else results, fail_on_leak)
 
 
-def show_results(results: "list[Result]", fail_on_leak: bool) -> None:
-    from fedasr.report.terminal import plain_console, print_result
+def show_results(results: "Sequence[Findings | Overview]", fail_on_leak: bool) -> None:
+    from fedasr.report.terminal import plain_console, print_overview, print_result
+    from fedasr.result import Overview
 
     for result in results:
-        print_result(result, Path(result.config["out"]), plain_console())
+        if isinstance(result, Overview):
+            print_overview(result, Path(result.config["out"]), plain_console())
+        else:
+            print_result(result, Path(result.config["out"]), plain_console())
     if fail_on_leak and any(result.verdict == "leaks" for result in results):
         raise typer.Exit(LEAK)
 

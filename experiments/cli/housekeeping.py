@@ -59,7 +59,7 @@ def data(
     for note in found.notes:
         console.print(f"Note: {note}")
     if found.synthetic:
-        console.print(f"Synthetic voices. Their manifest: {demo_manifest()}", soft_wrap=True)
+        console.print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
     print_skipped(skipped, console, most=len(skipped))
 
 

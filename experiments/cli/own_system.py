@@ -25,7 +25,9 @@ _SENDS = "weights, or differences (W_s - W_g)."
 def evaluate(
     options: Options,
     capture: Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")],
-    labels: Annotated[Path, typer.Option(help="A table with the columns speaker and ATTRIBUTE.")],
+    labels: Annotated[
+        Path | None, typer.Option(help="A table with the columns speaker and ATTRIBUTE.")
+    ] = None,
     trainer: Trainer = None,
     fail_on_leak: FailOnLeak = False,
 ) -> None:

@@ -9,7 +9,7 @@ from fedasr.defenses.specs import NONE, parse_channel, parse_options, split_spec
 from fedasr.errors import InputError, Problems
 from fedasr.files import absolute_model
 from fedasr.report.wording import LEGIBLE
-from fedasr.result import DefenseResult, Result
+from fedasr.result import DefenseResult, Findings, TextResult
 from fedasr.statistics.wer import WordErrors
 
 MOST_CANDIDATES = 100
@@ -62,12 +62,14 @@ def _candidate(spec: str) -> Candidate:
     return Candidate(spec, "+".join(channel), model)
 
 
-def meets_limit(audits: Iterable[Result], limit: float) -> bool:
+def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
     """By a proven bound, or by every attack's whole interval and its ranking of the targets."""
 
-    def is_measured(audit: Result) -> bool:
+    def is_measured(audit: Findings) -> bool:
         kinds = (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
-        return not audit.doubts and all(
+        # An attack that finds nothing to read has measured nothing.
+        is_blind = isinstance(audit, TextResult) and audit.verdict == "inconclusive"
+        return not (audit.doubts or is_blind) and all(
             attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
             for attacks in kinds
             for attack in attacks.values()
@@ -76,7 +78,7 @@ def meets_limit(audits: Iterable[Result], limit: float) -> bool:
     return all(_is_proven(audit, limit) or is_measured(audit) for audit in audits)
 
 
-def _is_proven(audit: Result, limit: float) -> bool:
+def _is_proven(audit: Findings, limit: float) -> bool:
     return audit.bound is not None and audit.bound <= audit.chance + limit
 
 

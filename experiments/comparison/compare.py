@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from experiments.api import run_audits
 from experiments.comparison.candidates import (
@@ -22,13 +23,15 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.files import check_writable, folder_name
 from fedasr.progress import Progress
+from fedasr.questions.attribute import AttributeQuestion
 from fedasr.report.comparison_page import comparison_page
 from fedasr.report.output import write_result
 from fedasr.report.wording import command_line
-from fedasr.result import Comparison, DefenseResult, Result, Wer, pareto_front
+from fedasr.result import Comparison, DefenseResult, Wer, pareto_front
 from fedasr.statistics.verdict import overall
 from fedasr.statistics.wer import WordErrors
-from server.preparation import Audit, prepare_all
+from server.preparation import Audit
+from server.request import prepare_request
 from server.rounds import train_together
 
 
@@ -54,10 +57,10 @@ def compare_defenses(
     with problems.gather():
         candidates = parse_candidates(specs)
     with problems.gather():
-        plain = prepare_all(config.audit().by_attribute())
+        plain = prepare_request(config.audit())
     problems.raise_any()
     split = split_for_utility(config, [config.model, *filter(None, (c.model for c in candidates))])
-    updates = max(split.updates, *(audit.updates_a_speaker for audit in plain))
+    updates = max(split.updates, *(audit.updates_a_speaker for audit in plain.audits))
     arms = []
     defended = [c for c in candidates if replace(c, spec=UNDEFENDED.spec) != UNDEFENDED]
     for candidate in [UNDEFENDED, *defended]:
@@ -76,6 +79,7 @@ def compare_defenses(
     untrained = Trainer(config, config.model, Channel(), split).untrained()
 
     comparison = _summary(config, specs, split, arms, measured, untrained)
+    comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
     if len(arms) == len(candidates):
         comparison.defenses.insert(0, comparison.undefended)
     write_result(config.out, comparison)
@@ -95,7 +99,7 @@ def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
         stale_model=candidate.model and config.model,
         out=config.out / "audits" / folder_name(candidate.spec),
     )
-    audits = prepare_all(audit.by_attribute())
+    audits = prepare_request(audit).audits
     if channel.on("model").stages:
         # Whether it fits the model shows only here, and has to show before any training.
         audits[0].global_model()
@@ -107,7 +111,7 @@ def _summary(
     specs: Sequence[str],
     split: UtilitySplit,
     arms: Sequence[_Arm],
-    measured: Sequence[tuple[dict[str, Result], TrainingOutcome]],
+    measured: Sequence[tuple[dict[str, Any], TrainingOutcome]],
     untrained: WordErrors,
 ) -> Comparison:
     reference, groups = measured[0][1].test, _groups(arms[0].audits, split)
@@ -148,7 +152,7 @@ def _summary(
 
 def _result(
     arm: _Arm,
-    audits: dict[str, Result],
+    audits: dict[str, Any],
     trained: TrainingOutcome,
     reference: WordErrors,
     groups: Mapping[str, list[int]],
@@ -178,7 +182,9 @@ def _result(
 def _groups(audits: Sequence[Audit], split: UtilitySplit) -> dict[str, list[int]]:
     """The test utterances of each audited class, as far as their corpus has those labels."""
     groups = defaultdict(list)
-    for labeling in (audit.question.labeling for audit in audits):
+    for labeling in (
+        a.question.labeling for a in audits if isinstance(a.question, AttributeQuestion)
+    ):
         for row, utterance in enumerate(split.test):
             if label := labeling.label(utterance.attributes):
                 groups[f"{labeling.attribute}: {label}"].append(row)

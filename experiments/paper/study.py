@@ -14,7 +14,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, listing
 from fedasr.files import absolute_model, check_writable, folder_name
-from server.preparation import Audit, prepare
+from server.preparation import Audit, prepare_attribute
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Study:
             options["stale_model"] = step.model
         name = folder_name(f"{Path(step.model).name} {protocol.task}")
         out = self.config.out / "audits" / name
-        return prepare(AuditConfig(**{**self.shared, **options}, corpus=corpus, out=out))
+        return prepare_attribute(AuditConfig(**{**self.shared, **options}, corpus=corpus, out=out))
 
     def finetuned_model(self, model: str) -> Path:
         config, seed = self.config, self.shared.get("seed", 0)

@@ -6,6 +6,7 @@ They show the audit at work. What it finds in them says nothing about people.
 import ctypes
 import io
 import random
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,6 @@ from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import AuditError
 from fedasr.files import cache_dir, write_private
 
-_FOLDER = "demo-1"
-_VOICES_PER_GROUP = 12
 _ACCENTS = {"american": "en-us", "scottish": "en-gb-scotland"}
 _VARIANTS = {
     "female": ("f1", "f2", "f3", "f4", "f5", "Andrea", "Annie", "linda", "steph", "belinda"),
@@ -32,25 +31,51 @@ _SENTENCES = (
     "Ask my brother to water the garden.",
     "Her car is parked near the harbor.",
 )
+# Each start is joined to each end, so that no sentence is said twice.
+_STARTS = (
+    *("Call the doctor", "Pay the rent", "Send the parcel", "Book a table"),
+    *("Collect the keys", "Move the meeting", "Ring my sister", "Cancel the order"),
+)
+_ENDS = (
+    *("before lunch.", "on Friday morning.", "after the weekend."),
+    *("when you get home.", "early next month.", "if it rains."),
+)
 
 
 def read_demo() -> Corpus:
-    folder = cache_dir() / _FOLDER
-    synthesizer = None
-    utterances = []
-    groups = product(range(_VOICES_PER_GROUP), _VARIANTS, _ACCENTS)
-    for number, (member, gender, accent) in enumerate(groups):
-        speaker, text = f"synthetic-{number:02}", _SENTENCES[member % len(_SENTENCES)]
-        path = folder / f"{speaker}.wav"
-        if not path.is_file():
-            synthesizer = synthesizer or Synthesizer()
-            draw = random.Random(number)
-            voice = f"{_ACCENTS[accent]}+{draw.choice(_VARIANTS[gender])}"
-            samples = synthesizer.speak(text, voice, draw.randint(140, 180), draw.randint(35, 65))
-            wav = io.BytesIO()
-            soundfile.write(wav, samples, synthesizer.sample_rate, format="WAV")
-            write_private(path, wav.getvalue())
-        utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
+    """48 voices with a sentence each."""
+    return _speak("demo-1", [[_SENTENCES[number // 4 % len(_SENTENCES)]] for number in range(48)])
+
+
+def read_demo_pairs() -> Corpus:
+    """24 voices with two sentences each, which are dealt out at random."""
+    sentences = [" ".join(parts) for parts in product(_STARTS, _ENDS)]
+    random.Random(0).shuffle(sentences)
+    return _speak("demo-pairs-1", [sentences[number::24] for number in range(24)])
+
+
+def demo_manifest(corpus: Corpus) -> Path:
+    """The same voices, for programs that read a manifest."""
+    return corpus.utterances[0].path.with_name("manifest.csv")
+
+
+def _speak(name: str, scripts: Sequence[Sequence[str]]) -> Corpus:
+    """A voice for each script. Genders and accents take turns."""
+    folder, synthesizer, utterances = cache_dir() / name, None, []
+    groups = list(product(_VARIANTS, _ACCENTS))
+    for number, script in enumerate(scripts):
+        speaker, (gender, accent) = f"synthetic-{number:02}", groups[number % len(groups)]
+        draw = random.Random(number)
+        voice = f"{_ACCENTS[accent]}+{draw.choice(_VARIANTS[gender])}"
+        pace, pitch = draw.randint(140, 180), draw.randint(35, 65)
+        for take, text in enumerate(script):
+            path = folder / (f"{speaker}-{take}.wav" if take else f"{speaker}.wav")
+            if not path.is_file():
+                synthesizer, wav = synthesizer or Synthesizer(), io.BytesIO()
+                samples = synthesizer.speak(text, voice, pace, pitch)
+                soundfile.write(wav, samples, synthesizer.sample_rate, format="WAV")
+                write_private(path, wav.getvalue())
+            utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
     if not (manifest := folder / "manifest.csv").is_file():
         rows = [
             f"{u.path.name},{u.text},{u.speaker},{','.join(u.attributes.values())}"
@@ -58,11 +83,6 @@ def read_demo() -> Corpus:
         ]
         write_private(manifest, "\n".join(["path,text,speaker,gender,accent", *rows, ""]))
     return Corpus(utterances, synthetic=True)
-
-
-def demo_manifest() -> Path:
-    """The same voices, for programs that read a manifest."""
-    return read_demo().utterances[0].path.with_name("manifest.csv")
 
 
 # From espeak-ng's speak_lib.h.

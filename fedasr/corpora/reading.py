@@ -12,7 +12,7 @@ from fedasr.corpora.torgo import read_torgo
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import InputError, listing
 
-DEMO = "demo"
+DEMO, DEMO_PAIRS = "demo", "demo-pairs"
 NODES = "nodes"
 """In a Flower deployment: whatever each SuperNode names as its own corpus."""
 LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
@@ -26,7 +26,7 @@ LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
 
 def absolute_spec(spec: str) -> str:
     """The same corpus, named so that a process in another directory finds it."""
-    if (name := spec.strip().lower()) in (DEMO, NODES):
+    if (name := spec.strip().lower()) in (DEMO, DEMO_PAIRS, NODES):
         return name
     try:
         layout, path = _parse(spec)
@@ -37,11 +37,11 @@ def absolute_spec(spec: str) -> str:
 
 def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     """`columns` maps our column names to those of a manifest, as in "text=sentence"."""
-    if spec == DEMO:
+    if spec in (DEMO, DEMO_PAIRS):
         # Here, so that reading a config loads neither NumPy nor the synthesizer.
-        from fedasr.corpora.demo import read_demo
+        from fedasr.corpora.demo import read_demo, read_demo_pairs
 
-        return read_demo()
+        return read_demo() if spec == DEMO else read_demo_pairs()
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     layout, path = _parse(spec)
@@ -65,7 +65,7 @@ def check_columns(columns: Sequence[str], specs: Iterable[str | None]) -> None:
 
 
 def takes_columns(spec: str) -> bool:
-    return spec != DEMO and spec.partition(":")[0] not in LAYOUTS
+    return spec not in (DEMO, DEMO_PAIRS) and spec.partition(":")[0] not in LAYOUTS
 
 
 def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> list[Utterance]:
@@ -79,6 +79,7 @@ def _parse(spec: str) -> tuple[str | None, Path]:
     if spec.strip().lower().endswith(MANIFEST_SUFFIXES):
         return None, Path(spec.strip()).expanduser().absolute()
     raise InputError(
-        f"Unknown corpus {spec!r}. Choose {DEMO}, {listing(f'{name}:DIR' for name in LAYOUTS)}, "
+        f"Unknown corpus {spec!r}. Choose {DEMO}, {DEMO_PAIRS}, "
+        f"{listing(f'{name}:DIR' for name in LAYOUTS)}, "
         f"or a manifest that ends in {listing(MANIFEST_SUFFIXES)}."
     )

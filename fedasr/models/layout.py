@@ -9,6 +9,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 FRONT_END = "front end"
 _BLOCK = re.compile(r"\b(encoder|decoder)\.layers\.(\d+)\.")
 _CONVOLUTIONS = re.compile(r"\b(feature_extractor|feature_projection|encoder\.conv\d)\.")
+_FIRST_PROJECTION = re.compile(
+    r"decoder\.layers\.0\.self_attn\.[qkv]_proj\.(base_layer\.|lora_A\.(\w+\.)?)?weight$"
+)
 # What peft and older checkpoints do to a tensor's name.
 _RESPELLINGS = {
     ".base_layer.": ".",
@@ -20,6 +23,18 @@ _RESPELLINGS = {
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Attacks on the front end keep a number for each pair of its input channels.
 _MOST_CHANNELS, _ENOUGH_PAIRS = 1280, 400_000
+
+
+@dataclass(frozen=True)
+class DecoderInput:
+    """The names of the tensors through which the transcript enters a decoder."""
+
+    tokens: str
+    positions: str
+    norm_gain: str
+    norm_bias: str
+    projections: tuple[str, ...]
+    """The matrices, or their adapters, that take the normalized sum of token and position."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,20 @@ class Layout:
 
     def is_adapter(self, name: str) -> bool:
         return "lora_" in name
+
+    def is_output(self, name: str) -> bool:
+        """Whether it has a row for each label. Whisper's is tied to its token embeddings."""
+        return name.endswith(("lm_head.weight", "decoder.embed_tokens.weight"))
+
+    def decoder_input(self) -> DecoderInput | None:
+        prefix = "model.decoder."
+        ends = ("embed_tokens.weight", "embed_positions.weight")
+        norm = (f"layers.0.self_attn_layer_norm.{part}" for part in ("weight", "bias"))
+        tokens, positions, gain, bias = names = [prefix + end for end in (*ends, *norm)]
+        if not all(name in self.shapes for name in names):
+            return None
+        projections = tuple(filter(_FIRST_PROJECTION.search, self.shapes))
+        return DecoderInput(tokens, positions, gain, bias, projections)
 
     def own_name(self, name: str) -> str:
         """The model's name for a tensor that a wrapper has renamed. Unknown names stay."""

@@ -54,6 +54,10 @@ class Model(ABC):
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
         """Greedy decoding."""
 
+    def text_of(self, choices: Sequence[Sequence[int]]) -> str:
+        """From the likeliest token ids at each of a decoder's input positions, the best first."""
+        return ""
+
     def cuts(self, seconds: float) -> bool:
         """Whether the network hears only the start of a recording this long."""
         return False

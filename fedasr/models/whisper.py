@@ -90,5 +90,12 @@ class Whisper(HuggingFaceModel):
             for tokens, limit in zip(sequences, limits, strict=True)
         ]
 
+    def text_of(self, choices: Sequence[Sequence[int]]) -> str:
+        tokenizer = self.processor.tokenizer
+        # The ids from the end of the text on are markers, and no transcript holds one.
+        words = ([id_ for id_ in ids if id_ < tokenizer.eos_token_id] for ids in choices)
+        tokens = [ids[0] for ids in list(words)[len(tokenizer.prefix_tokens) :] if ids]
+        return tokenizer.decode(tokens, clean_up_tokenization_spaces=False).strip()
+
     def cuts(self, seconds: float) -> bool:
         return seconds > self.processor.feature_extractor.chunk_length

@@ -60,7 +60,7 @@ def open_corpora(config: AuditConfig, source: Source) -> list[LabeledCorpus]:
 
 
 def plan_attribute(
-    config: AuditConfig, corpora: Sequence[LabeledCorpus], selector: Selector, cohort: int
+    config: AuditConfig, corpora: Sequence[LabeledCorpus], selector: Selector
 ) -> tuple[Plan, AttributeQuestion]:
     labeling, sides = corpora[0].labeling, []
     labels: list[int] = []
@@ -84,7 +84,8 @@ def plan_attribute(
     question = AttributeQuestion(
         labeling, np.array(labels), split, config.permutations, config.seed
     )
-    _check_split(question, cohort)
+    if lacking := question.flaw():
+        raise InputError(f"Too few speakers for this split: {lacking}.")
     notes = [note for labeled in corpora for note in labeled.corpus.notes]
     synthetic = any(labeled.corpus.synthetic for labeled in corpora)
     return Plan(samples, split, skipped, notes, synthetic), question
@@ -199,10 +200,7 @@ def _check_speakers(
     problems.raise_any()
 
 
-def _check_split(question: AttributeQuestion, cohort: int) -> None:
-    split = question.split
-    if lacking := question.flaw():
-        raise InputError(f"Too few speakers for this split: {lacking}.")
+def check_cohort(split: splits.Split, cohort: int) -> None:
     smallest = min(len(set(split.speakers[split.blocks == b])) for b in set(split.blocks))
     # A cohort as large as its stratified fold would have the same makeup every time.
     if cohort > max(smallest // 2, 1):

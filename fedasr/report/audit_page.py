@@ -8,14 +8,21 @@ from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import BASELINES, cautions, limits, span
-from fedasr.result import AttackResult, Result
+from fedasr.result import AttackResult, Findings, Result
 
 
 def audit_page(result: Result) -> Page:
+    details = [_best(result), *_studies(result)]
+    return findings_page(result, _attacks(result), details, {"classes": class_table(result)})
+
+
+def findings_page(
+    result: Findings, scores: Section, details: list[Section], counts: dict[str, Table]
+) -> Page:
+    """The frame of every question's report."""
     title = f"fedasr audit: {result.attribute}, {result.config['model']}"
     title += ", synthetic voices" if result.synthetic else ""
-    sections = [_attacks(result), *_limits(result), _best(result), *_studies(result)]
-    sections += [_data(result), _rerun(result)]
+    sections = [scores, *_limits(result), *details, _data(result, counts), _rerun(result)]
     return Page(title, result.headline, sections, result.verdict)
 
 
@@ -47,7 +54,7 @@ def _attacks(result: Result) -> Section:
     )
 
 
-def _limits(result: Result) -> Iterator[Section]:
+def _limits(result: Findings) -> Iterator[Section]:
     if lines := limits(result):
         yield Section(
             "What any attack could do",
@@ -102,17 +109,17 @@ def _studies(result: Result) -> Iterator[Section]:
         )
 
 
-def _data(result: Result) -> Section:
+def _data(result: Findings, counts: dict[str, Table]) -> Section:
     skipped = {"skipped": skipped_table(result)} if result.skipped else {}
     return Section(
         "Data and warnings",
         "" if cautions(result) else "There are no warnings, and nothing was skipped.",
-        tables={"classes": class_table(result), **skipped},
+        tables=counts | skipped,
         points=cautions(result),
     )
 
 
-def _rerun(result: Result) -> Section:
+def _rerun(result: Findings) -> Section:
     versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
     hardware = f"Trained on {result.device} in {result.precision}. " if result.device else ""
     return Section(
@@ -150,6 +157,6 @@ def confusion_table(result: Result) -> Table:
     return Table(["True class", *result.classes], [[name, *counts] for name, counts in rows])
 
 
-def skipped_table(result: Result) -> Table:
+def skipped_table(result: Findings) -> Table:
     rows = [[skip.path, skip.label or "", skip.reason] for skip in result.skipped]
     return Table(["Path", "Class", "Reason"], rows)

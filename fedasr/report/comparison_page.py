@@ -7,7 +7,7 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, with_interval
-from fedasr.result import Comparison, DefenseResult, Result, Wer
+from fedasr.result import Comparison, DefenseResult, Findings, Wer
 
 _NO_TRAINING = "no training"
 
@@ -29,7 +29,8 @@ def comparison_page(comparison: Comparison) -> Page:
             "What leaks",
             "Balanced accuracy of the best attack, with the shadows that serve it best, and with "
             "stale ones that know nothing of the defense. No attack can exceed the bound. The "
-            "ceiling is how often a server tells apart two known recordings.",
+            "ceiling is how often a server tells apart two known recordings. For the speaker, the "
+            "score is 1 - EER. For the text, it is how often the true sentence beats another.",
             tables={"leakage": _leakage(rows, attributes)},
             in_terminal=True,
         ),
@@ -62,7 +63,7 @@ def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, numb
 
 
 def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
-    def stale(audit: Result) -> Cell:
+    def stale(audit: Findings) -> Cell:
         return max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
 
     return Table(

@@ -1,9 +1,10 @@
 """The files in an output folder."""
 
 import json
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -11,12 +12,26 @@ from fedasr.errors import InputError
 from fedasr.files import write_private
 from fedasr.report.audit_page import audit_page
 from fedasr.report.comparison_page import comparison_page
+from fedasr.report.overview_page import overview_page
 from fedasr.report.page import Page
 from fedasr.report.reproduction_page import reproduction_page
+from fedasr.report.speech_pages import speaker_page, text_page
 from fedasr.report.tables import Table
-from fedasr.result import RESULT_FILE, Comparison, Reproduction, Result
+from fedasr.result import (
+    RESULT_FILE,
+    Comparison,
+    Findings,
+    Overview,
+    Reproduction,
+    Result,
+    SpeakerResult,
+    TextResult,
+)
 
-Stored = Annotated[Result | Comparison | Reproduction, Field(discriminator="kind")]
+Stored = Annotated[
+    Result | SpeakerResult | TextResult | Overview | Comparison | Reproduction,
+    Field(discriminator="kind"),
+]
 
 
 def load_result(folder: Path) -> Stored:
@@ -33,16 +48,27 @@ def load_result(folder: Path) -> Stored:
         ) from None
 
 
-def page_of(stored: Stored) -> Page:
-    if isinstance(stored, Result):
-        return audit_page(stored)
-    return comparison_page(stored) if isinstance(stored, Comparison) else reproduction_page(stored)
+def page_of(stored: BaseModel) -> Page:
+    pages: dict[type, Callable[[Any], Page]] = {
+        Result: audit_page,
+        SpeakerResult: speaker_page,
+        TextResult: text_page,
+        Overview: overview_page,
+        Comparison: comparison_page,
+        Reproduction: reproduction_page,
+    }
+    return pages[type(stored)](stored)
 
 
-def write_audit(folder: Path, result: Result, predictions: Table) -> None:
+def write_audit(folder: Path, result: Findings, predictions: Table) -> None:
     write_result(folder, result)
     write_private(folder / "predictions.csv", predictions.to_csv())
-    audit_page(result).write(folder)
+    page_of(result).write(folder)
+
+
+def write_overview(folder: Path, overview: Overview) -> None:
+    write_result(folder, overview)
+    page_of(overview).write(folder)
 
 
 def write_result(folder: Path, result: BaseModel) -> None:

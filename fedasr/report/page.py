@@ -47,6 +47,16 @@ th { vertical-align: bottom; }
 .short { white-space: nowrap; }
 @media (max-width: 40rem) { .long { min-width: 18rem; } }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
+.card { display: grid; grid-template-columns: 8.5rem 7.5rem 1fr 13rem; gap: .1rem 1rem;
+        padding: .7rem 0; border-bottom: 1px solid #dde2e8; }
+.card a { font-weight: 600; color: inherit; }
+@media screen and (max-width: 46rem) {
+  .card { grid-template-columns: 1fr auto; } .card span, .card b { grid-column: 1 / -1; } }
+@media print {
+  body { font-size: 10pt; padding: 0; } h2 { margin-top: 1rem; break-after: avoid; }
+  .card { grid-template-columns: 6.5rem 5.5rem 1fr 10.5rem; padding: .35rem 0; }
+  .card, .lead, tr, img { break-inside: avoid; } .scroll { overflow: visible; }
+  table { font-size: 9pt; } th, td { padding-block: .1rem; } }
 </style>
 </head>
 <body>
@@ -54,7 +64,11 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 <p class="lead {{ page.verdict | replace(' ', '-') }}">
 {%- if page.verdict %}<strong>Verdict: {{ page.verdict }}</strong> {% endif %}{{ page.lead }}</p>
 {% for section in page.sections %}
-<h2>{{ section.title }}</h2>
+{% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
+{% for card in section.cards %}<div class="card {{ card.verdict | replace(' ', '-') }}">
+<a href="{{ card.link }}">{{ card.title }}</a> <strong>{{ card.verdict }}</strong>
+<span>{{ card.sentence }}</span> <b>{{ card.figure }}</b></div>
+{% endfor %}
 {% if section.text %}<p>{{ section.text }}</p>{% endif %}
 {% if section.figures %}<div class="figures">
 {% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
@@ -86,6 +100,17 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Card:
+    """One question in a line, with a link to its own page."""
+
+    title: str
+    verdict: str
+    sentence: str
+    figure: str
+    link: str
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     text: str = ""
@@ -95,6 +120,7 @@ class Section:
     points: Sequence[str] = ()
     code: str = ""
     in_terminal: bool = False
+    cards: Sequence[Card] = ()
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from rich.text import Text
 from fedasr.corpora.values import tidy
 from fedasr.errors import Skipped
 from fedasr.report.audit_page import attack_table
+from fedasr.report.overview_page import overview_table, title
 from fedasr.report.page import Page
+from fedasr.report.speech_pages import SPEAKER_TERMS, TEXT_TERMS, speaker_table, text_table
 from fedasr.report.tables import Table
 from fedasr.report.wording import cautions, limits
-from fedasr.result import RESULT_FILE, Result
+from fedasr.result import RESULT_FILE, Findings, Overview, Result, SpeakerResult, TextResult
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
 _SKIPS_SHOWN = 3
@@ -54,19 +56,39 @@ def print_page(page: Page, folder: Path, console: Console) -> None:
     _print_paths(folder, console)
 
 
-def print_result(result: Result, folder: Path, console: Console) -> None:
+def print_overview(overview: Overview, folder: Path, console: Console) -> None:
+    print_table(overview_table(overview), console)
+    for name, reason in overview.not_tested.items():
+        console.print(f"Not tested: {title(name).lower()}. {reason}")
+    _print_verdict(overview, folder, console)
+
+
+def print_result(result: Findings, folder: Path, console: Console) -> None:
     """Ends with the verdict and the result's path."""
-    print_table(attack_table(result), console)
-    console.print(
-        f"Balanced accuracy is the share of correct guesses, with each class counting the same; "
-        f"guessing gives {result.chance:.2f}. p is how often luck does as well. "
-        "Baselines see no update.\n"
-    )
+    if isinstance(result, SpeakerResult):
+        print_table(speaker_table(result), console)
+        console.print(f"{SPEAKER_TERMS}\n")
+    elif isinstance(result, TextResult):
+        for said, read in result.examples:
+            console.print(f"Said: {tidy(said)}\nRead: {read}")
+        print_table(text_table(result), console)
+        console.print(f"{TEXT_TERMS}\n")
+    elif isinstance(result, Result):
+        print_table(attack_table(result), console)
+        console.print(
+            "Balanced accuracy is the share of correct guesses, with each class counting the same; "
+            f"guessing gives {result.chance:.2f}. p is how often luck does as well. "
+            "Baselines see no update.\n"
+        )
     for line in limits(result):
         console.print(line)
     for caution in cautions(result):
         console.print(f"Note: {caution}")
     print_skipped(result.skipped, console)
+    _print_verdict(result, folder, console)
+
+
+def _print_verdict(result: Findings | Overview, folder: Path, console: Console) -> None:
     console.print(Text.assemble("\nVerdict: ", (result.verdict, _STYLES[result.verdict])))
     console.print(result.headline)
     _print_paths(folder, console)

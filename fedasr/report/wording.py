@@ -6,7 +6,7 @@ from typing import Any
 
 from fedasr.errors import counted
 from fedasr.guarantee import Guarantee
-from fedasr.result import ADAPTIVE, AttackResult, Result
+from fedasr.result import ADAPTIVE, Findings, Result, Score, SpeakerResult, TextResult
 from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE
 
 BASELINES = {
@@ -20,23 +20,29 @@ _AS_WELL_WITHIN, _NEARLY_WITHIN = 0.02, 0.1
 LOST_TO_ROUNDING = "update zero, or mostly lost to rounding"
 FAILED = "of the clients failed"
 FAINT = "of the updates were zero, or mostly lost to rounding"
+SAME_SESSION = (
+    "If a speaker's recordings share a session, the microphone or the room may be what is linked."
+)
+_READABLE = 0.5
+"""The WER up to which the text counts as read, and not just as recognized."""
 LEGIBLE = 0.95
 """The ceiling from which an update counts as legible."""
 _NO_BOUND = 0.995
 
 
-def headline(result: Result) -> str:
+def headline(result: Findings) -> str:
     sentences = [_finding(result), *_beyond_the_attacks(result), *_other_explanations(result)]
     if result.synthetic:
         sentences.append("The voices are synthetic: this shows the audit at work, not real risk.")
     return " ".join(sentences)
 
 
-def limits(result: Result) -> list[str]:
+def limits(result: Findings) -> list[str]:
     """The proven bound with what it assumes, and the measured ceiling."""
     lines = []
     if (terms := result.guarantee) and result.bound:
-        lines.append(f"{_proof(terms, result.bound)} It assumes that {'; '.join(terms.assumes)}.")
+        proof = _proof(terms, result.bound, isinstance(result, Result))
+        lines.append(f"{proof} It assumes that {'; '.join(terms.assumes)}.")
     if result.ceiling is not None:
         lines.append(
             f"Measured ceiling: a server that knows two recordings tells them apart "
@@ -45,13 +51,13 @@ def limits(result: Result) -> list[str]:
     return lines
 
 
-def cautions(result: Result, about_run: bool = True) -> list[str]:
+def cautions(result: Findings, about_run: bool = True) -> list[str]:
     """All that a reader should know before trusting the headline."""
     lines = list(result.warnings)
     for kind, counts in result.incidents.items():
         by_class = ", ".join(f"{label} ({count})" for label, count in counts.items())
         lines.append(f"{kind.capitalize()}: {by_class}.")
-    if result.makeup_correlation is not None:
+    if isinstance(result, Result) and result.makeup_correlation is not None:
         lines.append(f"Scores and cohorts' makeup correlate at {result.makeup_correlation:.2f}.")
     if about_run and result.run.stored:
         lines.append(
@@ -61,11 +67,11 @@ def cautions(result: Result, about_run: bool = True) -> list[str]:
     return lines
 
 
-def span(attack: AttackResult) -> str:
+def span(attack: Score) -> str:
     return f"{attack.ci95[0]:.2f}-{attack.ci95[1]:.2f}"
 
 
-def with_interval(attack: AttackResult) -> str:
+def with_interval(attack: Score) -> str:
     return f"{attack.balanced_accuracy:.2f} ({span(attack)})"
 
 
@@ -78,33 +84,72 @@ def command_line(command: Sequence[str], *options: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _finding(result: Result) -> str:
-    name, best = result.best_attack, result.best
-    shadows = "" if best.shadows == ADAPTIVE else f", with {best.shadows} shadows"
-    score = (
-        f"The best attack ({name}{shadows}) was right {best.balanced_accuracy:.0%} of the time "
-        f"(95% interval {best.ci95[0]:.0%} to {best.ci95[1]:.0%}) on {result.n_speakers} speakers "
-        f"that it had not seen, where guessing gives {result.chance:.0%}."
-    )
+def claim(result: Findings) -> str:
+    """The verdict as one plain sentence."""
+    if isinstance(result, SpeakerResult):
+        leak, subject = "tell that two updates are one person's", "the speaker"
+    elif isinstance(result, TextResult):
+        leak, subject = "pick what was said out of a list of sentences", "the text"
+        leak = "read what was said" if is_read(result) else leak
+    else:
+        leak, subject = f"infer {result.attribute} from the model updates", result.attribute
+    return {
+        "leaks": f"The server can {leak}.",
+        "not detected": f"No leak of {subject} was detected.",
+        "inconclusive": f"The attacks cannot tell whether {subject} leaks.",
+    }[result.verdict]
+
+
+def is_read(result: TextResult) -> bool:
+    return result.verdict == "leaks" and result.wer <= min(_READABLE, result.guess_wer)
+
+
+def _finding(result: Findings) -> str:
+    finding = f"{claim(result)} {_score(result)}"
     if result.verdict == "leaks":
-        return f"The server can infer {result.attribute} from the model updates. {score}"
+        return f"{finding} {SAME_SESSION}" if SAME_SESSION in result.warnings else finding
     if result.verdict == "not detected":
         limit = result.chance + MARGIN
         caveat = "" if (result.bound or 1) < limit else "; a stronger one may still succeed"
+        between = "" if isinstance(result, Result) else " on a choice between two"
+        return f"{finding} That puts these attacks below {limit:.0%}{between}{caveat}."
+    doubtful = next(n for n in [result.best_attack, *result.attacks] if result.attacks[n].causes)
+    return f"{finding} As for {doubtful}: {'; '.join(result.attacks[doubtful].causes)}."
+
+
+def _score(result: Findings) -> str:
+    def within(interval: tuple[float, float]) -> str:
+        return f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
+
+    best, speakers = result.best, f"{result.n_speakers} speakers"
+    shadows = "" if best.shadows == ADAPTIVE else f", with {best.shadows} shadows"
+    attack = f"The best attack ({result.best_attack}{shadows})"
+    if isinstance(result, SpeakerResult):
         return (
-            f"No leak of {result.attribute} was detected. {score} That puts these attacks below "
-            f"{limit:.0%}{caveat}."
+            f"{attack} has an equal error rate of {result.eer:.0%} {within(best.eer_ci95)} on "
+            f"{speakers} that it had not seen, where guessing gives 50%. It ranks the right one "
+            f"first among {result.candidates} in {result.top1:.0%} of cases."
         )
-    doubtful = name if best.causes else next(n for n, a in result.attacks.items() if a.causes)
+    if isinstance(result, TextResult):
+        reading = "No words could be read off the updates."
+        if result.examples:
+            reading = (
+                f"What was read off the updates of {speakers} has a word error rate of "
+                f"{result.wer:.0%} {within(result.wer_ci95)}, against {result.guess_wer:.0%} for "
+                "the best guess without them."
+            )
+        picking = f" {attack} picks the right one of {result.candidates} sentences"
+        picking += f" {result.top1:.0%} of the time {within(best.top1_ci95)}."
+        return reading + picking if result.candidates > 1 else reading
     return (
-        f"The attacks cannot tell whether {result.attribute} leaks. {score} "
-        f"As for {doubtful}: {'; '.join(result.attacks[doubtful].causes)}."
+        f"{attack} was right {best.balanced_accuracy:.0%} of the time {within(best.ci95)} on "
+        f"{speakers} that it had not seen, where guessing gives {result.chance:.0%}."
     )
 
 
-def _beyond_the_attacks(result: Result) -> Iterator[str]:
+def _beyond_the_attacks(result: Findings) -> Iterator[str]:
     if result.guarantee and result.bound:
-        yield _proof(result.guarantee, result.bound)
+        yield _proof(result.guarantee, result.bound, isinstance(result, Result))
         if result.best.balanced_accuracy > result.bound:
             yield "The score above that is chance: the measured ceiling found the guarantee intact."
     if result.verdict != "leaks" and (result.ceiling or 0) >= LEGIBLE:
@@ -114,15 +159,16 @@ def _beyond_the_attacks(result: Result) -> Iterator[str]:
         )
 
 
-def _proof(terms: Guarantee, bound: float) -> str:
-    claim = f"epsilon {terms.epsilon:g} and delta {terms.delta:g}"
+def _proof(terms: Guarantee, bound: float, of_classes: bool) -> str:
+    level = f"epsilon {terms.epsilon:g} and delta {terms.delta:g}"
     scope = f"{terms.unit} with {counted(terms.updates, 'update')}"
     if bound >= _NO_BOUND:
-        return f"The guarantee of {claim}, for {scope}, is too weak to rule out any attack."
-    return f"No attack can exceed {bound:.0%}: that is proven at {claim}, for {scope}."
+        return f"The guarantee of {level}, for {scope}, is too weak to rule out any attack."
+    limit = f"{bound:.0%}" if of_classes else f"{bound:.0%} on a choice between two"
+    return f"No attack can exceed {limit}: that is proven at {level}, for {scope}."
 
 
-def _other_explanations(result: Result) -> Iterator[str]:
+def _other_explanations(result: Findings) -> Iterator[str]:
     best = result.best.balanced_accuracy
     for name in _NOT_THE_VOICE:
         baseline = result.baselines.get(name)

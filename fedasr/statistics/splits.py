@@ -1,6 +1,6 @@
 """Dividing speakers into shadows and targets. No speaker is ever on both sides."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -117,9 +117,20 @@ def draw_cohorts(split: Split, size: int, seed: int, round_: int) -> list[list[i
     """
     cohorts = []
     for block in np.unique(split.blocks):
-        members = np.flatnonzero(split.blocks == block).tolist()
-        # Dealt out in turn, a speaker's samples fall into different cohorts.
-        queue = sorted(members, key=lambda i: digest(seed, round_, str(split.speakers[i])))
-        count = max(len(queue) // size, 1)
-        cohorts += [queue[first::count] for first in range(count)]
+        turns, seen = defaultdict(list), Counter[str]()
+        for sample in np.flatnonzero(split.blocks == block).tolist():
+            speaker = str(split.speakers[sample])
+            # A speaker's second update has other mates than its first.
+            turn = [seen[speaker]] if seen[speaker] else []
+            turns[seen[speaker]].append((digest(seed, round_, speaker, *turn), sample))
+            seen[speaker] += 1
+        drawn: list[list[int]] = []
+        for places in turns.values():
+            queue = [sample for _, sample in sorted(places)]
+            count = len(queue) // size if drawn else max(len(queue) // size, 1)
+            drawn += [queue[first::count] for first in range(count)]
+            for sample in () if count else queue:
+                own = split.speakers[sample]
+                min(drawn, key=lambda c: (own in split.speakers[c], len(c))).append(sample)
+        cohorts += drawn
     return cohorts

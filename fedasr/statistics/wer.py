@@ -63,15 +63,23 @@ def word_errors(
     network: Any, model: Model, utterances: Sequence[Utterance], hardware: Hardware
 ) -> WordErrors:
     network.eval()
-    errors, words = [], []
+    transcripts = []
     for start in range(0, len(utterances), _BATCH):
         some = utterances[start : start + _BATCH]
         batch = [read_audio(utterance).at_rate(model.sample_rate) for utterance in some]
         with hardware.autocast():
-            transcripts = model.transcribe(network, batch)
-        for utterance, heard in zip(some, transcripts, strict=True):
-            said = words_of(utterance.text, model.language)
-            counts = jiwer.process_words(said, words_of(heard, model.language))
-            errors.append(counts.substitutions + counts.deletions + counts.insertions)
-            words.append(len(said.split()))
-    return WordErrors([utterance.speaker for utterance in utterances], errors, words)
+            transcripts += model.transcribe(network, batch)
+    speakers, texts = [u.speaker for u in utterances], [u.text for u in utterances]
+    return count_errors(speakers, texts, transcripts, model.language)
+
+
+def count_errors(
+    speakers: list[str], said: Sequence[str], heard: Sequence[str], language: str
+) -> WordErrors:
+    errors, words = [], []
+    for texts in zip(said, heard, strict=True):
+        reference, hypothesis = (words_of(text, language) for text in texts)
+        counts = jiwer.process_words(reference, hypothesis)
+        errors.append(counts.substitutions + counts.deletions + counts.insertions)
+        words.append(len(reference.split()))
+    return WordErrors(speakers, errors, words)

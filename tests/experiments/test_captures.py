@@ -53,7 +53,13 @@ def system(models, tmp_path_factory):
 def capture(system, tmp_path):
     """`send` turns a speaker's number and weights into the reply's arrays, or into no reply."""
 
-    def capture(send=lambda number, weights: weights, sent=system.start, speakers=24, **options):
+    def capture(
+        send=lambda number, weights: weights,
+        sent=system.start,
+        speakers=24,
+        num_rounds=1,
+        **options,
+    ):
         def client(message, context):
             number = context.node_id - 1
             if (arrays := send(number, system.update(number))) is None:
@@ -68,7 +74,7 @@ def capture(system, tmp_path):
             out=tmp_path / "capture",
             identify=lambda reply: reply.content["about"]["speaker"],
             **options,
-        ).start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=1)
+        ).start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=num_rounds)
         return Capture.latest(tmp_path / "capture").folder
 
     return capture
@@ -237,3 +243,24 @@ def test_infer_gives_the_same_scores_for_each_form_of_a_reply(system, manifest, 
     )
     assert "1 tensor that W_g lacks" in infer(weights | {"extra": torch.ones(2)})[0]
     assert "no features for the attack 'gram'" in infer(weights, attack="gram")[0]
+
+
+def test_a_capture_holds_text_only_when_asked_to(capture, evaluate, system, run):
+    refused = run("evaluate", folder := capture(), labels=system.labels, attribute="text")
+    assert (refused.code, "holds no text" in refused.text) == (2, True)
+    assert not [path for name in ("reading*", "label-set*") for path in folder.rglob(name)]
+    result = evaluate(folder := capture(attack="gram,text"), "text")
+    assert (result.kind, result.verdict, result.wer < 0.4) == ("text", "leaks", True)
+    assert list(evaluate(folder).attacks) == ["gram"]
+
+
+def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, tmp_path):
+    assert "heard in two rounds" in run("evaluate", capture(), attribute="speaker").text
+    folder = capture(num_rounds=2)
+    assert run("evaluate", folder, "--fail-on-leak", attribute="speaker").code == 3
+    result = fedasr.Result.load(folder)
+    assert (result.kind, list(result.attacks), result.n_speakers) == (
+        "speaker",
+        ["voice", "cross"],
+        24,
+    )

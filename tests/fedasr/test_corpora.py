@@ -166,7 +166,7 @@ def test_the_demo_is_synthetic_and_has_a_manifest():
     demo = read_corpus("demo")
     assert demo.synthetic
     assert len({read_audio(u).recording.digest for u in demo.utterances}) == 48
-    assert described(read_corpus(str(demo_manifest()))) == described(demo)
+    assert described(read_corpus(str(demo_manifest(demo)))) == described(demo)
 
 
 def test_the_real_corpora_load(real_data):

@@ -102,3 +102,28 @@ def test_a_report_is_drawn_again_from_its_result(report, run):
     result.write_text(result.read_text().replace('"schema_version": 1', '"schema_version": 2'))
     refused = run("report", report)
     assert (refused.code, "newer fedasr" in refused.text) == (2, True)
+
+
+def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
+    page, options, pairs, models, monkeypatch, run
+):
+    hostile = "=1+1 <script>alert(1)</script>"
+    monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)
+    monkeypatch.setattr("fedasr.report.overview_page.is_read", lambda result: True)
+    out = options["out"]
+    fedasr.audit(**options | {"corpus": pairs, "model": models["whisper"], "attribute": ""})
+    assert {row["read"] for row in speech.read_rows(out / "text/predictions.csv")} == {
+        f"'{hostile}"
+    }
+    (out / "report.html").unlink()
+    assert run("report", out).code == 0
+    page.set_viewport_size({"width": 360, "height": 800})
+    for title in ("Who spoke", "Gender", "What was said"):
+        page.goto((out / "report.html").as_uri())
+        assert hostile in page.locator(".card").nth(1).inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.locator("script").count() == 0
+        page.get_by_role("link", name=title).click()
+        assert page.locator(".lead").inner_text().startswith("Verdict:")
+    assert hostile in page.locator("td").all_inner_texts()
+    assert page.locator("script").count() == 0

@@ -97,7 +97,9 @@ def test_each_utterance_is_trained_once_for_all_kinds_of_shadows(options, monkey
 
 
 def test_what_is_not_in_the_voice_is_not_detected_though_the_update_is_legible(options, crowd):
-    result = fedasr.audit(**options | {"corpus": crowd, "attribute": "die", "attack": "gram,linear"})
+    result = fedasr.audit(
+        **options | {"corpus": crowd, "attribute": "die", "attack": "gram,linear"}
+    )
     assert (result.verdict, result.bound, result.ceiling) == ("not detected", None, 1)
     assert "still legible, and only these attacks failed" in result.headline
 

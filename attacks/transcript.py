@@ -1,0 +1,149 @@
+"""Attacks on what was said. They need no shadows, and their features are personal data."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn.functional import normalize
+
+from fedasr.attack import TensorUpdate
+from fedasr.models.layout import DecoderInput, Layout
+
+CHOICES = 4
+"""So many token ids are kept for each position, as the best may be a marker and no word."""
+
+_TINY = 1e-30
+_CANDIDATES, _ROWS_SAMPLED = 100, 4000
+# How much the first layer's evidence counts, in deviations, beside the embeddings' cosines.
+_SPAN_WEIGHT = 0.03
+_SHRINKAGE, _EIGENVALUE_FLOOR = 0.3, 0.3
+# Without the embeddings, so many positions are searched, and the last ones show what unused is.
+_POSITIONS_SEARCHED, _UNUSED, _DEVIATIONS = 128, 16, 3
+
+Tensors = Callable[[str], TensorUpdate]
+
+
+class LabelSet:
+    """For each label, how its row of the output layer moved against the others (Dang et al., 2021).
+
+    Training pushes the rows of all labels that were not said the same way.
+    """
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        if not tensor.layout.is_output(tensor.name):
+            return None
+        rows = _unit(tensor.delta)
+        return -(rows @ _unit(rows.mean(0))).half()
+
+    def classifier(self) -> None:
+        return None
+
+
+class Reading:
+    """The token at each position of the decoder's input, in order.
+
+    A position's gradient is added both to its own embedding and to its token's, so the two rows
+    move alike. Also, the first layer's gradient spans that layer's inputs, so a token and position
+    can be tested against it, as in DAGER (2024). That test alone serves for frozen embeddings.
+    """
+
+    def featurize(self, tensor: TensorUpdate) -> None:
+        return None
+
+    def classifier(self) -> None:
+        return None
+
+    def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor | None:
+        """Each id plus one, so that zero stands for no token."""
+        if (names := layout.decoder_input()) is None:
+            return None
+        tokens, positions = tensors(names.tokens), tensors(names.positions)
+        moved = [d for d in (tensors(name).delta for name in names.projections) if d.any()]
+        span = _Span(torch.cat(moved), tensors, names) if moved else None
+        choices = torch.zeros(len(positions.before), CHOICES, dtype=torch.int32)
+        if tokens.delta.any() and positions.delta.any():
+            ids = _by_embeddings(tokens.delta, positions.delta, span)
+        else:
+            ids = span.search() if span else choices[:0]
+        choices[: len(ids)] = ids + 1
+        return choices.to(tokens.before.device)
+
+
+def choices_in(row: np.ndarray) -> list[list[int]]:
+    """From the features of `Reading`."""
+    return [(ids - 1).tolist() for ids in row.reshape(-1, CHOICES) if ids.any()]
+
+
+class _Span:
+    """How well each token at each position fits the inputs that a gradient was made from."""
+
+    def __init__(self, gradient: torch.Tensor, tensors: Tensors, names: DecoderInput) -> None:
+        gradient = gradient.double() / gradient.abs().max()
+        energies, basis = torch.linalg.eigh(gradient.T @ gradient)
+        # Directions that the gradient lacks count the most. Signs blur the span, so none is cut.
+        floor = _EIGENVALUE_FLOOR * energies.median().clamp(min=1e-9 * energies.max())
+        self._outside = (basis * (floor / (energies.clamp(min=0) + floor)).sqrt()).float()
+        self._tokens, self._positions, self._gain, self._bias = (
+            tensors(name).before
+            for name in (names.tokens, names.positions, names.norm_gain, names.norm_bias)
+        )
+
+    def fit(self, positions: torch.Tensor, ids: torch.Tensor | slice) -> torch.Tensor:
+        """(position, token). The layer norm is multiplied out, so that no pair is ever built."""
+        sides = [
+            t - t.mean(1, keepdim=True) for t in (self._positions[positions], self._tokens[ids])
+        ]
+        spread = (_squared_sums(*sides) / len(self._gain)).sqrt()
+
+        def energy(places: torch.Tensor, words: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+            along = (places @ bias)[:, None] + words @ bias
+            total = _squared_sums(places, words) + spread * (2 * along + spread * (bias @ bias))
+            return total.clamp(min=_TINY)
+
+        parts = [sides[0] * self._gain, sides[1] * self._gain, self._bias]
+        return (energy(*parts) / energy(*(part @ self._outside for part in parts))).log()
+
+    def search(self) -> torch.Tensor:
+        """Over the whole vocabulary, up to the last position that fits better than unused ones."""
+        every = torch.arange(len(self._positions), device=self._gain.device)
+        searched = torch.cat([every[:-_UNUSED][:_POSITIONS_SEARCHED], every[-_UNUSED:]])
+        fits, ids = self.fit(searched, slice(None)).topk(CHOICES, dim=1)
+        best, unused = fits[:-_UNUSED, 0], fits[-_UNUSED:, 0]
+        chance = unused.mean() + _DEVIATIONS * unused.std()
+        # The end is where the positions before it fit best, and those after it least.
+        excess = (best - (chance + best.max()) / 2).clamp(max=(best.max() - chance) / 2)
+        gain = torch.cat([excess.new_zeros(1), excess.cumsum(0)])
+        return ids[: int(gain.argmax()) if best.max() > chance else 0]
+
+
+def _by_embeddings(
+    tokens: torch.Tensor, positions: torch.Tensor, span: _Span | None
+) -> torch.Tensor:
+    lengths = positions.norm(dim=1)
+    # The last positions are unused, so they show what noise or weight decay alone does.
+    used = (lengths > 2 * lengths[-_UNUSED:].median()).nonzero()
+    count = int(used.max()) + 1 if len(used) else 0
+    if not count:
+        return torch.zeros(0, CHOICES)
+    rows, places = _unit(tokens), _unit(positions[:count])
+    ids = (places @ rows.T).topk(min(_CANDIDATES, len(rows)), dim=1).indices.unique()
+    # Whitening takes out what the output layer adds to every token's row.
+    sample = rows[:: max(len(rows) // _ROWS_SAMPLED, 1)]
+    energies, basis = torch.linalg.eigh(sample.T @ sample)
+    whiten = basis / (energies.clamp(min=0) + energies.mean() + _TINY).sqrt()
+    places, rows = _unit(places @ whiten), _unit(rows[ids] @ whiten)
+    overlap = places @ places.T + _SHRINKAGE * torch.eye(count, device=places.device)
+    scores = torch.linalg.solve(overlap, places @ rows.T)
+    if span:
+        fits = span.fit(torch.arange(count, device=places.device), ids)
+        scores += _SPAN_WEIGHT * fits / fits.std(1, keepdim=True).clamp(min=_TINY)
+    return ids[scores.topk(CHOICES, dim=1).indices]
+
+
+def _unit(rows: torch.Tensor) -> torch.Tensor:
+    return normalize(rows, dim=-1, eps=_TINY)
+
+
+def _squared_sums(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The squared length of each row of one plus each row of the other."""
+    return one.square().sum(1, keepdim=True) + other.square().sum(1) + 2 * one @ other.T

@@ -1,0 +1,84 @@
+"""The permutation test for questions whose answer is a matching: whose update, or whose text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from fedasr.statistics.metrics import interval
+from fedasr.statistics.permutations import p_value
+from fedasr.statistics.verdict import AttackStatistics, judge
+
+_Name = TypeVar("_Name")
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """An attack's scores, as (row, column). The truth is the diagonal."""
+
+    wins: np.ndarray
+    """The share of the wrong matches that each match beats. NaN for one that is not scored."""
+    balanced_accuracy: float
+    doubts: Sequence[str]
+
+
+def shuffles(groups: Sequence[np.ndarray], size: int, permutations: int, seed: int) -> np.ndarray:
+    """Each row matches rows to columns, the first one truly.
+
+    A group has a row of indices for each speaker. Speakers trade them within their group.
+    """
+    generator, columns = (
+        np.random.default_rng(seed),
+        np.tile(np.arange(size), (permutations + 1, 1)),
+    )
+    for group in groups:
+        order = generator.permuted(np.tile(np.arange(len(group)), (permutations, 1)), axis=1)
+        columns[1:, group] = group[order]
+    return columns
+
+
+def judge_matchers(
+    matchers: Mapping[_Name, Matcher], columns: np.ndarray, speakers: int, bound: float | None
+) -> dict[_Name, dict[str, Any]]:
+    """The fields of a `Score`. Each p-value is against the best of all these matchers."""
+    rows = np.arange(columns.shape[1])
+    aucs = {name: _mean(each.wins[rows, columns]) for name, each in matchers.items()}
+    best, judged = np.max(list(aucs.values()), axis=0), {}
+    # A right match against a wrong one is a choice between two that is made on two draws.
+    most = ndtr(np.sqrt(2) * ndtri(bound or 1))
+    for name, matcher in matchers.items():
+        auc, accuracy = float(aucs[name][0]), matcher.balanced_accuracy
+        credible = p_value(min(auc, most), best)
+        statistics = AttackStatistics(
+            accuracy, 0.5, credible, auc, credible, speakers, speakers, False, bound or 1
+        )
+        verdict, causes = judge(statistics, matcher.doubts)
+        judged[name] = {
+            "balanced_accuracy": accuracy,
+            "auc": auc,
+            "ci95": interval(accuracy, speakers),
+            "p_value": p_value(auc, best),
+            "verdict": verdict,
+            "causes": causes,
+        }
+    return judged
+
+
+def share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """For each score, of the rivals. A tie counts half."""
+    rivals = np.sort(rivals)
+    below = np.searchsorted(rivals, scores, "left") + np.searchsorted(rivals, scores, "right")
+    return below / 2 / len(rivals) if len(rivals) else np.full(np.shape(scores), 0.5)
+
+
+def top1(scores: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+    """For each row, whether the diagonal beats all that are `wrong`. Ties share the credit."""
+    true = scores.diagonal()[:, None]
+    return ~(wrong & (scores > true)).any(1) / (1 + (wrong & (scores == true)).sum(1))
+
+
+def _mean(wins: np.ndarray) -> np.ndarray:
+    counts = np.isfinite(wins).sum(1)
+    return np.where(counts, np.nansum(wins, axis=1) / counts.clip(min=1), 0.5)

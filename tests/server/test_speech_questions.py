@@ -1,0 +1,221 @@
+"""Who spoke, and what was said."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import clients.app
+import clients.client
+import fedasr
+import server.inbox
+import server.speech_findings
+from attacks.linking import link_plain
+from fedasr.models.families import open_model
+from fedasr.progress import silent
+from fedasr.questions.speaker import SpeakerQuestion
+from fedasr.questions.text import TextQuestion
+from fedasr.report.output import load_result
+from server.audit import run_audit
+from server.flower_engine import FlowerEngine
+from server.preparation import prepare
+from tests import speech
+from tests.grid import DirectGrid
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def asking(options, models, pairs):
+    del options["attack"], options["attribute"]
+    return options | {"corpus": pairs, "model": models["whisper"]}
+
+
+def test_two_updates_of_one_voice_are_linked(asking):
+    result = fedasr.audit(**asking, attribute="Speaker")
+    assert (result.kind, result.verdict, result.n_speakers) == ("speaker", "leaks", 24)
+    assert result.eer < 0.25 < 0.5 < result.top1
+    assert result.best.eer_ci95[0] <= result.eer < result.best.eer_ci95[1]
+    # Each half has 12 speakers, and only the 6 of one gender are compared.
+    assert result.candidates == 6
+    assert result.baselines["audio"].eer < 0.1 < result.baselines["duration"].eer
+    assert "the microphone or the room" in result.headline
+    assert fedasr.Result.load(asking["out"]) == result
+
+
+@pytest.mark.parametrize(
+    ("change", "most"),
+    [({}, 0.35), ({"optimizer": "sgd", "lr": 0.1}, 0.1), ({"steps": 3}, 0.35)],
+    ids=str,
+)
+def test_the_text_is_read_off_an_update(asking, change, most):
+    result = fedasr.audit(**asking | change, attribute="text")
+    assert (result.kind, result.verdict, result.n_targets) == ("text", "leaks", 48)
+    assert result.wer <= most < result.guess_wer
+    assert result.word_f1 > 0.6 > result.guess_word_f1
+    assert result.examples[0][0] == result.examples[0][1]
+
+
+def test_freezing_the_embeddings_does_not_hide_the_text(asking):
+    frozen = {"defense": "freeze:train=decoder.layers", "optimizer": "sgd", "lr": 0.1}
+    result = fedasr.audit(**asking | frozen, attribute="text")
+    assert (result.verdict, result.best_attack) == ("leaks", "reading")
+    assert "nothing to read" in result.attacks["label-set"].causes[0]
+
+
+def test_a_ctc_models_sentence_is_picked_from_a_list(asking, models):
+    result = fedasr.audit(**asking | {"model": models["wav2vec2"]}, attribute="text")
+    assert (result.verdict, result.best_attack, result.wer) == ("leaks", "label-set", 1)
+    assert result.top1 > 0.4
+    assert result.headline.startswith("The server can pick what was said")
+
+
+def test_where_no_attack_applies_the_text_is_inconclusive(asking):
+    result = fedasr.audit(**asking, attribute="text", defense="freeze:train=encoder")
+    assert (result.verdict, "nothing to read" in result.headline) == ("inconclusive", True)
+
+
+def test_one_text_for_all_is_inconclusive_and_emotions_are_paired(asking, tmp_path):
+    asking["corpus"] = f"ravdess:{speech.write_ravdess(tmp_path / 'r', actors=8, emotions=[2, 5])}"
+    overview = fedasr.audit(**asking)
+    text, speaker = (fedasr.Result.load(asking["out"] / name) for name in ("text", "speaker"))
+    assert (text.verdict, "everyone says the same" in text.headline) == ("inconclusive", True)
+    assert speaker.warnings == ["The text is shared, so each pair is of two emotions."]
+    assert list(overview.questions) == ["speaker", "text", "gender", "emotion"]
+
+
+def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
+    calls, train = [], clients.client.train
+    monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
+    done = run("audit", "--fail-on-leak", **asking)
+    assert (done.code, len(calls)) == (3, 48)
+    overview = fedasr.Result.load(asking["out"])
+    assert list(overview.questions) == ["speaker", "text", "gender"]
+    assert set(overview.not_tested) == {"age", "accent", "emotion", "dysarthria"}
+    kinds = [fedasr.Result.load(asking["out"] / name).kind for name in overview.questions]
+    assert kinds == ["speaker", "text", "audit"]
+    assert "Not tested: age" in done.text
+
+
+def test_a_corpus_without_pairs_or_labels_is_audited_for_its_text(asking, manifest, run, tmp_path):
+    rows = [
+        {"path": manifest.parent / row["path"], "text": row["text"], "speaker": row["speaker"]}
+        for row in speech.read_rows(manifest)
+    ]
+    asking["corpus"] = speech.write_table(tmp_path / "bare.csv", rows)
+    overview = fedasr.audit(**asking)
+    assert list(overview.questions) == ["text"]
+    assert "2 different utterances each" in overview.not_tested["speaker"]
+    assert run("audit", attribute="speaker", **asking).code == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"attribute": "speaker", "folds": 3}, "no use for --folds"),
+        ({"attribute": "text", "shadow_lr": 1}, "no use for --shadow-lr"),
+        ({"attribute": "text", "attack": "gram"}, "cannot be attacked by gram"),
+        ({"attribute": "gender", "attack": "reading"}, "cannot be attacked by reading"),
+        ({"attack": "gramm"}, "Unknown attack"),
+        ({"classes": "a,b"}, "needs --attribute"),
+    ],
+)
+def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, cause):
+    refused = run("audit", **asking | change)
+    assert (refused.code, cause in refused.text) == (2, True), refused.text
+
+
+@pytest.mark.parametrize("question", ["speaker", "text"])
+@pytest.mark.parametrize(
+    "channel", [{"cohort": 2, "rounds": 2}, {"defense": "local-dp:epsilon=1"}], ids=str
+)
+def test_both_engines_agree_under_a_channel(asking, tmp_path, monkeypatch, question, channel):
+    asking |= channel | {"attribute": question, "max_per_class": 6}
+    local = fedasr.audit(**asking)
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
+    config = fedasr.AuditConfig(**asking)
+    grid = DirectGrid(clients.app.app, 2, config.to_run_config())
+    assert run_audit(prepare(config), FlowerEngine(config, grid), silent) == local
+    if "defense" in channel:
+        assert (local.verdict, round(local.bound, 3)) == ("inconclusive", 0.553)
+        assert "55% on a choice between two" in local.headline
+
+
+def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):
+    quick = {"training_rounds": 1, "server_rates": 1, "test_utterances": 3, "max_per_class": 8}
+    specs = ["--defense", "local-dp:epsilon=1", "--defense", "freeze:train=encoder"]
+    done = run("compare", *specs, attribute="text,speaker", **asking | quick)
+    assert done.code == 0, done.text
+    comparison = load_result(asking["out"])
+    assert [audit.verdict for audit in comparison.undefended.audits.values()] == ["leaks"] * 2
+    assert [defense.meets_limit for defense in comparison.defenses] == [True, False]
+
+
+def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypatch):
+    handed, link = [], server.speech_findings.link_updates
+    extract = server.inbox.extract_features
+
+    def linking(attacks, rounds, load, layout, folds):
+        # Each fold is told its shadows' speakers, who are the other fold's targets.
+        for fold, speakers in folds:
+            assert not set(speakers) & set(truth.split.speakers[fold.targets])
+        handed.append((rounds, [fold for fold, _ in folds]))
+        return link(attacks, rounds, load, layout, folds)
+
+    def extracting(featurizers, layout, before, after, trained):
+        handed.append((featurizers, layout, list(before), list(after), trained))
+        return extract(featurizers, layout, before, after, trained)
+
+    truth = prepare(fedasr.AuditConfig(**asking, attribute="speaker")).question
+    monkeypatch.setattr(server.speech_findings, "link_updates", linking)
+    monkeypatch.setattr(server.inbox, "extract_features", extracting)
+    fedasr.audit(**asking)
+    seen, rows = pickle.dumps(handed), speech.read_rows(pairs)
+    assert len(handed) == 48 + 1
+    assert not [row for row in rows if any(row[k].encode() in seen for k in ("text", "speaker"))]
+
+
+def test_shuffled_speakers_rarely_leak():
+    """The updates do come in pairs, but not the ones that the ids say."""
+    alarms = []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        genders = np.repeat(np.arange(24) % 2, 2)
+        values = np.repeat(rng.standard_normal((24, 30)), 2, 0) + 3 * genders[:, None]
+        values += 0.5 * rng.standard_normal(values.shape)
+        for gender in (0, 1):
+            values[genders == gender] = rng.permutation(values[genders == gender])
+        ids = [str(sample // 2) for sample in range(48)]
+        question = SpeakerQuestion.of(ids, genders.astype(str), ["a", "b"] * 24, 199, seed)
+        forms = dict(enumerate(zip(*link_plain(values, question.folds), strict=True)))
+        alarms.append(any(r.verdict == "leaks" for r in question.answer(forms, []).values()))
+    assert 0 < np.mean(alarms) <= 0.08
+
+
+def test_shuffled_transcripts_rarely_leak(models, pairs):
+    """The reading is perfect, but of another speaker's text."""
+    rows, alarms = speech.read_rows(pairs), []
+    texts = np.array([row["text"] for row in rows]).reshape(-1, 2)
+    speakers, model = [row["speaker"] for row in rows], open_model(models["whisper"])
+    question = TextQuestion.of(speakers, texts.reshape(-1, 1), model, 199, 0)
+    matches = question.match_words(texts.flatten())
+    assert question.answer({"": matches}, [])[""].verdict == "leaks"
+    for seed in range(200):
+        order = np.random.default_rng(seed).permutation(np.arange(48).reshape(-1, 2)).flatten()
+        answer = replace(question, seed=seed).answer({"": matches[order]}, [])
+        alarms.append(answer[""].verdict == "leaks")
+    assert 0 < np.mean(alarms) <= 0.08
+
+
+def test_the_rates_match_a_case_worked_by_hand():
+    """In each half, three speakers' pairs beat all others, and the fourth's loses to all."""
+    question = SpeakerQuestion.of(
+        [str(n // 2) for n in range(16)], [""] * 16, ["a", "b"] * 8, 99, 0
+    )
+    links = []
+    for fold in question.split.folds:
+        speakers = question.split.speakers[fold.targets]
+        links.append((speakers[:, None] == speakers) * np.where(speakers == speakers[0], -1.0, 1))
+    result = question.answer({"": links}, [])[""]
+    assert (result.eer, result.linked, result.top1) == (0.25, 0.75, 0.75)
