@@ -19,6 +19,8 @@ _SPAN_WEIGHT = 0.03
 _SHRINKAGE, _EIGENVALUE_FLOOR = 0.3, 0.3
 # Without the embeddings, so many positions are searched, and the last ones show what unused is.
 _POSITIONS_SEARCHED, _UNUSED, _DEVIATIONS = 128, 16, 3
+_USED_FROM = 0.35
+"""Of the way from an unused position's fit to the best one."""
 
 Tensors = Callable[[str], TensorUpdate]
 
@@ -111,7 +113,8 @@ class _Span:
         best, unused = fits[:-_UNUSED, 0], fits[-_UNUSED:, 0]
         chance = unused.mean() + _DEVIATIONS * unused.std()
         # The end is where the positions before it fit best, and those after it least.
-        excess = (best - (chance + best.max()) / 2).clamp(max=(best.max() - chance) / 2)
+        margin = _USED_FROM * (best.max() - chance)
+        excess = (best - chance - margin).clamp(max=margin)
         gain = torch.cat([excess.new_zeros(1), excess.cumsum(0)])
         return ids[: int(gain.argmax()) if best.max() > chance else 0]
 

@@ -86,7 +86,7 @@ class AuditConfig(Validated):
     attribute: Annotated[str, AfterValidator(_column_names)] = Field(
         "",
         description="speaker, text, gender, age, accent, emotion, dysarthria, or any column of a "
-        "manifest. Several, as in gender,age, share their updates. Without it, audit asks all.",
+        "manifest. Several, as in gender,age, share their updates. By default audit asks all.",
     )
     out: Folder = Field(description="Where the results go.")
     classes: Names = Field(

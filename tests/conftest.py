@@ -47,6 +47,12 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wide_whisper(tmp_path_factory):
+    """A token can be told from its embedding's gradient only in enough dimensions."""
+    return tiny.save_whisper(tmp_path_factory.mktemp("wide"), width=128)
+
+
+@pytest.fixture(scope="session")
 def manifest(tmp_path_factory):
     return speech.write_manifest(tmp_path_factory.mktemp("corpus"))
 

@@ -44,7 +44,7 @@ def save_ctc(folder, architecture):
     return str(folder)
 
 
-def save_whisper(folder):
+def save_whisper(folder, width=16):
     vocabulary = {
         token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
     }
@@ -53,13 +53,13 @@ def save_whisper(folder):
     tokenizer.set_prefix_tokens()
     extractor = tf.WhisperFeatureExtractor(feature_size=16, chunk_length=WHISPER_SECONDS)
     tf.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
-    sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 2 * width}
     config = tf.WhisperConfig(
         **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()},
         **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 256),
         decoder_start_token_id=257,
         vocab_size=259,
-        d_model=16,
+        d_model=width,
         num_mel_bins=16,
         max_source_positions=50 * WHISPER_SECONDS,
         max_target_positions=64,

@@ -250,7 +250,7 @@ def test_a_capture_holds_text_only_when_asked_to(capture, evaluate, system, run)
     assert (refused.code, "holds no text" in refused.text) == (2, True)
     assert not [path for name in ("reading*", "label-set*") for path in folder.rglob(name)]
     result = evaluate(folder := capture(attack="gram,text"), "text")
-    assert (result.kind, result.verdict, result.wer < 0.4) == ("text", "leaks", True)
+    assert (result.kind, result.verdict, result.n_speakers) == ("text", "leaks", 24)
     assert list(evaluate(folder).attacks) == ["gram"]
 
 

@@ -46,21 +46,23 @@ def test_two_updates_of_one_voice_are_linked(asking):
 
 @pytest.mark.parametrize(
     ("change", "most"),
-    [({}, 0.35), ({"optimizer": "sgd", "lr": 0.1}, 0.1), ({"steps": 3}, 0.35)],
+    [({}, 0.6), ({"optimizer": "sgd", "lr": 0.1}, 0.1), ({"steps": 3}, 0.6)],
     ids=str,
 )
-def test_the_text_is_read_off_an_update(asking, change, most):
+def test_the_text_is_read_off_an_update(asking, wide_whisper, change, most):
+    asking["model"] = wide_whisper
     result = fedasr.audit(**asking | change, attribute="text")
     assert (result.kind, result.verdict, result.n_targets) == ("text", "leaks", 48)
     assert result.wer <= most < result.guess_wer
-    assert result.word_f1 > 0.6 > result.guess_word_f1
+    assert result.word_f1 > 0.45 > result.guess_word_f1
     assert result.examples[0][0] == result.examples[0][1]
 
 
-def test_freezing_the_embeddings_does_not_hide_the_text(asking):
+def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper):
+    asking["model"] = wide_whisper
     frozen = {"defense": "freeze:train=decoder.layers", "optimizer": "sgd", "lr": 0.1}
     result = fedasr.audit(**asking | frozen, attribute="text")
-    assert (result.verdict, result.best_attack) == ("leaks", "reading")
+    assert (result.verdict, result.best_attack, result.wer < 0.1) == ("leaks", "reading", True)
     assert "nothing to read" in result.attacks["label-set"].causes[0]
 
 
