@@ -7,12 +7,12 @@ from fedasr.report import figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import BASELINES, cautions, limits, span
+from fedasr.report.wording import BASELINES, ONE_QUESTION, cautions, limits, span
 from fedasr.result import AttackResult, Findings, Result
 
 
 def audit_page(result: Result) -> Page:
-    details = [_best(result), *_studies(result)]
+    details = [_best(result), *_studies(result), Section("Not tested here", ONE_QUESTION)]
     return findings_page(result, _attacks(result), details, {"classes": class_table(result)})
 
 

@@ -15,7 +15,7 @@ from fedasr.report.overview_page import overview_table, title
 from fedasr.report.page import Page
 from fedasr.report.speech_pages import SPEAKER_TERMS, TEXT_TERMS, speaker_table, text_table
 from fedasr.report.tables import Table
-from fedasr.report.wording import cautions, limits
+from fedasr.report.wording import ONE_QUESTION, cautions, limits
 from fedasr.result import RESULT_FILE, Findings, Overview, Result, SpeakerResult, TextResult
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
@@ -78,7 +78,7 @@ def print_result(result: Findings, folder: Path, console: Console) -> None:
         console.print(
             "Balanced accuracy is the share of correct guesses, with each class counting the same; "
             f"guessing gives {result.chance:.2f}. p is how often luck does as well. "
-            "Baselines see no update.\n"
+            f"Baselines see no update. {ONE_QUESTION}\n"
         )
     for line in limits(result):
         console.print(line)

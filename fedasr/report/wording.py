@@ -20,6 +20,9 @@ _AS_WELL_WITHIN, _NEARLY_WITHIN = 0.02, 0.1
 LOST_TO_ROUNDING = "update zero, or mostly lost to rounding"
 FAILED = "of the clients failed"
 FAINT = "of the updates were zero, or mostly lost to rounding"
+ONE_QUESTION = (
+    "This result does not test who spoke or what was said. An audit without --attribute asks both."
+)
 SAME_SESSION = (
     "If a speaker's recordings share a session, the microphone or the room may be what is linked."
 )

@@ -11,6 +11,7 @@ import torch
 from fedasr.audio import read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.digests import digest
+from fedasr.errors import UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.text import spell
 from fedasr.training.hardware import Hardware
@@ -51,7 +52,12 @@ class WordErrors:
 def words_of(text: str, language: str = "en") -> str:
     """Lower case, without punctuation, and with digits read out: how words are compared."""
     letters = {letter for letter in text.lower() if letter.isalpha()}
-    return spell(text, letters | set("abcdefghijklmnopqrstuvwxyz'"), language)
+    letters |= set("abcdefghijklmnopqrstuvwxyz'")
+    try:
+        return spell(text, letters, language)
+    except UnusableUtterance:
+        # The digits cannot be read out in this language, so they are compared as they are.
+        return spell(text, letters | set("0123456789"), language)
 
 
 def speech_digest(utterances: Sequence[Utterance]) -> str:

@@ -17,6 +17,7 @@ def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
+    assert list(fedasr.Result.load("all").questions) == ["text", "gender"]
     assert "No attack can exceed 55%" in private.headline
 
 

@@ -104,3 +104,7 @@ def test_words_are_compared_without_case_or_punctuation():
         == words_of("IT'S TWO O'CLOCK ZOË")
         == "it's two o'clock zoë"
     )
+
+
+def test_digits_that_cannot_be_read_out_are_compared_as_they_are():
+    assert words_of("Saa 2!", "sw") == "saa 2"
