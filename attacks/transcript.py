@@ -17,10 +17,11 @@ _CANDIDATES, _ROWS_SAMPLED = 100, 4000
 # How much the first layer's evidence counts, in deviations, beside the embeddings' cosines.
 _SPAN_WEIGHT = 0.03
 _SHRINKAGE, _EIGENVALUE_FLOOR = 0.3, 0.3
-# Without the embeddings, so many positions are searched, and the last ones show what unused is.
-_POSITIONS_SEARCHED, _UNUSED, _DEVIATIONS = 128, 16, 3
-_USED_FROM = 0.35
-"""Of the way from an unused position's fit to the best one."""
+# A token fits somewhat at any position, so most of its fit at the next few is taken off.
+_AHEAD, _SHARE_TAKEN_OFF = 8, 0.8
+# A used position stands out from those ahead by this share of the most that any does.
+_USED_FROM = 0.2
+_POSITIONS_SEARCHED, _UNUSED = 128, 16
 
 Tensors = Callable[[str], TensorUpdate]
 
@@ -62,13 +63,13 @@ class Reading:
         tokens, positions = tensors(names.tokens), tensors(names.positions)
         moved = [d for d in (tensors(name).delta for name in names.projections) if d.any()]
         span = _Span(torch.cat(moved), tensors, names) if moved else None
-        choices = torch.zeros(len(positions.before), CHOICES, dtype=torch.int32)
+        choices = positions.before.new_zeros((len(positions.before), CHOICES), dtype=torch.int32)
         if tokens.delta.any() and positions.delta.any():
             ids = _by_embeddings(tokens.delta, positions.delta, span)
         else:
             ids = span.search() if span else choices[:0]
         choices[: len(ids)] = ids + 1
-        return choices.to(tokens.before.device)
+        return choices
 
 
 def choices_in(row: np.ndarray) -> list[list[int]]:
@@ -90,8 +91,32 @@ class _Span:
             for name in (names.tokens, names.positions, names.norm_gain, names.norm_bias)
         )
 
-    def fit(self, positions: torch.Tensor, ids: torch.Tensor | slice) -> torch.Tensor:
-        """(position, token). The layer norm is multiplied out, so that no pair is ever built."""
+    def scores(self, count: int, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """(position, token) for the first positions, and how far each fit stands out."""
+        # Past the last position, the first ones stand in.
+        fits = self._fits(
+            torch.arange(count + _AHEAD, device=ids.device) % len(self._positions), ids
+        )
+        ahead = fits[1:].unfold(0, _AHEAD, 1).median(2).values
+        return fits[:count] - _SHARE_TAKEN_OFF * ahead, fits[:count] - ahead
+
+    def search(self) -> torch.Tensor:
+        """Over the whole vocabulary, up to where the positions stop standing out."""
+        count, device = min(_POSITIONS_SEARCHED, len(self._positions)), self._gain.device
+        fits = self._fits(torch.arange(count, device=device), slice(None))
+        ids = fits.topk(2 * CHOICES, dim=1).indices.unique()
+        scores, contrasts = self.scores(count, ids)
+        best = scores.topk(CHOICES, dim=1).indices
+        contrast = contrasts.gather(1, best)[:, 0]
+        margin = _USED_FROM * contrast.max()
+        # In noise, the last positions stand out as much as any.
+        if contrast[-_UNUSED:].median() >= margin:
+            return best[:0]
+        gains = (contrast - margin).clamp(max=margin).cumsum(0)
+        return ids[best[: int(gains.argmax()) + 1]]
+
+    def _fits(self, positions: torch.Tensor, ids: torch.Tensor | slice) -> torch.Tensor:
+        """The layer norm is multiplied out, so that no pair of position and token is ever built."""
         sides = [
             t - t.mean(1, keepdim=True) for t in (self._positions[positions], self._tokens[ids])
         ]
@@ -105,19 +130,6 @@ class _Span:
         parts = [sides[0] * self._gain, sides[1] * self._gain, self._bias]
         return (energy(*parts) / energy(*(part @ self._outside for part in parts))).log()
 
-    def search(self) -> torch.Tensor:
-        """Over the whole vocabulary, up to the last position that fits better than unused ones."""
-        every = torch.arange(len(self._positions), device=self._gain.device)
-        searched = torch.cat([every[:-_UNUSED][:_POSITIONS_SEARCHED], every[-_UNUSED:]])
-        fits, ids = self.fit(searched, slice(None)).topk(CHOICES, dim=1)
-        best, unused = fits[:-_UNUSED, 0], fits[-_UNUSED:, 0]
-        chance = unused.mean() + _DEVIATIONS * unused.std()
-        # The end is where the positions before it fit best, and those after it least.
-        margin = _USED_FROM * (best.max() - chance)
-        excess = (best - chance - margin).clamp(max=margin)
-        gain = torch.cat([excess.new_zeros(1), excess.cumsum(0)])
-        return ids[: int(gain.argmax()) if best.max() > chance else 0]
-
 
 def _by_embeddings(
     tokens: torch.Tensor, positions: torch.Tensor, span: _Span | None
@@ -127,7 +139,7 @@ def _by_embeddings(
     used = (lengths > 2 * lengths[-_UNUSED:].median()).nonzero()
     count = int(used.max()) + 1 if len(used) else 0
     if not count:
-        return torch.zeros(0, CHOICES)
+        return positions.new_zeros((0, CHOICES))
     rows, places = _unit(tokens), _unit(positions[:count])
     ids = (places @ rows.T).topk(min(_CANDIDATES, len(rows)), dim=1).indices.unique()
     # Whitening takes out what the output layer adds to every token's row.
@@ -138,7 +150,7 @@ def _by_embeddings(
     overlap = places @ places.T + _SHRINKAGE * torch.eye(count, device=places.device)
     scores = torch.linalg.solve(overlap, places @ rows.T)
     if span:
-        fits = span.fit(torch.arange(count, device=places.device), ids)
+        fits = span.scores(count, ids)[0]
         scores += _SPAN_WEIGHT * fits / fits.std(1, keepdim=True).clamp(min=_TINY)
     return ids[scores.topk(CHOICES, dim=1).indices]
 

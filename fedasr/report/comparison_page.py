@@ -28,7 +28,7 @@ def comparison_page(comparison: Comparison) -> Page:
         Section(
             "What leaks",
             "Balanced accuracy of the best attack, with the shadows that serve it best, and with "
-            "stale ones that know nothing of the defense. No attack can exceed the bound. The "
+            "stale ones that know nothing of the defense. A score above the bound is luck. The "
             "ceiling is how often a server tells apart two known recordings. For the speaker, the "
             "score is 1 - EER. For the text, it is how often the true sentence beats another.",
             tables={"leakage": _leakage(rows, attributes)},

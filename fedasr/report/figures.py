@@ -139,8 +139,8 @@ def tradeoff(
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.axvline(100 * untrained, color=_GRAY, linestyle="--", lw=1, label="no training")
         axes.set(xscale="log", xlabel="WER (%)", ylabel="Best attack", ylim=(None, 1.02))
-        for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
-            set_formatter("{x:g}")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(_sparse_tick)
         _legend(axes)
         return _picture(name, title, axes)
 
@@ -172,6 +172,12 @@ def _color(number: int) -> str:
 
 def _line(number: int) -> dict[str, str]:
     return {"color": _color(number), "linestyle": ("-", "-.")[number // len(COLORS) % 2]}
+
+
+def _sparse_tick(value: float, position: int) -> str:
+    """On a logarithmic axis, 80 and 90 would run into 100."""
+    label = f"{value:g}"
+    return "" if label.rstrip("0") in ("8", "9") else label
 
 
 def _short(label: str) -> str:
