@@ -12,7 +12,7 @@ from fedasr.errors import UnusableUtterance
 from fedasr.models.attention import use_lean_attention
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
-from fedasr.models.text import spell
+from fedasr.models.spelling import spell
 
 
 class Ctc(HuggingFaceModel):

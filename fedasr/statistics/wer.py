@@ -13,7 +13,7 @@ from fedasr.corpora.utterances import Utterance
 from fedasr.digests import digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.model import Model
-from fedasr.models.text import spell
+from fedasr.models.spelling import spell
 from fedasr.training.hardware import Hardware
 
 _RESAMPLES, _BATCH = 2000, 16

@@ -55,7 +55,7 @@ def test_the_text_is_read_off_an_update(asking, wide_whisper, change, most):
     assert (result.kind, result.verdict, result.n_targets) == ("text", "leaks", 48)
     assert result.wer <= most < result.guess_wer
     assert result.word_f1 > 0.45 > result.guess_word_f1
-    assert result.examples[0][0] == result.examples[0][1]
+    assert result.examples[0][0] == result.examples[0][1].lower()
 
 
 def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper):
