@@ -80,8 +80,8 @@ class AuditConfig(Validated):
     """What to audit, and how. Raises `InputError` with every problem at once."""
 
     corpus: CorpusSpec = Field(
-        description="demo, demo-pairs, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, commonvoice:DIR, "
-        "or a manifest (.csv, .tsv, .jsonl)."
+        description="demo, demo-pairs, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, "
+        "commonvoice:DIR, or a manifest (.csv, .tsv, .jsonl)."
     )
     attribute: Annotated[str, AfterValidator(_column_names)] = Field(
         "",

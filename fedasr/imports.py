@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -19,14 +19,14 @@ _set_aside: dict[tuple[str, Path | None], dict[str, ModuleType]] = {}
 
 
 @contextmanager
-def packages_of(directory: Path) -> Iterator[None]:
+def packages_of(directory: Path, names: Collection[str] = PACKAGES) -> Iterator[None]:
     """Meanwhile, those of `PACKAGES` that this directory has are imported from there.
 
     Afterwards each name is its earlier owner's again. So the public API must not import from
-    these packages inside functions.
+    these packages inside functions. Other threads see the change too, so ask for few `names`.
     """
     with _lock:
-        found = {name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES}
+        found = {name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES if name in names}
         specs = {name: s for name, s in found.items() if _file(s) not in (None, _owner(name))}
         earlier = {name: _owner(name) for name in specs}
         finder: Any = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))

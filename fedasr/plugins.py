@@ -44,9 +44,9 @@ def load_plugin(reference: str) -> Plugin:
     directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())
     _look_in(directory)
     try:
-        with packages_of(Path(directory)):
-            files = _own_modules(module, Path(directory))
-            texts = {name: _text_digest(file) for name, file in files.items()}
+        files = _own_modules(module, Path(directory))
+        texts = {name: _text_digest(file) for name, file in files.items()}
+        with packages_of(Path(directory), {name.partition(".")[0] for name in [module, *files]}):
             _bring_up_to_date(files, texts)
             value = getattr(importlib.import_module(module), attribute)
             defined_in = _text_digest(Path(inspect.getfile(value)))
@@ -80,7 +80,8 @@ def _own_modules(module: str, directory: Path) -> dict[str, Path]:
     package = module.partition(".")[0]
     found: dict[str, Path] = {}
     seen: set[str] = set()
-    home = _home(package) or directory
+    is_ours_too = package in PACKAGES and _file_of(module, directory)
+    home = directory if is_ours_too else _home(package) or directory
     is_installed = home.name in ("site-packages", "dist-packages")
 
     def visit(name: str, file: Path | None = None) -> None:

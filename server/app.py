@@ -36,6 +36,9 @@ def main(grid: Grid, context: Context) -> None:
 def _audit(grid: Grid, config: AuditConfig) -> None:
     prepare_process(config.threads)
     engine, console = FlowerEngine(config, grid), plain_console(width=100)
+    # Flower imports the ClientApp on another thread. It has to be done with that before a
+    # plug-in's own `clients.py` is let in.
+    engine.hardware()
     request, results = prepare_request(config, engine.source()), []
     for audit in request.audits:
         results.append(run_audit(audit, engine, _progress))

@@ -112,3 +112,12 @@ def test_a_capture_of_0_1_0_still_knows_its_custom_attack(write):
     path = write("mine.py", "class A:\n def featurize(s, t): pass\n def classifier(s): pass\n")
     id_ = f"custom.{digest('mine:A', digest(path.read_bytes().hex()))[:16]}"
     assert list(stored_attacks({"mine:A": (id_,)}, ["mine:A"]).featurizers) == [id_]
+
+
+def test_a_users_server_module_stays_out_unless_the_plugin_imports_it(write):
+    """Meanwhile, Flower's other threads import ours."""
+    write("server.py", "whose = 'theirs'")
+    write("mine.py", "import sys\nseen = sys.modules.get('server')\ndef value(): return seen")
+    assert load_plugin("mine:value").value() is sys.modules["server"]
+    write("mine.py", "import server\ndef value(): return server.whose")
+    assert load_plugin("mine:value").value() == "theirs"
