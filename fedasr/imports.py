@@ -26,7 +26,9 @@ def packages_of(directory: Path, names: Collection[str] = PACKAGES) -> Iterator[
     these packages inside functions. Other threads see the change too, so ask for few `names`.
     """
     with _lock:
-        found = {name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES if name in names}
+        found = {
+            name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES if name in names
+        }
         specs = {name: s for name, s in found.items() if _file(s) not in (None, _owner(name))}
         earlier = {name: _owner(name) for name in specs}
         finder: Any = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))

@@ -128,7 +128,8 @@ class TextQuestion:
         guesses = (others * (typical.sum(0) - typical + 1e-9)).argmax(1)
         guessed = [self.said[guess] for guess in guesses]
         guess_wer = count_errors(self._speakers, self.said, guessed, self.model.language).rate
-        shown = np.argsort(-f1, kind="stable")[np.linspace(0, len(f1) - 1, _EXAMPLES).astype(int)]
+        ranked = np.argsort(np.divide(errors.errors, np.maximum(errors.words, 1)), kind="stable")
+        shown = ranked[np.linspace(0, len(ranked) - 1, _EXAMPLES).astype(int)]
         return {
             "wer": errors.rate,
             "wer_ci95": errors.interval(),

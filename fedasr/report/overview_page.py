@@ -1,5 +1,6 @@
 """One page for every question of an audit. The details lie behind its links."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
@@ -33,6 +34,8 @@ def summarize(
     lead = f"Of {counted(len(results), 'question')}, none was shown to leak."
     if leaking:
         lead = f"A curious server can learn this from the updates: {listing(leaking)}."
+    elif any((result.ceiling or 0) >= LEGIBLE for result in results):
+        lead += " The update is still legible, and only these attacks failed."
     if any(result.synthetic for result in results):
         lead += " The voices are synthetic: this shows the audit at work, not real risk."
     return Overview(
@@ -50,7 +53,9 @@ def summarize(
 def overview_page(overview: Overview) -> Page:
     config = overview.config
     cards = [
-        Card(title(name), row.verdict, row.sentence, row.figure, f"{folder_name(name)}/report.html")
+        Card(
+            _title(name), row.verdict, row.sentence, row.figure, f"{folder_name(name)}/report.html"
+        )
         for name, row in overview.questions.items()
     ]
     seen = "each update" if config["cohort"] == 1 else f"the mean of every {config['cohort']}"
@@ -59,7 +64,7 @@ def overview_page(overview: Overview) -> Page:
         Section(
             "Not tested",
             points=[
-                *(f"{title(name)}: {reason}" for name, reason in overview.not_tested.items()),
+                *untested(overview),
                 "A server that alters the model, the rebuilding of audio, and who took part.",
             ],
         ),
@@ -70,7 +75,7 @@ def overview_page(overview: Overview) -> Page:
             f"learn from. It has none of the speakers' audio. The defense here: "
             f"{config['defense'] or 'none'}.",
         ),
-        Section("Terms", tables={"terms": Table(["Term", "Meaning"], list(_TERMS.items()))}),
+        Section("Terms", points=[f"{term.capitalize()}: {text}" for term, text in _TERMS.items()]),
         Section("Reproduce it", code=overview.command),
         Section("What to do next", points=overview.next_steps),
     ]
@@ -79,16 +84,23 @@ def overview_page(overview: Overview) -> Page:
 
 
 def overview_table(overview: Overview) -> Table:
-    rows = [[title(n), r.verdict, r.sentence, r.figure] for n, r in overview.questions.items()]
+    rows = [[_title(n), r.verdict, r.sentence, r.figure] for n, r in overview.questions.items()]
     return Table(["Question", "Verdict", "Finding", "Figure"], rows)
 
 
-def title(question: str) -> str:
+def untested(overview: Overview) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in overview.not_tested.items():
+        by_reason[reason].append(_subject(name))
+    return [f"{listing(names).capitalize()}. {reason}" for reason, names in by_reason.items()]
+
+
+def _title(question: str) -> str:
     return _TITLES.get(question, question.capitalize())
 
 
 def _subject(question: str) -> str:
-    return title(question).lower()
+    return _title(question).lower()
 
 
 def _row(result: Findings) -> Row:
@@ -105,7 +117,7 @@ def _row(result: Findings) -> Row:
         elif result.verdict == "leaks":
             figure = f"{result.top1:.0%} right, among {result.candidates}"
     else:
-        figure = f"{result.best.balanced_accuracy:.0%} right; guessing {result.chance:.0%}"
+        figure = f"{result.best.balanced_accuracy:.0%} right (guessing: {result.chance:.0%})"
     return Row(verdict=result.verdict, sentence=sentence, figure=figure)
 
 
@@ -117,12 +129,12 @@ def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> I
     if bound is not None and bound < LEGIBLE:
         yield (
             f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
-            "Measure what that costs in word error rate with `fedasr compare`."
+            "Measure what that costs in word error rate with the command fedasr compare."
         )
     else:
         yield (
             "Only differential privacy limits attacks that were not tried. Set it against other "
-            "defenses, and see what each costs, with `fedasr compare`."
+            "defenses, and see what each costs, with the command fedasr compare."
         )
     if unsure := [_subject(r.attribute) for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."

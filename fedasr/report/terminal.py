@@ -11,7 +11,7 @@ from rich.text import Text
 from fedasr.corpora.values import tidy
 from fedasr.errors import Skipped
 from fedasr.report.audit_page import attack_table
-from fedasr.report.overview_page import overview_table, title
+from fedasr.report.overview_page import overview_table, untested
 from fedasr.report.page import Page
 from fedasr.report.speech_pages import SPEAKER_TERMS, TEXT_TERMS, speaker_table, text_table
 from fedasr.report.tables import Table
@@ -58,8 +58,8 @@ def print_page(page: Page, folder: Path, console: Console) -> None:
 
 def print_overview(overview: Overview, folder: Path, console: Console) -> None:
     print_table(overview_table(overview), console)
-    for name, reason in overview.not_tested.items():
-        console.print(f"Not tested: {title(name).lower()}. {reason}")
+    for line in untested(overview):
+        console.print(f"Not tested: {line}")
     _print_verdict(overview, folder, console)
 
 

@@ -97,7 +97,7 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
     assert set(overview.not_tested) == {"age", "accent", "emotion", "dysarthria"}
     kinds = [fedasr.Result.load(asking["out"] / name).kind for name in overview.questions]
     assert kinds == ["speaker", "text", "audit"]
-    assert "Not tested: age" in done.text
+    assert "Not tested: Age, accent, emotion, dysarthria." in done.text
 
 
 def test_a_corpus_without_pairs_or_labels_is_audited_for_its_text(asking, manifest, run, tmp_path):
