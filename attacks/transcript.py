@@ -100,11 +100,15 @@ class _Span:
         ahead = fits[1:].unfold(0, _AHEAD, 1).median(2).values
         return fits[:count] - _SHARE_TAKEN_OFF * ahead, fits[:count] - ahead
 
+    def candidates(self, count: int, each: int) -> torch.Tensor:
+        """The tokens that are among the best for any of the first positions."""
+        fits = self._fits(torch.arange(count, device=self._gain.device), slice(None))
+        return fits.topk(min(each, fits.shape[1]), dim=1).indices.unique()
+
     def search(self) -> torch.Tensor:
         """Over the whole vocabulary, up to where the positions stop standing out."""
-        count, device = min(_POSITIONS_SEARCHED, len(self._positions)), self._gain.device
-        fits = self._fits(torch.arange(count, device=device), slice(None))
-        ids = fits.topk(2 * CHOICES, dim=1).indices.unique()
+        count = min(_POSITIONS_SEARCHED, len(self._positions))
+        ids = self.candidates(count, 2 * CHOICES)
         scores, contrasts = self.scores(count, ids)
         best = scores.topk(CHOICES, dim=1).indices
         contrast = contrasts.gather(1, best)[:, 0]
@@ -142,6 +146,8 @@ def _by_embeddings(
         return positions.new_zeros((0, CHOICES))
     rows, places = _unit(tokens), _unit(positions[:count])
     ids = (places @ rows.T).topk(min(_CANDIDATES, len(rows)), dim=1).indices.unique()
+    if span:
+        ids = torch.cat([ids, span.candidates(count, _CANDIDATES)]).unique()
     # Whitening takes out what the output layer adds to every token's row.
     sample = rows[:: max(len(rows) // _ROWS_SAMPLED, 1)]
     energies, basis = torch.linalg.eigh(sample.T @ sample)
