@@ -54,13 +54,13 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
 def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_shown(
     run, options, tmp_path, no_figures
 ):
-    corpus = speech.write_manifest(tmp_path / "crowd", speakers=160)
+    corpus = speech.write_manifest(tmp_path / "crowd", speakers=200)
     specs = ["local-dp:epsilon=8,norm=10", "secure-agg:cohort=2+distributed-dp:epsilon=1+topk"]
-    options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1"}
+    options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1", "limit": 0.25}
     assert run("compare", *defenses(*specs), **options).code == 0
     comparison = load_result(options["out"])
     measured, void = comparison.defenses
-    assert (measured.verdict, measured.meets_limit) == ("not detected", True)
+    assert (measured.meets_limit, round(measured.audits["gender"].bound, 2)) == (True, 0.8)
     assert (void.epsilon, void.audits["gender"].bound) == (None, None)
     assert "measured on these attacks, and not proven" in comparison.headline
 

@@ -30,7 +30,7 @@ class Noise(Defense):
     def alter_update(self, update, rng):
         scale = 0.01 / torch.stack([t.norm() for t in update.values()]).norm()
         return {
-            name: scale * t + t.new_tensor(rng.normal(0, 3.4e-4, t.shape))
+            name: scale * t + t.new_tensor(rng.normal(0, 7e-4, t.shape))
             for name, t in update.items()
         }
 
@@ -42,7 +42,7 @@ class Silence(Defense):
     def alter_update(self, update, rng):
         return {name: 0 * t for name, t in update.items()}
 """
-LIGHT_NOISE = "local-dp:epsilon=2000,norm=0.01"
+LIGHT_NOISE = "local-dp:epsilon=500,norm=0.001"
 
 
 @pytest.fixture
@@ -66,12 +66,15 @@ def copied(manifest, tmp_path):
 @pytest.mark.parametrize(
     "defense", [LIGHT_NOISE, "own_defenses:Noise", "own_defenses:FrozenAndNoisy"]
 )
-def test_clean_shadows_read_through_noise_that_fools_noisy_ones(options, own_defenses, defense):
+def test_clean_shadows_read_through_noise_that_fools_noisy_ones(
+    options, own_defenses, crowd, defense
+):
+    options |= {"corpus": crowd, "max_per_class": 50, "folds": 3}
     result = fedasr.audit(**options | {"defense": defense, "attack": "linear,gram"})
     assert (result.verdict, result.best_attack) == ("leaks", "linear")
     assert result.best.shadows in ("noise-free", "stale")
-    assert result.adaptive_attacks["linear"].rank < result.best.rank
-    assert result.adaptive_attacks["gram"].verdict != "leaks"
+    noisy = max(attack.balanced_accuracy for attack in result.adaptive_attacks.values())
+    assert noisy < 0.8 < result.best.balanced_accuracy
     assert "shadows) was right" in result.headline
     said = [
         r for r in speech.read_rows(options["out"] / "predictions.csv") if r["attack"] == "linear"
