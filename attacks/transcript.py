@@ -21,6 +21,8 @@ _SHRINKAGE, _EIGENVALUE_FLOOR = 0.3, 0.3
 _AHEAD, _SHARE_TAKEN_OFF = 8, 0.8
 # A used position stands out from those ahead by this share of the most that any does.
 _USED_FROM = 0.2
+# Past it, what lies outside the span is lost to rounding in float32.
+_BEST_FIT = 1e7
 _POSITIONS_SEARCHED, _UNUSED = 128, 16
 
 Tensors = Callable[[str], TensorUpdate]
@@ -132,7 +134,8 @@ class _Span:
             return total.clamp(min=_TINY)
 
         parts = [sides[0] * self._gain, sides[1] * self._gain, self._bias]
-        return (energy(*parts) / energy(*(part @ self._outside for part in parts))).log()
+        ratios = energy(*parts) / energy(*(part @ self._outside for part in parts))
+        return ratios.clamp(max=_BEST_FIT).log()
 
 
 def _by_embeddings(

@@ -47,7 +47,7 @@ th { vertical-align: bottom; }
 .short { white-space: nowrap; }
 @media (max-width: 40rem) { .long { min-width: 18rem; } }
 pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-size: .85rem; }
-.card { display: grid; grid-template-columns: 8.5rem 7.5rem 1fr 15.5rem; gap: .1rem 1rem;
+.card { display: grid; grid-template-columns: 8.5rem 7.5rem 1fr 16.5rem; gap: .1rem 1rem;
         padding: .7rem 0; border-bottom: 1px solid #dde2e8; }
 .card a { font-weight: 600; color: inherit; }
 @media screen and (max-width: 52rem) {
@@ -56,7 +56,7 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
   body { font-size: 9pt; line-height: 1.35; padding: 0; } ul, p, pre { margin-block: .3rem; }
   h2 { font-size: 11pt; margin-top: .7rem; break-after: avoid; }
   .lead { font-size: 11pt; padding-block: .4rem; } .lead strong { font-size: 15pt; }
-  .card { grid-template-columns: 6.5rem 5rem 1fr 11.5rem; padding: .35rem 0; }
+  .card { grid-template-columns: 6.5rem 5rem 1fr 12.5rem; padding: .35rem 0; }
   .card, .lead, tr, img { break-inside: avoid; } .scroll { overflow: visible; }
   table { font-size: 9pt; } th, td { padding-block: .1rem; } }
 </style>

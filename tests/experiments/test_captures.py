@@ -1,6 +1,7 @@
 """What can go wrong in a user's own app must not pass for "nothing leaks"."""
 
 import json
+import random
 import shutil
 from functools import cache
 from types import SimpleNamespace
@@ -33,7 +34,9 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 def system(models, tmp_path_factory):
     """Whisper's W_g, and what each speaker makes of it."""
     labels = speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=240)
-    config = fedasr.AuditConfig(corpus=labels, attribute="gender", model=models["whisper"], out="-")
+    config = fedasr.AuditConfig(
+        corpus=labels, attribute="gender", model=models["whisper"], out="-", precision="fp32"
+    )
     utterances, start = (
         read_corpus(str(labels)).utterances,
         weights_of(open_model(config.model).load(0)),
@@ -68,6 +71,8 @@ def capture(system, tmp_path):
             content["about"] = ConfigRecord({"speaker": f"speaker{number}"})
             return Message(RecordDict(content), reply_to=message)
 
+        # FedAvg shuffles its nodes.
+        random.seed(0)
         fedasr.PassiveAdversary(
             FedAvg(fraction_evaluate=0),
             model=system.model,
@@ -126,7 +131,7 @@ def test_lost_replies_are_counted_and_leave_the_verdict_open(capture, evaluate, 
         speakers=240,
         attack="signs",
     )
-    for path in list(folder.glob("round-1/*/signs*"))[::2] if fault == "cut short" else ():
+    for path in sorted(folder.glob("round-1/*/signs*"))[::2] if fault == "cut short" else ():
         path.write_bytes(path.read_bytes()[:-5])
     result = evaluate(folder, "die")
     assert (result.verdict, result.doubts) == ("inconclusive", ["50% of the clients failed"])
@@ -176,7 +181,7 @@ def test_linear_is_kept_only_when_named_and_noise_calls_for_it(capture, evaluate
     assert not list(folder.rglob("linear*"))
     assert "linear was not run" in without.doubts[0]
     assert evaluate(capture(with_noise, attack="linear")).doubts == []
-    assert evaluate(capture(attack="linear", speakers=96)).verdict == "leaks"
+    assert evaluate(capture(attack="linear", speakers=240)).verdict == "leaks"
 
 
 def test_under_secagg_a_round_is_one_cohort(system, evaluate, tmp_path):

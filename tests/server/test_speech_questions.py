@@ -58,8 +58,9 @@ def test_the_text_is_read_off_an_update(asking, wide_whisper, change, most):
     assert result.examples[0][0] == result.examples[0][1].lower()
 
 
-def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper):
-    asking["model"] = wide_whisper
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper, precision):
+    asking |= {"model": wide_whisper, "precision": precision}
     frozen = {"defense": "freeze:train=decoder.layers", "optimizer": "sgd", "lr": 0.1}
     result = fedasr.audit(**asking | frozen, attribute="text")
     assert (result.verdict, result.best_attack, result.wer < 0.1) == ("leaks", "reading", True)
