@@ -255,6 +255,10 @@ class Comparison(BaseModel):
     untrained_by_class: dict[str, Wer]
     test_speakers: int
     test_words: int
+    metric: str = "WER"
+    """Or "CER", where the text has no spaces. Then each `wer` counts characters."""
+    priced: str = ""
+    """The size of the federation that the WER stands for, in a sentence."""
     warnings: list[str]
     config: dict[str, Any]
     command: str
