@@ -104,6 +104,8 @@ def _stage(source: str, updates: int | None, cohort: int | None, layout: Layout 
         )
     plugin = load_plugin(f"{head}:{attribute}")
     factory = plugin.value
+    if isinstance(factory, Defense) and not options:
+        return Stage(source, factory, plugin.source)
     if not (isinstance(factory, type) and issubclass(factory, Defense)):
         raise InputError(f"Defense {source!r} must be a subclass of fedasr.Defense.")
     try:
