@@ -31,6 +31,8 @@ class HuggingFaceModel(Model):
     def __init__(self, name: str, language: str, config: Any) -> None:
         super().__init__(name, language)
         config.update(self.config_overrides)
+        # A config can name compiled code on the Hub as its attention.
+        config._attn_implementation = None
         self.config = config
 
     @staticmethod
@@ -98,6 +100,8 @@ class HuggingFaceModel(Model):
                 config=deepcopy(self.config),
                 dtype=torch.float32,
                 use_safetensors=True,
+                # Otherwise a GPU runs compiled code that is fetched from the Hub.
+                use_kernels=False,
                 output_loading_info=True,
             )
         missing = sorted(report["missing_keys"])

@@ -2,11 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
-
-from anyascii import anyascii
-from num2words import num2words
 
 from fedasr.errors import UnusableUtterance
 
@@ -18,7 +15,7 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
     """Match the alphabet's case, read out digits, and drop the accents that it lacks."""
 
     def closest(character: str) -> str:
-        for candidate in (character, anyascii(character)):
+        for candidate in _spellings(character):
             for cased in (candidate, candidate.upper(), candidate.lower()):
                 if all(letter in alphabet for letter in cased):
                     return cased
@@ -32,10 +29,25 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
     return " ".join("".join(map(closest, text)).split())
 
 
+def _spellings(character: str) -> Iterator[str]:
+    yield character
+    if not character.isascii():
+        # Imported late, like num2words, so that plain text trains where only torch is installed.
+        from anyascii import anyascii
+
+        yield anyascii(character)
+
+
+def _in_words(number: int, **options: str | bool) -> str:
+    from num2words import num2words
+
+    return num2words(number, **options)
+
+
 def _read_english(number: re.Match[str]) -> str:
     whole, decimals, ordinal = number[1].replace(",", ""), number[2], number[3]
     if ordinal and len(whole) <= _LONGEST_AMOUNT:
-        return f" {num2words(int(whole), ordinal=True)} "
+        return f" {_in_words(int(whole), ordinal=True)} "
     return f"{whole} point {' '.join(decimals)}" if decimals else whole
 
 
@@ -44,7 +56,7 @@ def _read_digits(number: re.Match[str], language: str) -> str:
     is_amount = len(digits) <= _LONGEST_AMOUNT and not digits.startswith("0")
     try:
         words = [
-            num2words(int(part), lang=language) for part in ([digits] if is_amount else digits)
+            _in_words(int(part), lang=language) for part in ([digits] if is_amount else digits)
         ]
     except NotImplementedError as error:
         raise UnusableUtterance(f"digits cannot be read out in language {language!r}") from error
