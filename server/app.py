@@ -51,7 +51,7 @@ def _audit(grid: Grid, config: AuditConfig) -> None:
         log(INFO, "\n%s", summary.get())
 
 
-def _progress(done: int, due: int) -> None:
-    Status(done=done, due=due).publish()
+def _progress(done: int, due: int, stage: str = "") -> None:
+    Status(done=done, due=due, stage=stage).publish()
     if done % max(due // 10, 1) == 0 or done == due:
-        log(INFO, "%d of %d updates", done, due)
+        log(INFO, "%s: %d of %d", stage, done, due)

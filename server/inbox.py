@@ -14,6 +14,8 @@ from fedasr.training.hardware import Hardware
 from fedasr.training.task import Reply
 from server.schedule import Upload, in_key_order, tasks_for
 
+TRAINING = "training updates"
+
 
 class Inbox:
     """The uploads that are due from one global model. An engine runs its `tasks` and fills it."""
@@ -81,7 +83,7 @@ class Inbox:
     def _close(self, key: str) -> None:
         del self._losses[key]
         self._sums.pop(key, None)
-        self._progress(self._due - len(self._losses), self._due)
+        self._progress(self._due - len(self._losses), self._due, TRAINING)
 
 
 class Engine(Protocol):

@@ -12,11 +12,11 @@ from attacks.linear import bytes_an_update
 from fedasr.errors import AuditError, InputError, counted
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
-from fedasr.progress import Progress
+from fedasr.progress import Progress, staged
 from fedasr.result import ADAPTIVE, NOISE_FREE, Run
 from fedasr.store import Store
 from fedasr.training.hardware import Hardware
-from server.inbox import Engine, Inbox
+from server.inbox import TRAINING, Engine, Inbox
 from server.local_engine import LocalEngine
 from server.preparation import Audit
 from server.schedule import Schedule, Upload, Uploads, in_key_order, schedule_round
@@ -66,7 +66,8 @@ def run_rounds(audit: Audit, engine: Engine, progress: Progress) -> Received:
     for number in range(1, audit.config.rounds + 1):
         schedule = schedule_round(audit, model, received.hardware, number)
         is_last = number == audit.config.rounds
-        aggregate, failures = _run_round(audit, schedule, is_last, engine, progress, received.run)
+        report = staged(progress, f"round {number}") if audit.config.rounds > 1 else progress
+        aggregate, failures = _run_round(audit, schedule, is_last, engine, report, received.run)
         received.targets.append(_keys(schedule.targets))
         for kind, by_channel in schedule.shadows.items():
             received.shadows[kind].append(list(map(_keys, by_channel)))
@@ -136,7 +137,7 @@ def _run_round(
         if not due and not averaged:
             continue
         _check_room(len(due), audit.attacks, model.layout)
-        progress(0, len(due))
+        progress(0, len(due), TRAINING)
         inbox = Inbox(model, due, audit.featurizers, progress, averaged)
         mean = engine.run(inbox)
         failures |= inbox.failures

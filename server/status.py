@@ -17,6 +17,7 @@ class Status(BaseModel):
     state: Literal["running", "done", "bad input", "failed"] = "running"
     done: int = 0
     due: int = 0
+    stage: str = ""
     problems: list[str] = []
 
     def publish(self) -> None:

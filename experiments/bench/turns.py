@@ -60,7 +60,7 @@ def main(name: str, config: AuditConfig) -> None:
     prepare_process(config.threads)
     ticks: dict[int, float] = {}
 
-    def tick(done: int, due: int) -> None:
+    def tick(done: int, due: int, stage: str = "") -> None:
         ticks.setdefault(done, time.perf_counter())
 
     METHODS[name](config, tick)

@@ -113,7 +113,7 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
         shown = Status()
         while supervisor.poll() is None and (status := Status.read(status_file)).state == "running":
             if status != shown:
-                progress(status.done, status.due)
+                progress(status.done, status.due, status.stage)
                 shown = status
             time.sleep(0.05)
     finally:

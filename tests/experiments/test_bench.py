@@ -24,7 +24,7 @@ def test_a_turn_is_timed_from_the_end_of_its_first_update(method, options, monke
     work, done = turns.METHODS[method], [0]
 
     def clocked(config, tick):
-        work(config, lambda count, due: done.append(count) or tick(count, due))
+        work(config, lambda count, due, *_: done.append(count) or tick(count, due))
 
     monkeypatch.setitem(turns.METHODS, method, clocked)
     clock = SimpleNamespace(perf_counter=lambda: done[-1] and 98 + 2 * done[-1])
