@@ -34,6 +34,8 @@ class Skipped:
     reason: str
     label: str | None = None
     """The class that it would have counted for, where that is known."""
+    count: int = 1
+    """Above 1, it also stands for others of its cause and class, which are not listed."""
 
 
 class Problems:

@@ -1,0 +1,73 @@
+"""What was left out, as counts by cause with examples. A corpus can leave out a million rows."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from fedasr.errors import Skipped
+
+MOST_LISTED = 100
+"""For each cause and class."""
+_EXAMPLES = 3
+
+
+class Skips:
+    """Lists the first of each cause and class. The last that is listed counts the rest as well."""
+
+    def __init__(self, skipped: Iterable[Skipped] = ()) -> None:
+        self._listed: list[Skipped] = []
+        self._counts: list[int] = []
+        self._places: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+        for skip in skipped:
+            self.add(skip.path, skip.reason, skip.label, skip.count)
+
+    def add(self, path: object, reason: str, label: str | None = None, count: int = 1) -> None:
+        if not self.count_only(reason, label, count):
+            self._places[_kind(reason), label].append(len(self._listed))
+            self._listed.append(Skipped(str(path), reason, label))
+            self._counts.append(count)
+
+    def count_only(self, reason: str, label: str | None, count: int) -> bool:
+        """Counts them if enough of their kind are listed, and says whether it did."""
+        places = self._places[_kind(reason), label]
+        if len(places) < MOST_LISTED:
+            return False
+        self._counts[places[-1]] += count
+        return True
+
+    def __iter__(self) -> Iterator[Skipped]:
+        return (replace(s, count=n) for s, n in zip(self._listed, self._counts, strict=True))
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: str
+    count: int
+    examples: list[Skipped]
+
+
+def total(skipped: Iterable[Skipped]) -> int:
+    return sum(skip.count for skip in skipped)
+
+
+def by_cause(skipped: Iterable[Skipped], examples: int = _EXAMPLES) -> list[Cause]:
+    """The most frequent first."""
+    kinds = defaultdict(list)
+    for skip in skipped:
+        kinds[_kind(skip.reason)].append(skip)
+    causes = []
+    for kind, alike in kinds.items():
+        reasons = {skip.reason for skip in alike}
+        causes.append(
+            Cause(kind if len(reasons) > 1 else reasons.pop(), total(alike), alike[:examples])
+        )
+    return sorted(causes, key=lambda cause: -cause.count)
+
+
+@lru_cache(maxsize=256)
+def _kind(reason: str) -> str:
+    """A reason without its particulars: numbers, quotations, files, and what follows a colon."""
+    general = re.sub(r"^(the same audio as) .*", r"\1 another", reason.partition(": ")[0])
+    return re.sub(r"\d+(?:[.,]\d+)*", "N", re.sub(r"(?<!\w)'[^']*'", "...", general))
