@@ -12,18 +12,43 @@ from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.guarantee import Guarantee
 
+# So many values stay in a CPU's cache.
+_WIDENED_AT_ONCE = 2**16
 _ASSUMED = [
     "the server learns nothing from example counts, metrics or who takes part",
     "the noise is secret and exactly Gaussian",
 ]
 
 
+def length(update: Update) -> torch.Tensor:
+    """The joint L2 norm, in float64."""
+    return torch.cat([n for t in update.values() for n in _piece_lengths(t.flatten())]).norm()
+
+
+def _piece_lengths(values: torch.Tensor) -> list[torch.Tensor]:
+    # float32 sums of millions of equal squares fall short, and a privacy bound rests on this one.
+    pieces = values.split(max(len(values), 1) if values.is_cuda else _WIDENED_AT_ONCE)
+    return [torch.linalg.vector_norm(p, dim=0, keepdim=True, dtype=torch.float64) for p in pieces]
+
+
 def clipped(update: Update, norm: float) -> Update:
     """New tensors whose joint L2 norm is at most `norm`."""
-    # float32 sums of millions of equal squares fall short, and a privacy bound rests on this one.
-    lengths = [torch.linalg.vector_norm(t, dtype=torch.float64) for t in update.values()]
-    scale = norm / torch.stack(lengths).norm().clamp(min=norm)
-    return {name: tensor * scale.float() for name, tensor in update.items()}
+    scale = (norm / length(update).clamp(min=norm)).float()
+    return {name: tensor * scale for name, tensor in update.items()}
+
+
+def add_noise(update: Update, deviation: float, rng: np.random.Generator) -> None:
+    """In place. A simulation's generator only seeds a quicker one on the tensors' own device."""
+    if not isinstance(rng.bit_generator, np.random.PCG64):
+        for tensor in update.values():
+            noise = torch.from_numpy(rng.normal(0, deviation, tensor.numel())).view(tensor.shape)
+            # Summed in float64 and then rounded, so that gaps in the noise's values do not show.
+            tensor.copy_(noise.to(tensor.device).add_(tensor))
+        return
+    generator = torch.Generator(next(iter(update.values())).device)
+    generator.manual_seed(int(rng.integers(2**63)))
+    for tensor in update.values():
+        tensor.add_(torch.empty_like(tensor).normal_(0, deviation, generator=generator))
 
 
 class Clip(BuiltIn):
@@ -70,9 +95,7 @@ class LocalDp(BuiltIn):
 
     def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
         noisy = clipped(update, self.norm)
-        for tensor in noisy.values():
-            noise = torch.from_numpy(rng.standard_normal(tensor.numel(), dtype=np.float32))
-            tensor.add_(noise.view(tensor.shape).to(tensor.device), alpha=self.deviation)
+        add_noise(noisy, self.deviation, rng)
         return noisy
 
     def encoding(self, before: Encoding) -> Encoding:

@@ -60,6 +60,23 @@ def parse_channel(
     return Channel(tuple(stages), cohort or 1)
 
 
+def defend_model(network: Any, spec: str, *, seed: int = 0) -> None:
+    """Apply the defenses that choose what is trained, such as `freeze` or `lora`, in place.
+
+    Call it alike on the server and on each client, and send only the parameters that then require
+    a gradient.
+
+    Args:
+        network: A freshly loaded torch module.
+        spec: Such as `"lora:rank=4"`.
+        seed: Fixes the tensors that are added.
+    """
+    channel = parse_channel(spec)
+    if other := [stage.spec for stage in channel.stages if not stage.acts_on("model")]:
+        raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
+    channel.alter_model(network, seed)
+
+
 def restore_channel(spec: str, layout: Layout) -> Channel:
     """From `Channel.spec`, as a simulated client is sent it."""
     stages = (
