@@ -1,5 +1,6 @@
 """The defenses of a comparison, and which of them are worth their price."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,22 +31,22 @@ UNDEFENDED = Candidate(NONE)
 
 
 def parse_candidates(specs: Sequence[str]) -> list[Candidate]:
+    sweeps = [_choices(spec) for spec in dict.fromkeys(map(str.strip, specs))]
+    # Counted before any is spelled out: eight sweeps of ten would fill the memory.
+    if (count := sum(math.prod(map(len, choices)) for choices in sweeps)) > MOST_CANDIDATES:
+        raise InputError(f"That is {count:,} defenses, over the limit of {MOST_CANDIDATES}.")
     problems, candidates = Problems(), []
-    for spec in dict.fromkeys(one for sweep in specs for one in _swept(sweep.strip())):
+    for spec in dict.fromkeys("".join(one) for choices in sweeps for one in product(*choices)):
         with problems.gather():
             candidates.append(_candidate(spec))
     problems.raise_any()
-    if len(candidates) > MOST_CANDIDATES:
-        raise InputError(
-            f"That is {len(candidates)} defenses, over the limit of {MOST_CANDIDATES}."
-        )
     return candidates
 
 
-def _swept(spec: str) -> list[str]:
-    pieces = _SWEEP.split(spec)
-    choices = [piece.split("|") if number % 2 else [piece] for number, piece in enumerate(pieces)]
-    return ["".join(chosen) for chosen in product(*choices)]
+def _choices(spec: str) -> list[list[str]]:
+    """For each piece of a spec, what may stand there."""
+    pieces = enumerate(_SWEEP.split(spec))
+    return [list(dict.fromkeys(text.split("|"))) if i % 2 else [text] for i, text in pieces]
 
 
 def _candidate(spec: str) -> Candidate:

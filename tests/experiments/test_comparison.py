@@ -6,6 +6,7 @@ import clients.client
 from experiments.comparison.candidates import cheapest, parse_candidates
 from experiments.comparison.utility import split_for_utility
 from experiments.study_options import CompareConfig
+from fedasr.errors import InputError
 from fedasr.report.output import load_result
 from fedasr.result import pareto_front
 from fedasr.statistics.wer import WordErrors
@@ -120,6 +121,12 @@ def test_one_text_for_all_is_flagged(options, tmp_path):
 def test_numbers_sweep_and_names_do_not():
     specs = [c.spec for c in parse_candidates(["clip:norm=1|1e-2+freeze:train=a|b"])]
     assert specs == ["clip:norm=1+freeze:train=a|b", "clip:norm=1e-2+freeze:train=a|b"]
+
+
+def test_a_sweep_past_the_limit_is_refused_before_it_is_spelled_out():
+    sweep = "+".join(["clip:norm=" + "|".join(map(str, range(1, 11)))] * 8)
+    with pytest.raises(InputError, match="100,000,000 defenses"):
+        parse_candidates([sweep])
 
 
 def test_no_winner_is_named_among_defenses_that_cannot_be_told_apart():
