@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+import xxhash
 
 from fedasr.errors import AuditError
 from fedasr.files import write_private
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
+_WITHOUT_CHECKSUM = "1"
 
 
 class UnreadableFeatures(AuditError):
@@ -50,19 +52,38 @@ class Features:
         values = np.hstack([self.values[:, :0], *kept.values()])
         return Features(values, {name: block.shape[1] for name, block in kept.items()})
 
-    def save(self, path: Path) -> None:
-        metadata = {"version": FORMAT_VERSION, "widths": json.dumps(dict(self.widths))}
-        content = safetensors.numpy.save({"values": np.ascontiguousarray(self.values)}, metadata)
-        write_private(path, content)
+    def save(self, path: Path, owner: str = "") -> None:
+        """`owner` says whose features these are, for `is_intact`."""
+        arrays = {"values": np.ascontiguousarray(self.values)}
+        widths = json.dumps(dict(self.widths))
+        metadata = {"version": FORMAT_VERSION, "widths": widths, "owner": owner}
+        metadata["checksum"] = checksum(arrays, metadata)
+        write_private(path, safetensors.numpy.save(arrays, metadata))
 
 
-def is_intact(path: Path) -> bool:
-    """Checks the header against the file's size, without reading the values."""
+def checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+    """Against damage, not against forgery."""
+    total = xxhash.xxh3_64(json.dumps(dict(metadata), sort_keys=True).encode())
+    for name in sorted(arrays):
+        total.update(f"{name}{arrays[name].dtype}{arrays[name].shape}".encode())
+        total.update(np.ascontiguousarray(arrays[name]).data)
+    return total.hexdigest()
+
+
+def is_intact(path: Path, owner: str | None = None) -> bool:
+    """Whether it holds what was saved, and if an owner is given, was saved for that one.
+
+    A file of the first version has no checksum and no owner, so only its shape can be checked.
+    """
     try:
-        with safetensors.safe_open(path, "numpy"):
-            return True
-    except (OSError, safetensors.SafetensorError):
+        with _opened(path) as (file, header):
+            metadata, values = file.metadata(), file.get_tensor("values")
+            if metadata["version"] == _WITHOUT_CHECKSUM:
+                return owner is None and values.shape[1] == sum(json.loads(header).values())
+    except UnreadableFeatures:
         return False
+    stated = metadata.pop("checksum", None)
+    return stated == checksum({"values": values}, metadata) and owner in (None, metadata["owner"])
 
 
 def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
@@ -124,10 +145,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("version") != FORMAT_VERSION:
+            if metadata.get("version") not in (FORMAT_VERSION, _WITHOUT_CHECKSUM):
                 raise UnreadableFeatures(f"{path} has format version {metadata.get('version')}")
             yield file, metadata["widths"]
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise UnreadableFeatures(f"{path} cannot be read: {error}") from error
 
 

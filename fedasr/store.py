@@ -1,16 +1,17 @@
 """The feature store: each update is computed once, and found again by its content."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import safetensors.torch
-from pydantic import TypeAdapter
+import safetensors.numpy
+import torch
+from pydantic import BaseModel, TypeAdapter
 
-from fedasr.features import Features, UpdateFeatures, is_intact, load_features
+from fedasr.features import Features, UpdateFeatures, checksum, is_intact, load_features
 from fedasr.files import cache_dir, write_private
 from fedasr.models.weights import Weights
 
@@ -27,42 +28,52 @@ class UpdateNotes:
 
 
 class Store:
+    """Each entry has a checksum that also covers its key. One that fails it counts as absent."""
+
     def __init__(self) -> None:
         self.root = cache_dir() / "store" / _VERSION
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
         return self.notes(key) is not None and all(
-            is_intact(self.features_path(key, featurizer)) for featurizer in featurizers
+            is_intact(self.features_path(key, id_), f"{key}/{id_}") for id_ in featurizers
         )
 
     def put(self, key: str, update: UpdateFeatures, loss: float | None) -> None:
-        for featurizer, features in update.features.items():
-            features.save(self.features_path(key, featurizer))
-        write_private(self._notes_path(key), json.dumps(asdict(UpdateNotes(loss, update.moved))))
+        for id_, features in update.features.items():
+            features.save(self.features_path(key, id_), f"{key}/{id_}")
+        _write(self._notes_path(key), key, UpdateNotes, UpdateNotes(loss, update.moved))
 
     def notes(self, key: str) -> UpdateNotes | None:
-        try:
-            return UpdateNotes(**json.loads(self._notes_path(key).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return None
+        with suppress(OSError, ValueError):
+            return _read(self._notes_path(key), key, UpdateNotes)
+        return None
 
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
+        """Of entries that `has` has checked."""
         return load_features([self.features_path(key, featurizer) for key in keys])
 
     def put_aggregate(self, key: str, weights: Weights) -> None:
-        write_private(self._aggregate_path(key), safetensors.torch.save(dict(weights)))
+        arrays = {name: tensor.cpu().contiguous().numpy() for name, tensor in weights.items()}
+        content = safetensors.numpy.save(arrays, {"checksum": checksum(arrays, {"key": key})})
+        write_private(self._aggregate_path(key), content)
 
     def aggregate(self, key: str) -> Weights | None:
-        path = self._aggregate_path(key)
-        return safetensors.torch.load_file(path) if is_intact(path) else None
+        with (
+            suppress(OSError, TypeError, ValueError, safetensors.SafetensorError),
+            safetensors.safe_open(self._aggregate_path(key), "numpy") as file,
+        ):
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if file.metadata() == {"checksum": checksum(arrays, {"key": key})}:
+                return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return None
 
     def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:
         """A slow measurement, such as the word errors of a trained model, made only once."""
-        path, adapter = self.root / "measurements" / f"{key}.json", TypeAdapter(shape)
+        path = self.root / "measurements" / f"{key}.json"
         with suppress(OSError, ValueError):
-            return adapter.validate_json(path.read_bytes())
+            return _read(path, key, shape)
         record = compute()
-        write_private(path, adapter.dump_json(record))
+        _write(path, key, shape, record)
         return record
 
     def features_path(self, key: str, featurizer: str) -> Path:
@@ -73,3 +84,23 @@ class Store:
 
     def _aggregate_path(self, key: str) -> Path:
         return self.root / "aggregates" / f"{key}.safetensors"
+
+
+class _Sealed(BaseModel):
+    checksum: str
+    record: str
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _write(path: Path, key: str, shape: type[_Record], record: _Record) -> None:
+    text = _adapter(shape).dump_json(record).decode()
+    write_private(path, _Sealed(checksum=checksum({}, {key: text}), record=text).model_dump_json())
+
+
+def _read(path: Path, key: str, shape: type[_Record]) -> _Record:
+    sealed = _Sealed.model_validate_json(path.read_bytes())
+    if sealed.checksum != checksum({}, {key: sealed.record}):
+        raise ValueError(f"{path} is damaged")
+    return _adapter(shape).validate_json(sealed.record)
