@@ -1,4 +1,4 @@
-"""`fedasr finetune`, `reproduce` and `bench`."""
+"""`fedasr finetune`, `reproduce`, `bench` and `doctor`."""
 
 from typing import Annotated
 
@@ -90,3 +90,23 @@ def bench(
         table, conditions = benchmark(options, clips, passes, bar)
     print_table(table, plain_console())
     typer.echo(conditions)
+
+
+@takes(["device", "precision", "threads"])
+def doctor(options: Options) -> None:
+    """Check this installation: versions, the device against the CPU, and updates a second."""
+    from experiments.doctor.checkup import examine
+    from fedasr.config import AuditConfig
+    from fedasr.training.hardware import detect_hardware, keep_freed_memory, prepare_process
+
+    config = AuditConfig(corpus="demo", out=".", **options)
+    keep_freed_memory()
+    prepare_process(config.threads)
+    faults = 0
+    for finding in examine(detect_hardware(config.precision, config.device)):
+        typer.echo(f"{finding.subject:<14} {'FAULT: ' if finding.is_fault else ''}{finding.text}")
+        faults += finding.is_fault
+    if faults:
+        typer.echo("Do not trust audits from this installation. Try --device cpu --precision fp32.")
+        raise typer.Exit(FAILED)
+    typer.echo("Training works here.")

@@ -1,0 +1,1 @@
+"""`fedasr doctor`: does this installation train, and how fast?"""

@@ -1,0 +1,142 @@
+"""Versions and hardware, then a model on the device against the same model on the CPU."""
+
+import math
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from attacks.catalog import choose_attacks
+from attacks.extraction import extract_features
+from clients.client import defended
+from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_tiny
+from fedasr import __version__
+from fedasr.channel import Channel
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import first_line
+from fedasr.models.families import open_model
+from fedasr.models.global_model import GlobalModel
+from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
+from fedasr.training.hardware import Hardware, describe_machine
+from fedasr.training.loop import train
+from fedasr.training.recipe import Recipe
+
+MODELS: dict[str, Callable[[Path], None]] = {
+    "Wav2Vec2-Base": save_wav2vec2_base,
+    "Whisper-Tiny": save_whisper_tiny,
+}
+
+_LIBRARIES = {
+    **dict.fromkeys(["torch", "torchaudio", "transformers", "numpy", "scikit-learn"], "any audit"),
+    **dict.fromkeys(["flwr", "ray"], "--engine flower"),
+    **dict.fromkeys(["soundfile", "av"], "reading audio"),
+}
+_SECONDS, _TEXT = 3.5, "kids are talking by the door"
+# Devices draw dropout differently, and Adam's signs would magnify rounding.
+_COMPARED = Recipe("sgd", lr=1.0, mode="eval")
+_LEAST_COSINE, _LOSS_WITHIN = {"fp32": 0.99, "bf16": 0.9}, 0.02
+_SECONDS_TIMED = 1.5
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    is_fault: bool = False
+
+
+def examine(hardware: Hardware) -> Iterator[Finding]:
+    """Each finding as soon as it is made."""
+    yield Finding("fedasr", f"{__version__} on Python {platform.python_version()}")
+    for library, need in _LIBRARIES.items():
+        try:
+            yield Finding(library, version(library))
+        except PackageNotFoundError:
+            yield Finding(library, f"not installed; {need} needs it")
+    free = psutil.virtual_memory().available / 2**30
+    yield Finding("machine", f"{describe_machine()}, {free:.0f} GiB of it free")
+    yield Finding("device", f"{_describe(hardware)}, in {hardware.precision}")
+    for name, save in MODELS.items():
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                save(Path(folder))
+                yield from _Patient(name, folder, hardware).findings()
+        except Exception as error:
+            yield Finding(name, f"{type(error).__name__}: {first_line(error)}", is_fault=True)
+
+
+def _describe(hardware: Hardware) -> str:
+    if hardware.device == "cuda":
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        card = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+        return f"{card}, {free:.0f} of {total:.0f} GiB free"
+    unused = "a GPU is left unused" if torch.cuda.is_available() else "PyTorch finds no GPU"
+    return f"CPU ({unused}), threads: {torch.get_num_threads()}"
+
+
+class _Patient:
+    """One random model, and a clip of noise for it to train on."""
+
+    def __init__(self, name: str, folder: str, hardware: Hardware) -> None:
+        self._name, self._hardware, self._model = name, hardware, open_model(folder)
+        self._start = GlobalModel.build(self._model, Channel(), 0)
+        self._network = self._model.load(0)
+        self._rng = np.random.default_rng(0)
+        clip = self._rng.uniform(-0.1, 0.1, int(_SECONDS * self._model.sample_rate))
+        self._example = self._model.example(clip.astype(np.float32), _TEXT)
+
+    def findings(self) -> Iterator[Finding]:
+        expected, expected_loss = self._step(Hardware("cpu", "fp32"))
+        self._network.to(self._hardware.device)
+        update, loss = self._step(self._hardware)
+        cosine = _dot(update, expected) / math.sqrt(_dot(update, update) * _dot(expected, expected))
+        del update, expected
+        agrees = cosine >= _LEAST_COSINE[self._hardware.precision]
+        yield Finding(
+            self._name,
+            f"against the CPU in fp32: cosine of the updates {cosine:.4f}, loss {loss:.3f} for "
+            f"{expected_loss:.3f}",
+            is_fault=not (agrees and math.isclose(loss, expected_loss, rel_tol=_LOSS_WITHIN)),
+        )
+        before = on_device(self._start.weights, self._hardware.device)
+        for work, attacks, defense in (
+            ("training alone", False, ""),
+            ("with the default attacks", True, ""),
+            ("with those and local-dp", True, "local-dp:epsilon=8"),
+        ):
+            rate = self._rate(before, attacks, parse_channel(defense, layout=self._start.layout))
+            yield Finding(self._name, f"{rate:.2f} updates a second, {work}")
+
+    def _step(self, hardware: Hardware) -> tuple[Weights, float]:
+        load_weights(self._network, self._start.weights)
+        loss = train(self._model, self._network, [self._example], _COMPARED, hardware, 0)
+        after = trainable_weights(self._network)
+        return {name: t.cpu() - self._start.weights[name] for name, t in after.items()}, loss
+
+    def _rate(self, before: Weights, attacks: bool, channel: Channel) -> float:
+        featurizers = choose_attacks([]).featurizers
+
+        def update(seed: int) -> None:
+            load_weights(self._network, before)
+            train(self._model, self._network, [self._example], Recipe(), self._hardware, seed)
+            if attacks:
+                sent = defended(channel, before, trainable_weights(self._network), self._rng)
+                extract_features(featurizers, self._start.layout, before, sent)
+
+        # The first also loads libraries and kernels. Each ends by waiting for a GPU's results.
+        update(0)
+        start, done = time.perf_counter(), 0
+        while not done or time.perf_counter() - start < _SECONDS_TIMED:
+            update(done := done + 1)
+        return done / (time.perf_counter() - start)
+
+
+def _dot(one: Weights, other: Weights) -> float:
+    return sum(float((one[name] * other[name]).sum(dtype=torch.float64)) for name in one)
