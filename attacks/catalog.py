@@ -121,7 +121,8 @@ def _plugin(name: str, stored: Sequence[str] = ()) -> dict[str, Attack]:
         )
     plugin = load_plugin(name)
     try:
-        attack = plugin.value() if callable(plugin.value) else plugin.value
+        is_made = isinstance(plugin.value, Attack) and not isinstance(plugin.value, type)
+        attack = plugin.value if is_made or not callable(plugin.value) else plugin.value()
     except Exception as error:
         raise InputError(
             f"Attack {name!r} must be a class that takes no arguments: {first_line(error)}"

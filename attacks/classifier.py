@@ -39,6 +39,9 @@ class Shadows:
 class Classifier(ABC):
     """It does the work which needs no labels only once."""
 
+    standardizes = True
+    """Whether cosines between its features are taken after standardizing them."""
+
     @abstractmethod
     def prepare(self, shadows: Shadows, targets: Features) -> Scorer: ...
 

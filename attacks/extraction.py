@@ -1,17 +1,20 @@
 """One pass over an update that serves every attack."""
 
+import math
 from collections.abc import Collection, Mapping
 from functools import cache, partial
 
 import numpy as np
 import torch
 
+from attacks.catalog import FEATURIZERS
 from attacks.transcript import Reading
 from fedasr.attack import Attack, TensorUpdate
 from fedasr.errors import AuditError
 from fedasr.features import Features, UpdateFeatures
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
+from fedasr.training.cores import map_tensors
 
 
 class BadUpdate(ValueError):
@@ -30,25 +33,34 @@ def extract_features(
 
     One that is known to be `trained` and did not change was lost to rounding, and not frozen.
     """
-    parts: dict[str, dict[str, torch.Tensor]] = {name: {} for name in featurizers}
-    changed = []
     names = [name for name in layout.shapes if name in before]
-    for name in names:
+
+    @torch.no_grad()
+    def read(name: str, _: object = None) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
         tensor = tensor_update(name, layout, before, after)
         # A GPU is not waited for at each tensor. Its replies are checked through their features.
         if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
             raise BadUpdate(f"{name} is not finite")
-        changed.append(tensor.delta.count_nonzero())
-        for id_, featurizer in featurizers.items():
-            if (values := _featurize(featurizer, tensor)) is not None:
-                parts[id_][name] = values.flatten()
+        values = {id_: _featurize(featurizer, tensor) for id_, featurizer in featurizers.items()}
+        return tensor.delta.count_nonzero(), values
+
+    # Neither a user's attack nor an open file is known to bear several threads.
+    in_memory = isinstance(before, dict) and isinstance(after, dict)
+    if in_memory and FEATURIZERS.keys() >= featurizers.keys():
+        found = map_tensors(read, {name: before[name] for name in names})
+    else:
+        found = {name: read(name) for name in names}
+    parts = {
+        id_: {n: v.flatten() for n, (_, values) in found.items() if (v := values[id_]) is not None}
+        for id_ in featurizers
+    }
     for id_, featurizer in featurizers.items():
         if isinstance(featurizer, Reading):
             tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
             if (values := featurizer.featurize_whole(tensors, layout)) is not None:
                 parts[id_]["decoder"] = values.flatten()
-    counts = torch.stack(changed).cpu().numpy()
-    sizes = np.array([np.prod(layout.shapes[name]) for name in names])
+    counts = torch.stack([changed for changed, _ in found.values()]).cpu().numpy()
+    sizes = np.array([math.prod(layout.shapes[name]) for name in names])
     in_play = (counts > 0) | np.array([name in trained for name in names])
     moved = float(counts.sum() / max(sizes[in_play].sum(), 1))
     return UpdateFeatures({id_: _join(tensors) for id_, tensors in parts.items()}, moved)

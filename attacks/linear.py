@@ -71,9 +71,14 @@ def _packed(values: torch.Tensor) -> torch.Tensor:
     typical = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp(min=1)
     kept = sizes.sub(_THRESHOLD * typical).sign_().clamp_(min=0)
     scales = sizes.mul_(kept).sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
-    codes = signs.mul_(kept).view(-1, _DIGITS) @ values.new_tensor(_PLACES)
+    codes = signs.mul_(kept).view(-1, _DIGITS) @ _places(values)
     scales = scales.clamp(max=_LARGEST_SCALE).bfloat16().view(torch.int8)
     return torch.hstack([codes.view(-1, _CODES).to(torch.int8), scales]).flatten()
+
+
+def _places(like: torch.Tensor) -> torch.Tensor:
+    """Made on the device, as an upload would wait for it. A GPU's powers can be inexact."""
+    return (3 ** torch.arange(_DIGITS, dtype=like.dtype, device=like.device)).round()
 
 
 def _digits_by_byte() -> np.ndarray:

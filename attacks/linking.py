@@ -7,7 +7,6 @@ from scipy.optimize import nnls
 
 from attacks.catalog import AttackSuite
 from attacks.fitting import Loader, Observations
-from attacks.ridge import LinearRidge
 from attacks.similarities import cosines_by_part, normalized
 from fedasr.features import Features
 from fedasr.models.layout import Layout
@@ -40,7 +39,7 @@ def link_updates(
                     features.rows([row_of[shadow_keys[sample]] for sample in fold.shadows]),
                     features.rows([row_of[target_keys[sample]] for sample in fold.targets]),
                     layout,
-                    standardize=not isinstance(attacks.classifier(id_), LinearRidge),
+                    standardize=attacks.classifier(id_).standardizes,
                 )
                 for fold, _ in folds
             ]

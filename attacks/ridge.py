@@ -25,8 +25,6 @@ _COVARIANCE_SHRINKAGE = 0.3
 class BalancedRidge(Classifier):
     """Scores are log odds for equally likely classes. `alpha` is relative to a unit diagonal."""
 
-    standardizes = True
-
     def __init__(self, alpha: float = 0.1) -> None:
         self.alpha = alpha
 

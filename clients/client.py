@@ -15,7 +15,8 @@ from fedasr.defenses.specs import restore_channel
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
 from fedasr.models.families import open_model
-from fedasr.models.weights import Weights, load_weights, trainable_weights
+from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
+from fedasr.training.cores import map_tensors
 from fedasr.training.hardware import detect_hardware, prepare_process, trim_freed_memory
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
@@ -35,6 +36,8 @@ class SimulatedClient:
         self._served = 0
         self._channel = cache(partial(restore_channel, layout=self._model.layout))
         self._loaded: tuple[Channel, Any] | None = None
+        self._start: tuple[Weights, Weights] | None = None
+        """W_g as it was given, and on the device."""
 
     def run(self, task: Task, global_weights: Weights) -> Iterator[Reply]:
         """Train once, and defend that update in each way asked for.
@@ -69,7 +72,7 @@ class SimulatedClient:
         loss = train(model, network, cycle(examples), task.recipe, self._hardware, seed)
         trained = trainable_weights(network)
         for key, channel in channels.items():
-            sent = _defended(channel, global_weights, trained, generator("update"))
+            sent = defended(channel, self._resident(global_weights), trained, generator("update"))
             yield Reply(key, sent, len(examples), loss)
 
     def network(self, channel: Channel, weights: Weights) -> Any:
@@ -81,17 +84,26 @@ class SimulatedClient:
             self._loaded = channel.on("model"), network.to(self._hardware.device)
             self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
         network = self._loaded[1]
-        load_weights(network, weights)
+        load_weights(network, self._resident(weights))
         for name, buffer in network.named_buffers():
             buffer.copy_(self._buffers[name])
         return network
 
+    def _resident(self, weights: Weights) -> Weights:
+        """The same weights are uploaded once, however many speakers start from them."""
+        if self._start is None or self._start[0] is not weights:
+            self._start = None
+            self._start = weights, on_device(weights, self._hardware.device)
+        return self._start[1]
 
-def _defended(
+
+def defended(
     channel: Channel, before: Weights, after: Weights, rng: np.random.Generator
 ) -> Weights:
+    """W_s as it is sent. Both sets of weights are on one device."""
     if not channel.on("update").stages:
         return after
-    before = {name: before[name].to(tensor.device) for name, tensor in after.items()}
-    update = channel.alter_update({name: after[name] - before[name] for name in after}, rng)
-    return {name: before[name] + update[name] for name in after}
+    update = channel.alter_update(map_tensors(lambda name, t: t - before[name], after), rng)
+    # One at a time, so that a third model is never held.
+    update = {name: update[name] for name in after}
+    return map_tensors(lambda name, _: before[name] + update.pop(name), after)

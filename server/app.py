@@ -9,11 +9,13 @@ from flwr.serverapp import Grid, ServerApp
 from fedasr.config import AuditConfig
 from fedasr.errors import InputError, explain
 from fedasr.report.terminal import plain_console, print_overview, print_result
-from fedasr.training.hardware import prepare_process
+from fedasr.training.hardware import prepare_process, usable_cores
 from server.audit import run_audit
 from server.flower_engine import FlowerEngine
 from server.request import prepare_request
 from server.status import Status
+
+_MOST_THREADS = 16
 
 app = ServerApp()
 
@@ -34,7 +36,8 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _audit(grid: Grid, config: AuditConfig) -> None:
-    prepare_process(config.threads)
+    # The server reads for all clients, so it does not keep to one client's share of the cores.
+    prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
     engine, console = FlowerEngine(config, grid), plain_console(width=100)
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.

@@ -1,13 +1,13 @@
 """One audit, from its plan to the files in its output folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from attacks.catalog import LINEAR
-from attacks.fitting import fit_plain
+from attacks.fitting import Observations, fit_plain
 from fedasr.config import TEXT
 from fedasr.errors import Skipped
 from fedasr.progress import Progress
@@ -45,11 +45,8 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
 
     # Attacks: they see only those features, and are fitted on the shadows.
     # QUESTION: it holds the truth, and scores the attacks against it.
-    attacks, seen, load = (
-        audit.attacks,
-        received.observations(),
-        partial(load_stored, audit.attacks),
-    )
+    attacks, seen = audit.attacks, received.observations()
+    load = partial(load_stored, attacks)
     result: Findings
     if isinstance(question, TextQuestion):
         result, predictions = conclude_text(question, attacks, seen[ADAPTIVE], load, **facts)
@@ -61,7 +58,7 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
             question, attacks, seen, load, audit.model.layout, baselines, **facts
         )
     else:
-        result, predictions = _conclude_attribute(audit, received, question, facts)
+        result, predictions = _conclude_attribute(audit, received, seen, question, facts)
 
     # result.json, report.html
     write_audit(audit.config.out, result, predictions)
@@ -70,9 +67,13 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
 
 @serial_operations()
 def _conclude_attribute(
-    audit: Audit, received: Received, question: AttributeQuestion, facts: dict[str, Any]
+    audit: Audit,
+    received: Received,
+    seen: Mapping[str, Sequence[Observations]],
+    question: AttributeQuestion,
+    facts: dict[str, Any],
 ) -> tuple[Result, Table]:
-    seen, layout = received.observations(), audit.model.layout
+    layout = audit.model.layout
     answer = ask_store(question, audit.attacks, seen, layout, facts["doubts"], facts["bound"])
     samples = enumerate(audit.plan.samples)
     labeled = [(u, question.group_of(i)) for i, sample in samples for u in sample.utterances]
@@ -104,11 +105,16 @@ def _facts(audit: Audit, received: Received, limits: Limits) -> dict[str, Any]:
         for utterance in plan.samples[sample].utterances
     ]
     cut = [i for i, sample in enumerate(plan.samples) for u in sample.utterances if u.cut]
+    faint = _faint(audit, received)
     incidents = [
-        *(("skipped before training", skip.label) for skip in plan.skipped),
+        *(
+            ("skipped before training", skip.label)
+            for skip in plan.skipped
+            for _ in range(skip.count)
+        ),
         *(("the client failed", skip.label) for skip in failed),
         *(("cut to the model's length", group_of(sample)) for sample in cut),
-        *((LOST_TO_ROUNDING, group_of(sample)) for sample in _faint(audit, received)),
+        *((LOST_TO_ROUNDING, group_of(sample)) for sample in faint),
     ]
     return {
         "sources": ["; ".join(str(u.path) for u in sample.utterances) for sample in plan.samples],
@@ -116,7 +122,7 @@ def _facts(audit: Audit, received: Received, limits: Limits) -> dict[str, Any]:
         "bound": limits.bound,
         "guarantee": limits.guarantee,
         "ceiling": limits.ceiling,
-        "doubts": list(_doubts(audit, received)),
+        "doubts": list(_doubts(audit, received, len(faint))),
         "skipped": plan.skipped + failed,
         "incidents": count_by_class(incidents),
         "synthetic": plan.synthetic,
@@ -129,7 +135,7 @@ def _facts(audit: Audit, received: Received, limits: Limits) -> dict[str, Any]:
     }
 
 
-def _doubts(audit: Audit, received: Received) -> Iterator[str]:
+def _doubts(audit: Audit, received: Received, faint: int) -> Iterator[str]:
     """Why a failure of every attack would not show that nothing leaks."""
     config, targets = audit.config, set(audit.plan.split.targets)
     if config.shadow_recipe != config.recipe:
@@ -141,7 +147,7 @@ def _doubts(audit: Audit, received: Received) -> Iterator[str]:
     elif audit.is_obscured and LINEAR not in audit.attacks.members:
         yield WITHOUT_LINEAR
     yield from loss_doubts(len(targets & set(received.failures)), len(targets), FAILED)
-    yield from loss_doubts(len(_faint(audit, received)), len(audit.plan.samples), FAINT)
+    yield from loss_doubts(faint, len(audit.plan.samples), FAINT)
 
 
 def _faint(audit: Audit, received: Received) -> set[int]:

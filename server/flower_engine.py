@@ -1,28 +1,32 @@
 """An audit's rounds on a Flower grid, with the adversary wrapped around the strategy."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from logging import WARNING
 from typing import cast
 
 from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from attacks.live.wiretap import Wiretap
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES
-from fedasr.errors import AuditError, InputError, listing
+from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.flower import messages
 from fedasr.models.global_model import GlobalModel
-from fedasr.models.weights import LazyWeights, RunningMean, Weights, reply_fault
+from fedasr.models.weights import LazyWeights, RunningMean, Weights, on_device, reply_fault
 from fedasr.planning.sources import Files, Inventories, NodeReport, Source
-from fedasr.training.hardware import Hardware
+from fedasr.training.hardware import Hardware, detect_hardware
 from fedasr.training.task import Reply, Task
 from server.inbox import Inbox
+from server.status import NODE_COUNT
 
 _POLL_SECONDS = 0.02
 
@@ -36,9 +40,14 @@ class _Sent:
 
 
 class MessageWindow:
-    def __init__(self, grid: Grid, model: GlobalModel, size: int, nodes_remember: bool) -> None:
-        self._grid, self._model, self._size = grid, model, size
+    """Keeps so many tasks under way, and hands on their replies in the order of the tasks."""
+
+    def __init__(
+        self, grid: Grid, model: GlobalModel, size: int, nodes_remember: bool, device: str
+    ) -> None:
+        self._grid, self._model, self._size, self._device = grid, model, size, device
         self._nodes_remember, self._served = nodes_remember, False
+        self._weights: dict[str, Weights] = {}
         self.losses: dict[str, float] = {}
         """Taken off the replies, as the adversary may not see them. They serve a baseline."""
 
@@ -52,7 +61,9 @@ class MessageWindow:
             reply = self._pull(sent, timeout)
             if reply and reply.has_error() and reply.error.reason == messages.NEEDS_WEIGHTS:
                 reply = self._pull(self._push(sent.node, sent.task, with_weights=True), timeout)
-            fault = self._fault(sent.task, reply) if reply else "its node did not answer"
+            # The next client starts before this reply is read.
+            in_flight.extend(self._push(*order) for order in islice(orders, 1))
+            fault = self._open(sent.task, reply) if reply else "its node did not answer"
             if fault:
                 for key in sent.task.defenses:
                     fail(key, fault)
@@ -63,7 +74,11 @@ class MessageWindow:
                 self.losses |= dict.fromkeys(sent.task.defenses, loss)
                 yield reply
                 _release(reply)
-            in_flight.extend(self._push(*order) for order in islice(orders, 1))
+            self._weights = {}
+
+    def weights(self, key: str) -> Weights:
+        """An update of the current reply. It goes to the device once, for all who read it."""
+        return self._weights[key]
 
     def _push(self, node: int, task: Task, with_weights: bool = False) -> _Sent:
         """W_g goes with the first message, and after that only to a process that asks for it."""
@@ -85,16 +100,19 @@ class MessageWindow:
             time.sleep(_POLL_SECONDS)
         return None
 
-    def _fault(self, task: Task, reply: Message) -> str | None:
+    def _open(self, task: Task, reply: Message) -> str | None:
+        """Returns why the reply cannot be used, if that is so."""
         if reply.has_error():
             return " ".join((reply.error.reason or "").split())[:300] or "its node gave no reason"
         records, model = reply.content.array_records, self._model
         if set(records) != set(task.defenses):
             return "the reply does not hold the updates that were asked for"
-        faults = (
-            reply_fault(messages.as_weights(r), model.weights, model.trained)
-            for r in records.values()
-        )
+        try:
+            views = {key: messages.as_views(record) for key, record in records.items()}
+        except (ValueError, TypeError) as error:
+            return f"the reply holds something other than weights: {first_line(error)}"
+        self._weights = {key: on_device(each, self._device) for key, each in views.items()}
+        faults = (reply_fault(w, model.weights, model.trained) for w in self._weights.values())
         return next(filter(None, faults), None)
 
 
@@ -111,18 +129,20 @@ _MOST_IN_FLIGHT = 8
 class StreamingFedAvg(FedAvg):
     """FedAvg whose memory does not grow with the number of speakers."""
 
-    def __init__(self, start: Weights, averaged: Collection[str]) -> None:
+    def __init__(
+        self, start: Weights, averaged: Collection[str], weights_of: Callable[[str], Weights]
+    ) -> None:
         super().__init__()
-        self._start, self._averaged = start, averaged
+        self._start, self._averaged, self._weights_of = start, averaged, weights_of
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         mean = RunningMean(self._start)
         for reply in replies:
-            for key, record in reply.content.array_records.items():
+            for key in reply.content.array_records:
                 if key in self._averaged:
-                    mean.add(messages.as_weights(record), _examples(reply))
+                    mean.add(self._weights_of(key), _examples(reply))
         aggregate = mean.finish()
         return messages.as_record(LazyWeights(aggregate, aggregate.pop)) or None, None
 
@@ -146,16 +166,18 @@ class FlowerEngine:
     def run(self, inbox: Inbox) -> Weights | None:
         # A deployed SuperNode starts a new process for each message.
         nodes_remember = self._config.corpus != NODES
-        window = MessageWindow(self._grid, inbox.model, len(self._reports), nodes_remember)
+        # The server may lack the GPU that its clients have.
+        wanted = "auto" if self.hardware().device == "cuda" else "cpu"
+        device = detect_hardware("fp32", wanted).device
+        before = on_device(inbox.model.weights, device)
+        window = MessageWindow(self._grid, inbox.model, len(self._reports), nodes_remember, device)
 
         def hear(message: Message) -> None:
-            for key, record in message.content.array_records.items():
-                reply = Reply(
-                    key, messages.as_weights(record), _examples(message), window.losses.pop(key)
-                )
-                inbox.receive(reply, inbox.model.weights)
+            for key in message.content.array_records:
+                reply = Reply(key, window.weights(key), _examples(message), window.losses.pop(key))
+                inbox.receive(reply, before)
 
-        strategy = Wiretap(StreamingFedAvg(inbox.model.weights, inbox.averaged), hear)
+        strategy = Wiretap(StreamingFedAvg(before, inbox.averaged, window.weights), hear)
         orders = ((self._node_for(i, task), task) for i, task in enumerate(inbox.tasks))
         replies = window.replies(orders, inbox.fail, _ANSWER_SECONDS)
         arrays, _ = strategy.aggregate_train(inbox.tasks[0].round, replies)
@@ -182,15 +204,21 @@ class FlowerEngine:
 
     def _connected(self) -> list[int]:
         workers, deployed = self._config.workers, self._config.corpus == NODES
-        needed, deadline = (workers or 1) if deployed else 1, time.monotonic() + _CONNECT_SECONDS
+        launched = int(os.environ.get(NODE_COUNT, 0))
+        needed = (workers or 1) if deployed else launched or 1
+        deadline = time.monotonic() + _CONNECT_SECONDS
         while len(list(self._grid.get_node_ids())) < needed:
             if time.monotonic() > deadline:
                 raise AuditError(f"Fewer than {needed} nodes connected in {_CONNECT_SECONDS} s.")
             time.sleep(0.1)
-        # Nodes register one after the other.
-        time.sleep(0.3)
+        if not launched:
+            # Nodes register one after the other.
+            time.sleep(0.3)
         nodes = sorted(self._grid.get_node_ids())
-        return nodes if deployed else nodes[: workers + 1 if workers else _MOST_IN_FLIGHT]
+        most = len(nodes) if deployed else launched or (workers + 1 if workers else _MOST_IN_FLIGHT)
+        if most < len(nodes):
+            log(WARNING, "Using %d of %d nodes. Set workers for more.", most, len(nodes))
+        return nodes[:most]
 
 
 def _examples(reply: Message) -> int:

@@ -7,7 +7,7 @@ from clients.client import SimulatedClient
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import read_corpora
 from fedasr.errors import UnusableUtterance
-from fedasr.models.weights import RunningMean, Weights, all_finite
+from fedasr.models.weights import RunningMean, Weights, first_not_finite, on_device
 from fedasr.training.hardware import Hardware, detect_hardware
 from fedasr.training.task import Reply, Task, failure_reason
 from server.inbox import Inbox
@@ -22,14 +22,14 @@ class LocalEngine:
 
     def run(self, inbox: Inbox) -> Weights | None:
         client, device = self._client, self.hardware().device
-        before = {name: tensor.to(device) for name, tensor in inbox.model.weights.items()}
+        before = on_device(inbox.model.weights, device)
         mean = RunningMean(before)
         for task in inbox.tasks:
             for reply in _replies(client, task, before, inbox):
                 inbox.receive(reply, before)
                 if reply.key in inbox.averaged:
                     mean.add(reply.weights, reply.examples)
-        return {name: tensor.cpu() for name, tensor in mean.finish().items()} or None
+        return on_device(mean.finish(), "cpu") or None
 
     @cached_property
     def _client(self) -> SimulatedClient:
@@ -43,7 +43,7 @@ def _replies(client: SimulatedClient, task: Task, before: Weights, inbox: Inbox)
     due = list(task.defenses)
     try:
         for reply in client.run(task, before):
-            if not all_finite(reply.weights.values()):
+            if first_not_finite(reply.weights):
                 raise UnusableUtterance("the update is not finite")
             due.remove(reply.key)
             yield reply

@@ -39,8 +39,11 @@ def conclude_speaker(
     uploads = np.array([first.get(sample, "") for sample in range(len(sources))])
     question = replace(question, uploads=uploads)
     linkers: dict[tuple[str, str, int], Links] = {}
+    linked: dict[str, dict[str, list[np.ndarray]]] = {}
     for kind, rounds in observations.items():
-        for name, by_fold in link_updates(attacks, rounds, load, layout, question.folds).items():
+        alike = next((linked[other] for other in linked if observations[other] == rounds), None)
+        linked[kind] = alike or link_updates(attacks, rounds, load, layout, question.folds)
+        for name, by_fold in linked[kind].items():
             linkers |= {(kind, name, form): links for form, links in enumerate(_forms(by_fold))}
     results = question.answer(linkers, facts["doubts"], facts.get("bound"))
     by_kind: dict[str, dict[str, LinkResult]] = {kind: {} for kind in observations}

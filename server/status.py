@@ -11,6 +11,8 @@ from fedasr.files import write_private
 
 STATUS_FILE = "FEDASR_STATUS_FILE"
 """The environment variable that names the file."""
+NODE_COUNT = "FEDASR_NODE_COUNT"
+"""The one in which the launcher says how many nodes it starts."""
 
 
 class Status(BaseModel):

@@ -1,22 +1,23 @@
 """Flower's arrays as tensors, and what our ServerApp and ClientApp say to each other."""
 
+import io
+import warnings
 from dataclasses import dataclass
-from pickle import PickleBuffer
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 from flwr.common import Parameters, bytes_to_ndarray
+from flwr.common.constant import SType
+from numpy.lib import format as npy
 from pydantic import TypeAdapter
 
 from fedasr.models.weights import LazyWeights, Weights
+from fedasr.training.cores import map_tensors
 from fedasr.training.task import Task
 
-
-class _OutOfBand(bytes):
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return np.frombuffer, (PickleBuffer(self) if int(protocol) >= 5 else bytes(self), "uint8")
+_LONGEST_HEADER = 1024
 
 
 def as_weights(record: ArrayRecord) -> Weights:
@@ -36,12 +37,37 @@ def as_record(weights: Weights) -> ArrayRecord:
 
 
 def as_shared_record(weights: Weights) -> ArrayRecord:
-    """A record that Ray hands over in shared memory, where it would otherwise copy it twice."""
+    """Each tensor is copied once, from its device to an array that Ray puts in shared memory."""
     record = ArrayRecord()
-    for name, tensor in weights.items():
-        record[name] = Array(tensor.cpu().numpy())
-        record[name].data = _OutOfBand(record[name].data)
+    record.update(map_tensors(lambda _, tensor: _shared(tensor), weights))
     return record
+
+
+def as_views(record: ArrayRecord) -> dict[str, torch.Tensor]:
+    """The record's own memory, which must not be changed. Raises `ValueError` if it is no array."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {name: torch.from_numpy(_view(array)) for name, array in record.items()}
+
+
+def _shared(tensor: torch.Tensor) -> Array:
+    shape, header = tuple(tensor.shape), io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    data: Any = np.empty(header.tell() + 4 * tensor.numel(), np.uint8)
+    data[: header.tell()] = header.getbuffer()
+    torch.from_numpy(data[header.tell() :].view("<f4")).view(shape).copy_(tensor)
+    # Its constructor takes only bytes, which pickle would copy twice more.
+    array = Array("float32", shape, SType.NUMPY, b"")
+    array.data = data
+    return array
+
+
+def _view(array: Array) -> np.ndarray:
+    header = io.BytesIO(memoryview(array.data)[:_LONGEST_HEADER])
+    npy.read_magic(header)
+    shape, is_transposed, dtype = npy.read_array_header_1_0(header)
+    values = np.frombuffer(array.data, dtype, offset=header.tell())
+    return values.reshape(shape, order="F" if is_transposed else "C")
 
 
 def model_key(message: Message) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import torch
 
 from fedasr.models.layout import Shapes
+from fedasr.training.cores import map_tensors
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -41,8 +42,18 @@ def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def load_weights(network: torch.nn.Module, weights: Weights) -> None:
-    for name, tensor in weights_of(network).items():
-        tensor.copy_(weights[name])
+    own = weights_of(network)
+    map_tensors(lambda name, tensor: own[name].copy_(tensor), _only(weights, own))
+
+
+def on_device(weights: Weights, device: str | torch.device) -> dict[str, torch.Tensor]:
+    """Tensors that are there already are not copied."""
+    return {name: tensor.to(device) for name, tensor in weights.items()}
+
+
+def _only(weights: Weights, names: Iterable[str]) -> Weights:
+    chosen = LazyWeights(names, weights.__getitem__)
+    return dict(chosen) if isinstance(weights, dict) else chosen
 
 
 def shapes_of(weights: Weights) -> Shapes:
@@ -63,6 +74,13 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return not sums or bool(torch.stack(sums).isfinite().all())
 
 
+def first_not_finite(weights: Weights) -> str | None:
+    """As `all_finite`, but on all cores and with the tensor's name."""
+    sums = map_tensors(lambda _, tensor: tensor.sum(dtype=torch.float32), weights)
+    finite = torch.stack(list(sums.values())).isfinite().tolist() if sums else []
+    return next((name for name, is_finite in zip(sums, finite, strict=True) if not is_finite), None)
+
+
 def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str | None:
     """Why a reply cannot be averaged, if that is so."""
     if odd := sorted(set(reply) ^ set(expected)):
@@ -70,9 +88,7 @@ def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str
     for name, tensor in reply.items():
         if tensor.shape != sent[name].shape:
             return f"{name} has shape {tuple(tensor.shape)}, not {tuple(sent[name].shape)}"
-        if not all_finite([tensor]):
-            return f"{name} is not finite"
-    return None
+    return (broken := first_not_finite(reply)) and f"{broken} is not finite"
 
 
 class RunningMean:
@@ -84,13 +100,14 @@ class RunningMean:
         self.total_weight = 0.0
 
     def add(self, weights: Weights, weight: float) -> None:
-        for name, tensor in weights.items():
+        def added(name: str, tensor: torch.Tensor) -> torch.Tensor:
             start = self._start[name]
             delta = tensor.to(start.device) - start
             if name in self._sums:
-                self._sums[name].add_(delta, alpha=weight)
-            else:
-                self._sums[name] = delta.mul_(weight)
+                return self._sums[name].add_(delta, alpha=weight)
+            return delta.mul_(weight)
+
+        self._sums |= map_tensors(added, weights)
         self.total_weight += weight
 
     def finish(self, server_rate: float = 1.0) -> dict[str, torch.Tensor]:

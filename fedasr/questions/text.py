@@ -80,7 +80,7 @@ class TextQuestion:
             for sample in self.split.targets
         ]
         labels = sorted(set().union(*bags))
-        if not evidence.size:
+        if evidence.shape[1] <= labels[-1]:
             return np.zeros((len(evidence), len(bags)))
         traits = np.array([[label in bag for label in labels] for bag in bags], float)
         traits -= traits.mean(0)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedasr.errors import UnusableUtterance
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
 from fedasr.training.hardware import Hardware
 from fedasr.training.recipe import Recipe
@@ -32,7 +33,8 @@ def train(
         if recipe.steps == 0:
             with torch.no_grad():
                 return _loss(model, network, next(iter(examples)), hardware).item()
-        if recipe.steps == 1:
+        # A network of unknown make may read a weight again after its gradient has appeared.
+        if recipe.steps == 1 and isinstance(model, HuggingFaceModel):
             with _stepping_in_backward(parameters, recipe):
                 return _backward(_loss(model, network, next(iter(examples)), hardware))
         optimizer, losses = _optimizer(parameters, recipe), []
@@ -88,7 +90,9 @@ def _stepping_in_backward(parameters: list[torch.Tensor], recipe: Recipe) -> Ite
 def seeded(seed: int, hardware: Hardware) -> Iterator[None]:
     """Dropout draws from torch and SpecAugment from NumPy. Both are put back afterwards."""
     numpy_state = np.random.get_state()
-    with torch.random.fork_rng(devices=None if hardware.device == "cuda" else []):
+    # Asking for every GPU's state would start CUDA on each of them.
+    gpus = [torch.cuda.current_device()] if hardware.device == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)
         np.random.seed(seed)
         try:

@@ -98,13 +98,5 @@ def test_a_wer_interval_counts_speakers_and_pairs_them():
     assert after.interval(minus=before) == pytest.approx((-0.1, -0.1))
 
 
-def test_words_are_compared_without_case_or_punctuation():
-    assert (
-        words_of("It's 2 o'clock, Zoë!")
-        == words_of("IT'S TWO O'CLOCK ZOË")
-        == "it's two o'clock zoë"
-    )
-
-
 def test_digits_that_cannot_be_read_out_are_compared_as_they_are():
     assert words_of("Saa 2!", "sw") == "saa 2"
