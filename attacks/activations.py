@@ -8,6 +8,7 @@ import torch
 
 from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.attack import TensorUpdate
+from fedasr.models.layout import MOST_CHANNELS
 
 _TINY = 1e-30
 _EIGENVALUE_FLOOR = 0.1
@@ -36,7 +37,7 @@ class Gram(_RidgeAttack):
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
         if not tensor.front_end:
             return None
-        rows = _by_input_channel(tensor.delta)
+        rows = _by_input_channel(tensor.delta[:, :MOST_CHANNELS])
         return _upper_triangle(rows @ rows.T)
 
 
@@ -110,9 +111,7 @@ def looks_like_noise(delta: torch.Tensor) -> bool:
 
 
 def _opens_feed_forward(tensor: TensorUpdate) -> bool:
-    shape = tensor.before.shape
-    widens = len(shape) == 2 and shape[0] > shape[1]
-    return widens and (tensor.layout.layer_of(tensor.name) or "").startswith("encoder")
+    return tensor.layout.is_deep(tensor.name, tensor.before.shape)
 
 
 def _by_input_channel(delta: torch.Tensor) -> torch.Tensor:

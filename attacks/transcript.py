@@ -37,7 +37,7 @@ class LabelSet:
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
         if not tensor.layout.is_output(tensor.name):
             return None
-        rows = _unit(tensor.delta)
+        rows = _unit(tensor.delta.flatten(1))
         return -(rows @ _unit(rows.mean(0))).half()
 
     def classifier(self) -> None:

@@ -39,7 +39,7 @@ def finetune(
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
     with problems.gather():
         model = open_model(config.model, config.language)
-        model.check_processor()
+        model.check()
     problems.raise_any()
     selector = Selector(model, config.seed)
     utterances = [u for group in select_by_class(labeled, selector, config) for u in group]

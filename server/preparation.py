@@ -16,7 +16,6 @@ from fedasr.errors import InputError, Problems, listing
 from fedasr.files import cache_dir, check_writable
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
-from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
 from fedasr.planning.plan import Plan, Selector
@@ -43,7 +42,7 @@ class Audit(Generic[_Question]):
     """A model, a channel and a question, checked against each other."""
 
     config: AuditConfig
-    model: HuggingFaceModel
+    model: Model
     channel: Channel
     question: _Question
     plan: Plan
@@ -109,7 +108,7 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
             corpora = open_corpora(config, source)
     with problems.gather():
         model = open_model(config.model, config.language)
-        model.check_processor()
+        model.check()
         stale = open_model(config.stale_model, config.language) if config.stale_model else None
         if stale and stale.layout.shapes != model.layout.shapes:
             raise InputError(f"The stale model {stale.name!r} has other tensors than the model.")

@@ -44,20 +44,23 @@ def standardized(frames: torch.Tensor) -> torch.Tensor:
 def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     if not torch.is_grad_enabled():
         return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
-    outputs = torch.nn.functional.linear(inputs, layer.weight.detach(), layer.bias)
-    return _CenteredGradient.apply(outputs, layer.weight, inputs.detach().to(outputs.dtype))
+    return _CenteredLinear.apply(inputs, layer.weight, layer.bias)
 
 
-class _CenteredGradient(torch.autograd.Function):
+class _CenteredLinear(torch.autograd.Function):
+    """Both gradients are formed in one step, as the weight may move once it has its own."""
+
     @staticmethod
     def forward(
-        context: Any, outputs: torch.Tensor, weight: torch.Tensor, inputs: torch.Tensor
+        context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        context.save_for_backward(inputs)
+        outputs = torch.nn.functional.linear(inputs, weight, bias)
+        context.save_for_backward(inputs.to(outputs.dtype), weight.to(outputs.dtype))
+        # Wav2Vec2 masks this in place, which autograd allows for a copy and not for a view.
         return outputs.clone()
 
     @staticmethod
     def backward(context: Any, *errors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        (inputs,), (error,) = context.saved_tensors, errors
+        (inputs, weight), (error,) = context.saved_tensors, errors
         gradient = error.flatten(0, -2).T @ standardized(inputs.flatten(0, -2))
-        return error, gradient.float(), None
+        return error @ weight, gradient.float(), None

@@ -28,6 +28,8 @@ class Freeze(BuiltIn):
                     f"freeze: no tensor is in {part!r}. There are: {listing(modules)}."
                 )
             trained.update(chosen)
+        if not self.train and len(trained) == len(names):
+            raise InputError("freeze: this model has no front end. Say what to train with train=.")
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name in trained)
 
@@ -41,12 +43,40 @@ class Lora(BuiltIn):
         # peft takes seconds to import, and most audits have no use for it.
         import peft
 
-        modules = self.targets.split("|")
+        modules = [part.strip() for part in self.targets.split("|")]
+        _check_targets(network, modules)
         config = peft.LoraConfig(r=self.rank, lora_alpha=2 * self.rank, target_modules=modules)
         try:
             peft.inject_adapter_in_model(config, network)
         except ValueError as error:
             raise InputError(f"lora: {first_line(error)}") from error
+
+
+def _check_targets(network: Any, targets: list[str]) -> None:
+    """peft is content if one of them matches, and with adapters that never get a gradient."""
+    if hasattr(network, "peft_config"):
+        raise InputError("lora: this model has adapters already, and trains only those.")
+    modules = dict(network.named_modules())
+
+    def is_bypassed(name: str) -> bool:
+        """These read their projections' weights, and never call them."""
+        parent = modules[name.rpartition(".")[0]]
+        is_wavlm = hasattr(parent, "torch_multi_head_self_attention") and name.endswith("_proj")
+        return is_wavlm or isinstance(parent, torch.nn.MultiheadAttention)
+
+    linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear)]
+    choices = listing(dict.fromkeys(n.rpartition(".")[2] for n in linear if not is_bypassed(n)))
+    for target in targets:
+        matched = [name for name in modules if name and f".{name}".endswith(f".{target}")]
+        if not matched:
+            raise InputError(
+                f"lora: no module is named {target!r}. Choose targets= from: {choices}."
+            )
+        if any(map(is_bypassed, matched)):
+            raise InputError(
+                f"lora: this model's attention bypasses an adapter on {target}, which would never "
+                f"train. Choose targets= from: {choices}."
+            )
 
 
 _WINDOW, _HOP = 512, 128

@@ -1,18 +1,26 @@
-"""Waveform models trained with CTC: Wav2Vec2, HuBERT and their relatives."""
+"""Models trained with CTC: Wav2Vec2, HuBERT and MMS on waveforms, w2v-BERT and Parakeet on mels."""
 
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.models.attention import use_lean_attention
-from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.huggingface import HuggingFaceModel, Processor, find_file, reading
 from fedasr.models.model import Example
-from fedasr.models.spelling import spell
+from fedasr.models.recomputing import recomputing
+from fedasr.models.spelling import check_alphabet, spell
+from fedasr.models.weight_files import open_checkpoint_files
+
+# Longer recordings keep only each layer's input for the backward pass.
+_SECONDS_KEPT_WHOLE = 15
 
 
 class Ctc(HuggingFaceModel):
@@ -22,6 +30,154 @@ class Ctc(HuggingFaceModel):
         "ctc_loss_reduction": "mean",
         "ctc_zero_infinity": False,
     }
+    longest_seconds = 90
+    input_names: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def input_length(self, samples: int) -> int:
+        """Of the first of `inputs`, for a recording that needs no padding."""
+
+    @cached_property
+    def processor(self) -> Processor:
+        processor = super().processor
+        # Despite its name, the flag turns the text into capitals, whatever the vocabulary holds.
+        processor.tokenizer.do_lower_case = False
+        self._saved_language = getattr(processor.tokenizer, "target_lang", None)
+        if self._saved_language:
+            processor.tokenizer.set_target_lang(self._language_among(processor.tokenizer.vocab))
+        return processor
+
+    def check(self) -> None:
+        _ = self.processor, self._language_weights
+
+    def choose_language(self, network: Any) -> None:
+        if self._language_weights:
+            network.load_adapter(self.processor.tokenizer.target_lang)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        skeleton = super().skeleton
+        if self._language_weights:
+            with reading(self.name):
+                head = open_checkpoint_files([self._language_weights])["lm_head.weight"]
+            labels, width = head.shape
+            skeleton.lm_head = torch.nn.Linear(width, labels, device="meta")
+        return skeleton
+
+    def prepare(self, network: Any) -> None:
+        use_lean_attention(network)
+
+    def normalize(self, text: str) -> str:
+        spelled = spell(text, self._alphabet, "en" if self.language == "eng" else self.language)
+        check_alphabet(spelled, self._alphabet)
+        return spelled if self._has_spaces else spelled.replace(" ", "")
+
+    def encode(self, text: str) -> list[int]:
+        return self.processor.tokenizer(text, add_special_tokens=False).input_ids
+
+    def decode(self, labels: Sequence[int]) -> str:
+        return self.processor.tokenizer.decode(labels, group_tokens=False)
+
+    def labels(self, text: str, seconds: float) -> list[int]:
+        labels = super().labels(text, seconds)
+        if max(labels) >= self._outputs:
+            raise UnusableUtterance("the tokenizer has labels that the model has no output for")
+        # CTC needs a frame for each token, and a blank between repeats.
+        needed = len(labels) + sum(a == b for a, b in pairwise(labels))
+        if needed > self._frames(max(round(seconds * self.sample_rate), self.least_samples)):
+            raise UnusableUtterance("the transcript is too long for its audio")
+        return labels
+
+    @property
+    @abstractmethod
+    def least_samples(self) -> int:
+        """Time masking fails on fewer frames than one mask, so shorter audio is padded."""
+
+    def inputs(self, samples: np.ndarray) -> Example:
+        samples = np.pad(samples, (0, max(self.least_samples - len(samples), 0)))
+        extractor = self.processor.feature_extractor
+        # Some extractors compute with torch, and must not take on a caller's precision.
+        with torch.autocast("cpu", enabled=False):
+            batch = extractor(
+                samples,
+                sampling_rate=self.sample_rate,
+                return_attention_mask=True,
+                return_tensors="pt",
+            )
+        return {name: batch[name] for name in self.input_names}
+
+    def loss(self, network: Any, example: Example) -> torch.Tensor:
+        heard = example[self.input_names[0]]
+        is_long = heard.shape[1] > self.input_length(_SECONDS_KEPT_WHOLE * self.sample_rate)
+        if is_long and heard.is_cpu:
+            with recomputing(network):
+                return network(**example).loss
+        return network(**example).loss
+
+    def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
+        # One at a time: padding changes what Wav2Vec2-Base hears.
+        batches = (self.inputs(samples) for samples in recordings)
+        outputs = (network(**{k: v.to(network.device) for k, v in b.items()}) for b in batches)
+        return [
+            self.processor.tokenizer.decode(out.logits[0].argmax(-1).tolist()) for out in outputs
+        ]
+
+    def _frames(self, samples: int) -> int:
+        length = torch.tensor(self.input_length(samples))
+        if hasattr(self.skeleton, "_get_subsampling_output_length"):
+            return int(self.skeleton._get_subsampling_output_length(length))
+        return int(self.skeleton._get_feat_extract_output_lengths(length))
+
+    @cached_property
+    def _outputs(self) -> int:
+        return (
+            self.skeleton.lm_head.out_features if self._language_weights else self.config.vocab_size
+        )
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return {t: i for t, i in self.processor.tokenizer.get_vocab().items() if i < self._outputs}
+
+    @cached_property
+    def _alphabet(self) -> frozenset[str]:
+        delimiter = getattr(self.processor.tokenizer, "word_delimiter_token", None)
+        return frozenset(t for t in self._vocabulary if len(t) == 1 and t not in (delimiter, "▁"))
+
+    @cached_property
+    def _has_spaces(self) -> bool:
+        """The vocabulary of a script without spaces may have no label for one."""
+        delimiter = getattr(self.processor.tokenizer, "word_delimiter_token", None)
+        return delimiter is None or delimiter in self._vocabulary
+
+    def _language_among(self, known: Collection[str]) -> str:
+        """MMS has a vocabulary for each language, under a code of three letters."""
+        if self.language in known:
+            return self.language
+        # English is the default, so with a model of one language it may not be a choice at all.
+        if self.language == "en" and ("eng" in known or len(known) == 1):
+            return "eng" if "eng" in known else next(iter(known))
+        likeliest = sorted(known, key=lambda code: (not code.startswith(self.language[:2]), code))
+        raise InputError(
+            f"The model has no language {self.language!r}. It has: {listing(likeliest)}."
+        )
+
+    @cached_property
+    def _language_weights(self) -> Path | None:
+        """The adapters and head of MMS, for another language than the one it was saved with."""
+        if not getattr(self.config, "adapter_attn_dim", None):
+            return None
+        if (language := self.processor.tokenizer.target_lang) == self._saved_language:
+            return None
+        files = [f"adapter.{language}.{suffix}" for suffix in ("safetensors", "bin")]
+        with reading(self.name):
+            found = next(filter(None, (find_file(self.base or self.name, f) for f in files)), None)
+        if not found:
+            raise InputError(f"Model {self.name!r} has no {files[0]} for its language {language}.")
+        return found
+
+
+class WaveformCtc(Ctc):
+    input_names = ("input_values",)
 
     @staticmethod
     def accepts(config: Any) -> bool:
@@ -34,46 +190,48 @@ class Ctc(HuggingFaceModel):
         return kernels[-1:] + [name for name in names if name.endswith(projections)]
 
     def prepare(self, network: Any) -> None:
-        use_lean_attention(network)
+        super().prepare(network)
         # Despite its name, the flag only asks for the gradient of the waveform, which is costly.
         network.base_model.feature_extractor._requires_grad = False
 
-    def labels(self, text: str, seconds: float) -> list[int]:
-        spelled = spell(text, self._alphabet, self.language)
-        if not spelled:
-            raise UnusableUtterance("the transcript has nothing that the model can spell")
-        labels = self.processor.tokenizer(spelled).input_ids
-        # CTC needs a frame for each token, and a blank between repeats.
-        needed = len(labels) + sum(a == b for a, b in pairwise(labels))
-        if needed > self._frames(max(round(seconds * self.sample_rate), self._min_samples)):
-            raise UnusableUtterance("the transcript is too long for its audio")
-        return labels
+    def input_length(self, samples: int) -> int:
+        return samples
 
-    def inputs(self, samples: np.ndarray) -> Example:
-        samples = np.pad(samples, (0, max(self._min_samples - len(samples), 0)))
-        batch = self.processor.feature_extractor(
-            samples, sampling_rate=self.sample_rate, return_tensors="pt"
-        )
-        return {"input_values": batch.input_values}
-
-    def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
-        # One at a time: padding changes what Wav2Vec2-Base hears.
-        waveforms = (self.inputs(samples)["input_values"] for samples in recordings)
-        outputs = (network(waveform.to(network.device)) for waveform in waveforms)
-        return [self.processor.tokenizer.decode(output.logits[0].argmax(-1)) for output in outputs]
-
-    @cached_property
-    def _alphabet(self) -> frozenset[str]:
-        tokenizer = self.processor.tokenizer
-        delimiter = getattr(tokenizer, "word_delimiter_token", None)
-        return frozenset(t for t in tokenizer.get_vocab() if len(t) == 1 and t != delimiter)
-
-    @cached_property
-    def _min_samples(self) -> int:
-        """Time masking fails on fewer frames than one mask, so shorter audio is padded."""
+    @property
+    def least_samples(self) -> int:
         return (self.config.mask_time_length + 2) * math.prod(self.config.conv_stride)
 
-    def _frames(self, samples: int) -> int:
-        for kernel, stride in zip(self.config.conv_kernel, self.config.conv_stride, strict=True):
-            samples = (samples - kernel) // stride + 1
-        return samples
+
+class SpectrogramCtc(Ctc):
+    input_names = ("input_features", "attention_mask")
+
+    @staticmethod
+    def accepts(config: Any) -> bool:
+        return config.model_type in ("wav2vec2-bert", "parakeet_ctc")
+
+    @staticmethod
+    def front_end(names: Sequence[str]) -> list[str]:
+        # Parakeet's convolutions alternate between those over time and those over channels.
+        ends = ("feature_projection.projection.weight", "subsampling.layers.3.weight")
+        return [name for name in names if name.endswith((*ends, "subsampling.linear.weight"))]
+
+    def input_length(self, samples: int) -> int:
+        one, two = self._lengths
+        return one + (samples - self.sample_rate) * (two - one) // self.sample_rate
+
+    @property
+    def least_samples(self) -> int:
+        one, two = self._lengths
+        # BatchNorm needs two frames to train on, and Parakeet makes each from eight.
+        frames = getattr(self.config, "mask_time_length", 16) + 4
+        return frames * self.sample_rate // (two - one)
+
+    @cached_property
+    def _lengths(self) -> tuple[int, int]:
+        """Of the spectrograms of one second and of two."""
+        extractor, rate = self.processor.feature_extractor, self.sample_rate
+        one, two = (
+            extractor(np.ones(seconds * rate, np.float32), sampling_rate=rate, return_tensors="pt")
+            for seconds in (1, 2)
+        )
+        return one.input_features.shape[1], two.input_features.shape[1]

@@ -1,27 +1,69 @@
 """From a model's name to the family that knows how to train it."""
 
+from copy import copy
+from functools import partial
+from inspect import isroutine
 from pathlib import Path
 
 import transformers
 
-from fedasr.errors import InputError
-from fedasr.models.ctc import Ctc
-from fedasr.models.huggingface import HuggingFaceModel, reading
+from fedasr.errors import InputError, first_line
+from fedasr.models.adapters import CONFIG_NAME, base_of
+from fedasr.models.ctc import SpectrogramCtc, WaveformCtc
+from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
+from fedasr.models.model import Model
+from fedasr.models.moonshine import Moonshine
 from fedasr.models.whisper import Whisper
+from fedasr.plugins import load_plugin
 
-FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Ctc)
+FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 
 
-def open_model(name: str, language: str = "en") -> HuggingFaceModel:
-    """A Hugging Face id or a folder. Only its config is read here."""
-    if Path(name).is_absolute() and not Path(name, "config.json").is_file():
-        raise InputError(f"Model {name!r} is not a folder with a config.json.")
+def open_model(name: str, language: str = "en") -> Model:
+    """A Hugging Face id, a folder, or MODULE:NAME. No weights are read here."""
+    is_reference = ":" in name and not Path(name).is_absolute()
+    return _own_model(name, language) if is_reference else _checkpoint(name, language)
+
+
+def _checkpoint(name: str, language: str) -> HuggingFaceModel:
     with reading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        adapters = find_file(name, CONFIG_NAME)
+    base = base_of(adapters) if adapters else name
+    if Path(base).is_absolute() and not Path(base, "config.json").is_file():
+        whose = f", on which the adapters in {name} sit," if adapters else ""
+        raise InputError(f"Model {base!r}{whose} is not a folder with a config.json.")
+    with reading(base):
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
     for family in FAMILIES:
         if family.accepts(config):
-            return family(name, language, config)
+            return family(name, language, config, base if adapters else None)
     raise InputError(
-        f"Model {name!r} is of type {config.model_type!r}. Supported are Whisper "
-        "and CTC models that take waveforms, such as Wav2Vec2 and HuBERT."
+        f"Model {name!r} is of type {config.model_type!r}. Supported are Whisper, Moonshine, and "
+        "CTC models such as Wav2Vec2, HuBERT, MMS, w2v-BERT and Parakeet. For any other, "
+        "subclass fedasr.Model and give --model MODULE:NAME."
     )
+
+
+def _own_model(reference: str, language: str) -> Model:
+    plugin = load_plugin(reference)
+    try:
+        # Calling a torch module would run it.
+        is_factory = isinstance(plugin.value, type) or isroutine(plugin.value)
+        model = plugin.value() if is_factory or isinstance(plugin.value, partial) else plugin.value
+    except Exception as error:
+        raise InputError(
+            f"Model {reference!r} could not be made: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    if not isinstance(model, Model):
+        raise InputError(
+            f"Model {reference!r} is a {type(model).__name__}. It must be a subclass of "
+            "fedasr.Model, an instance of one, or a function that returns one."
+        )
+    # The object stays as its owner has it, and nothing that was read from it earlier is kept.
+    model = copy(model)
+    for cached in ("layout", "settings_digest"):
+        vars(model).pop(cached, None)
+    model.name, model._source = reference, plugin.source
+    if language != Model.language:
+        model.language = language
+    return model

@@ -1,14 +1,17 @@
 """A checkpoint on the Hugging Face Hub or in a folder."""
 
+import os
+import pickle
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
-import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -16,9 +19,22 @@ from transformers import logging
 
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import InputError, counted, first_line
+from fedasr.models.adapters import CONFIG_NAME, add_adapters
 from fedasr.models.layout import Layout
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import shapes_of, weights_of
+
+# Raise it whenever the same transcript would get other labels.
+_SPELLING_VERSION = 2
+_LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError, EOFError)
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The two parts that training needs. A checkpoint's own may also want a language model."""
+
+    feature_extractor: Any
+    tokenizer: Any
 
 
 class HuggingFaceModel(Model):
@@ -28,8 +44,9 @@ class HuggingFaceModel(Model):
     """The name of the transformers class that builds the network."""
     config_overrides: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, name: str, language: str, config: Any) -> None:
-        super().__init__(name, language)
+    def __init__(self, name: str, language: str, config: Any, base: str | None = None) -> None:
+        """With a `base`, which the config is of, `name` holds only PEFT adapters for it."""
+        self.name, self.language, self.base = name, language, base
         config.update(self.config_overrides)
         # A config can name compiled code on the Hub as its attention.
         config._attn_implementation = None
@@ -45,30 +62,30 @@ class HuggingFaceModel(Model):
     def front_end(names: Sequence[str]) -> list[str]:
         """The weights whose input is closest to the audio while having many channels."""
 
-    @abstractmethod
-    def inputs(self, samples: np.ndarray) -> Example:
-        """The network's keyword arguments for a batch of one, without labels."""
-
-    @abstractmethod
     def prepare(self, network: Any) -> None:
         """Make a freshly loaded network ready for training."""
 
-    @cached_property
-    def processor(self) -> Any:
-        with reading(self.name):
-            return transformers.AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
+    def choose_language(self, network: Any) -> None:
+        """Load the weights that this language has to itself, if any."""
 
-    def check_processor(self) -> None:
-        """Read it now, so that its faults are named together with a request's others."""
+    @cached_property
+    def processor(self) -> Processor:
+        with reading(self.name):
+            extractor = self._holder("preprocessor_config.json", "processor_config.json")
+            tokenizer = self._holder("tokenizer_config.json")
+            return Processor(
+                transformers.AutoFeatureExtractor.from_pretrained(
+                    extractor, trust_remote_code=False
+                ),
+                transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False),
+            )
+
+    def check(self) -> None:
         _ = self.processor
 
-    @property
-    def sample_rate(self) -> int:
+    @cached_property
+    def sample_rate(self) -> int:  # type: ignore[override]
         return self.processor.feature_extractor.sampling_rate
-
-    def example(self, samples: np.ndarray, text: str) -> Example:
-        labels = self.labels(text, len(samples) / self.sample_rate)
-        return {**self.inputs(samples), "labels": torch.tensor([labels])}
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         return network(**example).loss
@@ -85,23 +102,28 @@ class HuggingFaceModel(Model):
 
     @cached_property
     def layout(self) -> Layout:
-        with reading(self.name), torch.device("meta"):
-            skeleton = self._auto_class.from_config(deepcopy(self.config))
-        shapes = shapes_of(weights_of(skeleton))
+        network = self.load(0, stock=True) if self.base else self.skeleton
+        shapes = shapes_of(weights_of(network))
         front_end = frozenset(self.front_end(list(shapes)))
-        return Layout(shapes, front_end, shapes_of(skeleton.state_dict()))
+        return Layout(shapes, front_end, shapes_of(network.state_dict()))
 
-    def load(self, seed: int, stock: bool = False) -> Any:
-        """A `stock` network has none of our changes for speed, and serves as their yardstick."""
-        with reading(self.name):
-            torch.default_generator.manual_seed(seed)
+    @cached_property
+    def skeleton(self) -> Any:
+        """The network without any values."""
+        with reading(self.name), torch.device("meta"):
+            return self._auto_class.from_config(deepcopy(self.config))
+
+    def build(self) -> Any:
+        # Otherwise a repository without safetensors is sent to an outside service for conversion.
+        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
             network, report = self._auto_class.from_pretrained(
-                self.name,
+                self.base or self.name,
                 config=deepcopy(self.config),
                 dtype=torch.float32,
-                use_safetensors=True,
+                weights_only=True,
                 # Otherwise a GPU runs compiled code that is fetched from the Hub.
                 use_kernels=False,
+                trust_remote_code=False,
                 output_loading_info=True,
             )
         missing = sorted(report["missing_keys"])
@@ -112,26 +134,56 @@ class HuggingFaceModel(Model):
             )
         # Wav2Vec2 checkpoints lack the mask vector. Left to the library, each load would differ.
         for name in missing:
-            generator = torch.Generator().manual_seed(derive_seed(seed, name))
+            generator = torch.Generator().manual_seed(derive_seed(torch.initial_seed(), name))
             network.get_parameter(name).detach().uniform_(generator=generator)
+        self.choose_language(network)
+        if self.base:
+            add_adapters(network, self.name)
+        return network
+
+    def load(self, seed: int, stock: bool = False) -> Any:
+        """A `stock` network has none of our changes for speed, and serves as their yardstick."""
+        with reading(self.name):
+            torch.default_generator.manual_seed(seed)
+            network = self.build()
         if not stock:
             self.prepare(network)
         return network
 
     def save(self, network: Any, folder: Path) -> None:
         with quietly():
-            network.save_pretrained(folder)
-            self.processor.save_pretrained(folder)
+            for part in (network, self.processor.feature_extractor, self.processor.tokenizer):
+                part.save_pretrained(folder)
+
+    def _holder(self, *files: str) -> str:
+        """Adapters may come with a processor of their own."""
+        if self.base and not any(find_file(self.name, file) for file in files):
+            return self.base
+        return self.name
 
     def _settings(self, **overrides: Any) -> tuple[Any, ...]:
         config = {k: v for k, v in self.config.to_dict().items() if not k.startswith("_")}
-        processor = self.processor
-        inputs = processor.feature_extractor.to_json_string()
-        return config | overrides, inputs, processor.tokenizer.get_vocab(), self.language
+        inputs = self.processor.feature_extractor.to_json_string()
+        labels = _SPELLING_VERSION, self.processor.tokenizer.get_vocab(), self.language
+        adapters = find_file(self.name, CONFIG_NAME) if self.base else None
+        return config | overrides, inputs, labels, adapters and adapters.read_text("utf-8")
 
     @property
     def _auto_class(self) -> Any:
         return getattr(transformers, self.auto_class)
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """In a folder, or on the Hub."""
+    if Path(name).is_absolute() or Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    found = transformers.utils.cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None
 
 
 @contextmanager
@@ -153,8 +205,15 @@ def reading(name: str) -> Iterator[None]:
     try:
         with quietly(), torch.random.fork_rng(devices=[]):
             yield
-    except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"Model {name!r} has a weights file that is damaged or holds more than tensors. "
+            "Code in a checkpoint is never run."
+        ) from error
+    except (*_LOADING_ERRORS, SafetensorError) as error:
         raise InputError(
             f"Model {name!r} could not be loaded. Give a Hugging Face id, or a folder "
-            f"with a config, a processor and safetensors weights. ({first_line(error)})"
+            f"with a config, a processor and weights. ({first_line(error)})"
         ) from error

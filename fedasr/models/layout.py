@@ -3,26 +3,33 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 FRONT_END = "front end"
 _BLOCK = re.compile(r"\b(encoder|decoder)\.layers\.(\d+)\.")
-_CONVOLUTIONS = re.compile(r"\b(feature_extractor|feature_projection|encoder\.conv\d)\.")
+_CONVOLUTIONS = re.compile(
+    r"\b(feature_extractor|feature_projection|encoder\.(conv\d|groupnorm|subsampling))\."
+)
+_OUTPUTS = ("lm_head.weight", "ctc_head.weight", "decoder.embed_tokens.weight")
 _FIRST_PROJECTION = re.compile(
     r"decoder\.layers\.0\.self_attn\.[qkv]_proj\.(base_layer\.|lora_A\.(\w+\.)?)?weight$"
 )
 # What peft and older checkpoints do to a tensor's name.
 _RESPELLINGS = {
     ".base_layer.": ".",
+    ".modules_to_save.": ".",
     ".default.": ".",
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
 # What torch.compile, DDP, FSDP and checkpointing put around a module, at any depth.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-# Attacks on the front end keep a number for each pair of its input channels.
-_MOST_CHANNELS, _ENOUGH_PAIRS = 1280, 400_000
+
+MOST_CHANNELS = 1280
+"""Attacks on the front end keep a number for each pair of its input channels, up to so many."""
+_ENOUGH_PAIRS, _FEW_CHANNELS, _MOST_STAND_INS = 400_000, 8, 12
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,9 @@ class DecoderInput:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which tensor is where. The methods read names as transformers gives them.
+    """Which tensor is where. Nothing else matches tensor names.
 
-    A model that names its tensors otherwise overrides them. Nothing else matches tensor names.
+    Without `layers`, names are read as transformers gives them.
     """
 
     shapes: Shapes = field(default_factory=dict)
@@ -49,19 +56,41 @@ class Layout:
     front_end: frozenset[str] = frozenset()
     state_shapes: Shapes = field(default_factory=dict)
     """Of `state_dict()`, which also has buffers and tied tensors."""
+    deep: frozenset[str] = frozenset()
+    """The matrices that stand in for an encoder's feed-forward blocks, where none is trained."""
+    layers: Mapping[str, str] | None = None
+    adapters: frozenset[str] = frozenset()
+    output: str | None = None
+    """This and the two before it are what `infer_layout` found in the shapes."""
 
     def layer_of(self, name: str) -> str | None:
-        """Such as "encoder 3" or `FRONT_END`. Embeddings and heads are in no layer."""
+        """Such as "encoder 3", "layer 3" or `FRONT_END`. Embeddings and heads are in no layer."""
+        if self.layers is not None:
+            # An adapter that a defense has added is in the layer of the matrix that it adapts.
+            return self.layers.get(name) or self.layers.get(_adapted(name))
         if block := _BLOCK.search(name):
             return f"{block[1]} {int(block[2]) + 1}"
         return FRONT_END if _CONVOLUTIONS.search(name) else None
 
     def is_adapter(self, name: str) -> bool:
-        return "lora_" in name
+        return "lora_" in name or name in self.adapters
 
     def is_output(self, name: str) -> bool:
         """Whether it has a row for each label. Whisper's is tied to its token embeddings."""
-        return name.endswith(("lm_head.weight", "decoder.embed_tokens.weight"))
+        if self.output is not None:
+            return _plain(name) == _plain(self.output)
+        return _plain(name).endswith(_OUTPUTS)
+
+    def is_deep(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether it opens the feed-forward block of an encoder's layer, or stands in for that."""
+        if self.deep:
+            return name in self.deep
+        widens = len(shape) == 2 and shape[0] > shape[1]
+        return widens and (self.layer_of(name) or "").startswith(("encoder", "layer"))
+
+    def is_statistic(self, name: str) -> bool:
+        """Whether it is a buffer in which BatchNorm keeps an average of the speech."""
+        return name.endswith((".running_mean", ".running_var"))
 
     def decoder_input(self) -> DecoderInput | None:
         prefix = "model.decoder."
@@ -75,25 +104,59 @@ class Layout:
 
     def own_name(self, name: str) -> str:
         """The model's name for a tensor that a wrapper has renamed. Unknown names stay."""
-        for old, new in _RESPELLINGS.items():
-            name = name.replace(old, new)
-        parts = name.split(".")
+        parts = _plain(name).split(".")
         unwrapped = [part for part in parts if part not in _WRAPPERS]
         # Others, such as `base_model.model.`, stand only in front.
         for spelling in (parts, unwrapped):
             for start in range(len(spelling)):
-                if (suffix := ".".join(spelling[start:])) in self.state_shapes:
-                    return suffix
+                if own := self._own_names.get(".".join(spelling[start:])):
+                    return own
         return ".".join(unwrapped)
 
     def following(self, trained: Collection[str]) -> "Layout":
-        """Where the front end is frozen, the earliest matrices that are trained take its place."""
-        if self.front_end & set(trained):
-            return self
+        """Where the tensors that the attacks read are frozen, trained matrices take their place."""
+        trained = set(trained)
+        matrices = {n: s for n, s in self.shapes.items() if n in trained and len(s) > 1}
+        front_end = self.front_end if self.front_end & trained else self._earliest(matrices)
+        layout = replace(self, front_end=front_end, deep=frozenset())
+        if any(layout.is_deep(name, shape) for name, shape in matrices.items()):
+            return layout
+        usable = _with_channels(matrices)
+        later = [name for name in usable if name not in front_end] or usable
+        return replace(layout, deep=frozenset(later[:_MOST_STAND_INS]))
+
+    def _earliest(self, matrices: Shapes) -> frozenset[str]:
+        dense = [
+            name
+            for name, shape in matrices.items()
+            if len(shape) == 2 and max(shape) <= MOST_CHANNELS and "embed_" not in name
+        ]
         earliest, pairs = set(), 0
-        for name, shape in self.shapes.items():
-            is_matrix = len(shape) == 2 and max(shape) <= _MOST_CHANNELS and "embed_" not in name
-            if is_matrix and name in trained and pairs < _ENOUGH_PAIRS:
+        # Where the front end is known and frozen, the convolutions that are left encode positions.
+        for name in dense if dense and self.layers is None else _with_channels(matrices):
+            if pairs < _ENOUGH_PAIRS:
                 earliest.add(name)
-                pairs += shape[1] ** 2
-        return replace(self, front_end=frozenset(earliest))
+                pairs += min(matrices[name][1], MOST_CHANNELS) ** 2
+        return frozenset(earliest)
+
+    @cached_property
+    def _own_names(self) -> dict[str, str]:
+        return {_plain(name): name for name in self.state_shapes}
+
+
+def _plain(name: str) -> str:
+    for old, new in _RESPELLINGS.items():
+        name = name.replace(old, new)
+    return name
+
+
+def _adapted(name: str) -> str:
+    return re.sub(r"\.lora_\w+\.", ".", _plain(name))
+
+
+def _with_channels(matrices: Shapes) -> list[str]:
+    """Those with enough input channels to correlate, or else with more than one."""
+    for least in (_FEW_CHANNELS, 2):
+        if found := [name for name, shape in matrices.items() if shape[1] >= least]:
+            return found
+    return []

@@ -1,67 +1,173 @@
 """All that an audit knows of a network."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from fedasr.digests import digest
+from fedasr.errors import InputError, UnusableUtterance, first_line, listing
+from fedasr.models.layers import infer_layout
 from fedasr.models.layout import Layout
+from fedasr.models.spelling import check_spelled
+from fedasr.models.weights import hash_weights, shapes_of, weights_of
 
 Example = dict[str, torch.Tensor]
 """One utterance with its transcript, as `Model.loss` takes it."""
 
 
 class Model(ABC):
-    """A speech recognizer. It holds no weights: `load` builds a network with them."""
+    """A speech recognizer around any torch module. It holds no weights that an audit changes.
 
-    def __init__(self, name: str, language: str) -> None:
-        self.name, self.language = name, language
+    Write `build`, `encode`, `decode` and `loss`, and `transcribe` to measure word error rates.
+    Clients send the parameters that require a gradient.
+    """
 
-    @property
-    @abstractmethod
-    def sample_rate(self) -> int:
-        """Of the samples that it takes."""
-
-    @property
-    @abstractmethod
-    def layout(self) -> Layout:
-        """Which tensor is where."""
-
-    @property
-    @abstractmethod
-    def settings_digest(self) -> str:
-        """What shapes training besides the weights, such as dropout rates and the vocabulary."""
+    sample_rate: int = 16_000
+    """Of the samples that it takes."""
+    language: str = "en"
+    longest_seconds: float = math.inf
+    """Longer recordings are skipped before training."""
+    output_layer: str = ""
+    """The module whose weight has a row for each label. By default, the last with a matrix."""
+    name: str = ""
+    """As it was given to `--model`."""
+    _source: str = ""
 
     @abstractmethod
-    def load(self, seed: int) -> Any:
-        """The network with the global weights, the same for the same seed in any process."""
+    def build(self) -> torch.nn.Module:
+        """The network with the global weights. torch is seeded, and a copy is trained."""
 
     @abstractmethod
-    def labels(self, text: str, seconds: float) -> list[int]:
-        """The normalized transcript as token ids. Raises `UnusableUtterance`."""
+    def encode(self, text: str) -> list[int]:
+        """The labels of a transcript."""
 
     @abstractmethod
-    def example(self, samples: np.ndarray, text: str) -> Example:
-        """From mono samples at `sample_rate`."""
+    def decode(self, labels: Sequence[int]) -> str:
+        """The inverse of `encode`, but for case, spacing and punctuation."""
 
     @abstractmethod
     def loss(self, network: Any, example: Example) -> torch.Tensor:
-        """Of an example that is on the network's device."""
+        """`example` has `inputs` and "labels", as a batch of one on the network's device."""
 
-    @abstractmethod
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
-        """Greedy decoding."""
+        """Greedy decoding of mono samples at `sample_rate`."""
+        raise InputError(f"Model {self.name!r} needs a transcribe method for a word error rate.")
 
-    def text_of(self, choices: Sequence[Sequence[int]]) -> str:
-        """From the likeliest token ids at each of a decoder's input positions, the best first."""
-        return ""
+    def inputs(self, samples: np.ndarray) -> Example:
+        """What the loss takes of a recording, such as a spectrogram. By default its "samples"."""
+        return {"samples": torch.tensor(samples, dtype=torch.float32)[None]}
+
+    def normalize(self, text: str) -> str:
+        """A transcript as the model is to spell it, such as with its digits read out."""
+        return " ".join(text.split())
+
+    # What follows is what audits call. A model of one's own can leave all of it alone.
+
+    def load(self, seed: int) -> Any:
+        """A new network with the global weights, the same for the same seed in any process."""
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                network = self.build()
+            if not isinstance(network, torch.nn.Module):
+                raise TypeError(f"build gave {type(network).__name__}, not a torch.nn.Module")
+            return _copied(network).cpu().float()
+        except Exception as error:
+            raise InputError(
+                f"Model {self.name!r} could not be built: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from error
+
+    def labels(self, text: str, seconds: float) -> list[int]:
+        """Those that decode back to the transcript. Raises `UnusableUtterance`."""
+        if not text.strip():
+            raise UnusableUtterance("the transcript is empty")
+        try:
+            text = self.normalize(text)
+            labels = [int(label) for label in self.encode(text)]
+            decoded = self.decode(labels)
+        except (InputError, UnusableUtterance):
+            raise
+        except Exception as error:
+            raise UnusableUtterance(
+                f"the model cannot spell the transcript: {type(error).__name__} {first_line(error)}"
+            ) from error
+        if not (text and labels):
+            raise UnusableUtterance("the transcript has nothing that the model can spell")
+        check_spelled(text, decoded)
+        return labels
+
+    def example(self, samples: np.ndarray, text: str) -> Example:
+        """From mono samples at `sample_rate`."""
+        labels = self.labels(text, len(samples) / self.sample_rate)
+        return {**self.inputs(samples), "labels": torch.tensor([labels])}
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Which tensor is where."""
+        network = self.load(0)
+        shapes = shapes_of(weights_of(network))
+        trained = [name for name, p in network.named_parameters() if p.requires_grad]
+        if not trained:
+            raise InputError(f"Model {self.name!r} has no parameter that requires a gradient.")
+        output = f"{self.output_layer}.weight" if self.output_layer else None
+        if output and output not in shapes:
+            modules = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
+            raise InputError(f"output_layer must be one of: {listing(reversed(modules))}.")
+        state = {name: t for name, t in network.state_dict().items() if torch.is_tensor(t)}
+        return infer_layout(shapes, shapes_of(state), output).following(trained)
+
+    @cached_property
+    def settings_digest(self) -> str:
+        """What shapes training besides the weights, such as dropout rates and the vocabulary."""
+        network = self.load(0)
+        buffers = hash_weights({name: b.detach().double() for name, b in network.named_buffers()})
+        trained = [parameter.requires_grad for parameter in network.parameters()]
+        return digest(self.name, self._source, self.language, self.sample_rate, buffers, trained)
+
+    @property
+    def spellings(self) -> Mapping[str, str]:
+        """From British to American, so that a word error rate does not tell the two apart."""
+        return {}
+
+    def check(self) -> None:
+        """Raise `InputError` now, so that its faults are named together with a request's others."""
+        _ = self.layout
+
+    def check_length(self, seconds: float) -> None:
+        """Raises `UnusableUtterance`."""
+        if seconds > self.longest_seconds:
+            raise UnusableUtterance(
+                f"longer than the {self.longest_seconds:g} s that this model trains on within its "
+                "memory, so cut it into sentences"
+            )
 
     def cuts(self, seconds: float) -> bool:
         """Whether the network hears only the start of a recording this long."""
         return False
 
+    def text_of(self, choices: Sequence[Sequence[int]]) -> str:
+        """From the likeliest token ids at each of a decoder's input positions, the best first."""
+        return ""
+
     def trains_like(self, other: "Model") -> bool:
         """Whether both make the same update from the same weights."""
         return self.settings_digest == other.settings_digest
+
+
+def _copied(network: torch.nn.Module) -> torch.nn.Module:
+    """`build` may hand out a module that its owner still uses."""
+    # `weight_norm` leaves a computed weight on its module, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for module in network.modules()
+        for value in vars(module).values()
+        if torch.is_tensor(value) and not value.is_leaf
+    }
+    return deepcopy(network, computed)

@@ -7,21 +7,30 @@ from functools import partial
 
 from fedasr.errors import UnusableUtterance
 
-_ENGLISH_NUMBER = re.compile(r"(\d{1,3}(?:,\d{3})+|\d+)(?:\.(\d+)|(st|nd|rd|th)\b)?", re.IGNORECASE)
-_LONGEST_AMOUNT = 15
+_AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)"
+_ENGLISH_NUMBER = re.compile(rf"({_AMOUNT})(?:\.(\d+)|(st|nd|rd|th)\b)?", re.IGNORECASE)
+_ENGLISH_PRICE = re.compile(rf"([$£€])\s?({_AMOUNT}(?:\.\d+)?(?: (?:thousand|[mb]illion))?)")
+_CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
+_SIGNS = {"&": "and", "%": "percent"}
+_LONGEST_AMOUNT, _LETTERS_SHOWN = 15, 8
 
 
 def spell(text: str, alphabet: Collection[str], language: str) -> str:
-    """Match the alphabet's case, read out digits, and drop the accents that it lacks."""
+    """Match the alphabet's case, read out digits, and drop the accents and punctuation it lacks.
+
+    What is spoken and has no spelling, such as another script, is left for `check_alphabet`.
+    """
 
     def closest(character: str) -> str:
         for candidate in _spellings(character):
             for cased in (candidate, candidate.upper(), candidate.lower()):
                 if all(letter in alphabet for letter in cased):
                     return cased
-        return " "
+        return character if _is_spoken(character) else " "
 
     text = unicodedata.normalize("NFC", text)
+    if language == "en":
+        text = _read_english_signs(text, alphabet)
     if "0" not in alphabet:
         if language == "en":
             text = _ENGLISH_NUMBER.sub(_read_english, text)
@@ -29,19 +38,65 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
     return " ".join("".join(map(closest, text)).split())
 
 
+def without_shouting(text: str) -> str:
+    """Corpora in capitals would train a model that has both cases to shout rather than to hear."""
+    return text.capitalize() if text.isupper() else text
+
+
+def check_alphabet(text: str, alphabet: Collection[str]) -> None:
+    if lacking := [c for c in dict.fromkeys(text) if c != " " and c not in alphabet]:
+        raise UnusableUtterance(
+            "the model cannot spell the transcript (is --language right?): "
+            f"it has no {' '.join(lacking[:_LETTERS_SHOWN])}"
+        )
+
+
+def check_spelled(text: str, decoded: str) -> None:
+    """A tokenizer turns what it does not know into `<unk>` or nothing, without a word."""
+    if letters_of(text) != letters_of(decoded):
+        raise UnusableUtterance(
+            f"the model cannot spell the transcript: its labels read {decoded.strip()[:60]!r}"
+        )
+
+
+def letters_of(text: str) -> str:
+    """With its digits and marks, and in one case."""
+    folded = unicodedata.normalize("NFKC", text.upper().casefold())
+    return "".join(c for c in folded if unicodedata.category(c)[0] in "LMN")
+
+
+def _is_spoken(character: str) -> bool:
+    kind = unicodedata.category(character)
+    return character in _SIGNS or kind == "Sc" or kind[0] in "LMN"
+
+
 def _spellings(character: str) -> Iterator[str]:
+    """The closest first. Only the Latin script is ever rewritten in plain Latin letters."""
     yield character
-    if not character.isascii():
+    if character.isascii():
+        return
+    decomposed = unicodedata.normalize("NFKD", character)
+    yield decomposed
+    yield "".join(part for part in decomposed if not unicodedata.combining(part))
+    kind = unicodedata.category(character)
+    if kind[0] == "P" or kind in ("Lm", "Cf") or "LATIN" in unicodedata.name(character, ""):
         # Imported late, like num2words, so that plain text trains where only torch is installed.
         from anyascii import anyascii
 
         yield anyascii(character)
 
 
-def _in_words(number: int, **options: str | bool) -> str:
-    from num2words import num2words
+def _read_english_signs(text: str, alphabet: Collection[str]) -> str:
+    def read(price: re.Match[str]) -> str:
+        if price[1] in alphabet:
+            return price[0]
+        unit = _CURRENCIES[price[1]]
+        return f" {price[2]} {unit if price[2] == '1' else unit + 's'} "
 
-    return num2words(number, **options)
+    text = _ENGLISH_PRICE.sub(read, text)
+    for sign, word in _SIGNS.items():
+        text = text if sign in alphabet else text.replace(sign, f" {word} ")
+    return text
 
 
 def _read_english(number: re.Match[str]) -> str:
@@ -54,10 +109,18 @@ def _read_english(number: re.Match[str]) -> str:
 def _read_digits(number: re.Match[str], language: str) -> str:
     digits = number[0]
     is_amount = len(digits) <= _LONGEST_AMOUNT and not digits.startswith("0")
+    parts = [digits] if is_amount else digits
     try:
-        words = [
-            _in_words(int(part), lang=language) for part in ([digits] if is_amount else digits)
-        ]
+        # num2words would go by the first two letters, and read Estonian, "est", as Spanish.
+        if language[2:3].isalpha():
+            raise NotImplementedError
+        words = [_in_words(int(part), lang=language) for part in parts]
     except NotImplementedError as error:
         raise UnusableUtterance(f"digits cannot be read out in language {language!r}") from error
     return f" {' '.join(words)} "
+
+
+def _in_words(number: int, **options: str | bool) -> str:
+    from num2words import num2words
+
+    return num2words(number, **options)

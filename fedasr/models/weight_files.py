@@ -1,6 +1,7 @@
-"""Weights that a user saved, read one tensor at a time. Nothing is ever unpickled."""
+"""Weights that a user saved, read one tensor at a time. No code in them is ever run."""
 
 import json
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import torch
+from safetensors import SafetensorError
 
 from fedasr.errors import InputError, first_line
 from fedasr.models.weights import LazyWeights, Weights
@@ -16,26 +18,42 @@ ORDER = "order"
 """A safetensors file sorts its names. Metadata under this key restores their order."""
 
 
+_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, SafetensorError)
+
+
 def open_weights(path: Path) -> Weights:
     """A .safetensors or .npz file, or a folder as `save_pretrained` writes it."""
-    paths = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    if not paths or paths[0].suffix.lower() not in (".safetensors", ".npz"):
+    paths = _files_in(path) if path.is_dir() else [path]
+    if not paths or not (path.is_dir() or path.suffix.lower() in (".safetensors", ".npz")):
         raise InputError(
-            f"{path} must be a .safetensors or .npz file, or a folder with safetensors. "
-            "Pickles such as .pt and .bin are never opened."
+            f"{path} must be a .safetensors or .npz file, or a model's folder. "
+            "Loose pickles such as .pt and .bin are never opened."
         )
+    return open_checkpoint_files(paths)
+
+
+def open_checkpoint_files(paths: list[Path]) -> Weights:
+    """One file, or the shards of one model."""
+    read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
     try:
-        return _npz(path) if path.suffix.lower() == ".npz" else _safetensors(paths)
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        zipfile.BadZipFile,
-        safetensors.SafetensorError,
-    ) as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+        return read(paths)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{paths[0]} is damaged or holds more than tensors.") from error
+    except _DAMAGE as error:
+        raise InputError(f"{paths[0]} cannot be read: {first_line(error)}") from error
+
+
+def _files_in(folder: Path) -> list[Path]:
+    # Beside its weights, MMS has a file of adapters for each of its languages.
+    paths = [p for p in folder.glob("*.safetensors") if not p.name.startswith("adapter.")]
+    return sorted(paths or folder.glob("pytorch_model*.bin"))
+
+
+def _pickled(paths: list[Path]) -> Weights:
+    shards = (torch.load(path, map_location="cpu", weights_only=True) for path in paths)
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
 def _safetensors(paths: list[Path]) -> Weights:
@@ -50,7 +68,8 @@ def _safetensors(paths: list[Path]) -> Weights:
     return LazyWeights(holders, lambda name: holders[name].get_tensor(name))
 
 
-def _npz(path: Path) -> Weights:
+def _npz(paths: list[Path]) -> Weights:
+    (path,) = paths
     arrays = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
     # `np.savez(file, *arrays)` numbers them as Flower does, after a prefix.
     names = {name.removeprefix("arr_"): name for name in arrays.files}

@@ -8,20 +8,30 @@ import torch
 from fedasr.errors import UnusableUtterance
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
-from fedasr.models.weights import hash_weights, shapes_of, weights_of
+from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
 from fedasr.training.hardware import Hardware
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
+from tests import tiny
 from tests.speech import voice
 
-
-@pytest.fixture(params=["wav2vec2", "hubert", "whisper"])
-def model(request, models):
-    return open_model(models[request.param])
+OWN = "my_model:TinyConformer"
+NAMES = ["wav2vec2", "hubert", "whisper", "w2v_bert", "parakeet", "moonshine", OWN]
 
 
-def test_it_covers_every_family(models):
-    assert {type(open_model(name)) for name in models.values()} == set(FAMILIES)
+@pytest.fixture(scope="module")
+def every(models, tmp_path_factory):
+    more = {n: getattr(tiny, f"save_{n}")(tmp_path_factory.mktemp(n)) for n in NAMES[3:-1]}
+    return models | more | {OWN: OWN}
+
+
+@pytest.fixture(params=NAMES)
+def model(request, every, example_plugins):
+    return open_model(every[request.param])
+
+
+def test_it_covers_every_family(every):
+    assert {type(open_model(every[name])) for name in NAMES[:-1]} == set(FAMILIES)
 
 
 def test_each_load_is_a_new_network_with_the_same_weights(model):
@@ -37,8 +47,11 @@ def test_its_layout_is_that_of_its_network(model):
     network, layout = model.load(0), model.layout
     assert list(layout.shapes.items()) == list(shapes_of(weights_of(network)).items())
     assert layout.state_shapes == shapes_of(network.state_dict())
-    assert {layout.layer_of(name) for name in layout.front_end} == {FRONT_END}
-    assert {"encoder 1", "encoder 2"} <= set(map(layout.layer_of, layout.shapes))
+    kind = "layer" if model.name == OWN else "encoder"
+    assert {FRONT_END, f"{kind} 1", f"{kind} 2"} <= set(map(layout.layer_of, layout.shapes))
+    assert FRONT_END in map(layout.layer_of, layout.front_end)
+    assert any(layout.is_deep(*tensor) for tensor in layout.shapes.items())
+    assert sum(map(layout.is_output, layout.shapes)) == 1
     assert all(layout.own_name(f"module.{name}") == name for name in layout.shapes)
 
 
@@ -57,6 +70,19 @@ def test_it_refuses_an_empty_transcript(model):
         model.labels(" ", seconds=1)
 
 
+def test_its_labels_decode_back_to_the_transcript(model):
+    assert model.decode(model.labels("a red hall", seconds=2)).lower().strip() == "a red hall"
+
+
+@pytest.mark.parametrize("seconds", [0.1, 0.6])
+def test_it_trains_with_dropout_and_in_bfloat16(model, seconds):
+    network, example = model.load(0), model.example(voice("a", seconds=seconds), "a")
+    start = hash_weights(weights_of(network))
+    train(model, network, [example], Recipe(), Hardware("cpu", "bf16"), 0)
+    assert hash_weights(weights_of(network)) != start
+    assert all_finite(weights_of(network).values())
+
+
 def test_a_recordings_transcript_does_not_depend_on_its_batch(model):
     network, recordings = model.load(0).eval(), [voice("a"), voice("b", 900, seconds=1.5)]
     alone = [model.transcribe(network, [samples])[0] for samples in recordings]
@@ -69,7 +95,8 @@ def test_it_transcribes_in_bfloat16(model):
         assert any(model.transcribe(model.load(0).eval(), [voice("a")]))
 
 
-def test_its_settings_tell_it_from_other_models(model, models):
-    alike = [name for name in models.values() if open_model(name).trains_like(model)]
-    assert alike == [model.name]
-    assert open_model(model.name).settings_digest == model.settings_digest
+def test_its_settings_tell_it_from_other_models(every, example_plugins):
+    opened = [open_model(every[name]) for name in NAMES]
+    for model in opened:
+        assert [other for other in opened if other.trains_like(model)] == [model]
+        assert open_model(model.name).settings_digest == model.settings_digest
