@@ -11,11 +11,13 @@ from fedasr.imports import ROOT, packages_of
 if TYPE_CHECKING:
     from attacks.live.adversary import PassiveAdversary
     from experiments.api import audit
+    from experiments.study_api import compare, evaluate
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
     from fedasr.defense import Defense
     from fedasr.errors import AuditError, InputError
     from fedasr.flower.mod import defense_mod
+    from fedasr.models.model import Model
     from fedasr.result import Result
 
 __version__ = "0.1.0"
@@ -25,11 +27,14 @@ __all__ = [
     "AuditError",
     "Defense",
     "InputError",
+    "Model",
     "PassiveAdversary",
     "Result",
     "TensorUpdate",
     "audit",
+    "compare",
     "defense_mod",
+    "evaluate",
 ]
 
 _HOMES = {
@@ -38,11 +43,14 @@ _HOMES = {
     "AuditError": "fedasr.errors",
     "Defense": "fedasr.defense",
     "InputError": "fedasr.errors",
+    "Model": "fedasr.models.model",
     "PassiveAdversary": "attacks.live.adversary",
     "Result": "fedasr.result",
     "TensorUpdate": "fedasr.attack",
     "audit": "experiments.api",
+    "compare": "experiments.study_api",
     "defense_mod": "fedasr.flower.mod",
+    "evaluate": "experiments.study_api",
 }
 
 

@@ -21,19 +21,13 @@ from fedasr.corpora.table_files import read_text
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, listing
 from fedasr.files import absolute_model, folder_name
+from fedasr.lists import join_commas, split_commas
+from fedasr.objects import NOTE, names_an_object
 from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
 
 SPEAKER, TEXT = "speaker", "text"
 """The questions that need no label."""
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-
-
-def split_commas(value: Any) -> Any:
-    """Flower's run config has no lists, so they are also taken as "a,b"."""
-    parts = value.split(",") if isinstance(value, str) else value
-    if isinstance(parts, list | tuple):
-        return tuple(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
-    return value
 
 
 def _lower(value: object) -> object:
@@ -53,6 +47,7 @@ CorpusSpec = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_spec
 ModelName = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_model)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Steps = Annotated[int, Field(ge=0, le=100_000)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 AnyCase = BeforeValidator(_lower)
@@ -80,8 +75,9 @@ class AuditConfig(Validated):
     """What to audit, and how. Raises `InputError` with every problem at once."""
 
     corpus: CorpusSpec = Field(
-        description="demo, demo-pairs, saa:DIR, ravdess:DIR, torgo:DIR, kaldi:DIR, "
-        "commonvoice:DIR, or a manifest (.csv, .tsv, .jsonl)."
+        description="demo, demo-pairs, a manifest (.csv, .tsv, .xlsx, .json, .jsonl, .parquet), "
+        "hf:ID_OR_FOLDER, lhotse:FILE, or kaldi:, commonvoice:, librispeech:, saa:, ravdess: or "
+        "torgo: and a folder."
     )
     attribute: Annotated[str, AfterValidator(_column_names)] = Field(
         "",
@@ -90,7 +86,9 @@ class AuditConfig(Validated):
     )
     out: Folder = Field(description="Where the results go.")
     classes: Names = Field(
-        (), description="The classes to tell apart, such as calm,angry or 18-24,35-44."
+        (),
+        description="The classes to tell apart, such as calm,angry or 18-24,35-44. One with a "
+        "comma goes in double quotes.",
     )
     where: Names = Field(
         (), description="Filters, such as gender=male,age=18-44,native_language=dutch|arabic."
@@ -101,8 +99,12 @@ class AuditConfig(Validated):
         None, description="Use at most this many utterances a speaker and class, longest first."
     )
 
-    model: ModelName = Field(DEFAULT_MODEL, description="A Hugging Face id or a folder.")
-    language: Annotated[str, AnyCase] = Field("en", description="The language of the transcripts.")
+    model: ModelName = Field(
+        DEFAULT_MODEL, description="A Hugging Face id, a folder, or MODULE:NAME of a fedasr.Model."
+    )
+    language: Annotated[str, AnyCase] = Field(
+        "en", description="The language of the transcripts, such as de, or deu for MMS."
+    )
     optimizer: Annotated[Optimizer, AnyCase] = Field("adamw", description="adamw or sgd.")
     lr: Rate | None = Field(None, description="Learning rate: 1e-5 for adamw, 1e-3 for sgd.")
     steps: Steps = Field(1, description="Local steps, on one utterance each.")
@@ -141,7 +143,9 @@ class AuditConfig(Validated):
         None, description="Under holdout: this many shadow speakers a class, in place of a share."
     )
     shadow_only: Names = Field((), description="Under holdout: classes that have no targets.")
-    permutations: int = Field(999, ge=999, le=99_999, description="Permutations for the p-value.")
+    permutations: int = Field(
+        999, ge=999, le=99_999, description="Permutations for the p-value, 999 or more."
+    )
 
     engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
         "flower", description="flower, or local for one process without Flower."
@@ -152,7 +156,7 @@ class AuditConfig(Validated):
     workers: Count | None = Field(None, le=256, description="Clients that train at once in Flower.")
     gpu_share: float = Field(1.0, gt=0, le=1, description="The part of a GPU that a client gets.")
     threads: Count | None = Field(None, le=1024, description="CPU threads for each client.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Fixes selection, splits and training.")
+    seed: Seed = Field(0, description="Fixes selection, splits and training.")
 
     @classmethod
     def from_run_config(cls, values: Mapping[str, object]) -> "AuditConfig":
@@ -161,7 +165,7 @@ class AuditConfig(Validated):
 
     def to_run_config(self) -> dict[str, str | int | float]:
         return {
-            key.replace("_", "-"): ",".join(value) if isinstance(value, list) else value
+            key.replace("_", "-"): join_commas(value) if isinstance(value, list) else value
             for key, value in self.model_dump(mode="json", exclude_none=True).items()
         }
 
@@ -192,10 +196,12 @@ class AuditConfig(Validated):
 
     @property
     def notes(self) -> list[str]:
-        """Of options that this engine has no use for. They cannot alter a result."""
+        """On how it runs. That cannot alter a result."""
+        named = (self.model, self.stale_model or "", self.defense, *self.attack)
+        notes = [NOTE] if any(map(names_an_object, named)) else []
         if self.engine == "local" and (idle := self.changed("workers", "gpu_share")):
-            return [f"The local engine runs in one process, and does not use {listing(idle)}."]
-        return []
+            notes.append(f"The local engine runs in one process, and does not use {listing(idle)}.")
+        return notes
 
     def changed(self, *keys: str) -> list[str]:
         """The flags of those keys whose value is not the default."""

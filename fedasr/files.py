@@ -3,10 +3,14 @@
 import os
 import re
 import tempfile
-from itertools import takewhile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import TypeVar
 
+import filelock
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
@@ -15,6 +19,15 @@ from fedasr.errors import InputError, first_line
 
 _Record = TypeVar("_Record", bound=BaseModel)
 
+Say = Callable[[str], None]
+
+_POLL_SECONDS = 0.2
+_scratch_stores: list[Path] = []
+
+
+def quiet(text: str) -> None:
+    """A `Say` that nobody hears."""
+
 
 def cache_dir() -> Path:
     """The root of the feature store and the demo corpus."""
@@ -22,13 +35,70 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+def store_dir() -> Path:
+    return _scratch_stores[-1] if _scratch_stores else cache_dir() / "store"
+
+
+@contextmanager
+def scratch_store() -> Iterator[None]:
+    """Meanwhile the store is a new one. It lies in the real one, so that clearing finds it."""
+    check_writable(store_dir(), "The store (FEDASR_CACHE)")
+    make_private_folder(store_dir())
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=store_dir()) as folder:
+        _scratch_stores.append(Path(folder))
+        try:
+            yield
+        finally:
+            _scratch_stores.remove(Path(folder))
+
+
+def make_private_folder(path: Path) -> list[Path]:
+    """Returns the folders that it had to make, the innermost first."""
+    absent = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
+    for folder in reversed(absent):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return absent
+
+
+@contextmanager
+def occupied(folder: Path, say: Say = quiet) -> Iterator[None]:
+    """An output folder, for the whole of a run. Another run waits its turn; this one may nest.
+
+    A run that writes nothing leaves no folder behind.
+    """
+    check_writable(folder, "The output folder")
+    for attempt in count():
+        made, lock = make_private_folder(folder), lock_in(folder, "run")
+        # The run before may just have taken the folder away.
+        with suppress(filelock.Timeout, FileNotFoundError):
+            lock.acquire(blocking=False)
+            break
+        if attempt == 0:
+            say(f"Another run is writing to {folder}. This one waits for it to end.")
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if made and len(list(folder.iterdir())) == 1:
+                Path(lock.lock_file).unlink()
+                for each in made:
+                    each.rmdir()
+        lock.release()
+
+
+def lock_in(folder: Path, purpose: str) -> filelock.BaseFileLock:
+    """The system releases it when its process ends, however that ends."""
+    make_private_folder(folder)
+    return filelock.FileLock(folder.resolve() / f".{purpose}.lock", mode=0o600, is_singleton=True)
+
+
 def write_private(path: Path, content: bytes | str) -> None:
     """Write a file whole or not at all, readable by its owner only.
 
     Features and predictions describe people, and a killed run must not leave half a file.
     """
-    for folder in reversed(list(takewhile(lambda folder: not folder.exists(), path.parents))):
-        folder.mkdir(mode=0o700, exist_ok=True)
+    make_private_folder(path.parent)
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
     try:
         with os.fdopen(handle, "wb") as file:

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,12 +18,10 @@ import psutil
 from fedasr.digests import digest
 from fedasr.errors import InputError, first_line
 from fedasr.imports import PACKAGES, ROOT, packages_of
+from fedasr.objects import OBJECT, lent_object
 
 USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
 """How the launcher tells Flower's processes where the user was standing."""
-
-# The system reports a process's start only to about a second.
-_CLOCK_SLACK = 2
 
 _executed: dict[str, tuple[Path, str]] = {}
 """For each of the user's modules, the file and the text that it was run from."""
@@ -41,6 +40,10 @@ class Plugin:
 def load_plugin(reference: str) -> Plugin:
     """Code that was edited since this process imported it is run anew."""
     module, _, attribute = reference.partition(":")
+    if module == OBJECT:
+        return Plugin(lent_object(reference), digest(reference), digest(reference))
+    if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
+        raise InputError(f"{reference!r} is in no file. Pass the object itself, and not its name.")
     directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())
     _look_in(directory)
     try:
@@ -49,7 +52,8 @@ def load_plugin(reference: str) -> Plugin:
         with packages_of(Path(directory), {name.partition(".")[0] for name in [module, *files]}):
             _bring_up_to_date(files, texts)
             value = getattr(importlib.import_module(module), attribute)
-            defined_in = _text_digest(Path(inspect.getfile(value)))
+            is_code = inspect.isclass(value) or inspect.isfunction(value)
+            defined_in = _text_digest(Path(inspect.getfile(value if is_code else type(value))))
     except Exception as error:
         raise InputError(
             f"{reference!r} could not be loaded: {type(error).__name__}: {first_line(error)}. "
@@ -156,7 +160,18 @@ def _is_outdated(name: str, file: Path, text: str) -> bool:
     if name in _executed and _executed[name][0] == file:
         return _executed[name][1] != text
     # The user imported it at some time since the process started.
-    return file.stat().st_ctime > psutil.Process().create_time() + _CLOCK_SLACK
+    return file.stat().st_ctime > _process_start()
+
+
+def _process_start() -> float:
+    """On the clock that stamps files."""
+    start = psutil.Process().create_time()
+    if sys.platform == "linux":
+        # It counts from the boot, whose time psutil knows only in whole seconds.
+        start += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        # And it is rounded down to a tick, which is over before Python has read any module.
+        start += 1 / os.sysconf("SC_CLK_TCK")
+    return start
 
 
 def _text_digest(file: Path) -> str:

@@ -2,18 +2,40 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, computed_field
 
 from fedasr.errors import Skipped
 from fedasr.guarantee import Guarantee
+from fedasr.skips import by_cause
 from fedasr.statistics.verdict import Verdict
+
+if TYPE_CHECKING:
+    from fedasr.report.output import Stored
 
 RESULT_FILE = "result.json"
 
 ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
 """The kinds of shadows: through the targets' whole channel, its fixed part, or none of it."""
+
+
+Record = dict[str, str | float]
+
+
+class Report(BaseModel):
+    """What a `result.json` holds. Its views build on the schemas, so they are imported late."""
+
+    def rows(self) -> list[Record]:
+        """Its figures as numbers, as `pandas.DataFrame` takes them."""
+        from fedasr.report.rows import rows_of
+
+        return [row.record for row in rows_of(self)]
+
+    def _repr_html_(self) -> str:
+        from fedasr.report.output import page_of
+
+        return page_of(self).summary_html()
 
 
 class Score(BaseModel):
@@ -92,7 +114,7 @@ class Run(BaseModel):
 _Score = TypeVar("_Score", bound=Score)
 
 
-class Findings(BaseModel, Generic[_Score]):
+class Findings(Report, Generic[_Score]):
     """What the answer to every question holds."""
 
     schema_version: Literal[1] = 1
@@ -122,6 +144,7 @@ class Findings(BaseModel, Generic[_Score]):
     incidents: dict[str, dict[str, int]] = {}
     """What was skipped, cut or lost, by class."""
     skipped: list[Skipped] = []
+    """Up to 100 of each cause and class."""
     synthetic: bool = False
     config: dict[str, Any]
     command: str
@@ -131,6 +154,12 @@ class Findings(BaseModel, Generic[_Score]):
     precision: str | None = None
     versions: dict[str, str]
     run: Run = Run()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def skipped_counts(self) -> dict[str, int]:
+        """How many utterances were skipped, by cause."""
+        return {cause.reason: cause.count for cause in by_cause(self.skipped)}
 
     @property
     def best(self) -> _Score:
@@ -146,10 +175,11 @@ class Result(Findings[AttackResult]):
     """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
 
     @classmethod
-    def load(cls, folder: str | Path) -> Any:
-        """Whatever an audit wrote there. Its `kind` says which question it answers."""
-        shape: TypeAdapter[Any] = TypeAdapter(AnyFindings | Overview)
-        return shape.validate_json(Path(folder, RESULT_FILE).read_bytes())
+    def load(cls, folder: str | Path) -> "Stored":
+        """Whatever fedasr wrote there. Its `kind` says what that is."""
+        from fedasr.report.output import read_result
+
+        return read_result(Path(folder, RESULT_FILE))
 
 
 class SpeakerResult(Findings[LinkResult]):
@@ -183,9 +213,11 @@ class Row(BaseModel):
     verdict: Verdict
     sentence: str
     figure: str
+    numbers: dict[str, float | None] = {}
+    """Of the question's best attack."""
 
 
-class Overview(BaseModel):
+class Overview(Report):
     """Of every question that a corpus allows. Each has its own result in the folder of its name."""
 
     schema_version: Literal[1] = 1
@@ -193,6 +225,8 @@ class Overview(BaseModel):
     verdict: Verdict
     headline: str
     date: str
+    cohort: int = 1
+    """The server saw only the mean of so many updates."""
     questions: dict[str, Row]
     not_tested: dict[str, str]
     """Each with its reason."""
@@ -242,7 +276,7 @@ class DefenseResult(BaseModel):
         return max(audit.best.balanced_accuracy - audit.chance for audit in self.audits.values())
 
 
-class Comparison(BaseModel):
+class Comparison(Report):
     schema_version: Literal[1] = 1
     kind: Literal["comparison"] = "comparison"
     headline: str
@@ -292,7 +326,7 @@ class PaperCell(BaseModel):
     """The paper's attack on random labels."""
 
 
-class Reproduction(BaseModel):
+class Reproduction(Report):
     schema_version: Literal[1] = 1
     kind: Literal["reproduction"] = "reproduction"
     cells: list[PaperCell]

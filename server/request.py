@@ -7,7 +7,7 @@ from attacks.catalog import TEXT_ATTACKS, choose_attacks, spelled
 from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.errors import InputError, Problems, listing
 from fedasr.planning.sources import Files, Source
-from fedasr.report.output import write_overview
+from fedasr.report.output import write_report
 from fedasr.report.overview_page import summarize
 from fedasr.result import Findings, Overview
 from server.preparation import Audit, prepare
@@ -31,8 +31,8 @@ class Request:
         """Written as one page, where no question was named."""
         if self.config.attribute:
             return None
-        overview = summarize(self.config, results, self.not_tested)
-        write_overview(self.config.out, overview)
+        overview = summarize(self.config, self.audits[0].channel.cohort, results, self.not_tested)
+        write_report(self.config.out, overview)
         return overview
 
 
@@ -52,24 +52,34 @@ def prepare_request(config: AuditConfig, source: Source | None = None) -> Reques
 
 
 def _every_question(config: AuditConfig, source: Source) -> Request:
-    if config.classes:
-        raise InputError("--classes needs --attribute.")
+    """What the corpus cannot answer is listed as not tested. A bad option is refused."""
+    if named := config.changed("classes", "shadow_only"):
+        raise InputError(*(f"{flag} needs --attribute." for flag in named))
 
     def prepared(name: str) -> Audit:
         return prepare(_own_options(config.but(attribute=name, out=config.out / name)), source)
 
     # The text asks the least of a corpus, so its faults are those of the whole request.
-    audits, not_tested = {TEXT: prepared(TEXT)}, {}
+    audits, faults = {TEXT: prepared(TEXT)}, {}
     choose_attacks(config.attack)
-    known = source.corpus(config.corpus, config.columns).attributes
+    known, *_ = (source.corpus(spec, config.columns).attributes for spec in config.corpora)
     for name in (SPEAKER, *_NAMED_ATTRIBUTES):
         try:
             audits[name] = prepared(name)
         except InputError as error:
-            is_absent = name != SPEAKER and name not in known
-            not_tested[name] = "The corpus has no such labels." if is_absent else error.problems[0]
-    _refuse_unused(config, list(audits))
+            faults[name] = error.problems
+    # A fault that every attribute meets, even one that the corpus lacks, lies in the options.
+    first, *others = (faults.get(name, ()) for name in _NAMED_ATTRIBUTES)
+    if shared := [problem for problem in first if all(problem in other for other in others)]:
+        raise InputError(*shared)
+    reasons = {name: found[0] for name, found in faults.items() if name in (SPEAKER, *known)}
+    try:
+        _refuse_unused(config, list(audits))
+    except InputError as error:
+        why = (f"Not tested: {name}. {reason}" for name, reason in reasons.items())
+        raise InputError(*error.problems, *why) from None
     in_order = sorted(audits.values(), key=lambda audit: audit.config.attribute != SPEAKER)
+    not_tested = {name: reasons.get(name, "The corpus has no such labels.") for name in faults}
     return Request(config, _sharing(in_order), not_tested)
 
 

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from experiments import cli
 from fedasr.plugins import USER_DIRECTORY
+from fedasr.report import output
 from tests import speech, tiny
 from tests.processes import flags
 
@@ -77,10 +78,17 @@ def options(models, manifest, tmp_path):
 
 
 @pytest.fixture
-def no_figures(monkeypatch):
-    """Drawing takes longer than a tiny audit."""
+def no_figures(monkeypatch, blank_figures):
+    """Drawing takes longer than a tiny audit. Only a study gets its page."""
     page = SimpleNamespace(write=lambda folder: None)
-    monkeypatch.setattr("fedasr.report.output.page_of", lambda result: page)
+    for kind in ("audit", "speaker", "text", "overview"):
+        monkeypatch.setitem(output._PAGES, kind, lambda result: page)
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Pages and tables are written as ever."""
+    monkeypatch.setattr("fedasr.report.figures._render", lambda figure, kind: b"")
 
 
 @pytest.fixture

@@ -8,15 +8,23 @@ from typing import Annotated, Any
 
 import typer
 from pydantic import BaseModel
+from typer.core import TyperCommand
 
 from fedasr import __version__
 from fedasr.config import AuditConfig, read_config_file
 from fedasr.errors import InputError, explain
+from fedasr.lists import join_commas
 
 FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 
 Command = Callable[..., None]
 Options = dict[str, Any]
+
+
+class _PlainCommand(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Typer escapes its brackets for rich, even where rich does not print them."""
+        return super().get_help(ctx).replace("\\[", "[")
 
 
 def application(*commands: Command) -> typer.Typer:
@@ -29,7 +37,7 @@ def application(*commands: Command) -> typer.Typer:
     )
     app.callback()(_root)
     for command in commands:
-        app.command()(_with_exit_codes(command))
+        app.command(cls=_PlainCommand)(_with_exit_codes(command))
     return app
 
 
@@ -80,7 +88,7 @@ def takes(
 def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
     shown = not field.is_required() and field.default not in (None, (), "")
     is_list = isinstance(field.default, tuple)
-    default = ",".join(map(str, field.default)) if is_list else field.default
+    default = join_commas(field.default) if is_list else field.default
     suffix = f"  [default: {default}]" if shown else ""
     if field.is_required() and not optional:
         suffix = "  [required]"

@@ -1,6 +1,5 @@
 """Running a study, and storing its result after each audit."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,15 +14,14 @@ from experiments.paper.study import Step, Study
 from fedasr.corpora.reading import read_corpus
 from fedasr.digests import digest, speaker_order
 from fedasr.errors import InputError, counted
-from fedasr.files import write_private
+from fedasr.files import Say, occupied, write_private
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.planning.plan import Selector, in_turns
 from fedasr.progress import Progress, silent
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling
-from fedasr.report.output import load_result, write_result
-from fedasr.report.reproduction_page import reproduction_page
+from fedasr.report.output import is_same, load_result, set_aside, write_report
 from fedasr.result import (
     PAPERS_ATTACK,
     RESULT_FILE,
@@ -42,24 +40,30 @@ from server.preparation import Audit
 from server.rounds import run_rounds
 
 
-def run_study(
-    study: Study, command: str, progress: Progress, say: Callable[[str], None]
-) -> Reproduction:
-    """Cells of an earlier reproduction in the same folder stay, unless they are run again."""
+def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
+    """Cells of an earlier reproduction in the same folder stay, unless they are run again.
+
+    Before the first of them gets another outcome, the whole moves to `earlier/`.
+    """
     out = study.config.out
-    reproduction = _earlier(study)
-    reproduction.commands = list(dict.fromkeys([*reproduction.commands, command]))
-    cells = {(cell.experiment, cell.model, cell.task): cell for cell in reproduction.cells}
-    done: dict[str, tuple[Audit, Result]] = {}
-    for step in study.steps():
-        say(f"{step.experiment}: {step.protocol.task} on {step.model}")
-        cell = _cell(study, step, done, progress)
-        key = (cell.experiment, cell.model, cell.task)
-        if cell.audit or key not in cells or not cells[key].audit:
-            cells[key] = cell
-        reproduction.cells = list(cells.values())
-        write_private(out / RESULT_FILE, reproduction.model_dump_json(indent=2) + "\n")
-    reproduction_page(reproduction).write(out)
+    with occupied(out, say):
+        reproduction = _earlier(study)
+        reproduction.commands = list(dict.fromkeys([*reproduction.commands, command]))
+        cells = {(cell.experiment, cell.model, cell.task): cell for cell in reproduction.cells}
+        unsaved = {key: cell.audit for key, cell in cells.items() if cell.audit}
+        done: dict[str, tuple[Audit, Result]] = {}
+        for step in study.steps():
+            say(f"{step.experiment}: {step.protocol.task} on {step.model}")
+            cell = _cell(study, step, done, progress)
+            key = (cell.experiment, cell.model, cell.task)
+            if cell.audit or key not in cells or not cells[key].audit:
+                cells[key] = cell
+            reproduction.cells = list(cells.values())
+            if cell.audit and key in unsaved and not is_same(cell.audit, unsaved[key]):
+                set_aside(out)
+                unsaved = {}
+            write_private(out / RESULT_FILE, reproduction.model_dump_json(indent=2) + "\n")
+        write_report(out, reproduction)
     return reproduction
 
 
@@ -82,9 +86,8 @@ def _earlier(study: Study) -> Reproduction:
     with suppress(InputError):
         if isinstance(earlier := load_result(study.config.out), Reproduction):
             return earlier
-    fresh = Reproduction(cells=[], commands=[], machine=describe_machine())
-    write_result(study.config.out, fresh)
-    return fresh
+    set_aside(study.config.out)
+    return Reproduction(cells=[], commands=[], machine=describe_machine())
 
 
 def _cell(

@@ -1,14 +1,16 @@
 """The report of one audit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
+from typing import Any
 
 from fedasr.report import figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import BASELINES, ONE_QUESTION, cautions, limits, span
+from fedasr.report.wording import BASELINES, ONE_QUESTION, causes, cautions, limits, span
 from fedasr.result import AttackResult, Findings, Result
+from fedasr.skips import by_cause
 
 
 def audit_page(result: Result) -> Page:
@@ -26,17 +28,24 @@ def findings_page(
     return Page(title, result.headline, sections, result.verdict)
 
 
-def _attacks(result: Result) -> Section:
+def estimates_of(
+    result: Findings, measure: Callable[[Any], tuple[float, tuple[float, float]]]
+) -> list[Estimate]:
+    """Of every attack and baseline. `measure` picks a figure and its interval from a score."""
     groups = {
         "attack, with its best shadows": result.attacks,
         "with stale shadows": result.stale_attacks,
         "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
     }
-    estimates = [
-        Estimate(name, attack.balanced_accuracy, *attack.ci95, group)
+    return [
+        Estimate(name, value, *interval, group)
         for group, attacks in groups.items()
-        for name, attack in attacks.items()
+        for name, (value, interval) in zip(attacks, map(measure, attacks.values()), strict=True)
     ]
+
+
+def _attacks(result: Result) -> Section:
+    estimates = estimates_of(result, lambda attack: (attack.balanced_accuracy, attack.ci95))
     title = "Attacks and baselines, with 95% intervals"
     return Section(
         "Attacks against chance",
@@ -46,11 +55,7 @@ def _attacks(result: Result) -> Section:
         "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
         [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
         {"attacks": attack_table(result)},
-        [
-            f"{name} is inconclusive: {'; '.join(attack.causes)}."
-            for name, attack in result.attacks.items()
-            if attack.causes
-        ],
+        causes(result),
     )
 
 
@@ -62,6 +67,7 @@ def _limits(result: Findings) -> Iterator[Section]:
             "The ceiling says whether anything gets through at all."
             + ("" if result.guarantee else " This channel proves no bound."),
             points=lines,
+            in_terminal=True,
         )
 
 
@@ -116,6 +122,7 @@ def _data(result: Findings, counts: dict[str, Table]) -> Section:
         "" if cautions(result) else "There are no warnings, and nothing was skipped.",
         tables=counts | skipped,
         points=cautions(result),
+        in_terminal=True,
     )
 
 
@@ -132,7 +139,7 @@ def _rerun(result: Findings) -> Section:
 def attack_table(result: Result) -> Table:
     def row(name: str, attack: AttackResult, verdict: str) -> list[Cell]:
         p_value = f"{attack.p_value:.3f}"
-        return [name, attack.balanced_accuracy, span(attack), attack.auc, p_value, verdict]
+        return [name, attack.balanced_accuracy, span(attack.ci95), attack.auc, p_value, verdict]
 
     rows = [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
     rows += [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
@@ -158,5 +165,11 @@ def confusion_table(result: Result) -> Table:
 
 
 def skipped_table(result: Findings) -> Table:
-    rows = [[skip.path, skip.label or "", skip.reason] for skip in result.skipped]
-    return Table(["Path", "Class", "Reason"], rows)
+    rows: list[list[Cell]] = []
+    for cause in by_cause(result.skipped):
+        examples = (
+            skip.path if skip.reason == cause.reason else f"{skip.path} ({skip.reason})"
+            for skip in cause.examples
+        )
+        rows.append([cause.reason, cause.count, "; ".join(examples)])
+    return Table(["Cause", "Skipped", "Examples"], rows)

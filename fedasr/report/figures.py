@@ -1,15 +1,18 @@
 """The kinds of figure that reports are made of."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fedasr.report.page import Picture
 from fedasr.result import pareto_front
@@ -22,10 +25,17 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 10,
     "legend.frameon": False,
+    # Publishers refuse the default, Type 3 fonts.
+    "pdf.fonttype": 42,
     "svg.hashsalt": "fedasr",
     "text.parse_math": False,
 }
+_UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None, "Creator": None}}
+_MARKERS = "osD^v<>PX*ph8"
 _LONGEST_LABEL = 40
+# What a legend takes, in inches.
+_LETTER, _KEY, _LINE = 0.085, 0.75, 0.21
+_WIDEST_LINEAR_RANGE = 5
 _MOST_CLASSES_ANNOTATED = 15
 
 
@@ -53,7 +63,7 @@ def intervals(
 ) -> Picture:
     labels = list(dict.fromkeys(estimate.label for estimate in estimates))
     groups = list(dict.fromkeys(estimate.group for estimate in estimates))
-    with _drawing(6.2, 1.5 + 0.25 * len(estimates)) as axes:
+    with _drawing(6.2, 1.2 + 0.25 * len(estimates)) as axes:
         for estimate in estimates:
             beside = [e for e in estimates if e.label == estimate.label]
             offset = (beside.index(estimate) - (len(beside) - 1) / 2) * 0.7 / len(beside)
@@ -87,9 +97,9 @@ def confusion(name: str, title: str, classes: Sequence[str], counts: Sequence[An
 
 
 def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Picture:
-    with _drawing(4.4, 4.0 + 0.08 * len(curves)) as axes:
+    with _drawing(4.4, 3.9) as axes:
         for number, (label, points) in enumerate(curves.items()):
-            axes.plot(*np.transpose(points), label=_short(label), clip_on=False, **_line(number))
+            axes.plot(*np.transpose(points), label=label, clip_on=False, **_line(number))
         axes.plot([0, 1], [0, 1], color=_GRAY, linestyle=":", label="chance")
         axes.set(
             xlim=(0, 1), ylim=(0, 1), xlabel="False positive rate", ylabel="True positive rate"
@@ -108,11 +118,11 @@ def lines(
 ) -> Picture:
     """Balanced accuracy along named steps. A series' level is drawn as a dashed line."""
     steps = list(dict.fromkeys(step for values in series.values() for step in values))
-    with _drawing(max(5.6, 0.3 * len(steps)), 4.2) as axes:
+    with _drawing(max(5.6, 0.3 * len(steps)), 3.6) as axes:
         for number, (label, values) in enumerate(series.items()):
             positions = [steps.index(step) for step in values]
             style = {"marker": "o", "markersize": 4, "clip_on": False, **_line(number)}
-            axes.plot(positions, list(values.values()), label=_short(label), **style)
+            axes.plot(positions, list(values.values()), label=label, **style)
             if levels:
                 axes.axhline(levels[label], color=_color(number), linestyle="--", linewidth=1)
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
@@ -124,46 +134,130 @@ def lines(
 
 
 def tradeoff(
-    name: str, title: str, points: Sequence[TradeoffPoint], chance: float, untrained: float
+    name: str,
+    title: str,
+    points: Sequence[TradeoffPoint],
+    chance: float,
+    untrained: float,
+    metric: str = "WER",
 ) -> Picture:
-    """Leakage against WER. The axis is logarithmic, as a ruined model is far from the rest."""
-    pairs = [(100 * max(point.wer, 0.001), point.accuracy) for point in points]
+    """Leakage against the error rate."""
+
+    def percent(rate: float) -> float:
+        return 100 * max(rate, 0.001)
+
+    pairs = [(percent(point.wer), point.accuracy) for point in points]
     front = sorted(pair for pair, on in zip(pairs, pareto_front(pairs), strict=True) if on)
-    with _drawing(7.0, 4.4 + 0.11 * len(points)) as axes:
+    with _drawing(7.0, 4.2) as axes:
         axes.step(*np.transpose(front), where="post", color="black", lw=1, label="Pareto front")
         for number, (point, (x, y)) in enumerate(zip(points, pairs, strict=True)):
-            color, marker = _color(number), "osD^"[number // len(COLORS) % 4]
-            axes.plot(100 * np.array(point.wer_interval), [y, y], color=color, alpha=0.3)
+            color, marker = _color(number), _MARKERS[number % len(_MARKERS)]
+            axes.plot(list(map(percent, point.wer_interval)), [y, y], color=color, alpha=0.3)
             axes.plot([x, x], point.accuracy_interval, color=color, alpha=0.3)
-            axes.plot(x, y, marker, color=color, label=_short(point.label), zorder=3)
+            axes.plot(x, y, marker, color=color, label=point.label, zorder=3)
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
-        axes.axvline(100 * untrained, color=_GRAY, linestyle="--", lw=1, label="no training")
-        axes.set(xscale="log", xlabel="WER (%)", ylabel="Best attack", ylim=(None, 1.02))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(_sparse_tick)
+        axes.axvline(percent(untrained), color=_GRAY, linestyle="--", lw=1, label="no training")
+        _scale_rates(axes)
+        axes.set(xlabel=f"{metric} (%)", ylabel="Best attack", ylim=(None, 1.02))
         _legend(axes)
         return _picture(name, title, axes)
 
 
+def cost_curve(
+    name: str,
+    title: str,
+    points: Sequence[tuple[int, float, float, float]],
+    levels: Mapping[str, float],
+    marked: int,
+    metric: str = "WER",
+) -> Picture:
+    """The error rate, with its interval, against the devices a round."""
+    sizes, *rates = np.transpose(sorted(points))
+    values, lows, highs = 100 * np.array(rates)
+    # A ruined model would flatten the rest.
+    top = min(1.1 * max(*highs, 100 * max(levels.values())), 200 * max(levels.values())) or 1
+    shown, is_above = values.clip(max=top), values > top
+    with _drawing(6.2, 2.7) as axes:
+        axes.plot(sizes, values, "o-", color=COLORS[0], markersize=4, label="with the recipe")
+        axes.vlines(sizes, lows, highs, color=COLORS[0], alpha=0.3)
+        if is_above.any():
+            style = {"color": COLORS[0], "clip_on": False, "label": "off the scale"}
+            axes.plot(sizes[is_above], shown[is_above], "^", **style)
+        ring = {"color": "black", "fillstyle": "none", "markersize": 11, "clip_on": False}
+        axes.plot(
+            sizes[sizes == marked], shown[sizes == marked], "o", label="your deployment", **ring
+        )
+        for number, (label, level) in enumerate(levels.items(), start=1):
+            axes.axhline(100 * level, color=_color(number), linestyle="--", lw=1, label=label)
+        axes.set(xscale="log", xlabel="Devices a round", ylabel=f"{metric} (%)", ylim=(0, top))
+        ticks = _far_apart(sizes, marked)
+        axes.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+        _legend(axes)
+        return _picture(name, title, axes)
+
+
+def _far_apart(sizes: np.ndarray, first: float) -> list[float]:
+    """Those whose labels do not collide on a logarithmic axis."""
+    gap, ticks = np.log(sizes.max() / sizes.min()) / 8, [first]
+    for size in sizes:
+        if all(abs(np.log(size / tick)) > gap for tick in ticks):
+            ticks.append(size)
+    return sorted(ticks)
+
+
+def _scale_rates(axes: Any) -> None:
+    """Logarithmic where a ruined model is far from the rest."""
+    low, high = axes.dataLim.intervalx
+    if high <= _WIDEST_LINEAR_RANGE * low:
+        axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
+    else:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1e4 * low else (1,)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter("{x:g}")
+
+
 @contextmanager
-def _drawing(width: float, height: float) -> Iterator[Any]:
+def _styled() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # A class name in a script that the font lacks still shows in the tables.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+@contextmanager
+def _drawing(width: float, height: float) -> Iterator[Any]:
+    """The height is without the legend."""
+    with _styled():
         yield Figure(figsize=(width, height), layout="constrained").subplots()
 
 
 def _picture(name: str, title: str, axes: Any) -> Picture:
     axes.figure.suptitle(title, fontsize=11, x=0.01, ha="left", wrap=True)
-    svg = io.BytesIO()
-    axes.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return Picture(name, title, svg.getvalue())
+    return Picture(name, title, partial(_render, axes.figure))
+
+
+def _render(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    with _styled():
+        figure.savefig(content, format=kind, metadata=_UNDATED[kind])
+        # Laying out is most of the work, and serves every format.
+        figure.set_layout_engine(None)
+    return content.getvalue()
 
 
 def _legend(axes: Any) -> None:
+    """Below the axes, with every label whole. The figure grows to hold it."""
+    figure = axes.figure
+    width, height = figure.get_size_inches()
     entries = {line.get_label(): line for line in axes.lines if line.get_label()[:6] != "_child"}
-    columns = 2 if max(map(len, entries)) > 16 else 3
-    axes.figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+    labels = [textwrap.wrap(label, int((width - _KEY) / _LETTER)) for label in entries]
+    longest = max(len(line) for label in labels for line in label)
+    columns = max(int(width / (_KEY + _LETTER * longest)), 1)
+    texts = ["\n".join(label) for label in labels]
+    figure.legend(entries.values(), texts, loc="outside lower center", ncols=columns)
+    figure.set_figheight(height + _LINE * np.ceil(sum(map(len, labels)) / columns))
 
 
 def _color(number: int) -> str:
@@ -174,11 +268,7 @@ def _line(number: int) -> dict[str, str]:
     return {"color": _color(number), "linestyle": ("-", "-.")[number // len(COLORS) % 2]}
 
 
-def _sparse_tick(value: float, position: int) -> str:
-    """On a logarithmic axis, 80 and 90 would run into 100."""
-    label = f"{value:g}"
-    return "" if label.rstrip("0") in ("8", "9") else label
-
-
 def _short(label: str) -> str:
-    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..."
+    """Long names tend to differ at their ends."""
+    half = (_LONGEST_LABEL - 3) // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}...{label[-half:]}"

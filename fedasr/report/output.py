@@ -1,43 +1,64 @@
 """The files in an output folder."""
 
 import json
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from fedasr.errors import InputError
-from fedasr.files import write_private
+from fedasr.files import folder_name, lock_in, make_private_folder, write_private
+from fedasr.repeats import Repeats
 from fedasr.report.audit_page import audit_page
 from fedasr.report.comparison_page import comparison_page
 from fedasr.report.overview_page import overview_page
-from fedasr.report.page import Page
+from fedasr.report.page import PAGE_FILE, Page
+from fedasr.report.repeats_page import repeats_page
 from fedasr.report.reproduction_page import reproduction_page
 from fedasr.report.speech_pages import speaker_page, text_page
 from fedasr.report.tables import Table
 from fedasr.result import (
     RESULT_FILE,
     Comparison,
-    Findings,
     Overview,
+    Report,
     Reproduction,
     Result,
     SpeakerResult,
     TextResult,
 )
 
+_Repeatable = Result | SpeakerResult | TextResult | Overview | Comparison
 Stored = Annotated[
-    Result | SpeakerResult | TextResult | Overview | Comparison | Reproduction,
+    _Repeatable | Reproduction | Repeats[Annotated[_Repeatable, Field(discriminator="kind")]],
     Field(discriminator="kind"),
 ]
 
+_PAGES: dict[str, Callable[[Any], Page]] = {
+    "audit": audit_page,
+    "speaker": speaker_page,
+    "text": text_page,
+    "overview": overview_page,
+    "comparison": comparison_page,
+    "reproduction": reproduction_page,
+    "repeats": repeats_page,
+}
+_PREDICTIONS_FILE = "predictions.csv"
+# The result comes last: if a move is cut short, the next run finds it and moves the rest.
+_FILES = (_PREDICTIONS_FILE, PAGE_FILE, "figures", "tables", RESULT_FILE)
+
 
 def load_result(folder: Path) -> Stored:
-    path = folder / RESULT_FILE
-    if not path.is_file():
+    if not (folder / RESULT_FILE).is_file():
         raise InputError(f"{folder} has no {RESULT_FILE}.")
+    return read_result(folder / RESULT_FILE)
+
+
+def read_result(path: Path) -> Stored:
     try:
         return TypeAdapter(Stored).validate_json(path.read_bytes())
     except ValidationError as error:
@@ -48,44 +69,71 @@ def load_result(folder: Path) -> Stored:
         ) from None
 
 
-def page_of(stored: BaseModel) -> Page:
-    pages: dict[type, Callable[[Any], Page]] = {
-        Result: audit_page,
-        SpeakerResult: speaker_page,
-        TextResult: text_page,
-        Overview: overview_page,
-        Comparison: comparison_page,
-        Reproduction: reproduction_page,
-    }
-    return pages[type(stored)](stored)
+def page_of(stored: Any) -> Page:
+    return _PAGES[stored.kind](stored)
 
 
-def write_audit(folder: Path, result: Findings, predictions: Table) -> None:
-    write_result(folder, result)
-    write_private(folder / "predictions.csv", predictions.to_csv())
-    page_of(result).write(folder)
+def write_report(folder: Path, result: Any, predictions: Table | None = None) -> None:
+    """A result with its page, figures and tables, while no other process writes there.
 
-
-def write_overview(folder: Path, overview: Overview) -> None:
-    write_result(folder, overview)
-    page_of(overview).write(folder)
-
-
-def write_result(folder: Path, result: BaseModel) -> None:
-    """A different result that is already there moves to `earlier/`, with its predictions."""
+    A different result that is already there moves to `earlier/N`.
+    """
     content = result.model_dump_json(indent=2) + "\n"
-    current = folder / RESULT_FILE
-    if current.is_file() and _outcome(current.read_bytes()) != _outcome(content.encode()):
-        free = (folder / "earlier" / str(number) for number in count(1))
-        archive = next(path for path in free if not path.exists())
-        archive.mkdir(mode=0o700, parents=True)
-        for name in (RESULT_FILE, "predictions.csv", "report.html", "figures", "tables"):
+    with lock_in(folder, "write"):
+        current = folder / RESULT_FILE
+        if current.is_file() and _outcome(current.read_bytes()) != _outcome(content):
+            if folder.name in _questions_of(folder.parent):
+                set_aside(folder.parent)
+            set_aside(folder)
+        write_private(current, content)
+        if predictions:
+            write_private(folder / _PREDICTIONS_FILE, predictions.to_csv())
+        page_of(result).write(folder)
+
+
+def redraw(folder: Path) -> None:
+    """The page, figures and tables of the result that is there."""
+    load_result(folder)  # Before the lock, which would make the folder.
+    with lock_in(folder, "write"):
+        page_of(load_result(folder)).write(folder)
+
+
+def write_result(folder: Path, result: Any) -> None:
+    write_report(folder, result)
+
+
+write_audit = write_report
+
+
+def set_aside(folder: Path) -> None:
+    """Move its result to `earlier/N`. An overview takes a copy of those that it links to."""
+    with lock_in(folder, "write"):
+        if not (folder / RESULT_FILE).is_file():
+            return
+        numbered = (folder / "earlier" / str(number) for number in count(1))
+        archive = next(path for path in numbered if not path.exists())
+        make_private_folder(archive)
+        for question in filter(lambda name: (folder / name).is_dir(), _questions_of(folder)):
+            others = shutil.ignore_patterns("earlier", ".*")
+            shutil.copytree(folder / question, archive / question, ignore=others)
+        for name in _FILES:
             if (folder / name).exists():
                 (folder / name).rename(archive / name)
-    write_private(current, content)
 
 
-def _outcome(content: bytes) -> object:
+def is_same(one: Report, other: Report) -> bool:
+    return _outcome(one.model_dump_json()) == _outcome(other.model_dump_json())
+
+
+def _questions_of(folder: Path) -> list[str]:
+    """The folders of its overview's questions, if it holds an overview."""
+    with suppress(OSError, ValueError):
+        overview = Overview.model_validate_json((folder / RESULT_FILE).read_bytes())
+        return list(map(folder_name, overview.questions))
+    return []
+
+
+def _outcome(content: bytes | str) -> object:
     """Without each `run`, which changes when the same audit is served from the store."""
     try:
         return json.loads(content, object_hook=lambda entries: entries | {"run": None})

@@ -8,8 +8,9 @@ from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.errors import counted, listing
 from fedasr.files import folder_name
 from fedasr.report.page import Card, Page, Section
+from fedasr.report.rows import best_figures
 from fedasr.report.tables import Table
-from fedasr.report.wording import LEGIBLE, SAME_SESSION, claim, command_line, is_read
+from fedasr.report.wording import LEGIBLE, SAME_SESSION, SYNTHETIC, claim, command_line, is_read
 from fedasr.result import Findings, Overview, Row, SpeakerResult, TextResult
 from fedasr.statistics.verdict import overall
 
@@ -28,7 +29,7 @@ _TERMS = {
 
 
 def summarize(
-    config: AuditConfig, results: Sequence[Findings], not_tested: Mapping[str, str]
+    config: AuditConfig, cohort: int, results: Sequence[Findings], not_tested: Mapping[str, str]
 ) -> Overview:
     leaking = [_subject(result.attribute) for result in results if result.verdict == "leaks"]
     lead = f"Of {counted(len(results), 'question')}, none was shown to leak."
@@ -37,12 +38,13 @@ def summarize(
     elif any((result.ceiling or 0) >= LEGIBLE for result in results):
         lead += " The update is still legible, and only these attacks failed."
     if any(result.synthetic for result in results):
-        lead += " The voices are synthetic: this shows the audit at work, not real risk."
+        lead += f" {SYNTHETIC}"
     return Overview(
         verdict=overall([result.verdict for result in results]),
         headline=lead,
         date=date.today().isoformat(),
         questions={result.attribute: _row(result) for result in results},
+        cohort=cohort,
         not_tested=dict(not_tested),
         next_steps=list(_next_steps(results, not_tested)),
         config=config.model_dump(mode="json"),
@@ -58,7 +60,7 @@ def overview_page(overview: Overview) -> Page:
         )
         for name, row in overview.questions.items()
     ]
-    seen = "each update" if config["cohort"] == 1 else f"the mean of every {config['cohort']}"
+    seen = "each update" if overview.cohort == 1 else f"the mean of every {overview.cohort} updates"
     sections = [
         Section("", cards=cards),
         Section(
@@ -67,6 +69,7 @@ def overview_page(overview: Overview) -> Page:
                 *untested(overview),
                 "A server that alters the model, the rebuilding of audio, and who took part.",
             ],
+            in_terminal=True,
         ),
         Section(
             "The threat model",
@@ -118,7 +121,9 @@ def _row(result: Findings) -> Row:
             figure = f"{result.top1:.0%} right, among {result.candidates}"
     else:
         figure = f"{result.best.balanced_accuracy:.0%} right (guessing: {result.chance:.0%})"
-    return Row(verdict=result.verdict, sentence=sentence, figure=figure)
+    return Row(
+        verdict=result.verdict, sentence=sentence, figure=figure, numbers=best_figures(result)
+    )
 
 
 def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:
@@ -129,12 +134,13 @@ def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> I
     if bound is not None and bound < LEGIBLE:
         yield (
             f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
-            "Measure what that costs in word error rate with the command fedasr compare."
+            "The command fedasr recommend finds the cheapest such recipe for your deployment."
         )
     else:
         yield (
-            "Only differential privacy limits attacks that were not tried. Set it against other "
-            "defenses, and see what each costs, with the command fedasr compare."
+            "Only differential privacy limits attacks that were not tried. The command fedasr "
+            "recommend finds the cheapest recipe with a proof for your deployment, and fedasr "
+            "compare prices defenses of your choice."
         )
     if unsure := [_subject(r.attribute) for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."

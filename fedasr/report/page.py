@@ -1,14 +1,17 @@
 """A self-contained HTML page, with its figures and tables beside it as files."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 
 import jinja2
 
 from fedasr.files import write_private
 from fedasr.report.tables import Table
+
+PAGE_FILE = "report.html"
 
 # Kept in the source: Flower's app bundle drops HTML files.
 _TEMPLATE = """\
@@ -88,13 +91,40 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 </body>
 </html>
 """
+# A notebook has styles of its own, and would typeset what stands between two dollar signs.
+_SUMMARY = """\
+<div class="tex2jax_ignore mathjax_ignore">
+<p>{% if page.verdict %}<b>Verdict: {{ page.verdict }}.</b> {% endif %}{{ page.lead }}</p>
+{% for section in sections %}
+{% if section.title %}<h4>{{ section.title }}</h4>{% endif %}
+{% if section.cards %}<table>
+{% for card in section.cards %}<tr><th>{{ card.title }}</th><td>{{ card.verdict }}</td>
+<td>{{ card.sentence }}</td><td>{{ card.figure }}</td></tr>
+{% endfor %}</table>{% endif %}
+{% if section.text %}<p>{{ section.text }}</p>{% endif %}
+{% for table in section.tables.values() %}<table>
+<thead><tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr></thead><tbody>
+{% for row in table.text_rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}</tbody></table>{% endfor %}
+{% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
+{% endfor %}
+{% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
+{% endif %}
+{% endfor %}
+</div>
+"""
 
 
 @dataclass(frozen=True)
 class Picture:
     name: str
     description: str
-    svg: bytes
+    render: Callable[[str], bytes]
+    """In a format such as "pdf". It is slow, and a terminal never asks for it."""
+
+    @cached_property
+    def svg(self) -> bytes:
+        return self.render("svg")
 
     @property
     def uri(self) -> str:
@@ -122,6 +152,7 @@ class Section:
     points: Sequence[str] = ()
     code: str = ""
     in_terminal: bool = False
+    """And in a notebook: it is more than detail."""
     cards: Sequence[Card] = ()
 
 
@@ -133,11 +164,22 @@ class Page:
     verdict: str = ""
 
     def write(self, folder: Path) -> None:
-        template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
-        write_private(folder / "report.html", template.render(page=self))
+        write_private(folder / PAGE_FILE, _compiled(_TEMPLATE).render(page=self))
         for section in self.sections:
             for figure in section.figures:
                 write_private(folder / "figures" / f"{figure.name}.svg", figure.svg)
+                write_private(folder / "figures" / f"{figure.name}.pdf", figure.render("pdf"))
             for name, table in section.tables.items():
                 write_private(folder / "tables" / f"{name}.csv", table.to_csv())
                 write_private(folder / "tables" / f"{name}.md", table.to_markdown())
+                write_private(folder / "tables" / f"{name}.tex", table.to_latex())
+
+    def summary_html(self) -> str:
+        """For a notebook: the first section, and the others that are more than detail."""
+        sections = [s for number, s in enumerate(self.sections) if number == 0 or s.in_terminal]
+        return _compiled(_SUMMARY).render(page=self, sections=sections)
+
+
+@cache
+def _compiled(template: str) -> jinja2.Template:
+    return jinja2.Environment(autoescape=True).from_string(template)

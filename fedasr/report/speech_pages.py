@@ -1,11 +1,10 @@
 """The reports of who spoke and of what was said."""
 
 from fedasr.report import figures
-from fedasr.report.audit_page import findings_page
-from fedasr.report.figures import Estimate
+from fedasr.report.audit_page import estimates_of, findings_page
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import BASELINES, with_interval
+from fedasr.report.wording import BASELINES, causes, rate, with_interval
 from fedasr.result import LinkResult, SpeakerResult, TextResult
 
 SPEAKER_TERMS = (
@@ -22,22 +21,14 @@ TEXT_TERMS = (
 
 
 def speaker_page(result: SpeakerResult) -> Page:
-    groups = {
-        "attack, with its best shadows": result.attacks,
-        "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
-    }
-    estimates = [
-        Estimate(name, attack.eer, *attack.eer_ci95, group)
-        for group, attacks in groups.items()
-        for name, attack in attacks.items()
-    ]
+    estimates = estimates_of(result, lambda attack: (attack.eer, attack.eer_ci95))
     title, axis = "Linking two updates, with 95% intervals", "Equal error rate: lower leaks more"
     scores = Section(
         "Who spoke",
         SPEAKER_TERMS,
         [figures.intervals("attacks", title, estimates, result.chance, axis)],
         {"attacks": speaker_table(result)},
-        _causes(result),
+        causes(result),
     )
     return findings_page(result, scores, [], {})
 
@@ -58,14 +49,16 @@ def text_page(result: TextResult) -> Page:
         tables={"reading": rates, **examples},
     )
     tables = {"attacks": text_table(result)}
-    picking = Section("Picking the sentence from a list", TEXT_TERMS, [], tables, _causes(result))
+    picking = Section(
+        "Picking the sentence from a list", TEXT_TERMS, [], tables, causes(result), in_terminal=True
+    )
     return findings_page(result, reading, [picking], {})
 
 
 def speaker_table(result: SpeakerResult) -> Table:
     def row(name: str, attack: LinkResult, verdict: str) -> list[Cell]:
         rates = [(attack.eer, attack.eer_ci95), (attack.linked, attack.linked_ci95)]
-        cells = [_rate(*each) for each in [*rates, (attack.top1, attack.top1_ci95)]]
+        cells = [rate(*each) for each in [*rates, (attack.top1, attack.top1_ci95)]]
         return [name, *cells, f"{attack.p_value:.3f}", verdict]
 
     def label(name: str, attack: LinkResult) -> str:
@@ -82,16 +75,7 @@ def text_table(result: TextResult) -> Table:
     return Table(
         ["Attack", "Between two", f"Top-1 of {result.candidates}", "p", "Verdict"],
         [
-            [name, with_interval(a), _rate(a.top1, a.top1_ci95), f"{a.p_value:.3f}", a.verdict]
+            [name, with_interval(a), rate(a.top1, a.top1_ci95), f"{a.p_value:.3f}", a.verdict]
             for name, a in result.attacks.items()
         ],
     )
-
-
-def _rate(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:.2f} ({interval[0]:.2f}-{interval[1]:.2f})"
-
-
-def _causes(result: SpeakerResult | TextResult) -> list[str]:
-    causes = {name: attack.causes for name, attack in result.attacks.items() if attack.causes}
-    return [f"{name} is inconclusive: {'; '.join(some)}." for name, some in causes.items()]

@@ -1,4 +1,4 @@
-"""Tables that render as CSV, Markdown, HTML or terminal text, with users' text kept as text."""
+"""Tables for CSV, Markdown, LaTeX, HTML or a terminal, with users' text kept as text."""
 
 import csv
 import io
@@ -9,6 +9,23 @@ from dataclasses import dataclass
 import numpy as np
 
 Cell = str | int | float
+
+_LATEX = str.maketrans(
+    {
+        **{sign: "\\" + sign for sign in "#$%&_{}"},
+        # At the start of a row, these would join the command that ends the one before.
+        **{sign: f"{{{sign}}}" for sign in "[*"},
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "`": r"\textasciigrave{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        **dict.fromkeys(map(chr, [*range(32), 127]), " "),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,21 @@ class Table:
         lines = [[_plain(cell) for cell in row] for row in [self.header, *self.text_rows]]
         lines.insert(1, ["---"] * len(self.header))
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    def to_latex(self) -> str:
+        """A `tabular` that needs no package."""
+        header, *rows = (
+            " & ".join(map(_typeset, row)) + r" \\" for row in [self.header, *self.text_rows]
+        )
+        begin = r"\begin{tabular}{" + "l" * len(self.header) + "}"
+        return "\n".join(
+            [begin, r"\hline", header, r"\hline", *rows, r"\hline", "\\end{tabular}\n"]
+        )
+
+
+def _typeset(text: str) -> str:
+    """Two hyphens would become a dash."""
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))
 
 
 def _inert(cell: Cell) -> Cell:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import rich.table
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -12,35 +13,85 @@ from fedasr.corpora.values import tidy
 from fedasr.errors import Skipped
 from fedasr.report.audit_page import attack_table
 from fedasr.report.overview_page import overview_table, untested
-from fedasr.report.page import Page
+from fedasr.report.page import PAGE_FILE, Page
 from fedasr.report.speech_pages import SPEAKER_TERMS, TEXT_TERMS, speaker_table, text_table
 from fedasr.report.tables import Table
 from fedasr.report.wording import ONE_QUESTION, cautions, limits
 from fedasr.result import RESULT_FILE, Findings, Overview, Result, SpeakerResult, TextResult
+from fedasr.skips import by_cause
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
 _SKIPS_SHOWN = 3
+_GAP, _EDGES = 3, 2
+_LEAST_FOR_PROSE = 30
+"""The width that a long cell gets at least. No word asks for more."""
 
 
 def plain_console(*, stderr: bool = False, width: int | None = None) -> Console:
-    """Users' text is never read as markup."""
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    """Users' text is never read as markup. A notebook gets it as one stream."""
+    return Console(
+        stderr=stderr, width=width, markup=False, emoji=False, highlight=False, force_jupyter=False
+    )
 
 
 def print_table(table: Table, console: Console) -> None:
-    view = rich.table.Table(*table.header, box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in view.columns:
-        column.overflow = "fold"
-    for row in table.text_rows:
-        view.add_row(*row)
-    console.print(view)
+    """A table that is too wide goes on below, with the columns that name its rows once more."""
+    rows = table.text_rows
+    columns = [list(cells) for cells in zip(table.header, *rows, strict=True)]
+    is_named = len({row[0] for row in rows}) == len(rows)
+    names = columns[: 1 if is_named or not _fits(columns[:2], console.width * 2 // 3) else 2]
+    parts = [list(names)]
+    for column in columns[len(names) :]:
+        if len(parts[-1]) > len(names) and not _fits([*parts[-1], column], console.width):
+            parts.append(list(names))
+        parts[-1].append(column)
+    for number, part in enumerate(parts):
+        view = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for column, width in zip(part, _widths(part, console.width), strict=True):
+            view.add_column(column[0], width=width, overflow="fold")
+        filled = [row for row in list(zip(*part, strict=True))[1:] if any(row[len(names) :])]
+        for row in filled if number else list(zip(*part, strict=True))[1:]:
+            view.add_row(*row)
+        if view.row_count or number == 0:
+            console.print(view)
+
+
+def _least_width(column: Sequence[str]) -> int:
+    """No word is broken, and a sentence is not set one word to a line."""
+    words = (word for cell in column for word in cell.split())
+    is_prose = any(cell_len(cell) > _LEAST_FOR_PROSE for cell in column[1:])
+    return _LEAST_FOR_PROSE if is_prose else max(map(cell_len, words), default=1)
+
+
+def _fits(columns: Sequence[Sequence[str]], width: int) -> bool:
+    return sum(map(_least_width, columns)) + _GAP * (len(columns) - 1) + _EDGES <= width
+
+
+def _widths(columns: Sequence[Sequence[str]], width: int) -> list[int | None]:
+    """What is spare goes to the cells before the headings, and first to those that lack least."""
+    if not _fits(columns, width):
+        return [None] * len(columns)
+    widths = list(map(_least_width, columns))
+    spare = width - sum(widths) - _GAP * (len(columns) - 1) - _EDGES
+    for first_row in (1, 0):
+        lacks = [
+            max(max(map(cell_len, column[first_row:]), default=0) - has, 0)
+            for column, has in zip(columns, widths, strict=True)
+        ]
+        for index in sorted(range(len(columns)), key=lacks.__getitem__):
+            given = min(lacks[index], spare)
+            widths[index] += given
+            spare -= given
+    return list(widths)
 
 
 def print_skipped(skipped: Sequence[Skipped], console: Console, most: int = _SKIPS_SHOWN) -> None:
-    for skip in skipped[:most]:
-        console.print(tidy(f"Skipped {skip.path}: {skip.reason}"), soft_wrap=True)
-    if len(skipped) > most:
-        console.print(f"... and {len(skipped) - most} more.")
+    """`most` of each cause."""
+    for cause in by_cause(skipped, most):
+        for skip in cause.examples:
+            console.print(tidy(f"Skipped {skip.path}: {skip.reason}"), soft_wrap=True)
+        if cause.count > len(cause.examples):
+            console.print(tidy(f"... {cause.count:,} in all: {cause.reason}"), soft_wrap=True)
 
 
 def print_page(page: Page, folder: Path, console: Console) -> None:
@@ -95,5 +146,5 @@ def _print_verdict(result: Findings | Overview, folder: Path, console: Console) 
 
 
 def _print_paths(folder: Path, console: Console) -> None:
-    console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+    console.print(f"Report: {folder / PAGE_FILE}", soft_wrap=True)
     console.print(f"Result: {folder / RESULT_FILE}", soft_wrap=True)

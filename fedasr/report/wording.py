@@ -6,6 +6,7 @@ from typing import Any
 
 from fedasr.errors import counted
 from fedasr.guarantee import Guarantee
+from fedasr.lists import join_commas
 from fedasr.result import ADAPTIVE, Findings, Result, Score, SpeakerResult, TextResult
 from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE
 
@@ -26,6 +27,7 @@ ONE_QUESTION = (
 SAME_SESSION = (
     "If a speaker's recordings share a session, the microphone or the room may be what is linked."
 )
+SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
 _READABLE = 0.5
 """The WER up to which the text counts as read, and not just as recognized."""
 LEGIBLE = 0.95
@@ -36,7 +38,7 @@ _NO_BOUND = 0.995
 def headline(result: Findings) -> str:
     sentences = [_finding(result), *_beyond_the_attacks(result), *_other_explanations(result)]
     if result.synthetic:
-        sentences.append("The voices are synthetic: this shows the audit at work, not real risk.")
+        sentences.append(SYNTHETIC)
     return " ".join(sentences)
 
 
@@ -70,19 +72,28 @@ def cautions(result: Findings, about_run: bool = True) -> list[str]:
     return lines
 
 
-def span(attack: Score) -> str:
-    return f"{attack.ci95[0]:.2f}-{attack.ci95[1]:.2f}"
+def causes(result: Findings) -> list[str]:
+    doubtful = {name: attack.causes for name, attack in result.attacks.items() if attack.causes}
+    return [f"{name} is inconclusive: {'; '.join(some)}." for name, some in doubtful.items()]
+
+
+def span(interval: tuple[float, float]) -> str:
+    return f"{interval[0]:.2f}-{interval[1]:.2f}"
+
+
+def rate(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:.2f} ({span(interval)})"
 
 
 def with_interval(attack: Score) -> str:
-    return f"{attack.balanced_accuracy:.2f} ({span(attack)})"
+    return rate(attack.balanced_accuracy, attack.ci95)
 
 
 def command_line(command: Sequence[str], *options: Mapping[str, Any]) -> str:
     """`options` are those that differ from their defaults."""
     words = list(command)
     for name, value in (pair for some in options for pair in some.items()):
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        text = join_commas(value) if isinstance(value, list | tuple) else str(value)
         words += [f"--{name.replace('_', '-')}", text]
     return shlex.join(words)
 

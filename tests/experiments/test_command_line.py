@@ -149,6 +149,13 @@ def test_help_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize("command", ["evaluate", "infer", "bench"])
+def test_help_shows_its_brackets_as_they_are(run, command):
+    shown = run(command, "--help").text
+    assert "[required]" in shown or "[default:" in shown
+    assert "\\" not in shown
+
+
 def test_the_cache_is_shown_and_cleared(run, options):
     fedasr.audit(**options | {"max_per_class": 2})
     assert "4 updates" in run("cache").text

@@ -91,6 +91,20 @@ def test_a_script_can_name_its_own_code_until_it_is_edited(write):
     assert (done.stdout, "edited after it started" in done.stderr) == ("7\n", True)
 
 
+def test_an_edit_in_the_first_moments_of_a_process_is_noticed(write):
+    write("mine.py", "def value(): return 1")
+    program = (
+        "import time, mine; time.sleep(0.05); open('mine.py', 'w').write('def value(): return 2')\n"
+        "from fedasr.plugins import load_plugin; print(load_plugin('mine:value').value())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"
+
+
+def test_a_module_may_hold_a_ready_made_object(write):
+    write("mine.py", DEFENSE.format(setting="") + "scale = Scale()")
+    assert isinstance(load_plugin("mine:scale").value, fedasr.Defense)
+
+
 def test_an_edit_during_an_audit_stores_nothing_under_the_old_code(options, write):
     write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
     audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale"))

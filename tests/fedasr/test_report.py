@@ -35,7 +35,7 @@ def page():
         yield playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
 
 
-def test_users_text_stays_text_in_every_csv(report):
+def test_users_text_stays_text_in_every_csv(blank_figures, report):
     cells = {
         cell
         for path in report.rglob("*.csv")
@@ -54,6 +54,7 @@ def test_the_page_stands_alone_fits_a_phone_and_runs_nothing(page, report):
     assert page.locator(".lead").inner_text().startswith("Verdict: leaks")
     assert set(HOSTILE) <= set(page.locator("td").all_inner_texts())
     assert page.locator("script, [onerror]").count() == 0
+    assert [path.read_bytes()[:5] for path in report.glob("figures/*.pdf")] == [b"%PDF-"] * 5
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 5
     for width in (360, 1280):
         page.set_viewport_size({"width": width, "height": 800})
@@ -61,6 +62,9 @@ def test_the_page_stands_alone_fits_a_phone_and_runs_nothing(page, report):
     assert [url for url in requests if not url.startswith("data:")] == [
         (report / "report.html").as_uri()
     ]
+    page.set_content(fedasr.Result.load(report)._repr_html_())
+    assert {"gram", *HOSTILE} <= set(page.locator("td").all_inner_texts())
+    assert page.locator("script, [onerror]").count() == 0
 
 
 def test_a_crowded_table_wraps_between_words_and_never_inside_an_interval(page, tmp_path):
@@ -88,12 +92,12 @@ def test_a_long_note_does_not_stretch_its_row_on_a_phone(page, tmp_path):
     assert page.locator("td").first.bounding_box()["height"] < 120
 
 
-def test_a_count_does_not_run_into_a_class_named_by_numbers(report):
+def test_a_count_does_not_run_into_a_class_named_by_numbers(blank_figures, report):
     result = fedasr.Result.load(report).model_copy(update={"incidents": {"cut": {"35-44": 1}}})
     assert "Cut: 35-44 (1)." in cautions(result)
 
 
-def test_a_report_is_drawn_again_from_its_result(report, run):
+def test_a_report_is_drawn_again_from_its_result(blank_figures, report, run):
     page = (report / "report.html").read_text()
     (report / "report.html").unlink()
     assert run("report", report).code == 0
@@ -105,7 +109,7 @@ def test_a_report_is_drawn_again_from_its_result(report, run):
 
 
 def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
-    page, options, pairs, models, monkeypatch, run
+    page, options, pairs, models, monkeypatch, run, blank_figures
 ):
     hostile = "=1+1 <script>alert(1)</script>"
     monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)

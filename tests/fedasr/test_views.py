@@ -1,0 +1,101 @@
+"""Tables and figures in each of their formats."""
+
+import io
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from fedasr.report import figures
+from fedasr.report.tables import Table
+from fedasr.report.terminal import print_table
+
+SPEC = "secure-agg:cohort=16+distributed-dp:epsilon=8,norm=0.01+freeze:train=encoder.layers."
+
+
+def printed(table, width):
+    console = Console(file=io.StringIO(), width=width)
+    print_table(table, console)
+    return console.file.getvalue()
+
+
+def test_a_wide_table_goes_on_below_and_leaves_its_notes_readable():
+    header = ["Task", "Model", "Paper", "Its attack here", "Best attack", "Verdict", "Note"]
+    scores = ["1.00", "0.94 (0.76-1.00)", "deep-signs 0.94 (0.76-1.00)", "inconclusive"]
+    note = "reduced: english (12), spanish (12); 6 shadows each"
+    rows = [["gender", model, *scores, note] for model in ("wav2vec2-base-960h", "whisper-small")]
+    lines = printed(Table(header, rows), 80).splitlines()
+    noted = [line.split()[1] for line in lines if "reduced: english (12), spanish" in line]
+    assert noted == ["wav2vec2-base-960h", "whisper-small"]
+
+
+@given(
+    st.integers(1, 10).flatmap(
+        lambda columns: st.lists(
+            st.lists(
+                st.lists(st.text("ab", min_size=1, max_size=18), max_size=5).map(" ".join),
+                min_size=columns,
+                max_size=columns,
+            ),
+            min_size=1,
+            max_size=4,
+        )
+    )
+)
+def test_at_80_columns_no_word_of_a_table_is_broken_or_lost(cells):
+    text = printed(Table(cells[0], cells[1:]), 80)
+    assert max(map(len, text.splitlines())) <= 80
+    assert {word for row in cells[1:] for cell in row for word in cell.split()} <= set(text.split())
+
+
+def test_users_text_stays_text_in_latex():
+    table = Table([r"\input{x}", "a_b"], [["[1]--50%", "$^&#~<\n"], ["*", 0.5]])
+    assert table.to_latex().splitlines()[2:-2] == [
+        r"\textbackslash{}input\{x\} & a\_b \\",
+        r"\hline",
+        r"{[}1]-{}-50\% & \$\textasciicircum{}\&\#\textasciitilde{}\textless{}  \\",
+        r"{*} & 0.50 \\",
+    ]
+
+
+def drawn(picture):
+    figure = picture.render.args[0]
+    figure.draw_without_rendering()
+    return figure
+
+
+def ticks_of(axes):
+    low, high = axes.get_xlim()
+    labels = axes.get_xticklabels(which="both")
+    shown = [each for each in labels if each.get_text() and low <= each.get_position()[0] <= high]
+    return sorted((each.get_window_extent() for each in shown), key=lambda box: box.x0)
+
+
+@pytest.mark.parametrize("rates", [(0.301, 0.302, 0.304), (0.2, 0.5, 0.9), (0, 0.3, 22.6)])
+def test_the_comparisons_ticks_stand_apart_and_its_legend_is_whole(rates):
+    points = [
+        figures.TradeoffPoint(f"{SPEC}{n}", rate, (rate, rate * 1.01), 0.9 - n / 10, (0.5, 1))
+        for n, rate in enumerate(rates)
+    ]
+    figure = drawn(figures.tradeoff("t", "T", points, 0.5, rates[1]))
+    ticks, (legend,) = ticks_of(figure.axes[0]), figure.legends
+    assert len(ticks) >= 3
+    assert all(left.x1 + 3 < right.x0 for left, right in pairwise(ticks))
+    assert all(figure.bbox.contains(*corner) for corner in legend.get_window_extent().corners())
+    assert {p.label for p in points} <= {text.get_text().replace("\n", "") for text in legend.texts}
+
+
+def test_the_cost_curve_keeps_its_scale_beside_a_ruined_model():
+    points = [
+        (50, 9.0, 8.0, 10.0),
+        (480, 0.4, 0.3, 0.5),
+        (500, 0.4, 0.3, 0.5),
+        (5000, 0.3, 0.2, 0.4),
+    ]
+    picture = figures.cost_curve("c", "C", points, {"no training": 0.5}, marked=500)
+    axes = drawn(picture).axes[0]
+    assert (axes.get_ylim(), list(axes.get_xticks())) == ((0, 100), [50, 500, 5000])
+    pdf = picture.render("pdf")
+    assert (pdf[:5], b"/Type3" in pdf, b"CreationDate" in pdf) == (b"%PDF-", False, False)
