@@ -10,9 +10,10 @@ import pooch
 
 from fedasr.audio import read_audio
 from fedasr.corpora.utterances import Corpus
-from fedasr.errors import AuditError, Skipped, UnusableUtterance, first_line
+from fedasr.errors import AuditError, InputError, Skipped, UnusableUtterance, first_line
 from fedasr.files import check_writable
 from fedasr.report.tables import Cell, Table
+from fedasr.skips import Skips, by_cause
 
 _VALUES_SHOWN = 12
 
@@ -50,16 +51,22 @@ def download(source: Download, folder: Path) -> int:
 def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
     """Speakers and durations for each value of each attribute. Decodes every recording."""
     groups: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
-    skipped = list(corpus.skipped)
+    skips = Skips(corpus.skipped)
     for utterance in corpus.utterances:
         try:
             seconds = read_audio(utterance).recording.seconds
         except UnusableUtterance as error:
-            skipped.append(Skipped(str(utterance.path), str(error)))
+            skips.add(utterance.name, str(error))
             continue
         for group in [("all", ""), *utterance.attributes.items()]:
             groups[group].append((utterance.speaker, seconds))
 
+    if not groups:
+        causes = (
+            f"{c.count:,} skipped, such as {c.examples[0].path}: {c.examples[0].reason}."
+            for c in by_cause(skips)
+        )
+        raise InputError("No utterance of the corpus can be used.", *causes)
     rows: list[list[Cell]] = []
     for attribute in dict.fromkeys(["all", *corpus.attributes]):
         sizes = Counter({v: len(dict(g)) for (a, v), g in sorted(groups.items()) if a == attribute})
@@ -70,4 +77,4 @@ def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
         if len(sizes) > _VALUES_SHOWN:
             rows.append([attribute, f"and {len(sizes) - _VALUES_SHOWN} more", "", "", ""])
     header = ["Attribute", "Value", "Speakers", "Utterances", "Seconds: least / median / most"]
-    return Table(header, rows), skipped
+    return Table(header, rows), list(skips)

@@ -59,6 +59,13 @@ class Problems:
             raise InputError(*dict.fromkeys(self._found))
 
 
+def missing_extra(extra: str, purpose: str) -> InputError:
+    return InputError(
+        f"{purpose} needs fedasr's extra {extra!r}. In fedasr's folder, run: "
+        f"pip install '.[{extra}]'"
+    )
+
+
 def explain(error: Exception) -> list[str]:
     """What to tell the user of an error that they can act on. Nothing, for a fault of ours."""
     if isinstance(error, InputError):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
 from fedasr.errors import Skipped
 
@@ -24,18 +25,20 @@ class Skips:
             self.add(skip.path, skip.reason, skip.label, skip.count)
 
     def add(self, path: object, reason: str, label: str | None = None, count: int = 1) -> None:
-        if not self.count_only(reason, label, count):
-            self._places[_kind(reason), label].append(len(self._listed))
-            self._listed.append(Skipped(str(path), reason, label))
-            self._counts.append(count)
-
-    def count_only(self, reason: str, label: str | None, count: int) -> bool:
-        """Counts them if enough of their kind are listed, and says whether it did."""
         places = self._places[_kind(reason), label]
         if len(places) < MOST_LISTED:
-            return False
+            places.append(len(self._listed))
+            self._listed.append(Skipped(str(path), reason, label))
+            self._counts.append(0)
         self._counts[places[-1]] += count
-        return True
+
+    def add_all(self, reason: str, count: int, paths: Iterable[str]) -> None:
+        """Of no class. Takes only as many of the paths as it lists."""
+        room = MOST_LISTED - len(self._places[_kind(reason), None])
+        for path in islice(paths, room):
+            self.add(path, reason)
+        if count > room:
+            self.add("", reason, count=count - room)
 
     def __iter__(self) -> Iterator[Skipped]:
         return (replace(s, count=n) for s, n in zip(self._listed, self._counts, strict=True))

@@ -33,6 +33,17 @@ def write_table(path, rows):
     return path
 
 
+def write_workbook(path, rows, finish=lambda sheet: None):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    finish(book.active)
+    book.save(path)
+    return path
+
+
 def read_rows(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from fedasr.config import split_commas
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
 from fedasr.errors import InputError, counted
 from fedasr.files import cache_dir
+from fedasr.lists import split_commas
 
+_SKIPS_SHOWN = 20
 _HOW_TO_GET = """\
 RAVDESS (Livingstone and Russo, 2018), CC BY-NC-SA 4.0, 199 MiB:
     fedasr data ravdess --download DIR        then use ravdess:DIR
@@ -60,7 +61,7 @@ def data(
         console.print(f"Note: {note}")
     if found.synthetic:
         console.print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
-    print_skipped(skipped, console, most=len(skipped))
+    print_skipped(skipped, console, most=_SKIPS_SHOWN)
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A folder with a result.json.")]) -> None:

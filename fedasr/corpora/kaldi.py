@@ -3,34 +3,48 @@
 Each `spk2NAME` or `utt2NAME` file gives the attribute NAME.
 """
 
+import re
 from pathlib import Path
 
+from fedasr.corpora.pipes import locate, read_pipe
 from fedasr.corpora.table_files import read_text
-from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.corpora.utterances import Corpus, Entry, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
-from fedasr.errors import InputError, Skipped, listing
+from fedasr.errors import InputError, Skipped, UnusableUtterance, listing
 
 _NOT_ATTRIBUTES = frozenset({"spk2utt", "utt2spk", "utt2dur", "utt2num_frames", "utt2uniq"})
+_CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
+_IN_ARCHIVE = re.compile(r"(.+):(\d+)")
+
+_Segment = tuple[str, float, float | None, int | None]
+"""Recording, start, end and channel."""
 
 
 def read_kaldi(root: Path) -> Corpus:
     folder = _data_directory(root)
     sources, texts, speakers = (_read_map(folder / name) for name in ("wav.scp", "text", "utt2spk"))
-    segments = _read_segments(folder / "segments") or {id_: (id_, 0.0, None) for id_ in sources}
+    segments = _read_segments(folder / "segments")
+    segments = segments or {id_: (id_, 0.0, None, None) for id_ in sources}
     by_speaker, by_utterance = _read_attributes(folder, "spk2"), _read_attributes(folder, "utt2")
 
     utterances, skipped = [], []
-    for id_, (recording, start, end) in segments.items():
+    for id_, (recording, start, end, channel) in segments.items():
         source, text, speaker = sources.get(recording), texts.get(id_), speakers.get(id_)
         if not (source and text and speaker):
-            skipped.append(Skipped(source or id_, f"{id_} is not in all of wav.scp, text, utt2spk"))
-        elif source.endswith("|"):
-            skipped.append(Skipped(id_, "wav.scp gives a command, and commands are never run"))
-        else:
-            cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
-            cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
-            path = _locate(source, folder)
-            utterances.append(Utterance(path, text, speaker, attributes_from(cells), start, end))
+            skipped.append(Skipped(id_, "it is not in all of wav.scp, text and utt2spk"))
+            continue
+        try:
+            path, entry, piped_channel = _recording(source, folder)
+        except UnusableUtterance as error:
+            skipped.append(Skipped(id_, str(error)))
+            continue
+        cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
+        cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
+        channel = channel if piped_channel is None else piped_channel
+        utterances.append(
+            Utterance(path, text, speaker, attributes_from(cells), start, end, channel, entry)
+        )
+    skipped += [Skipped(id_, "it has a text and no audio") for id_ in texts if id_ not in segments]
     return Corpus(utterances, skipped)
 
 
@@ -43,10 +57,14 @@ def _data_directory(root: Path) -> Path:
     return inside[0]
 
 
-def _locate(source: str, folder: Path) -> Path:
-    """Kaldi's paths start from the recipe's root, which lies at or above the data directory."""
-    candidates = [base / source for base in (folder, *folder.parents[:2])]
-    return next((path for path in candidates if path.is_file()), folder.parent / source)
+def _recording(source: str, folder: Path) -> tuple[Path, Entry | None, int | None]:
+    """From a file's name, an archive's with an offset, or a command. Last comes the channel."""
+    if source.endswith("|"):
+        piped = read_pipe(source)
+        return locate(piped.file, folder), None, piped.channel
+    if archived := _IN_ARCHIVE.fullmatch(source):
+        return locate(archived[1], folder), Entry("ark", int(archived[2])), None
+    return locate(source, folder), None, None
 
 
 def _read_map(path: Path) -> dict[str, str]:
@@ -66,14 +84,15 @@ def _read_attributes(folder: Path, prefix: str) -> dict[str, dict[str, str]]:
     }
 
 
-def _read_segments(path: Path) -> dict[str, tuple[str, float, float | None]]:
+def _read_segments(path: Path) -> dict[str, _Segment]:
     segments = {}
     for id_, fields in (_read_map(path) if path.is_file() else {}).items():
         try:
-            recording, start, end = fields.split()[:3]
+            recording, start, end, *more = fields.split()
+            channel = _CHANNELS.get(more[0].upper()) if more else None
             if not (0 <= float(start) < 1e9 and float(end) < 1e9):
                 raise ValueError
         except ValueError:
             raise InputError(f"{path}: {id_} needs a recording, a start and an end.") from None
-        segments[id_] = (recording, float(start), float(end) if float(end) >= 0 else None)
+        segments[id_] = (recording, float(start), float(end) if float(end) >= 0 else None, channel)
     return segments

@@ -1,62 +1,219 @@
-"""Corpora that one table describes: a manifest of the user's own, or Common Voice."""
+"""Corpora that one table describes: a manifest, NeMo's included, or Common Voice."""
 
-from collections.abc import Mapping
+import math
+import re
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 
-from fedasr.corpora.table_files import read_table
-from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.corpora.headers import Header, Record
+from fedasr.corpora.table_files import read_records
+from fedasr.corpora.utterances import Corpus, Entry, Group, Utterance, Utterances, bucket
 from fedasr.corpora.values import attributes_from, tidy
-from fedasr.errors import Skipped
+from fedasr.errors import InputError
+from fedasr.skips import Skips
 
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".jsonl")
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 _REQUIRED = ("path", "text", "speaker")
+_PLACE = ("start", "end", "duration", "channel")
+# A duration or a channel may also be what someone wants to filter by.
+_NOT_ATTRIBUTES = (*_REQUIRED, "start", "end")
+_COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
+_CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
+
+_Place = tuple[float, float | None, float | None, int | None]
+"""Start, end, duration and channel."""
 
 
 def read_manifest(path: Path, columns: Mapping[str, str]) -> Corpus:
     """With the columns `path`, `text` and `speaker`, and one for each attribute."""
-    utterances, skipped = [], []
-    # "Anna" and "anna" must not end up on both sides of a split.
-    spellings: dict[str, str] = {}
-    for row in read_table(path, _REQUIRED, columns):
-        if empty := [name for name in _REQUIRED if not row.cells[name]]:
-            where = row.cells["path"] or str(path)
-            skipped.append(Skipped(where, f"line {row.line} has no {' and no '.join(empty)}"))
-            continue
-        speaker = tidy(row.cells["speaker"])
-        utterances.append(
-            Utterance(
-                path=_locate(row.cells["path"], path.parent),
-                text=tidy(row.cells["text"]),
-                speaker=spellings.setdefault(speaker.lower(), speaker),
-                attributes=attributes_from(
-                    {name: cell for name, cell in row.cells.items() if name not in _REQUIRED}
-                ),
-            )
-        )
-    return Corpus(utterances, skipped)
+    return read_manifests([(path, {})], columns)
 
 
-def _locate(cell: str, folder: Path) -> Path:
-    written = PureWindowsPath(cell)
-    return Path(written.as_posix()) if written.drive else folder / written.as_posix()
+def read_manifests(
+    tables: Sequence[tuple[Path, Mapping[str, str]]], columns: Mapping[str, str]
+) -> Corpus:
+    """As one corpus. Each table comes with the attributes that all its rows have."""
+    skips, spellings = Skips(), _Spellings()
+    parts, notes = [], []
+    for path, shared in tables:
+        header, rows = Header(path, _REQUIRED, columns), _Rows(path, skips, spellings, shared)
+        if path.suffix.lower() in (".parquet", ".arrow"):
+            from fedasr.corpora.arrow_files import ArrowTable
+
+            table = ArrowTable(header)
+            parts.append(rows.read(table.records(), table.entry))
+        else:
+            parts.append(rows.read(read_records(header)))
+        notes += rows.notes()
+    return Corpus(Utterances.joined(parts), list(skips), list(dict.fromkeys(notes)))
 
 
 def read_commonvoice(location: Path) -> Corpus:
     """A folder with `validated.tsv` and `clips/`, or one of its TSVs."""
     table = location / "validated.tsv" if location.is_dir() else location
-    utterances = []
+    skips = Skips()
+    rows = _CommonVoiceRows(table, skips, _Spellings(), {})
     # Its sentences hold bare quotation marks, which are text and not CSV quoting.
-    for row in read_table(table, ["client_id", "path", "sentence"], quoted=False):
-        cells = {name: row.cells.get(name, "") for name in ("gender", "age", "locale")}
-        # The column was renamed between releases.
-        cells["accent"] = row.cells.get("accents") or row.cells.get("accent", "")
-        clip = table.parent / "clips" / row.cells["path"]
-        utterances.append(
-            Utterance(
-                path=clip if clip.suffix else clip.with_suffix(".mp3"),
-                text=tidy(row.cells["sentence"]),
-                speaker=row.cells["client_id"],
-                attributes=attributes_from(cells),
-            )
+    records = read_records(Header(table, _REQUIRED, {}), quoted=False)
+    return Corpus(rows.read(records), list(skips))
+
+
+class _Spellings(dict[str, str]):
+    """One for each speaker: "Anna" and "anna" must not end up on both sides of a split."""
+
+    def __missing__(self, cell: str) -> str:
+        speaker = cell if cell.isascii() and cell.isalnum() else tidy(cell)
+        # A column of numbers turns into floats where one of its cells is empty.
+        speaker = re.sub(r"^(\d+)\.0$", r"\1", speaker) if speaker.endswith(".0") else speaker
+        lower = speaker if speaker.islower() else speaker.lower()
+        self[cell] = self.setdefault(lower, speaker)
+        return self[cell]
+
+
+class _Rows:
+    """A table's rows, packed: Common Voice has over a million, and an audit takes a few."""
+
+    def __init__(
+        self, table: Path, skips: Skips, spellings: _Spellings, shared: Mapping[str, str]
+    ) -> None:
+        self._table, self._skips, self._spellings, self._shared = table, skips, spellings, shared
+        self._folder = table.parent
+        self._packed, self._ends = bytearray(), array("Q", [0])
+        """Each row's path, a line break, and its text."""
+        self._lines, self._buckets = array("I"), array("H")
+        self._group_of: list[Group] = []
+        self._places: dict[int, _Place] = {}
+        self._sliced: set[str] = set()
+
+    def read(
+        self, records: Iterable[Record], entry: Callable[[int], Entry | None] = lambda line: None
+    ) -> Utterances:
+        groups: dict[tuple[str, int], Group] = {}
+        known: dict[tuple[object, ...], Mapping[str, str]] = {}
+        names = None
+        for record in records:
+            cells = record.cells
+            if record.names is not names:
+                names = record.names
+                required = itemgetter(*map(names.index, _REQUIRED))
+                columns = self._attribute_columns(names)
+                labels, label_places = tuple(columns), [*map(names.index, columns.values())]
+                has_place = any(name in names for name in _PLACE)
+            path, text, speaker = found = [cell.strip() for cell in required(cells)]
+            if not (path and text and speaker):
+                empty = [name for name, cell in zip(_REQUIRED, found, strict=True) if not cell]
+                reason = f"line {record.line} has no {' and no '.join(empty)}"
+                self._skips.add(path or self._table, reason)
+                continue
+            values = [cells[place] for place in label_places]
+            if (attributes := known.get(key := (labels, *values))) is None:
+                written = dict(zip(labels, values, strict=True))
+                attributes = known[key] = attributes_from({**self._shared, **written})
+            speaker, path, row = self._spellings[speaker], self._file(path), len(self._lines)
+            if (group := groups.get((speaker, id(attributes)))) is None:
+                group = groups[speaker, id(attributes)] = Group(speaker, attributes, array("I"))
+            group.rows.append(row)  # type: ignore[attr-defined]
+            self._group_of.append(group)
+            self._lines.append(record.line)
+            self._buckets.append(bucket(speaker, path.rpartition("/")[2]))
+            self._packed += f"{path}\n{text}".encode(errors="surrogatepass")
+            self._ends.append(len(self._packed))
+            if has_place:
+                self._note_place(row, path, record)
+        if self._lines and not self._build(0).path.exists() and (self._folder / "clips").is_dir():
+            self._look_in_clips()
+
+        def build(row: int) -> Utterance:
+            held = entry(self._lines[row])
+            return replace(self._build(row), entry=held) if held else self._build(row)
+
+        return Utterances(list(groups.values()), build, self._buckets)
+
+    def notes(self) -> list[str]:
+        channels = {place[3] for place in self._places.values()} - {None}
+        if channels and 0 not in channels:
+            return [f"The channels of {self._table.name} count from 0, so 1 is the second."]
+        return []
+
+    def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: name for name in names if name and name not in _NOT_ATTRIBUTES}
+
+    def _file(self, cell: str) -> str:
+        return cell.replace("\\", "/").replace("\n", " ").replace("\0", " ")
+
+    def _look_in_clips(self) -> None:
+        """One of Common Voice's tables, given as a manifest."""
+        beside, self._folder = self._folder, self._folder / "clips"
+        if not self._build(0).path.exists():
+            self._folder = beside
+
+    def _build(self, row: int) -> Utterance:
+        packed = self._packed[self._ends[row] : self._ends[row + 1]]
+        file, _, text = packed.decode(errors="surrogatepass").partition("\n")
+        on_a_drive = file[1:2] == ":" and PureWindowsPath(file).drive
+        path, group = Path(file) if on_a_drive else self._folder / file, self._group_of[row]
+        start, end, duration, channel = self._places.get(row, (0.0, None, None, None))
+        # Without any start, a duration only describes its file.
+        if end is None and duration and file in self._sliced:
+            end = start + duration
+        return Utterance(
+            path, tidy(text), group.speaker, group.attributes, start, end, channel,
+            may_be_whole=end is not None,
+        )  # fmt: skip
+
+    def _note_place(self, row: int, file: str, record: Record) -> None:
+        cells = dict(zip(record.names, record.cells, strict=True))
+        start, end, duration, channel = (tidy(cells.get(name, "")).lower() for name in _PLACE)
+
+        def seconds(name: str, cell: str) -> float | None:
+            if cell in ("", "nan"):
+                return None
+            if (value := _seconds(cell)) is None:
+                raise InputError(
+                    f"{self._table}, line {record.line}: the {name} {cell!r} should be seconds, "
+                    f"as in 12.5 or 1:02:03. If the column means something else: --columns {name}="
+                )
+            return value
+
+        first = seconds("start", start)
+        if first is not None:
+            self._sliced.add(file)
+        self._places[row] = (
+            first or 0.0,
+            None if end in ("-1", "-1.0") else seconds("end", end),
+            _seconds(duration) if first is None else seconds("duration", duration),
+            int(float(channel))
+            if re.fullmatch(r"\d\d?(\.0)?", channel)
+            else _CHANNELS.get(channel),
         )
-    return Corpus(utterances)
+
+
+class _CommonVoiceRows(_Rows):
+    def __init__(
+        self, table: Path, skips: Skips, spellings: _Spellings, shared: Mapping[str, str]
+    ) -> None:
+        super().__init__(table, skips, spellings, shared)
+        self._folder = table.parent / "clips"
+
+    def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
+        """The accent's column was renamed between releases."""
+        return {name.removesuffix("s"): name for name in _COMMON_VOICE_ATTRIBUTES if name in names}
+
+    def _file(self, cell: str) -> str:
+        """The first release left out the extension."""
+        return cell if "." in cell else f"{cell}.mp3"
+
+
+def _seconds(cell: str) -> float | None:
+    cell = cell.replace(",", ".")
+    if clock := _CLOCK.fullmatch(cell):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+    try:
+        value = float(cell.removesuffix("s"))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) and 0 <= value < 1e9 else None

@@ -1,16 +1,21 @@
 """From a corpus's name on the command line to its utterances."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from fedasr.corpora.headers import parse_columns
+from fedasr.corpora.hugging_face import absolute_location, read_hugging_face
 from fedasr.corpora.kaldi import read_kaldi
+from fedasr.corpora.lhotse_cuts import read_lhotse
+from fedasr.corpora.librispeech import read_librispeech
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifest
 from fedasr.corpora.ravdess import read_ravdess
 from fedasr.corpora.saa import read_saa
-from fedasr.corpora.table_files import parse_columns
 from fedasr.corpora.torgo import read_torgo
-from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.corpora.utterances import Corpus, Utterances
 from fedasr.errors import InputError, listing
+from fedasr.skips import Skips
 
 DEMO, DEMO_PAIRS = "demo", "demo-pairs"
 NODES = "nodes"
@@ -21,13 +26,18 @@ LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
     "torgo": read_torgo,
     "kaldi": read_kaldi,
     "commonvoice": read_commonvoice,
+    "librispeech": read_librispeech,
+    "lhotse": read_lhotse,
 }
+_HUGGING_FACE = "hf:"
 
 
 def absolute_spec(spec: str) -> str:
     """The same corpus, named so that a process in another directory finds it."""
     if (name := spec.strip().lower()) in (DEMO, DEMO_PAIRS, NODES):
         return name
+    if location := _dataset(spec):
+        return f"{_HUGGING_FACE}{absolute_location(location)}"
     try:
         layout, path = _parse(spec)
     except InputError:
@@ -44,17 +54,24 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
         return read_demo() if spec == DEMO else read_demo_pairs()
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
-    layout, path = _parse(spec)
-    if not path.exists():
-        raise InputError(f"Corpus {spec!r}: {path} does not exist.")
     try:
-        corpus = LAYOUTS[layout](path) if layout else read_manifest(path, parse_columns(columns))
+        corpus = _read(spec, parse_columns(columns))
     except OSError as error:
         raise InputError(f"Corpus {spec!r}: {error}") from error
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
-    return corpus
+    utterances, skipped = Utterances.of(corpus.utterances), list(Skips(corpus.skipped))
+    return replace(corpus, utterances=utterances, skipped=skipped)
+
+
+def _read(spec: str, columns: Mapping[str, str]) -> Corpus:
+    if location := _dataset(spec):
+        return read_hugging_face(absolute_location(location), columns)
+    layout, path = _parse(spec)
+    if not path.exists():
+        raise InputError(f"Corpus {spec!r}: {path} does not exist.")
+    return LAYOUTS[layout](path) if layout else read_manifest(path, columns)
 
 
 def check_columns(columns: Sequence[str], specs: Iterable[str | None]) -> None:
@@ -68,8 +85,15 @@ def takes_columns(spec: str) -> bool:
     return spec not in (DEMO, DEMO_PAIRS) and spec.partition(":")[0] not in LAYOUTS
 
 
-def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> list[Utterance]:
-    return [utterance for spec in specs for utterance in read_corpus(spec, columns).utterances]
+def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> Utterances:
+    corpora = (read_corpus(spec, columns) for spec in specs)
+    return Utterances.joined([Utterances.of(corpus.utterances) for corpus in corpora])
+
+
+def _dataset(spec: str) -> str:
+    """What follows hf:, or nothing."""
+    spec = spec.strip()
+    return spec[len(_HUGGING_FACE) :] if spec.lower().startswith(_HUGGING_FACE) else ""
 
 
 def _parse(spec: str) -> tuple[str | None, Path]:
@@ -80,6 +104,7 @@ def _parse(spec: str) -> tuple[str | None, Path]:
         return None, Path(spec.strip()).expanduser().absolute()
     raise InputError(
         f"Unknown corpus {spec!r}. Choose {DEMO}, {DEMO_PAIRS}, "
-        f"{listing(f'{name}:DIR' for name in LAYOUTS)}, "
+        f"{listing(f'{name}:DIR' for name in LAYOUTS if name != 'lhotse')}, "
+        "lhotse:FILE, hf:ID_OR_FOLDER, "
         f"or a manifest that ends in {listing(MANIFEST_SUFFIXES)}."
     )

@@ -1,13 +1,32 @@
 """What every corpus is read into."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import zlib
+from array import array
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import Literal, overload
 
 from fedasr.digests import digest
 from fedasr.errors import Skipped
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".ogg", ".mp3", ".m4a", ".webm", ".opus", ".aac", ".amr", ".sph"),
+    *(".aiff", ".aif", ".caf", ".3gp", ".wma"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A recording inside a larger file: at a byte of a Kaldi archive, or in a row of a table."""
+
+    container: Literal["ark", "parquet", "arrow"]
+    position: int
+    column: str = ""
 
 
 @dataclass(frozen=True)
@@ -18,24 +37,138 @@ class Utterance:
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
     start: float = 0.0
     end: float | None = None
-    """Seconds into the file; `None` is its end."""
+    """Seconds into the recording; `None` is its end."""
+    channel: int | None = None
+    """Counted from 0; `None` is their mean."""
+    entry: Entry | None = None
+    may_be_whole: bool = False
+    """Tables round their times, and keep them for clips that are already cut out. So a recording
+    that is as long as the slice is the slice."""
+
+    @property
+    def name(self) -> str:
+        """Where it is, for a person to find it."""
+        parts = [f"entry {self.entry.position}"] if self.entry else []
+        if self.start:
+            parts.append(f"from {self.start:.2f} s")
+        if self.channel is not None:
+            parts.append(f"channel {self.channel}")
+        return f"{self.path} ({', '.join(parts)})" if parts else str(self.path)
 
     @property
     def handle(self) -> str:
         """A name that is fit to send: file names and speaker ids often spell out a label."""
-        return digest(self.speaker, str(self.path), self.start, self.end, self.text)[:32]
+        place = digest(self.speaker, self.name, self.start, self.end, self.text)
+        return f"{bucket(self.speaker, self.path.name):04x}{place[:28]}"
+
+
+def bucket(speaker: str, file_name: str) -> int:
+    """The start of a handle. It is cheap enough to work out for every row of a large table."""
+    return zlib.crc32(f"{speaker}/{file_name}".encode(errors="surrogatepass")) & 0xFFFF
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rows that share a speaker and all attributes."""
+
+    speaker: str
+    attributes: Mapping[str, str]
+    rows: Sequence[int]
+
+
+class Utterances(Sequence[Utterance]):
+    """Utterances that are built only when asked for, as a million would take a gigabyte.
+
+    Filtering, labeling and counting need only the `groups`.
+    """
+
+    def __init__(
+        self, groups: Sequence[Group], build: Callable[[int], Utterance], buckets: Sequence[int]
+    ) -> None:
+        """`build` and `buckets` both go by row."""
+        self.groups, self._build, self._buckets = groups, build, buckets
+
+    @classmethod
+    def of(cls, utterances: Iterable[Utterance]) -> "Utterances":
+        if isinstance(utterances, Utterances):
+            return utterances
+        listed, rows = list(utterances), defaultdict(list)
+        for row, utterance in enumerate(listed):
+            rows[utterance.speaker, tuple(utterance.attributes.items())].append(row)
+        groups = [Group(speaker, dict(pairs), some) for (speaker, pairs), some in rows.items()]
+        return cls(groups, listed.__getitem__, [bucket(u.speaker, u.path.name) for u in listed])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Utterances"]) -> "Utterances":
+        if len(parts) == 1:
+            return parts[0]
+        firsts = list(accumulate((len(part._buckets) for part in parts), initial=0))
+        groups = [
+            replace(group, rows=array("I", (first + row for row in group.rows)))
+            for first, part in zip(firsts, parts, strict=False)
+            for group in part.groups
+        ]
+
+        def build(row: int) -> Utterance:
+            number = bisect_right(firsts, row) - 1
+            return parts[number]._build(row - firsts[number])
+
+        return cls(groups, build, array("H", chain.from_iterable(p._buckets for p in parts)))
+
+    def only(self, groups: Sequence[Group]) -> "Utterances":
+        """Those of some of its groups, in the corpus's order."""
+        return Utterances(groups, self._build, self._buckets)
+
+    def by_speaker(self) -> dict[str, list[Group]]:
+        groups = defaultdict(list)
+        for group in self.groups:
+            groups[group.speaker].append(group)
+        return groups
+
+    def find(self, handle: str) -> Utterance | None:
+        candidates = map(self._build, self._by_bucket.get(handle[:4], ()))
+        return next((utterance for utterance in candidates if utterance.handle == handle), None)
+
+    @cached_property
+    def _by_bucket(self) -> Mapping[str, Sequence[int]]:
+        rows: dict[int, array[int]] = defaultdict(lambda: array("I"))
+        for row in self._rows:
+            rows[self._buckets[row]].append(row)
+        return {f"{number:04x}": some for number, some in rows.items()}
+
+    @cached_property
+    def _rows(self) -> Sequence[int]:
+        if len(self) == len(self._buckets):
+            return range(len(self))
+        return array("I", sorted(row for group in self.groups for row in group.rows))
+
+    def __len__(self) -> int:
+        return sum(len(group.rows) for group in self.groups)
+
+    def __iter__(self) -> Iterator[Utterance]:
+        return map(self._build, self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Utterance: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Utterance]: ...
+    def __getitem__(self, index: int | slice) -> Utterance | list[Utterance]:
+        if isinstance(index, slice):
+            return [self._build(row) for row in self._rows[index]]
+        return self._build(self._rows[index])
 
 
 @dataclass(frozen=True)
 class Corpus:
-    utterances: list[Utterance]
+    utterances: Sequence[Utterance]
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     synthetic: bool = False
 
     @property
     def attributes(self) -> list[str]:
-        return sorted({name for utterance in self.utterances for name in utterance.attributes})
+        groups = Utterances.of(self.utterances).groups
+        return sorted({name for group in groups for name in group.attributes})
 
 
 def audio_files(root: Path) -> list[Path]:

@@ -4,9 +4,17 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
-_MISSING = frozenset({"", "-", "?", "n/a", "na", "nan", "null", *_SPREADSHEET_ERRORS})
+_MISSING = frozenset({"", "-", "?", "n/a", "na", "<na>", "nan", "null", *_SPREADSHEET_ERRORS})
+_WITHHELD = re.compile(
+    r"(i )?((do not|don't) (wish|want) to|(prefers?|(would )?rather) not( to)?|declined? to)"
+    r" (say|answer|state|disclose)|not (given|specified|stated|provided|disclosed|reported)"
+    r"|undisclosed|unspecified"
+)
+# Elsewhere, as in known against unknown, the word may be a class.
+_NEVER_UNKNOWN = ("gender", "sex", "age", "accent", "native_language")
 _SYNONYMS = {
     "gender": {
         **dict.fromkeys(["f", "woman", "women", "famale", "female_feminine"], "female"),
@@ -33,6 +41,7 @@ def column_name(text: str) -> str:
     return re.sub(r"[ -]", "_", tidy(text).lower())
 
 
+@lru_cache(maxsize=2**14)
 def canonical(attribute: str, value: str) -> str:
     value = tidy(unicodedata.normalize("NFKC", tidy(value))).lower()
     if re.fullmatch(r"\d\.\d+e[-+]\d\d?", value):
@@ -45,7 +54,15 @@ def canonical(attribute: str, value: str) -> str:
 def attributes_from(cells: Mapping[str, str]) -> dict[str, str]:
     """Canonical values, without the missing ones."""
     values = {name: canonical(name, cell) for name, cell in cells.items()}
-    return {name: value for name, value in values.items() if value not in _MISSING}
+    return {name: value for name, value in values.items() if not _is_missing(name, value)}
+
+
+@lru_cache(maxsize=2**14)
+def _is_missing(attribute: str, value: str) -> bool:
+    """Declining to answer makes no class."""
+    if value in _MISSING or _WITHHELD.fullmatch(re.sub("[_-]", " ", value)):
+        return True
+    return value == "unknown" and attribute in _NEVER_UNKNOWN
 
 
 def as_number(value: str) -> float | None:

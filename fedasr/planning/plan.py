@@ -1,20 +1,20 @@
 """The plan of an audit: who takes part, with each utterance checked before any training."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 import numpy as np
 
 from fedasr.audio import FINGERPRINT_BITS, Recording
-from fedasr.corpora.utterances import Utterance
-from fedasr.digests import speaker_order
+from fedasr.corpora.utterances import Utterance, Utterances
+from fedasr.digests import digest, speaker_order
 from fedasr.errors import Skipped, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
 from fedasr.planning.sources import AudioSummary, Files, Source
+from fedasr.skips import Skips
 from fedasr.statistics.splits import Split
 
 # Unrelated recordings differ in half of their bits.
@@ -37,6 +37,36 @@ def in_turns(speakers: Sequence[Sequence[CheckedUtterance]]) -> list[CheckedUtte
     return [utterance for turn in zip_longest(*speakers) for utterance in turn if utterance]
 
 
+class _Picked:
+    """The recordings so far, searched all at once: an audit may have tens of thousands."""
+
+    def __init__(self) -> None:
+        self.by_digest: dict[str, Utterance] = {}
+        self._in_order: list[tuple[Utterance, float]] = []
+        self._fingerprints = np.empty((FINGERPRINT_BITS // 64, 64), np.uint64)
+
+    def add(self, utterance: Utterance, summary: AudioSummary) -> None:
+        if (count := len(self._in_order)) == self._fingerprints.shape[1]:
+            self._fingerprints = np.tile(self._fingerprints, 2)
+        self._fingerprints[:, count] = _words(summary.fingerprint)
+        self._in_order.append((utterance, summary.recording.seconds))
+        self.by_digest[summary.recording.digest] = utterance
+
+    def resembling(self, summary: AudioSummary) -> Iterator[Utterance]:
+        changes = (
+            self._fingerprints[:, : len(self._in_order)] ^ _words(summary.fingerprint)[:, None]
+        )
+        bits = np.bitwise_count(changes).sum(axis=0, dtype=np.uint16)
+        for place in np.flatnonzero(bits <= _MOST_BITS_CHANGED):
+            utterance, seconds = self._in_order[place]
+            if math.isclose(summary.recording.seconds, seconds, **_LENGTH_WITHIN):
+                yield utterance
+
+
+def _words(fingerprint: int) -> np.ndarray:
+    return np.frombuffer(fingerprint.to_bytes(FINGERPRINT_BITS // 8), np.uint64)
+
+
 @dataclass
 class Selector:
     """Remembers what it has picked, so that no recording is used twice."""
@@ -46,9 +76,18 @@ class Selector:
     source: Source = field(default_factory=Files)
     barred: dict[str, str] = field(default_factory=dict)
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
-    skipped: list[tuple[Utterance, str]] = field(default_factory=list)
-    """Each with its reason."""
-    _picked: dict[str, tuple[Utterance, AudioSummary]] = field(default_factory=dict)
+    skips: Skips = field(default_factory=Skips)
+    class_of: Callable[[Utterance], str | None] = lambda utterance: None
+    """What a skipped utterance is counted under."""
+    _picked: _Picked = field(default_factory=_Picked)
+
+    @property
+    def skipped(self) -> list[tuple[Skipped, str]]:
+        return [(skip, skip.reason) for skip in self.skips]
+
+    def skip(self, utterances: Iterable[Utterance], reason: str) -> None:
+        for utterance in utterances:
+            self.skips.add(utterance.name, reason, self.class_of(utterance))
 
     def bar(self, provenance: Provenance) -> None:
         heard = [*provenance.speakers, *provenance.recordings]
@@ -56,11 +95,10 @@ class Selector:
 
     def by_speaker(self, utterances: Sequence[Utterance]) -> list[list[CheckedUtterance]]:
         """Every usable utterance, with the speakers shuffled."""
-        by_speaker = defaultdict(list)
-        for utterance in utterances:
-            by_speaker[utterance.speaker].append(utterance)
-        order = speaker_order(by_speaker, self.seed)
-        return list(filter(None, (self.check_speaker(s, by_speaker[s]) for s in order)))
+        everyone = Utterances.of(utterances)
+        groups = everyone.by_speaker()
+        order = speaker_order(groups, self.seed)
+        return list(filter(None, (self.check_speaker(s, everyone.only(groups[s])) for s in order)))
 
     def check_speaker(
         self, speaker: str, utterances: Iterable[Utterance]
@@ -70,37 +108,30 @@ class Selector:
             try:
                 usable.append(self._check(utterance))
             except UnusableUtterance as error:
-                self.skipped.append((utterance, str(error)))
+                self.skip([utterance], str(error))
         names = [speaker, *(utterance.recording.digest for utterance in usable)]
         if reason := next((self.barred[name] for name in names if name in self.barred), None):
-            self.skipped += [(utterance, reason) for utterance in usable]
+            self.skip(usable, reason)
             return []
         return usable
 
     def _check(self, utterance: Utterance) -> CheckedUtterance:
         summary = self.source.measure(utterance)
         recording = summary.recording
+        self.model.check_length(recording.seconds)
         self.model.labels(utterance.text, recording.seconds)
         self._refuse_copy(utterance, summary)
-        self._picked[recording.digest] = utterance, summary
+        self._picked.add(utterance, summary)
         spectrum, cut = np.array(summary.spectrum, np.float32), self.model.cuts(recording.seconds)
         return CheckedUtterance(**vars(utterance), recording=recording, spectrum=spectrum, cut=cut)
 
     def _refuse_copy(self, utterance: Utterance, summary: AudioSummary) -> None:
         """A copy among the shadows would tell an attack its target's label."""
-        if picked := self._picked.get(summary.recording.digest):
-            if picked[0] is not utterance:
-                raise UnusableUtterance(f"the same audio as {picked[0].path}")
-            return
-        for first, theirs in self._picked.values():
-            if (
-                (summary.fingerprint ^ theirs.fingerprint).bit_count() <= _MOST_BITS_CHANGED
-                and math.isclose(
-                    summary.recording.seconds, theirs.recording.seconds, **_LENGTH_WITHIN
-                )
-                and self.source.confirms_copy(utterance, first)
-            ):
-                raise UnusableUtterance(f"the same audio as {first.path}, in another encoding")
+        if first := self._picked.by_digest.get(summary.recording.digest):
+            raise UnusableUtterance(f"the same audio as {first.name}")
+        for first in self._picked.resembling(summary):
+            if self.source.confirms_copy(utterance, first):
+                raise UnusableUtterance(f"the same audio as {first.name}, in another encoding")
 
 
 @dataclass(frozen=True)
@@ -116,6 +147,18 @@ class Sample:
     @property
     def content(self) -> list[tuple[str, str]]:
         return [(utterance.recording.digest, utterance.text) for utterance in self.utterances]
+
+
+def into_samples(
+    groups: Iterable[Sequence[CheckedUtterance]], size: int, selector: Selector
+) -> list[Sample]:
+    """Each group in updates of `size` utterances, in an order that follows from content alone."""
+    samples = []
+    for group in groups:
+        whole = len(group) - len(group) % size
+        samples += [Sample(tuple(group[i : i + size])) for i in range(0, whole, size)]
+        selector.skip(group[whole:], f"left over, as an update takes {size} utterances")
+    return sorted(samples, key=lambda sample: digest(sample.content))
 
 
 @dataclass(frozen=True)

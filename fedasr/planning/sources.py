@@ -1,13 +1,20 @@
 """Where a plan learns about the speech: from files here, or from the nodes that hold it."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 from typing import Protocol
 
-from fedasr.audio import Recording, read_audio
+from fedasr.audio import Recording, encoded_audio, read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.digests import digest
 from fedasr.errors import UnusableUtterance
+from fedasr.imports import ROOT
+from fedasr.store import Store
 from fedasr.training.hardware import Hardware
 
 
@@ -29,15 +36,51 @@ class Source(Protocol):
 
 
 class Files:
+    """Reads a corpus once for all the questions of a request, and a recording once for good."""
+
+    def __init__(self) -> None:
+        self._corpora: dict[tuple[str, ...], Corpus] = {}
+        self._file_digests: dict[Path, str] = {}
+
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
-        return read_corpus(spec, columns)
+        if (key := (spec, *columns)) not in self._corpora:
+            self._corpora[key] = read_corpus(spec, columns)
+        return self._corpora[key]
 
     def measure(self, utterance: Utterance) -> AudioSummary:
-        audio = read_audio(utterance)
-        return AudioSummary(audio.recording, audio.spectrum().tolist(), audio.fingerprint())
+        def summarize() -> AudioSummary:
+            audio = read_audio(utterance)
+            return AudioSummary(audio.recording, audio.spectrum().tolist(), audio.fingerprint())
+
+        return Store().remembered(self._key(utterance), AudioSummary, summarize)
 
     def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
         return read_audio(one).sounds_like(read_audio(other))
+
+    def _key(self, utterance: Utterance) -> str:
+        """Hashing the bytes takes a hundredth of the time that measuring them does."""
+        encoded = encoded_audio(utterance)
+        if isinstance(encoded, bytes):
+            content = hashlib.sha256(encoded).hexdigest()
+        else:
+            content = self._file_digest(encoded)
+        part = utterance.start, utterance.end, utterance.channel, utterance.may_be_whole
+        return digest("audio", _measuring_code(), content, utterance.path.suffix, part)
+
+    def _file_digest(self, path: Path) -> str:
+        if path not in self._file_digests:
+            try:
+                with path.open("rb") as file:
+                    self._file_digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+            except OSError as error:
+                raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
+        return self._file_digests[path]
+
+
+@cache
+def _measuring_code() -> str:
+    sources = [(ROOT / "fedasr" / name).read_text("utf-8") for name in ("audio.py", "decoding.py")]
+    return digest(sources, [version(name) for name in ("soundfile", "av", "torchaudio")])
 
 
 @dataclass(frozen=True)
@@ -51,9 +94,10 @@ class Inventory:
     @classmethod
     def of(cls, corpus: Corpus) -> "Inventory":
         measured: dict[str, AudioSummary | str] = {}
+        corpus, files = replace(corpus, utterances=list(corpus.utterances)), Files()
         for utterance in corpus.utterances:
             try:
-                measured[utterance.handle] = Files().measure(utterance)
+                measured[utterance.handle] = files.measure(utterance)
             except UnusableUtterance as error:
                 measured[utterance.handle] = str(error)
         return cls(corpus, measured)

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from fedasr.corpora.table_files import parse_columns, read_table
-from fedasr.corpora.utterances import Utterance
+from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
 from fedasr.errors import InputError, Problems, listing
+from fedasr.lists import quoted
 
 MAX_CLASSES = 100
 _PAPER_AGE_BANDS = ("18-24", "35-44")
 # Where an attribute's own column lacks the classes that were asked for, these may have them.
-_RELATED_COLUMNS = {"accent": "native_language", "gender": "sex"}
+_RELATED_COLUMNS = {"accent": ("accents", "native_language"), "gender": ("sex",)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def choose_labeling(
 ) -> Labeling:
     """Check an attribute and its classes against the attributes of all that are `described`."""
     available = sorted({name for attributes in described for name in attributes})
-    columns = [c for c in (attribute, _RELATED_COLUMNS.get(attribute)) if c and c in available]
+    columns = [c for c in (attribute, *_RELATED_COLUMNS.get(attribute, ())) if c in available]
     if not columns:
         raise InputError(f"Unknown attribute {attribute!r}. Choose from: {listing(available)}.")
     values = {
@@ -53,7 +55,7 @@ def choose_labeling(
         return [name for name in wanted if not any(matches(v, name) for v in values[column])]
 
     column = min(columns, key=lambda column: len(unknown(column)))
-    choices = listing(value for column in columns for value in values[column])
+    choices = listing(quoted(value) for column in columns for value in values[column])
     problems = Problems()
     if len(wanted) > MAX_CLASSES:
         raise InputError(
@@ -76,27 +78,34 @@ def _default_classes(attribute: str, values: Sequence[str]) -> tuple[str, ...]:
     return _PAPER_AGE_BANDS if attribute == "age" and numbers > len(values) / 2 else tuple(values)
 
 
-def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> list[Utterance]:
+def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> Utterances:
     """Keep what passes every `COLUMN=A|B` and `COLUMN!=A|B`."""
-    problems = Problems()
-    passed = [True] * len(utterances)
+    problems, everyone = Problems(), Utterances.of(utterances)
+    groups = everyone.groups
+    passed = [True] * len(groups)
     for source in filters:
         with problems.gather():
-            passed = [a and b for a, b in zip(passed, _passes(utterances, source), strict=True)]
+            passed = [a and b for a, b in zip(passed, _passes(groups, source), strict=True)]
     problems.raise_any()
     if not any(passed):
         raise InputError(f"No utterance passes all of the filters {listing(filters)}.")
-    return [utterance for utterance, keep in zip(utterances, passed, strict=True) if keep]
+    return everyone.only(list(compress(groups, passed)))
 
 
-def _passes(utterances: Sequence[Utterance], source: str) -> list[bool]:
+def _passes(groups: Sequence[Group], source: str) -> list[bool]:
     if not (parts := re.fullmatch(r"(.+?)(!?=)(.+)", source)):
-        raise InputError(f"Filter {source!r} should read COLUMN=VALUE, or COLUMN=A|B for either.")
+        raise InputError(
+            f"Filter {source!r} should read COLUMN=VALUE, or COLUMN=A|B for either. "
+            "Put a whole filter in double quotes if its value has a comma."
+        )
     column, negated = column_name(parts[1]), parts[2] == "!="
-    described = [{**u.attributes, "speaker": canonical("speaker", u.speaker)} for u in utterances]
-    present = sorted({attributes[column] for attributes in described if column in attributes})
+    values = [
+        canonical(column, group.speaker) if column == "speaker" else group.attributes.get(column)
+        for group in groups
+    ]
+    present = sorted({value for value in values if value is not None})
     if not present:
-        columns = sorted({name for attributes in described for name in attributes})
+        columns = sorted({"speaker", *(name for group in groups for name in group.attributes)})
         raise InputError(f"Filter {source!r}: no such column. Choose from: {listing(columns)}.")
     chosen: set[str] = set()
     for wanted in parts[3].split("|"):
@@ -105,7 +114,7 @@ def _passes(utterances: Sequence[Utterance], source: str) -> list[bool]:
                 f"Filter {source!r}: no {column} is {wanted!r}. The values are: {listing(present)}."
             )
         chosen.update(hits)
-    return [(attributes.get(column) in chosen) != negated for attributes in described]
+    return [(value in chosen) != negated for value in values]
 
 
 def speaker_key(id_: str) -> str:

@@ -8,11 +8,11 @@ import numpy as np
 
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES
-from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.corpora.utterances import Corpus, Group, Utterances
 from fedasr.corpora.values import canonical
 from fedasr.digests import digest, speaker_order
 from fedasr.errors import InputError, Problems, Skipped, listing
-from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector
+from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.planning.sources import Source
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling, apply_filters, choose_labeling
@@ -26,7 +26,7 @@ class LabeledCorpus:
     """A corpus after the filters, with the classes checked against it."""
 
     corpus: Corpus
-    utterances: list[Utterance]
+    utterances: Utterances
     labeling: Labeling
 
 
@@ -34,11 +34,11 @@ def label_corpus(
     corpus: Corpus, where: Sequence[str], attribute: str, classes: Sequence[str]
 ) -> LabeledCorpus:
     problems = Problems()
-    utterances = corpus.utterances
+    utterances = Utterances.of(corpus.utterances)
     with problems.gather():
         utterances = apply_filters(utterances, where)
     with problems.gather():
-        labeling = choose_labeling([u.attributes for u in utterances], attribute, classes)
+        labeling = choose_labeling([g.attributes for g in utterances.groups], attribute, classes)
     problems.raise_any()
     return LabeledCorpus(corpus, utterances, labeling)
 
@@ -54,7 +54,7 @@ def open_corpora(config: AuditConfig, source: Source) -> list[LabeledCorpus]:
             corpora.append(label_corpus(corpus, (), config.attribute, targets.labeling.classes))
         except InputError as error:
             raise InputError(*(f"Shadow corpus: {problem}" for problem in error.problems)) from None
-    labeled = [(u.speaker, targets.labeling.label(u.attributes)) for u in targets.utterances]
+    labeled = [(g.speaker, targets.labeling.label(g.attributes)) for g in targets.utterances.groups]
     _check_speakers(labeled, targets.labeling.classes, config, [])
     return corpora
 
@@ -64,15 +64,15 @@ def plan_attribute(
 ) -> tuple[Plan, AttributeQuestion]:
     labeling, sides = corpora[0].labeling, []
     labels: list[int] = []
-    skipped = [skip for labeled in corpora for skip in labeled.corpus.skipped]
+    unread = [skip for labeled in corpora for skip in labeled.corpus.skipped]
     for labeled in corpora:
-        label_of, earlier = labeled.labeling.label, len(selector.skipped)
+        label_of = labeled.labeling.label
         groups = select_by_class(labeled, selector, config)
-        sides.append(_samples(groups, config, selector))
-        skipped += [
-            Skipped(str(utterance.path), reason, label_of(utterance.attributes))
-            for utterance, reason in selector.skipped[earlier:]
-        ]
+        shuffled = (
+            sorted(g, key=lambda u: digest(config.seed, u.recording.digest)) for g in groups
+        )
+        sides.append(into_samples(shuffled, config.utterances, selector))
+        skipped = [*unread, *selector.skips]
         classes = [(s.speaker, label_of(s.utterances[0].attributes)) for s in sides[-1]]
         _check_speakers(classes, labeling.classes, config, skipped)
         labels += [labeling.classes.index(label) for _, label in classes]
@@ -95,13 +95,17 @@ def select_by_class(
     labeled: LabeledCorpus, selector: Selector, config: AuditConfig
 ) -> list[list[CheckedUtterance]]:
     """The utterances of each speaker and class, within the config's caps."""
-    labeling = labeled.labeling
-    candidates: dict[str, dict[str, list[Utterance]]] = defaultdict(lambda: defaultdict(list))
-    for utterance in labeled.utterances:
-        if label := labeling.label(utterance.attributes):
-            candidates[utterance.speaker][label].append(utterance)
-        elif not labeling.is_known(utterance.attributes):
-            selector.skipped.append((utterance, f"its {labeling.attribute} is not given"))
+    labeling, everyone = labeled.labeling, labeled.utterances
+    selector.class_of = lambda utterance: labeling.label(utterance.attributes)
+    candidates: dict[str, list[tuple[str, Group]]] = defaultdict(list)
+    unlabeled = f"its {labeling.attribute} is not given"
+    for group in everyone.groups:
+        if label := labeling.label(group.attributes):
+            candidates[group.speaker].append((label, group))
+        elif not labeling.is_known(group.attributes):
+            selector.skips.add_all(
+                unlabeled, len(group.rows), (u.name for u in everyone.only([group]))
+            )
 
     caps: dict[str | None, int | None] = dict.fromkeys(labeling.classes, config.max_per_class)
     if config.shadows_per_class:
@@ -109,9 +113,13 @@ def select_by_class(
     groups = []
     taken: Counter[str | None] = Counter()
     for speaker in speaker_order(candidates, config.seed):
-        wanted = [
-            u for c in labeling.classes if taken[c] != caps[c] for u in candidates[speaker][c]
-        ]
+        if not (open_classes := [name for name in labeling.classes if taken[name] != caps[name]]):
+            break
+        wanted = (
+            utterance
+            for name in open_classes
+            for utterance in everyone.only([g for c, g in candidates[speaker] if c == name])
+        )
         usable, by_class = selector.check_speaker(speaker, wanted), defaultdict(list)
         for checked in sorted(usable, key=lambda u: (-u.recording.seconds, u.recording.digest)):
             by_class[labeling.label(checked.attributes)].append(checked)
@@ -137,20 +145,6 @@ def check_split_options(config: AuditConfig, cohort: int) -> None:
     if 0 < config.steps < config.utterances:
         problems.add(f"A step takes one utterance, so steps must be at least {config.utterances}.")
     problems.raise_any()
-
-
-def _samples(
-    groups: Sequence[list[CheckedUtterance]], config: AuditConfig, selector: Selector
-) -> list[Sample]:
-    """In an order that follows from content alone."""
-    samples, size = [], config.utterances
-    for group in groups:
-        group = sorted(group, key=lambda u: digest(config.seed, u.recording.digest))
-        whole = len(group) - len(group) % size
-        samples += [Sample(tuple(group[i : i + size])) for i in range(0, whole, size)]
-        reason = f"left over, as an update takes {size} utterances"
-        selector.skipped += [(utterance, reason) for utterance in group[whole:]]
-    return sorted(samples, key=lambda sample: digest(sample.content))
 
 
 def _split(

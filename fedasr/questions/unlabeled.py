@@ -1,13 +1,14 @@
 """Planning the audits of who spoke and what was said. Both take the same utterances."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 from fedasr.config import AuditConfig
-from fedasr.corpora.utterances import Corpus, Utterance
-from fedasr.digests import digest, speaker_order
-from fedasr.errors import InputError, Skipped
-from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector
+from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
+from fedasr.digests import speaker_order
+from fedasr.errors import InputError
+from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.report.wording import SAME_SESSION
@@ -31,7 +32,7 @@ def plan_speaker(
             f"Who spoke takes {LEAST_PAIRS} speakers with {size} different utterances each, "
             f"and the corpus has {len(groups)}."
         )
-    samples = _samples(groups, config)
+    samples = into_samples(groups, config.utterances, selector)
     question = SpeakerQuestion.of(
         [sample.speaker for sample in samples],
         [_gender(sample.utterances[0]) for sample in samples],
@@ -50,10 +51,11 @@ def plan_speaker(
 def plan_text(config: AuditConfig, corpus: Corpus, selector: Selector) -> tuple[Plan, TextQuestion]:
     content, most = _what_sets_apart(corpus.utterances)[0], config.max_per_speaker
     groups = _by_speaker(config, corpus, selector, content, least=1)
-    samples = _samples([group[: most or 2 * config.utterances] for group in groups], config)
+    capped = [group[: most or 2 * config.utterances] for group in groups]
+    samples = into_samples(capped, config.utterances, selector)
     speakers = [sample.speaker for sample in samples]
     if len(set(speakers)) < 2:
-        cause = "".join(f" Skipped {u.path}: {reason}." for u, reason in selector.skipped[:1])
+        cause = "".join(f" Skipped {s.path}: {s.reason}." for s in islice(selector.skips, 1))
         raise InputError(f"Too few speakers: an audit of the text needs 2.{cause}")
     texts = [[utterance.text for utterance in sample.utterances] for sample in samples]
     question = TextQuestion.of(speakers, texts, selector.model, config.permutations, config.seed)
@@ -69,54 +71,58 @@ def _what_sets_apart(utterances: Sequence[Utterance]) -> tuple[_Content, str | N
             "The text is shared, so each pair is of two emotions.",
         ),
     ]
-    acts = any("emotion" in u.attributes for u in utterances)
+    everyone = Utterances.of(utterances)
+    acts = any("emotion" in group.attributes for group in everyone.groups)
     # Acted corpora have a sentence or two, and emotion is what changes the voice.
-    if acts and len({choices[0][0](u) for u in utterances}) <= 2:
+    if acts and not _has_distinct(3, map(choices[0][0], everyone)):
         choices.reverse()
+    speakers = everyone.by_speaker()
     for content, note in choices:
-        variety = Counter(speaker for speaker, _ in {(u.speaker, content(u)) for u in utterances})
-        if sum(count > 1 for count in variety.values()) >= LEAST_PAIRS:
+        varied = (
+            s for s, own in speakers.items() if _has_distinct(2, map(content, everyone.only(own)))
+        )
+        if _has_distinct(LEAST_PAIRS, varied):
             return content, note
     return lambda u: u.handle, "The text is shared between a speaker's two utterances."
+
+
+def _has_distinct(count: int, values: Iterable[str]) -> bool:
+    """Looks no further than it must."""
+    seen = set()
+    for value in values:
+        seen.add(value)
+        if len(seen) == count:
+            return True
+    return False
 
 
 def _by_speaker(
     config: AuditConfig, corpus: Corpus, selector: Selector, content: _Content, least: int
 ) -> Iterator[list[CheckedUtterance]]:
     """The longest of each content first. `max_per_class` counts the speakers of a gender."""
-    candidates, taken = defaultdict(list), Counter[str]()
-    for utterance in corpus.utterances:
-        candidates[utterance.speaker].append(utterance)
+    everyone, taken = Utterances.of(corpus.utterances), Counter[str]()
+    candidates = everyone.by_speaker()
     for speaker in speaker_order(candidates, config.seed):
         if taken[gender := _gender(candidates[speaker][0])] == config.max_per_class:
             continue
-        usable = selector.check_speaker(speaker, candidates[speaker])
+        usable = selector.check_speaker(speaker, everyone.only(candidates[speaker]))
         usable.sort(key=lambda u: (-u.recording.seconds, u.recording.digest))
         different: dict[str, CheckedUtterance] = {}
         for utterance in usable:
             different.setdefault(content(utterance), utterance)
         if len(different) < least:
-            reason = "its speaker has no other utterance to pair it with"
-            selector.skipped += [(utterance, reason) for utterance in usable]
+            selector.skip(usable, "its speaker has no other utterance to pair it with")
             continue
         taken[gender] += 1
         yield list(dict.fromkeys([*different.values(), *usable]))
 
 
-def _samples(groups: Sequence[list[CheckedUtterance]], config: AuditConfig) -> list[Sample]:
-    """In an order that follows from content alone."""
-    size = config.utterances
-    starts = ((group, i) for group in groups for i in range(0, len(group) - size + 1, size))
-    samples = [Sample(tuple(group[start : start + size])) for group, start in starts]
-    return sorted(samples, key=lambda sample: digest(sample.content))
-
-
 def _plan(
     samples: list[Sample], split: Split, corpus: Corpus, selector: Selector, notes: list[str]
 ) -> Plan:
-    skipped = [Skipped(str(utterance.path), reason) for utterance, reason in selector.skipped]
-    return Plan(samples, split, corpus.skipped + skipped, corpus.notes + notes, corpus.synthetic)
+    skipped = [*corpus.skipped, *selector.skips]
+    return Plan(samples, split, skipped, corpus.notes + notes, corpus.synthetic)
 
 
-def _gender(utterance: Utterance) -> str:
-    return utterance.attributes.get("gender", "")
+def _gender(described: Utterance | Group) -> str:
+    return described.attributes.get("gender", "")

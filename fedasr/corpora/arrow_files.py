@@ -1,0 +1,137 @@
+"""Parquet and Arrow tables, which may hold the recordings themselves, as Hugging Face's do."""
+
+import io
+import json
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedasr.corpora.headers import Header, Record
+from fedasr.corpora.utterances import Entry
+from fedasr.corpora.values import column_name
+from fedasr.errors import InputError, UnusableUtterance, first_line
+
+_DAMAGE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowSerializationError, OSError)
+
+
+class ArrowTable:
+    def __init__(self, header: Header) -> None:
+        self._path, self._is_parquet = header.path, header.path.suffix.lower() == ".parquet"
+        try:
+            read_schema = pq.read_schema if self._is_parquet else lambda path: _mapped(path).schema
+            self._schema = read_schema(self._path)
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
+        # Beside the audio, a column `path` only says where it once was.
+        audio = [field.name for field in self._schema if _holds_audio(field)]
+        if audio:
+            first = min(audio, key=lambda name: column_name(name) != "audio")
+            header = header.preferring("path", first)
+        names = dict(zip(self._schema.names, header.names(self._schema.names, 1), strict=True))
+        self._audio = next((theirs for theirs in audio if names[theirs] == "path"), None)
+        self._names = {
+            field.name: names[field.name]
+            for field in self._schema
+            if names[field.name] and field.name not in audio and not pa.types.is_nested(field.type)
+        }
+        if not self._audio and "path" in {*names.values()} - {*self._names.values()}:
+            raise InputError(f"{self._path}: its audio is neither files' names nor their bytes.")
+
+    def entry(self, line: int) -> Entry | None:
+        """Where the table holds a row's audio, if it does."""
+        container: Any = "parquet" if self._is_parquet else "arrow"
+        return Entry(container, line - 1, self._audio) if self._audio else None
+
+    def records(self) -> Iterator[Record]:
+        """Reads no audio. Where the table holds it, the path is the table's own."""
+        names, own = tuple(self._names.values()), []
+        if self._audio:
+            names, own = (*names, "path"), [self._path.name]
+        line, classes = 0, {theirs: self._class_names(theirs) for theirs in self._names}
+        try:
+            for batch in self._batches(list(self._names)):
+                columns = [_cells(batch[theirs], classes[theirs]) for theirs in self._names]
+                for cells in zip(*columns, strict=True):
+                    line += 1
+                    yield Record(line, names, [*cells, *own])
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
+
+    def _batches(self, columns: list[str]) -> Iterator[Any]:
+        if self._is_parquet:
+            return pq.ParquetFile(self._path).iter_batches(8192, columns=columns)
+        return iter(_mapped(self._path).select(columns).to_batches())
+
+    def _class_names(self, column: str) -> Sequence[str]:
+        """Hugging Face stores a class as its number, and the names in the schema."""
+        try:
+            features = json.loads(self._schema.metadata[b"huggingface"])["info"]["features"]
+            return list(features[column]["names"])
+        except (KeyError, TypeError, ValueError):
+            return []
+
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self._path} is not a readable table: {first_line(error)}")
+
+
+def read_entry(path: Path, entry: Entry) -> bytes | Path:
+    """An encoded recording, or the file that the row names in its place."""
+    try:
+        if entry.container == "arrow":
+            value = _mapped(path)[entry.column][entry.position].as_py()
+        else:
+            file = pq.ParquetFile(path)
+            sizes = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
+            firsts = list(accumulate(sizes, initial=0))
+            group = bisect_right(firsts, entry.position) - 1
+            cells = _row_group(path, path.stat().st_mtime_ns, entry.column, group)
+            value = cells[entry.position - firsts[group]].as_py()
+    except _DAMAGE as error:
+        raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
+    audio = value if isinstance(value, dict) else {"bytes": value}
+    if audio.get("bytes"):
+        return bytes(audio["bytes"])
+    if audio.get("array") and audio.get("sampling_rate"):
+        return _as_wav(audio["array"], audio["sampling_rate"])
+    if audio.get("path"):
+        return path.parent / audio["path"]
+    raise UnusableUtterance("its row has no audio")
+
+
+@lru_cache(maxsize=1)
+def _row_group(path: Path, _modified: int, column: str, group: int) -> Any:
+    """Parquet gives no single row, and a speaker's rows tend to lie together."""
+    return pq.ParquetFile(path).read_row_group(group, columns=[column])[column]
+
+
+def _mapped(path: Path) -> Any:
+    """Copies nothing."""
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+
+
+def _holds_audio(field: Any) -> bool:
+    if pa.types.is_struct(field.type):
+        return bool({"bytes", "array", "path"} & {part.name for part in field.type})
+    is_bytes = pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type)
+    return is_bytes and column_name(field.name).startswith(("audio", "wav", "bytes", "speech"))
+
+
+def _cells(column: Any, classes: Sequence[str]) -> list[str]:
+    values = column.to_pylist()
+    if classes and pa.types.is_integer(column.type):
+        values = list(map(dict(enumerate(classes)).get, values))
+    values = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
+    return ["" if value is None else str(value) for value in values]
+
+
+def _as_wav(samples: Sequence[float], rate: int) -> bytes:
+    import soundfile
+
+    soundfile.write(wav := io.BytesIO(), samples, int(rate), format="WAV", subtype="FLOAT")
+    return wav.getvalue()

@@ -1,0 +1,85 @@
+"""Which column of a table is which, under our names, a format's usual ones, or the user's."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedasr.corpora.values import column_name
+from fedasr.errors import InputError, listing
+
+WITHIN_LINES = 50
+"""A title may stand above the header."""
+
+# As NeMo, Hugging Face, Common Voice, SpeechBrain and DeepSpeech name them. The first one wins.
+_USUAL_NAMES = {
+    "path": (
+        *("audio_filepath", "file_name", "audio", "audio_path", "audio_file", "file_path"),
+        *("filepath", "filename", "file", "wav", "wav_path", "wav_filename"),
+    ),
+    "text": (
+        *("sentence", "transcription", "transcript", "normalized_text", "text_normalized"),
+        *("raw_transcription", "raw_text", "wrd"),
+    ),
+    "speaker": ("speaker_id", "client_id", "spk_id", "spk", "speaker_name", "speakerid"),
+    "start": ("offset", "start_time", "begin_time"),
+    "end": ("end_time", "stop"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row as it was read. Rows of one table share their `names`."""
+
+    line: int
+    names: tuple[str, ...]
+    """Our name for each cell, or "" for one that is to be ignored."""
+    cells: Sequence[str]
+
+
+def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
+    if wrong := [pair for pair in pairs if pair.count("=") != 1]:
+        raise InputError(f"Column mapping {wrong[0]!r} should read OURS=YOURS: text=sentence.")
+    return dict(pair.split("=") for pair in pairs)
+
+
+class Header:
+    """`columns` maps our names to the file's. Mapped to nothing, ours is not read at all."""
+
+    def __init__(self, path: Path, required: Sequence[str], columns: Mapping[str, str]) -> None:
+        self.path, self._required = path, required
+        self._chosen = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
+
+    def preferring(self, ours: str, theirs: str) -> "Header":
+        """With one more mapping, unless the user gave their own."""
+        return Header(self.path, self._required, {ours: theirs} | self._chosen)
+
+    def lacks(self, titles: Sequence[str]) -> list[str]:
+        present = set(map(column_name, titles))
+        found = present - self._chosen.keys() | {*self._ours(present).values()}
+        lacking = [theirs for theirs in self._chosen.values() if theirs and theirs not in present]
+        return [n for n in self._required if n not in found and not self._chosen.get(n)] + lacking
+
+    def names(self, titles: Sequence[str], line: int) -> tuple[str, ...]:
+        theirs = [column_name(title) for title in titles]
+        if missing := self.lacks(titles):
+            raise InputError(
+                f"{self.path}, line {line}: no column {listing(missing)}. It has: "
+                f"{listing(filter(None, theirs))}. "
+                "Rename them, or map them as in --columns text=sentence."
+            )
+        replaced = dict.fromkeys(self._chosen, "") | self._ours(set(theirs))
+        names = tuple(replaced.get(name, name) for name in theirs)
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise InputError(f"{self.path}, line {line}: two columns are named {repeated[0]!r}.")
+        return names
+
+    def _ours(self, present: set[str]) -> dict[str, str]:
+        """By their name."""
+        renamed = {theirs: ours for ours, theirs in self._chosen.items() if theirs}
+        # A table of labels has no audio, and its other columns keep their names.
+        for ours in _USUAL_NAMES if "path" in self._required else self._required:
+            usual = (n for n in _USUAL_NAMES.get(ours, ()) if n in present and n not in renamed)
+            if ours not in present and ours not in self._chosen and (theirs := next(usual, None)):
+                renamed[theirs] = ours
+        return renamed

@@ -1,0 +1,224 @@
+"""From a file's bytes to its samples.
+
+libsndfile reads what it reads whole, because a recording's digest depends on the decoder, and a
+fine-tuned model lists digests. FFmpeg reads the rest: phones' formats, and headers that understate
+the length.
+"""
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import av
+import numpy as np
+import soundfile
+
+from fedasr.errors import UnusableUtterance
+
+# No playlists, which would have FFmpeg open other files and addresses.
+_CONTAINERS = "wav,w64,aiff,au,caf,flac,ogg,mp3,aac,mov,matroska,amr,asf,nistsphere,wv,avi,mpegts"
+_FORMAT_NAMES = {"mov": "M4A", "matroska": "WEBM", "nistsphere": "NIST"}
+_UNKNOWN_LENGTH = 2**62
+_OGG_PADDING_SECONDS = 0.3
+_SEEK_FROM_SECONDS, _PRE_ROLL_SECONDS = 30, 1
+
+Encoded = Path | bytes
+
+
+class Decoder(Protocol):
+    rate: int
+    file_format: str
+    seconds: float
+    """To within an encoder's padding."""
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        """Frames by channels, in float32. Fewer where the recording ends."""
+
+
+@contextmanager
+def open_decoder(encoded: Encoded) -> Iterator[Decoder]:
+    """Raises `UnusableUtterance`, also for what goes wrong while reading."""
+    try:
+        try:
+            file = soundfile.SoundFile(
+                encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
+            )
+        # The TypeError asks for the rate of a file that is named .raw.
+        except (soundfile.LibsndfileError, TypeError):
+            yield _FFmpeg(encoded)
+            return
+        with file:
+            yield _checked(file, encoded)
+    except soundfile.LibsndfileError as error:
+        raise UnusableUtterance(f"not readable as audio: {error.error_string}") from error
+    except (av.FFmpegError, OSError) as error:
+        raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
+
+
+def _checked(file: soundfile.SoundFile, encoded: Encoded) -> Decoder:
+    stated = file.frames / file.samplerate
+    if file.format in ("WAV", "WAVEX") and _wav_runs_on(encoded):
+        return _FFmpeg(encoded, ignore_length=True)
+    if file.format not in ("MP3", "FLAC", "OGG"):
+        return _Libsndfile(file, stated)
+    try:
+        seconds, padding = _counted_length(encoded, ignore_length=False)
+    except av.FFmpegError:
+        return _Libsndfile(file, stated)
+    if file.frames >= _UNKNOWN_LENGTH or seconds > stated + padding:
+        return _FFmpeg(encoded, past_tags=file.format == "MP3")
+    return _Libsndfile(file, min(stated, seconds + padding))
+
+
+class _Libsndfile:
+    def __init__(self, file: soundfile.SoundFile, seconds: float) -> None:
+        self._file, self.seconds = file, seconds
+        self.rate: int = file.samplerate
+        self.file_format: str = file.format
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        file = self._file
+        first, last = min(first, file.frames), min(last, file.frames)
+        if file.seekable():
+            file.seek(first)
+        else:
+            for start in range(0, first, self.rate):
+                file.read(min(self.rate, first - start))
+        return file.read(max(last - first, 0), dtype="float32", always_2d=True)
+
+
+class _FFmpeg:
+    def __init__(
+        self, encoded: Encoded, *, ignore_length: bool = False, past_tags: bool = False
+    ) -> None:
+        """MP3 files that were joined have tags between their frames."""
+        self._encoded, self._ignore_length, self._past_tags = encoded, ignore_length, past_tags
+        with _track(encoded, ignore_length) as track:
+            name = track.container.format.name.partition(",")[0]
+            self.rate: int = track.rate
+        self.file_format = _FORMAT_NAMES.get(name, name.upper())
+        self.seconds = _counted_length(encoded, ignore_length)[0]
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        with _track(self._encoded, self._ignore_length) as track:
+            channels, layout = track.channels, track.layout
+            position, pieces = 0, [np.empty((0, channels), np.float32)]
+            frames = self._frames(track)
+            # The timestamps of joined Ogg files start again, so there one has to count.
+            if first > _SEEK_FROM_SECONDS * self.rate and self.file_format != "OGG":
+                position, frames = self._near(first, track)
+            for samples in _as_floats(frames, layout, self.rate):
+                block = samples.reshape(-1, channels)
+                if position + len(block) > first:
+                    pieces.append(block[max(first - position, 0) : max(last - position, 0)])
+                position += len(block)
+                if position >= last:
+                    break
+        return np.concatenate(pieces)
+
+    def _near(self, first: int, track: Any) -> tuple[int, Iterator[Any]]:
+        """The frames from a little before a position, and the position of the first of them."""
+        origin = next((frame.time for frame in self._frames(track)), None) or 0.0
+        target = origin + first / self.rate - _PRE_ROLL_SECONDS
+        track.container.seek(int(target / track.time_base), stream=track)
+        frames = self._frames(track)
+        if (frame := next(frames, None)) is None:
+            return first, frames
+        if frame.time is None or (position := round((frame.time - origin) * self.rate)) > first:
+            raise UnusableUtterance("not readable as audio: its timestamps miss the slice")
+        return position, (each for some in ([frame], frames) for each in some)
+
+    def _frames(self, track: Any) -> Iterator[Any]:
+        for packet in track.container.demux(track):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if not self._past_tags:
+                    raise
+
+
+def _as_floats(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[np.ndarray]:
+    """Interleaved. Where files were joined, the rate and the channels may change on the way."""
+    resampler, setup = None, None
+    for frame in frames:
+        if (now := (frame.format.name, frame.layout.name, frame.sample_rate)) != setup:
+            resampler, setup = av.AudioResampler("flt", layout, rate), now
+        assert resampler is not None
+        yield from (converted.to_ndarray() for converted in resampler.resample(frame))
+
+
+@contextmanager
+def _track(encoded: Encoded, ignore_length: bool) -> Iterator[Any]:
+    options = {"format_whitelist": _CONTAINERS} | ({"ignore_length": "1"} if ignore_length else {})
+    with (
+        _binary(encoded) as file,
+        av.open(file, "r", options=options, metadata_errors="ignore") as container,
+    ):
+        tracks = [track for track in container.streams.audio if track.codec_context and track.rate]
+        chosen = [t for t in tracks if t.disposition & av.stream.Disposition.default] or tracks
+        if len(chosen) != 1:
+            raise UnusableUtterance(f"not readable as audio: it has {len(chosen)} sound tracks")
+        yield chosen[0]
+
+
+def _counted_length(encoded: Encoded, ignore_length: bool) -> tuple[float, float]:
+    """The seconds that its packets add up to, and how many of them may be an encoder's padding."""
+    if isinstance(encoded, bytes):
+        return _count.__wrapped__(encoded, ignore_length, ())
+    status = encoded.stat()
+    return _count(encoded, ignore_length, (status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(maxsize=256)
+def _count(encoded: Encoded, ignore_length: bool, _state: object) -> tuple[float, float]:
+    """Remembered, as a long recording is opened again for each of its slices."""
+    with _track(encoded, ignore_length) as track:
+        # Where Vorbis trims more than its last packet, that packet's duration wraps around.
+        packets = track.container.demux(track)
+        durations = [packet.duration for packet in packets if 0 < (packet.duration or 0) < 2**31]
+        seconds, longest = (
+            float(n * track.time_base) for n in (sum(durations), max(durations, default=0))
+        )
+        if track.codec_context.name == "flac":
+            return seconds, 0.5 / track.rate
+        if track.container.format.name == "ogg":
+            return seconds, _OGG_PADDING_SECONDS
+        # An MP3 that starts late has a header that says how much to trim at both ends.
+        if delay := float((track.start_time or 0) * track.time_base):
+            return seconds, abs(delay) + 3 * longest
+        return seconds, longest
+
+
+def _wav_runs_on(encoded: Encoded) -> bool:
+    """Whether samples follow the stated end, as a recorder leaves them that never finished."""
+    with _binary(encoded) as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if file.read(4) != b"RIFF":
+            return False
+        position, name = 12, b""
+        while name != b"data" and position + 8 <= size:
+            file.seek(position)
+            name, length = struct.unpack("<4sI", file.read(8))
+            position += 8 + length + length % 2
+        if name != b"data" or size - position < 8:
+            return False
+        # Not every writer pads a chunk to an even length.
+        for start in {position, position - length % 2}:
+            file.seek(start)
+            name, rest = struct.unpack("<4sI", file.read(8))
+            is_chunk = re.fullmatch(rb"[\w ]{4}", name) and start + rest <= size
+            if is_chunk or name.startswith((b"ID3", b"TAG", b"APET", b"LIST")):
+                return False
+        # Some copies are filled up with zeros.
+        file.seek(position)
+        return any(block.strip(b"\0") for block in iter(lambda: file.read(2**16), b""))
+
+
+def _binary(encoded: Encoded) -> BinaryIO:
+    return encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded)

@@ -1,0 +1,215 @@
+"""Manifests as people save them, and tables of Common Voice's size."""
+
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fedasr
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.values import attributes_from
+from fedasr.errors import InputError, Skipped
+from fedasr.lists import join_commas, split_commas
+from fedasr.skips import MOST_LISTED, Skips, by_cause, total
+from tests.speech import read_rows, write_manifest, write_table, write_workbook
+
+HEADER = ["path", "text", "speaker", "gender"]
+ROWS = [
+    ["a.wav", "Hi", "ann", "female"],
+    ["b.wav", "Go", "ann", "female"],
+    ["c.wav", "No", "7", "male"],
+]
+
+
+def described(path, columns=()):
+    utterances = read_corpus(str(path), columns).utterances
+    return [[u.path.name, u.text, u.speaker, u.attributes.get("gender")] for u in utterances]
+
+
+def table(path, rows, separator=","):
+    path.write_text("".join(f"{separator.join(row)}\n" for row in rows))
+    return path
+
+
+def with_texts(texts):
+    return [[row[0], text, *row[2:]] for row, text in zip(ROWS, texts, strict=True)]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (3, 2, 0, 1)])
+@pytest.mark.parametrize("separator", ["\t", ",", ";", "|"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"We should go.', "Yes.", 'That was all."'],
+        ['"Come in" she said.', 'A 5" nail', '"Never closed'],
+    ],
+)
+def test_a_quotation_mark_in_a_transcript_never_merges_rows(tmp_path, texts, separator, order):
+    rows = [[row[column] for column in order] for row in [HEADER, *with_texts(texts)]]
+    assert described(table(tmp_path / "m.tsv", rows, separator)) == with_texts(texts)
+
+
+def test_quotes_that_could_be_either_are_refused(tmp_path):
+    rows = with_texts(['"Well, we should go.', "Yes.", 'That was all."'])
+    with pytest.raises(InputError, match="line 2: check its quotes"):
+        described(table(tmp_path / "m.csv", [HEADER, *rows]))
+
+
+@given(st.lists(st.text('ab,;"\t\n', min_size=1).filter(str.strip), min_size=3, max_size=3))
+def test_what_a_csv_writer_quoted_is_read_back(tmp_path_factory, texts):
+    rows = [dict(zip(HEADER, row, strict=True)) for row in with_texts(texts)]
+    path = write_table(tmp_path_factory.mktemp("quoted") / "m.csv", rows)
+    assert described(path) == with_texts([" ".join(text.split()) for text in texts])
+
+
+def merged_down(sheet):
+    sheet.merge_cells("C2:C3")
+    sheet.merge_cells("D2:D3")
+
+
+def titled_and_shifted(sheet):
+    sheet.insert_rows(3)
+    sheet.insert_rows(1, 2)
+    sheet.insert_cols(1)
+    sheet["A1"] = "Our recordings"
+    sheet.merge_cells("A1:E1")
+
+
+def with_other_sheets(sheet):
+    sheet.parent.create_sheet("Notes", 0).append(["Recorded in May"])
+    sheet.parent.copy_worksheet(sheet).sheet_state = "hidden"
+
+
+def with_a_number_and_far_formatting(sheet):
+    sheet["C4"] = 7
+    sheet["XFD1048576"].number_format = "0.0"
+
+
+@pytest.mark.parametrize(
+    "finish", [merged_down, titled_and_shifted, with_other_sheets, with_a_number_and_far_formatting]
+)
+def test_a_workbook_reads_as_it_looks(tmp_path, finish):
+    assert described(write_workbook(tmp_path / "m.xlsx", [HEADER, *ROWS], finish)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("finish", "cause"),
+    [
+        (lambda sheet: sheet.parent.copy_worksheet(sheet), "the sheets Sheet, Sheet Copy all have"),
+        (lambda sheet: sheet.cell(3, 4, "=D2"), "the formula in D3 has no stored result"),
+        (lambda sheet: sheet.cell(1, 3, "who"), "no column speaker"),
+    ],
+)
+def test_an_ambiguous_workbook_is_refused_with_its_cause(tmp_path, finish, cause):
+    with pytest.raises(InputError, match=cause):
+        described(write_workbook(tmp_path / "m.xlsx", [HEADER, *ROWS], finish))
+
+
+def test_our_own_column_wins_over_a_usual_name_and_the_users_over_both(tmp_path):
+    rows = [[*HEADER, "sentence"], [*ROWS[0], "Other"]]
+    assert described(table(tmp_path / "m.csv", rows))[0][1] == "Hi"
+    assert described(tmp_path / "m.csv", ["text=sentence"])[0][1] == "Other"
+
+
+@pytest.mark.parametrize(
+    ("times", "slice_"),
+    [
+        ({"duration": 2}, (0, None)),
+        ({"offset": 0, "duration": 2}, (0, 2)),
+        ({"offset": "1,5", "duration": 2}, (1.5, 3.5)),
+        ({"start_time": "1:02:03.5", "end_time": "62:05"}, (3723.5, 3725)),
+        ({"offset": 4, "duration": None}, (4, None)),
+    ],
+)
+def test_a_rows_times_name_its_slice(tmp_path, times, slice_):
+    (path := tmp_path / "m.json").write_text(
+        json.dumps(dict(zip(HEADER, ROWS[0], strict=True)) | times)
+    )
+    (utterance,) = read_corpus(str(path)).utterances
+    assert (utterance.start, utterance.end) == slice_
+
+
+def test_a_start_that_is_no_time_is_refused_until_it_is_set_aside(tmp_path):
+    path = table(tmp_path / "m.csv", [[*HEADER, "start"], [*ROWS[0], "Monday"]])
+    with pytest.raises(InputError, match=r"line 2: the start 'monday'.*--columns start="):
+        described(path)
+    assert described(path, ["start="]) == ROWS[:1]
+
+
+@pytest.mark.parametrize(
+    "answer", ["do_not_wish_to_say", "Prefer not to say", "Unknown", "not specified"]
+)
+def test_declining_to_answer_is_a_missing_label(answer):
+    assert attributes_from({"gender": answer, "word": "unknown"}) == {"word": "unknown"}
+
+
+@given(st.lists(st.text('a ,"()').map(str.strip).filter(bool), unique=True))
+def test_any_list_survives_being_one_line(items):
+    assert split_commas(join_commas(items)) == tuple(items)
+
+
+def test_a_class_with_a_comma_can_be_named_in_every_way_in(run, options, tmp_path, no_figures):
+    accents = ["hills (north, south)", "coast, islands", "plain"]
+    rows = read_rows(write_manifest(tmp_path, speakers=12))
+    rows = [row | {"accents": accents[number % 3]} for number, row in enumerate(rows)]
+    options |= {"corpus": str(write_table(tmp_path / "m.csv", rows)), "attribute": "accent"}
+    line = 'Hills (North, South),"coast, islands"'
+    (tmp_path / "a.toml").write_text(f"classes = {accents[:2]}")
+    for given_as in ({"classes": line}, {"config": tmp_path / "a.toml"}):
+        assert run("audit", **options, **given_as).code == 0
+        assert list(fedasr.Result.load(options["out"]).classes) == accents[:2]
+
+    config = fedasr.AuditConfig(**options, classes=accents[:2], where=["accents!=coast, islands"])
+    assert fedasr.AuditConfig.from_run_config(config.to_run_config()) == config
+    result = fedasr.audit(**options, where=config.where)
+    assert sorted(result.classes) == [accents[0], accents[2]]
+    assert """--where '"accents!=coast, islands"'""" in result.command
+
+
+def common_voice(folder, unlabeled):
+    rows = read_rows(write_manifest(folder, speakers=8))
+    (folder / "audio").rename(folder / "clips")
+    cells = [[r["speaker"], r["path"].removeprefix("audio/"), r["text"], r["gender"]] for r in rows]
+    cells += [
+        [f"{n // 20:0128x}", f"common_voice_en_{n}.mp3", f"Sentence {n}.", ""]
+        for n in range(unlabeled)
+    ]
+    table(folder / "validated.tsv", [["client_id", "path", "sentence", "gender"], *cells], "\t")
+    return f"commonvoice:{folder}"
+
+
+def test_a_row_of_a_large_table_takes_little_more_memory_than_its_text(tmp_path):
+    spec = common_voice(tmp_path, 10_000)
+    tracemalloc.start()
+    corpus = read_corpus(spec)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak / len(corpus.utterances) < 150
+
+
+def test_rows_without_a_label_are_counted_and_not_listed(run, options, tmp_path):
+    done = run("audit", **options | {"corpus": common_voice(tmp_path, 20_000)})
+    result = json.loads((options["out"] / "result.json").read_text())
+    assert result["skipped_counts"] == {"its gender is not given": 20_000}
+    assert result["incidents"] == {"skipped before training": {"no class": 20_000}}
+    assert len(result["skipped"]) == MOST_LISTED
+    assert "20,000 in all: its gender is not given" in done.text
+    assert 0 < (options["out"] / "report.html").read_text().count("common_voice_en_") < 10
+
+
+def test_reasons_that_differ_only_in_particulars_are_one_cause():
+    reasons = ["line {} has no text", "the same audio as {}.wav", "not readable: byte {}", "1 s"]
+    skips = Skips(Skipped("a", r.format(n), "f") for r in reasons for n in range(MOST_LISTED + 5))
+    assert (len(list(skips)), total(Skips(skips))) == (4 * MOST_LISTED, 4 * MOST_LISTED + 20)
+    assert [cause.reason for cause in by_cause(skips)] == [
+        *("line N has no text", "the same audio as another", "not readable", "1 s")
+    ]
+
+
+def test_the_text_reports_an_utterance_that_fills_no_update(options, tmp_path, no_figures):
+    corpus = write_manifest(tmp_path, speakers=4, utterances=3)
+    changes = {"corpus": corpus, "attribute": "text", "attack": "", "utterances": 2, "steps": 2}
+    result = fedasr.audit(**options | changes)
+    assert result.skipped_counts == {"left over, as an update takes 2 utterances": 4}
