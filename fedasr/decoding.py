@@ -26,6 +26,8 @@ _FORMAT_NAMES = {"mov": "M4A", "matroska": "WEBM", "nistsphere": "NIST"}
 _UNKNOWN_LENGTH = 2**62
 _OGG_PADDING_SECONDS = 0.3
 _SEEK_FROM_SECONDS, _PRE_ROLL_SECONDS = 30, 1
+_MP3_DELAY = 1105
+"""Frames of silence before the sound. A header usually says so, and FFmpeg then drops them."""
 
 Encoded = Path | bytes
 
@@ -56,14 +58,19 @@ def open_decoder(encoded: Encoded) -> Iterator[Decoder]:
             yield _checked(file, encoded)
     except soundfile.LibsndfileError as error:
         raise UnusableUtterance(f"not readable as audio: {error.error_string}") from error
-    except (av.FFmpegError, OSError) as error:
+    except OSError as error:
         raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
+    except av.FFmpegError as error:
+        raise UnusableUtterance("not readable as audio: damaged, or without a header") from error
 
 
 def _checked(file: soundfile.SoundFile, encoded: Encoded) -> Decoder:
     stated = file.frames / file.samplerate
     if file.format in ("WAV", "WAVEX") and _wav_runs_on(encoded):
         return _FFmpeg(encoded, ignore_length=True)
+    # libsndfile decodes the byte that pads an odd number of GSM blocks as one more block.
+    if (file.format, file.subtype) == ("WAV", "GSM610"):
+        return _FFmpeg(encoded)
     if file.format not in ("MP3", "FLAC", "OGG"):
         return _Libsndfile(file, stated)
     try:
@@ -101,10 +108,12 @@ class _FFmpeg:
         with _track(encoded, ignore_length) as track:
             name = track.container.format.name.partition(",")[0]
             self.rate: int = track.rate
+            self._delay = _MP3_DELAY if name == "mp3" and not track.start_time else 0
         self.file_format = _FORMAT_NAMES.get(name, name.upper())
         self.seconds = _counted_length(encoded, ignore_length)[0]
 
     def read(self, first: int, last: int) -> np.ndarray:
+        first, last = first + self._delay, last + self._delay
         with _track(self._encoded, self._ignore_length) as track:
             channels, layout = track.channels, track.layout
             position, pieces = 0, [np.empty((0, channels), np.float32)]

@@ -66,9 +66,9 @@ def data(
 
 def report(folder: Annotated[Path, typer.Argument(help="A folder with a result.json.")]) -> None:
     """Draw the report, figures and tables again from a stored result."""
-    from fedasr.report.output import load_result, page_of
+    from fedasr.report.output import redraw
 
-    page_of(load_result(folder)).write(folder)
+    redraw(folder)
     typer.echo(f"Report: {folder / 'report.html'}")
 
 

@@ -11,17 +11,16 @@ from pathlib import Path, PureWindowsPath
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.table_files import read_records
 from fedasr.corpora.utterances import Corpus, Entry, Group, Utterance, Utterances, bucket
-from fedasr.corpora.values import attributes_from, tidy
+from fedasr.corpora.values import attributes_from, canonical, tidy
 from fedasr.errors import InputError
 from fedasr.skips import Skips
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 _REQUIRED = ("path", "text", "speaker")
 _PLACE = ("start", "end", "duration", "channel")
-# A duration or a channel may also be what someone wants to filter by.
-_NOT_ATTRIBUTES = (*_REQUIRED, "start", "end")
 _COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
 _CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
+_THOUSANDS = re.compile(r"(\d{1,3}([,. '])\d{3})((?!\2)[.,]\d+)")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 
 _Place = tuple[float, float | None, float | None, int | None]
@@ -140,7 +139,8 @@ class _Rows:
         return []
 
     def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: name for name in names if name and name not in _NOT_ATTRIBUTES}
+        others = (*_REQUIRED, "start", "end", *(["duration"] if "start" in names else []))
+        return {name: name for name in names if name and name not in others}
 
     def _file(self, cell: str) -> str:
         return cell.replace("\\", "/").replace("\n", " ").replace("\0", " ")
@@ -167,7 +167,7 @@ class _Rows:
 
     def _note_place(self, row: int, file: str, record: Record) -> None:
         cells = dict(zip(record.names, record.cells, strict=True))
-        start, end, duration, channel = (tidy(cells.get(name, "")).lower() for name in _PLACE)
+        start, end, duration, channel = (canonical(name, cells.get(name, "")) for name in _PLACE)
 
         def seconds(name: str, cell: str) -> float | None:
             if cell in ("", "nan"):
@@ -180,12 +180,12 @@ class _Rows:
             return value
 
         first = seconds("start", start)
-        if first is not None:
+        if "start" in cells:
             self._sliced.add(file)
         self._places[row] = (
             first or 0.0,
             None if end in ("-1", "-1.0") else seconds("end", end),
-            _seconds(duration) if first is None else seconds("duration", duration),
+            _seconds(duration) if "start" not in cells else seconds("duration", duration),
             int(float(channel))
             if re.fullmatch(r"\d\d?(\.0)?", channel)
             else _CHANNELS.get(channel),
@@ -209,6 +209,9 @@ class _CommonVoiceRows(_Rows):
 
 
 def _seconds(cell: str) -> float | None:
+    """A lone comma is a decimal one."""
+    if grouped := _THOUSANDS.fullmatch(cell):
+        cell = re.sub(r"\D", "", grouped[1]) + grouped[3]
     cell = cell.replace(",", ".")
     if clock := _CLOCK.fullmatch(cell):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])

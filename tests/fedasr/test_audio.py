@@ -150,7 +150,8 @@ def test_an_mp3_from_a_pipe_is_not_cut_at_its_estimated_length(tmp_path):
     mp3 = path.read_bytes()
     path.write_bytes(mp3[mp3.index(mp3[:2], 4) :])
     assert soundfile.info(path).duration < 3
-    assert read(path).recording.seconds == pytest.approx(3.35, abs=0.1)
+    assert read(path).recording.seconds == pytest.approx(3.3, abs=0.04)
+    assert agreement(read(path).samples, fading) > 0.99
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "ogg"])
@@ -162,10 +163,11 @@ def test_files_that_were_joined_are_read_to_the_end(tmp_path, suffix):
     assert read(path).recording.seconds == pytest.approx(4, abs=0.25)
 
 
-def test_a_telephones_gsm_is_read_though_it_cannot_seek(tmp_path):
-    soundfile.write(path := tmp_path / "a.wav", SPEECH[::2], 8000, "GSM610")
+@pytest.mark.parametrize("subtype", ["GSM610", "G721_32"])
+def test_a_telephones_codec_is_read_though_it_cannot_seek(tmp_path, subtype):
+    soundfile.write(path := tmp_path / "a.wav", SPEECH[::2], 8000, subtype)
     whole = read(path)
-    assert whole.recording.seconds == pytest.approx(3.3, abs=0.07)
+    assert whole.recording.seconds == pytest.approx(3.3, abs=0.03)
     assert np.array_equal(read(path, start=1.5, end=2.0).samples, whole.samples[12_000:16_000])
 
 

@@ -120,6 +120,8 @@ def test_our_own_column_wins_over_a_usual_name_and_the_users_over_both(tmp_path)
         ({"offset": 0, "duration": 2}, (0, 2)),
         ({"offset": "1,5", "duration": 2}, (1.5, 3.5)),
         ({"start_time": "1:02:03.5", "end_time": "62:05"}, (3723.5, 3725)),
+        ({"offset": "1.250,5", "end": "1,251.5"}, (1250.5, 1251.5)),
+        ({"offset": None, "duration": 2}, (0, 2)),
         ({"offset": 4, "duration": None}, (4, None)),
     ],
 )
