@@ -1,22 +1,31 @@
 """Word error rates, with uncertainty that counts speakers."""
 
-from collections.abc import Collection, Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jiwer
 import numpy as np
+import regex
 import torch
+from num2words import num2words
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from fedasr.audio import read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.digests import digest
-from fedasr.errors import UnusableUtterance
 from fedasr.models.model import Model
-from fedasr.models.spelling import spell
 from fedasr.training.hardware import Hardware
 
+SCORING_VERSION = 2
+"""In the keys of stored word errors. Raise it when the same speech would be scored otherwise."""
 _RESAMPLES, _BATCH = 2000, 16
+_ENGLISH = ("en", "eng", "english")
+_NOT_LATIN = regex.compile(r"[^\P{L}\p{Latin}\p{Common}]")
+_NO_LETTER, _INVISIBLE = regex.compile(r"[^\p{L}\p{M}\p{N}]"), regex.compile(r"\p{Cf}")
+_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+_UNSPACED = regex.compile("|".join(rf"\p{{scx={script}}}" for script in _SCRIPTS))
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class WordErrors:
     speakers: list[str]
     errors: list[int]
     words: list[int]
+    metric: str = "WER"
+    """Or "CER", where most of what was counted are characters."""
 
     @property
     def rate(self) -> float:
@@ -36,7 +47,13 @@ class WordErrors:
             [self.speakers[i] for i in rows],
             [self.errors[i] for i in rows],
             [self.words[i] for i in rows],
+            self.metric,
         )
+
+    @property
+    def runaways(self) -> set[int]:
+        """The utterances with more errors than words, as when a decoder repeats itself."""
+        return {i for i, errors in enumerate(self.errors) if errors > self.words[i]}
 
     def interval(self, minus: "WordErrors | None" = None) -> tuple[float, float]:
         """95%, by resampling speakers. `minus` is of the same utterances, and paired with them."""
@@ -49,19 +66,30 @@ class WordErrors:
         return float(low), float(high)
 
 
-def words_of(text: str, language: str = "en") -> str:
-    """Lower case, without punctuation, and with digits read out: how words are compared."""
-    letters = {letter for letter in text.lower() if letter.isalpha()}
-    letters |= set("abcdefghijklmnopqrstuvwxyz'")
+def words_of(text: str, language: str = "en", spellings: Mapping[str, str] | None = None) -> str:
+    """What is compared, with spaces between: words, or characters where a script has no spaces.
+
+    English goes through Whisper's normalizer, with its table of British `spellings`.
+    """
+    text = unicodedata.normalize("NFKC", text)
+    if language.partition("-")[0] in _ENGLISH and not _NOT_LATIN.search(text):
+        normalizer = EnglishTextNormalizer(spellings or {})
+        return " ".join(normalizer(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")).split())
+    # Whisper's basic normalizer drops combining marks, and with them the vowels of many scripts.
+    text = _NO_LETTER.sub(" ", _INVISIBLE.sub("", _digits_read_out(text, language)).lower())
+    return " ".join(_UNSPACED.sub(r" \g<0> ", text).split())
+
+
+def _digits_read_out(text: str, language: str) -> str:
     try:
-        return spell(text, letters, language)
-    except UnusableUtterance:
-        # The digits cannot be read out in this language, so they are compared as they are.
-        return spell(text, letters | set("0123456789"), language)
+        return regex.sub(r"\d{1,15}", lambda n: f" {num2words(int(n[0]), lang=language)} ", text)
+    except (NotImplementedError, OverflowError):
+        return text
 
 
 def speech_digest(utterances: Sequence[Utterance]) -> str:
-    return digest([(read_audio(u).recording.digest, u.text, u.speaker) for u in utterances])
+    speech = [(read_audio(u).recording.digest, u.text, u.speaker) for u in utterances]
+    return digest(SCORING_VERSION, speech)
 
 
 @torch.no_grad()
@@ -76,16 +104,21 @@ def word_errors(
         with hardware.autocast():
             transcripts += model.transcribe(network, batch)
     speakers, texts = [u.speaker for u in utterances], [u.text for u in utterances]
-    return count_errors(speakers, texts, transcripts, model.language)
+    return count_errors(speakers, texts, transcripts, model.language, model.spellings)
 
 
 def count_errors(
-    speakers: list[str], said: Sequence[str], heard: Sequence[str], language: str
+    speakers: list[str],
+    said: Sequence[str],
+    heard: Sequence[str],
+    language: str,
+    spellings: Mapping[str, str] | None = None,
 ) -> WordErrors:
-    errors, words = [], []
+    errors, words, characters = [], [], 0
     for texts in zip(said, heard, strict=True):
-        reference, hypothesis = (words_of(text, language) for text in texts)
+        reference, hypothesis = (words_of(text, language, spellings) for text in texts)
         counts = jiwer.process_words(reference, hypothesis)
         errors.append(counts.substitutions + counts.deletions + counts.insertions)
         words.append(len(reference.split()))
-    return WordErrors(speakers, errors, words)
+        characters += len(_UNSPACED.findall(reference))
+    return WordErrors(speakers, errors, words, "CER" if 2 * characters > sum(words) else "WER")

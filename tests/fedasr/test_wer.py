@@ -1,0 +1,38 @@
+import pytest
+
+from fedasr.statistics.wer import WordErrors, count_errors, words_of
+
+
+@pytest.mark.parametrize(
+    ("language", "said", "heard", "rate", "metric"),
+    [
+        ("en", "Mr. Smith paid $5.", "MISTER SMITH PAID FIVE DOLLARS", 0, "WER"),
+        (
+            "en",
+            "It\N{RIGHT SINGLE QUOTATION MARK}s 2 o'clock, Zoë!",
+            "it is two o'clock zoe",
+            0,
+            "WER",
+        ),
+        ("eng", "I won't go", "I will not stay", 1 / 4, "WER"),
+        ("zh", "今天天气很好。", "今天 天汽很好", 1 / 6, "CER"),
+        ("ja", "コーヒーを飲む", "コーヒーも飲む", 1 / 7, "CER"),
+        ("th", "ไม่ดี", "ไม้ดี", 1 / 5, "CER"),
+        ("hi", "दिन", "दीन", 1, "WER"),
+        ("en", "दिन", "दीन", 1, "WER"),
+        ("hi", "अच्छा दिन।", "अच्छा दिन", 0, "WER"),
+        ("de", "2 schöne Tage", "zwei schone Tage!", 1 / 3, "WER"),
+        ("fr", "e\N{COMBINING ACUTE ACCENT}te\N{COMBINING ACUTE ACCENT}", "Été", 0, "WER"),
+    ],
+)
+def test_errors_are_counted_as_the_language_is_written(language, said, heard, rate, metric):
+    errors = count_errors(["a"], [said], [heard], language)
+    assert (errors.rate, errors.metric) == (pytest.approx(rate), metric)
+
+
+def test_british_spelling_is_no_error_where_the_model_has_a_table():
+    assert words_of("a grey colour", "en", {"grey": "gray", "colour": "color"}) == "a gray color"
+
+
+def test_a_runaway_has_more_errors_than_words():
+    assert WordErrors(list("abc"), [5, 6, 0], [5, 5, 5]).runaways == {1}
