@@ -17,6 +17,21 @@ from fedasr.config import (
     split_commas,
 )
 from fedasr.corpora.reading import takes_columns
+from fedasr.deployment import Deployment
+from fedasr.errors import InputError
+
+Devices = Annotated[int, Field(ge=1, le=10**10)]
+Rounds = Annotated[int, Field(ge=1, le=10**6)]
+_TEST_UTTERANCES = (
+    "At most this many for the WER, and a third as many for validation. "
+    "Default: enough for 2,000 words."
+)
+
+
+def _deployment(devices: int, per_round: int, rounds: int, **shares: float) -> Deployment:
+    if per_round > devices:
+        raise InputError(f"--per-round is {per_round:,}, but there are only {devices:,} --devices.")
+    return Deployment(devices=devices, per_round=per_round, rounds=rounds, **shares)
 
 
 class CompareConfig(AuditConfig):
@@ -33,12 +48,29 @@ class CompareConfig(AuditConfig):
         min_length=1,
         description="Factors on the mean update. Validation speakers choose one for each defense.",
     )
-    test_utterances: Count = Field(
-        200, description="At most this many for the WER, and a third as many for validation."
+    devices: Devices | None = Field(None, description="Price a deployment of so many devices.")
+    per_round: Devices | None = Field(None, description="Its devices in each round.")
+    deployed_rounds: Rounds | None = Field(
+        None, description="Its rounds. Default: the training rounds."
     )
+    test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
     limit: float = Field(
         0.15, gt=0, lt=1, description="How far above chance an attack's interval may reach."
     )
+
+    @property
+    def deployment(self) -> Deployment | None:
+        if not (self.devices or self.per_round or self.deployed_rounds):
+            return None
+        if not (self.devices and self.per_round):
+            raise InputError("A deployment takes both --devices and --per-round.")
+        rounds = self.deployed_rounds or self.training_rounds
+        return _deployment(self.devices, self.per_round, rounds)
+
+    def for_utility(self, **changes: object) -> AuditConfig:
+        return self.audit(
+            corpus=self.utility_corpus or self.corpus, columns=self.columns, **changes
+        )
 
     def audit(self, **changes: object) -> AuditConfig:
         if not any(map(takes_columns, self.corpora)):

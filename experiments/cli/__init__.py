@@ -19,6 +19,6 @@ def main() -> None:
 def commands() -> typer.Typer:
     return application(
         *(auditing.audit, auditing.compare, own_system.evaluate, own_system.fit, own_system.infer),
-        *(studies.finetune, studies.reproduce, studies.bench),
+        *(studies.finetune, studies.reproduce, studies.bench, studies.doctor),
         *(housekeeping.data, housekeeping.report, housekeeping.cache),
     )

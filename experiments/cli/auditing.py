@@ -22,7 +22,7 @@ FailOnLeak = Annotated[
 @takes(AuditConfig.model_fields)
 def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
     """Find out what a server could infer from the updates of a corpus's speakers."""
-    from experiments.api import prepare_options, run_audits
+    from experiments.api import prepare_options, run_request
     from experiments.cli.display import ProgressBar
     from fedasr.training.hardware import keep_freed_memory
 
@@ -35,9 +35,8 @@ def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
             kind = "synthetic speakers" if each.plan.synthetic else "speakers"
             speakers = f"{len(set(each.plan.split.speakers))} {kind}"
             bar.say(f"Auditing {each.config.attribute} on {config.model}: {speakers}.")
-        results = run_audits(config, audits, bar)
-    overview = request.overview(results)
-    show_results([overview] if overview else results, fail_on_leak)
+        results = run_request(request, bar, bar.say)
+    show_results(results, fail_on_leak)
 
 
 def show_results(results: "Sequence[Findings | Overview]", fail_on_leak: bool) -> None:

@@ -90,23 +90,23 @@ def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
 
 
 def conclusion(
-    winners: Sequence[str], results: Sequence[DefenseResult], untrained: float, limit: float
+    winners: Sequence[str], results: Sequence[DefenseResult], untrained: WordErrors, limit: float
 ) -> str:
     goal = f"every attack within {limit:.2f} of chance"
     if not winners:
         return f"No defense was shown to keep {goal}."
     by_spec = {result.spec: result for result in results}
-    first, undefended = by_spec[winners[0]], results[0]
+    first, undefended, metric = by_spec[winners[0]], results[0], untrained.metric
     price = (
-        f"{first.wer:.1%}, against {undefended.wer:.1%} undefended and {untrained:.1%} "
+        f"{first.wer:.1%}, against {undefended.wer:.1%} undefended and {untrained.rate:.1%} "
         "without any training"
     )
-    notes = " That is no better than not training at all." if first.wer >= untrained else ""
+    notes = " That is no better than not training at all." if first.wer >= untrained.rate else ""
     notes += "".join(_grounds(by_spec[spec], limit) for spec in winners)
     if len(winners) == 1:
-        return f"The cheapest that keeps {goal} is {first.spec}. Its WER is {price}.{notes}"
+        return f"The cheapest that keeps {goal} is {first.spec}. Its {metric} is {price}.{notes}"
     return (
-        f"These keep {goal}, and the data cannot tell their WER apart: {'; '.join(winners)}. "
+        f"These keep {goal}, and the data cannot tell their {metric} apart: {'; '.join(winners)}. "
         f"The lowest is {price}.{notes}"
     )
 

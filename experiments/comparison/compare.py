@@ -1,7 +1,8 @@
 """A comparison: an audit and a federated training for each defense."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,18 +15,20 @@ from experiments.comparison.candidates import (
     meets_limit,
     parse_candidates,
 )
-from experiments.comparison.utility import Trainer, TrainingOutcome, UtilitySplit, split_for_utility
+from experiments.comparison.federation import Federation, Measured, Training, without_device_noise
+from experiments.comparison.utility import Rounds, UtilitySplit, most_updates, split_for_utility
 from experiments.study_options import CompareConfig
 from fedasr.channel import Channel
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.privacy import DistributedDp
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, Problems
-from fedasr.files import check_writable, folder_name
-from fedasr.progress import Progress
+from fedasr.deployment import ServerRule
+from fedasr.errors import InputError, Problems, counted
+from fedasr.files import Say, check_writable, folder_name, occupied
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.progress import Progress, staged
 from fedasr.questions.attribute import AttributeQuestion
-from fedasr.report.comparison_page import comparison_page
-from fedasr.report.output import write_result
+from fedasr.report.output import write_report
 from fedasr.report.wording import command_line
 from fedasr.result import Comparison, DefenseResult, Wer, pareto_front
 from fedasr.statistics.verdict import overall
@@ -39,6 +42,7 @@ from server.rounds import train_together
 class _Arm:
     candidate: Candidate
     channel: Channel
+    """As it is priced. In a deployment, its sums are larger than those of its audits."""
     audits: list[Audit]
 
     @property
@@ -46,8 +50,18 @@ class _Arm:
         return self.audits[0].config.model
 
 
+@dataclass(frozen=True)
+class _Price:
+    server_rate: float
+    validation: dict[float, float]
+    """The WER at each rate that was tried."""
+    test: WordErrors
+    failed_updates: int
+    values_sent: int
+
+
 def compare_defenses(
-    config: CompareConfig, specs: Sequence[str], progress: Progress, say: Callable[[str], None]
+    config: CompareConfig, specs: Sequence[str], progress: Progress, say: Say
 ) -> Comparison:
     problems = Problems()
     with problems.gather():
@@ -57,44 +71,62 @@ def compare_defenses(
     with problems.gather():
         candidates = parse_candidates(specs)
     with problems.gather():
+        deployment = config.deployment
+    with problems.gather():
         plain = prepare_request(config.audit())
     problems.raise_any()
-    split = split_for_utility(config, [config.model, *filter(None, (c.model for c in candidates))])
-    updates = max(split.updates, *(audit.updates_a_speaker for audit in plain.audits))
+    models = [candidate.model for candidate in candidates if candidate.model]
+    split = split_for_utility(config.for_utility(), config.test_utterances, models)
+    if config.clients_per_round > len(split.training):
+        raise InputError(
+            f"--clients-per-round can be {len(split.training)} at most here, as each is a speaker "
+            "who really trains. To price larger rounds, give --devices and --per-round."
+        )
+    rounds = split.rounds(config.training_rounds, config.clients_per_round, config.utterances)
+    updates = deployment.updates if deployment else most_updates(rounds)
+    updates = max(updates, *(audit.updates_a_speaker for audit in plain.audits))
     arms = []
     defended = [c for c in candidates if replace(c, spec=UNDEFENDED.spec) != UNDEFENDED]
     for candidate in [UNDEFENDED, *defended]:
         with problems.gather():
             arms.append(_arm(config, candidate, updates))
     problems.raise_any()
-
-    if config.engine == "local":
-        say("Training for the audits.")
-        train_together([audit for arm in arms for audit in arm.audits], progress)
-    measured = []
-    for arm in arms:
-        say(f"Auditing and pricing: {arm.candidate.spec}")
-        audits = {a.config.attribute: run_audits(a.config, [a], progress)[0] for a in arm.audits}
-        measured.append((audits, Trainer(config, arm.model, arm.channel, split).tuned(progress)))
-    untrained = Trainer(config, config.model, Channel(), split).untrained()
-
-    comparison = _summary(config, specs, split, arms, measured, untrained)
-    comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
-    if len(arms) == len(candidates):
-        comparison.defenses.insert(0, comparison.undefended)
-    write_result(config.out, comparison)
-    comparison_page(comparison).write(config.out)
+    with occupied(config.out, say):
+        # First, as a model that cannot decode has to show before any training.
+        untrained = Federation(config.for_utility(), split).untrained(split.test)
+        if config.engine == "local":
+            say("Training for the audits.")
+            train_together([audit for arm in arms for audit in arm.audits], progress)
+        measured = []
+        for arm in arms:
+            say(f"Auditing and pricing: {arm.candidate.spec}")
+            results = [run_audits(a.config, [a], progress)[0] for a in arm.audits]
+            audits = {result.attribute: result for result in results}
+            measured.append((audits, _price(config, arm, split, rounds, progress)))
+        comparison = _summary(config, specs, split, arms, measured, untrained)
+        comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
+        if len(arms) == len(candidates):
+            comparison.defenses.insert(0, comparison.undefended)
+        write_report(config.out, comparison)
     return comparison
 
 
 def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
     """The audit and the training get the same noise: enough for the one with more updates."""
-    channel = parse_channel(candidate.channel, updates=updates, cohort=1)
-    if isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
-        raise InputError(f"{candidate.spec} needs --clients-per-round {channel.cohort} or more.")
+    channel = audited = parse_channel(candidate.channel, updates=updates, cohort=1)
+    if deployment := config.deployment:
+        without_device_noise(channel)
+        if channel.cohort > deployment.per_round:
+            raise InputError(f"{candidate.spec} needs --per-round {channel.cohort} or more.")
+        audited = _with_sums_of(channel, min(channel.cohort, config.clients_per_round))
+    elif isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
+        raise InputError(
+            f"{candidate.spec} needs --clients-per-round {channel.cohort} or more, or a deployment "
+            "to be priced for: --devices and --per-round."
+        )
     audit = config.audit(
-        defense=channel.spec,
-        cohort=channel.cohort,
+        defense=audited.spec,
+        cohort=audited.cohort,
         model=candidate.model or config.model,
         stale_model=candidate.model and config.model,
         out=config.out / "audits" / folder_name(candidate.spec),
@@ -106,12 +138,60 @@ def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
     return _Arm(candidate, channel, audits)
 
 
+def _with_sums_of(channel: Channel, cohort: int) -> Channel:
+    """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
+    stages = (
+        re.sub(r"cohort=\d+", f"cohort={min(cohort, stage.defense.cohort)}", stage.spec)
+        if isinstance(stage.defense, DistributedDp)
+        else stage.spec
+        for stage in channel.stages
+    )
+    return parse_channel("+".join(stages), cohort=cohort)
+
+
+def _price(
+    config: CompareConfig, arm: _Arm, split: UtilitySplit, rounds: Rounds, progress: Progress
+) -> _Price:
+    """The rate scales the mean update on the server, so it does not alter what leaks."""
+    federation = Federation(config.for_utility(model=arm.model), split)
+
+    def measure(rate: float, heard: Sequence[CheckedUtterance]) -> Measured:
+        training = Training(arm.channel, config.recipe, rounds, ServerRule(rate=rate))
+        if deployment := config.deployment:
+            training = training.at_scale(deployment)
+        return federation.measure(training, heard, staged(progress, f"rounds at rate {rate:g}"))
+
+    scores = {rate: measure(rate, split.validation).errors.rate for rate in config.server_rates}
+    best = min(scores, key=scores.__getitem__)
+    test = measure(best, split.test)
+    values = federation.values_sent(arm.channel)
+    return _Price(best, scores, test.errors, test.failed_updates, values)
+
+
+def _priced(config: CompareConfig, arms: Sequence[_Arm]) -> str:
+    trained = f"{counted(config.training_rounds, 'round')} of {config.clients_per_round}"
+    if not (deployment := config.deployment):
+        return (
+            f"Priced at {trained} clients. Noise costs far less in a larger federation: to price "
+            "one, give --devices and --per-round."
+        )
+    sentence = (
+        f"Priced for {deployment}, by extrapolation: {trained} clients were trained, with the "
+        "noise that the mean of all of the deployment's updates would have."
+    )
+    if any(arm.channel.cohort > config.clients_per_round for arm in arms):
+        sentence += f" The audits sum only {config.clients_per_round} updates, with the same noise."
+    if any(stage.source for arm in arms for stage in arm.channel.on("update").stages):
+        sentence += " Noise that a defense of your own adds is priced at the small size."
+    return sentence
+
+
 def _summary(
     config: CompareConfig,
     specs: Sequence[str],
     split: UtilitySplit,
     arms: Sequence[_Arm],
-    measured: Sequence[tuple[dict[str, Any], TrainingOutcome]],
+    measured: Sequence[tuple[dict[str, Any], _Price]],
     untrained: WordErrors,
 ) -> Comparison:
     reference, groups = measured[0][1].test, _groups(arms[0].audits, split)
@@ -131,9 +211,11 @@ def _summary(
         )
     synthetic = any(audit.synthetic for audit in results[0].audits.values())
     options = config.model_dump(exclude_defaults=True)
+    sentences = [conclusion(winners, results, untrained, config.limit), _priced(config, arms)]
     return Comparison(
-        headline=conclusion(winners, results, untrained.rate, config.limit)
-        + (" The voices are synthetic." if synthetic else ""),
+        headline=" ".join(sentences + ["The voices are synthetic."] * synthetic),
+        metric=untrained.metric,
+        priced=sentences[1],
         limit=config.limit,
         cheapest=winners,
         defenses=results[1:],
@@ -153,7 +235,7 @@ def _summary(
 def _result(
     arm: _Arm,
     audits: dict[str, Any],
-    trained: TrainingOutcome,
+    trained: _Price,
     reference: WordErrors,
     groups: Mapping[str, list[int]],
     limit: float,

@@ -7,10 +7,12 @@ from functools import cache
 import numpy as np
 import torch
 from pydantic import Field
+from torch.linalg import vector_norm
 
 from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.guarantee import Guarantee
+from fedasr.training.cores import map_tensors
 
 # So many values stay in a CPU's cache.
 _WIDENED_AT_ONCE = 2**16
@@ -22,33 +24,36 @@ _ASSUMED = [
 
 def length(update: Update) -> torch.Tensor:
     """The joint L2 norm, in float64."""
-    return torch.cat([n for t in update.values() for n in _piece_lengths(t.flatten())]).norm()
 
+    def of_tensor(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        # float32 sums of millions of equal squares fall short, and a privacy bound rests on this.
+        pieces = [tensor] if tensor.is_cuda else tensor.flatten().split(_WIDENED_AT_ONCE)
+        return torch.stack([vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
 
-def _piece_lengths(values: torch.Tensor) -> list[torch.Tensor]:
-    # float32 sums of millions of equal squares fall short, and a privacy bound rests on this one.
-    pieces = values.split(max(len(values), 1) if values.is_cuda else _WIDENED_AT_ONCE)
-    return [torch.linalg.vector_norm(p, dim=0, keepdim=True, dtype=torch.float64) for p in pieces]
+    return torch.stack(list(map_tensors(of_tensor, update).values())).norm()
 
 
 def clipped(update: Update, norm: float) -> Update:
     """New tensors whose joint L2 norm is at most `norm`."""
     scale = (norm / length(update).clamp(min=norm)).float()
-    return {name: tensor * scale for name, tensor in update.items()}
+    return map_tensors(lambda _, tensor: tensor * scale, update)
 
 
 def add_noise(update: Update, deviation: float, rng: np.random.Generator) -> None:
-    """In place. A simulation's generator only seeds a quicker one on the tensors' own device."""
+    """In place. A simulation's generator only seeds quicker ones on the tensors' own device."""
     if not isinstance(rng.bit_generator, np.random.PCG64):
         for tensor in update.values():
             noise = torch.from_numpy(rng.normal(0, deviation, tensor.numel())).view(tensor.shape)
-            # Summed in float64 and then rounded, so that gaps in the noise's values do not show.
+            # Summed in float64 and then rounded, which blurs the gaps in the noise's values.
             tensor.copy_(noise.to(tensor.device).add_(tensor))
         return
-    generator = torch.Generator(next(iter(update.values())).device)
-    generator.manual_seed(int(rng.integers(2**63)))
-    for tensor in update.values():
+    seeds = dict(zip(update, rng.integers(2**63, size=len(update)).tolist(), strict=True))
+
+    def add(name: str, tensor: torch.Tensor) -> None:
+        generator = torch.Generator(tensor.device).manual_seed(seeds[name])
         tensor.add_(torch.empty_like(tensor).normal_(0, deviation, generator=generator))
+
+    map_tensors(add, update)
 
 
 class Clip(BuiltIn):

@@ -17,6 +17,7 @@ from fedasr.defenses.in_training import Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
+from fedasr.objects import OBJECT
 from fedasr.plugins import load_plugin
 
 NONE = "none"
@@ -114,7 +115,7 @@ def _stage(source: str, updates: int | None, cohort: int | None, layout: Layout 
     if (name := _name(source)) in BUILT_IN:
         return _built_in(name, parse_options(rest), updates, cohort, layout)
     attribute, _, options = rest.partition(":")
-    if not attribute.isidentifier():
+    if not (attribute.isidentifier() or head == OBJECT):
         raise InputError(
             f"Unknown defense {head!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for your "
             "own."

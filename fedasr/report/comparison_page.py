@@ -15,9 +15,11 @@ _NO_TRAINING = "no training"
 def comparison_page(comparison: Comparison) -> Page:
     rows = [comparison.undefended, *(d for d in comparison.defenses if d != comparison.undefended)]
     attributes = list(comparison.undefended.audits)
+    metric = comparison.metric
+    counted_in = "characters" if metric == "CER" else "words"
     sections = [
         Section(
-            "Leakage against word error rate",
+            f"Leakage against {counted_in[:-1]} error rate",
             "Lower and further left is better. The front joins the defenses that no other beats on "
             "both counts. Bars are 95% intervals.",
             [
@@ -36,13 +38,14 @@ def comparison_page(comparison: Comparison) -> Page:
         ),
         Section(
             "What it costs",
-            f"WER in percent, on {comparison.test_words} words of {comparison.test_speakers} "
-            "held-out speakers. The change is from undefended training, paired by speaker.",
+            f"{metric} in percent, on {comparison.test_words} {counted_in} of "
+            f"{comparison.test_speakers} held-out speakers. The change is from undefended "
+            f"training, paired by speaker. {comparison.priced}",
             tables={"cost": _cost(comparison, rows)},
             points=comparison.warnings,
             in_terminal=True,
         ),
-        Section("WER by class", tables={"wer-by-class": _by_class(comparison, rows)}),
+        Section(f"{metric} by class", tables={"wer-by-class": _by_class(comparison, rows)}),
         Section("Notes", points=_notes(rows)),
         Section("Reproduce it", code=comparison.command),
     ]
@@ -58,8 +61,10 @@ def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, numb
         for best in [row.audits[name].best]
     ]
     chance, untrained = rows[0].audits[name].chance, comparison.untrained.value
-    title = f"Leakage of {name} against WER"
-    return figures.tradeoff(f"tradeoff-{number}", title, points, chance, untrained)
+    title = f"Leakage of {name} against {comparison.metric}"
+    return figures.tradeoff(
+        f"tradeoff-{number}", title, points, chance, untrained, comparison.metric
+    )
 
 
 def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
@@ -102,7 +107,7 @@ def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Table:
     return Table(
         [
             "Defense",
-            "WER",
+            comparison.metric,
             "Change",
             "Server rate",
             "MB sent",

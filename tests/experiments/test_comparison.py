@@ -100,21 +100,20 @@ def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
 
 def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path):
     corpus = speech.write_manifest(tmp_path / "more", utterances=2)
-    split = split_for_utility(
-        CompareConfig(**options | {"corpus": corpus, "training_rounds": 2}), []
-    )
-    trained = [u for samples in split.rounds for sample in samples for u in sample.utterances]
+    split = split_for_utility(CompareConfig(**options | {"corpus": corpus}), None)
+    rounds = split.rounds(count=8, clients=4, utterances=1)
+    trained = [u for samples in rounds for sample in samples for u in sample.utterances]
     speakers = [{u.speaker for u in part} for part in (trained, split.validation, split.test)]
     assert sum(map(len, speakers)) == len(set.union(*speakers))
     assert not {u.text for u in trained} & {u.text for u in split.test}
-    assert not split.warnings
+    assert [warning[:16] for warning in split.warnings] == ["The WER rests on"]
 
 
 def test_one_text_for_all_is_flagged(options, tmp_path):
     corpus = f"ravdess:{speech.write_ravdess(tmp_path, actors=10, emotions=[2])}"
     assert (
         "by heart"
-        in split_for_utility(CompareConfig(**options | {"corpus": corpus}), []).warnings[0]
+        in split_for_utility(CompareConfig(**options | {"corpus": corpus}), None).warnings[0]
     )
 
 

@@ -1,0 +1,69 @@
+"""A federation at its real size, and what that size means for the noise."""
+
+import math
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fedasr.errors import counted
+
+
+class Deployment(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    devices: int
+    per_round: int
+    rounds: int
+    dropouts: float = 0.0
+    colluding: float = 0.0
+    """Both are shares of a round's devices."""
+
+    @property
+    def updates(self) -> int:
+        """The lowest cap on one device's updates that lets the devices fill the rounds."""
+        return math.ceil(self.rounds * self.per_round / self.devices)
+
+    @property
+    def cohort(self) -> int:
+        """The devices whose noise is sure to be in a sum, and secret. One's own always is."""
+        honest = self.per_round * (1 - self.dropouts - self.colluding)
+        return max(math.floor(honest + 1e-9), 1)
+
+    def noise_in_mean(self, deviation: float, rounds: int) -> float:
+        """What to add to each mean of so many simulated rounds, if each device adds `deviation`.
+
+        The mean over all of those rounds then has the noise of the mean over the deployment's.
+        """
+        in_a_round = deviation / math.sqrt(self.per_round * (1 - self.dropouts))
+        return in_a_round * math.sqrt(rounds / self.rounds)
+
+    def scaled(self, factor: float) -> "Deployment":
+        """More or fewer devices, each of which takes part as often as before."""
+        per_round = max(round(factor * self.per_round), 1)
+        devices = math.ceil(self.devices * per_round / self.per_round)
+        return self.model_copy(update={"devices": devices, "per_round": per_round})
+
+    def __str__(self) -> str:
+        return (
+            f"{self.devices:,} devices, {self.per_round:,} a round, {counted(self.rounds, 'round')}"
+        )
+
+
+class ServerRule(BaseModel):
+    """How the server moves W_g along each round's mean update."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rate: float
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    decays: bool = False
+    """Whether the rate falls in a straight line, from `rate` in the first round toward zero."""
+
+    def rate_in(self, number: int, rounds: int) -> float:
+        """Rounds count from 1."""
+        return self.rate * (1 - (number - 1) / rounds if self.decays else 1)
+
+    def stretched(self, rounds: int, to: int) -> "ServerRule":
+        """For another number of rounds, so that the rates add up to the same."""
+        totals = [(count + 1) / 2 if self.decays else count for count in (rounds, to)]
+        return self.model_copy(update={"rate": self.rate * totals[0] / totals[1]})
