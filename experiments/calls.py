@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from experiments.cli.display import ProgressBar
@@ -10,7 +10,7 @@ from fedasr.attack import Attack
 from fedasr.config import AuditConfig, Folder, Seed, Validated
 from fedasr.defense import Defense
 from fedasr.errors import InputError
-from fedasr.files import Say, occupied, quiet
+from fedasr.files import Say, occupied, quiet, scratch_store
 from fedasr.models.model import Model
 from fedasr.objects import NOTE, Objects
 from fedasr.progress import Progress, silent, staged
@@ -69,7 +69,8 @@ class Call:
             )
         if self._objects and has_engine:
             options["engine"] = self._engine or "local"
-        with self._objects.lent(), self._display() as (progress, say):
+        store = scratch_store() if self._objects else nullcontext()
+        with self._objects.lent(), store, self._display() as (progress, say):
             if self._objects:
                 say(NOTE)
             if self._seeds is None:

@@ -11,12 +11,17 @@ from fedasr.imports import ROOT, packages_of
 if TYPE_CHECKING:
     from attacks.live.adversary import PassiveAdversary
     from experiments.api import audit
+    from experiments.contracts.attack import check_attack
+    from experiments.contracts.defense import check_defense
+    from experiments.contracts.model import check_model
     from experiments.study_api import compare, evaluate
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
     from fedasr.defense import Defense
+    from fedasr.defenses.specs import defend_model
     from fedasr.errors import AuditError, InputError
     from fedasr.flower.mod import defense_mod
+    from fedasr.flower.secagg import secagg_settings
     from fedasr.models.model import Model
     from fedasr.result import Result
 
@@ -32,9 +37,14 @@ __all__ = [
     "Result",
     "TensorUpdate",
     "audit",
+    "check_attack",
+    "check_defense",
+    "check_model",
     "compare",
+    "defend_model",
     "defense_mod",
     "evaluate",
+    "secagg_settings",
 ]
 
 _HOMES = {
@@ -48,9 +58,14 @@ _HOMES = {
     "Result": "fedasr.result",
     "TensorUpdate": "fedasr.attack",
     "audit": "experiments.api",
+    "check_attack": "experiments.contracts.attack",
+    "check_defense": "experiments.contracts.defense",
+    "check_model": "experiments.contracts.model",
     "compare": "experiments.study_api",
+    "defend_model": "fedasr.defenses.specs",
     "defense_mod": "fedasr.flower.mod",
     "evaluate": "experiments.study_api",
+    "secagg_settings": "fedasr.flower.secagg",
 }
 
 

@@ -13,7 +13,6 @@ from itertools import count
 from typing import Any
 
 from fedasr.errors import InputError
-from fedasr.files import scratch_store
 
 OBJECT = "object"
 """Stands where a reference has its module, as in `object:Drop(share=0.9)`."""
@@ -50,15 +49,11 @@ class Objects:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Meanwhile their references resolve, and the store is one that is deleted afterwards."""
-        if not self:
-            yield
-            return
+        """Meanwhile their references resolve."""
         new = {name: value for name, value in self._by_reference.items() if name not in _lent}
         _lent.update(new)
         try:
-            with scratch_store():
-                yield
+            yield
         finally:
             for name in new:
                 del _lent[name]

@@ -130,6 +130,14 @@ class Picture:
     def uri(self) -> str:
         return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
 
+    def write(self, folder: Path) -> None:
+        """The PDF takes twice as long as the rest, so it is kept if the figure has not changed."""
+        svg, pdf = (folder / f"{self.name}.{kind}" for kind in ("svg", "pdf"))
+        if not (pdf.exists() and svg.exists() and svg.read_bytes() == self.svg):
+            pdf.unlink(missing_ok=True)
+            write_private(svg, self.svg)
+            write_private(pdf, self.render("pdf"))
+
 
 @dataclass(frozen=True)
 class Card:
@@ -167,8 +175,7 @@ class Page:
         write_private(folder / PAGE_FILE, _compiled(_TEMPLATE).render(page=self))
         for section in self.sections:
             for figure in section.figures:
-                write_private(folder / "figures" / f"{figure.name}.svg", figure.svg)
-                write_private(folder / "figures" / f"{figure.name}.pdf", figure.render("pdf"))
+                figure.write(folder / "figures")
             for name, table in section.tables.items():
                 write_private(folder / "tables" / f"{name}.csv", table.to_csv())
                 write_private(folder / "tables" / f"{name}.md", table.to_markdown())

@@ -1,5 +1,6 @@
 """A result in the terminal."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from fedasr.skips import by_cause
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
 _SKIPS_SHOWN = 3
 _GAP, _EDGES = 3, 2
+_WORD = re.compile(r"\([^()]{1,18}\)|\S+")
+"""An interval counts as one."""
 _LEAST_FOR_PROSE = 30
 """The width that a long cell gets at least. No word asks for more."""
 
@@ -36,9 +39,10 @@ def plain_console(*, stderr: bool = False, width: int | None = None) -> Console:
 
 def print_table(table: Table, console: Console) -> None:
     """A table that is too wide goes on below, with the columns that name its rows once more."""
-    rows = table.text_rows
-    columns = [list(cells) for cells in zip(table.header, *rows, strict=True)]
-    is_named = len({row[0] for row in rows}) == len(rows)
+    columns: list[Sequence[str]] = list(zip(table.header, *table.text_rows, strict=True))
+    if table.rows and not _fits(columns, console.width):
+        columns = [columns[0], *(column for column in columns[1:] if any(column[1:]))]
+    is_named = len(set(columns[0])) == len(columns[0])
     names = columns[: 1 if is_named or not _fits(columns[:2], console.width * 2 // 3) else 2]
     parts = [list(names)]
     for column in columns[len(names) :]:
@@ -47,18 +51,18 @@ def print_table(table: Table, console: Console) -> None:
         parts[-1].append(column)
     for number, part in enumerate(parts):
         view = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for column, width in zip(part, _widths(part, console.width), strict=True):
-            view.add_column(column[0], width=width, overflow="fold")
-        filled = [row for row in list(zip(*part, strict=True))[1:] if any(row[len(names) :])]
-        for row in filled if number else list(zip(*part, strict=True))[1:]:
-            view.add_row(*row)
-        if view.row_count or number == 0:
-            console.print(view)
+        header, *rows = zip(*part, strict=True)
+        for heading, width in zip(header, _widths(part, console.width), strict=True):
+            view.add_column(heading, width=width, overflow="fold")
+        for row in rows:
+            if number == 0 or any(row[len(names) :]):
+                view.add_row(*row)
+        console.print(view)
 
 
 def _least_width(column: Sequence[str]) -> int:
     """No word is broken, and a sentence is not set one word to a line."""
-    words = (word for cell in column for word in cell.split())
+    words = (word for cell in column for word in _WORD.findall(cell))
     is_prose = any(cell_len(cell) > _LEAST_FOR_PROSE for cell in column[1:])
     return _LEAST_FOR_PROSE if is_prose else max(map(cell_len, words), default=1)
 

@@ -1,0 +1,86 @@
+"""Running a contract's clauses, and what they are run on."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from experiments.calls import AnyModel
+from fedasr.files import absolute_model
+from fedasr.models.families import open_model
+from fedasr.models.model import Example, Model
+from fedasr.objects import Objects
+from fedasr.training.hardware import Hardware
+
+CPU = Hardware("cpu", "fp32")
+TEXT = "a red hall"
+
+_Subject = TypeVar("_Subject")
+_WIDTH, _HOP, _BYTES = 16, 320, 256
+
+
+def enforce(name: str, subject: _Subject, clauses: Sequence[Callable[[_Subject], None]]) -> None:
+    """Each clause is named for what it demands, and raises if that is not so."""
+    breaches: dict[str, Exception] = {}
+    for clause in clauses:
+        try:
+            clause(subject)
+        except Exception as error:
+            cause = str(error) if type(error) is AssertionError else repr(error)
+            breaches[f"- {clause.__name__.strip('_').replace('_', ' ')}: {cause}"] = error
+    if breaches:
+        lines = "\n".join([f"{name} breaks its contract, which is that", *breaches])
+        raise AssertionError(lines) from next(iter(breaches.values()))
+
+
+def require(holds: object, otherwise: str) -> None:
+    """Unlike `assert`, it also runs under `python -O`."""
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+def opened(model: AnyModel, language: str = "en") -> Model:
+    if isinstance(model, str | os.PathLike):
+        return open_model(absolute_model(os.fspath(model)), language)
+    objects = Objects()
+    reference = objects.reference(model, with_settings=False)
+    with objects.lent():
+        return open_model(reference, language)
+
+
+def tone(rate: int, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:
+    time = np.arange(round(seconds * rate)) / rate
+    noise = np.random.default_rng(0).standard_normal(len(time))
+    return (0.3 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise).astype(np.float32)
+
+
+class StandIn(Model):
+    """A tiny recognizer, for attacks and defenses that work on any."""
+
+    def build(self) -> nn.Module:
+        def block() -> nn.Module:
+            inner = (nn.Linear(_WIDTH, 2 * _WIDTH), nn.GELU(), nn.Linear(2 * _WIDTH, _WIDTH))
+            return nn.Sequential(nn.LayerNorm(_WIDTH), *inner)
+
+        first, second = nn.Conv1d(1, _WIDTH, _HOP, _HOP // 2), nn.Conv1d(_WIDTH, _WIDTH, 3, 2)
+        return nn.ModuleDict(
+            {
+                "front": nn.Sequential(first, nn.GELU(), second),
+                "layers": nn.Sequential(block(), block()),
+                "head": nn.Linear(_WIDTH, _BYTES),
+            }
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, labels: Sequence[int]) -> str:
+        return bytes(labels).decode()
+
+    def loss(self, network: Any, example: Example) -> torch.Tensor:
+        frames = network.front(example["samples"]).T
+        scores, labels = network.head(network.layers(frames)).log_softmax(-1), example["labels"]
+        return nn.functional.ctc_loss(scores, labels[0], (len(scores),), (labels.shape[1],))

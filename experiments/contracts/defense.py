@@ -1,0 +1,127 @@
+"""The contract of a defense."""
+
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+import torch
+
+from experiments.calls import AnyModel
+from experiments.contracts.clauses import CPU, TEXT, StandIn, enforce, opened, require, tone
+from fedasr.channel import Channel
+from fedasr.defense import Defense, Update
+from fedasr.defenses.specs import parse_channel
+from fedasr.models.global_model import GlobalModel
+from fedasr.models.model import Model
+from fedasr.models.weights import all_finite, hash_weights, trainable_weights
+from fedasr.objects import Objects
+from fedasr.training.loop import seeded, train
+from fedasr.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class _Subject:
+    channel: Channel
+    model: Model
+
+    def update(self, scale: float = 1.0) -> Update:
+        start, generator = self.start(), torch.Generator().manual_seed(0)
+        shapes = {name: t.shape for name, t in start.weights.items() if name in start.trained}
+        return {n: scale * torch.randn(shape, generator=generator) for n, shape in shapes.items()}
+
+    def start(self) -> GlobalModel:
+        return GlobalModel.build(self.model, self.channel, 0)
+
+    def defended(self, update: Update) -> Update:
+        return self.channel.alter_update(update, np.random.default_rng(0))
+
+    def heard(self, samples: np.ndarray) -> np.ndarray:
+        return self.channel.alter_audio(samples, self.model.sample_rate, np.random.default_rng(0))
+
+    def sent(self) -> Update:
+        """What a client sends after one step."""
+        network = self.model.load(0)
+        self.channel.alter_model(network, 0)
+        before = {name: tensor.clone() for name, tensor in trainable_weights(network).items()}
+        example = self.model.example(self.heard(tone(self.model.sample_rate)), TEXT)
+        train(self.model, network, repeat(example), Recipe(mode="eval"), CPU, 0)
+        return self.defended({n: t - before[n] for n, t in trainable_weights(network).items()})
+
+
+def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = StandIn) -> None:
+    """Test a defense against what audits rely on. Whether it protects, only an audit can tell.
+
+    Args:
+        defense: An object, a class, or a spec as `--defense` takes it.
+        model: That it defends. The default is a tiny one: give yours if the defense looks for
+            tensors or modules by name.
+
+    Raises:
+        AssertionError: With each clause that it breaks.
+        InputError: If it is no defense at all, or none for this model.
+    """
+    objects, recognizer = Objects(), opened(model)
+    spec = defense if isinstance(defense, str) else objects.reference(defense)
+    with objects.lent():
+        channel = parse_channel(spec, layout=recognizer.layout)
+    subject = _Subject(channel, recognizer)
+    # That it does not fit this model is said once, and not by every clause.
+    subject.start()
+    clauses = (
+        _it_leaves_its_arguments_alone,
+        _it_returns_mono_float32_audio,
+        _any_finite_update_stays_finite_and_float32,
+        _all_its_randomness_comes_from_rng,
+        _a_client_trains_under_it_and_sends_something_else,
+    )
+    enforce(spec, subject, clauses)
+
+
+def _it_leaves_its_arguments_alone(subject: _Subject) -> None:
+    """One training serves several defenses."""
+    rate = subject.model.sample_rate
+    update, samples = subject.update(), tone(rate)
+    expected = hash_weights(update)
+    subject.defended(update)
+    subject.heard(samples)
+    require(hash_weights(update) == expected, "it changed the update in place")
+    require(np.array_equal(samples, tone(rate)), "it changed the samples in place")
+
+
+def _it_returns_mono_float32_audio(subject: _Subject) -> None:
+    samples = subject.heard(tone(subject.model.sample_rate))
+    form = f"it returned {samples.dtype} of shape {samples.shape}"
+    require(samples.dtype == np.float32 and samples.ndim == 1 and samples.size, form)
+    require(np.isfinite(samples).all(), "the samples are not finite")
+
+
+def _any_finite_update_stays_finite_and_float32(subject: _Subject) -> None:
+    for scale in (0, 1e-42, 1, 1e6):
+        sent = subject.defended(subject.update(scale)).values()
+        require(all_finite(sent), f"one with values near {scale:g} is not finite afterwards")
+        require({tensor.dtype for tensor in sent} == {torch.float32}, "it changed the type")
+
+
+def _all_its_randomness_comes_from_rng(subject: _Subject) -> None:
+    """Otherwise a seed would not repeat an audit, nor a server and its clients agree."""
+    outcomes = []
+    for seed in (0, 1):
+        with seeded(seed, CPU):
+            outcomes.append(
+                {
+                    "alter_audio": subject.heard(tone(subject.model.sample_rate)).tobytes(),
+                    "alter_model": subject.start().hash,
+                    "alter_update": hash_weights(subject.defended(subject.update())),
+                }
+            )
+    for step, outcome in outcomes[0].items():
+        require(outcome == outcomes[1][step], f"{step} gave two results for the same arguments")
+
+
+def _a_client_trains_under_it_and_sends_something_else(subject: _Subject) -> None:
+    sent, plain = subject.sent(), _Subject(Channel(), subject.model).sent()
+    # A threshold may lie above anything that one step does.
+    large = subject.update()
+    acts = hash_weights(subject.defended(large)) != hash_weights(large)
+    require(all_finite(sent.values()), "the update is not finite")
+    require(acts or hash_weights(sent) != hash_weights(plain), "it changes nothing")

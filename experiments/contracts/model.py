@@ -1,0 +1,130 @@
+"""The contract of a model."""
+
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+import torch
+
+from experiments.calls import AnyModel
+from experiments.contracts.clauses import CPU, TEXT, enforce, opened, require, tone
+from fedasr.models.model import Example, Model
+from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
+from fedasr.training.hardware import Hardware
+from fedasr.training.loop import seeded, train
+from fedasr.training.recipe import Recipe
+
+_HALF = Hardware("cpu", "bf16")
+
+
+@dataclass(frozen=True)
+class _Subject:
+    model: Model
+    text: str
+
+    def recording(self, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:
+        return tone(self.model.sample_rate, pitch, seconds)
+
+    def example(self, pitch: float = 200) -> Example:
+        return self.model.example(self.recording(pitch), self.text)
+
+
+def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> None:
+    """Test a model against what audits rely on, on the CPU.
+
+    Args:
+        model: An object, a class, or a name as `--model` takes it.
+        language: Of `text`.
+        text: A few letters that it can spell, and that take less than a second to say.
+
+    Raises:
+        AssertionError: With each clause that it breaks.
+        InputError: If it is no model at all.
+    """
+    recognizer = opened(model, language)
+    clauses = (
+        _a_seed_gives_the_same_weights_in_a_new_network,
+        _its_layout_is_that_of_its_network,
+        _its_labels_decode_back_to_the_transcript,
+        _its_loss_depends_on_the_audio_and_the_text,
+        _training_lowers_its_loss,
+        _a_seed_repeats_an_update_in_float32_and_in_bfloat16,
+        _a_transcript_does_not_depend_on_its_batch,
+    )
+    enforce(recognizer.name, _Subject(recognizer, text), clauses)
+
+
+def _a_seed_gives_the_same_weights_in_a_new_network(subject: _Subject) -> None:
+    """The server and each client build W_g for themselves."""
+    hashes = []
+    for elsewhere in (0, 1):
+        with seeded(elsewhere, CPU):
+            state = torch.get_rng_state()
+            weights = weights_of(subject.model.load(0))
+            require(torch.equal(state, torch.get_rng_state()), "loading drew from torch's seed")
+        hashes.append(hash_weights(weights))
+        for tensor in weights.values():
+            tensor.add_(1)
+    require(hashes[0] == hashes[1], "two loads differ. Draw random weights from torch alone")
+
+
+def _its_layout_is_that_of_its_network(subject: _Subject) -> None:
+    layout, shapes = subject.model.layout, shapes_of(weights_of(subject.model.load(0)))
+    require(list(layout.shapes.items()) == list(shapes.items()), "their tensors differ")
+    require(layout.front_end, "no trained matrix is small enough for the attacks on the front end")
+
+
+def _its_labels_decode_back_to_the_transcript(subject: _Subject) -> None:
+    model = subject.model
+    spelled = model.decode(model.labels(subject.text, seconds=1)).casefold().split()
+    expected = model.normalize(subject.text).casefold().split()
+    require("".join(spelled) == "".join(expected), f"they read {' '.join(spelled)!r}")
+
+
+@torch.no_grad()
+def _its_loss_depends_on_the_audio_and_the_text(subject: _Subject) -> None:
+    model, network = subject.model, subject.model.load(0).eval()
+    shorter = model.example(subject.recording(), subject.text[: len(subject.text) // 2 or 1])
+    examples = (subject.example(), subject.example(pitch=900), shorter)
+    loss, by_audio, by_text = (model.loss(network, example) for example in examples)
+    require(loss.ndim == 0 and loss.isfinite(), f"it is {loss}, and no finite number")
+    require(by_audio != loss, "it is the same for other audio")
+    require(by_text != loss, "it is the same for another text")
+
+
+def _training_lowers_its_loss(subject: _Subject) -> None:
+    model, network, example = subject.model, subject.model.load(0), subject.example()
+    before = train(model, network, repeat(example), Recipe(steps=3, mode="eval"), CPU, 0)
+    after = model.loss(network, example).item()
+    require(after < before, f"it went from {before:g} to {after:g}")
+
+
+def _a_seed_repeats_an_update_in_float32_and_in_bfloat16(subject: _Subject) -> None:
+    """With dropout on. Where the hardware has bfloat16, audits use it."""
+    model = subject.model
+    for hardware in (CPU, _HALF):
+        networks = [model.load(0), model.load(0)]
+        start = hash_weights(weights_of(networks[0]))
+        for network in networks:
+            train(model, network, [subject.example()], Recipe(), hardware, 0)
+        first, again = map(weights_of, networks)
+        where = f"in {hardware.precision}"
+        require(all_finite(first.values()), f"the weights are not finite {where}")
+        require(hash_weights(first) != start, f"no weight changed {where}")
+        require(hash_weights(first) == hash_weights(again), f"two updates differ {where}")
+
+
+@torch.no_grad()
+def _a_transcript_does_not_depend_on_its_batch(subject: _Subject) -> None:
+    """A model that cannot transcribe can still be audited."""
+    model = subject.model
+    if type(model).transcribe is Model.transcribe:
+        return
+    network = model.load(0).eval()
+    recordings = [subject.recording(seconds=0.6), subject.recording(900, seconds=1.5)]
+    alone = [text for samples in recordings for text in model.transcribe(network, [samples])]
+    together = list(model.transcribe(network, recordings))
+    require([type(text) for text in alone] == [str, str], "it should give one str a recording")
+    require(together == alone, f"{alone} became {together}")
+    with _HALF.autocast():
+        model.transcribe(network, recordings[:1])
