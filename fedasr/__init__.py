@@ -11,9 +11,9 @@ from fedasr.imports import ROOT, packages_of
 if TYPE_CHECKING:
     from attacks.live.adversary import PassiveAdversary
     from experiments.api import audit
-    from experiments.contracts.attack import check_attack
-    from experiments.contracts.defense import check_defense
-    from experiments.contracts.model import check_model
+    from experiments.contracts.attack_contract import check_attack
+    from experiments.contracts.defense_contract import check_defense
+    from experiments.contracts.model_contract import check_model
     from experiments.study_api import compare, evaluate
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
@@ -58,9 +58,9 @@ _HOMES = {
     "Result": "fedasr.result",
     "TensorUpdate": "fedasr.attack",
     "audit": "experiments.api",
-    "check_attack": "experiments.contracts.attack",
-    "check_defense": "experiments.contracts.defense",
-    "check_model": "experiments.contracts.model",
+    "check_attack": "experiments.contracts.attack_contract",
+    "check_defense": "experiments.contracts.defense_contract",
+    "check_model": "experiments.contracts.model_contract",
     "compare": "experiments.study_api",
     "defend_model": "fedasr.defenses.specs",
     "defense_mod": "fedasr.flower.mod",
