@@ -67,9 +67,13 @@ class Signs(_RidgeAttack):
         signs = _by_input_channel(tensor.delta[:, : self.max_channels]).sign()
         agreement = signs @ signs.T
         counts = agreement.diagonal().clamp(min=1).sqrt()
+        # In units of the floor, which goes in first: a head's gradient is of rank one, and on a
+        # matrix that singular the decomposition fails.
+        correlation = agreement / (counts * _EIGENVALUE_FLOOR) / counts[:, None]
+        correlation.diagonal().add_(1)
         # A few frames with a large error dominate. The matrix logarithm lets the others be heard.
-        eigenvalues, basis = torch.linalg.eigh(agreement / counts / counts[:, None])
-        logarithm = (basis * (eigenvalues.clamp(min=0) / _EIGENVALUE_FLOOR).log1p()) @ basis.T
+        eigenvalues, basis = torch.linalg.eigh(correlation)
+        logarithm = (basis * eigenvalues.clamp(min=1).log()) @ basis.T
         return _upper_triangle(logarithm).half()
 
 

@@ -17,17 +17,17 @@ from attacks.linear import Linear, embed
 from attacks.live.replies import ReplyReader
 from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
-from fedasr.features import Features, UpdateFeatures, shared_widths
+from fedasr.features import Features, UpdateFeatures, checksum, shared_widths
 from fedasr.files import write_private
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, hash_weights
 from fedasr.sends import Sends
 
-_HEADER = "fedasr-attack"
+_HEADER, _CHECKSUM = "fedasr-attack", "checksum"
 
 
 class AttackFileHeader(BaseModel):
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     model: str
     attribute: str
     classes: list[str]
@@ -51,9 +51,21 @@ class AttackFileHeader(BaseModel):
                 return header
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
-                f"{path} is not an attack from `fedasr fit`, or is from a newer fedasr: "
-                f"{first_line(error)}"
+                f"{path} is damaged, is not an attack from `fedasr fit`, or is from a newer "
+                f"fedasr: {first_line(error)}"
             ) from error
+
+    def fits(self, shadows: Mapping[str, np.ndarray]) -> bool:
+        """Whether its parts agree with each other and with the features."""
+        shapes = {id_: (len(self.labels), sum(w.values())) for id_, w in self.widths.items()}
+        return (
+            shapes == {id_: rows.shape for id_, rows in shadows.items()}
+            and all(np.isfinite(rows).all() for rows in shadows.values())
+            and all(shapes.keys() >= set(ids) for ids in self.attacks.values())
+            and set(self.labels) == set(range(len(self.classes)))
+            and len(self.groups) == len(self.labels)
+            and self.fingerprints.keys() >= self.layout.shapes.keys()
+        )
 
 
 @dataclass(frozen=True)
@@ -66,14 +78,25 @@ class FittedAttack:
 
     def save(self, path: Path) -> None:
         metadata = {_HEADER: self.header.model_dump_json()}
+        metadata[_CHECKSUM] = checksum(self.shadows, metadata)
         write_private(path, safetensors.numpy.save(dict(self.shadows), metadata))
 
     @classmethod
     def load(cls, path: Path, attacks: Sequence[str] = ()) -> "FittedAttack":
         header = AttackFileHeader.read(path)
-        return cls(
-            header, stored_attacks(header.attacks, attacks), safetensors.numpy.load_file(path)
-        )
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, shadows = (
+                file.metadata(),
+                {id_: file.get_tensor(id_) for id_ in header.widths},
+            )
+        # Version 1 has no checksum.
+        stated = metadata.pop(_CHECKSUM, None)
+        is_changed = (stated or header.schema_version > 1) and stated != checksum(shadows, metadata)
+        if is_changed or not header.fits(shadows):
+            raise InputError(
+                f"{path} is damaged: it is not as `fedasr fit` wrote it. Fit it again."
+            )
+        return cls(header, stored_attacks(header.attacks, attacks), shadows)
 
     def reader(self, sent: Weights, sends: Sends) -> ReplyReader:
         """In a list with gaps, an array that has not moved is known by its fingerprint."""
@@ -85,7 +108,16 @@ class FittedAttack:
 
     def check(self, reader: ReplyReader) -> str | None:
         """Refuses another model, and returns a warning where W_g has moved."""
-        ours, theirs = self.header.layout.shapes, reader.layout.shapes
+        layout = self.header.layout
+        # Shadows send BatchNorm's statistics only if a user's own code trained them.
+        ours, theirs = (
+            layout.shapes,
+            {
+                name: shape
+                for name, shape in reader.layout.shapes.items()
+                if name in layout.shapes or not layout.is_statistic(name)
+            },
+        )
         if odd := [name for name, shape in theirs.items() if ours.get(name) != shape]:
             raise InputError(
                 f"The attack was fitted for {self.header.model}, which has no tensor {odd[0]!r} "

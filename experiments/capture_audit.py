@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attacks.catalog import TEXT_ATTACKS, stored_attacks
+from attacks.catalog import stored_attacks
 from attacks.fitting import Observations
 from attacks.live.capture import Capture, RunRecord
 from experiments.capture_speech import evaluate_speech
@@ -18,11 +18,13 @@ from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, Problems, Skipped, listing
 from fedasr.features import Features
 from fedasr.files import check_writable
+from fedasr.models.families import names_code
 from fedasr.models.layout import Layout
+from fedasr.models.opaque import NOT_GIVEN, OpaqueModel
 from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import read_labels, speaker_key
-from fedasr.report.output import write_audit
+from fedasr.report.output import write_report
 from fedasr.report.wording import command_line
 from fedasr.result import ADAPTIVE, Findings
 from fedasr.statistics import splits
@@ -30,7 +32,7 @@ from fedasr.statistics.confounds import count_by_class
 from fedasr.store import Store
 from fedasr.training.hardware import prepare_process
 from server.findings import ask, conclude
-from server.preparation import prepare_attribute
+from server.preparation import Audit, check_attacks, prepare_attribute
 from server.shadows import ShadowTrainer, with_trainer
 
 _RECIPE = ("optimizer", "lr", "steps", "mode", "precision", "utterances")
@@ -51,10 +53,15 @@ def evaluate_capture(
     record, attribute = capture.record(), options.get("attribute")
     flags = {key: value for key, value in {"labels": labels, "trainer": trainer}.items() if value}
     command = command_line(["fedasr", "evaluate", str(capture.folder)], flags | dict(options))
-    given = {"model": record.model, "out": folder, **options, "corpus": labels or capture.folder}
+    given = {"model": record.model or NOT_GIVEN, "out": folder, **options}
+    given["corpus"] = labels or capture.folder
+    # Code that only the capture names is never imported.
+    is_known = "model" in options or not (record.model is None or names_code(record.model))
     if column_name(attribute or "") in (SPEAKER, TEXT):
         config = AuditConfig(**given)
         _check_options(config, record, trainer)
+        if config.attribute == TEXT and not is_known:
+            raise InputError("The text is spelled out by the model's tokenizer, so give --model.")
         return evaluate_speech(capture, labels, config, command)
     if labels is None:
         raise InputError("Give --labels. Only --attribute speaker needs none.")
@@ -67,8 +74,7 @@ def evaluate_capture(
     _check_options(config, record, trainer)
     prepare_process(config.threads)
     attacks = stored_attacks(record.attacks, config.attack)
-    if odd := set(attacks.members) & set(TEXT_ATTACKS):
-        raise InputError(f"The {config.attribute} cannot be attacked by {listing(sorted(odd))}.")
+    check_attacks(config.attribute, attacks.members)
     caps = (None, None) if config.shadow_corpus else (config.max_per_class, config.max_per_speaker)
     heard = sort_replies(capture, attacks.featurizers, known, left_out, *caps, config.seed)
     _check_speakers(heard, config, labels)
@@ -79,10 +85,12 @@ def evaluate_capture(
     rounds, facts = _among_themselves(heard), heard.facts(capture, attacks, config, command)
     in_store: dict[str, str] = {}
     if config.shadow_corpus:
-        own = _for_shadows(config, config.shadow_corpus, list(attacks.members), trainer)
-        shadows = ShadowTrainer(prepare_attribute(own), trainer, progress, record.sends)
+        own = _for_shadows(config, config.shadow_corpus, list(attacks.members), trainer, is_known)
+        shadows = ShadowTrainer(own, trainer, progress, record.sends)
         question, rounds = _with_shadows(question, heard, capture, shadows, facts["skipped"])
-        facts["incidents"] |= count_by_class(("not used", s.label) for s in facts["skipped"])
+        facts["incidents"] |= count_by_class(
+            ("not used", s.label) for s in facts["skipped"] for _ in range(s.count)
+        )
         facts["doubts"].append("its shadows come from another corpus than the targets")
         in_store = dict(zip(attacks.featurizers, shadows.audit.attacks.featurizers, strict=True))
 
@@ -97,7 +105,7 @@ def evaluate_capture(
 
     answer = ask(question, attacks, {ADAPTIVE: rounds}, load, Layout(), facts["doubts"])
     result, predictions = conclude(question, answer, heard.speakers, **facts)
-    write_audit(config.out, result, predictions)
+    write_report(config.out, result, predictions)
     return result
 
 
@@ -111,7 +119,9 @@ def _check_options(config: AuditConfig, record: RunRecord, trainer: str | None) 
         idle = config.changed(*_RECIPE, "defense", "device")
         # The text is spelled out by the model's tokenizer.
         if config.attribute != TEXT:
-            idle += config.changed("language") + ["--model"] * (config.model != record.model)
+            idle += config.changed("language") + ["--model"] * (
+                config.model != (record.model or NOT_GIVEN)
+            )
         idle += ["--trainer"] if trainer else []
         if idle:
             problems.add(
@@ -121,11 +131,15 @@ def _check_options(config: AuditConfig, record: RunRecord, trainer: str | None) 
 
 
 def _for_shadows(
-    config: AuditConfig, corpus: str, attacks: Sequence[str], trainer: str | None
-) -> AuditConfig:
+    config: AuditConfig, corpus: str, attacks: Sequence[str], trainer: str | None, is_known: bool
+) -> Audit[AttributeQuestion]:
+    if not (is_known or trainer):
+        raise InputError("Shadows need the network, so give --model, or --trainer with your code.")
     columns = config.columns if takes_columns(corpus) else ()
     own = config.but(corpus=corpus, shadow_corpus=None, attack=attacks, columns=columns)
-    return with_trainer(own) if trainer else own
+    return prepare_attribute(
+        with_trainer(own) if trainer else own, None if is_known else OpaqueModel()
+    )
 
 
 def _check_speakers(heard: Heard, config: AuditConfig, labels: Path) -> None:
@@ -158,8 +172,8 @@ def _with_shadows(
     skipped: list[Skipped],
 ) -> tuple[AttributeQuestion, list[Observations]]:
     """Shadows are trained anew from each round's W_g. What is left out is added to `skipped`."""
-    audit, first, front_end = shadows.audit, len(heard.speakers), capture.record().front_end
-    plan = audit.plan
+    audit, first = shadows.audit, len(heard.speakers)
+    plan, read = audit.plan, capture.layout()
     absent = {
         index: "this speaker is a target, so not a shadow"
         for index, sample in enumerate(plan.samples)
@@ -169,12 +183,12 @@ def _with_shadows(
     for number in heard.rounds:
         reader = shadows.reader(capture.global_weights(number))
         samples = [index for index in range(len(plan.samples)) if index not in absent]
-        keys[number] = shadows.train(reader, samples, frozenset(front_end))[1]
+        keys[number] = shadows.train(reader, samples, read)[1]
         absent |= shadows.failures
     skipped += plan.skipped
     for index, reason in absent.items():
         label = audit.question.group_of(index)
-        skipped += [Skipped(str(u.path), reason, label) for u in plan.samples[index].utterances]
+        skipped += [Skipped(u.name, reason, label) for u in plan.samples[index].utterances]
     labels = np.concatenate([question.labels, audit.question.labels])
     speakers = np.concatenate([question.split.speakers, plan.split.speakers])
     split = splits.given_sides(speakers, np.arange(len(labels)) < first)

@@ -21,8 +21,9 @@ from fedasr.questions.labels import apply_filters, speaker_key
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.questions.unlabeled import LEAST_PAIRS
-from fedasr.report.output import write_audit
+from fedasr.report.output import write_report
 from fedasr.result import ADAPTIVE, Findings
+from server.preparation import check_attacks
 from server.speech_findings import conclude_speaker, conclude_text
 
 _NO_GENDER = "gender not given"
@@ -72,14 +73,13 @@ def evaluate_speech(
         result, predictions = conclude_speaker(
             pairs, attacks, {ADAPTIVE: [seen]}, load, Layout(), {}, sources, **facts
         )
-    write_audit(config.out, result, predictions)
+    write_report(config.out, result, predictions)
     return result
 
 
 def _attacks(record: RunRecord, config: AuditConfig) -> AttackSuite:
     is_text = config.attribute == TEXT
-    if odd := [name for name in spelled(config.attack) if (name in TEXT_ATTACKS) != is_text]:
-        raise InputError(f"The {config.attribute} cannot be attacked by {listing(odd)}.")
+    check_attacks(config.attribute, spelled(config.attack))
     kept = {id_ for ids in record.attacks.values() for id_ in ids}
     usual: Mapping[str, Any] = TEXT_ATTACKS if is_text else SPEAKER_ATTACKS
     usual = {name: ids for name, ids in usual.items() if kept.issuperset(ids)}
@@ -101,7 +101,7 @@ def _described(labels: Path, config: AuditConfig) -> tuple[list[Utterance], set[
         for row in read_table(labels, list(required), parse_columns(config.columns))
         if all(row.cells[name] for name in required)
     ]
-    kept = apply_filters(rows, config.where) if config.where else rows
+    kept = list(apply_filters(rows, config.where)) if config.where else rows
     return kept, {row.speaker for row in rows} - {row.speaker for row in kept}
 
 

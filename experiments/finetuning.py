@@ -1,21 +1,24 @@
 """Diverse fine-tuning: train W_g on speakers of every class, before any federation."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import check_columns
 from fedasr.digests import derive_seed, digest
-from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance
+from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance, first_line
 from fedasr.files import check_writable
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
 from fedasr.models.provenance import FILE_NAME, Provenance, read_provenance
+from fedasr.models.weights import hash_weights, weights_of
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.planning.sources import Files
 from fedasr.progress import Progress
@@ -39,23 +42,61 @@ def finetune(
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
     with problems.gather():
         model = open_model(config.model, config.language)
+        if not isinstance(model, HuggingFaceModel) or model.base:
+            raise InputError("finetune takes a whole Hugging Face checkpoint, as it writes one.")
         model.check()
     problems.raise_any()
+    assert isinstance(model, HuggingFaceModel)
     selector = Selector(model, config.seed)
     utterances = [u for group in select_by_class(labeled, selector, config) for u in group]
-    skipped = corpus.skipped + [Skipped(str(u.path), reason) for u, reason in selector.skipped]
+    skipped = [*corpus.skipped, *selector.skips]
     if not utterances:
         raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")
-    provenance = _provenance(config, epochs, utterances)
-    if read_provenance(str(config.out)) != provenance:
-        if config.out.exists() and any(config.out.iterdir()):
-            raise InputError(f"{config.out} holds other files. Give a new folder.")
-        _train_and_save(config, epochs, model, utterances, provenance, progress)
+    network = model.load(config.seed)
+    said = sorted((utterance.recording.digest, utterance.text) for utterance in utterances)
+    inputs = digest(hash_weights(weights_of(network)), model.settings_digest, said)
+    provenance = _provenance(config, epochs, utterances, inputs)
+    if not _is_done(config.out, provenance):
+        _check_room(config.out, network)
+        _train(config, epochs, model, network, utterances, progress)
+        _save(config.out, model, network, provenance)
     return provenance, skipped
 
 
+def _is_done(folder: Path, wanted: Provenance) -> bool:
+    """Refuses a folder that holds anything else, as a model that took hours is never replaced."""
+    found = read_provenance(str(folder))
+    if found == wanted:
+        return True
+    if found and found.model_copy(update={"schema_version": 2, "inputs": wanted.inputs}) == wanted:
+        if found.inputs:
+            raise InputError(
+                f"{folder} holds a model that was fine-tuned before the transcripts, the language "
+                "or the base model changed. Delete it, or give a new folder."
+            )
+        logging.getLogger(__name__).warning(
+            "%s is kept. fedasr 0.1 made it, and did not note its transcripts or base weights. "
+            "If those have changed, delete it.",
+            folder,
+        )
+        return True
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} holds other files. Give a new folder.")
+    return False
+
+
+def _check_room(folder: Path, network: Any) -> None:
+    needed = sum(tensor.nbytes for tensor in weights_of(network).values())
+    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    if free < needed:
+        raise InputError(
+            f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
+            f"{free / 1e6:,.0f} MB free."
+        )
+
+
 def _provenance(
-    config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance]
+    config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance], inputs: str
 ) -> Provenance:
     earlier = read_provenance(config.model)
     speakers = {utterance.speaker for utterance in utterances}
@@ -72,20 +113,21 @@ def _provenance(
             "epochs": epochs,
             "seed": config.seed,
         },
+        inputs=inputs,
     )
 
 
-def _train_and_save(
+def _train(
     config: AuditConfig,
     epochs: int,
     model: HuggingFaceModel,
+    network: Any,
     utterances: Sequence[CheckedUtterance],
-    provenance: Provenance,
     progress: Progress,
 ) -> None:
     prepare_process(config.threads)
     hardware = detect_hardware(config.precision, config.device)
-    network = model.load(config.seed).to(hardware.device)
+    network.to(hardware.device)
     order = [
         utterance
         for epoch in range(epochs)
@@ -106,12 +148,20 @@ def _train_and_save(
     except UnusableUtterance as error:
         raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
     progress(len(order), len(order))
-    # Whole or not at all: a model without its list of speakers would pass for untouched.
-    config.out.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=config.out.parent, prefix="."))
+
+
+def _save(folder: Path, model: HuggingFaceModel, network: Any, provenance: Provenance) -> None:
+    """Whole or not at all: a model without its list of speakers would pass for untouched."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
     try:
         model.save(network.cpu(), draft)
         (draft / FILE_NAME).write_text(provenance.model_dump_json(indent=2), encoding="utf-8")
-        draft.replace(config.out)
+        draft.replace(folder)
+    except Exception as error:
+        # safetensors and tokenizers each report a full disk as an error of their own.
+        raise AuditError(
+            f"The model could not be written to {folder}: {first_line(error)}"
+        ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)

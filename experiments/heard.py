@@ -92,7 +92,7 @@ def sort_replies(
     for key, entry in entries.items():
         paths = (capture.features_path(key, featurizer) for featurizer in featurizers)
         if not entry.failure and not all(map(is_intact, paths)):
-            entry.failure = "its features are missing or cut short"
+            entry.failure = "its features are missing or damaged"
     usable = {speaker_key(id_) for e in entries.values() if not e.failure for id_ in e.ids}
     left_out = {*left_out, *_past_the_cap(usable, labels, max_per_class, seed)}
 

@@ -7,12 +7,17 @@ import numpy as np
 
 from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.extraction import BadUpdate, extract_features
+from attacks.live.replies import ReplyReader
 from fedasr.config import AuditConfig
 from fedasr.errors import InputError, Problems, counted
+from fedasr.models.families import open_model
+from fedasr.models.opaque import OpaqueModel
 from fedasr.models.weight_files import open_weights
+from fedasr.models.weights import Weights
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.sends import Sends
+from fedasr.skips import total
 from fedasr.store import Store
 from server.preparation import prepare_attribute
 from server.shadows import ShadowTrainer, with_trainer
@@ -37,22 +42,25 @@ def fit_attack(
         raise InputError(
             "--sends says what --trainer returns. For saved updates, give it to infer."
         )
-    audit = prepare_attribute(config.but(attack=config.attack or "auto", out=config.out.parent))
+    sent = open_weights(global_file) if global_file else None
+    is_opaque = bool(trainer) and sent is not None and not _knows(config, sent)
+    audit = prepare_attribute(
+        config.but(attack=config.attack or "auto", out=config.out.parent),
+        OpaqueModel() if is_opaque else None,
+    )
     if audit.channel.cohort > 1:
         raise InputError("Shadows are fitted one by one, so leave secure-agg out of --defense.")
     plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress, sends)
-    if global_file:
-        sent = open_weights(global_file)
-    elif trainer:
+    if sent is None and trainer:
         # A user's code loads a whole state_dict, with its buffers and both names of a tied tensor.
         sent = audit.model.load(config.seed).state_dict()
-    else:
+    elif sent is None:
         sent = shadows.stock.weights
     model, keys = shadows.train(shadows.reader(sent), range(len(plan.samples)))
     stored = list(keys.values())
     features = {id_: Store().features(stored, id_) for id_ in audit.attacks.featurizers}
     header = AttackFileHeader(
-        model=config.model,
+        model="another network" if is_opaque else config.model,
         attribute=config.attribute,
         classes=list(audit.question.classes),
         attacks=dict(audit.attacks.members),
@@ -64,7 +72,17 @@ def fit_attack(
     )
     fitted = FittedAttack(header, audit.attacks, {id_: f.values for id_, f in features.items()})
     fitted.save(config.out)
-    return fitted, len(plan.skipped) + len(shadows.failures)
+    return fitted, total(plan.skipped) + len(shadows.failures)
+
+
+def _knows(config: AuditConfig, sent: Weights) -> bool:
+    """Whether the model was chosen, or else the default is the one that W_g is of."""
+    if config.changed("model"):
+        return True
+    try:
+        return not ReplyReader(open_model(config.model).layout, sent).is_foreign
+    except InputError:
+        return False
 
 
 def infer(

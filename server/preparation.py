@@ -1,7 +1,7 @@
 """Everything that is checked and decided before any training."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -12,12 +12,13 @@ from fedasr.channel import Channel
 from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, Problems, listing
+from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.files import cache_dir, check_writable
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
+from fedasr.models.spelling import letters_of
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
 from fedasr.questions.attribute import AttributeQuestion
@@ -74,14 +75,25 @@ class Audit(Generic[_Question]):
         return GlobalModel.build(self.model, self.channel, self.config.seed)
 
 
-def prepare_attribute(config: AuditConfig) -> Audit[AttributeQuestion]:
+def prepare_attribute(config: AuditConfig, model: Model | None = None) -> Audit[AttributeQuestion]:
     if config.attribute in ("", SPEAKER, TEXT):
         raise InputError("Give --attribute, and one that has classes, such as gender.")
-    return prepare(config)
+    return prepare(config, model=model)
 
 
-def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
-    """For one question. Raises `InputError` with all the problems that can be told apart."""
+def check_attacks(attribute: str, names: Iterable[str]) -> None:
+    """The text has attacks of its own, and they serve no other question."""
+    if odd := [name for name in names if (name in TEXT_ATTACKS) != (attribute == TEXT)]:
+        raise InputError(f"The {attribute} cannot be attacked by {listing(odd)}.")
+
+
+def prepare(
+    config: AuditConfig, source: Source | None = None, model: Model | None = None
+) -> Audit[Any]:
+    """For one question. Raises `InputError` with all the problems that can be told apart.
+
+    A `model` takes the place of the one that the config names.
+    """
     source, problems, cohort = source or Files(), Problems(), config.cohort
     with problems.gather():
         check_writable(config.out, "The output folder")
@@ -98,8 +110,7 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
             detect_hardware(config.precision, config.device)
     with problems.gather():
         attacks = choose_attacks(config.attack or _DEFAULT_ATTACKS.get(config.attribute, ()))
-        if odd := [n for n in attacks.members if (n in TEXT_ATTACKS) != (config.attribute == TEXT)]:
-            raise InputError(f"The {config.attribute} cannot be attacked by {listing(odd)}.")
+        check_attacks(config.attribute, attacks.members)
     with problems.gather():
         if config.attribute in (SPEAKER, TEXT):
             corpus = source.corpus(config.corpus, config.columns)
@@ -107,12 +118,13 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
         else:
             corpora = open_corpora(config, source)
     with problems.gather():
-        model = open_model(config.model, config.language)
+        model = model or open_model(config.model, config.language)
         model.check()
         stale = open_model(config.stale_model, config.language) if config.stale_model else None
         if stale and stale.layout.shapes != model.layout.shapes:
             raise InputError(f"The stale model {stale.name!r} has other tensors than the model.")
     problems.raise_any()
+    assert model
 
     selector = Selector(model, config.seed, source)
     if provenance := read_provenance(config.model):
@@ -125,10 +137,30 @@ def prepare(config: AuditConfig, source: Source | None = None) -> Audit[Any]:
     else:
         plan, question = plan_attribute(config, corpora, selector)
     check_cohort(plan.split, cohort)
+    plan = replace(plan, notes=[*plan.notes, *_notes(model, plan)])
     updates = _most_updates(config, plan)
     channel = parse_channel(config.defense, cohort=cohort, updates=updates, layout=model.layout)
     stale = stale or (model if channel.stages and config.attribute != TEXT else None)
     return Audit(config, model, channel, question, plan, attacks, stale)
+
+
+def _notes(model: Model, plan: Plan) -> Iterator[str]:
+    """Where the simulated training departs from what its user might assume."""
+    if any(map(model.layout.is_statistic, model.layout.state_shapes)):
+        yield (
+            "The clients kept their BatchNorm statistics to themselves. One that sends its whole "
+            "state_dict() also sends these averages of its speech, and may leak more."
+        )
+    texts = {u.text for sample in plan.samples for u in sample.utterances if not u.text.isascii()}
+    lost = [
+        {c for c in letters_of(text) if not c.isascii()} - set(letters_of(model.normalize(text)))
+        for text in texts
+    ]
+    if respelled := sum(map(bool, lost)):
+        yield (
+            f"The model has no {listing(sorted(set().union(*lost)))}, so it trained on the nearest "
+            f"spelling of {counted(respelled, 'transcript')}."
+        )
 
 
 def _most_updates(config: AuditConfig, plan: Plan) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fedasr.config import AuditConfig
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.models.global_model import GlobalModel
+from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.planning.plan import Sample
 from fedasr.plugins import load_plugin
@@ -35,23 +37,29 @@ class ShadowTrainer:
         plugin = load_plugin(trainer) if trainer else None
         self._trainer: Callable[..., Any] | None = plugin.value if plugin else None
         self._identity = plugin and [trainer, plugin.source, sends]
-        self.stock, self._likeness = audit.global_model(), likeness_to(audit.model)
+        self._likeness = likeness_to(audit.model)
         self.failures: dict[int, str] = {}
+
+    @cached_property
+    def stock(self) -> GlobalModel:
+        return self.audit.global_model()
 
     def reader(self, sent: Weights) -> ReplyReader:
         return ReplyReader(self.audit.model.layout, sent, self._sends, self._likeness)
 
     def train(
-        self, reader: ReplyReader, samples: Collection[int], front_end: frozenset[str] | None = None
+        self, reader: ReplyReader, samples: Collection[int], read: Layout | None = None
     ) -> tuple[GlobalModel, dict[int, str]]:
-        """The model as the attacks read it, and the store's key for each sample that trained."""
+        """The model as the attacks read it, and the store's key for each sample that trained.
+
+        `read` says which tensors the targets' features are of, where that is settled.
+        """
         audit, plan = self.audit, self.audit.plan
-        model = self._model(reader, front_end)
+        model = self._model(reader, read)
         conditions = Conditions.of(audit, model, self._engine.hardware()).without_cohorts()
-        if self._identity or model.layout.front_end != self.stock.layout.front_end:
-            extras = digest(
-                conditions.model_settings, self._identity, sorted(model.layout.front_end)
-            )
+        if self._identity or model.layout != self.stock.layout:
+            tensors = sorted(model.layout.front_end), sorted(model.layout.deep)
+            extras = digest(conditions.model_settings, self._identity, tensors)
             conditions = replace(conditions, model_settings=extras)
         uploads = conditions.uploads(plan, samples)
         due = missing(uploads.values(), audit.attacks)
@@ -73,27 +81,28 @@ class ShadowTrainer:
             raise AuditError(f"A class is left without shadows: {cause}.")
         return model, keys
 
-    def _model(self, reader: ReplyReader, front_end: frozenset[str] | None) -> GlobalModel:
+    def _model(self, reader: ReplyReader, read: Layout | None) -> GlobalModel:
         before = {name: tensor.float() for name, tensor in reader.before.items()}
         if self._trainer:
             layout = reader.layout
-            if front_end is None:
+            if read is None:
                 try:
                     after = self._call_trainer(reader, self.audit.plan.samples[0])
                 except BadUpdate as error:
                     raise InputError(f"The trainer's reply is no update: {error}.") from error
                 layout = layout.following(reader.changed(after))
-            model = GlobalModel(before, layout, frozenset(before))
+            # What its code freezes is not known, so no tensor counts as lost to rounding.
+            model = GlobalModel(before, layout, trained=frozenset())
         elif reader.unknown:
             raise InputError(
                 f"W_g has tensors that {self.audit.config.model} lacks, such as "
                 f"{reader.unknown[0]}. Train the shadows with your own code: --trainer."
             )
         else:
-            model = self.stock.moved_to(before)
-        return replace(
-            model, layout=replace(model.layout, front_end=front_end or model.layout.front_end)
-        )
+            model = self.stock.moved_to(
+                {n: t for n, t in before.items() if n in self.stock.weights}
+            )
+        return replace(model, layout=model.layout.reading_as(read)) if read else model
 
     def _call_trainer(self, reader: ReplyReader, sample: Sample) -> Weights:
         assert self._trainer

@@ -15,6 +15,7 @@ from attacks.live.recorder import Recorder
 from attacks.live.wiretap import Wiretap
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_weights, parameters_as_weights, weights_in
+from fedasr.models.model import Model
 from fedasr.sends import Sends
 
 Identify = Callable[..., object]
@@ -28,7 +29,8 @@ class PassiveAdversary(Wiretap):
     result is one of those.
 
     Args:
-        model: The Hugging Face id or folder of the model that is being trained.
+        model: The model that is being trained: a Hugging Face id, a folder or a `fedasr.Model`.
+            Without it, the layers are found from the arrays, and any network will do.
         identify: From a reply to your id for its speaker. The default is the node's id.
         attack: The attacks to keep features for. The default is all that are built in but
             `linear`, whose features hold the transcript. Name it if clients add noise, and
@@ -48,8 +50,8 @@ class PassiveAdversary(Wiretap):
         self,
         strategy: Strategy,
         *,
-        model: str | Path,
         out: str | Path,
+        model: str | Path | Model | None = None,
         identify: Identify | None = None,
         attack: str | Sequence[str] = (),
         attack_file: str | Path | None = None,
@@ -59,7 +61,7 @@ class PassiveAdversary(Wiretap):
         if not isinstance(strategy, Strategy):
             raise InputError(f"Expected a Flower strategy, not {type(strategy).__name__}.")
         super().__init__(strategy, self._record)
-        self._recorder = Recorder(model, out, attack, attack_file, rounds, sends)
+        self._recorder = Recorder(out, model, attack, attack_file, rounds, sends)
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
@@ -78,7 +80,8 @@ class PassiveAdversary(Wiretap):
         return messages
 
     def _record(self, reply: Message) -> None:
-        self._recorder.hear([partial(self._identify, reply)], weights_in(reply))
+        excuse = _excuse(reply.error) if reply.has_error() else ""
+        self._recorder.hear([partial(self._identify, reply)], weights_in(reply), excuse)
 
     def _stream(self, replies: Iterable[Message]) -> Iterator[Message]:
         yield from super()._stream(replies)
@@ -134,8 +137,8 @@ class LegacyWiretap(LegacyStrategy):
         else:
             for sender, each in zip(senders, arrays, strict=True):
                 self._recorder.hear([sender], parameters_as_weights(each))
-        for _ in failures:
-            self._recorder.hear([lambda: UNKNOWN], None)
+        for failure in failures:
+            self._recorder.hear([lambda: UNKNOWN], None, _excuse(failure))
         self._recorder.end_round()
         return self.strategy.aggregate_fit(server_round, results, failures)
 
@@ -147,3 +150,12 @@ class LegacyWiretap(LegacyStrategy):
 
     def evaluate(self, server_round: int, parameters: Any) -> Any:
         return self.strategy.evaluate(server_round, parameters)
+
+
+def _excuse(failure: Any) -> str:
+    """From an `Error`, or from a legacy strategy's exception or pair of client and result."""
+    if isinstance(failure, tuple):
+        return str(failure[1].status.message)
+    if isinstance(failure, BaseException) and failure.args:
+        failure = failure.args[0]
+    return str(getattr(failure, "reason", failure) or "")

@@ -16,21 +16,25 @@ from pydantic import BaseModel
 from fedasr.errors import InputError
 from fedasr.features import UpdateFeatures
 from fedasr.files import read_record, write_private
+from fedasr.models.layout import Layout
 from fedasr.models.weight_files import ORDER, open_weights
-from fedasr.models.weights import Weights
+from fedasr.models.weights import Weights, hash_weights
 from fedasr.sends import Sends
 
 UNKNOWN = "unknown"
 """The id of a reply that could not be identified."""
+_CHECKSUM = "checksum"
 
 
 class RunRecord(BaseModel):
-    schema_version: Literal[1, 2] = 2
-    model: str
+    schema_version: Literal[1, 2, 3] = 3
+    model: str | None
     attacks: dict[str, tuple[str, ...]]
     """For each attack, the ids of its features."""
     front_end: list[str]
     """The tensors that were read as the ones nearest the audio."""
+    deep: list[str] = []
+    """Those that stood in for an encoder's feed-forward blocks."""
     sends: Sends = "weights"
 
 
@@ -64,6 +68,11 @@ class Capture:
             raise InputError(f"{folder} holds no capture. Give the `out` of a PassiveAdversary.")
         return cls(runs[-1].parent)
 
+    def layout(self) -> Layout:
+        """Of the tensors that the attacks read."""
+        record = self.record()
+        return Layout(front_end=frozenset(record.front_end), deep=frozenset(record.deep))
+
     def put_record(self, record: RunRecord) -> None:
         write_private(self.folder / "run.json", record.model_dump_json(indent=2))
 
@@ -87,11 +96,17 @@ class Capture:
 
     def put_global(self, number: int, weights: Weights) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
-        content = safetensors.torch.save(tensors, {ORDER: json.dumps(list(weights))})
-        write_private(self._global_path(number), content)
+        metadata = {ORDER: json.dumps(list(weights)), _CHECKSUM: hash_weights(tensors)}
+        write_private(self._global_path(number), safetensors.torch.save(tensors, metadata))
 
     def global_weights(self, number: int) -> Weights:
-        return open_weights(self._global_path(number))
+        """Before version 3 they had no checksum."""
+        weights = open_weights(path := self._global_path(number))
+        with safetensors.safe_open(path, "pt") as file:
+            stated = (file.metadata() or {}).get(_CHECKSUM)
+        if (stated or self.record().schema_version > 2) and stated != hash_weights(weights):
+            raise InputError(f"{path} is damaged: its values are not those that were saved.")
+        return weights
 
     def has_global(self, number: int) -> bool:
         return self._global_path(number).is_file()

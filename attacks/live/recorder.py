@@ -11,26 +11,29 @@ from attacks.activations import looks_like_noise
 from attacks.attack_file import AttackFileHeader, FittedAttack
 from attacks.catalog import ATTACKS, LINEAR, choose_attacks, spelled
 from attacks.extraction import BadUpdate, extract_features, tensor_update
-from attacks.live.alignment import likeness_to
+from attacks.live.alignment import Likeness, likeness_to, no_likeness
 from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord
 from attacks.live.replies import ReplyReader
 from fedasr.errors import first_line
 from fedasr.features import UpdateFeatures
 from fedasr.files import absolute_model, check_writable, write_private
-from fedasr.models.families import open_model
+from fedasr.models.families import as_model, open_model
+from fedasr.models.layout import Layout
+from fedasr.models.model import Model
 from fedasr.models.weights import Weights
 from fedasr.report.tables import Cell, inference_table
 from fedasr.sends import Sends, parse_sends
 
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
+_OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld the update", 300
 
 
 class Recorder:
     def __init__(
         self,
-        model: str | Path,
         out: str | Path,
+        model: str | Path | Model | None = None,
         attack: str | Sequence[str] = (),
         attack_file: str | Path | None = None,
         rounds: Collection[int] | None = None,
@@ -38,17 +41,22 @@ class Recorder:
     ) -> None:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
-        self._model, self._sends = absolute_model(str(model)), parse_sends(sends)
-        checkpoint = open_model(self._model)
-        self._stock, self._likeness = checkpoint.layout, likeness_to(checkpoint)
+        self._sends = parse_sends(sends)
         names = [
             name.strip() for name in (attack.split(",") if isinstance(attack, str) else attack)
         ]
         # A whole update holds the transcript, so it is kept only on request.
         self._attacks = choose_attacks(names or [name for name in ATTACKS if name != LINEAR])
         self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
+        self._name = absolute_model(str(model)) if isinstance(model, str | Path) else None
+        if model is None:
+            self._stock = self._fitted.header.layout if self._fitted else Layout()
+            self._likeness: Likeness = no_likeness
+        else:
+            known = open_model(self._name) if self._name else as_model(model, "model=")
+            self._stock, self._likeness = known.layout, likeness_to(known)
         self._capture = Capture(self._out / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
-        self._front_end: frozenset[str] | None = None
+        self._settled: Layout | None = None
         self._reader: ReplyReader | None = None
         self._predictions: list[Sequence[Cell]] = []
         self._is_listening, self._due = False, 0
@@ -72,8 +80,13 @@ class Recorder:
             with _never_raising("lost replies are not counted"):
                 self._capture.put_count(self._due)
 
-    def hear(self, senders: Sequence[Callable[[], object]], after: Weights | None) -> None:
-        """Each sender gives its id. There are several where `after` is a cohort's mean."""
+    def hear(
+        self, senders: Sequence[Callable[[], object]], after: Weights | None, excuse: str = ""
+    ) -> None:
+        """Each sender gives its id. There are several where `after` is a cohort's mean.
+
+        `excuse` is what a client said in place of an update.
+        """
         self._position += len(senders)
         self.expect(self._position)
         if self._reader is None:
@@ -84,7 +97,7 @@ class Recorder:
             entry.id, entry.cohort = "+".join(ids), ids if len(ids) > 1 else []
             features = self._extract(self._reader, after, entry)
         except Exception as error:
-            entry.failure = "the client sent no update" if after is None else _reason(error)
+            entry.failure = _no_update(excuse) if after is None else _reason(error)
             _log.warning("fedasr: a reply from %r is not captured: %s", entry.id, entry.failure)
         with _never_raising("a reply is not captured"):
             self._capture.put(self._position, entry, features)
@@ -103,12 +116,12 @@ class Recorder:
         """Also notes in `entry` what kind of update it is."""
         read = reader.read(reply or {})
         # Every update needs the same columns, so the first one settles which tensors are read.
-        if self._front_end is None:
+        if self._settled is None:
             if not (changed := reader.changed(read.after)):
                 raise BadUpdate("the update is zero")
-            self._front_end = reader.layout.following(changed).front_end
+            self._settled = reader.layout.following(changed)
             self._write_record()
-        layout = replace(reader.layout, front_end=self._front_end)
+        layout = reader.layout.reading_as(self._settled)
         suites = [self._attacks, *([self._fitted.attacks] if self._fitted else [])]
         featurizers = {id_: f for suite in suites for id_, f in suite.featurizers.items()}
         features = extract_features(featurizers, layout, reader.before, read.after)
@@ -120,10 +133,12 @@ class Recorder:
         return features
 
     def _write_record(self) -> None:
+        settled = self._settled or Layout()
         record = RunRecord(
-            model=self._model,
+            model=self._name,
             attacks=dict(self._attacks.members),
-            front_end=sorted(self._front_end or ()),
+            front_end=sorted(settled.front_end),
+            deep=sorted(settled.deep),
             sends=self._sends,
         )
         self._capture.put_record(record)
@@ -153,6 +168,14 @@ def _never_raising(consequence: str) -> Iterator[None]:
         yield
     except Exception as error:
         _log.warning("fedasr: %s: %s", consequence, _reason(error))
+
+
+def _no_update(excuse: str) -> str:
+    """Flower wraps what a client raised in a traceback, of which one line says why."""
+    lines = [line for line in excuse.replace("\\n", "\n").splitlines() if line.strip()]
+    ours = (line[line.index(_OUR_EXCUSE) :] for line in reversed(lines) if _OUR_EXCUSE in line)
+    said = "".join(filter(str.isprintable, next(ours, lines[-1] if lines else ""))).strip()
+    return "the client sent no update" + (f": {said[:_LONGEST_EXCUSE]}" if said else "")
 
 
 def _reason(error: Exception) -> str:

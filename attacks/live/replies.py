@@ -8,6 +8,7 @@ import torch
 
 from attacks.extraction import BadUpdate, tensor_update
 from attacks.live.alignment import Likeness, align, head, no_likeness, resemblance
+from fedasr.models.layers import infer_layout
 from fedasr.models.layout import Layout
 from fedasr.models.weights import LazyWeights, Weights, shapes_of
 from fedasr.sends import Sends, contradiction
@@ -22,7 +23,7 @@ class ReadReply:
 
 
 class ReplyReader:
-    """Reads replies against one W_g."""
+    """Reads replies against one W_g. Where `stock` knows none of it, the layers are inferred."""
 
     def __init__(
         self,
@@ -33,19 +34,25 @@ class ReplyReader:
     ) -> None:
         self.sent, self._stock, self._sends, self._shapes = sent, stock, sends, shapes_of(sent)
         names = _model_names(sent, stock, likeness)
-        self._names = {
-            their: our for their, our in names.items() if sent[their].is_floating_point()
-        }
+        self._names = {their: our for their, our in names.items() if _holds_values(sent[their])}
         self.before = _renamed(sent, self._names)
         shapes = {our: self._shapes[their] for their, our in self._names.items()}
         ordered = {name: shapes[name] for name in [*stock.shapes, *shapes] if name in shapes}
-        self.layout = replace(stock, shapes=ordered)
+        self.is_foreign = not any(
+            name in stock.shapes or _is_placed(name, stock) for name in shapes
+        )
+        if self.is_foreign:
+            state = {our: self._shapes[their] for their, our in names.items()}
+            self.layout = infer_layout(shapes, state)
+        else:
+            self.layout = replace(stock, shapes=ordered)
         self._head_of_sent = cache(lambda name: head(sent[name]))
 
     @property
     def unknown(self) -> list[str]:
         """The tensors that the checkpoint does not have in that shape, such as adapters."""
-        return [n for n, shape in self.layout.shapes.items() if self._stock.shapes.get(n) != shape]
+        known = self._stock.state_shapes
+        return [name for name, shape in self.layout.shapes.items() if known.get(name) != shape]
 
     def read(self, reply: Weights) -> ReadReply:
         if is_list(list(reply)) and list(reply) != list(self.sent):
@@ -53,14 +60,16 @@ class ReplyReader:
         elif reply.keys() <= self.sent.keys():
             names = self._as_sent({their: their for their in reply})
         else:
-            names = _model_names(reply, self._stock, no_likeness)
+            names = _model_names(
+                reply, self.layout if self.is_foreign else self._stock, no_likeness
+            )
         known = {their: our for their, our in names.items() if our in self.before}
         if not known:
             raise BadUpdate("it has no array that the server sent")
         arrays = _renamed(reply, known)
         if cause := contradiction(self._sends, self.before, arrays):
             raise BadUpdate(cause)
-        unread = [t for t in names if t not in known and reply[t].is_floating_point()]
+        unread = [t for t in names if t not in known and _holds_values(reply[t])]
         return ReadReply(arrays if self._sends == "weights" else self._added(arrays), unread)
 
     def changed(self, after: Weights) -> list[str]:
@@ -99,18 +108,29 @@ def is_list(names: Sequence[str]) -> bool:
     return list(names) == [str(position) for position in range(len(names))]
 
 
+def _holds_values(array: torch.Tensor) -> bool:
+    return array.is_floating_point() and array.numel() > 0
+
+
+def _is_placed(name: str, stock: Layout) -> bool:
+    """Adapters are not among a checkpoint's tensors, but their names say where they are."""
+    return bool(stock.shapes) and stock.is_adapter(name) and stock.layer_of(name) is not None
+
+
 def _renamed(weights: Weights, names: dict[str, str]) -> Weights:
     theirs = {our: their for their, our in names.items()}
     return LazyWeights(theirs, lambda name: weights[theirs[name]])
 
 
 def _model_names(theirs: Weights, layout: Layout, likeness: Likeness) -> dict[str, str]:
-    """Buffers and second names of tied tensors are left out. Unknown tensors keep a name."""
+    """Constant buffers and second names of tied tensors are left out. Unknown ones keep a name."""
     if is_list(list(theirs)):
         ours = _by_position(theirs, layout, likeness)
     else:
         ours = [layout.own_name(name) for name in theirs]
-    extras = layout.state_shapes.keys() - layout.shapes.keys()
+    # BatchNorm's statistics are averages of the speech itself, so they stay.
+    others = (name for name in layout.state_shapes if name not in layout.shapes)
+    extras = {name for name in others if not layout.is_statistic(name)}
     return {their: our for their, our in zip(theirs, ours, strict=True) if our not in extras}
 
 

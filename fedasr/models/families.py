@@ -4,6 +4,7 @@ from copy import copy
 from functools import partial
 from inspect import isroutine
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -21,8 +22,40 @@ FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc,
 
 def open_model(name: str, language: str = "en") -> Model:
     """A Hugging Face id, a folder, or MODULE:NAME. No weights are read here."""
-    is_reference = ":" in name and not Path(name).is_absolute()
-    return _own_model(name, language) if is_reference else _checkpoint(name, language)
+    if not names_code(name):
+        return _checkpoint(name, language)
+    plugin = load_plugin(name)
+    model = as_model(plugin.value, name)
+    model._source = plugin.source
+    if language != Model.language:
+        model.language = language
+    return model
+
+
+def names_code(name: str) -> bool:
+    return ":" in name and not Path(name).is_absolute()
+
+
+def as_model(value: Any, name: str) -> Model:
+    """From a `Model`, its class, or a function that makes one. The value stays as it is."""
+    try:
+        # Calling a torch module would run it.
+        model = value() if isinstance(value, type | partial) or isroutine(value) else value
+    except Exception as error:
+        raise InputError(
+            f"Model {name!r} could not be made: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    if not isinstance(model, Model):
+        raise InputError(
+            f"Model {name!r} is a {type(model).__name__}. It must be a subclass of "
+            "fedasr.Model, an instance of one, or a function that returns one."
+        )
+    model = copy(model)
+    model.name = name
+    # Its network may have changed since these were read.
+    for cached in ("layout", "settings_digest"):
+        vars(model).pop(cached, None)
+    return model
 
 
 def _checkpoint(name: str, language: str) -> HuggingFaceModel:
@@ -42,28 +75,3 @@ def _checkpoint(name: str, language: str) -> HuggingFaceModel:
         "CTC models such as Wav2Vec2, HuBERT, MMS, w2v-BERT and Parakeet. For any other, "
         "subclass fedasr.Model and give --model MODULE:NAME."
     )
-
-
-def _own_model(reference: str, language: str) -> Model:
-    plugin = load_plugin(reference)
-    try:
-        # Calling a torch module would run it.
-        is_factory = isinstance(plugin.value, type) or isroutine(plugin.value)
-        model = plugin.value() if is_factory or isinstance(plugin.value, partial) else plugin.value
-    except Exception as error:
-        raise InputError(
-            f"Model {reference!r} could not be made: {type(error).__name__}: {first_line(error)}"
-        ) from error
-    if not isinstance(model, Model):
-        raise InputError(
-            f"Model {reference!r} is a {type(model).__name__}. It must be a subclass of "
-            "fedasr.Model, an instance of one, or a function that returns one."
-        )
-    # The object stays as its owner has it, and nothing that was read from it earlier is kept.
-    model = copy(model)
-    for cached in ("layout", "settings_digest"):
-        vars(model).pop(cached, None)
-    model.name, model._source = reference, plugin.source
-    if language != Model.language:
-        model.language = language
-    return model

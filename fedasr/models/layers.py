@@ -25,9 +25,13 @@ def infer_layout(shapes: Shapes, state_shapes: Shapes, output: str | None = None
     for number, block in enumerate(blocks, 1):
         layers |= {names[position]: f"layer {number}" for position in block}
     adapters = _adapters(shapes)
-    last = next((names[p] for p in reversed(matrices) if names[p] not in adapters), "")
+    loose = [names[p] for p in matrices if names[p] not in layers and names[p] not in adapters]
+    if not output:
+        # A head comes last, unless it is tied to the token embeddings, which have the most rows.
+        is_last = loose and loose[-1] == names[matrices[-1]]
+        output = loose[-1] if is_last else max(loose, key=lambda n: shapes[n][0], default="")
     return Layout(
-        shapes, state_shapes=state_shapes, layers=layers, adapters=adapters, output=output or last
+        shapes, state_shapes=state_shapes, layers=layers, adapters=adapters, output=output
     )
 
 

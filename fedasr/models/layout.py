@@ -125,6 +125,10 @@ class Layout:
         later = [name for name in usable if name not in front_end] or usable
         return replace(layout, deep=frozenset(later[:_MOST_STAND_INS]))
 
+    def reading_as(self, other: "Layout") -> "Layout":
+        """So that the attacks read the same tensors, and their features can be compared."""
+        return replace(self, front_end=other.front_end, deep=other.deep)
+
     def _earliest(self, matrices: Shapes) -> frozenset[str]:
         dense = [
             name

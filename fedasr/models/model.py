@@ -34,7 +34,7 @@ class Model(ABC):
     longest_seconds: float = math.inf
     """Longer recordings are skipped before training."""
     output_layer: str = ""
-    """The module whose weight has a row for each label. By default, the last with a matrix."""
+    """The module whose weight has a row for each label. By default it is inferred."""
     name: str = ""
     """As it was given to `--model`."""
     _source: str = ""

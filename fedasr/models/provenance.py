@@ -6,19 +6,24 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedasr.files import read_record
+from fedasr.models.adapters import CONFIG_NAME, base_of
 
 FILE_NAME = "fedasr-finetune.json"
 
 
 class Provenance(BaseModel):
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     base_model: str
     speakers: list[str]
     recordings: list[str]
     """Digests of the audio, which still match when a speaker has been renamed."""
     settings: dict[str, str | int | float]
+    inputs: str = ""
+    """A digest of the base weights, their settings and the transcripts. Version 1 has none."""
 
 
 def read_provenance(model: str) -> Provenance | None:
-    path = Path(model, FILE_NAME)
+    """Adapters have heard whom their model has."""
+    adapters = Path(model, CONFIG_NAME)
+    path = Path(base_of(adapters) if adapters.is_file() else model, FILE_NAME)
     return read_record(path, Provenance) if path.is_file() else None

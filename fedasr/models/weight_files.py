@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,15 @@ ORDER = "order"
 """A safetensors file sorts its names. Metadata under this key restores their order."""
 
 
-_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, SafetensorError)
+_DAMAGE = (
+    OSError,
+    ValueError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    SafetensorError,
+)
 
 
 def open_weights(path: Path) -> Weights:
@@ -62,6 +71,8 @@ def _safetensors(paths: list[Path]) -> Weights:
         file = safetensors.safe_open(path, "pt")
         order = (file.metadata() or {}).get(ORDER)
         names = json.loads(order) if order else file.keys()
+        if set(names) != set(file.keys()):
+            raise ValueError("its header is damaged")
         holders |= dict.fromkeys(
             sorted(names, key=int) if "".join(names).isdigit() else names, file
         )
@@ -77,7 +88,7 @@ def _npz(paths: list[Path]) -> Weights:
     def fetch(name: str) -> torch.Tensor:
         try:
             return torch.from_numpy(arrays[names[name]])
-        except (ValueError, TypeError, zipfile.BadZipFile) as error:
+        except (*_DAMAGE, zlib.error) as error:
             raise InputError(f"{path}: {name} cannot be read: {first_line(error)}") from error
 
     return LazyWeights(names, fetch)

@@ -107,7 +107,23 @@ def test_failed_replies_are_noted_and_only_chosen_rounds_are_heard(wrap, initial
 
     final_model(wrap(FedAvg(fraction_evaluate=0), rounds=[2]), initial, flaky)
     assert {entry.round for entry in entries(tmp_path)} == {2}
-    assert [entry.id for entry in entries(tmp_path) if entry.failure] == ["2"]
+    failures = {entry.id: entry.failure for entry in entries(tmp_path) if entry.failure}
+    assert failures == {"2": "the client sent no update: gone"}
+
+
+def test_a_legacy_clients_reason_is_kept(wrap, initial, tmp_path):
+    spent = "fedasr withheld the update: epsilon was spent"
+    failures = [
+        Exception(Error(2, f"Traceback:\n  raise X\nRuntimeError: {spent}\n\nThe above caused it")),
+        TimeoutError("late\x1b" + "e" * 999),
+        (None, FitRes(Status(Code.FIT_NOT_IMPLEMENTED, "no fit"), None, 0, {})),
+    ]
+    manager = SimpleNamespace(num_available=lambda: 3, sample=lambda **_: [])
+    adversary = wrap(legacy.FedAvg())
+    adversary.configure_fit(1, ndarrays_to_parameters(list(initial.values())), manager)
+    adversary.aggregate_fit(1, [], failures)
+    reasons = [entry.failure.partition(": ")[2] for entry in entries(tmp_path)]
+    assert reasons == [spent, "late" + "e" * 296, "no fit"]
 
 
 def test_a_capture_can_be_read_by_its_owner_only(wrap, initial, tmp_path):

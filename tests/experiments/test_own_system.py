@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 import fedasr
+from attacks.attack_file import FittedAttack
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
@@ -102,6 +105,16 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
     assert "holds no capture" in run("evaluate", tmp_path / "absent", labels=labels).text
 
 
+def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
+    folder = captured(fraction_train=0.3)
+    for pattern in ("global.safetensors", "signs*", "entry.json", "run.json"):
+        for path in folder.rglob(pattern):
+            path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+        refused = run("evaluate", folder, labels=manifest, attribute="gender")
+        assert (refused.code, "damaged" in refused.text) == (2, True), refused.text
+        assert pattern.replace("signs*", "features") in refused.text
+
+
 class TestFitted:
     @pytest.fixture
     def attack(self, run, options, tmp_path):
@@ -185,6 +198,23 @@ class TestFitted:
         assert infer(models["wav2vec2"], models["wav2vec2"]).code == 2
         assert not (tmp_path / "ran").exists()
 
+    @pytest.mark.parametrize("damage", ["zeroed", "cut", "label", "version 1, short of a group"])
+    def test_its_damaged_file_is_refused(self, infer, attack, models, damage):
+        content = attack.read_bytes()
+        if damage.startswith("version 1"):
+            fitted = FittedAttack.load(attack)
+            header = fitted.header.model_copy(update={"schema_version": 1, "groups": [0]})
+            metadata = {"fedasr-attack": header.model_dump_json()}
+            content = safetensors.numpy.save(fitted.shadows, metadata)
+        damaged = {
+            "zeroed": content[:-900] + bytes(900),
+            "cut": content[:-9],
+            "label": content.replace(b'labels\\":[0', b'labels\\":[1'),
+        }
+        attack.write_bytes(damaged.get(damage, content))
+        refused = infer(models["wav2vec2"], models["wav2vec2"])
+        assert (refused.code, "is damaged" in refused.text) == (2, True), refused.text
+
     def test_it_does_not_replace_another_kind_of_file(self, run, options, manifest, tmp_path):
         precious = shutil.copy(manifest, tmp_path / "precious.csv")
         assert (
@@ -213,3 +243,42 @@ def test_a_fine_tuned_model_keeps_its_speakers_out_of_audits(run, options, model
     assert result.model_hash != fedasr.audit(**options | {"model": models[model]}).model_hash
     assert set(result.stale_attacks) == {"centroid", "gram"}
     assert "holds other files" in run("finetune", out=tmp_path / "tuned", **request).text
+
+
+class TestFineTuningAgain:
+    @pytest.fixture
+    def finetune(self, run, models, tmp_path):
+        self.corpus = speech.write_manifest(tmp_path, speakers=4)
+        self.base, self.out = shutil.copytree(models["hubert"], tmp_path / "base"), tmp_path / "out"
+        return lambda: run(
+            "finetune", corpus=self.corpus, attribute="gender", model=self.base, out=self.out
+        )
+
+    @pytest.mark.parametrize("changed", ["transcripts", "weights"])
+    def test_it_is_done_until_its_inputs_change(self, finetune, changed):
+        assert (finetune().code, finetune().code) == (0, 0)
+        if changed == "transcripts":
+            self.corpus.write_text(self.corpus.read_text().replace("red", "tan"))
+        else:
+            path = self.base / "model.safetensors"
+            path.write_bytes(path.read_bytes()[:-8] + bytes([1] * 8))
+        refused = finetune()
+        assert (refused.code, "before the transcripts" in refused.text) == (2, True)
+
+    def test_a_model_of_version_1_is_kept_with_a_warning(self, finetune, caplog):
+        finetune()
+        path = self.out / "fedasr-finetune.json"
+        record = json.loads(path.read_text()) | {"schema_version": 1}
+        path.write_text(json.dumps({key: v for key, v in record.items() if key != "inputs"}))
+        assert (finetune().code, "did not note its transcripts" in caplog.text) == (0, True)
+
+    def test_a_full_disk_is_named_and_leaves_no_half_model(self, finetune, monkeypatch, tmp_path):
+        def full(*_, **__):
+            raise safetensors.SafetensorError("I/O error: No space left on device (os error 28)")
+
+        monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", full)
+        failed = finetune()
+        assert (failed.code, "No space left" in failed.text) == (1, True)
+        assert not [path for path in tmp_path.iterdir() if path.name[0] == "." or path == self.out]
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        assert "has 0 MB free" in finetune().text
