@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test lint pytest install
 
 demo: install
 	$(BIN)/fedasr audit --corpus demo-pairs --model openai/whisper-tiny --out results/demo
 
-test: install
+test: lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+
+# A few tests take minutes, so an idle worker takes over what waits behind them.
+pytest: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 install: .venv/installed
 
