@@ -56,7 +56,7 @@ class NearestCentroid(Classifier):
 
     def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
         rows = shadows.channels == 0
-        values = shadows.features.values[rows]
+        values = shadows.features.values[rows].astype(float)
 
         def refit(one_hot: np.ndarray) -> np.ndarray:
             members = one_hot[:, rows].T

@@ -45,9 +45,13 @@ class Classifier(ABC):
     @abstractmethod
     def prepare(self, shadows: Shadows, targets: Features) -> Scorer: ...
 
-    def variants(self, shadows: Shadows, targets: Features, layout: Layout) -> Variants:
+    def variants(self, shadows: Shadows, targets: Features, layout: Layout | None) -> Variants:
+        """Without a layout, no single layer will be asked for."""
+
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
-            names = [n for n in targets.widths if layer is None or layout.layer_of(n) == layer]
+            names = [
+                n for n in targets.widths if not (layer and layout) or layout.layer_of(n) == layer
+            ]
             chosen = replace(shadows, features=shadows.features.tensors(names)).rows(rows)
             return self.prepare(chosen, targets.tensors(names))
 

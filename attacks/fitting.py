@@ -1,12 +1,13 @@
-"""From stored features to attackers that lack only their shadows' labels."""
+"""From stored features to scored attackers. Each fold is fitted, scored and forgotten in turn."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 
 from attacks.catalog import AttackSuite
@@ -15,7 +16,7 @@ from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge, RidgeScorer, combine
 from fedasr.features import Features
 from fedasr.models.layout import Layout
-from fedasr.statistics.permutations import Attacker, Scorer
+from fedasr.statistics.permutations import Attacker, Scorer, Tally
 from fedasr.statistics.splits import Split
 from fedasr.training.hardware import trim_freed_memory
 
@@ -26,18 +27,21 @@ Loader = Callable[[Sequence[str], str], Features]
 
 # The variance of a speaker's score from round to round, over that between speakers.
 _SCORE_NOISE = 0.25
+_TRIMMED_FROM = 2**24
 _EMPTY = "its features are empty: they are the same for every update"
 
 
 class Examiner(Protocol):
-    """What an attacker may ask of a question. It gets accuracies back, and never a label."""
+    """What an attacker may ask of a question. It hands in scorers, and never gets a label."""
 
     @property
     def split(self) -> Split: ...
 
     def with_fewer_shadows(self) -> dict[int, Split]: ...
 
-    def accuracy(self, split: Split, scorers: Sequence[Scorer]) -> float: ...
+    def for_layers(self) -> Split: ...
+
+    def tally(self, study: Split | None = None) -> Tally: ...
 
 
 @dataclass(frozen=True)
@@ -55,28 +59,139 @@ class Observations:
         return list(dict.fromkeys(key for rows in (self.targets, *self.shadows) for _, key in rows))
 
 
+class _Round:
+    """Which rows of one round's features each fold holds."""
+
+    def __init__(self, observed: Observations, split: Split) -> None:
+        self.observed, self._split, self.keys = observed, split, observed.keys
+        self._row_of = {key: row for row, key in enumerate(self.keys)}
+
+    def shadows(self, number: int, features: Features) -> tuple[Shadows, np.ndarray]:
+        """With the sample that each row stands for."""
+        fold, observed = self._split.folds[number], self.observed
+        by_channel = [_within(rows, fold.shadows) for rows in observed.shadows]
+        rows = [row for some in by_channel for row in some]
+        samples, first_key = np.array([sample for sample, _ in rows]), dict(by_channel[0])
+        # A cohort's mean and its members' own updates are held out together.
+        is_mixed = len(by_channel) > 1
+        groups = [first_key[s] for s in samples] if is_mixed else self._split.speakers[samples]
+        shadows = Shadows(
+            features.rows([self._row_of[key] for _, key in rows]),
+            np.asarray(groups),
+            np.repeat(np.arange(len(by_channel)), list(map(len, by_channel))),
+            observed.like_targets,
+        )
+        return shadows, samples
+
+    def targets(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's position in the fold, and its row. A cohort's members share their row."""
+        samples = self._split.folds[number].targets
+        rows = _within(self.observed.targets, samples)
+        positions = np.searchsorted(samples, [sample for sample, _ in rows])
+        return positions, np.array([self._row_of[key] for _, key in rows])
+
+
 @dataclass(frozen=True)
 class _Fit:
-    """One classifier on one fold's share of a round."""
+    """A classifier on some of a fold's shadows."""
 
     scorer: Scorer
     shadow_of_row: np.ndarray
-    target_of_row: np.ndarray
-    """Both are positions within the fold."""
-    upload_of_row: np.ndarray
-    """Targets' rows that stand for the same cohort's mean share a number."""
+    """Positions among those shadows."""
 
 
-_Fits = list[list[_Fit]]
-"""By fold, then by round."""
+class _Fitter:
+    """Some attacks that share features. Besides each, it studies layers and fewer shadows."""
 
+    def __init__(
+        self,
+        attacks: AttackSuite,
+        names: Sequence[str],
+        layout: Layout,
+        examiner: Examiner,
+        smaller: Mapping[int, Split],
+    ) -> None:
+        self._attacks, self._layout, self._members = attacks, layout, attacks.members
+        self._splits = {None: examiner.split, **smaller}
+        self._for_layers = examiner.for_layers()
+        self._tallies = {
+            name: {None: examiner.tally()} | {n: examiner.tally(s) for n, s in smaller.items()}
+            for name in names
+        }
+        self.ids = list(dict.fromkeys(id_ for name in names for id_ in self._members[name]))
+        self._by_layer: dict[str, dict[str, Tally]] = {
+            id_: defaultdict(partial(examiner.tally, self._for_layers)) for id_ in self.ids
+        }
+        self._varies, self._is_ridge = dict.fromkeys(self.ids, True), dict.fromkeys(self.ids, False)
 
-@dataclass(frozen=True)
-class _Variant:
-    """The attack itself, or a study of it: on one layer, or with fewer labeled shadows."""
+    def add(self, round_: _Round, load: Loader, unmixing: Sequence[np.ndarray | None]) -> None:
+        features = {id_: load(round_.keys, id_) for id_ in self.ids}
+        uploads = len({key for _, key in round_.observed.targets})
+        for id_ in self.ids:
+            self._varies[id_] &= _varies(features[id_], uploads)
+        for number, matrix in enumerate(unmixing):
+            self._add_fold(round_, number, features, matrix)
+            if sum(each.values.nbytes for each in features.values()) > _TRIMMED_FROM:
+                trim_freed_memory()
 
-    layer: str | None = None
-    shadows: int | None = None
+    def attackers(self) -> Iterator[tuple[str, Attacker]]:
+        for name, tallies in self._tallies.items():
+            ids = self._members[name]
+            by_layer = self._by_layer[ids[0]] if len(ids) == 1 else {}
+            attacker = Attacker(
+                tallies[None].performance(),
+                doubts=() if any(self._varies[id_] for id_ in ids) else (_EMPTY,),
+                gives_log_odds=self._is_ridge[ids[0]],
+                by_layer={layer: tally.accuracy() for layer, tally in by_layer.items()},
+                by_shadows={n: tally.accuracy() for n, tally in tallies.items() if n},
+            )
+            yield name, attacker
+
+    def _add_fold(
+        self,
+        round_: _Round,
+        number: int,
+        features: Mapping[str, Features],
+        unmixing: np.ndarray | None,
+    ) -> None:
+        positions, rows = round_.targets(number)
+        shape = len(self._splits[None].folds[number].targets), len(rows)
+        gather = csr_array((np.ones(len(rows)), (positions, np.arange(len(rows)))), shape)
+        fits: dict[str, dict[int | None, _Fit]] = {}
+        for id_ in self.ids:
+            shadows, samples = round_.shadows(number, features[id_])
+            fits[id_] = {}
+            for variant, fit in self._fit(id_, number, shadows, samples, features[id_].rows(rows)):
+                if isinstance(variant, str):
+                    self._by_layer[id_][variant].add(number, partial(_score, fit, gather, unmixing))
+                else:
+                    fits[id_][variant] = fit
+            self._is_ridge[id_] = isinstance(fits[id_][None].scorer, RidgeScorer)
+        for name, tallies in self._tallies.items():
+            for count, tally in tallies.items():
+                parts = [fits[id_][count] for id_ in self._members[name]]
+                joint = _Fit(combine([part.scorer for part in parts]), parts[0].shadow_of_row)
+                tally.add(number, partial(_score, joint, gather, unmixing))
+
+    def _fit(
+        self, id_: str, number: int, shadows: Shadows, samples: np.ndarray, targets: Features
+    ) -> Iterator[tuple[str | int | None, _Fit]]:
+        """On each layer, on each smaller count of shadows, and under `None` on everything."""
+
+        def labeled(split: Split) -> tuple[np.ndarray, np.ndarray]:
+            theirs = split.folds[number].shadows
+            rows = np.flatnonzero(np.isin(samples, theirs))
+            return rows, np.searchsorted(theirs, samples[rows])
+
+        classifier, (rows, positions) = self._attacks.classifier(id_), labeled(self._for_layers)
+        scorer_of = classifier.variants(shadows.rows(rows), targets, self._layout)
+        for layer in dict.fromkeys(filter(None, map(self._layout.layer_of, targets.widths))):
+            yield layer, _Fit(scorer_of(layer, np.arange(len(rows))), positions)
+        if len(rows) < len(samples):
+            scorer_of = classifier.variants(shadows, targets, None)
+        for count, split in self._splits.items():
+            rows, positions = labeled(split)
+            yield count, _Fit(scorer_of(None, rows), positions)
 
 
 def fit_attacks(
@@ -85,131 +200,69 @@ def fit_attacks(
     load: Loader,
     layout: Layout,
     examiner: Examiner,
+    on_fitted: Callable[[int], None] = lambda attacks: None,
 ) -> dict[str, Attacker]:
-    """Holds one featurizer's features of one round at a time."""
-    split = examiner.split
-    splits = {None: split} | examiner.with_fewer_shadows()
-    fits: dict[str, dict[_Variant, _Fits]] = {}
-    by_layer, varies = {}, dict.fromkeys(attacks.featurizers, True)
-    for id_ in attacks.featurizers:
-        fits[id_] = defaultdict(lambda: [[] for _ in split.folds])
-        for observed in rounds:
-            features = load(observed.keys, id_)
-            varies[id_] &= _varies(features, len({key for _, key in observed.targets}))
-            _fit(attacks.classifier(id_), observed, features, layout, splits, fits[id_])
-            del features
-        by_layer[id_] = {
-            variant.layer: examiner.accuracy(split, _scorers([fits[id_].pop(variant)], split))
-            for variant in list(fits[id_])
-            if variant.layer
-        }
+    """Holds one round's features of the attacks that share some, and one fold's classifiers."""
+    split, smaller = examiner.split, examiner.with_fewer_shadows()
+    indexed = [_Round(observed, split) for observed in rounds]
+    unmixing = [
+        _unmixing([each.targets(number) for each in indexed], len(fold.targets))
+        for number, fold in enumerate(split.folds)
+    ]
+    attackers: dict[str, Attacker] = {}
+    for names in sharing_features(attacks):
+        fitter = _Fitter(attacks, names, layout, examiner, smaller)
+        for round_ in indexed:
+            fitter.add(round_, load, unmixing)
+        attackers.update(fitter.attackers())
+        on_fitted(len(attackers))
+    return {name: attackers[name] for name in attacks.members}
 
-    attackers = {}
-    for name, members in attacks.members.items():
-        scorers = {
-            count: _scorers([fits[id_][_Variant(shadows=count)] for id_ in members], smaller)
-            for count, smaller in splits.items()
-        }
-        attackers[name] = Attacker(
-            scorers[None],
-            doubts=() if any(varies[id_] for id_ in members) else (_EMPTY,),
-            gives_log_odds=isinstance(fits[members[0]][_Variant()][0][0].scorer, RidgeScorer),
-            by_layer=by_layer[members[0]] if len(members) == 1 else {},
-            by_shadows={n: examiner.accuracy(splits[n], scorers[n]) for n in splits if n},
-        )
-    return attackers
+
+def sharing_features(attacks: AttackSuite) -> list[list[str]]:
+    """The attacks in groups, so that no featurizer serves two groups."""
+    groups: list[list[str]] = []
+    for name, ids in attacks.members.items():
+        linked = [g for g in groups if any(set(ids) & set(attacks.members[n]) for n in g)]
+        groups = [group for group in groups if group not in linked]
+        groups.append([*(other for group in linked for other in group), name])
+    return groups
 
 
 def fit_plain(split: Split, values: np.ndarray, classifier: Classifier | None = None) -> Attacker:
     """On a row for each sample. By default a ridge, or for one number the nearest class mean."""
     features = Features(values, {"all": values.shape[1]})
     classifier = classifier or (BalancedRidge() if values.shape[1] > 1 else NearestCentroid(cdist))
-    return Attacker(
-        [
-            classifier.prepare(
-                Shadows.of(features.rows(fold.shadows), split.speakers[fold.shadows]),
-                features.rows(fold.targets),
-            )
-            for fold in split.folds
-        ]
-    )
+
+    def scorer(number: int) -> Scorer:
+        fold = split.folds[number]
+        shadows = Shadows.of(features.rows(fold.shadows), split.speakers[fold.shadows])
+        return classifier.prepare(shadows, features.rows(fold.targets))
+
+    return Attacker(scorer)
 
 
-def _fit(
-    classifier: Classifier,
-    observed: Observations,
-    features: Features,
-    layout: Layout,
-    splits: Mapping[int | None, Split],
-    fits: Mapping[_Variant, _Fits],
-) -> None:
-    """Adds one round to `fits`."""
-    split, row_of = splits[None], {key: row for row, key in enumerate(observed.keys)}
-    layers = dict.fromkeys(filter(None, map(layout.layer_of, features.widths)))
-    variants = [*(_Variant(shadows=count) for count in splits), *map(_Variant, layers)]
-    for number, fold in enumerate(split.folds):
-        targets = _within(observed.targets, fold.targets)
-        by_channel = [_within(rows, fold.shadows) for rows in observed.shadows]
-        rows = [row for some in by_channel for row in some]
-        samples, first_key = np.array([sample for sample, _ in rows]), dict(by_channel[0])
-        # A cohort's mean and its members' own updates are held out together.
-        groups = [first_key[s] for s in samples] if len(by_channel) > 1 else split.speakers[samples]
-        shadows = Shadows(
-            features.rows([row_of[key] for _, key in rows]),
-            np.asarray(groups),
-            np.repeat(np.arange(len(by_channel)), list(map(len, by_channel))),
-            observed.like_targets,
-        )
-        seen = features.rows([row_of[key] for _, key in targets])
-        scorer_of = classifier.variants(shadows, seen, layout)
-        target_of_row = np.searchsorted(fold.targets, [sample for sample, _ in targets])
-        upload_of_row = np.array([row_of[key] for _, key in targets])
-        for variant in variants:
-            labeled = splits[variant.shadows].folds[number].shadows
-            chosen = np.flatnonzero(np.isin(samples, labeled))
-            shadow_of_row = np.searchsorted(labeled, samples[chosen])
-            fit = _Fit(
-                scorer_of(variant.layer, chosen), shadow_of_row, target_of_row, upload_of_row
-            )
-            fits[variant][number].append(fit)
-        del shadows, seen, scorer_of
-        trim_freed_memory()
+def _score(
+    fit: _Fit, gather: csr_array, unmixing: np.ndarray | None, one_hot: np.ndarray
+) -> np.ndarray:
+    """From the labels of a fold's shadows to the scores of its targets, by way of their rows."""
+    by_row = fit.scorer(one_hot.T.take(fit.shadow_of_row, 1).T).T
+    scores = np.stack([gather @ of_class for of_class in by_row])
+    return (scores if unmixing is None else unmixing @ scores).T
 
 
-def _scorers(members: Sequence[_Fits], split: Split) -> list[Scorer]:
-    def summed(
-        fits: Sequence[_Fit], n_targets: int, unmixing: np.ndarray | None, one_hot: np.ndarray
-    ) -> np.ndarray:
-        total = np.zeros((one_hot.shape[2], n_targets, len(one_hot)))
-        for fit in fits:
-            rows_of_target = fit.target_of_row == np.arange(n_targets)[:, None]
-            total += rows_of_target @ fit.scorer(one_hot.T[:, fit.shadow_of_row].T).T
-        return (total if unmixing is None else unmixing @ total).T
-
-    scorers: list[Scorer] = []
-    for fold, *by_member in zip(split.folds, *members, strict=True):
-        joint = [
-            replace(fits[0], scorer=combine([fit.scorer for fit in fits]))
-            for fits in zip(*by_member, strict=True)
-        ]
-        scorers.append(
-            partial(summed, joint, len(fold.targets), _unmixing(joint, len(fold.targets)))
-        )
-    return scorers
-
-
-def _unmixing(fits: Sequence[_Fit], n_targets: int) -> np.ndarray | None:
+def _unmixing(rounds: Sequence[tuple[np.ndarray, np.ndarray]], n_targets: int) -> np.ndarray | None:
     """From the summed scores of a target's cohorts to its own. `None` without cohorts.
 
     A cohort's score is about the mean of its members', and the server knows who was in it. So each
     round adds equations, and this solves them by ridge regression.
     """
-    if all(len(set(fit.upload_of_row)) == len(fit.upload_of_row) for fit in fits):
+    if all(len(set(uploads)) == len(uploads) for _, uploads in rounds):
         return None
     mixing = _SCORE_NOISE * np.eye(n_targets)
-    for fit in fits:
-        for upload in set(fit.upload_of_row):
-            members = fit.target_of_row[fit.upload_of_row == upload]
+    for targets, uploads in rounds:
+        for upload in set(uploads):
+            members = targets[uploads == upload]
             mixing[np.ix_(members, members)] += 1 / len(members)
     return np.linalg.inv(mixing)
 

@@ -8,17 +8,17 @@ rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight netw
 
 import math
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import numpy as np
 import torch
+from scipy.linalg import lapack
 
 from attacks.ridge import LinearRidge
 from fedasr.attack import TensorUpdate
 from fedasr.features import Features
 from fedasr.models.layout import Layout
-from fedasr.training.hardware import usable_cores
+from fedasr.training.cores import map_bounded
 
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""
@@ -30,7 +30,7 @@ _THRESHOLD = 0.75
 _LARGEST_SCALE = 1e12
 # Pieces of this many blocks stay in a CPU's cache.
 _BLOCKS_PACKED, _BLOCKS_MULTIPLIED = 1024, 16
-_LEAST_EIGENVALUE = 1e-6
+_LEAST_RESIDUAL = 1e-6
 
 
 class Linear:
@@ -51,17 +51,21 @@ def bytes_an_update(layout: Layout) -> int:
 def embed(spans: Iterable[np.ndarray], updates: int) -> Features:
     """Short rows that have the same cosines as the updates. Each span holds whole blocks."""
     products, width = np.zeros((updates, updates)), _BLOCKS_MULTIPLIED * BLOCK_BYTES
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        for span in spans:
-            pieces = (span[:, start : start + width] for start in range(0, span.shape[1], width))
-            for part in pool.map(_products, filter(np.any, pieces)):
-                products += part
-    moved = products.diagonal() > 0
-    lengths = np.where(moved, np.sqrt(products.diagonal()), 1)
-    eigenvalues, basis = np.linalg.eigh(products / lengths / lengths[:, None])
-    rows = basis * np.sqrt(np.where(eigenvalues > _LEAST_EIGENVALUE, eigenvalues, 0))
-    # Rounded, so that equal updates get equal rows.
-    return Features(rows.round(8) * moved[:, None], {"whole update": updates})
+    for span in spans:
+        pieces = (span[:, start : start + width] for start in range(0, span.shape[1], width))
+        for part in map_bounded(_products, filter(np.any, pieces), 4 * updates**2):
+            products += part
+    lengths = np.sqrt(products.diagonal()).clip(min=np.finfo(np.float32).tiny)
+    products /= lengths
+    products /= lengths[:, None]
+    # Cholesky's factor, with pivots, as some updates may repeat others or be zero.
+    factor, order, rank, _ = lapack.dpstrf(products.T, _LEAST_RESIDUAL, overwrite_a=True)
+    rows = np.zeros((updates, updates), np.float32)
+    for step, update in enumerate(order - 1):
+        # Rounded, so that equal updates get equal rows.
+        known = min(step + 1, rank)
+        rows[update, :known] = factor[:known, step].round(8)
+    return Features(rows, {"whole update": updates})
 
 
 def _packed(values: torch.Tensor) -> torch.Tensor:

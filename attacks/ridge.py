@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+from scipy.linalg import lapack
 
 from attacks.classifier import Classifier, Shadows, Variants
 from attacks.similarities import Similarities
@@ -29,37 +29,45 @@ class BalancedRidge(Classifier):
         self.alpha = alpha
 
     def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
-        return self.variants(shadows, targets, Layout())(None, np.arange(len(shadows.groups)))
+        return self.variants(shadows, targets, None)(None, np.arange(len(shadows.groups)))
 
-    def variants(self, shadows: Shadows, targets: Features, layout: Layout) -> Variants:
+    def variants(self, shadows: Shadows, targets: Features, layout: Layout | None) -> Variants:
         similarities = Similarities(shadows.features, targets, layout, self.standardizes)
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
-            kernel, to_targets = similarities.cosines(layer)
-            kernel, calibrating = kernel[np.ix_(rows, rows)], shadows.channels[rows] == 0
             fit = self._fit if shadows.like_targets else self._fit_across_channels
-            return fit(kernel, to_targets[:, rows], shadows.groups[rows], calibrating)
+            calibrating = shadows.channels[rows] == 0
+            return fit(*similarities.cosines(layer, rows), shadows.groups[rows], calibrating)
 
         return variant
 
     def _fit(
         self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
     ) -> "RidgeScorer":
-        inverse = self._inverse(kernel)
+        is_blank, dual = not kernel.any(), self._invert(kernel)
         # An unpenalized intercept. Without it, centering would betray a held-out row's label.
-        intercept = inverse.sum(0) / inverse.sum()
-        dual = inverse - np.outer(inverse.sum(1), intercept)
-        return RidgeScorer(
-            (targets @ dual + intercept)[None] * kernel.any(),
-            _held_out(dual, groups)[calibrating][None] * kernel.any(),
-            calibrating,
-        )
+        sums = dual.sum(0)
+        intercept = sums / sums.sum()
+        dual -= np.outer(sums, intercept)
+        to_targets = (targets @ dual + intercept).astype(np.float32)
+        held_out = _held_out(dual, groups, calibrating)
+        if is_blank:
+            to_targets[:] = held_out[:] = 0
+        return RidgeScorer((to_targets,), (held_out,), calibrating)
 
     _fit_across_channels = _fit
 
-    def _inverse(self, kernel: np.ndarray) -> np.ndarray:
-        regularized = torch.from_numpy(kernel + self.alpha * np.eye(len(kernel)))
-        return torch.linalg.cholesky(regularized).cholesky_inverse().numpy()
+    def _invert(self, kernel: np.ndarray) -> np.ndarray:
+        """With alpha on its diagonal, and in its own memory."""
+        diagonal = np.diag_indices(len(kernel))
+        kernel[diagonal] += self.alpha
+        factor, failed = lapack.dpotrf(kernel.T, overwrite_a=True)
+        if failed:
+            raise np.linalg.LinAlgError("The cosines are not positive definite.")
+        inverse = lapack.dpotri(factor, overwrite_c=True)[0].T
+        inverse += inverse.T
+        inverse[diagonal] /= 2
+        return inverse
 
 
 class LinearRidge(BalancedRidge):
@@ -75,11 +83,15 @@ class LinearRidge(BalancedRidge):
     def _fit_across_channels(
         self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
     ) -> "RidgeScorer":
-        dual, others = self._inverse(kernel), groups[:, None] != groups
-        usual = ((kernel * others).sum(1) / others.sum(1).clip(min=1))[calibrating]
+        is_blank, others = not kernel.any(), groups[:, None] != groups
+        usual = (kernel.sum(1, where=others) / others.sum(1).clip(min=1))[calibrating]
+        dual = self._invert(kernel)
+        held_out = _held_out(dual, groups, calibrating)
+        if is_blank:
+            held_out[:] = 0
         return RidgeScorer(
-            (targets @ dual)[None],
-            _held_out(dual, groups)[calibrating][None] * kernel.any(),
+            ((targets @ dual).astype(np.float32),),
+            (held_out,),
             calibrating,
             reach=targets.mean(1, keepdims=True) * usual.mean() / (np.mean(usual**2) + _TINY),
         )
@@ -89,8 +101,8 @@ class LinearRidge(BalancedRidge):
 class RidgeScorer:
     """For each member of an ensemble, the matrices that take labels to raw scores."""
 
-    targets: np.ndarray
-    held_out: np.ndarray
+    targets: tuple[np.ndarray, ...]
+    held_out: tuple[np.ndarray, ...]
     """Scores each shadow of the first channel as if its group had been left out."""
     calibrating: np.ndarray
     """Marks those shadows."""
@@ -99,19 +111,26 @@ class RidgeScorer:
 
     def __call__(self, one_hot: np.ndarray) -> np.ndarray:
         # From here on the axes are (class, row, labeling): NumPy is slow along a short last axis.
-        one_hot = np.ascontiguousarray(one_hot.T)
-        coded = one_hot / one_hot.sum(1, keepdims=True)
-        coded -= coded.mean(0)
-        scores, held_out = self.targets[:, None] @ coded, self.held_out[:, None] @ coded
-        truth = one_hot[:, self.calibrating]
-        weights = (truth / truth.sum(1, keepdims=True)).mean(0)
+        one_hot = np.ascontiguousarray(one_hot.T, np.float32)
+        classes, coded = len(one_hot), one_hot / one_hot.sum(1, keepdims=True)
+        truth, weights = one_hot, coded.mean(0)
+        # The second of two classes mirrors the first.
+        kept = 1 if classes == 2 else classes
+        coded = coded[:kept] - weights
+        if not self.calibrating.all():
+            truth = one_hot[:, self.calibrating]
+            weights = (truth / truth.sum(1, keepdims=True)).mean(0)
+        scores = np.stack([matrix @ coded for matrix in self.targets]).astype(float)
+        held_out = np.stack([matrix @ coded for matrix in self.held_out])
         threshold = np.einsum("np,mcnp->mcp", weights, held_out)[:, :, None]
         scores -= threshold * self.reach
         held_out -= threshold
+        truth = truth[:kept] - 1 / classes
         if len(scores) > 1:
-            mix = _discriminant(held_out, truth, weights)
-            scores, held_out = (np.einsum("pm,mcnp->cnp", mix, s)[None] for s in (scores, held_out))
-        return (scores[0] * _discriminant(held_out, truth, weights)[:, 0]).T
+            mix = _discriminant(held_out, truth, weights, classes).T.astype(np.float32, order="C")
+            scores, held_out = (np.einsum("mp,mcnp->cnp", mix, s)[None] for s in (scores, held_out))
+        odds = scores[0] * _discriminant(held_out, truth, weights, classes)[:, 0]
+        return (odds if kept == classes else np.concatenate([odds, -odds])).T
 
 
 def combine(members: Sequence[Scorer]) -> Scorer:
@@ -120,35 +139,44 @@ def combine(members: Sequence[Scorer]) -> Scorer:
         return members[0]
     ridges = [member for member in members if isinstance(member, RidgeScorer)]
     return RidgeScorer(
-        np.concatenate([ridge.targets for ridge in ridges]),
-        np.concatenate([ridge.held_out for ridge in ridges]),
+        tuple(matrix for ridge in ridges for matrix in ridge.targets),
+        tuple(matrix for ridge in ridges for matrix in ridge.held_out),
         ridges[0].calibrating,
     )
 
 
-def _held_out(dual: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def _held_out(dual: np.ndarray, groups: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Leave-one-group-out predictions in closed form: a group's residual is Q_gg^-1 (Q y)_g."""
     if len(set(groups)) == 1:
         groups = np.arange(len(groups))
-    matrix = np.eye(len(dual))
+    matrix = dual.astype(np.float32)
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order = np.argsort(group, kind="stable")
     for size in set(sizes):
         rows = order[sizes[group[order]] == size].reshape(-1, size)
-        matrix[rows] -= np.linalg.inv(dual[rows[:, :, None], rows[:, None]]) @ dual[rows]
-    return matrix
+        own = rows[:, :, None], rows[:, None]
+        matrix[rows] = -np.linalg.inv(dual[own]).astype(np.float32) @ matrix[rows]
+        matrix[own] = 0
+    return matrix if wanted.all() else matrix[wanted]
 
 
-def _discriminant(held_out: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(labeling, member): weights in the log odds, from a linear discriminant kept positive."""
-    members, classes, rows, _ = held_out.shape
+def _discriminant(
+    held_out: np.ndarray, truth: np.ndarray, weights: np.ndarray, classes: int
+) -> np.ndarray:
+    """(labeling, member): weights in the log odds, from a linear discriminant kept positive.
+
+    `truth` is centered. It and the scores may leave out a class that mirrors the other.
+    """
+    members, kept, rows, _ = held_out.shape
     weighted, spread = held_out * weights, 1 - 1 / classes
-    slope = np.einsum("mcnp,cnp->pm", weighted, truth - 1 / classes) / spread
-    moments = np.einsum("mcnp,kcnp->pmk", weighted, held_out)
+    slope = np.einsum("mcnp,cnp->pm", weighted, truth).astype(float) * classes / kept / spread
+    moments = np.einsum("mcnp,kcnp->pmk", weighted, held_out).astype(float) * classes / kept
     covariance = (moments - spread * slope[:, :, None] * slope[:, None]) / (classes - 1)
     # A handful of shadows can fit perfectly by luck, which must not read as certainty.
     variance = covariance.diagonal(0, 1, 2).clip(min=0) + slope**2 / rows / 4 + _TINY
     least = _LEAST_SEPARATION / np.sqrt(variance) * (moments.diagonal(0, 1, 2) > 0)
+    if members == 1:
+        return np.maximum(slope / variance, least)
     covariance *= (1 - _COVARIANCE_SHRINKAGE) * (1 - np.eye(members))
     covariance += variance[:, :, None] * np.eye(members)
     return np.maximum(np.linalg.solve(covariance, slope[..., None])[..., 0], least)

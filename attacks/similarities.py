@@ -1,9 +1,8 @@
 """Cosines between updates' features, in pieces that stay in a CPU's cache."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from itertools import groupby, islice
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 
 from fedasr.features import Features
 from fedasr.models.layout import Layout
-from fedasr.training.hardware import usable_cores
+from fedasr.training.cores import map_bounded
 
 _COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.
@@ -35,26 +34,39 @@ class Similarities:
     """Inner products are kept for each layer, so that a study of layers needs no second pass."""
 
     def __init__(
-        self, shadows: Features, targets: Features, layout: Layout, standardize: bool = True
+        self, shadows: Features, targets: Features, layout: Layout | None, standardize: bool = True
     ) -> None:
         self._values = _standardized if standardize else _unchanged
         n = self._n = len(shadows.values)
         self._shape = (n + len(targets.values), n + 1)
-        self._sums: dict[str | None, torch.Tensor] = defaultdict(lambda: torch.zeros(self._shape))
+        self._sums: dict[str | None, torch.Tensor] = {}
         turns = list(_grouped(_spans(shadows, targets, layout)))
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            run = pool.map if len(turns) > 1 else map
-            for spans, sums in zip(turns, run(self._products, turns), strict=True):
-                self._sums[spans[0].layer] += sums
+        # Threads gain nothing on a few small products.
+        is_small = (shadows.values.size + targets.values.size) < _COLUMNS_AT_ONCE**2
+        size = 4 * self._shape[0] * self._shape[1]
+        products = (
+            map(self._products, turns) if is_small else map_bounded(self._products, turns, size)
+        )
+        for spans, sums in zip(turns, products, strict=True):
+            layer = spans[0].layer
+            self._sums[layer] = self._sums[layer].add_(sums) if layer in self._sums else sums
 
-    def cosines(self, layer: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Shadows against shadows, and targets against shadows: in one layer, or in all."""
-        n, total = self._n, torch.zeros(self._shape, dtype=torch.float64)
-        for sums in [self._sums[layer]] if layer else self._sums.values():
-            total += sums
-        lengths = total[:, n].sqrt().clamp(min=1e-12)
-        kernel = (total[:, :n] / lengths[:, None] / lengths[:n]).numpy()
-        return kernel[:n], kernel[n:]
+    def cosines(
+        self, layer: str | None = None, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """These shadows against each other, and targets against them: in one layer, or in all."""
+        n, rows = self._n, np.arange(self._n) if rows is None else rows
+        sums = self._sums.get(layer) if layer else self._total
+        products = np.zeros(self._shape, np.float32) if sums is None else sums.numpy()
+        lengths = np.sqrt(products[:, n], dtype=float).clip(min=1e-12)
+        both = np.concatenate([rows, np.arange(n, len(products))])
+        kernel = products.take(both, 0).take(rows, 1) / lengths[both, None]
+        kernel /= lengths[rows]
+        return kernel[: len(rows)], kernel[len(rows) :]
+
+    @cached_property
+    def _total(self) -> torch.Tensor | None:
+        return reduce(torch.add, self._sums.values()) if self._sums else None
 
     def _products(self, spans: list[_Span]) -> torch.Tensor:
         """The last column holds each row's squared length."""
@@ -82,15 +94,14 @@ def normalized(products: np.ndarray) -> np.ndarray:
     return products / lengths / lengths[:, None]
 
 
-def _spans(shadows: Features, targets: Features, layout: Layout) -> Iterator[_Span]:
+def _spans(shadows: Features, targets: Features, layout: Layout | None) -> Iterator[_Span]:
     for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
         present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
+        layer = layout.layer_of(name) if layout else None
         if present[: len(ours)].sum() >= 2:
             for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
                 columns = slice(start, start + _COLUMNS_AT_ONCE)
-                yield _Span(
-                    name, layout.layer_of(name), ours[:, columns], theirs[:, columns], present
-                )
+                yield _Span(name, layer, ours[:, columns], theirs[:, columns], present)
 
 
 def _grouped(spans: Iterator[_Span]) -> Iterator[list[_Span]]:

@@ -72,7 +72,7 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
             classifier().prepare(side, features.rows(fold.targets))
             for side, fold in zip(shadows, split.folds, strict=True)
         ]
-        result = trial.run({name: Attacker(scorers)})[0][name]
+        result = trial.run({name: Attacker(scorers.__getitem__)})[0][name]
         truth = _on_fresh_speakers(classifier(), split, labels, shadows, rng) if signal else 0.5
         # On an exception, a guess that fits the speaker is wrong.
         truth += (1 - 2 * truth) * scenario.exceptions / scenario.utterances

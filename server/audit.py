@@ -58,7 +58,7 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
             question, attacks, seen, load, audit.model.layout, baselines, **facts
         )
     else:
-        result, predictions = _conclude_attribute(audit, received, seen, question, facts)
+        result, predictions = _conclude_attribute(audit, received, seen, question, facts, progress)
 
     # result.json, report.html
     write_audit(audit.config.out, result, predictions)
@@ -72,9 +72,10 @@ def _conclude_attribute(
     seen: Mapping[str, Sequence[Observations]],
     question: AttributeQuestion,
     facts: dict[str, Any],
+    progress: Progress,
 ) -> tuple[Result, Table]:
-    layout = audit.model.layout
-    answer = ask_store(question, audit.attacks, seen, layout, facts["doubts"], facts["bound"])
+    layout, doubts = audit.model.layout, facts["doubts"]
+    answer = ask_store(question, audit.attacks, seen, layout, doubts, facts["bound"], progress)
     samples = enumerate(audit.plan.samples)
     labeled = [(u, question.group_of(i)) for i, sample in samples for u in sample.utterances]
     baselines = {

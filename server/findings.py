@@ -16,6 +16,7 @@ from fedasr.digests import code_digest, digest
 from fedasr.errors import listing
 from fedasr.features import Features
 from fedasr.models.layout import Layout
+from fedasr.progress import Progress, silent
 from fedasr.questions.attribute import Answer, AttributeQuestion
 from fedasr.report.tables import Table
 from fedasr.report.wording import headline
@@ -43,16 +44,25 @@ def ask(
     layout: Layout,
     doubts: Sequence[str],
     bound: float | None = None,
+    progress: Progress = silent,
 ) -> Answer:
     """Fit every attack on every kind of shadows, and put the question to all of them."""
     attackers: dict[str, dict[str, Attacker]] = {}
+    due = len(observations) * len(attacks.members)
+
+    def report(done: int) -> None:
+        progress(len(attackers) * len(attacks.members) + done, due, "fitting attacks")
+
+    report(0)
     for kind, rounds in observations.items():
         if alike := [other for other in attackers if observations[other] == rounds]:
             attackers[kind] = attackers[alike[0]]
+            report(0)
             continue
+        fitted = fit_attacks(attacks, rounds, load, layout, question, report)
         attackers[kind] = {
             name: replace(each, doubts=[*each.doubts, *doubts], may_be_blind=kind != ADAPTIVE)
-            for name, each in fit_attacks(attacks, rounds, load, layout, question).items()
+            for name, each in fitted.items()
         }
     return question.answer(attackers, bound)
 
@@ -64,12 +74,13 @@ def ask_store(
     layout: Layout,
     doubts: Sequence[str],
     bound: float | None,
+    progress: Progress = silent,
 ) -> Answer:
     """The store's keys name content, so the answer is stored too, under this program's code."""
     seen = {kind: list(map(astuple, rounds)) for kind, rounds in observations.items()}
     members, load = list(attacks.members.items()), partial(load_stored, attacks)
     key = digest(code_digest(), _versions(), question.identity, members, seen, doubts, bound)
-    compute = partial(ask, question, attacks, observations, load, layout, doubts, bound)
+    compute = partial(ask, question, attacks, observations, load, layout, doubts, bound, progress)
     return Store().remembered(key, Answer, compute)
 
 

@@ -14,13 +14,15 @@ from fedasr.planning.plan import Sample
 from fedasr.questions.labels import Labeling
 from fedasr.report.tables import Cell, Table, inference_table
 from fedasr.result import AttackResult, ClassCount
-from fedasr.statistics.permutations import Attacker, PermutationTest, Scorer, point_estimate
+from fedasr.statistics.permutations import Attacker, PermutationTest, Tally
 from fedasr.statistics.splits import Fold, Split
 
 Attackers = Mapping[str, Mapping[str, Attacker]]
 """By the kind of their shadows, then by attack."""
 
 _SHADOW_COUNTS = (2, 4, 8, 16, 32)
+# A fit takes the cube of its shadows, and the study of layers takes a fit for each.
+MOST_STUDIED = 1000
 
 
 class Answer(BaseModel):
@@ -92,29 +94,38 @@ class AttributeQuestion:
         """With a p-value that is not corrected for other attackers."""
         return self._test.run({"": attacker})[0][""]
 
-    def accuracy(self, split: Split, scorers: Sequence[Scorer]) -> float:
-        return point_estimate(split, scorers, self.labels)
+    def tally(self, study: Split | None = None) -> Tally:
+        """Under all permutations, or for a study under the true labels alone."""
+        return Tally(study, self.labels[None]) if study else self._test.tally()
 
     def with_fewer_shadows(self) -> dict[int, Split]:
         """The same folds with so many shadow speakers a class, as far as there are that many."""
-        speakers, folds = self.split.speakers, self.split.folds
-        queues = [
-            [
-                speaker_order(speakers[fold.shadows[self.labels[fold.shadows] == c]], self.seed)
-                for c in range(len(self.classes))
-            ]
-            for fold in folds
-        ]
+        turns, folds = self._turns, self.split.folds
+        queues = [[np.unique(turns[some]) for some in self._by_class(fold)] for fold in folds]
         smaller = {}
         for count in _SHADOW_COUNTS:
             if count < min(len(queue) for by_class in queues for queue in by_class):
-                kept = [[s for queue in by_class for s in queue[:count]] for by_class in queues]
+                kept = [[queue[:count] for queue in by_class] for by_class in queues]
                 thinned = tuple(
-                    Fold(fold.shadows[np.isin(speakers[fold.shadows], some)], fold.targets)
+                    Fold(fold.shadows[np.isin(turns[fold.shadows], some)], fold.targets)
                     for fold, some in zip(folds, kept, strict=True)
                 )
                 smaller[count] = replace(self.split, folds=thinned)
         return smaller
+
+    def for_layers(self) -> Split:
+        """The same folds, with at most `MOST_STUDIED` shadows each."""
+
+        def thinned(fold: Fold) -> Fold:
+            if len(fold.shadows) <= MOST_STUDIED:
+                return fold
+            count = max(MOST_STUDIED // len(self.classes), 1)
+            # Evenly spaced, so that as many speakers as possible are among them.
+            queues = (some[self._turns[some].argsort()] for some in self._by_class(fold))
+            kept = [queue[:: -(-len(queue) // count)] for queue in queues]
+            return Fold(np.sort(np.concatenate(kept)), fold.targets)
+
+        return replace(self.split, folds=tuple(map(thinned, self.split.folds)))
 
     def class_counts(self) -> dict[str, ClassCount]:
         split, counts = self.split, {}
@@ -145,6 +156,15 @@ class AttributeQuestion:
         scale = np.linalg.norm(shares) * np.linalg.norm(guesses)
         return float(np.sum(shares * guesses) / scale) if scale else None
 
+    def _by_class(self, fold: Fold) -> list[np.ndarray]:
+        return [fold.shadows[self.labels[fold.shadows] == c] for c in range(len(self.classes))]
+
+    @cached_property
+    def _turns(self) -> np.ndarray:
+        """For each sample, its speaker's place in a shuffled queue."""
+        places = {s: place for place, s in enumerate(speaker_order(self.split.speakers, self.seed))}
+        return np.array([places[speaker] for speaker in self.split.speakers])
+
     @cached_property
     def _test(self) -> PermutationTest:
         return PermutationTest(self.split, self.labels, self.classes, self.permutations, self.seed)
@@ -157,7 +177,7 @@ def baseline_features(samples: Sequence[Sample], losses: Sequence[float]) -> dic
     letters = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 4), n_features=2**12)
     return {
         "duration": np.log(seconds)[:, None],
-        "transcript": letters.transform(texts).toarray(),
+        "transcript": letters.transform(texts).astype(np.float32).toarray(),
         "loss": np.log(np.maximum(losses, 1e-6))[:, None],
         "audio": np.stack([np.mean([u.spectrum for u in s.utterances], axis=0) for s in samples]),
     }

@@ -51,16 +51,25 @@ Scorer = Callable[[np.ndarray], np.ndarray]
 """From shadows' one-hot labels (labeling, shadow, class) to scores (labeling, target, class)."""
 
 _Name = TypeVar("_Name")
-_SCORES_AT_ONCE = 2**20
+# So many scores stay in a cache. With fewer labelings, a product would wait for its matrix.
+_SCORES_AT_ONCE, _LEAST_AT_ONCE = 2**17, 125
 _LOW_RATES = (0.01, 0.05)
 
 
 @dataclass(frozen=True)
-class Attacker:
-    """An attack with its shadows, ready to be told their labels."""
+class Performance:
+    """An attacker's performance under every labeling, the true one first."""
 
-    scorers: Sequence[Scorer]
-    """One for each fold."""
+    scores: np.ndarray
+    """Under the true labeling, in the order of `Split.targets`."""
+    accuracies: np.ndarray
+    aucs: np.ndarray
+
+
+@dataclass(frozen=True)
+class Attacker:
+    work: Performance | Callable[[int], Scorer]
+    """How it did, or else the scorer for each fold's number, ready to be told its labels."""
     doubts: Sequence[str] = field(default_factory=tuple)
     """Why a failure of this attack would not show that nothing leaks."""
     gives_log_odds: bool = False
@@ -70,30 +79,39 @@ class Attacker:
     by_shadows: dict[int, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Performance:
-    """An attacker's performance under every labeling, the true one first."""
+class Tally:
+    """Adds up the targets' scores under each labeling, so that no classifier has to be kept."""
 
-    scores: np.ndarray
-    """Under the true labeling, in the order of `Split.targets`."""
-    accuracies: np.ndarray
-    aucs: np.ndarray
+    def __init__(self, split: Split, labelings: np.ndarray) -> None:
+        # In memory the labelings come last, as NumPy is slow along a short last axis.
+        self._split, self._labels = split, labelings.T
+        self._ends = np.cumsum([len(fold.targets) for fold in split.folds])
+        self._classes = np.arange(int(labelings[0].max()) + 1, dtype=labelings.dtype)
+        self._scores = np.zeros((len(self._classes), self._ends[-1], len(labelings)), np.float32)
+        step = max(_SCORES_AT_ONCE // (len(split.speakers) * len(self._classes)), _LEAST_AT_ONCE)
+        self._chunks = [slice(start, start + step) for start in range(0, len(labelings), step)]
 
+    def add(self, number: int, scorer: Scorer) -> None:
+        """The scorer of this fold is handed its shadows' labels and no others."""
+        fold, end = self._split.folds[number], self._ends[number]
+        for chunk in self._chunks:
+            one_hot = self._classes[:, None, None] == self._labels[fold.shadows, chunk]
+            scores = scorer(one_hot.astype(np.float32, order="C").T).T
+            self._scores[:, end - len(fold.targets) : end, chunk] += scores - scores.mean(0)
 
-def score(split: Split, scorers: Sequence[Scorer], labels: np.ndarray) -> np.ndarray:
-    """(labeling, target, class). A scorer is handed its shadows' labels and no others."""
-    # In memory the labelings come last, as NumPy is slow along a short last axis.
-    one_hot = (np.arange(labels.max() + 1)[:, None, None] == labels.T).astype(float, order="C")
-    by_fold = zip(split.folds, scorers, strict=True)
-    scores = np.hstack([scorer(one_hot[:, fold.shadows].T).T for fold, scorer in by_fold])
-    return (scores - scores.mean(0)).T
+    def accuracy(self) -> float:
+        """The balanced accuracy under the first labeling, for studies that need no verdict."""
+        truth, scores = self._labels[self._split.targets, :1].T, self._scores[:, :, :1].T
+        return float(metrics.balanced_accuracy(truth, scores.argmax(2))[0])
 
-
-def point_estimate(split: Split, scorers: Sequence[Scorer], labels: np.ndarray) -> float:
-    """The balanced accuracy alone, for studies that need no verdict."""
-    labels = labels[None]
-    predicted = score(split, scorers, labels).argmax(2)
-    return float(metrics.balanced_accuracy(labels[:, split.targets], predicted)[0])
+    def performance(self) -> Performance:
+        accuracies, aucs, targets = [], [], self._split.targets
+        for chunk in self._chunks:
+            truth, scores = self._labels[targets, chunk].T, self._scores[:, :, chunk].T
+            accuracies.append(metrics.balanced_accuracy(truth, scores.argmax(2)))
+            aucs.append(metrics.auc(truth, scores.astype(float)))
+        true_scores = self._scores[:, :, 0].T.astype(float)
+        return Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs))
 
 
 class PermutationTest:
@@ -101,7 +119,8 @@ class PermutationTest:
         self, split: Split, labels: np.ndarray, classes: Sequence[str], permutations: int, seed: int
     ) -> None:
         self.split, self.classes = split, classes
-        self._labelings = labelings(split, labels, permutations, seed)
+        compact = labels.astype(np.min_scalar_type(labels.max()))
+        self._labelings = np.asfortranarray(labelings(split, compact, permutations, seed))
         self.truth = labels[split.targets]
         self.speakers = split.speakers[split.targets]
         self.chance = 1 / len(set(self.truth))
@@ -122,22 +141,21 @@ class PermutationTest:
         }
         return results, {name: outcome.scores for name, outcome in outcomes.items()}
 
-    def _outcome(self, attacker: Attacker) -> _Performance:
-        split, accuracies, aucs = self.split, [], []
-        step = max(_SCORES_AT_ONCE // (len(split.speakers) * len(self.classes)), 1)
-        for start in range(0, len(self._labelings), step):
-            labels = self._labelings[start : start + step]
-            scores, truth = score(split, attacker.scorers, labels), labels[:, split.targets]
-            accuracies.append(metrics.balanced_accuracy(truth, scores.argmax(2)))
-            aucs.append(metrics.auc(truth, scores))
-            if start == 0:
-                true_scores = scores[0].copy()
-        return _Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs))
+    def tally(self) -> Tally:
+        return Tally(self.split, self._labelings)
+
+    def _outcome(self, attacker: Attacker) -> Performance:
+        if isinstance(attacker.work, Performance):
+            return attacker.work
+        tally = self.tally()
+        for number in range(len(self.split.folds)):
+            tally.add(number, attacker.work(number))
+        return tally.performance()
 
     def _result(
         self,
         attacker: Attacker,
-        outcome: _Performance,
+        outcome: Performance,
         accuracies: np.ndarray,
         aucs: np.ndarray,
         bound: float,

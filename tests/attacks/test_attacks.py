@@ -63,18 +63,18 @@ def test_the_closed_form_for_held_out_shadows_is_a_true_refit():
     shadows = np.random.default_rng(0).standard_normal((100, 30))
     features, groups = Features(shadows, {"all": 30}), np.arange(100) // 3
     variant = BalancedRidge().variants(Shadows.of(features, groups), features, Layout())
-    without_first_group = variant(None, np.arange(3, 100)).targets[0, :3]
-    closed_form = variant(None, np.arange(100)).held_out[0, :3]
+    without_first_group = variant(None, np.arange(3, 100)).targets[0][:3]
+    closed_form = variant(None, np.arange(100)).held_out[0][:3]
     np.testing.assert_allclose(
         closed_form, np.pad(without_first_group, [(0, 0), (3, 0)]), atol=1e-4
     )
 
 
 def test_similarities_do_not_depend_on_the_cores(monkeypatch):
-    values = np.random.default_rng(0).standard_normal((12, 50_000)).astype(np.float32)
-    features, kernels = Features(values, {"layers.0.a": 40_000, "b": 10_000}), []
+    values = np.random.default_rng(0).standard_normal((12, 120_000)).astype(np.float32)
+    features, kernels = Features(values, {"layers.0.a": 100_000, "b": 20_000}), []
     for cores in (1, 3):
-        monkeypatch.setattr("attacks.similarities.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr("fedasr.training.cores.usable_cores", lambda cores=cores: cores)
         kernels.append(
             Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
         )
