@@ -6,7 +6,6 @@ rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight netw
 2016). That takes 1.65 bits a weight, and lets Gaussian noise count 1.11 times as much.
 """
 
-import math
 from collections.abc import Iterable
 from itertools import product
 
@@ -17,7 +16,6 @@ from scipy.linalg import lapack
 from attacks.ridge import LinearRidge
 from fedasr.attack import TensorUpdate
 from fedasr.features import Features
-from fedasr.models.layout import Layout
 from fedasr.training.cores import map_bounded
 
 _CODES, _DIGITS = 64, 5
@@ -41,11 +39,6 @@ class Linear:
 
     def classifier(self) -> LinearRidge:
         return LinearRidge()
-
-
-def bytes_an_update(layout: Layout) -> int:
-    blocks = (math.ceil(math.prod(shape) / _BLOCK) for shape in layout.shapes.values())
-    return BLOCK_BYTES * sum(blocks)
 
 
 def embed(spans: Iterable[np.ndarray], updates: int) -> Features:

@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel, TypeAdapter
 
 from fedasr.features import Features, UpdateFeatures, checksum, is_intact, load_features
-from fedasr.files import cache_dir, write_private
+from fedasr.files import store_dir, write_private
 from fedasr.models.weights import Weights
 
 _VERSION = "v1"
@@ -31,7 +31,7 @@ class Store:
     """Each entry has a checksum that also covers its key. One that fails it counts as absent."""
 
     def __init__(self) -> None:
-        self.root = cache_dir() / "store" / _VERSION
+        self.root = store_dir() / _VERSION
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
         return self.notes(key) is not None and all(

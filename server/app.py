@@ -1,5 +1,8 @@
 """The Flower ServerApp: `flwr run .` starts here."""
 
+import os
+from contextlib import nullcontext
+from functools import partial
 from logging import ERROR, INFO
 
 from flwr.app import Context
@@ -8,22 +11,27 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedasr.config import AuditConfig
 from fedasr.errors import InputError, explain
+from fedasr.files import occupied
+from fedasr.progress import Progress
 from fedasr.report.terminal import plain_console, print_overview, print_result
 from fedasr.training.hardware import prepare_process, usable_cores
 from server.audit import run_audit
 from server.flower_engine import FlowerEngine
-from server.request import prepare_request
-from server.status import Status
+from server.request import Request, prepare_request
+from server.status import STATUS_FILE, Status
 
 _MOST_THREADS = 16
 
-app = ServerApp()
+
+def server_app(progress: Progress) -> ServerApp:
+    made = ServerApp()
+    made.main()(partial(_main, progress=progress))
+    return made
 
 
-@app.main()
-def main(grid: Grid, context: Context) -> None:
+def _main(grid: Grid, context: Context, progress: Progress) -> None:
     try:
-        _audit(grid, AuditConfig.from_run_config(context.run_config))
+        _serve(grid, AuditConfig.from_run_config(context.run_config), progress)
     except Exception as error:
         problems = explain(error) or [f"{type(error).__name__}: {error}"]
         for problem in problems:
@@ -35,22 +43,30 @@ def main(grid: Grid, context: Context) -> None:
     Status(state="done").publish()
 
 
-def _audit(grid: Grid, config: AuditConfig) -> None:
+def _serve(grid: Grid, config: AuditConfig, progress: Progress) -> None:
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
-    engine, console = FlowerEngine(config, grid), plain_console(width=100)
+    engine = FlowerEngine(config, grid)
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()
-    request, results = prepare_request(config, engine.source()), []
+    request = prepare_request(config, engine.source())
+    # The launcher's process already holds the folder.
+    is_launched = STATUS_FILE in os.environ
+    with nullcontext() if is_launched else occupied(config.out, partial(log, INFO, "%s")):
+        _audit(request, engine, progress)
+
+
+def _audit(request: Request, engine: FlowerEngine, progress: Progress) -> None:
+    results, console = [], plain_console(width=100)
     for audit in request.audits:
-        results.append(run_audit(audit, engine, _progress))
+        results.append(run_audit(audit, engine, progress))
         with console.capture() as summary:
             print_result(results[-1], audit.config.out, console)
         log(INFO, "\n%s", summary.get())
     if overview := request.overview(results):
         with console.capture() as summary:
-            print_overview(overview, config.out, console)
+            print_overview(overview, request.config.out, console)
         log(INFO, "\n%s", summary.get())
 
 
@@ -58,3 +74,6 @@ def _progress(done: int, due: int, stage: str = "") -> None:
     Status(done=done, due=due, stage=stage).publish()
     if done % max(due // 10, 1) == 0 or done == due:
         log(INFO, "%s: %d of %d", stage, done, due)
+
+
+app = server_app(_progress)

@@ -14,7 +14,7 @@ from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion, baseline_features
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
-from fedasr.report.output import write_audit
+from fedasr.report.output import write_report
 from fedasr.report.tables import Table
 from fedasr.report.wording import FAILED, FAINT, LOST_TO_ROUNDING, command_line
 from fedasr.result import ADAPTIVE, Findings, Result
@@ -41,7 +41,8 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
     # the server go to the store.
     received = run_rounds(audit, engine, progress)
     question = audit.question.without(received.failures)
-    facts = _facts(audit, received, find_limits(audit, received, engine, question.chance))
+    limits = find_limits(audit, received, engine, question.chance, progress)
+    facts = _facts(audit, received, limits)
 
     # Attacks: they see only those features, and are fitted on the shadows.
     # QUESTION: it holds the truth, and scores the attacks against it.
@@ -61,7 +62,7 @@ def run_audit(audit: Audit, engine: Engine, progress: Progress) -> Findings:
         result, predictions = _conclude_attribute(audit, received, seen, question, facts, progress)
 
     # result.json, report.html
-    write_audit(audit.config.out, result, predictions)
+    write_report(audit.config.out, result, predictions)
     return result
 
 

@@ -5,6 +5,7 @@ that each gives and all cohort mates, and has only to say which of the two a spe
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,8 +20,10 @@ from fedasr.defense import Update
 from fedasr.digests import code_digest, derive_seed, digest
 from fedasr.errors import AuditError
 from fedasr.guarantee import Guarantee
-from fedasr.progress import silent
+from fedasr.models.weights import Weights, on_device
+from fedasr.progress import Progress, silent
 from fedasr.store import Store
+from fedasr.training.cores import map_tensors
 from fedasr.training.hardware import Hardware
 from fedasr.training.loop import seeded
 from server.findings import load_stored
@@ -32,6 +35,7 @@ from server.schedule import Conditions, Upload
 # The lower limit holds at 99.9%: it rests on a mean and a spread, along each of two directions.
 _TAIL = 0.001 / 4
 _VALUES_DRAWN, _LEAST_DRAWS, _MOST_DRAWS = 6e8, 16, 100
+_CANDIDATES = 500
 _CERTAIN = 1e9
 """The separation of updates that differ where there is no noise. JSON has no infinity."""
 
@@ -52,13 +56,15 @@ class Separation:
     lower_limit: float
 
 
-def find_limits(audit: Audit, received: Received, engine: Engine, chance: float) -> Limits:
+def find_limits(
+    audit: Audit, received: Received, engine: Engine, chance: float, progress: Progress
+) -> Limits:
     """Raises `AuditError` if the ceiling shows the guarantee to be false."""
     guarantee, warnings = audit.channel.guarantee, audit.channel.void_claims
     if guarantee and (flaw := _flaw_in_the_sums(audit, received, guarantee)):
         warnings.append(f"Epsilon {guarantee.epsilon:g} does not hold: {flaw}.")
         guarantee = None
-    one = _separation(audit, received, engine)
+    one = _separation(audit, received, engine, progress)
     # Each update repeats the evidence, and each cohort mate adds noise of its own.
     factor = math.sqrt(audit.updates_a_speaker / audit.channel.cohort)
     ceiling, low = (float(stats.norm.cdf(factor * s / 2)) for s in (one.estimate, one.lower_limit))
@@ -72,25 +78,27 @@ def find_limits(audit: Audit, received: Received, engine: Engine, chance: float)
     return Limits(guarantee, guarantee.bound(chance) if guarantee else None, ceiling, warnings)
 
 
-def measure_separation(channel: Channel, pair: tuple[Update, Update], seed: int) -> Separation:
+def measure_separation(
+    channel: Channel, pair: tuple[Update, Update], seed: int, hardware: Hardware, progress: Progress
+) -> Separation:
     """Of one client's update, by the better of two linear scores.
 
     Both updates get the same fresh noise in each draw. That leaves the noise in each one's spread,
     but takes it out of the distance between them, which few draws then measure well.
     """
 
-    def sent(draw: int) -> list[torch.Tensor]:
-        both, draw_seed = [], derive_seed("ceiling", seed, draw)
-        for update in pair:
-            with seeded(draw_seed, Hardware("cpu", "fp32")):
-                both.append(_flat(channel.alter_update(update, np.random.default_rng(draw_seed))))
-        return both
+    def sent(update: Update, draw: int) -> Update:
+        draw_seed = derive_seed("ceiling", seed, draw)
+        with seeded(draw_seed, hardware):
+            return channel.alter_update(update, np.random.default_rng(draw_seed))
 
-    directions = [torch.sub(*map(_flat, pair)), torch.sub(*sent(-1))]
-    draws = int(np.clip(_VALUES_DRAWN / len(directions[0]), _LEAST_DRAWS, _MOST_DRAWS))
-    scores = np.array(
-        [[[_dot(d, each) for d in directions] for each in sent(n)] for n in range(draws)]
-    )
+    directions = [_minus(*pair), _minus(*(sent(update, -1) for update in pair))]
+    size = sum(tensor.numel() for tensor in pair[0].values())
+    draws = int(np.clip(_VALUES_DRAWN / size, _LEAST_DRAWS, _MOST_DRAWS))
+    scores = np.zeros((draws, len(pair), len(directions)))
+    for draw in range(draws):
+        scores[draw] = [_along(directions, sent(update, draw)) for update in pair]
+        progress(draw + 1, draws, "measuring the ceiling")
     gaps, spreads = scores[:, 0] - scores[:, 1], scores.std(0, ddof=1)
     least_gap = abs(gaps.mean(0)) - stats.t.isf(_TAIL, draws - 1) * stats.sem(gaps)
     most_spread = spreads.max(0) * math.sqrt((draws - 1) / stats.chi2.ppf(_TAIL, draws - 1))
@@ -111,14 +119,14 @@ def _flaw_in_the_sums(audit: Audit, received: Received, guarantee: Guarantee) ->
     return None
 
 
-def _separation(audit: Audit, received: Received, engine: Engine) -> Separation:
+def _separation(audit: Audit, received: Received, engine: Engine, progress: Progress) -> Separation:
     keys = {s: key for s, key in received.clearest.items() if s not in received.failures}
     attacks = audit.attacks
     featurizer = attacks.members.get(LINEAR, list(attacks.featurizers))[0]
     if audit.noise_free.stages == audit.channel.stages and _differ(keys, featurizer):
         return Separation(_CERTAIN, _CERTAIN)
     facts = list(keys.values()), audit.channel.identity, repr(audit.config.recipe), featurizer
-    measure = partial(_measure, audit, engine, keys, featurizer)
+    measure = partial(_measure, audit, engine, keys, featurizer, progress)
     return Store().remembered(digest("ceiling", code_digest(), facts), Separation, measure)
 
 
@@ -128,33 +136,40 @@ def _differ(keys: Keys, featurizer: str) -> bool:
     return any(not np.array_equal(first, row) for row in rows)
 
 
-def _measure(audit: Audit, engine: Engine, keys: Keys, featurizer: str) -> Separation:
+def _measure(
+    audit: Audit, engine: Engine, keys: Keys, featurizer: str, progress: Progress
+) -> Separation:
     """The store keeps no weights, so the two most distant updates are trained once more."""
+    keys = {sample: keys[sample] for sample in sorted(keys, key=keys.__getitem__)[:_CANDIDATES]}
     features = load_stored(audit.attacks, list(keys.values()), featurizer).values
     distances = squareform(pdist(features)) - np.eye(len(keys))
     samples = np.array(list(keys))[list(np.unravel_index(distances.argmax(), distances.shape))]
     model, stages = audit.global_model(), audit.channel.on("audio", "model").stages
     training = Channel(tuple(replace(s, muted=s.acts_on("update")) for s in stages))
     conditions = replace(Conditions.of(audit, model, engine.hardware()), channel=training)
+    hardware = engine.hardware().nearest()
 
     def update(sample: int) -> Update:
         inbox = Inbox(model, [], {}, silent, [Upload(conditions, (audit.plan.samples[sample],))])
         if (after := engine.run(inbox)) is None:
             reason = next(iter(inbox.failures.values()))
             raise AuditError(f"A client failed while the ceiling was measured: {reason}.")
-        return {name: tensor - model.weights[name] for name, tensor in after.items()}
+        return on_device(_minus(dict(after), model.weights), hardware.device)
 
     pair = update(samples[0]), update(samples[1])
-    return measure_separation(audit.channel, pair, audit.config.seed)
+    return measure_separation(audit.channel, pair, audit.config.seed, hardware, progress)
 
 
-def _flat(update: Update) -> torch.Tensor:
-    return torch.cat([update[name].flatten() for name in sorted(update)])
+def _minus(one: Update, other: Weights) -> Update:
+    return map_tensors(lambda name, tensor: tensor - other[name], one)
 
 
-def _dot(one: torch.Tensor, other: torch.Tensor) -> float:
-    """Summed in pieces, as float32 drifts over millions of terms."""
-    return sum(float(a @ b) for a, b in zip(one.split(2**16), other.split(2**16), strict=True))
+def _along(directions: Sequence[Update], update: Update) -> list[float]:
+    """By `sum`, which adds in pairs. A float32 dot product drifts over millions of terms."""
+    parts = map_tensors(
+        lambda name, tensor: torch.stack([(tensor * d[name]).sum() for d in directions]), update
+    )
+    return torch.stack(list(parts.values())).double().sum(0).tolist()
 
 
 def _best_ratio(gaps: np.ndarray, spreads: np.ndarray) -> float:

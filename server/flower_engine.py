@@ -23,7 +23,7 @@ from fedasr.flower import messages
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import LazyWeights, RunningMean, Weights, on_device, reply_fault
 from fedasr.planning.sources import Files, Inventories, NodeReport, Source
-from fedasr.training.hardware import Hardware, detect_hardware
+from fedasr.training.hardware import Hardware
 from fedasr.training.task import Reply, Task
 from server.inbox import Inbox
 from server.status import NODE_COUNT
@@ -166,9 +166,7 @@ class FlowerEngine:
     def run(self, inbox: Inbox) -> Weights | None:
         # A deployed SuperNode starts a new process for each message.
         nodes_remember = self._config.corpus != NODES
-        # The server may lack the GPU that its clients have.
-        wanted = "auto" if self.hardware().device == "cuda" else "cpu"
-        device = detect_hardware("fp32", wanted).device
+        device = self.hardware().nearest().device
         before = on_device(inbox.model.weights, device)
         window = MessageWindow(self._grid, inbox.model, len(self._reports), nodes_remember, device)
 

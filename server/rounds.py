@@ -1,16 +1,13 @@
 """Running the federation until the store has every update that an audit needs."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle
 
-from attacks.catalog import LINEAR, AttackSuite
+from attacks.catalog import AttackSuite
 from attacks.fitting import Observations, Rows
-from attacks.linear import bytes_an_update
-from fedasr.errors import AuditError, InputError, counted
-from fedasr.models.layout import Layout
+from fedasr.errors import AuditError
 from fedasr.models.weights import Weights
 from fedasr.progress import Progress, staged
 from fedasr.result import ADAPTIVE, NOISE_FREE, Run
@@ -19,6 +16,7 @@ from fedasr.training.hardware import Hardware
 from server.inbox import TRAINING, Engine, Inbox
 from server.local_engine import LocalEngine
 from server.preparation import Audit
+from server.room import check_disk, check_memory
 from server.schedule import Schedule, Upload, Uploads, in_key_order, schedule_round
 
 Keys = dict[int, str]
@@ -61,13 +59,14 @@ class Received:
 
 
 def run_rounds(audit: Audit, engine: Engine, progress: Progress) -> Received:
+    check_memory(audit)
     model = audit.global_model()
     received = Received(engine.hardware(), model.hash)
     for number in range(1, audit.config.rounds + 1):
         schedule = schedule_round(audit, model, received.hardware, number)
         is_last = number == audit.config.rounds
         report = staged(progress, f"round {number}") if audit.config.rounds > 1 else progress
-        aggregate, failures = _run_round(audit, schedule, is_last, engine, report, received.run)
+        aggregate, failures = _run_round(audit, schedule, number, engine, report, received.run)
         received.targets.append(_keys(schedule.targets))
         for kind, by_channel in schedule.shadows.items():
             received.shadows[kind].append(list(map(_keys, by_channel)))
@@ -103,6 +102,7 @@ def train_together(audits: Sequence[Audit], progress: Progress) -> None:
     """
     groups = defaultdict(list)
     for audit in audits:
+        check_memory(audit)
         groups[audit.config.model, audit.channel.on("audio", "model")].append(audit)
     for group in groups.values():
         engine, model, due = LocalEngine(group[0].config), group[0].global_model(), []
@@ -111,8 +111,8 @@ def train_together(audits: Sequence[Audit], progress: Progress) -> None:
             due += missing(uploads, audit.attacks)
         # Each audit has cohorts of its own, and all their sums would be open at once.
         if due := [upload for upload in due if len(upload.samples) == 1]:
-            _check_room(len(in_key_order(due)), group[0].attacks, model.layout)
             featurizers = {id_: f for audit in group for id_, f in audit.featurizers.items()}
+            check_disk(len(in_key_order(due)), featurizers, model.layout)
             engine.run(Inbox(model, due, featurizers, progress))
 
 
@@ -122,9 +122,10 @@ def missing(uploads: Iterable[Upload], attacks: AttackSuite) -> list[Upload]:
 
 
 def _run_round(
-    audit: Audit, schedule: Schedule, is_last: bool, engine: Engine, progress: Progress, counts: Run
+    audit: Audit, schedule: Schedule, number: int, engine: Engine, progress: Progress, counts: Run
 ) -> tuple[Weights | None, dict[str, str]]:
     """The FedAvg, and the failures by key. A round that the next one builds on is checkpointed."""
+    rounds_left, is_last = audit.config.rounds - number + 1, number == audit.config.rounds
     aggregate = None if is_last else Store().aggregate(schedule.aggregate_key)
     targets = {upload.key for upload in schedule.targets.values()}
     failures: dict[str, str] = {}
@@ -136,7 +137,7 @@ def _run_round(
         counts.stored += len({upload.key for upload in uploads}) - len(due)
         if not due and not averaged:
             continue
-        _check_room(len(due), audit.attacks, model.layout)
+        check_disk(len(due) * rounds_left, audit.featurizers, model.layout)
         progress(0, len(due), TRAINING)
         inbox = Inbox(model, due, audit.featurizers, progress, averaged)
         mean = engine.run(inbox)
@@ -147,18 +148,6 @@ def _run_round(
         if averaged and (aggregate := mean) and not is_last and not inbox.averaged & set(failures):
             Store().put_aggregate(schedule.aggregate_key, aggregate)
     return aggregate, failures
-
-
-def _check_room(updates: int, attacks: AttackSuite, layout: Layout) -> None:
-    """Beside `linear`, the other attacks' features are small."""
-    root = Store().root
-    free = shutil.disk_usage(next(path for path in root.parents if path.exists())).free
-    if LINEAR in attacks.members and (needed := updates * bytes_an_update(layout)) > free:
-        raise InputError(
-            f"The attack {LINEAR} needs {needed / 1e9:.1f} GB for {counted(updates, 'update')}, "
-            f"and {root} has room for {free / 1e9:.1f}. Move the store with FEDASR_CACHE, use "
-            "fewer speakers, or name other attacks with --attack."
-        )
 
 
 def _keys(uploads: Uploads) -> Keys:

@@ -1,5 +1,6 @@
 """What `flwr run` lacks: a true outcome, progress, and no process left behind."""
 
+import json
 import os
 import site
 import subprocess
@@ -7,7 +8,8 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,13 +20,13 @@ from huggingface_hub.constants import HF_HOME
 
 from fedasr import __version__
 from fedasr.config import AuditConfig
-from fedasr.errors import AuditError, InputError
+from fedasr.errors import AuditError, InputError, counted
 from fedasr.files import cache_dir
 from fedasr.imports import ROOT
 from fedasr.plugins import USER_DIRECTORY
 from fedasr.progress import Progress
 from fedasr.training.hardware import detect_hardware, usable_cores
-from server.status import STATUS_FILE, Status
+from server.status import NODE_COUNT, STATUS_FILE, Status
 
 COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
 
@@ -63,9 +65,7 @@ def run_app(
     progress: Progress,
 ) -> None:
     """Returns once the ServerApp has published that it is done, and raises otherwise."""
-    parent = None if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fedasr-", dir=parent) as name:
-        scratch = Path(name)
+    with _scratch() as scratch:
         _write_app(scratch / "app", components, run_config)
         status = _supervise(scratch, federation, progress)
         if status.state == "bad input":
@@ -78,6 +78,13 @@ def run_app(
                 "Flower stopped before the end. Finished updates are stored, so the same command "
                 "resumes. Its log ends with:\n" + "\n".join(lines)
             )
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fedasr-", dir=parent) as name:
+        yield Path(name)
 
 
 def _write_app(folder: Path, components: Mapping[str, str], config: Mapping[str, object]) -> None:
@@ -95,6 +102,7 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
     status_file = scratch / "status.json"
     environment = private_environment(scratch) | {
         STATUS_FILE: str(status_file),
+        NODE_COUNT: str(federation.nodes),
         "OMP_NUM_THREADS": str(federation.threads),
     }
     supervisor_module = "experiments.launcher.supervisor"
@@ -124,23 +132,79 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
 
 # One update gains little from more threads, and each worker holds several copies of the model.
 _THREADS_A_WORKER, _BYTES_A_WORKER = 4, 8 * 2**30
+_CLUSTER_SECONDS = 120
 
 
 def federation_for(config: AuditConfig) -> Federation:
-    if on_cluster():
-        # This machine says nothing about the cluster's.
-        workers, share = config.workers or 2, config.gpu_share * (config.device == "cuda")
-        return Federation(workers + 1, workers, config.threads or 2, share)
+    """Flower would run fewer workers than asked without a word, so that is refused here."""
+    federation = _on_the_cluster(config) if on_cluster() else _on_this_machine(config)
+    if federation.workers > _most_workers():
+        raise InputError(
+            f"Flower drives at most {_most_workers()} workers from this machine, and --workers is "
+            f"{federation.workers}. Lower it, and raise --threads."
+        )
+    return federation
+
+
+def _on_this_machine(config: AuditConfig) -> Federation:
     cores, share = usable_cores(), 0.0
     by_cores = cores // (config.threads or _THREADS_A_WORKER)
     workers = max(min(by_cores, psutil.virtual_memory().available // _BYTES_A_WORKER), 1)
     if detect_hardware(config.precision, config.device).device == "cuda":
-        share = config.gpu_share
-        workers = torch.cuda.device_count() * int(1 / share)
-    workers = config.workers or workers
-    # A spare node keeps a GPU busy while the server reads a reply. A CPU is busy anyway.
-    nodes = workers + bool(share)
-    return Federation(nodes, workers, config.threads or max(cores // workers, 1), share)
+        share, gpus = config.gpu_share, torch.cuda.device_count()
+        workers = gpus * int(1 / share)
+        _refuse_more(config, workers, f"{counted(gpus, 'GPU')} at --gpu-share {share:g}")
+    workers = config.workers or min(workers, _most_workers())
+    # A spare node keeps the workers busy while a reply travels and the next task does.
+    return Federation(workers + 1, workers, config.threads or max(cores // workers, 1), share)
+
+
+def _on_the_cluster(config: AuditConfig) -> Federation:
+    machines, threads = _cluster_machines(), config.threads or 2
+    has_gpu = any(gpus for _, gpus in machines)
+    if config.device == "cuda" and not has_gpu:
+        raise InputError("device is 'cuda', but the Ray cluster has no GPU. Use cpu or auto.")
+    share = config.gpu_share if has_gpu and config.device != "cpu" else 0.0
+    room = sum(
+        int(min(cpus // threads, gpus * int(1 / share) if share else cpus))
+        for cpus, gpus in machines
+    )
+    options = f"--threads {threads}" + (f" and --gpu-share {share:g}" if share else "")
+    _refuse_more(config, room, f"the Ray cluster at {options}")
+    workers = config.workers or min(room, _most_workers())
+    # Flower fills a cluster with workers, so where there is room a spare node would be one more.
+    return Federation(workers + (workers == room), workers, threads, share)
+
+
+def _refuse_more(config: AuditConfig, room: int, place: str) -> None:
+    if (asked := config.workers or 1) > room:
+        raise InputError(
+            f"There is room for {counted(room, 'worker')} on {place}, and not for {asked}. "
+            "Lower --workers, or what each one takes."
+        )
+
+
+def _most_workers() -> int:
+    """Flower gives each worker a thread from a pool of Python's default size."""
+    return min(32, (os.cpu_count() or 1) + 4)
+
+
+def _cluster_machines() -> Sequence[tuple[float, float]]:
+    """The CPUs and GPUs of each. Ray is asked from a process that keeps it off the user's home."""
+    command = [sys.executable, "-m", "experiments.launcher.cluster"]
+    with _scratch() as scratch:
+        try:
+            answer = subprocess.check_output(
+                command,
+                stderr=subprocess.DEVNULL,
+                cwd=scratch,
+                env=private_environment(scratch),
+                timeout=_CLUSTER_SECONDS,
+            )
+        except subprocess.SubprocessError:
+            address = os.environ["RAY_ADDRESS"]
+            raise InputError(f"No Ray cluster answers at RAY_ADDRESS, {address}.") from None
+    return json.loads(answer.splitlines()[-1])
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
@@ -151,8 +215,11 @@ def private_environment(scratch: Path) -> dict[str, str]:
     inherited = dict(os.environ)
     loopback = {} if "RAY_ADDRESS" in inherited else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     modules = [ROOT, *(Path(entry).absolute() for entry in sys.path)]
+    # On a busy machine, Ray's workers would starve at nice 15, and waiting threads would spin.
+    fair_share = {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
     return (
-        inherited
+        fair_share
+        | inherited
         | loopback
         | {
             "HOME": str(scratch),

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from attacks.activations import Cross, looks_like_noise
 from attacks.catalog import ATTACKS, choose_attacks
 from attacks.classifier import Shadows
 from attacks.fitting import Observations, fit_attacks
-from attacks.linear import Linear, bytes_an_update, unpacked
+from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
 from fedasr.features import Features
 from fedasr.models.layout import Layout
@@ -34,7 +36,7 @@ def test_auto_keeps_the_members_that_attack_files_name():
 def test_signs_and_zeros_come_back_exactly_in_the_stated_space(size):
     steps = np.random.default_rng(0).integers(-1, 2, size) / 1024
     packed = featurized(Linear(), steps)
-    assert packed.nbytes == bytes_an_update(Layout({"w": (size,)}))
+    assert packed.nbytes == 66 * math.ceil(size / 320)
     np.testing.assert_array_equal(unpacked(packed[None])[0, :size], steps)
 
 

@@ -2,7 +2,6 @@
 
 import shutil
 from itertools import combinations
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ import clients.client
 import fedasr
 from experiments.random_labels import draw_labels
 from fedasr.defenses.privacy import LocalDp
-from fedasr.store import Store
 from server.findings import load_stored
 from server.preparation import prepare
 from server.rounds import run_rounds
@@ -258,10 +256,3 @@ def test_a_rate_that_is_lost_to_rounding_is_named(options, defense):
     result = fedasr.audit(**options, lr=1e-12, defense=defense)
     assert result.headline.count("lost to rounding") == 1
     assert any("rounding" in doubt for doubt in result.doubts)
-
-
-def test_a_store_without_room_for_linear_is_refused_before_training(options, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
-    with pytest.raises(fedasr.InputError, match=r"linear needs .* for 24 updates"):
-        fedasr.audit(**options | {"attack": "linear"})
-    assert not Store().root.exists()
