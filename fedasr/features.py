@@ -66,7 +66,7 @@ def checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> s
     total = xxhash.xxh3_64(json.dumps(dict(metadata), sort_keys=True).encode())
     for name in sorted(arrays):
         total.update(f"{name}{arrays[name].dtype}{arrays[name].shape}".encode())
-        total.update(np.ascontiguousarray(arrays[name]).data)
+        total.update(arrays[name].ravel().data)
     return total.hexdigest()
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import soundfile
 
-from experiments.bench.turns import BARE, METHODS, SCRIPT, STOCK
+from experiments.bench.turns import BARE, DEFAULT, METHODS, SCRIPT, STOCK, WHOLE, Seconds
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import check_columns, read_corpus
@@ -25,18 +25,20 @@ from fedasr.errors import AuditError, InputError
 from fedasr.files import write_private
 from fedasr.imports import ROOT
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.progress import Progress
-from fedasr.report.tables import Table
+from fedasr.report.tables import Cell, Table
 from fedasr.training.hardware import describe_machine, detect_hardware
 
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
+_REPEATED = "default attacks, repeated: the whole command"
 
 
 def benchmark(
     options: Mapping[str, Any], n_clips: int, passes: int, progress: Progress
-) -> tuple[Table, str]:
-    """The table, and a sentence on its conditions. Both are also written to `out`, if given."""
+) -> tuple[list[Table], str]:
+    """For updates and for whole audits, and a sentence on the conditions. Also written to `out`."""
     seconds, peaks = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -46,41 +48,54 @@ def benchmark(
         turn = config.but(corpus=manifest, columns=(), attack=_ATTACKS, out=scratch / "out")
         turns = list(product(range(passes), METHODS))
         for done, (number, method) in enumerate(turns):
-            progress(done, len(turns))
-            each, peak = _take_turn(method, turn, scratch / f"{number} {method}")
-            seconds[method].append(each)
+            progress(done, len(turns), method)
+            store = scratch / f"{number} {method}"
+            rows, peak = _take_turn(method, turn, store)
+            if method == DEFAULT:
+                rows[_REPEATED] = _repeat(turn, store)
+            for row, each in rows.items():
+                seconds[row].append(each)
             peaks[method].append(peak)
         progress(len(turns), len(turns))
 
-    median = {method: statistics.median(values) for method, values in seconds.items()}
+    median = {row: statistics.median(values) for row, values in seconds.items()}
+
+    def cells(row: str, *yardsticks: str) -> list[Cell]:
+        spread = f"{min(seconds[row]):.2f}-{max(seconds[row]):.2f}"
+        return [row, median[row], spread, *(median[row] / median[other] for other in yardsticks)]
+
+    whole = [*WHOLE.values(), _REPEATED]
     table = Table(
         ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"],
         [
-            [
-                method,
-                median[method],
-                f"{min(values):.2f}-{max(values):.2f}",
-                *(median[method] / median[other] for other in (BARE, SCRIPT, STOCK)),
-                max(peaks[method]) / 1e9,
-            ]
-            for method, values in seconds.items()
+            [*cells(row, BARE, SCRIPT, STOCK), max(peaks[row]) / 1e9 if row in peaks else ""]
+            for row in seconds
+            if row not in whole
         ],
+    )
+    audits = Table(
+        ["Whole audit", "Seconds", "Range", "x undefended"], [cells(row, whole[0]) for row in whole]
     )
     hardware, lengths = detect_hardware("auto"), [clip.recording.seconds for clip in clips]
     conditions = (
         f"{config.model}, {len(clips)} clips of {min(lengths):.1f} to {max(lengths):.1f} s, median "
         f"of {passes} turns. {describe_machine()}; {hardware.device} in {hardware.precision}, but "
-        f"the script and stock Flower in fp32. The engines run --attack {_ATTACKS}."
+        f"the script and stock Flower in fp32. Unless a row says otherwise, the engines run "
+        f"--attack {_ATTACKS}."
     )
     if "out" in options:
         write_private(config.out / "bench.csv", table.to_csv())
-        write_private(config.out / "bench.md", f"{table.to_markdown()}\n{conditions}\n")
-    return table, conditions
+        write_private(config.out / "audits.csv", audits.to_csv())
+        page = f"{table.to_markdown()}\n{audits.to_markdown()}\n{conditions}\n"
+        write_private(config.out / "bench.md", page)
+    return [table, audits], conditions
 
 
 def _choose_clips(config: AuditConfig, count: int) -> list[CheckedUtterance]:
     check_columns(config.columns, [config.corpus])
-    selector = Selector(open_model(config.model, config.language), config.seed)
+    if not isinstance(model := open_model(config.model, config.language), HuggingFaceModel):
+        raise InputError("The benchmark's yardsticks need a Hugging Face model.")
+    selector = Selector(model, config.seed)
     speakers = selector.by_speaker(read_corpus(config.corpus, config.columns).utterances)
     clips = [clip for clips in speakers for clip in clips]
     if len(clips) < count:
@@ -100,11 +115,27 @@ def _write_manifest(folder: Path, clips: list[CheckedUtterance]) -> Path:
     return folder / "clips.jsonl"
 
 
-def _take_turn(method: str, config: AuditConfig, store: Path) -> tuple[float, int]:
-    command = [sys.executable, "-m", "experiments.bench.turns", method]
+def _take_turn(method: str, config: AuditConfig, store: Path) -> tuple[Seconds, int]:
+    command = ["experiments.bench.turns", method, config.model_dump_json()]
+    output, peak = _run(method, command, store)
+    return json.loads(output.splitlines()[-1]), peak
+
+
+def _repeat(config: AuditConfig, store: Path) -> float:
+    """The second of two equal commands, from its start to its exit."""
+    options = config.but(attack="").model_dump(mode="json", exclude_defaults=True)
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    for _ in range(2):
+        start = time.perf_counter()
+        _run("the repeated audit", ["fedasr", "audit", *flags], store)
+    return time.perf_counter() - start
+
+
+def _run(name: str, module: list[str], store: Path) -> tuple[str, int]:
+    """Its output and its peak memory."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
-            [*command, config.model_dump_json()],
+            [sys.executable, "-m", *module],
             cwd=ROOT,
             env=os.environ | {"FEDASR_CACHE": str(store)},
             stdout=output,
@@ -114,8 +145,8 @@ def _take_turn(method: str, config: AuditConfig, store: Path) -> tuple[float, in
         for file in (output, errors):
             file.seek(0)
         if process.returncode:
-            raise AuditError(f"{method.capitalize()} failed:\n{errors.read()[-1500:]}")
-        return float(output.read().split()[-1]), peak
+            raise AuditError(f"{name.capitalize()} failed:\n{errors.read()[-1500:]}")
+        return output.read(), peak
 
 
 _SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005

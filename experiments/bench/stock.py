@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 from fedasr.audio import read_audio
 from fedasr.config import AuditConfig
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
 from fedasr.planning.sources import Files
 from fedasr.training.hardware import Hardware, detect_hardware
@@ -22,6 +23,7 @@ from server.status import Status
 def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:
     """The network, and every utterance of the corpus as an example."""
     model = open_model(config.model, config.language)
+    assert isinstance(model, HuggingFaceModel)
     network = model.load(config.seed, stock=stock)
     utterances = Files().corpus(config.corpus, ()).utterances
     examples = [model.example(read_audio(u).at_rate(model.sample_rate), u.text) for u in utterances]

@@ -1,72 +1,94 @@
 """One timed turn of one way to make updates, in a process of its own."""
 
+import json
+import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from experiments.bench import stock
+from experiments.bench.stopwatch import PACE_FILE, Pace, Stopwatch
 from experiments.launcher.launch import COMPONENTS, federation_for, run_app
 from fedasr.config import AuditConfig
-from fedasr.progress import Progress
+from fedasr.progress import silent
 from fedasr.training.hardware import detect_hardware, keep_freed_memory, prepare_process
 from server.audit import run_audit
 from server.local_engine import LocalEngine
 from server.preparation import prepare
 
+BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
+LOCAL, FLOWER = "local engine", "flower engine"
+DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attacks, local-dp"
+SERIAL, SERVER = "flower's server, CPU that cannot overlap", "flower's server, all CPU"
+WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
+"""The turns whose whole audit is timed too."""
+TIMED_SERVER = "experiments.bench.timed_server:app"
 
-def _bare(config: AuditConfig, progress: Progress) -> None:
+Seconds = dict[str, float]
+"""By the name of a row."""
+
+
+def _bare(config: AuditConfig) -> Seconds:
     keep_freed_memory()
-    hardware = detect_hardware(config.precision, config.device)
+    hardware, watch = detect_hardware(config.precision, config.device), Stopwatch()
     network, examples = stock.load(config, stock=False)
     for done, example in enumerate(examples, start=1):
         stock.bare_pass(network.to(hardware.device), example, hardware)
-        progress(done, len(examples))
+        watch(done, len(examples))
+    return {BARE: watch.pace().wall}
 
 
-def _script(config: AuditConfig, progress: Progress) -> None:
-    network, examples = stock.load(config, stock=True)
+def _script(config: AuditConfig) -> Seconds:
+    (network, examples), watch = stock.load(config, stock=True), Stopwatch()
     network.to(detect_hardware("fp32", config.device).device)
     for done, example in enumerate(examples, start=1):
         stock.plain_update(network, example, config.recipe.lr)
-        progress(done, len(examples))
+        watch(done, len(examples))
+    return {SCRIPT: watch.pace().wall}
 
 
-def _stock_flower(config: AuditConfig, progress: Progress) -> None:
-    nodes = len(prepare(config).plan.samples)
+def _stock_flower(config: AuditConfig) -> Seconds:
+    nodes, watch = len(prepare(config).plan.samples), Stopwatch()
     federation = replace(federation_for(config), nodes=nodes)
-    run_app(stock.COMPONENTS, config.to_run_config(), federation, progress)
+    run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
+    return {STOCK: watch.pace().wall}
 
 
-def _local(config: AuditConfig, progress: Progress) -> None:
+def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
     keep_freed_memory()
-    run_audit(prepare(config), LocalEngine(config), progress)
+    start, audit = time.perf_counter(), prepare(config.but(**changes))
+    # Under noise, each training also gives a noise-free shadow.
+    watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
+    run_audit(audit, LocalEngine(audit.config), watch)
+    whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
+    return {row: watch.pace().wall, **whole}
 
 
-def _flower(config: AuditConfig, progress: Progress) -> None:
-    run_app(COMPONENTS, config.to_run_config(), federation_for(config), progress)
+def _flower(config: AuditConfig) -> Seconds:
+    os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
+    components = COMPONENTS | {"serverapp": TIMED_SERVER}
+    run_app(components, config.to_run_config(), federation_for(config), silent)
+    pace = Pace.model_validate_json(Path(os.environ[PACE_FILE]).read_bytes())
+    return {FLOWER: pace.wall, SERIAL: pace.thread, SERVER: pace.process}
 
 
-BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
-METHODS = {
+METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
     BARE: _bare,
     SCRIPT: _script,
-    "local engine": _local,
+    LOCAL: partial(_local, LOCAL),
+    DEFAULT: partial(_local, DEFAULT, attack=""),
+    PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),
     STOCK: _stock_flower,
-    "flower engine": _flower,
+    FLOWER: _flower,
 }
 
 
 def main(name: str, config: AuditConfig) -> None:
     prepare_process(config.threads)
-    ticks: dict[int, float] = {}
-
-    def tick(done: int, due: int, stage: str = "") -> None:
-        ticks.setdefault(done, time.perf_counter())
-
-    METHODS[name](config, tick)
-    # From the end of the first update, which also pays for starting up.
-    first, last = min(done for done in ticks if done), max(ticks)
-    print((ticks[last] - ticks[first]) / max(last - first, 1))
+    print(json.dumps(METHODS[name](config)))
 
 
 if __name__ == "__main__":

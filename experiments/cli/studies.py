@@ -87,8 +87,9 @@ def bench(
     from fedasr.report.terminal import plain_console, print_table
 
     with ProgressBar("runs") as bar:
-        table, conditions = benchmark(options, clips, passes, bar)
-    print_table(table, plain_console())
+        tables, conditions = benchmark(options, clips, passes, bar)
+    for table in tables:
+        print_table(table, plain_console())
     typer.echo(conditions)
 
 

@@ -39,12 +39,16 @@ class Hardware:
 
 def detect_hardware(precision: Precision | Literal["auto"], device: str = "auto") -> Hardware:
     """The GPU where there is one, and bfloat16 where the device computes it natively."""
-    cuda = device != "cpu" and torch.cuda.is_available()
+    cuda = device != "cpu" and has_gpu()
     if device == "cuda" and not cuda:
         raise InputError("device is 'cuda', but PyTorch finds no GPU. Use cpu or auto.")
     if precision == "auto":
         precision = "bf16" if _has_native_bf16(cuda) else "fp32"
     return Hardware("cuda" if cuda else "cpu", precision)
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
 
 
 def keep_freed_memory() -> None:

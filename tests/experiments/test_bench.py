@@ -1,3 +1,5 @@
+import json
+import pkgutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,40 +9,55 @@ import pytest
 from flwr.supercore.object_ref import validate
 
 import fedasr
-from experiments.bench import benchmark, stock, turns
+from experiments.bench import benchmark, stock, stopwatch, turns
 from experiments.bench.benchmark import peak_memory
 from fedasr.imports import ROOT
 from tests import speech
 
 
-@pytest.mark.parametrize("reference", stock.COMPONENTS.values())
-def test_flower_finds_the_stock_app(reference):
+@pytest.mark.parametrize("reference", [*stock.COMPONENTS.values(), turns.TIMED_SERVER])
+def test_flower_finds_the_benchmarks_apps(reference):
     assert validate(reference, project_dir=ROOT) == (True, None)
 
 
-@pytest.mark.parametrize("method", [turns.BARE, turns.SCRIPT, "local engine"])
-def test_a_turn_is_timed_from_the_end_of_its_first_update(method, options, monkeypatch, capsys):
-    """On a clock by which the first update takes 100 s and each other one 2 s."""
-    work, done = turns.METHODS[method], [0]
+@pytest.mark.parametrize(
+    ("method", "trainer"),
+    [
+        (turns.BARE, "experiments.bench.stock.bare_pass"),
+        (turns.SCRIPT, "experiments.bench.stock.plain_update"),
+        (turns.PRIVATE, "clients.client.train"),
+    ],
+)
+def test_a_turn_is_timed_from_the_end_of_its_first_update(
+    method, trainer, options, monkeypatch, capsys, no_figures
+):
+    """On a clock by which the first training takes 100 s and each other one 2 s."""
+    work, done = pkgutil.resolve_name(trainer), []
+    monkeypatch.setattr(trainer, lambda *args: done.append(1) or work(*args))
+    clock = dict.fromkeys(
+        ["perf_counter", "thread_time", "process_time"], lambda: 98 + 2 * len(done)
+    )
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(**clock))
+    turns.main(method, fedasr.AuditConfig(**options, max_per_class=3))
+    assert json.loads(capsys.readouterr().out)[method] == 2
 
-    def clocked(config, tick):
-        work(config, lambda count, due, *_: done.append(count) or tick(count, due))
 
-    monkeypatch.setitem(turns.METHODS, method, clocked)
-    clock = SimpleNamespace(perf_counter=lambda: done[-1] and 98 + 2 * done[-1])
-    monkeypatch.setattr(turns, "time", clock)
-    turns.main(method, fedasr.AuditConfig(**options))
-    assert (float(capsys.readouterr().out), done[-1]) == (2, 24)
+def test_the_tables_set_medians_against_each_other(models, manifest, run, tmp_path, monkeypatch):
+    names = [*turns.METHODS, *turns.WHOLE.values()]
+    seconds = {name: [n, 9 * n, 2 * n] for n, name in enumerate(names, start=1)}
 
+    def take_turn(method, *_):
+        return {row: seconds[row].pop() for row in (method, turns.WHOLE.get(method)) if row}, 1e9
 
-def test_the_table_sets_medians_against_each_other(models, manifest, run, tmp_path, monkeypatch):
-    seconds = {method: [n, 9 * n, 2 * n] for n, method in enumerate(turns.METHODS, start=1)}
-    monkeypatch.setattr(benchmark, "_take_turn", lambda method, *_: (seconds[method].pop(), 1e9))
+    monkeypatch.setattr(benchmark, "_take_turn", take_turn)
+    monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
     options = {"corpus": manifest, "model": models["wav2vec2"], "out": tmp_path / "out"}
     assert run("bench", clips=4, passes=3, **options).code == 0
     last = speech.read_rows(tmp_path / "out/bench.csv")[-1]
-    assert (last["Contender"], last["Range"]) == ("flower engine", "5.00-45.00")
-    assert [float(last[f"x {other}"]) for other in ("bare", "script", "stock")] == [5, 2.5, 1.25]
+    assert (last["Contender"], last["Range"]) == ("flower engine", "7.00-63.00")
+    assert [float(last[f"x {other}"]) for other in ("bare", "script", "stock")] == [7, 3.5, 7 / 6]
+    audits = speech.read_rows(tmp_path / "out/audits.csv")
+    assert [float(row["x undefended"]) for row in audits] == [1, 9 / 8, 1 / 4]
 
 
 def test_peak_memory_counts_a_child_of_a_child(monkeypatch):

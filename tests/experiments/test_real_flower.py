@@ -95,6 +95,7 @@ def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_pa
     options |= {"engine": "flower", "workers": 1}
     command, family = started_training(options, tmp_path)
     (worker,) = (process for process in family if "ClientApp" in " ".join(process.cmdline()))
+    assert worker.nice() == os.nice(0)
     worker.kill()
     output = command.communicate(timeout=PATIENCE)[0]
     assert "Traceback" not in output

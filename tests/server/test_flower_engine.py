@@ -13,7 +13,9 @@ from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
 from fedasr.progress import silent
 from server.audit import run_audit
 from server.flower_engine import FlowerEngine
+from server.inbox import Inbox
 from server.preparation import prepare
+from server.status import NODE_COUNT
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid
@@ -95,6 +97,7 @@ def test_a_client_that_lost_the_model_gets_it_again(through_flower):
         (lambda arrays: arrays.update(extra=Array(torch.ones(1))), "unknown tensor extra"),
         (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(3))}), "has shape (3,)"),
         (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(32) / 0)}), "not finite"),
+        (lambda arrays: setattr(arrays["lm_head.bias"], "data", b"text"), "other than weights"),
     ],
 )
 def test_a_malformed_reply_is_reported_and_the_rest_are_used(through_flower, damage, reason):
@@ -127,3 +130,23 @@ def test_a_shared_record_travels_out_of_band_unchanged():
     stream = pickle.dumps(as_shared_record(weights), 5, buffer_callback=buffers.append)
     assert len(stream) < 2000
     assert torch.equal(as_weights(pickle.loads(stream, buffers=buffers))["w"], weights["w"])
+
+
+def test_the_next_task_is_under_way_before_a_reply_is_read(through_flower, monkeypatch):
+    waiting, receive = [], Inbox.receive
+
+    def noting(*args):
+        waiting.append(len(through_flower.grid._pushed))
+        receive(*args)
+
+    monkeypatch.setattr(Inbox, "receive", noting)
+    through_flower(max_per_class=2)
+    assert waiting == [2, 2, 1, 0]
+
+
+def test_every_node_that_the_launcher_started_is_used(options, monkeypatch):
+    monkeypatch.setenv(NODE_COUNT, "12")
+    config = fedasr.AuditConfig(**options | {"max_per_class": 6})
+    grid = DirectGrid(clients.app.app, 12, config.to_run_config())
+    run_audit(prepare(config), FlowerEngine(config, grid), silent)
+    assert grid.most_in_flight == 12

@@ -1,0 +1,56 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from experiments.doctor import checkup, random_models
+
+SMALL = {
+    "Wav2Vec2": partial(
+        random_models.save_wav2vec2_base,
+        **{"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 64},
+        conv_dim=(16,) * 7,
+    ),
+    "Whisper": partial(
+        random_models.save_whisper_tiny,
+        **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
+        **{f"{side}_attention_heads": 1 for side in ("encoder", "decoder")},
+        **{f"{side}_ffn_dim": 32 for side in ("encoder", "decoder")},
+        **{"d_model": 16, "vocab_size": 259},
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    monkeypatch.setattr(checkup, "MODELS", SMALL)
+    monkeypatch.setattr(checkup, "_SECONDS_TIMED", 0)
+
+
+def test_it_compares_and_times_each_model(run):
+    done = run("doctor", device="cpu", precision="fp32")
+    assert (done.code, done.text.count("cosine of the updates 1.0000")) == (0, 2), done.text
+    assert done.text.count("updates a second") == 6
+
+
+def test_a_device_that_trains_otherwise_is_a_fault(run, monkeypatch):
+    train = checkup.train
+
+    def faulty(model, network, examples, recipe, hardware, seed):
+        if hardware.precision == "bf16":
+            examples = [{**examples[0], "labels": examples[0]["labels"] * 0 + 7}]
+        return train(model, network, examples, recipe, hardware, seed)
+
+    monkeypatch.setattr(checkup, "train", faulty)
+    monkeypatch.setattr(
+        checkup, "MODELS", {"Wav2Vec2": SMALL["Wav2Vec2"], "Broken": lambda _: 1 / 0}
+    )
+    done = run("doctor", device="cpu", precision="bf16")
+    assert (done.code, done.text.count("FAULT")) == (1, 2), done.text
+
+
+def test_it_imports_without_flower_ray_or_an_audio_library():
+    absent = "import sys; sys.modules.update(dict.fromkeys(['flwr', 'ray', 'soundfile', 'av']))"
+    code = f"{absent}; import experiments.cli, experiments.doctor.checkup"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

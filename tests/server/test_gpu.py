@@ -1,0 +1,147 @@
+"""Everything that runs on a GPU, on a pretend one, within a budget of copies and waits."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import clients.app
+import fedasr
+from attacks.catalog import FEATURIZERS
+from attacks.extraction import extract_features
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.specs import parse_channel
+from fedasr.models.families import open_model
+from fedasr.models.global_model import GlobalModel
+from fedasr.models.weights import on_device
+from fedasr.statistics.wer import word_errors
+from fedasr.training.hardware import Hardware
+from fedasr.training.recipe import Recipe
+from fedasr.training.task import Task
+from server.audit import run_audit
+from server.flower_engine import FlowerEngine
+from server.inbox import TRAINING
+from server.local_engine import LocalEngine
+from server.preparation import prepare
+from tests import speech
+from tests.fedasr.test_defenses import EVERY
+from tests.gpu import pretend_gpu
+from tests.grid import DirectGrid
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+# One step uploads the audio, the labels and the masks of SpecAugment, and waits for the loss.
+A_STEP = Counter(uploads=5, downloads=0, waits=6)
+
+
+def assert_within(spent, budget):
+    assert {kind: spent[kind] for kind in budget if spent[kind] > budget[kind]} == {}
+
+
+def two_updates(options, spec="", recipe=None):
+    """What the second one spends, its weights and W_g."""
+    config, utterances = fedasr.AuditConfig(**options), read_corpus(options["corpus"]).utterances
+    model = open_model(config.model)
+    start = GlobalModel.build(model, parse_channel(spec, layout=model.layout), config.seed)
+    with pretend_gpu() as gpu:
+        client = SimulatedClient(config, utterances)
+        for utterance in utterances[:2]:
+            gpu.spent()
+            task = Task((utterance.handle,), recipe or Recipe(), 1, {"": spec})
+            (reply,) = client.run(task, start.weights)
+        assert all(tensor.is_cuda for tensor in reply.weights.values())
+        return gpu.spent(), on_device(reply.weights, "cpu"), start
+
+
+def test_the_pretend_gpu_refuses_what_cuda_would_and_counts_its_waits():
+    with pretend_gpu() as gpu:
+        here = torch.ones(3)
+        there = here.to("cuda")[:2] * torch.tensor(2)
+        with pytest.raises(RuntimeError, match="two devices"):
+            there + here[:2]
+        with pytest.raises(TypeError):
+            there.numpy()
+        with pytest.raises(RuntimeError, match="generator"):
+            there.normal_(generator=torch.Generator())
+        assert (float(there.sum()), there.cpu().is_cuda) == (4, False)
+        assert +gpu.spent() == Counter(uploads=1, downloads=1, bytes=20, waits=1)
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe("sgd", 1e-3), Recipe(steps=2)], ids=str)
+@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
+def test_training_uploads_no_weights_after_the_first_update(options, models, model, recipe):
+    spent, after, start = two_updates(options | {"model": models[model]}, recipe=recipe)
+    assert_within(spent, {kind: most * recipe.steps for kind, most in A_STEP.items()})
+    assert any(not torch.equal(after[name], start.weights[name]) for name in after)
+
+
+@pytest.mark.parametrize("spec", EVERY)
+def test_a_defense_adds_no_copy_and_two_waits_at_most(options, spec):
+    assert_within(two_updates(options, spec)[0], {**A_STEP, "waits": A_STEP["waits"] + 2})
+
+
+@pytest.mark.parametrize(("model", "waits"), [("wav2vec2", 4), ("whisper", 24)])
+def test_every_attack_gives_the_cpus_features_in_one_download(options, models, model, waits):
+    """An eigendecomposition waits, and so does each decision in reading a text."""
+    _, after, start = two_updates(options | {"model": models[model]})
+    featurizers = {id_: featurizer() for id_, featurizer in FEATURIZERS.items()}
+    expected = extract_features(featurizers, start.layout, start.weights, after)
+    with pretend_gpu() as gpu:
+        both = on_device(start.weights, "cuda"), on_device(after, "cuda")
+        gpu.spent()
+        found = extract_features(featurizers, start.layout, *both)
+        assert_within(
+            gpu.spent(), {"uploads": 0, "downloads": len(featurizers) + 1, "waits": waits}
+        )
+    for id_, features in expected.features.items():
+        np.testing.assert_allclose(found.features[id_].values, features.values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
+def test_decoding_hears_what_the_cpu_does(models, manifest, model):
+    model, utterances = open_model(models[model]), read_corpus(str(manifest)).utterances[:2]
+    expected = word_errors(model.load(0), model, utterances, Hardware("cpu", "fp32"))
+    network = model.load(0)
+    with pretend_gpu() as gpu:
+        network.to("cuda")
+        gpu.spent()
+        assert word_errors(network, model, utterances, Hardware("cuda", "fp32")) == expected
+        # Whisper waits at each of its ten tokens.
+        assert_within(gpu.spent(), {"uploads": 30, "downloads": 4, "waits": 120})
+
+
+@pytest.mark.parametrize("engine", ["local", "flower"])
+def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeypatch, tmp_path):
+    """Under Flower, an update comes down from its client and goes up to the server, once each."""
+    options |= {"max_per_class": 4, "folds": 2, "mode": "eval", "precision": "fp32"}
+    options |= {"attack": "gram", "defense": "secure-agg:cohort=2+distributed-dp:epsilon=1e6"}
+    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 3)
+    expected = fedasr.audit(**options), speech.read_rows(options["out"] / "predictions.csv")
+    config, read, spent = fedasr.AuditConfig(**options | {"out": tmp_path / "gpu"}), [], Counter()
+
+    def reading(featurizers, layout, before, after, trained):
+        read.extend(tensor.is_cuda for tensor in (*before.values(), *after.values()))
+        return extract_features(featurizers, layout, before, after, trained)
+
+    def progress(done, due, stage=""):
+        if stage == TRAINING:
+            spent.update(gpu.spent())
+
+    monkeypatch.setattr("server.inbox.extract_features", reading)
+    audit, grid = prepare(config), DirectGrid(clients.app.app, 2, config.to_run_config())
+    with pretend_gpu() as gpu:
+        result = run_audit(
+            audit,
+            LocalEngine(config) if engine == "local" else FlowerEngine(config, grid),
+            progress,
+        )
+    assert (result.device, set(read)) == ("cuda", {True})
+    assert result.ceiling == pytest.approx(expected[0].ceiling)
+    assert speech.read_rows(tmp_path / "gpu/predictions.csv") == expected[1]
+    # Eight trainings, each with and without noise. W_g goes up for the server and for the client.
+    tensors, replies = len(audit.model.layout.shapes), 16 * (engine == "flower")
+    uploads = (3 + replies) * tensors + 8 * A_STEP["uploads"]
+    downloads = replies * tensors + 2 * result.run.trained
+    assert_within(spent, {"uploads": uploads, "downloads": downloads, "waits": 8 * 11})
