@@ -10,7 +10,7 @@ import numpy as np
 from fedasr.audio import read_audio
 from fedasr.channel import Channel
 from fedasr.config import AuditConfig
-from fedasr.corpora.utterances import Utterance
+from fedasr.corpora.utterances import Utterance, Utterances
 from fedasr.defenses.specs import restore_channel
 from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
@@ -32,7 +32,7 @@ class SimulatedClient:
         self._seed = config.seed
         self._hardware = detect_hardware(config.precision, config.device)
         self._model = open_model(config.model, config.language)
-        self._utterances = {utterance.handle: utterance for utterance in utterances}
+        self._utterances = Utterances.of(utterances)
         self._served = 0
         self._channel = cache(partial(restore_channel, layout=self._model.layout))
         self._loaded: tuple[Channel, Any] | None = None
@@ -47,11 +47,10 @@ class SimulatedClient:
         self._served += 1
         if self._served % _TRIM_EVERY == 0:
             trim_freed_memory()
-        if not all(handle in self._utterances for handle in task.utterances):
+        found = [u for u in map(self._utterances.find, task.utterances) if u]
+        if len(found) < len(task.utterances):
             raise UnusableUtterance("the client's corpus does not have it")
-        speech = [
-            (read_audio(u), u.text) for u in map(self._utterances.__getitem__, task.utterances)
-        ]
+        speech = [(read_audio(u), u.text) for u in found]
         content = [(audio.recording.digest, text) for audio, text in speech]
         channels = {key: self._channel(spec) for key, spec in task.defenses.items()}
         loaded = {stage.source for channel in channels.values() for stage in channel.stages}

@@ -102,7 +102,7 @@ def _facts(audit: Audit, received: Received, limits: Limits) -> dict[str, Any]:
     """What a result says of the run, whatever the question."""
     config, plan, group_of = audit.config, audit.plan, audit.question.group_of
     failed = [
-        Skipped(str(utterance.path), f"the client failed: {reason}", group_of(sample))
+        Skipped(utterance.name, f"the client failed: {reason}", group_of(sample))
         for sample, reason in received.failures.items()
         for utterance in plan.samples[sample].utterances
     ]
@@ -119,7 +119,7 @@ def _facts(audit: Audit, received: Received, limits: Limits) -> dict[str, Any]:
         *((LOST_TO_ROUNDING, group_of(sample)) for sample in faint),
     ]
     return {
-        "sources": ["; ".join(str(u.path) for u in sample.utterances) for sample in plan.samples],
+        "sources": ["; ".join(u.name for u in sample.utterances) for sample in plan.samples],
         "warnings": [*limits.warnings, *plan.notes, *config.notes],
         "bound": limits.bound,
         "guarantee": limits.guarantee,

@@ -86,7 +86,8 @@ class PretendGpu(TorchFunctionMode):
         return result
 
     def _count_copy(self, tensor, there):
-        self._counts.update({"uploads" if there else "downloads": 1, "bytes": tensor.nbytes})
+        if tensor.numel():
+            self._counts.update({"uploads" if there else "downloads": 1, "bytes": tensor.nbytes})
 
     def _carried(self, tensor, there):
         if self.holds(tensor) == there:

@@ -33,7 +33,7 @@ from tests.grid import DirectGrid
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 # One step uploads the audio, the labels and the masks of SpecAugment, and waits for the loss.
-A_STEP = Counter(uploads=5, downloads=0, waits=6)
+A_STEP = Counter(uploads=3, downloads=0, waits=5)
 
 
 def assert_within(spent, budget):
