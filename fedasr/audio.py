@@ -94,7 +94,7 @@ class Audio:
 
 def read_audio(utterance: Utterance) -> Audio:
     """Decode an utterance, or say why it cannot be used."""
-    from fedasr.decoding import open_decoder
+    from fedasr.audio_decoding import open_decoder
 
     with open_decoder(encoded_audio(utterance)) as decoder:
         rate, file_format = decoder.rate, decoder.file_format

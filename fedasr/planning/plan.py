@@ -81,10 +81,6 @@ class Selector:
     """What a skipped utterance is counted under."""
     _picked: _Picked = field(default_factory=_Picked)
 
-    @property
-    def skipped(self) -> list[tuple[Skipped, str]]:
-        return [(skip, skip.reason) for skip in self.skips]
-
     def skip(self, utterances: Iterable[Utterance], reason: str) -> None:
         for utterance in utterances:
             self.skips.add(utterance.name, reason, self.class_of(utterance))

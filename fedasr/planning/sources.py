@@ -79,7 +79,9 @@ class Files:
 
 @cache
 def _measuring_code() -> str:
-    sources = [(ROOT / "fedasr" / name).read_text("utf-8") for name in ("audio.py", "decoding.py")]
+    sources = [
+        (ROOT / "fedasr" / name).read_text("utf-8") for name in ("audio.py", "audio_decoding.py")
+    ]
     return digest(sources, [version(name) for name in ("soundfile", "av", "torchaudio")])
 
 
