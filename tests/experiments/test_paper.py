@@ -88,7 +88,8 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
         "out": tmp_path / "out",
     }
     expected = forecast(run, **options)
-    assert not (tmp_path / "cache").exists()
+    # A dry run keeps nothing but what it measured of the recordings.
+    assert [path.name for path in tmp_path.glob("cache/store/*/*")] == ["measurements"]
 
     done = run("reproduce", **options)
     assert (done.code, done.text.count("Guessing gives 0.50.")) == (0, 3)

@@ -1,15 +1,20 @@
 import hashlib
+import random
 import struct
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import av
 import numpy as np
 import pytest
 import soundfile
 
-from fedasr.audio import read_audio
+from fedasr.audio import FINGERPRINT_BITS, Recording, read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.errors import UnusableUtterance
-from fedasr.planning.sources import Files
+from fedasr.planning.plan import Selector
+from fedasr.planning.sources import AudioSummary, Files
 from tests.speech import voice
 
 RATE = 16_000
@@ -221,3 +226,20 @@ def test_a_recording_is_measured_once_and_again_when_it_changes(tmp_path, monkey
     assert Files().measure(part).recording.seconds == pytest.approx(2.3)
     soundfile.write(path, SPEECH[::-1], RATE)
     assert Files().measure(whole).recording != first.recording
+
+
+def test_a_copy_is_found_among_many_recordings_and_nothing_else_is_compared():
+    prints = [random.Random(number).getrandbits(FINGERPRINT_BITS) for number in range(500)]
+    prints += [prints[3] ^ (2**100 - 1), prints[499] ^ 1]
+    source = SimpleNamespace(
+        measure=lambda u: AudioSummary(Recording(u.text, 1, RATE, "WAV"), [], prints[int(u.text)]),
+        confirms_copy=Mock(return_value=True),
+    )
+    selector = Selector(Mock(), 0, source)
+    clips = [Utterance(Path(f"{number}.wav"), str(number), "ann") for number in range(502)]
+    assert len(selector.check_speaker("ann", clips)) == 500
+    assert [(skip.path, skip.reason.split()[4]) for skip in selector.skips] == [
+        ("500.wav", "3.wav,"),
+        ("501.wav", "499.wav,"),
+    ]
+    assert source.confirms_copy.call_count == 2
