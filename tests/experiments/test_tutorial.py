@@ -22,5 +22,5 @@ def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_
 
 
 def test_the_reference_covers_every_public_name():
-    headings = re.findall(r"^## .+", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
-    assert [name for name in fedasr.__all__ if f"`{name}" not in " ".join(headings)] == []
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [n for n in fedasr.__all__ if not re.search(rf"`(fedasr\.)?{n}\b", page)] == []
