@@ -69,6 +69,8 @@ class Recorder:
         if self._is_listening:
             self.expect(0)
             with _never_raising(f"round {number} is not captured"):
+                # Decoded once, as every reply is read against it.
+                before = dict(before)
                 self._reader = ReplyReader(self._stock, before, self._sends, self._likeness)
                 self._write_record()
                 self._capture.put_global(number, before)
@@ -114,7 +116,7 @@ class Recorder:
         self, reader: ReplyReader, reply: Weights | None, entry: CapturedReply
     ) -> UpdateFeatures:
         """Also notes in `entry` what kind of update it is."""
-        read = reader.read(reply or {})
+        read = reader.read(dict(reply or {}))
         # Every update needs the same columns, so the first one settles which tensors are read.
         if self._settled is None:
             if not (changed := reader.changed(read.after)):

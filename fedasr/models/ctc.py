@@ -30,7 +30,7 @@ class Ctc(HuggingFaceModel):
         "ctc_loss_reduction": "mean",
         "ctc_zero_infinity": False,
     }
-    longest_seconds = 90
+    longest_seconds = 120
     input_names: ClassVar[tuple[str, ...]]
 
     @abstractmethod

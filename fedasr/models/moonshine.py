@@ -15,7 +15,7 @@ from fedasr.models.spelling import without_shouting
 
 class Moonshine(HuggingFaceModel):
     auto_class = "AutoModelForSpeechSeq2Seq"
-    longest_seconds = 90
+    longest_seconds = 120
 
     @staticmethod
     def accepts(config: Any) -> bool:

@@ -13,10 +13,11 @@ import safetensors.torch
 import torch
 import transformers
 
+import fedasr
 from fedasr.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.models import ctc
+from fedasr.models import ctc, recomputing
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.weight_files import open_weights
@@ -24,7 +25,8 @@ from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from fedasr.training.hardware import Hardware
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
-from tests import tiny
+from server.preparation import prepare
+from tests import speech, tiny
 from tests.speech import voice
 
 RUSSIAN = "абвгдежзийклмнопрстуфхцчшь"
@@ -232,22 +234,35 @@ class TestWhispersLanguages:
             assert getattr(network.generation_config, key) == getattr(whole, key)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("precision", "within"), [("fp32", 1e-3), ("bf16", 0.1)])
 @pytest.mark.parametrize("family", ["wav2vec2", "hubert"])
-def test_a_long_recording_trains_to_the_same_weights_in_less_memory(
-    models, monkeypatch, family, precision
+def test_a_long_recording_gives_the_same_update_from_less_memory(
+    models, monkeypatch, family, precision, within
 ):
+    model = open_model(models[family])
+    start = weights_of(model.load(0))
+
     def run():
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: (sizes.append(tensor.numel()), tensor)[1], lambda tensor: tensor
         ):
-            return hash_weights(trained(open_model(models[family]), "", precision)), sum(sizes)
+            after = trained(model, "", precision, optimizer="sgd", lr=1.0)
+        return torch.cat([(after[name] - start[name]).flatten() for name in start]), sum(sizes)
 
     whole, kept_whole = run()
     monkeypatch.setattr(ctc, "_SECONDS_KEPT_WHOLE", 0)
+    monkeypatch.setattr(recomputing, "_FRAMES_A_PIECE", 7)
     recomputed, kept = run()
-    assert (recomputed, kept < 0.7 * kept_whole) == (whole, True)
+    assert (recomputed - whole).norm() < within * whole.norm()
+    assert kept < 0.3 * kept_whole
+
+
+def test_a_recording_that_would_not_fit_is_skipped_before_training(options, tmp_path):
+    corpus = speech.write_manifest(tmp_path, speakers=6)
+    speech.write_voice(tmp_path / "audio" / "male-speaker1-0.wav", seconds=121, rate=8000)
+    (skip,) = prepare(fedasr.AuditConfig(**options | {"corpus": corpus})).plan.skipped
+    assert "longer than the 120 s" in skip.reason
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 """What every `Model` must do."""
 
-from itertools import repeat
-
 import pytest
-import torch
 
+import fedasr
 from fedasr.errors import UnusableUtterance
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
@@ -34,13 +32,8 @@ def test_it_covers_every_family(every):
     assert {type(open_model(every[name])) for name in NAMES[:-1]} == set(FAMILIES)
 
 
-def test_each_load_is_a_new_network_with_the_same_weights(model):
-    first, state = weights_of(model.load(0)), torch.get_rng_state()
-    expected = hash_weights(first)
-    for tensor in first.values():
-        tensor.add_(1)
-    assert hash_weights(weights_of(model.load(0))) == expected
-    assert torch.equal(state, torch.get_rng_state())
+def test_it_keeps_the_public_contract(model):
+    fedasr.check_model(model.name)
 
 
 def test_its_layout_is_that_of_its_network(model):
@@ -55,23 +48,9 @@ def test_its_layout_is_that_of_its_network(model):
     assert all(layout.own_name(f"module.{name}") == name for name in layout.shapes)
 
 
-def test_its_loss_depends_on_the_audio_and_the_text_and_falls_in_training(model):
-    network = model.load(0).eval()
-    examples = [model.example(voice("a", p), t) for p, t in ((200, "a"), (900, "a"), (200, "b"))]
-    losses = [model.loss(network, example).item() for example in examples]
-    assert len(set(losses)) == 3
-    recipe, cpu = Recipe(lr=1e-3, steps=5, mode="eval"), Hardware("cpu", "fp32")
-    train(model, network, repeat(examples[0]), recipe, cpu, 0)
-    assert model.loss(network, examples[0]) < losses[0]
-
-
 def test_it_refuses_an_empty_transcript(model):
     with pytest.raises(UnusableUtterance):
         model.labels(" ", seconds=1)
-
-
-def test_its_labels_decode_back_to_the_transcript(model):
-    assert model.decode(model.labels("a red hall", seconds=2)).lower().strip() == "a red hall"
 
 
 @pytest.mark.parametrize("seconds", [0.1, 0.6])

@@ -82,6 +82,10 @@ def test_lean_attention_is_stock_attention_with_dropout(frames):
     kept = lean_attention(layer, *inputs[:2], torch.ones_like(inputs[2]), None, dropout=0.5)[0]
     assert kept.mean().item() == pytest.approx(1, abs=0.1)
     assert kept.std() > 0.02
+    # The output is linear in the values, so their gradient sums to it only under the same mask.
+    output = lean_attention(layer, *inputs, None, dropout=0.5)[0].sum()
+    (gradient,) = torch.autograd.grad(output, inputs[2])
+    torch.testing.assert_close((gradient * inputs[2]).sum(), output, atol=1e-3, rtol=1e-3)
 
 
 def test_training_leaves_the_callers_random_state_alone(models):
