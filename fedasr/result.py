@@ -37,6 +37,12 @@ class Report(BaseModel):
 
         return page_of(self).summary_html()
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython would otherwise print, and a notebook save, every field."""
+        from fedasr.report.output import page_of
+
+        printer.text(page_of(self).lead)
+
 
 class Score(BaseModel):
     """How one attack did. For the speaker and the text, it is on a choice between two."""

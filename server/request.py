@@ -11,6 +11,7 @@ from fedasr.report.output import write_report
 from fedasr.report.overview_page import summarize
 from fedasr.result import Findings, Overview
 from server.preparation import Audit, prepare
+from server.room import check_memory
 
 _NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
 _FOR_ATTRIBUTES = (
@@ -46,7 +47,7 @@ def prepare_request(config: AuditConfig, source: Source | None = None) -> Reques
         _refuse_unused(config, [each.attribute for each in configs])
     for each in configs:
         with problems.gather():
-            audits.append(prepare(_own_options(each) if len(configs) > 1 else each, source))
+            audits.append(_prepare(_own_options(each) if len(configs) > 1 else each, source))
     problems.raise_any()
     return Request(config, _sharing(audits), {})
 
@@ -57,7 +58,7 @@ def _every_question(config: AuditConfig, source: Source) -> Request:
         raise InputError(*(f"{flag} needs --attribute." for flag in named))
 
     def prepared(name: str) -> Audit:
-        return prepare(_own_options(config.but(attribute=name, out=config.out / name)), source)
+        return _prepare(_own_options(config.but(attribute=name, out=config.out / name)), source)
 
     # The text asks the least of a corpus, so its faults are those of the whole request.
     audits, faults = {TEXT: prepared(TEXT)}, {}
@@ -81,6 +82,12 @@ def _every_question(config: AuditConfig, source: Source) -> Request:
     in_order = sorted(audits.values(), key=lambda audit: audit.config.attribute != SPEAKER)
     not_tested = {name: reasons.get(name, "The corpus has no such labels.") for name in faults}
     return Request(config, _sharing(in_order), not_tested)
+
+
+def _prepare(config: AuditConfig, source: Source) -> Audit:
+    audit = prepare(config, source)
+    check_memory(audit)
+    return audit
 
 
 def _refuse_unused(config: AuditConfig, questions: Sequence[str]) -> None:

@@ -98,13 +98,6 @@ def redraw(folder: Path) -> None:
         page_of(load_result(folder)).write(folder)
 
 
-def write_result(folder: Path, result: Any) -> None:
-    write_report(folder, result)
-
-
-write_audit = write_report
-
-
 def set_aside(folder: Path) -> None:
     """Move its result to `earlier/N`. An overview takes a copy of those that it links to."""
     with lock_in(folder, "write"):

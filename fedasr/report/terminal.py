@@ -1,6 +1,7 @@
 """A result in the terminal."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,9 +32,16 @@ _LEAST_FOR_PROSE = 30
 
 
 def plain_console(*, stderr: bool = False, width: int | None = None) -> Console:
-    """Users' text is never read as markup. A notebook gets it as one stream."""
+    """Users' text is never read as markup."""
     return Console(
-        stderr=stderr, width=width, markup=False, emoji=False, highlight=False, force_jupyter=False
+        stderr=stderr,
+        width=width,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_jupyter=False,
+        # A notebook's kernel asks for color, and would then get every frame of a progress bar.
+        force_terminal=None if (sys.stderr if stderr else sys.stdout).isatty() else False,
     )
 
 

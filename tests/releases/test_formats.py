@@ -100,6 +100,9 @@ def test_a_capture_gets_its_verdict(run, tmp_path, no_figures):
     assert run("evaluate", capture, labels=speech.write_table(tmp_path / "l.csv", rows)).code == 0
     result = fedasr.Result.load(capture)
     assert (result.verdict, result.n_speakers, result.best.accuracy) == ("leaks", 24, 1)
+    repeats = fedasr.evaluate(str(capture), labels=str(tmp_path / "l.csv"), seeds=[0, 1])
+    assert repeats.runs[0].attacks == result.attacks
+    assert fedasr.Result.load(capture / "seed-1").config["seed"] == 1
 
 
 def test_a_fitted_attack_predicts(run, tmp_path):
