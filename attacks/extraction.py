@@ -42,7 +42,7 @@ def extract_features(
         if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
             raise BadUpdate(f"{name} is not finite")
         values = {id_: _featurize(featurizer, tensor) for id_, featurizer in featurizers.items()}
-        return tensor.delta.count_nonzero(), values
+        return _count_changed(tensor.delta), values
 
     # Neither a user's attack nor an open file is known to bear several threads.
     in_memory = isinstance(before, dict) and isinstance(after, dict)
@@ -74,6 +74,13 @@ def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) ->
     # A client in half precision rounded W_g before it trained. That is not part of its update.
     rounded = old.to(new.dtype).float()
     return TensorUpdate(name, rounded, new.to(old.device).float(), name in layout.front_end, layout)
+
+
+def _count_changed(delta: torch.Tensor) -> torch.Tensor:
+    """On a CPU, NumPy counts in half the time."""
+    if delta.is_cuda:
+        return delta.count_nonzero()
+    return torch.tensor(np.count_nonzero(delta.numpy() != 0))
 
 
 def _featurize(featurizer: Attack, tensor: TensorUpdate) -> torch.Tensor | None:

@@ -62,7 +62,9 @@ def embed(spans: Iterable[np.ndarray], updates: int) -> Features:
 
 
 def _packed(values: torch.Tensor) -> torch.Tensor:
-    blocks = torch.nn.functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+    if short := -len(values) % _BLOCK:
+        values = torch.nn.functional.pad(values, (0, short))
+    blocks = values.view(-1, _BLOCK)
     signs, sizes = blocks.sign(), blocks.abs()
     # Zeros, as from padding or top-k, do not lower the threshold.
     typical = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp(min=1)
