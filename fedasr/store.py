@@ -69,15 +69,23 @@ class Store:
 
     def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:
         """A slow measurement, such as the word errors of a trained model, made only once."""
-        path = self.root / "measurements" / f"{key}.json"
-        with suppress(OSError, ValueError):
-            return _read(path, key, shape)
-        record = compute()
-        _write(path, key, shape, record)
+        if (record := self.recall(key, shape)) is None:
+            self.remember(key, shape, record := compute())
         return record
+
+    def recall(self, key: str, shape: type[_Record]) -> _Record | None:
+        with suppress(OSError, ValueError):
+            return _read(self._measurement_path(key), key, shape)
+        return None
+
+    def remember(self, key: str, shape: type[_Record], record: _Record) -> None:
+        _write(self._measurement_path(key), key, shape, record)
 
     def features_path(self, key: str, featurizer: str) -> Path:
         return self.root / "updates" / key / f"{featurizer}.safetensors"
+
+    def _measurement_path(self, key: str) -> Path:
+        return self.root / "measurements" / f"{key}.json"
 
     def _notes_path(self, key: str) -> Path:
         return self.root / "updates" / key / "receipt.json"

@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedasr.config import AuditConfig
 from fedasr.errors import InputError, explain
 from fedasr.files import occupied
+from fedasr.flower.engine_version import check_flower_engine
 from fedasr.progress import Progress
 from fedasr.report.terminal import plain_console, print_overview, print_result
 from fedasr.training.hardware import prepare_process, usable_cores
@@ -31,6 +32,7 @@ def server_app(progress: Progress) -> ServerApp:
 
 def _main(grid: Grid, context: Context, progress: Progress) -> None:
     try:
+        check_flower_engine()
         _serve(grid, AuditConfig.from_run_config(context.run_config), progress)
     except Exception as error:
         problems = explain(error) or [f"{type(error).__name__}: {error}"]

@@ -22,6 +22,7 @@ from fedasr import __version__
 from fedasr.config import AuditConfig
 from fedasr.errors import AuditError, InputError, counted
 from fedasr.files import cache_dir
+from fedasr.flower.engine_version import check_flower_engine
 from fedasr.imports import ROOT
 from fedasr.plugins import USER_DIRECTORY
 from fedasr.progress import Progress
@@ -65,6 +66,7 @@ def run_app(
     progress: Progress,
 ) -> None:
     """Returns once the ServerApp has published that it is done, and raises otherwise."""
+    check_flower_engine()
     with _scratch() as scratch:
         _write_app(scratch / "app", components, run_config)
         status = _supervise(scratch, federation, progress)

@@ -1,8 +1,7 @@
 """Metrics and their intervals. Truth is (labeling, target), and scores add a class axis."""
 
 import numpy as np
-from scipy.special import betaincinv
-from scipy.stats import rankdata
+import scipy  # It loads its parts when they are used, and reading a result uses none.
 
 
 def balanced_accuracy(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -19,7 +18,7 @@ def auc(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     for label in [1] if scores.shape[2] == 2 else np.unique(truth[0]):
         member = truth == label
         positives, negatives = member.sum(1), (~member).sum(1)
-        rank_sum = (rankdata(scores[:, :, label], axis=1) * member).sum(1)
+        rank_sum = (scipy.stats.rankdata(scores[:, :, label], axis=1) * member).sum(1)
         areas.append((rank_sum - positives * (positives + 1) / 2) / (positives * negatives))
     return np.mean(areas, axis=0)
 
@@ -44,6 +43,6 @@ def effective_size(truth: np.ndarray, speakers: np.ndarray, permuted: np.ndarray
 def interval(accuracy: float, size: float, level: float = 0.95) -> tuple[float, float]:
     """Clopper-Pearson at an effective size, as Korn and Graubard use it for surveys."""
     hits, misses, tail = accuracy * size, (1 - accuracy) * size, (1 - level) / 2
-    low = betaincinv(hits, misses + 1, tail) if hits > 0 else 0.0
-    high = betaincinv(hits + 1, misses, 1 - tail) if misses > 0 else 1.0
+    low = scipy.special.betaincinv(hits, misses + 1, tail) if hits > 0 else 0.0
+    high = scipy.special.betaincinv(hits + 1, misses, 1 - tail) if misses > 0 else 1.0
     return float(low), float(high)
