@@ -1,6 +1,7 @@
 """The report of one call under several seeds."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from fedasr.errors import counted, listing
@@ -19,27 +20,37 @@ _HEADINGS = {"auc": "AUC", "eer": "EER", "wer": "WER", "top1": "Top-1", "word_f1
 def repeats_page(repeats: Repeats) -> Page:
     spreads, runs = over_seeds(repeats), repeats.runs
     first = next(iter(runs.values()))
+    terms = (
+        "Each figure is a mean ± a standard deviation. All seeds draw on one corpus, so this "
+        "spread is no confidence interval: each seed's own report has those."
+    )
+    if any(spread.values.get(_ACCURACY) and spread.values.get("bound") for spread in spreads):
+        terms += " A score above the proven bound is luck."
+    headlines = _by_seed({seed: [run.headline] for seed, run in runs.items()})
     sections = [
         Section(
             "Over the seeds",
-            "Each figure is a mean ± a standard deviation. All seeds draw on one corpus, so this "
-            "spread is no confidence interval: each seed's own report has those.",
+            terms,
             list(_pictures(list(runs.values()), spreads)),
             {"summary": _table(spreads, getattr(first, "metric", "WER"))},
-            in_terminal=True,
         ),
-        Section("Seed by seed", points=[f"Seed {n}: {run.headline}" for n, run in runs.items()]),
-        Section("Notes", points=_notes(list(runs.values())), in_terminal=True),
+        Section("Conclusions", points=headlines, in_terminal=True),
+        Section(
+            "Notes", points=_by_seed({n: _notes(r) for n, r in runs.items()}), in_terminal=True
+        ),
         Section("Reproduce it", code="\n".join(run.command for run in runs.values())),
     ]
-    lead = f"The seeds were {listing(runs)}."
+    lead = f"Seeds: {listing(runs)}."
     if hasattr(first, "verdict"):
-        leaks = sum(run.verdict == "leaks" for run in runs.values())
-        lead += f" The verdict is leaks under {leaks} of them."
+        lead += f" Verdicts: {_tally(Counter(run.verdict for run in runs.values()))}."
     if any(audit.synthetic for audit in _audits(first)):
         lead += f" {SYNTHETIC}"
     title = f"fedasr over {counted(len(runs), 'seed')}: {first.config['model']}"
     return Page(title, lead, [s for s in sections if s.points or s.tables or s.code])
+
+
+def _tally(verdicts: Counter[str]) -> str:
+    return ", ".join(f"{verdict} ({count})" for verdict, count in verdicts.most_common())
 
 
 def _table(spreads: Sequence[Spread], metric: str) -> Table:
@@ -57,11 +68,13 @@ def _table(spreads: Sequence[Spread], metric: str) -> Table:
         [
             *(spread.names.get(name, "") for name in names),
             *(cell(spread, figure) for figure in shown),
-            "" if spread.leaks is None else f"{spread.leaks} of {spread.seeds}",
+            _tally(spread.verdicts),
         ]
         for spread in spreads
     ]
-    return Table([*header, "Leaks"], rows)
+    if any(spread.verdicts for spread in spreads):
+        return Table([*header, "Verdicts"], rows)
+    return Table(header, [row[:-1] for row in rows])
 
 
 def _pictures(runs: Sequence[object], spreads: Sequence[Spread]) -> Iterator[Picture]:
@@ -97,12 +110,21 @@ def _pictures(runs: Sequence[object], spreads: Sequence[Spread]) -> Iterator[Pic
             yield figures.tradeoff(name, title, points, audit.chance, untrained, metric)
 
 
-def _notes(runs: Sequence[object]) -> list[str]:
-    """Each once, whichever seeds it came from."""
-    own = (line for run in runs for line in getattr(run, "warnings", ()))
-    audits = (audit for run in runs for audit in _audits(run))
-    of_audits = (line for audit in audits for line in cautions(audit, about_run=False))
-    return list(dict.fromkeys([*own, *of_audits]))
+def _by_seed(lines: Mapping[int, Sequence[str]]) -> list[str]:
+    """Each line once. One that does not hold for all seeds names its own."""
+    seeds = defaultdict(list)
+    for seed, own in lines.items():
+        for line in dict.fromkeys(own):
+            seeds[line].append(seed)
+    return [
+        line if len(some) == len(lines) else f"Seed {listing(some)}: {line}"
+        for line, some in seeds.items()
+    ]
+
+
+def _notes(run: object) -> list[str]:
+    of_audits = (line for audit in _audits(run) for line in cautions(audit, about_run=False))
+    return [*getattr(run, "warnings", ()), *of_audits]
 
 
 def _audits(run: object) -> list[Findings]:

@@ -1,11 +1,12 @@
 """Results as rows of numbers, and their spread over seeds."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from statistics import fmean, stdev
+from typing import get_args
 
 from fedasr.repeats import Repeats
 from fedasr.result import (
@@ -20,6 +21,7 @@ from fedasr.result import (
     Score,
     TextResult,
 )
+from fedasr.statistics.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Spread:
     values: Mapping[str, Sequence[float]]
     """Of each figure, under the seeds that gave one."""
     seeds: int
-    leaks: int | None
-    """Under how many the verdict was that. `None` where there is no verdict."""
+    verdicts: Counter[str]
+    """Empty where there is none, as for a baseline."""
 
     def mean(self, figure: str) -> float:
         return fmean(values) if (values := self.values[figure]) else math.nan
@@ -59,7 +61,11 @@ class Spread:
         figures: dict[str, float | None] = {}
         for name in self.values:
             figures |= {f"{name}_mean": self.mean(name), f"{name}_std": self.deviation(name)}
-        return Row(self.names, figures, {"seeds": self.seeds, "leaks": self.leaks}).record
+        counts = {
+            verdict.replace(" ", "_"): self.verdicts[verdict] if self.verdicts else None
+            for verdict in get_args(Verdict)
+        }
+        return Row(self.names, figures, {"seeds": self.seeds, **counts}).record
 
 
 def over_seeds(repeats: Repeats) -> list[Spread]:
@@ -72,9 +78,8 @@ def over_seeds(repeats: Repeats) -> list[Spread]:
 def _spread(rows: Sequence[Row]) -> Spread:
     names = dict.fromkeys(name for row in rows for name in row.figures)
     values = {n: [v for row in rows if (v := row.figures.get(n)) is not None] for n in names}
-    verdicts = [row.details.get("verdict") for row in rows]
-    leaks = verdicts.count("leaks") if any(verdicts) else None
-    return Spread(rows[0].names, values, len(rows), leaks)
+    verdicts = Counter(str(v) for row in rows if (v := row.details.get("verdict")))
+    return Spread(rows[0].names, values, len(rows), verdicts)
 
 
 @singledispatch

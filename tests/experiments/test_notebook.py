@@ -24,7 +24,9 @@ def test_it_compares_code_from_its_cells_over_three_seeds(models, manifest, tmp_
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     summary, frame = (out.data["text/html"] for out in outputs if out.output_type != "stream")
-    assert all(part in summary for part in ("object:Drop(share=0.9)", "3 of 3", "data:image/svg"))
+    assert all(
+        part in summary for part in ("object:Drop(share=0.9)", "leaks (3)", "data:image/svg")
+    )
     assert frame.count("local-dp:epsilon=1") == 3
     progress = "".join(output.get("text", "") for output in outputs)
     assert ("seed 2" in progress, "\x1b" in progress) == (True, False)

@@ -93,7 +93,7 @@ def test_seeds_give_each_run_with_the_mean_and_the_spread(small, run, capsys):
     assert [run.config["seed"] for run in repeats.runs.values()] == [0, 1, 2]
     aucs = [run.best.auc for run in repeats.runs.values()]
     gram = repeats.summary()[0]
-    assert (gram["attack"], gram["seeds"], gram["leaks"]) == ("gram", 3, 0)
+    assert (gram["attack"], gram["seeds"], gram["inconclusive"]) == ("gram", 3, 3)
     assert gram["auc_mean"] == pytest.approx(statistics.mean(aucs))
     assert gram["auc_std"] == pytest.approx(statistics.stdev(aucs))
     assert gram["auc_std"] > 0
