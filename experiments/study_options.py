@@ -1,7 +1,7 @@
 """The options of the studies. They load no heavy library, as `--help` needs them."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -11,6 +11,7 @@ from fedasr.config import (
     CorpusSpec,
     Count,
     Folder,
+    ModelName,
     Names,
     Rate,
     Validated,
@@ -76,6 +77,64 @@ class CompareConfig(AuditConfig):
         if not any(map(takes_columns, self.corpora)):
             changes = {"columns": (), **changes}
         return AuditConfig(**(self.model_dump(include=set(AuditConfig.model_fields)) | changes))
+
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+KindName = Annotated[
+    Literal["biases", "subspace", "adapters", "encoder", "decoder", "all"], AnyCase
+]
+
+
+def _as_in_audit(name: str) -> Any:
+    """Its default and its help. `AuditConfig` checks the value."""
+    field = AuditConfig.model_fields[name]
+    return Field(field.default, description=field.description)
+
+
+class RecommendConfig(Validated):
+    corpus: CorpusSpec = Field(description="Speech like that of the devices, as for audit.")
+    devices: Devices = Field(description="How many devices take part in all.")
+    per_round: Devices = Field(description="How many of them in each round.")
+    rounds: Rounds = Field(description="How many rounds.")
+    out: Folder = _as_in_audit("out")
+    limit: float = Field(
+        0.15, ge=0.001, le=0.499, description="How far above one half any attack may be right."
+    )
+    dropouts: Share = Field(0.0, description="The share of a round's devices that may drop out.")
+    colluding: Share = Field(0.0, description="The share that may collude with the server.")
+    model: ModelName = _as_in_audit("model")
+    language: str = _as_in_audit("language")
+    columns: Names = _as_in_audit("columns")
+    utterances: Count = Field(1, le=1000, description="That a device trains on for one update.")
+    train: Annotated[tuple[KindName, ...], BeforeValidator(split_commas)] = Field(
+        ("biases", "subspace"),
+        min_length=1,
+        description="What to try training: biases, subspace, adapters, encoder, decoder, all.",
+    )
+    public_corpus: CorpusSpec = Field(
+        "demo-pairs", description="Speech of other speakers, from which to take the subspace."
+    )
+    simulated_updates: int = Field(
+        256, ge=4, le=10**6, description="In each final training. The search takes a quarter."
+    )
+    repeats: Count = Field(1, le=20, description="Seeds of the final trainings, on one split.")
+    test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
+    precision: str = _as_in_audit("precision")
+    device: str = _as_in_audit("device")
+    threads: int | None = _as_in_audit("threads")
+    seed: int = _as_in_audit("seed")
+
+    @property
+    def deployment(self) -> Deployment:
+        if self.dropouts + self.colluding >= 1:
+            raise InputError("--dropouts and --colluding together leave no honest device.")
+        shares = {"dropouts": self.dropouts, "colluding": self.colluding}
+        return _deployment(self.devices, self.per_round, self.rounds, **shares)
+
+    def audit(self) -> AuditConfig:
+        """What the simulated clients need to know."""
+        shared = set(AuditConfig.model_fields) - {"rounds"}
+        return AuditConfig(**self.model_dump(include=shared))
 
 
 PASSED_ON = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")

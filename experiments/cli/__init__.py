@@ -18,7 +18,8 @@ def main() -> None:
 
 def commands() -> typer.Typer:
     return application(
-        *(auditing.audit, auditing.compare, own_system.evaluate, own_system.fit, own_system.infer),
+        *(auditing.audit, auditing.compare, auditing.recommend),
+        *(own_system.evaluate, own_system.fit, own_system.infer),
         *(studies.finetune, studies.reproduce, studies.bench, studies.doctor),
         *(housekeeping.data, housekeeping.report, housekeeping.cache),
     )

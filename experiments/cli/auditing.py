@@ -1,4 +1,4 @@
-"""`fedasr audit` and `fedasr compare`."""
+"""`fedasr audit`, `compare` and `recommend`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from experiments.cli.framework import LEAK, Options, takes
-from experiments.study_options import CompareConfig
+from experiments.study_options import CompareConfig, RecommendConfig
 from fedasr.config import AuditConfig
 
 if TYPE_CHECKING:
@@ -72,3 +72,30 @@ def compare(
     with ProgressBar("steps") as bar:
         comparison = compare_defenses(config, defense, bar, bar.say)
     print_page(comparison_page(comparison), config.out, plain_console())
+
+
+@takes([], RecommendConfig)
+def recommend(
+    options: Options,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would be proven and trained.")
+    ] = False,
+) -> None:
+    """Find the cheapest recipe that provably keeps a deployment's speakers within a limit."""
+    from experiments.cli.display import ProgressBar
+    from experiments.recommendation.forecast import forecast
+    from experiments.recommendation.recommend import prepare_study, recommend_recipe
+    from fedasr.report.recommendation_page import recommendation_page
+    from fedasr.report.terminal import plain_console, print_page, print_table
+    from fedasr.training.hardware import keep_freed_memory
+
+    config, console = RecommendConfig(**options), plain_console()
+    if dry_run:
+        sentences, work = forecast(prepare_study(config))
+        print_table(work, console)
+        console.print(*sentences, sep="\n")
+        return
+    keep_freed_memory()
+    with ProgressBar("steps") as bar:
+        recommendation = recommend_recipe(config, bar, bar.say)
+    print_page(recommendation_page(recommendation), config.out, console)

@@ -93,7 +93,7 @@ def compare_defenses(
     problems.raise_any()
     with occupied(config.out, say):
         # First, as a model that cannot decode has to show before any training.
-        untrained = Federation(config.for_utility(), split).untrained(split.test)
+        untrained = Federation(config.for_utility(), []).untrained(split.test)
         if config.engine == "local":
             say("Training for the audits.")
             train_together([audit for arm in arms for audit in arm.audits], progress)
@@ -153,7 +153,7 @@ def _price(
     config: CompareConfig, arm: _Arm, split: UtilitySplit, rounds: Rounds, progress: Progress
 ) -> _Price:
     """The rate scales the mean update on the server, so it does not alter what leaks."""
-    federation = Federation(config.for_utility(model=arm.model), split)
+    federation = Federation(config.for_utility(model=arm.model), split.training)
 
     def measure(rate: float, heard: Sequence[CheckedUtterance]) -> Measured:
         training = Training(arm.channel, config.recipe, rounds, ServerRule(rate=rate))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from clients.client import SimulatedClient
-from experiments.comparison.utility import Rounds, UtilitySplit
+from experiments.comparison.utility import Rounds
 from fedasr.channel import Channel, Stage
 from fedasr.config import AuditConfig
 from fedasr.defense import Update
@@ -75,10 +75,10 @@ class Measured:
 class Federation:
     """Trains one model. Each measurement is stored, so a study resumes."""
 
-    def __init__(self, config: AuditConfig, split: UtilitySplit) -> None:
+    def __init__(self, config: AuditConfig, speakers: Sequence[Sequence[CheckedUtterance]]) -> None:
         self._seed, self.model = config.seed, open_model(config.model, config.language)
         self._hardware = detect_hardware(config.precision, config.device)
-        self._client = SimulatedClient(config, [u for spoken in split.training for u in spoken])
+        self._client = SimulatedClient(config, [u for spoken in speakers for u in spoken])
         self._start: tuple[Channel, GlobalModel] | None = None
         self._trained: dict[str, tuple[Weights, int]] = {}
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Corpus, Utterances
+from fedasr.digests import speaker_order
 from fedasr.errors import InputError, counted
 from fedasr.models.families import open_model
 from fedasr.models.provenance import read_provenance
@@ -18,7 +20,7 @@ from fedasr.statistics.wer import words_of
 
 TEST_WORDS = 2000
 _TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.15
-_LEAST_SPEAKERS = 4
+_LEAST_SPEAKERS, _MOST_SPEAKERS, _MOST_EACH = 4, 500, 200
 
 Rounds = list[list[Sample]]
 """For each round, what each of its clients trains on."""
@@ -33,6 +35,7 @@ class UtilitySplit:
     validation: Sequence[CheckedUtterance]
     test: Sequence[CheckedUtterance]
     warnings: list[str]
+    synthetic: bool
 
     def rounds(self, count: int, clients: int, utterances: int, repeat: int = 0) -> Rounds:
         """The speakers take turns. Each `repeat` but the first deals them and their speech anew."""
@@ -53,6 +56,19 @@ def most_updates(rounds: Rounds) -> int:
     return max(Counter(sample.speaker for samples in rounds for sample in samples).values())
 
 
+def some_speakers(
+    selector: Selector, corpus: Corpus, most: int, each: int
+) -> list[list[CheckedUtterance]]:
+    """Shuffled, with their usable utterances. The rest of a large corpus is never decoded."""
+    everyone = Utterances.of(corpus.utterances)
+    groups = everyone.by_speaker()
+    checked = (
+        selector.check_speaker(speaker, islice(everyone.only(groups[speaker]), each))
+        for speaker in speaker_order(groups, selector.seed)
+    )
+    return list(islice(filter(None, checked), most))
+
+
 def split_for_utility(
     config: AuditConfig, test_utterances: int | None, models: Sequence[str] = ()
 ) -> UtilitySplit:
@@ -61,7 +77,7 @@ def split_for_utility(
     selector = Selector(open_model(config.model, config.language), config.seed)
     for provenance in filter(None, map(read_provenance, [config.model, *models])):
         selector.bar(provenance)
-    speakers = selector.by_speaker(corpus.utterances)
+    speakers = some_speakers(selector, corpus, _MOST_SPEAKERS, _MOST_EACH)
     if len(speakers) < _LEAST_SPEAKERS:
         raise InputError(f"Measuring WER takes {_LEAST_SPEAKERS} speakers, not {len(speakers)}.")
     tested = max(round(_TEST_SHARE * len(speakers)), 2)
@@ -75,6 +91,10 @@ def split_for_utility(
     unheard = [[u for u in side if words(u) not in heard] for side in sides]
     skipped = total([*selector.skips, *corpus.skipped])
     warnings = [f"{counted(skipped, 'utterance')} left out of the WER."] if skipped else []
+    if len(corpus.utterances) > sum(map(len, speakers)) + total(selector.skips):
+        warnings.append(
+            f"The WER takes at most {_MOST_SPEAKERS} speakers, and {_MOST_EACH} utterances of each."
+        )
     if not all(unheard):
         warnings.append(
             "The WER is measured on text that training has seen, so it partly shows learning by "
@@ -88,4 +108,5 @@ def split_for_utility(
             f"The WER rests on {counted(totals[most - 1], 'test word')}. It takes about "
             f"{TEST_WORDS:,} to tell defenses apart."
         )
-    return UtilitySplit(speakers[held_out:], validation[: max(most // 3, 1)], test[:most], warnings)
+    validation, test = validation[: max(most // 3, 1)], test[:most]
+    return UtilitySplit(speakers[held_out:], validation, test, warnings, corpus.synthetic)

@@ -15,6 +15,7 @@ from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.in_training import Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
+from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.objects import OBJECT
@@ -30,6 +31,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "quantize": Quantize,
     "freeze": Freeze,
     "lora": Lora,
+    "subspace": Subspace,
     "perturb": Perturb,
 }
 

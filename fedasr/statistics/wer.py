@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jiwer
@@ -55,13 +55,22 @@ class WordErrors:
         """The utterances with more errors than words, as when a decoder repeats itself."""
         return {i for i, errors in enumerate(self.errors) if errors > self.words[i]}
 
+    def capped(self) -> "WordErrors":
+        """A runaway counts as all of its words wrong, and no more."""
+        return replace(self, errors=list(map(min, self.errors, self.words)))
+
+    def resampled(self) -> np.ndarray:
+        """The rate in draws of speakers, which are the same for any model on these utterances."""
+        if not self.speakers:
+            return np.zeros(_RESAMPLES)
+        speakers = np.unique(self.speakers, return_inverse=True)[1]
+        errors, words = (np.bincount(speakers, counts) for counts in (self.errors, self.words))
+        drawn = np.random.default_rng(0).integers(len(words), size=(_RESAMPLES, len(words)))
+        return errors[drawn].sum(1) / words[drawn].sum(1).clip(min=1)
+
     def interval(self, minus: "WordErrors | None" = None) -> tuple[float, float]:
         """95%, by resampling speakers. `minus` is of the same utterances, and paired with them."""
-        speakers = np.unique(self.speakers, return_inverse=True)[1]
-        errors = np.bincount(speakers, np.subtract(self.errors, minus.errors if minus else 0))
-        words = np.bincount(speakers, self.words)
-        drawn = np.random.default_rng(0).integers(len(words), size=(_RESAMPLES, len(words)))
-        rates = errors[drawn].sum(1) / words[drawn].sum(1).clip(min=1)
+        rates = self.resampled() - (minus.resampled() if minus else 0)
         low, high = np.quantile(rates, [0.025, 0.975])
         return float(low), float(high)
 

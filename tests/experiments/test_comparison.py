@@ -10,7 +10,7 @@ from fedasr.errors import InputError
 from fedasr.report.output import load_result
 from fedasr.result import pareto_front
 from fedasr.statistics.wer import WordErrors
-from tests import speech
+from tests import speech, tones
 
 QUICK = {
     "training_rounds": 2,
@@ -137,3 +137,30 @@ def test_no_winner_is_named_among_defenses_that_cannot_be_told_apart():
 
 def test_the_front_holds_what_nothing_beats_on_both_counts():
     assert pareto_front([(1, 3), (2, 2), (2, 3), (3, 1), (1, 3)]) == [True, True, False, True, True]
+
+
+def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp_path, no_figures):
+    options = {
+        "corpus": tones.write_corpus(tmp_path / "tones"),
+        "model": "tests.tones:Recognizer",
+        "attribute": "gender",
+        "attack": "linear",
+        "max_per_speaker": 1,
+        "folds": 2,
+        "server_rates": 3,
+        "out": tmp_path / "out",
+    }
+
+    def priced(cohort, **size):
+        spec = f"secure-agg:cohort={cohort}+distributed-dp:epsilon=1,norm=0.1"
+        done = run("compare", "--defense", spec, **options, **size, optimizer="sgd", lr=1)
+        assert done.code == 0, done.text
+        return load_result(options["out"])
+
+    small, large = priced(4), priced(500, devices=5000, per_round=500, deployed_rounds=200)
+    assert large.defenses[0].wer < large.untrained.value / 2 < small.defenses[0].wer
+    assert "Priced at 10 rounds of 4 clients" in small.headline
+    assert "Priced for 5,000 devices, 500 a round, 200 rounds" in large.headline
+    assert large.defenses[0].audits["gender"].guarantee.updates == 20
+    refused = run("compare", "--defense", "clip", **options, clients_per_round=500)
+    assert (refused.code, "--per-round" in refused.text) == (2, True)

@@ -22,7 +22,6 @@ from fedasr.models.weights import hash_weights
 from fedasr.plugins import load_plugin
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
-from tests.speech import voice
 
 ON_UPDATE = [
     "clip:norm=0.001",
@@ -85,7 +84,9 @@ def through_mod(mod, before, after, context=None):
 
 class TestContract:
     def test_it_covers_every_defense(self):
-        assert {spec.partition(":")[0] for spec in EVERY} | {"secure-agg"} == set(BUILT_IN)
+        # A subspace needs a file, and has its own tests.
+        others = {"secure-agg", "subspace"}
+        assert {spec.partition(":")[0] for spec in EVERY} | others == set(BUILT_IN)
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_a_zero_update_stays_zero_or_is_pure_noise(self, client, spec):
@@ -100,12 +101,8 @@ class TestContract:
         assert all(tensor.isfinite().all() for tensor in sent.values())
 
     @pytest.mark.parametrize("spec", EVERY)
-    def test_the_input_is_left_unchanged(self, update, spec):
-        before, samples = hash_weights(update), voice("a")
-        applied(spec, update)
-        parse_channel(spec).alter_audio(samples, 16_000, np.random.default_rng(0))
-        assert hash_weights(update) == before
-        assert np.array_equal(samples, voice("a"))
+    def test_it_keeps_the_public_contract(self, models, spec):
+        fedasr.check_defense(spec, model=models["whisper"])
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_frozen_tensors_are_not_sent_and_tied_ones_only_once(self, client, models, spec):

@@ -1,0 +1,1 @@
+"""What to ship: the cheapest recipe with a proof, priced at the size of a deployment."""

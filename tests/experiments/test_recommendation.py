@@ -1,0 +1,220 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import norm
+
+import clients.client
+import fedasr
+from experiments.comparison.federation import Federation, Training
+from experiments.comparison.utility import split_for_utility
+from experiments.recommendation.costs import cost_of
+from experiments.recommendation.search import Search, privacy_spec
+from experiments.recommendation.sums import accuracy_through_sums
+from experiments.study_options import RecommendConfig
+from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.deployment import Deployment, ServerRule
+from fedasr.progress import silent
+from fedasr.report.output import load_result
+from fedasr.statistics.wer import WordErrors
+from fedasr.training.recipe import Recipe
+from tests import tones
+
+LARGE = {"devices": 5000, "per_round": 500, "rounds": 200}
+
+
+@pytest.fixture(scope="module")
+def corpora(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tones")
+    public = tones.write_corpus(folder / "public", speakers=4, utterances=2, seed=1)
+    return {"corpus": tones.write_corpus(folder / "private"), "public_corpus": public}
+
+
+@pytest.fixture
+def asked(corpora, tmp_path):
+    quick = {"model": "tests.tones:Recognizer", "simulated_updates": 64, "precision": "fp32"}
+    return corpora | LARGE | quick | {"out": tmp_path / "a+b,c"}
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    calls, train = [], clients.client.train
+    monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
+    return calls
+
+
+def test_a_recipe_is_proven_priced_and_found_again_without_training(run, asked, trainings):
+    done = run("recommend", **asked, repeats=2)
+    assert done.code == 0, done.text
+    result = json.loads((asked["out"] / "result.json").read_text())
+    recipe = result["recommended"]
+    assert (result["kind"], recipe["updates_per_device"]) == ("recommendation", 20)
+    assert 0.649 < recipe["bound"] <= 0.65
+    assert recipe["bound"] == pytest.approx(norm.cdf(math.sqrt(20) / recipe["noise_multiplier"]))
+    assert parse_channel(recipe["spec"]).guarantee.epsilon == recipe["epsilon"]
+    assert max(recipe["wer"], result["wer_undefended"]) < result["wer_untrained"]
+    assert {trial["trains"][:6] for trial in result["trials"]} == {"all we", "biases", "a subs"}
+    assert {trial["defense"] for trial in result["trials"]} == {
+        "none",
+        "distributed-dp",
+        "local-dp",
+    }
+    assert (len(recipe["repeats"]), set(recipe["groups"])) == (
+        2,
+        {"gender: female", "gender: male"},
+    )
+    assert [trial["clients"] for trial in result["check"]] == [1, 4]
+    page = (asked["out"] / "report.html").read_text()
+    assert all(words in page for words in ("fake devices", recipe["mod_spec"], "Extrapolated"))
+
+    trainings.clear()
+    assert run("recommend", **asked, repeats=2).code == 0
+    assert not trainings
+    assert json.loads((asked["out"] / "result.json").read_text()) == result
+
+
+def test_a_small_deployment_is_told_how_large_it_would_have_to_be(run, asked, blank_figures):
+    small = {"devices": 4, "per_round": 2, "limit": 0.01, "train": "biases"}
+    assert run("recommend", **asked | small).code == 0
+    result = load_result(asked["out"])
+    assert result.recommended is None
+    assert f"and has one is {result.smallest_deployment}" in result.headline
+    larger = [trial for trial in result.curve if trial.deployment.per_round > 2]
+    assert [trial.cost.is_clear for trial in larger] == [False] * (len(larger) - 1) + [True]
+
+
+def test_where_training_gains_nothing_no_deployment_is_named(
+    run, asked, models, manifest, blank_figures
+):
+    changes = {"model": models["wav2vec2"], "corpus": manifest, "simulated_updates": 8}
+    assert run("recommend", **asked | changes).code == 0
+    result = load_result(asked["out"])
+    assert (result.recommended, result.smallest_deployment) == (None, None)
+    assert "even undefended training gains nothing" in result.headline
+
+
+def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no_figures):
+    heard, errors = [], Search.errors
+
+    def noting(self, candidate, clients, speech, repeat=0):
+        heard.append((candidate.gradient is None, frozenset(u.speaker for u in speech)))
+        return errors(self, candidate, clients, speech, repeat)
+
+    monkeypatch.setattr(Search, "errors", noting)
+    assert run("recommend", **asked | {"simulated_updates": 8}).code == 0
+    test = {u.speaker for u in split_for_utility(RecommendConfig(**asked).audit(), None).test}
+    assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False]
+
+
+def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
+    done = run("recommend", "--dry-run", **asked)
+    assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
+    assert "at most 20 updates" in done.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"per_round": 6000}, "only 5,000 --devices"),
+        ({"limit": 0.65}, "limit is '0.65'"),
+        ({"dropouts": 0.5, "colluding": 0.5}, "no honest device"),
+        ({"train": "biases,heads"}, "'heads'"),
+        ({"device": "tpu"}, "device is 'tpu'"),
+        ({"public_corpus": "corpus"}, "shares a speaker"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(run, asked, trainings, changes, cause):
+    done = run("recommend", **asked | {key: asked.get(v, v) for key, v in changes.items()})
+    assert (done.code, trainings) == (2, [])
+    assert cause in done.text
+
+
+@given(
+    st.integers(1, 10**5),
+    st.integers(1, 50),
+    st.integers(1, 1000),
+    st.floats(0.001, 0.499),
+    st.sampled_from([0, 0.1, 0.45]),
+)
+def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, rounds, limit, share):
+    sizes = {"devices": per_round * times + 1, "per_round": per_round, "rounds": rounds}
+    config = RecommendConfig(
+        corpus="demo", out="out", limit=limit, dropouts=share, colluding=share, **sizes
+    )
+    privacy = parse_channel(privacy_spec(config, config.deployment, 1, local=False)).privacy
+    assert privacy.updates * sizes["devices"] >= rounds * per_round
+    in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
+    assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
+
+
+@pytest.mark.parametrize("rounds", [2, 8])
+def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, rounds):
+    config = fedasr.AuditConfig(**options)
+    split = split_for_utility(config, None)
+    channel = parse_channel("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
+    server = ServerRule(rate=1).stretched(200, rounds)
+    training = Training(channel, Recipe(steps=0), split.rounds(rounds, 2, 1), server)
+    federation = Federation(config, split.training)
+    weights, _ = federation._train(training.at_scale(Deployment(**LARGE)), silent)
+    moved = torch.cat(
+        [(t - federation.start(channel).weights[n]).flatten() for n, t in weights.items()]
+    )
+    in_a_sum = 3.7306 * math.sqrt(20)
+    assert moved.std().item() == pytest.approx(in_a_sum / 500 * math.sqrt(200), rel=0.03)
+
+
+def test_a_gain_that_is_only_one_runaway_is_not_clear():
+    speakers, words = list(map(str, range(40))), [10] * 40
+    before = WordErrors(speakers, [50] * 10 + [3] * 30, words)
+    cost = cost_of([WordErrors(speakers, [3] * 40, words)], before)
+    assert (cost.gain_ci95[0] > 0, cost.gain_without_runaways, cost.is_clear) == (True, 0, False)
+
+
+def test_the_attack_on_sums_agrees_with_sums_that_are_really_drawn():
+    rng, deployment = np.random.default_rng(0), Deployment(devices=400, per_round=100, rounds=16)
+    updates = rng.standard_normal((60, 1, 50))
+    right = []
+    for _ in range(3000):
+        one, other, *mates = rng.permutation(len(updates))
+        direction = updates[one, 0] - updates[other, 0]
+        scores = updates[:, 0] @ direction
+        crowd = rng.choice(scores[mates] - scores[mates].mean(), (deployment.updates, 99)).sum(1)
+        right.append((scores[one] + crowd).mean() > (scores[one] + scores[other]) / 2)
+    assert 0.7 < np.mean(right) < 0.95
+    assert accuracy_through_sums(updates, 0, deployment) == pytest.approx(np.mean(right), abs=0.025)
+
+
+class TestSubspace:
+    @pytest.fixture
+    def spec(self, tmp_path):
+        gradient = {"model.encoder.layers.0.fc1": torch.outer(torch.arange(32.0), torch.ones(16))}
+        (path := tmp_path / "1+1,%20.safetensors").write_bytes(bases_file(fit_bases([gradient], 1)))
+        return f"subspace:file={in_spec(path)}"
+
+    def test_it_keeps_the_public_contract(self, spec, models):
+        fedasr.check_defense(spec, model=models["whisper"])
+
+    def test_a_layer_moves_only_where_the_public_gradients_point(self, spec):
+        network, layer = torch.nn.Module(), torch.nn.Linear(16, 32)
+        network._modules["model.encoder.layers.0.fc1"] = layer
+        before = layer(torch.eye(16)).detach()
+        fedasr.defend_model(network, spec)
+        assert torch.equal(layer(torch.eye(16)), before)
+        (core,) = (parameter for parameter in network.parameters() if parameter.requires_grad)
+        core.data.fill_(1)
+        change = (layer(torch.eye(16)) - before).detach()
+        torch.testing.assert_close(
+            change / change[0, 1], torch.arange(32.0).expand(16, 32), atol=1e-3, rtol=1e-3
+        )
+
+    def test_another_model_or_a_damaged_file_is_refused(self, spec, tmp_path):
+        with pytest.raises(fedasr.InputError, match="is for a model with"):
+            fedasr.defend_model(torch.nn.Linear(2, 2), spec)
+        next(tmp_path.glob("*.safetensors")).write_text("cut")
+        with pytest.raises(fedasr.InputError, match="is no subspace"):
+            fedasr.defend_model(torch.nn.Linear(2, 2), spec)
