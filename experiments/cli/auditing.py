@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,14 @@ FailOnLeak = Annotated[
 @takes(AuditConfig.model_fields)
 def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
     """Find out what a server could infer from the updates of a corpus's speakers."""
+    from experiments.cli.display import ProgressBar
+    from experiments.unchanged import unless_unchanged
+
+    results = unless_unchanged(options, lambda: _run_audit(options), ProgressBar().say)
+    show_results(results, fail_on_leak)
+
+
+def _run_audit(options: Options) -> list[Any]:
     from experiments.api import prepare_options, run_request
     from experiments.cli.display import ProgressBar
     from fedasr.training.hardware import keep_freed_memory
@@ -35,8 +43,7 @@ def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
             kind = "synthetic speakers" if each.plan.synthetic else "speakers"
             speakers = f"{len(set(each.plan.split.speakers))} {kind}"
             bar.say(f"Auditing {each.config.attribute} on {config.model}: {speakers}.")
-        results = run_request(request, bar, bar.say)
-    show_results(results, fail_on_leak)
+        return run_request(request, bar, bar.say)
 
 
 def show_results(results: "Sequence[Findings | Overview]", fail_on_leak: bool) -> None:
