@@ -176,6 +176,13 @@ def test_a_telephones_codec_is_read_though_it_cannot_seek(tmp_path, subtype):
     assert np.array_equal(read(path, start=1.5, end=2.0).samples, whole.samples[12_000:16_000])
 
 
+def test_a_voice_memo_in_amr_and_a_call_in_sphere_are_read(tmp_path):
+    frames = (b"\x3c" + random.Random(number).randbytes(31) for number in range(50))
+    (memo := tmp_path / "a.amr").write_bytes(b"#!AMR\n" + b"".join(frames))
+    soundfile.write(call := tmp_path / "a.sph", SPEECH[:8000], 8000, "ULAW", format="NIST")
+    assert [read(path).recording.seconds for path in (memo, call)] == [1, 1]
+
+
 def test_a_named_channel_is_read_alone_and_opposite_ones_do_not_cancel(tmp_path):
     other = voice("b", 500, seconds=3.3)
     soundfile.write(call := tmp_path / "call.wav", np.stack([other, SPEECH], 1), RATE, "FLOAT")

@@ -147,7 +147,7 @@ def test_declining_to_answer_is_a_missing_label(answer):
     assert attributes_from({"gender": answer, "word": "unknown"}) == {"word": "unknown"}
 
 
-@given(st.lists(st.text('a ,"()').map(str.strip).filter(bool), unique=True))
+@given(st.lists(st.text('a ,"()').map(lambda text: text.strip() or "a"), unique=True))
 def test_any_list_survives_being_one_line(items):
     assert split_commas(join_commas(items)) == tuple(items)
 
