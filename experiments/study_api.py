@@ -7,11 +7,13 @@ from typing import Any, overload
 from experiments.calls import UNSET, AnyModel, Attacks, Call, Defenses, Names
 from experiments.capture_audit import evaluate_capture
 from experiments.comparison.compare import compare_defenses
-from experiments.study_options import CompareConfig
+from experiments.recommendation.recommend import recommend_recipe
+from experiments.study_options import CompareConfig, RecommendConfig
 from fedasr.defenses.specs import NONE
 from fedasr.errors import InputError, listing
 from fedasr.files import Say
 from fedasr.progress import Progress
+from fedasr.recommendation import Recommendation
 from fedasr.repeats import Repeats
 from fedasr.result import AnyFindings, Comparison, Findings
 
@@ -85,6 +87,56 @@ def compare(
         return compare_defenses(CompareConfig(**options), specs, progress, say)
 
     return call.run(work)
+
+
+@overload
+def recommend(*, seeds: Sequence[int], **options: Any) -> Repeats[Recommendation]: ...
+@overload
+def recommend(*, seeds: None = None, **options: Any) -> Recommendation: ...
+def recommend(
+    *,
+    corpus: str | Path = UNSET,
+    devices: int = UNSET,
+    per_round: int = UNSET,
+    rounds: int = UNSET,
+    out: str | Path = UNSET,
+    limit: float = UNSET,
+    dropouts: float = UNSET,
+    colluding: float = UNSET,
+    model: AnyModel = UNSET,
+    seed: int = UNSET,
+    seeds: Sequence[int] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Recommendation | Repeats[Recommendation]:
+    """Find the cheapest recipe that provably keeps a deployment's speakers within a limit.
+
+    Args:
+        corpus: Speech like that of the devices, as for `audit`. Required.
+        devices: How many take part in all. Required.
+        per_round: How many of them in each round. Required.
+        rounds: Of the deployment. Required.
+        out: The folder for `result.json` and `report.html`. Required.
+        limit: How far above one half any attack may be right. Default: 0.15.
+        dropouts: The share of a round's devices that may drop out. Default: 0.
+        colluding: The share that may collude with the server. Default: 0.
+        model: As for `audit`.
+        seed: Fixes the split and the training. Default: 0.
+        seeds: Search anew with each, and return their mean and spread. To train one recipe
+            several times on one split, give `repeats`.
+        progress: Whether to show it, on standard error.
+        **options: The other options of `fedasr recommend`, with underscores for hyphens.
+
+    Raises:
+        InputError: Before any training, with every problem that was found.
+        AuditError: If the run reaches no result.
+    """
+    call = Call(locals())
+
+    def work(options: dict[str, Any], progress: Progress, say: Say) -> Recommendation:
+        return recommend_recipe(RecommendConfig(**options), progress, say)
+
+    return call.run(work, has_engine=False)
 
 
 @overload

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from experiments.contracts.attack_contract import check_attack
     from experiments.contracts.defense_contract import check_defense
     from experiments.contracts.model_contract import check_model
-    from experiments.study_api import compare, evaluate
+    from experiments.study_api import compare, evaluate, recommend
     from fedasr.attack import Attack, TensorUpdate
     from fedasr.config import AuditConfig
     from fedasr.defense import Defense
@@ -44,6 +44,7 @@ __all__ = [
     "defend_model",
     "defense_mod",
     "evaluate",
+    "recommend",
     "secagg_settings",
 ]
 
@@ -65,6 +66,7 @@ _HOMES = {
     "defend_model": "fedasr.defenses.specs",
     "defense_mod": "fedasr.flower.mod",
     "evaluate": "experiments.study_api",
+    "recommend": "experiments.study_api",
     "secagg_settings": "fedasr.flower.secagg",
 }
 

@@ -12,11 +12,13 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from fedasr.errors import InputError
 from fedasr.files import folder_name, lock_in, make_private_folder, write_private
+from fedasr.recommendation import Recommendation
 from fedasr.repeats import Repeats
 from fedasr.report.audit_page import audit_page
 from fedasr.report.comparison_page import comparison_page
 from fedasr.report.overview_page import overview_page
 from fedasr.report.page import PAGE_FILE, Page
+from fedasr.report.recommendation_page import recommendation_page
 from fedasr.report.repeats_page import repeats_page
 from fedasr.report.reproduction_page import reproduction_page
 from fedasr.report.speech_pages import speaker_page, text_page
@@ -32,7 +34,7 @@ from fedasr.result import (
     TextResult,
 )
 
-_Repeatable = Result | SpeakerResult | TextResult | Overview | Comparison
+_Repeatable = Result | SpeakerResult | TextResult | Overview | Comparison | Recommendation
 Stored = Annotated[
     _Repeatable | Reproduction | Repeats[Annotated[_Repeatable, Field(discriminator="kind")]],
     Field(discriminator="kind"),
@@ -44,6 +46,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "text": text_page,
     "overview": overview_page,
     "comparison": comparison_page,
+    "recommendation": recommendation_page,
     "reproduction": reproduction_page,
     "repeats": repeats_page,
 }

@@ -32,7 +32,7 @@ def repeats_page(repeats: Repeats) -> Page:
             "Over the seeds",
             terms,
             list(_pictures(list(runs.values()), spreads)),
-            {"summary": _table(spreads, getattr(first, "metric", "WER"))},
+            {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))},
         ),
         Section("Conclusions", points=headlines, in_terminal=True),
         Section(
@@ -53,12 +53,13 @@ def _tally(verdicts: Counter[str]) -> str:
     return ", ".join(f"{verdict} ({count})" for verdict, count in verdicts.most_common())
 
 
-def _table(spreads: Sequence[Spread], metric: str) -> Table:
+def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
     def cell(spread: Spread, figure: str) -> str:
         if not (values := spread.values.get(figure)):
             return ""
         deviation = f" ± {spread.deviation(figure):.3f}" if len(values) > 1 else ""
-        return f"{spread.mean(figure):.3f}{deviation}"
+        partly = f" ({len(values)} of {seeds} seeds)" if len(values) < seeds else ""
+        return f"{spread.mean(figure):.3f}{deviation}{partly}"
 
     names = list(dict.fromkeys(name for spread in spreads for name in spread.names))
     shown = list(dict.fromkeys(n for s in spreads for n, values in s.values.items() if values))

@@ -8,6 +8,7 @@ from functools import singledispatch
 from statistics import fmean, stdev
 from typing import get_args
 
+from fedasr.recommendation import Cost, Recommendation
 from fedasr.repeats import Repeats
 from fedasr.result import (
     Comparison,
@@ -116,14 +117,29 @@ def _comparison(comparison: Comparison) -> Iterator[Row]:
                 "ceiling": audit.ceiling,
             }
             details = _best_details(audit) | {
-                "wer_ci95_low": defense.wer_detail.ci95[0],
-                "wer_ci95_high": defense.wer_detail.ci95[1],
+                **_ends("wer_ci95", defense.wer_detail.ci95),
                 "untrained_wer": comparison.untrained.value,
                 "epsilon": defense.epsilon,
                 "bytes_sent": defense.bytes_sent,
                 "meets_limit": defense.meets_limit,
             }
             yield Row({"defense": spec, "attribute": attribute}, figures, details)
+
+
+@rows_of.register
+def _recommendation(result: Recommendation) -> Iterator[Row]:
+    def row(training: str, cost: Cost) -> Row:
+        figures = {"wer": cost.wer, "gain": cost.gain}
+        details = _ends("wer_ci95", cost.wer_ci95) | _ends("gain_ci95", cost.gain_ci95)
+        return Row({"training": training}, figures, details)
+
+    yield Row({"training": "none"}, {"wer": result.wer_untrained})
+    yield row("undefended", result.undefended)
+    if recipe := result.recommended:
+        cost = row("recommended", recipe)
+        figures = {**cost.figures, "share_kept": recipe.share_kept, "bound": recipe.bound}
+        details = {**cost.details, "epsilon": recipe.epsilon, "spec": recipe.spec}
+        yield Row(cost.names, figures, details)
 
 
 @rows_of.register
@@ -156,9 +172,12 @@ def _figures(result: Findings, score: Score) -> dict[str, float | None]:
     return figures
 
 
+def _ends(name: str, interval: tuple[float, float]) -> dict[str, str | float | None]:
+    return {f"{name}_low": interval[0], f"{name}_high": interval[1]}
+
+
 def _details(score: Score) -> dict[str, str | float | None]:
-    low, high = score.ci95
-    return {"ci95_low": low, "ci95_high": high, "p_value": score.p_value, "verdict": score.verdict}
+    return _ends("ci95", score.ci95) | {"p_value": score.p_value, "verdict": score.verdict}
 
 
 def _best_details(result: Findings) -> dict[str, str | float | None]:

@@ -11,6 +11,7 @@ import fedasr
 from experiments.contracts.clauses import StandIn
 from fedasr.files import store_dir
 from fedasr.objects import NOTE
+from tests import tones
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -104,6 +105,22 @@ def test_seeds_give_each_run_with_the_mean_and_the_spread(small, run, capsys):
     assert fedasr.Result.load(out).runs == repeats.runs
     assert run("report", out).code == 0
     assert r"$\pm$" in (out / "tables" / "summary.tex").read_text()
+
+
+def test_a_recipe_is_recommended_for_a_model_object_under_each_seed(tmp_path):
+    repeats = fedasr.recommend(
+        corpus=tones.write_corpus(tmp_path / "tones"),
+        model=tones.Recognizer(),
+        **{"devices": 5000, "per_round": 500, "rounds": 200, "out": tmp_path / "out"},
+        **{"train": "all", "simulated_updates": 32, "precision": "fp32", "seeds": [0, 1]},
+    )
+    rates = [run.recommended.wer for run in repeats.runs.values()]
+    summary = {row["training"]: row for row in repeats.summary()}
+    assert summary["recommended"]["wer_mean"] == pytest.approx(statistics.mean(rates))
+    assert summary["recommended"]["wer_mean"] < summary["none"]["wer_mean"]
+    assert fedasr.Result.load(tmp_path / "out").runs == repeats.runs
+    repeats.runs[1].recommended = None
+    assert f"{rates[0]:.3f} (1 of 2 seeds)" in repeats._repr_html_()
 
 
 def test_one_seed_has_no_spread(small):
