@@ -53,12 +53,12 @@ class Call:
             if not isinstance(given[key], str | os.PathLike | None):
                 given[key] = self._objects.reference(given[key], with_settings=False)
         if not isinstance(given.get("attack", ""), str):
-            given["attack"] = [self._name(attack) for attack in _listed(given["attack"])]
+            given["attack"] = self._objects.names(given["attack"])
         self.options: dict[str, Any] = (config.model_dump() if config else {}) | given
 
     def spec(self, defenses: Defenses) -> str:
         """Of these defenses, applied one after another."""
-        return "+".join(map(self._name, _listed(defenses)))
+        return "+".join(self._objects.names(defenses))
 
     def run(self, work: _Work[_Report], has_engine: bool = True) -> _Report | Repeats[_Report]:
         options = dict(self.options)
@@ -77,9 +77,6 @@ class Call:
                 return work(options, progress, say)
             return _repeat(work, options, self._seeds, progress, say)
 
-    def _name(self, value: object) -> str:
-        return value if isinstance(value, str) else self._objects.reference(value)
-
     @contextmanager
     def _display(self) -> Iterator[tuple[Progress, Say]]:
         if self._is_shown:
@@ -87,11 +84,6 @@ class Call:
                 yield bar, bar.say
         else:
             yield silent, quiet
-
-
-def _listed(value: Any) -> list[Any]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [each for each in values if each is not None]
 
 
 def _repeat(

@@ -12,6 +12,8 @@ from experiments.study_options import CompareConfig, RecommendConfig
 from fedasr.defenses.specs import NONE
 from fedasr.errors import InputError, listing
 from fedasr.files import Say
+from fedasr.lists import split_commas
+from fedasr.objects import names_an_object
 from fedasr.progress import Progress
 from fedasr.recommendation import Recommendation
 from fedasr.repeats import Repeats
@@ -156,7 +158,7 @@ def evaluate(
     columns: Names = UNSET,
     max_per_class: int | None = UNSET,
     max_per_speaker: int | None = UNSET,
-    attack: Names = UNSET,
+    attack: Attacks = UNSET,
     folds: int = UNSET,
     permutations: int = UNSET,
     shadow_corpus: str | Path | None = UNSET,
@@ -181,7 +183,7 @@ def evaluate(
         columns: The table's own column names, such as `["speaker=client"]`.
         max_per_class: At most so many speakers a class. Default: all.
         max_per_speaker: At most so many updates a speaker. Default: all.
-        attack: Of those whose features were captured, by name. Default: all that are built in.
+        attack: Of those that the adversary was given. Default: all of them that are built in.
         folds: In which the captured speakers are each other's shadows.
         permutations: For the p-value.
         shadow_corpus: Train the shadows on this corpus, and make all captured speakers targets.
@@ -201,6 +203,12 @@ def evaluate(
     call = Call(locals())
     if odd := sorted(set(options) - set(_FOR_SHADOWS)):
         raise InputError(f"evaluate() has no option {listing(odd)}.")
+    attacks = split_commas(call.options.get("attack", ()))
+    if call.options.get("shadow_corpus") and any(map(names_an_object, attacks)):
+        raise InputError(
+            "The shadows need the very code that read the captured updates, and an object may have "
+            "changed since. Put the attack in a module, and name it as MODULE:NAME."
+        )
     folder = Path(call.options.pop("capture")).expanduser()
     table, function = call.options.pop("labels"), call.options.pop("trainer")
     if defense is not UNSET:

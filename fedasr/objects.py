@@ -47,6 +47,11 @@ class Objects:
         self._by_reference[reference] = value
         return reference
 
+    def names(self, values: Any) -> list[str]:
+        """For one or a list of texts and objects. `None` stands for nothing."""
+        listed = values if isinstance(values, list | tuple) else [values]
+        return [v if isinstance(v, str) else self.reference(v) for v in listed if v is not None]
+
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Meanwhile their references resolve."""
@@ -57,6 +62,15 @@ class Objects:
         finally:
             for name in new:
                 del _lent[name]
+
+
+@contextmanager
+def named(values: Any) -> Iterator[list[str]]:
+    """Their names, for code that loads attacks or defenses once, and keeps nothing in the store."""
+    objects = Objects()
+    names = objects.names(values)
+    with objects.lent():
+        yield names
 
 
 def names_an_object(option: str) -> bool:

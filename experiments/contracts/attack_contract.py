@@ -13,10 +13,11 @@ from attacks.extraction import extract_features
 from experiments.calls import AnyModel
 from experiments.contracts.clauses import StandIn, enforce, opened, require
 from fedasr.attack import Attack, TensorUpdate
+from fedasr.errors import listing
 from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, weights_of
-from fedasr.objects import Objects
+from fedasr.objects import named
 
 _SHADOWS, _TARGETS = 16, 16
 _LEAST_RIGHT = 14
@@ -55,10 +56,8 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         AssertionError: With each clause that it breaks.
         InputError: If it is no attack at all.
     """
-    objects = Objects()
-    name = attack if isinstance(attack, str) else objects.reference(attack)
-    with objects.lent():
-        suite = choose_attacks([name])
+    with named(attack) as names:
+        suite = choose_attacks(names)
     recognizer = opened(model)
     clauses = (
         _it_leaves_the_update_alone,
@@ -66,7 +65,11 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         _every_update_has_equally_many_features,
         _it_finds_a_planted_difference,
     )
-    enforce(name, _Subject(suite, recognizer.layout, weights_of(recognizer.load(0))), clauses)
+    enforce(
+        listing(suite.members),
+        _Subject(suite, recognizer.layout, weights_of(recognizer.load(0))),
+        clauses,
+    )
 
 
 def _it_leaves_the_update_alone(subject: _Subject) -> None:

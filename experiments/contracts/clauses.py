@@ -12,7 +12,7 @@ from experiments.calls import AnyModel
 from fedasr.files import absolute_model
 from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
-from fedasr.objects import Objects
+from fedasr.objects import named
 from fedasr.training.hardware import Hardware
 
 CPU = Hardware("cpu", "fp32")
@@ -45,9 +45,7 @@ def require(holds: object, otherwise: str) -> None:
 def opened(model: AnyModel, language: str = "en") -> Model:
     if isinstance(model, str | os.PathLike):
         return open_model(absolute_model(os.fspath(model)), language)
-    objects = Objects()
-    reference = objects.reference(model, with_settings=False)
-    with objects.lent():
+    with named(model) as (reference,):
         return open_model(reference, language)
 
 
@@ -83,4 +81,5 @@ class StandIn(Model):
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         frames = network.front(example["samples"]).T
         scores, labels = network.head(network.layers(frames)).log_softmax(-1), example["labels"]
-        return nn.functional.ctc_loss(scores, labels[0], (len(scores),), (labels.shape[1],))
+        lengths = torch.tensor([len(scores), labels.shape[1]])
+        return nn.functional.ctc_loss(scores, labels[0], lengths[0], lengths[1])

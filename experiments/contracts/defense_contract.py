@@ -14,7 +14,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite, hash_weights, trainable_weights
-from fedasr.objects import Objects
+from fedasr.objects import named
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 
@@ -60,10 +60,9 @@ def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = S
         AssertionError: With each clause that it breaks.
         InputError: If it is no defense at all, or none for this model.
     """
-    objects, recognizer = Objects(), opened(model)
-    spec = defense if isinstance(defense, str) else objects.reference(defense)
-    with objects.lent():
-        channel = parse_channel(spec, layout=recognizer.layout)
+    recognizer = opened(model)
+    with named(defense) as names:
+        channel = parse_channel(spec := "+".join(names), layout=recognizer.layout)
     subject = _Subject(channel, recognizer)
     # That it does not fit this model is said once, and not by every clause.
     subject.start()

@@ -79,7 +79,7 @@ def over_seeds(repeats: Repeats) -> list[Spread]:
 def _spread(rows: Sequence[Row]) -> Spread:
     names = dict.fromkeys(name for row in rows for name in row.figures)
     values = {n: [v for row in rows if (v := row.figures.get(n)) is not None] for n in names}
-    verdicts = Counter(str(v) for row in rows if (v := row.details.get("verdict")))
+    verdicts = Counter(str(row.details["verdict"]) for row in rows if row.details.get("verdict"))
     return Spread(rows[0].names, values, len(rows), verdicts)
 
 
