@@ -40,7 +40,10 @@ def through_flower(options, monkeypatch, tmp_path):
     + [{"defense": spec} for spec in [*EVERY, "my_defense:Drop:share=0.9"]],
     ids=str,
 )
-def test_both_engines_predict_the_same(options, through_flower, tmp_path, example_plugins, change):
+def test_both_engines_predict_the_same(
+    options, through_flower, tmp_path, example_plugins, monkeypatch, change
+):
+    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 16)
     change = {"max_per_class": 3, "attack": "gram"} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run

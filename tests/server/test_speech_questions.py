@@ -135,6 +135,7 @@ def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, 
 )
 def test_both_engines_agree_under_a_channel(asking, tmp_path, monkeypatch, question, channel):
     asking |= channel | {"attribute": question, "max_per_class": 6}
+    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 16)
     local = fedasr.audit(**asking)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     config = fedasr.AuditConfig(**asking)
