@@ -36,8 +36,8 @@ class SimulatedClient:
         self._served = 0
         self._channel = cache(partial(restore_channel, layout=self._model.layout))
         self._loaded: tuple[Channel, Any] | None = None
-        self._start: tuple[Weights, Weights] | None = None
-        """W_g as it was given, and on the device."""
+        self._given: Weights = {}
+        self._uploaded: Weights = {}
 
     def run(self, task: Task, global_weights: Weights) -> Iterator[Reply]:
         """Train once, and defend that update in each way asked for.
@@ -89,11 +89,12 @@ class SimulatedClient:
         return network
 
     def _resident(self, weights: Weights) -> Weights:
-        """The same weights are uploaded once, however many speakers start from them."""
-        if self._start is None or self._start[0] is not weights:
-            self._start = None
-            self._start = weights, on_device(weights, self._hardware.device)
-        return self._start[1]
+        """The same tensors are uploaded once, however many speakers start from them."""
+        if any(self._given.get(name) is not tensor for name, tensor in weights.items()):
+            # The old ones make room first.
+            self._given = self._uploaded = {}
+            self._given, self._uploaded = dict(weights), on_device(weights, self._hardware.device)
+        return self._uploaded
 
 
 def defended(

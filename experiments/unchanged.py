@@ -71,8 +71,8 @@ def unless_unchanged(
 
 def _key(config: AuditConfig) -> str | None:
     """`None` where an input cannot be vouched for, such as a user's own code."""
-    defenses = (part.partition(":")[0] for part in split_spec(config.defense))
-    if any(":" in name for name in config.attack) or not BUILT_IN.keys() >= set(defenses):
+    defenses = [part.partition(":")[0] for part in split_spec(config.defense)]
+    if any(":" in name for name in config.attack) or not all(map(_is_self_contained, defenses)):
         return None
     inputs = [
         *(_stamp_corpus(spec, config.columns) for spec in config.corpora),
@@ -85,6 +85,10 @@ def _key(config: AuditConfig) -> str | None:
     )
     hardware = astuple(detect_hardware(config.precision, config.device))
     return digest("finished", code_digest(), libraries, hardware, config.model_dump_json(), inputs)
+
+
+def _is_self_contained(defense: str) -> bool:
+    return defense in BUILT_IN and "file" not in BUILT_IN[defense].model_fields
 
 
 def _stamp_corpus(spec: str, columns: Sequence[str]) -> str | None:

@@ -69,3 +69,11 @@ def test_an_audit_with_a_users_code_always_runs(options, example_plugins, own):
     unless_unchanged(options, lambda: [fedasr.audit(**options)], print)
     with pytest.raises(Audited):
         unless_unchanged(options, audited, print)
+
+
+def test_an_audit_with_a_defense_from_a_file_always_runs(finished):
+    (result,) = unless_unchanged(finished, audited, print)
+    finished["defense"] = "subspace:file=/bases.safetensors"
+    unless_unchanged(finished, lambda: [result], print)
+    with pytest.raises(Audited):
+        unless_unchanged(finished, audited, print)

@@ -11,8 +11,10 @@ import fedasr
 from attacks.catalog import FEATURIZERS
 from attacks.extraction import extract_features
 from clients.client import SimulatedClient
+from fedasr.channel import Channel
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import on_device
@@ -80,6 +82,24 @@ def test_training_uploads_no_weights_after_the_first_update(options, models, mod
 @pytest.mark.parametrize("spec", EVERY)
 def test_a_defense_adds_no_copy_and_two_waits_at_most(options, spec):
     assert_within(two_updates(options, spec)[0], {**A_STEP, "waits": A_STEP["waits"] + 2})
+
+
+def test_training_in_a_subspace_keeps_to_the_same_budget(options, tmp_path):
+    bases = fit_bases([{"lm_head": torch.eye(32, 16)}], 2)
+    (tmp_path / "bases").write_bytes(bases_file(bases))
+    spent, after, _ = two_updates(options, f"subspace:file={in_spec(tmp_path / 'bases')}")
+    assert_within(spent, A_STEP)
+    assert [bool(tensor.any()) for tensor in after.values()] == [True]
+
+
+def test_a_client_starts_from_a_tensor_that_was_replaced_in_the_same_mapping(options):
+    config = fedasr.AuditConfig(**options)
+    weights = dict(GlobalModel.build(open_model(config.model), Channel(), 0).weights)
+    with pretend_gpu():
+        client = SimulatedClient(config, [])
+        for value in (1.0, 2.0):
+            weights["lm_head.bias"] = torch.full((32,), value)
+            assert client.network(Channel(), weights).lm_head.bias[0].item() == value
 
 
 @pytest.mark.parametrize(("model", "waits"), [("wav2vec2", 4), ("whisper", 24)])
