@@ -112,7 +112,8 @@ class _Fitter:
         smaller: Mapping[int, Split],
     ) -> None:
         self._attacks, self._layout, self._members = attacks, layout, attacks.members
-        self._splits = {None: examiner.split, **smaller}
+        self._splits: dict[int | None, Split] = {None: examiner.split}
+        self._splits.update(smaller.items())
         self._for_layers = examiner.for_layers()
         self._tallies = {
             name: {None: examiner.tally()} | {n: examiner.tally(s) for n, s in smaller.items()}

@@ -67,7 +67,7 @@ def memory_needed(audit: Audit, sizes: Mapping[str, int]) -> dict[str, int]:
     rows = len(audit.plan.samples) * (2 if audit.is_obscured else 1)
     shadows = max(len(f.shadows) for f in split.folds) * (2 if audit.channel.cohort > 1 else 1)
     pairs = shadows * (shadows + max(len(fold.targets) for fold in split.folds))
-    needs = {}
+    needs: dict[str, int] = {}
     for names in sharing_features(attacks):
         ids = {id_ for name in names for id_ in attacks.members[name]}
         streamed = {id_ for id_ in ids if isinstance(attacks.featurizers[id_], Linear)}
@@ -105,7 +105,8 @@ def memory_limit() -> int:
 
 def _generous_bytes(layout: Layout) -> int:
     """More than an update's features take. Most audits fit even so, and need no measuring."""
-    return _model_bytes(layout) + len(FEATURIZERS) * _FILE_BYTES
+    size = _model_bytes(layout)
+    return min(size, size // 8 + 2**24) + len(FEATURIZERS) * _FILE_BYTES
 
 
 def _model_bytes(layout: Layout) -> int:

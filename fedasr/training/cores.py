@@ -11,7 +11,8 @@ import torch
 
 from fedasr.training.hardware import usable_cores
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 # Below this many values, handing tensors to threads takes longer than the work.
 _WORTH_SHARING = 2**20
