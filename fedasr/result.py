@@ -1,4 +1,4 @@
-"""The schemas of `result.json`: of each question, an overview, and each study."""
+"""The schemas of `result.json`: of each question, an overview, and a comparison."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -302,39 +302,3 @@ class Comparison(Report):
     warnings: list[str]
     config: dict[str, Any]
     command: str
-
-
-PAPERS_ATTACK = "centroid"
-
-
-class WerChange(BaseModel):
-    before: float
-    after: float
-    change_ci95: tuple[float, float]
-    words: int
-    speakers: int
-
-
-class PaperCell(BaseModel):
-    """One protocol on one model."""
-
-    experiment: str
-    task: str
-    model: str
-    status: Literal["full", "reduced", "not run"]
-    note: str = ""
-    """The counts of a reduced cell, or why it was not run."""
-    paper: str = ""
-    """What the paper reports."""
-    audit: Result | None = None
-    wer: WerChange | None = None
-    demonstration: dict[str, AttackResult] = {}
-    """The paper's attack on random labels."""
-
-
-class Reproduction(Report):
-    schema_version: Literal[1] = 1
-    kind: Literal["reproduction"] = "reproduction"
-    cells: list[PaperCell]
-    commands: list[str]
-    machine: str

@@ -22,15 +22,8 @@ from fedasr.progress import Progress, silent
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling
 from fedasr.report.output import is_same, load_result, set_aside, write_report
-from fedasr.result import (
-    PAPERS_ATTACK,
-    RESULT_FILE,
-    AttackResult,
-    PaperCell,
-    Reproduction,
-    Result,
-    WerChange,
-)
+from fedasr.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.result import RESULT_FILE, AttackResult, Result
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.store import Store

@@ -23,12 +23,12 @@ from fedasr.report.repeats_page import repeats_page
 from fedasr.report.reproduction_page import reproduction_page
 from fedasr.report.speech_pages import speaker_page, text_page
 from fedasr.report.tables import Table
+from fedasr.reproduction import Reproduction
 from fedasr.result import (
     RESULT_FILE,
     Comparison,
     Overview,
     Report,
-    Reproduction,
     Result,
     SpeakerResult,
     TextResult,

@@ -12,7 +12,8 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, with_interval
-from fedasr.result import PAPERS_ATTACK, AttackResult, PaperCell, Reproduction, Result
+from fedasr.reproduction import PAPERS_ATTACK, PaperCell, Reproduction
+from fedasr.result import AttackResult, Result
 
 _LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
 

@@ -10,6 +10,7 @@ from typing import get_args
 
 from fedasr.recommendation import Cost, Recommendation
 from fedasr.repeats import Repeats
+from fedasr.reproduction import Reproduction
 from fedasr.result import (
     Comparison,
     Findings,
@@ -18,7 +19,6 @@ from fedasr.result import (
     PickResult,
     Record,
     Report,
-    Reproduction,
     Score,
     TextResult,
 )
