@@ -19,7 +19,6 @@ from fedasr.errors import InputError, Problems, Skipped, listing
 from fedasr.features import Features
 from fedasr.files import check_writable
 from fedasr.models.families import names_code
-from fedasr.models.layout import Layout
 from fedasr.models.opaque import NOT_GIVEN, OpaqueModel
 from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion
@@ -103,7 +102,7 @@ def evaluate_capture(
         ]
         return attacks.load(paths, id_)
 
-    answer = ask(question, attacks, {ADAPTIVE: rounds}, load, Layout(), facts["doubts"])
+    answer = ask(question, attacks, {ADAPTIVE: rounds}, load, capture.layout(), facts["doubts"])
     result, predictions = conclude(question, answer, heard.speakers, **facts)
     write_report(config.out, result, predictions)
     return result

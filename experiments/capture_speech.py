@@ -16,7 +16,6 @@ from fedasr.corpora.values import attributes_from, tidy
 from fedasr.errors import InputError, Skipped, UnusableUtterance, listing
 from fedasr.features import Features
 from fedasr.models.families import open_model
-from fedasr.models.layout import Layout
 from fedasr.questions.labels import apply_filters, speaker_key
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
@@ -71,7 +70,7 @@ def evaluate_speech(
         sources = [key for _, key in seen.targets]
         facts["warnings"].append(_SAME_SPEECH)
         result, predictions = conclude_speaker(
-            pairs, attacks, {ADAPTIVE: [seen]}, load, Layout(), {}, sources, **facts
+            pairs, attacks, {ADAPTIVE: [seen]}, load, capture.layout(), {}, sources, **facts
         )
     write_report(config.out, result, predictions)
     return result

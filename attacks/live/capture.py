@@ -35,6 +35,8 @@ class RunRecord(BaseModel):
     """The tensors that were read as the ones nearest the audio."""
     deep: list[str] = []
     """Those that stood in for an encoder's feed-forward blocks."""
+    layers: dict[str, str] | None = None
+    """Of each tensor, where they were inferred."""
     sends: Sends = "weights"
 
 
@@ -69,9 +71,10 @@ class Capture:
         return cls(runs[-1].parent)
 
     def layout(self) -> Layout:
-        """Of the tensors that the attacks read."""
+        """Which tensors the attacks read, and which layers those are in."""
         record = self.record()
-        return Layout(front_end=frozenset(record.front_end), deep=frozenset(record.deep))
+        front_end, deep = frozenset(record.front_end), frozenset(record.deep)
+        return Layout(front_end=front_end, deep=deep, layers=record.layers)
 
     def put_record(self, record: RunRecord) -> None:
         write_private(self.folder / "run.json", record.model_dump_json(indent=2))

@@ -141,6 +141,7 @@ class Recorder:
             attacks=dict(self._attacks.members),
             front_end=sorted(settled.front_end),
             deep=sorted(settled.deep),
+            layers=None if settled.layers is None else dict(settled.layers),
             sends=self._sends,
         )
         self._capture.put_record(record)

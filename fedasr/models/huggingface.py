@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -26,6 +25,7 @@ from fedasr.models.weights import shapes_of, weights_of
 
 # Raise it whenever the same transcript would get other labels.
 _SPELLING_VERSION = 2
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError, EOFError)
 
 
@@ -114,8 +114,7 @@ class HuggingFaceModel(Model):
             return self._auto_class.from_config(deepcopy(self.config))
 
     def build(self) -> Any:
-        # Otherwise a repository without safetensors is sent to an outside service for conversion.
-        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+        with _never_converting():
             network, report = self._auto_class.from_pretrained(
                 self.base or self.name,
                 config=deepcopy(self.config),
@@ -184,6 +183,20 @@ def find_file(name: str, file: str) -> Path | None:
         _raise_exceptions_for_connection_errors=False,
     )
     return Path(found) if found else None
+
+
+@contextmanager
+def _never_converting() -> Iterator[None]:
+    """The library would send a repository without safetensors to an outside service."""
+    earlier = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
+    try:
+        yield
+    finally:
+        if earlier is None:
+            os.environ.pop(_NO_CONVERSION, None)
+        else:
+            os.environ[_NO_CONVERSION] = earlier
 
 
 @contextmanager

@@ -29,7 +29,7 @@ _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 
 MOST_CHANNELS = 1280
 """Attacks on the front end keep a number for each pair of its input channels, up to so many."""
-_ENOUGH_PAIRS, _FEW_CHANNELS, _MOST_STAND_INS = 400_000, 8, 12
+_ENOUGH_PAIRS, _MOST_STAND_INS = 400_000, 12
 
 
 @dataclass(frozen=True)
@@ -135,11 +135,13 @@ class Layout:
             for name, shape in matrices.items()
             if len(shape) == 2 and max(shape) <= MOST_CHANNELS and "embed_" not in name
         ]
-        earliest, pairs = set(), 0
+        earliest: list[str] = []
+        pairs = 0
         # Where the front end is known and frozen, the convolutions that are left encode positions.
         for name in dense if dense and self.layers is None else _with_channels(matrices):
-            if pairs < _ENOUGH_PAIRS:
-                earliest.add(name)
+            # In its first step, only the second of an adapter's two matrices moves.
+            if pairs < _ENOUGH_PAIRS or (len(earliest) == 1 and self.is_adapter(name)):
+                earliest.append(name)
                 pairs += min(matrices[name][1], MOST_CHANNELS) ** 2
         return frozenset(earliest)
 
@@ -159,8 +161,5 @@ def _adapted(name: str) -> str:
 
 
 def _with_channels(matrices: Shapes) -> list[str]:
-    """Those with enough input channels to correlate, or else with more than one."""
-    for least in (_FEW_CHANNELS, 2):
-        if found := [name for name, shape in matrices.items() if shape[1] >= least]:
-            return found
-    return []
+    """A depthwise convolution, or one on the waveform, has no input channels to correlate."""
+    return [name for name, shape in matrices.items() if shape[1] > 1]

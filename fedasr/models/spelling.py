@@ -11,7 +11,7 @@ _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)"
 _ENGLISH_NUMBER = re.compile(rf"({_AMOUNT})(?:\.(\d+)|(st|nd|rd|th)\b)?", re.IGNORECASE)
 _ENGLISH_PRICE = re.compile(rf"([$£€])\s?({_AMOUNT}(?:\.\d+)?(?: (?:thousand|[mb]illion))?)")
 _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
-_SIGNS = {"&": "and", "%": "percent"}
+_SIGNS = {"&": "and", "%": "percent", "°": "degrees"}
 _LONGEST_AMOUNT, _LETTERS_SHOWN = 15, 8
 
 

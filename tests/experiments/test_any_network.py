@@ -17,7 +17,7 @@ from attacks.activations import Signs
 from attacks.live.capture import Capture
 from fedasr.models.families import open_model
 from fedasr.models.layers import infer_layout
-from fedasr.models.layout import FRONT_END
+from fedasr.models.layout import FRONT_END, Layout
 from fedasr.models.weights import shapes_of, weights_of
 from tests import speech
 from tests.grid import DirectGrid
@@ -166,7 +166,8 @@ def test_lora_sent_as_a_list_leaks(federate, finds_the_leak, models):
 
 def test_a_network_of_ones_own_that_sends_differences_leaks(conformer, finds_the_leak):
     folder = conformer(sends="differences", attack=STRONG)
-    assert finds_the_leak(folder).doubts == []
+    result = finds_the_leak(folder)
+    assert (result.doubts, len(result.attacks["channels"].by_layer)) == ([], 3)
     assert "front.0.weight" in Capture(folder).record().front_end
 
 
@@ -283,6 +284,11 @@ def test_the_shapes_alone_give_the_layers_that_the_names_do(models, family):
     assert len(blocks) == len(dict(blocks)) == len({ours for _, ours in blocks} - {None})
     assert {ours for theirs, ours in pairs if theirs == FRONT_END} == {FRONT_END}
     assert all(inferred.is_output(name) == named.is_output(name) for name in named.shapes)
+
+
+def test_an_adapter_on_a_wide_layer_is_read_where_it_moves_first():
+    shapes = {f"{n}.lora_{h}": s for n in "qv" for h, s in (("A", (4, 768)), ("B", (768, 4)))}
+    assert "q.lora_B" in Layout(shapes).following(shapes).front_end
 
 
 def test_a_plain_stack_has_a_layer_for_each_matrix():

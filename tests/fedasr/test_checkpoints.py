@@ -201,6 +201,18 @@ class TestVocabularies:
             open_model(tiny.save_moonshine(tmp_path)).labels("café", 9)
 
 
+def test_dropped_accents_are_noted(options, tmp_path):
+    corpus = speech.write_manifest(tmp_path, speakers=6)
+    corpus.write_text(corpus.read_text().replace("green", "grün"), encoding="utf-8")
+    notes = prepare(fedasr.AuditConfig(**options | {"corpus": corpus})).plan.notes
+    assert "The model has no ü, so it trained on the nearest spelling of 2 transcripts." in notes
+
+
+def test_a_defense_that_matches_no_tensor_is_refused():
+    with pytest.raises(InputError, match="no front end"):
+        parse_channel("freeze").alter_model(torch.nn.Linear(2, 2), 0)
+
+
 class TestWhispersLanguages:
     def test_one_that_only_later_whispers_have_is_refused(self):
         with pytest.raises(InputError, match="no language 'yue'"):
