@@ -118,9 +118,8 @@ def _check_options(config: AuditConfig, record: RunRecord, trainer: str | None) 
         idle = config.changed(*_RECIPE, "defense", "device")
         # The text is spelled out by the model's tokenizer.
         if config.attribute != TEXT:
-            idle += config.changed("language") + ["--model"] * (
-                config.model != (record.model or NOT_GIVEN)
-            )
+            idle += config.changed("language")
+            idle += ["--model"] if config.model != (record.model or NOT_GIVEN) else []
         idle += ["--trainer"] if trainer else []
         if idle:
             problems.add(

@@ -38,9 +38,7 @@ class ReplyReader:
         self.before = _renamed(sent, self._names)
         shapes = {our: self._shapes[their] for their, our in self._names.items()}
         ordered = {name: shapes[name] for name in [*stock.shapes, *shapes] if name in shapes}
-        self.is_foreign = not any(
-            name in stock.shapes or _is_placed(name, stock) for name in shapes
-        )
+        self.is_foreign = not any(_is_placed(name, stock) for name in shapes)
         if self.is_foreign:
             state = {our: self._shapes[their] for their, our in names.items()}
             self.layout = infer_layout(shapes, state)
@@ -60,9 +58,8 @@ class ReplyReader:
         elif reply.keys() <= self.sent.keys():
             names = self._as_sent({their: their for their in reply})
         else:
-            names = _model_names(
-                reply, self.layout if self.is_foreign else self._stock, no_likeness
-            )
+            whole = self.layout if self.is_foreign else self._stock
+            names = _model_names(reply, whole, no_likeness)
         known = {their: our for their, our in names.items() if our in self.before}
         if not known:
             raise BadUpdate("it has no array that the server sent")
@@ -114,7 +111,8 @@ def _holds_values(array: torch.Tensor) -> bool:
 
 def _is_placed(name: str, stock: Layout) -> bool:
     """Adapters are not among a checkpoint's tensors, but their names say where they are."""
-    return bool(stock.shapes) and stock.is_adapter(name) and stock.layer_of(name) is not None
+    is_adapter = bool(stock.shapes) and stock.is_adapter(name)
+    return name in stock.shapes or (is_adapter and stock.layer_of(name) is not None)
 
 
 def _renamed(weights: Weights, names: dict[str, str]) -> Weights:

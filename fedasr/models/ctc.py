@@ -40,11 +40,16 @@ class Ctc(HuggingFaceModel):
     @cached_property
     def processor(self) -> Processor:
         processor = super().processor
-        # Despite its name, the flag turns the text into capitals, whatever the vocabulary holds.
-        processor.tokenizer.do_lower_case = False
-        self._saved_language = getattr(processor.tokenizer, "target_lang", None)
+        tokenizer = processor.tokenizer
+        self._saved_language = getattr(tokenizer, "target_lang", None)
         if self._saved_language:
-            processor.tokenizer.set_target_lang(self._language_among(processor.tokenizer.vocab))
+            tokenizer.set_target_lang(self._language_among(tokenizer.vocab))
+        letters = [token for token in tokenizer.get_vocab() if len(token) == 1]
+        # Despite its name, the flag turns the text into capitals, whatever the vocabulary holds.
+        if any(map(str.islower, letters)):
+            tokenizer.do_lower_case = False
+        if " " in letters and hasattr(tokenizer, "word_delimiter_token"):
+            tokenizer.word_delimiter_token = " "
         return processor
 
     def check(self) -> None:
@@ -130,9 +135,9 @@ class Ctc(HuggingFaceModel):
 
     @cached_property
     def _outputs(self) -> int:
-        return (
-            self.skeleton.lm_head.out_features if self._language_weights else self.config.vocab_size
-        )
+        if self._language_weights:
+            return self.skeleton.lm_head.out_features
+        return self.config.vocab_size
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:

@@ -57,13 +57,13 @@ def _in_pieces(layers: Any, waveform: torch.Tensor) -> torch.Tensor:
     """The convolutions of Wav2Vec2, a few seconds at a time. The first gives 7 MB a second."""
     first, waveform = layers[0], waveform[:, None]
     is_across_time = isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm)
-    scale, shift = _normalization(first, waveform) if is_across_time else (None, None)
+    normalization = _normalization(first, waveform) if is_across_time else None
 
     def hear(piece: torch.Tensor) -> torch.Tensor:
-        if scale is None:
+        if normalization is None:
             hidden = first(piece)
         else:
-            hidden = first.conv(piece)
+            hidden, (scale, shift) = first.conv(piece), normalization
             hidden = first.activation(torch.addcmul(shift, hidden, scale).to(hidden.dtype))
         for layer in layers[1:]:
             hidden = layer(hidden)
@@ -73,7 +73,7 @@ def _in_pieces(layers: Any, waveform: torch.Tensor) -> torch.Tensor:
     return torch.cat([_recomputed(hear, piece) for piece in pieces], dim=2)
 
 
-def _normalization(layer: Any, waveform: torch.Tensor) -> tuple[Any, Any]:
+def _normalization(layer: Any, waveform: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale and shift with which Wav2Vec2-Base normalizes each channel over all frames."""
 
     def sums(piece: torch.Tensor) -> torch.Tensor:

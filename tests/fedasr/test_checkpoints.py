@@ -153,6 +153,12 @@ class TestVocabularies:
         model = open_model(tiny.save_ctc(tmp_path, "wav2vec2", vocabulary, do_lower_case=True))
         assert model.labels("Open UP", 5) == [vocabulary[letter] for letter in "open|up"]
 
+    @pytest.mark.parametrize(("space", "labels"), [({" ": 4}, [2, 4, 3]), ({}, [2, 3])])
+    def test_one_may_have_a_plain_space_or_none(self, tmp_path, space, labels):
+        vocabulary = {"<pad>": 0, "<unk>": 1, "a": 2, "b": 3} | space
+        folder = tiny.save_ctc(tmp_path, "wav2vec2", vocabulary, {"vocab_size": len(vocabulary)})
+        assert open_model(folder).labels("a b", 5) == labels
+
     def test_the_language_chooses_among_several(self, tmp_path):
         folder = tiny.save_ctc(tmp_path, "wav2vec2", LANGUAGES, target_lang="eng")
         assert open_model(folder, "rus").labels("Всё", 5) == [LANGUAGES["rus"][c] for c in "все"]

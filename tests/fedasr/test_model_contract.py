@@ -1,5 +1,7 @@
 """What every `Model` must do."""
 
+from contextlib import suppress
+
 import pytest
 
 import fedasr
@@ -19,17 +21,21 @@ NAMES = ["wav2vec2", "hubert", "whisper", "w2v_bert", "parakeet", "moonshine", O
 
 @pytest.fixture(scope="module")
 def every(models, tmp_path_factory):
-    more = {n: getattr(tiny, f"save_{n}")(tmp_path_factory.mktemp(n)) for n in NAMES[3:-1]}
+    more = {}
+    for name in NAMES[3:-1]:
+        # In older transformers, Parakeet needs librosa.
+        with suppress(ImportError):
+            more[name] = getattr(tiny, f"save_{name}")(tmp_path_factory.mktemp(name))
     return models | more | {OWN: OWN}
 
 
 @pytest.fixture(params=NAMES)
 def model(request, every, example_plugins):
-    return open_model(every[request.param])
+    return open_model(every.get(request.param) or pytest.skip("a library of its is not installed"))
 
 
 def test_it_covers_every_family(every):
-    assert {type(open_model(every[name])) for name in NAMES[:-1]} == set(FAMILIES)
+    assert {type(open_model(name)) for name in every.values() if name != OWN} == set(FAMILIES)
 
 
 def test_it_keeps_the_public_contract(model):
@@ -75,7 +81,7 @@ def test_it_transcribes_in_bfloat16(model):
 
 
 def test_its_settings_tell_it_from_other_models(every, example_plugins):
-    opened = [open_model(every[name]) for name in NAMES]
+    opened = list(map(open_model, every.values()))
     for model in opened:
         assert [other for other in opened if other.trains_like(model)] == [model]
         assert open_model(model.name).settings_digest == model.settings_digest
