@@ -151,7 +151,7 @@ def _notes(model: Model, plan: Plan) -> Iterator[str]:
             "The clients kept their BatchNorm statistics to themselves. One that sends its whole "
             "state_dict() also sends these averages of its speech, and may leak more."
         )
-    texts = {u.text for sample in plan.samples for u in sample.utterances if not u.text.isascii()}
+    texts = [u.text for sample in plan.samples for u in sample.utterances if not u.text.isascii()]
     lost = [
         {c for c in letters_of(text) if not c.isascii()} - set(letters_of(model.normalize(text)))
         for text in texts

@@ -44,12 +44,9 @@ class Ctc(HuggingFaceModel):
         self._saved_language = getattr(tokenizer, "target_lang", None)
         if self._saved_language:
             tokenizer.set_target_lang(self._language_among(tokenizer.vocab))
-        letters = [token for token in tokenizer.get_vocab() if len(token) == 1]
         # Despite its name, the flag turns the text into capitals, whatever the vocabulary holds.
-        if any(map(str.islower, letters)):
+        if any(token.islower() for token in tokenizer.get_vocab() if len(token) == 1):
             tokenizer.do_lower_case = False
-        if " " in letters and hasattr(tokenizer, "word_delimiter_token"):
-            tokenizer.word_delimiter_token = " "
         return processor
 
     def check(self) -> None:
@@ -78,6 +75,9 @@ class Ctc(HuggingFaceModel):
         return spelled if self._has_spaces else spelled.replace(" ", "")
 
     def encode(self, text: str) -> list[int]:
+        # The tokenizer turns each space into its delimiter, even if the space has a label.
+        if " " in self._vocabulary and self._delimiter not in self._vocabulary:
+            return [self._vocabulary[letter] for letter in text]
         return self.processor.tokenizer(text, add_special_tokens=False).input_ids
 
     def decode(self, labels: Sequence[int]) -> str:
@@ -143,16 +143,20 @@ class Ctc(HuggingFaceModel):
     def _vocabulary(self) -> dict[str, int]:
         return {t: i for t, i in self.processor.tokenizer.get_vocab().items() if i < self._outputs}
 
+    @property
+    def _delimiter(self) -> str:
+        """Between words. Tokenizers of subwords have SentencePiece's."""
+        return getattr(self.processor.tokenizer, "word_delimiter_token", None) or "▁"
+
     @cached_property
     def _alphabet(self) -> frozenset[str]:
-        delimiter = getattr(self.processor.tokenizer, "word_delimiter_token", None)
-        return frozenset(t for t in self._vocabulary if len(t) == 1 and t not in (delimiter, "▁"))
+        return frozenset(t for t in self._vocabulary if len(t) == 1 and t != self._delimiter)
 
     @cached_property
     def _has_spaces(self) -> bool:
         """The vocabulary of a script without spaces may have no label for one."""
-        delimiter = getattr(self.processor.tokenizer, "word_delimiter_token", None)
-        return delimiter is None or delimiter in self._vocabulary
+        is_subwords = not hasattr(self.processor.tokenizer, "word_delimiter_token")
+        return is_subwords or not self._vocabulary.keys().isdisjoint([self._delimiter, " "])
 
     def _language_among(self, known: Collection[str]) -> str:
         """MMS has a vocabulary for each language, under a code of three letters."""
