@@ -4,6 +4,7 @@ import math
 import platform
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -23,6 +24,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import first_line
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
+from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
 from fedasr.training.hardware import Hardware, describe_machine
 from fedasr.training.loop import train
@@ -96,12 +98,12 @@ class _Patient:
         expected, expected_loss = self._step(Hardware("cpu", "fp32"))
         self._network.to(self._hardware.device)
         update, loss = self._step(self._hardware)
-        cosine = _dot(update, expected) / math.sqrt(_dot(update, update) * _dot(expected, expected))
+        cosine = _least_cosine(update, expected, self._start.layout)
         del update, expected
         agrees = cosine >= _LEAST_COSINE[self._hardware.precision]
         yield Finding(
             self._name,
-            f"against the CPU in fp32: cosine of the updates {cosine:.4f}, loss {loss:.3f} for "
+            f"against the CPU in fp32: least cosine of a layer {cosine:.4f}, loss {loss:.3f} for "
             f"{expected_loss:.3f}",
             is_fault=not (agrees and math.isclose(loss, expected_loss, rel_tol=_LOSS_WITHIN)),
         )
@@ -138,5 +140,11 @@ class _Patient:
         return done / (time.perf_counter() - start)
 
 
-def _dot(one: Weights, other: Weights) -> float:
-    return sum(float((one[name] * other[name]).sum(dtype=torch.float64)) for name in one)
+def _least_cosine(one: Weights, other: Weights, layout: Layout) -> float:
+    """Over the layers, as the whole update's would show only the largest. NaN is handed on."""
+    sums: dict[str | None, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for name, a in one.items():
+        b = other[name]
+        sums[layout.layer_of(name)] += [float(product.sum()) for product in (a * b, a * a, b * b)]
+    between, *squares = np.array(list(sums.values())).T
+    return float(np.min(between / np.sqrt(np.prod(squares, axis=0)).clip(min=1e-300)))

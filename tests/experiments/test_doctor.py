@@ -30,7 +30,7 @@ def _small(monkeypatch):
 
 def test_it_compares_and_times_each_model(run):
     done = run("doctor", device="cpu", precision="fp32")
-    assert (done.code, done.text.count("cosine of the updates 1.0000")) == (0, 2), done.text
+    assert (done.code, done.text.count("cosine of a layer 1.0000")) == (0, 2), done.text
     assert done.text.count("updates a second") == 6
 
 
