@@ -117,7 +117,7 @@ class RecommendConfig(Validated):
     simulated_updates: int = Field(
         256, ge=4, le=10**6, description="In each final training. The search takes a quarter."
     )
-    repeats: Count = Field(1, le=20, description="Seeds of the final trainings, on one split.")
+    repeats: Count = Field(1, le=20, description="Seeds of the recipe's final training.")
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
     precision: str = _as_in_audit("precision")
     device: str = _as_in_audit("device")

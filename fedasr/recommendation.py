@@ -101,7 +101,6 @@ class Recommendation(Report):
     wer_untrained: float
     wer_undefended: float
     undefended: Cost
-    undefended_repeats: list[Cost]
     recommended: Recommended | None
     smallest_deployment: Deployment | None
     """Where nothing is recommended: the smallest that was tried and has a clear gain."""

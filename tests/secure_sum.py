@@ -14,10 +14,11 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from tests.grid import DirectGrid
 
 
-def secure_round(app, arrays, clients, settings):
+def secure_round(app, arrays, clients, settings, run_config=None):
     """The mean that the strategy gets, or `None` if the round was given up."""
-    grid = DirectGrid(lambda message, context: app(deepcopy(message), context), clients)
-    context = LegacyContext(Context(1, 0, {}, RecordDict(), {}), strategy=FedAvg())
+    grid = DirectGrid(lambda message, context: app(deepcopy(message), context), clients, run_config)
+    strategy = FedAvg(on_fit_config_fn=lambda number: {"round": number})
+    context = LegacyContext(Context(1, 0, {}, RecordDict(), {}), strategy=strategy)
     for node in grid.get_node_ids():
         context.client_manager.register(GridClientProxy(node, grid, 1))
     start = compat.parameters_to_arrayrecord(ndarrays_to_parameters(arrays), True)

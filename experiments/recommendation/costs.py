@@ -59,14 +59,14 @@ def without_runaways(*models: WordErrors) -> list[WordErrors]:
 def by_group(
     heard: Sequence[CheckedUtterance],
     defended: Sequence[WordErrors],
-    undefended: Sequence[WordErrors],
+    undefended: WordErrors,
     untrained: WordErrors,
 ) -> dict[str, GroupCost]:
     return {
         name: GroupCost(
             speakers=len({heard[row].speaker for row in rows}),
             untrained=untrained.of(rows).rate,
-            undefended=pooled([errors.of(rows) for errors in undefended]).rate,
+            undefended=undefended.of(rows).rate,
             recommended=cost_of([errors.of(rows) for errors in defended], untrained.of(rows)),
         )
         for name, rows in _groups(heard).items()

@@ -22,10 +22,10 @@ def forecast(study: Study) -> tuple[list[str], Table]:
 
     probes = len(study.public) + PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
     validation, test = len(split.validation), len(split.test)
-    rows = [
+    rows: list[list[str | int]] = [
         ["preparation", 0, probes, 2 * validation + test],
         row("search, at most", 2 * MOST_RATES + len(kinds), small, validation),
-        row("confirmation", 2 * config.repeats, large, test),
+        row("confirmation", 1 + config.repeats, large, test),
         row("other deployments", len(CURVE_STEPS) - 1, small, validation),
     ]
     sentences = [

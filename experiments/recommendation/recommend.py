@@ -89,13 +89,14 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
     trials = list(search.trials.values())
 
     say("Confirming in a larger simulation, on the test speakers.")
-    undefended = _confirm(search, plain, study)
-    defended = _confirm(search, best, study)
-    check = [search.trial(best), search.trial(best, search.size.clients)]
+    clients = search.size.clients
+    undefended = search.errors(plain, clients, split.test)
+    check = [search.trial(best), search.trial(best, clients)]
+    defended = [search.errors(best, clients, split.test, n) for n in range(config.repeats)]
     is_worth = cost_of(defended, untrained).is_clear
 
     say("Pricing other deployments.")
-    reference = cost_of(undefended, untrained)
+    reference = cost_of([undefended], untrained)
     curve = _curve(search, best, must_grow=not is_worth and reference.is_clear)
     larger = (trial for trial in curve if trial.deployment.per_round > deployment.per_round)
     smallest = next((trial.deployment for trial in larger if trial.cost.is_clear), None)
@@ -109,7 +110,6 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
         wer_untrained=untrained.rate,
         wer_undefended=reference.wer,
         undefended=reference,
-        undefended_repeats=[cost_of([errors], untrained) for errors in undefended],
         recommended=_recommended(search, best, split.test, defended, undefended, untrained)
         if is_worth
         else None,
@@ -155,13 +155,6 @@ def _candidates(study: Study, search: Search, progress: Progress) -> list[Candid
     return candidates or [search.candidate(UNDEFENDED)]
 
 
-def _confirm(search: Search, candidate: Candidate, study: Study) -> list[WordErrors]:
-    """The first comes last, so that its model is still at hand for the validation speakers."""
-    repeats = reversed(range(study.config.repeats))
-    clients, test = search.size.clients, study.split.test
-    return [search.errors(candidate, clients, test, repeat) for repeat in repeats][::-1]
-
-
 def _curve(search: Search, best: Candidate, must_grow: bool) -> list[Trial]:
     """If it `must_grow`, on up until the gain is clear."""
     curve = {}
@@ -178,7 +171,7 @@ def _recommended(
     best: Candidate,
     heard: Sequence[CheckedUtterance],
     defended: Sequence[WordErrors],
-    undefended: Sequence[WordErrors],
+    undefended: WordErrors,
     untrained: WordErrors,
 ) -> Recommended:
     deployment, (recipe, mod_spec) = best.deployment, search.client(best)
@@ -186,7 +179,7 @@ def _recommended(
     assert privacy
     guarantee, is_summed = privacy.guarantee, deployment.cohort > 1
     devices, dropouts = deployment.per_round, deployment.dropouts
-    models = pooled(defended), pooled(undefended), pooled([untrained] * len(defended))
+    models = pooled(defended), *(pooled([e] * len(defended)) for e in (undefended, untrained))
     share, interval = share_kept(*models)
     calm_share, calm_interval = share_kept(*without_runaways(*models))
     server = search.server(best).stretched(search.size.rounds, deployment.rounds)

@@ -18,7 +18,7 @@ from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregat
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
-from fedasr.objects import OBJECT
+from fedasr.objects import OBJECT, named
 from fedasr.plugins import load_plugin
 
 NONE = "none"
@@ -63,7 +63,7 @@ def parse_channel(
     return Channel(tuple(stages), cohort or 1)
 
 
-def defend_model(network: Any, spec: str, *, seed: int = 0) -> None:
+def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int = 0) -> None:
     """Apply the defenses that choose what is trained, such as `freeze` or `lora`, in place.
 
     Call it alike on the server and on each client, and send only the parameters that then require
@@ -74,7 +74,8 @@ def defend_model(network: Any, spec: str, *, seed: int = 0) -> None:
         spec: Such as `"lora:rank=4"`.
         seed: Fixes the tensors that are added.
     """
-    channel = parse_channel(spec)
+    with named(spec) as names:
+        channel = parse_channel("+".join(names))
     if other := [stage.spec for stage in channel.stages if not stage.acts_on("model")]:
         raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
     channel.alter_model(network, seed)

@@ -17,6 +17,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 from randomgen import ChaCha
 
 from fedasr.channel import Channel
+from fedasr.defense import Defense
 from fedasr.defenses.compression import TopK
 from fedasr.defenses.privacy import Clip, DistributedDp
 from fedasr.defenses.specs import parse_channel
@@ -25,6 +26,7 @@ from fedasr.flower.budget import spend
 from fedasr.flower.messages import as_record, model_key, weights_in
 from fedasr.flower.secagg import check_round
 from fedasr.models.weights import Weights
+from fedasr.objects import named
 from fedasr.sends import Sends, contradiction, parse_sends
 
 Next = Callable[[Message, Context], Message]
@@ -36,7 +38,7 @@ _log = logging.getLogger("flwr").getChild("fedasr")
 
 
 def defense_mod(
-    spec: str, *, sends: Sends = "weights"
+    spec: str | Defense | type[Defense], *, sends: Sends = "weights"
 ) -> Callable[[Message, Context, Next], Message]:
     """A mod for `ClientApp(mods=[...])` that defends each update before it is sent. List it last.
 
@@ -46,10 +48,11 @@ def defense_mod(
     only if all clients weigh the same.
 
     Args:
-        spec: Defenses of the update, such as `"clip:norm=1+topk"`.
+        spec: Defenses of the update, such as `"clip:norm=1+topk"`, or your own.
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
     """
-    channel, sends = parse_channel(spec), parse_sends(sends)
+    with named(spec) as names:
+        channel, sends = parse_channel("+".join(names)), parse_sends(sends)
     if channel.cohort > 1:
         raise InputError("secure-agg is no mod of ours. Use Flower's secaggplus_mod for it.")
     if inside := channel.on("audio", "model").spec:

@@ -107,8 +107,8 @@ def _proof(result: Recommendation, recipe: Recommended) -> Section:
     return Section(
         "What is proven",
         f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
-        "of its speech and all of its updates. No credit is taken for sampling, as the server picks "
-        "the devices. These limits hold for every attack on the updates, tried or not.",
+        "of its speech and all of its updates. No credit is taken for sampling, as the server "
+        "picks the devices. These limits hold for every attack on the updates, tried or not.",
         tables={"bounds": Table(["Question", "Limit"], rows)},
         points=[
             *(f"Assumed: {text}" for text in _assumed(result.deployment, recipe)),
@@ -138,12 +138,10 @@ def _assumed(deployment: Deployment, recipe: Recommended) -> Iterator[str]:
 def _cost(result: Recommendation) -> Section:
     metric, recipe = result.metric, result.recommended
     models: dict[str, Cost] = {"undefended, all weights": result.undefended}
-    repeats = {"undefended": result.undefended_repeats}
     if recipe:
-        models["recommended"], repeats["recommended"] = recipe, recipe.repeats
-    if len(result.undefended_repeats) > 1:
-        for name, costs in repeats.items():
-            models |= {f"{name}, seed {n}": cost for n, cost in enumerate(costs, start=1)}
+        models["recommended"] = recipe
+        if len(recipe.repeats) > 1:
+            models |= {f"its seed {n}": cost for n, cost in enumerate(recipe.repeats, start=1)}
     rows: list[list[Cell]] = [["no training", _percent(result.wer_untrained), "", ""]]
     rows += [
         [
