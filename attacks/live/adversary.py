@@ -1,6 +1,6 @@
 """The curious server, as a plug-in for any Flower strategy."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from attacks.live.capture import UNKNOWN
-from attacks.live.recorder import Recorder
+from attacks.live.recorder import Attacks, Recorder
 from attacks.live.wiretap import Wiretap
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_weights, parameters_as_weights, weights_in
@@ -32,9 +32,9 @@ class PassiveAdversary(Wiretap):
         model: The model that is being trained: a Hugging Face id, a folder or a `fedasr.Model`.
             Without it, the layers are found from the arrays, and any network will do.
         identify: From a reply to your id for its speaker. The default is the node's id.
-        attack: The attacks to keep features for. The default is all that are built in but
-            `linear`, whose features hold the transcript. Name it if clients add noise, and
-            `text` to keep what was said.
+        attack: The attacks to keep features for, as names or objects. The default is all that
+            are built in but `linear`, whose features hold the transcript. Name it if clients add
+            noise, and `text` to keep what was said.
         attack_file: From `fedasr fit`. With it, the adversary also writes `predictions.csv`.
         rounds: The rounds to listen to. The default is all, and each keeps a copy of W_g.
         sends: Whether replies hold `"weights"` or `"differences"`, W_s - W_g.
@@ -53,7 +53,7 @@ class PassiveAdversary(Wiretap):
         out: str | Path,
         model: str | Path | Model | None = None,
         identify: Identify | None = None,
-        attack: str | Sequence[str] = (),
+        attack: Attacks = (),
         attack_file: str | Path | None = None,
         rounds: Collection[int] | None = None,
         sends: Sends = "weights",

@@ -14,15 +14,20 @@ from attacks.extraction import BadUpdate, extract_features, tensor_update
 from attacks.live.alignment import Likeness, likeness_to, no_likeness
 from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord
 from attacks.live.replies import ReplyReader
+from fedasr.attack import Attack
 from fedasr.errors import first_line
 from fedasr.features import UpdateFeatures
 from fedasr.files import absolute_model, check_writable, write_private
+from fedasr.lists import split_commas
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights
+from fedasr.objects import named
 from fedasr.report.tables import Cell, inference_table
 from fedasr.sends import Sends, parse_sends
+
+Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
@@ -34,7 +39,7 @@ class Recorder:
         self,
         out: str | Path,
         model: str | Path | Model | None = None,
-        attack: str | Sequence[str] = (),
+        attack: Attacks = (),
         attack_file: str | Path | None = None,
         rounds: Collection[int] | None = None,
         sends: Sends = "weights",
@@ -42,12 +47,11 @@ class Recorder:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
         self._sends = parse_sends(sends)
-        names = [
-            name.strip() for name in (attack.split(",") if isinstance(attack, str) else attack)
-        ]
-        # A whole update holds the transcript, so it is kept only on request.
-        self._attacks = choose_attacks(names or [name for name in ATTACKS if name != LINEAR])
-        self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
+        with named(split_commas(attack) if isinstance(attack, str) else attack) as given:
+            names = spelled([name.strip() for name in given if name.strip()])
+            # A whole update holds the transcript, so it is kept only on request.
+            self._attacks = choose_attacks(names or [name for name in ATTACKS if name != LINEAR])
+            self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
         self._name = absolute_model(str(model)) if isinstance(model, str | Path) else None
         if model is None:
             self._stock = self._fitted.header.layout if self._fitted else Layout()
@@ -162,7 +166,7 @@ class Recorder:
 def _load_fitted(path: Path, names: Sequence[str]) -> FittedAttack:
     """The names choose among its attacks, and may also name others for the capture."""
     fitted = AttackFileHeader.read(path).attacks
-    return FittedAttack.load(path, [name for name in spelled(names) if name in fitted])
+    return FittedAttack.load(path, [name for name in names if name in fitted])
 
 
 @contextmanager

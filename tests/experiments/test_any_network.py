@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
+import clients.app
 import fedasr
 from attacks.activations import Signs
 from attacks.live.capture import Capture
@@ -19,6 +20,10 @@ from fedasr.models.families import open_model
 from fedasr.models.layers import infer_layout
 from fedasr.models.layout import FRONT_END, Layout
 from fedasr.models.weights import shapes_of, weights_of
+from fedasr.progress import silent
+from server.audit import run_audit
+from server.flower_engine import FlowerEngine
+from server.preparation import prepare
 from tests import speech
 from tests.grid import DirectGrid
 
@@ -183,6 +188,21 @@ def test_batch_norm_statistics_are_read_also_when_the_model_is_given(federate, r
     assert run("evaluate", folder, "--fail-on-leak", labels=manifest, attribute="gender").code == 3
 
 
+def test_an_attack_is_taken_as_an_object(federate, manifest):
+    class Means:
+        def featurize(self, tensor):
+            return tensor.delta.mean()
+
+        def classifier(self):
+            return None
+
+    def train(number, arrays):
+        return [np.full(3, 1.1 + number % 2 / 10 + number / 9999)]
+
+    folder, options = federate([np.ones(3)], train, attack=Means), {"attribute": "gender"}
+    assert fedasr.evaluate(folder, labels=manifest, attack=Means, **options).verdict == "leaks"
+
+
 def test_arrays_of_any_kind_are_captured(federate):
     rng = np.random.default_rng(0)
     shapes = [(), (0,), (3, 0), (1,), (1, 1), (5, 1, 3), (2, 2000), (4, 9, 2, 2)]
@@ -239,6 +259,16 @@ class TestOwnModel:
         result = fedasr.audit(**options | {"model": OWN, "attack": "gram,deep-signs"})
         assert {attack.verdict for attack in result.attacks.values()} == {"leaks"}
         assert any("BatchNorm" in warning for warning in result.warnings)
+
+    def test_both_engines_predict_the_same(self, options, tmp_path, monkeypatch):
+        options |= {"model": OWN, "attack": "vectors", "max_per_class": 3}
+        local = fedasr.audit(**options)
+        monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
+        config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})
+        engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config()))
+        flower = run_audit(prepare(config), engine, silent)
+        assert flower.run.aggregate_hash == local.run.aggregate_hash is not None
+        assert flower.attacks == local.attacks
 
     @pytest.mark.parametrize(
         ("body", "cause"),
