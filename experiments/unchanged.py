@@ -1,14 +1,15 @@
 """The same command again, with nothing changed: its result stands.
 
-Most of an audit that is all in the store goes to importing libraries. This module needs few.
-As in `make`, a file counts as unchanged if its size and times are.
+Most of an audit that is all in the store goes to importing libraries. This module needs few, and
+not PyTorch. As in `make`, a file counts as unchanged if its size and times are.
 """
 
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,12 @@ from huggingface_hub import hf_hub_download
 
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import DEMO, DEMO_PAIRS, LAYOUTS, read_corpus
-from fedasr.defenses.specs import BUILT_IN, split_spec
 from fedasr.digests import code_digest, digest
 from fedasr.errors import InputError
 from fedasr.files import Say, occupied, write_private
 from fedasr.report.output import is_same, load_result
 from fedasr.result import RESULT_FILE, Overview, Run
 from fedasr.store import Store
-from fedasr.training.hardware import detect_hardware
 
 # Past these, looking through a corpus would take longer than the imports.
 _MOST_TABLE_BYTES, _MOST_UTTERANCES = 2**23, 20_000
@@ -58,6 +57,8 @@ def unless_unchanged(
                 _remember(key, earlier.shown, earlier.written)
                 return [load_result(folder) for folder in earlier.shown]
     results = audit()
+    if not _is_self_contained(config):
+        return results
     shown = [Path(result.config["out"]) for result in results]
     parts = [config.out / name for r in results if isinstance(r, Overview) for name in r.questions]
     with occupied(config.out, say):
@@ -70,10 +71,7 @@ def unless_unchanged(
 
 
 def _key(config: AuditConfig) -> str | None:
-    """`None` where an input cannot be vouched for, such as a user's own code."""
-    defenses = [part.partition(":")[0] for part in split_spec(config.defense)]
-    if any(":" in name for name in config.attack) or not all(map(_is_self_contained, defenses)):
-        return None
+    """`None` where a corpus or a model cannot be vouched for."""
     inputs = [
         *(_stamp_corpus(spec, config.columns) for spec in config.corpora),
         *(_stamp_model(name) for name in (config.model, config.stale_model) if name),
@@ -83,12 +81,17 @@ def _key(config: AuditConfig) -> str | None:
     libraries = sorted(
         {info.name for entry in sys.path for info in Path(entry).glob("*.dist-info")}
     )
-    hardware = astuple(detect_hardware(config.precision, config.device))
+    hardware = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return digest("finished", code_digest(), libraries, hardware, config.model_dump_json(), inputs)
 
 
-def _is_self_contained(defense: str) -> bool:
-    return defense in BUILT_IN and "file" not in BUILT_IN[defense].model_fields
+def _is_self_contained(config: AuditConfig) -> bool:
+    """Whether no attack or defense draws on a file of the user's, which could change unseen."""
+    from fedasr.defenses.specs import BUILT_IN, split_spec
+
+    defenses = (BUILT_IN.get(part.partition(":")[0]) for part in split_spec(config.defense))
+    are_ours = all(defense and "file" not in defense.model_fields for defense in defenses)
+    return are_ours and not any(":" in name for name in config.attack)
 
 
 def _stamp_corpus(spec: str, columns: Sequence[str]) -> str | None:

@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import safetensors.numpy
-import torch
 from pydantic import BaseModel, TypeAdapter
 
 from fedasr.features import Features, UpdateFeatures, checksum, is_intact, load_features
 from fedasr.files import store_dir, write_private
-from fedasr.models.weights import Weights
+
+if TYPE_CHECKING:
+    from fedasr.models.weights import Weights
 
 _VERSION = "v1"
 _Record = TypeVar("_Record")
@@ -52,12 +53,15 @@ class Store:
         """Of entries that `has` has checked."""
         return load_features([self.features_path(key, featurizer) for key in keys])
 
-    def put_aggregate(self, key: str, weights: Weights) -> None:
+    def put_aggregate(self, key: str, weights: "Weights") -> None:
         arrays = {name: tensor.cpu().contiguous().numpy() for name, tensor in weights.items()}
         content = safetensors.numpy.save(arrays, {"checksum": checksum(arrays, {"key": key})})
         write_private(self._aggregate_path(key), content)
 
-    def aggregate(self, key: str) -> Weights | None:
+    def aggregate(self, key: str) -> "Weights | None":
+        # Here, as a repeated command reads the store without it.
+        import torch
+
         with (
             suppress(OSError, TypeError, ValueError, safetensors.SafetensorError),
             safetensors.safe_open(self._aggregate_path(key), "numpy") as file,
