@@ -24,7 +24,7 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     validation, test = len(split.validation), len(split.test)
     rows: list[list[str | int]] = [
         ["preparation", 0, probes, 2 * validation + test],
-        row("search, at most", 2 * MOST_RATES + len(kinds), small, validation),
+        row("search, at most", 3 * MOST_RATES + len(kinds), small, validation),
         row("confirmation", 1 + config.repeats, large, test),
         row("other deployments", len(CURVE_STEPS) - 1, small, validation),
     ]

@@ -82,10 +82,10 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
     candidates = _candidates(study, search, progress)
 
     say("Searching, on the validation speakers.")
-    plain = search.tuned(Candidate(UNDEFENDED, deployment, gradient=None))
+    plain = search.undefended()
     best = search.tuned(search.best(candidates))
     if deployment.cohort > 1:
-        search.trial(replace(best, is_local=True))
+        search.trial(replace(best, noise="local"))
     trials = list(search.trials.values())
 
     say("Confirming in a larger simulation, on the test speakers.")
@@ -182,7 +182,9 @@ def _recommended(
     models = pooled(defended), *(pooled([e] * len(defended)) for e in (undefended, untrained))
     share, interval = share_kept(*models)
     calm_share, calm_interval = share_kept(*without_runaways(*models))
-    server = search.server(best).stretched(search.size.rounds, deployment.rounds)
+    server = search.server(best, search.size.clients).stretched(
+        search.size.rounds, deployment.rounds
+    )
     summing = f"secure-agg:cohort={devices}" if is_summed else ""
     return Recommended(
         **cost_of(defended, untrained).model_dump(),

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from experiments.comparison.federation import Federation, Training
 from experiments.comparison.utility import UtilitySplit
@@ -42,8 +43,8 @@ class Candidate:
     kind: Kind
     deployment: Deployment
     gradient: float | None
-    """A typical length at W_g, which sets the scale of the rates. `None` without a defense."""
-    is_local: bool = False
+    """A typical length at W_g, which sets the scale of the rates. Adam needs none."""
+    noise: Literal["none", "shared", "local"] = "shared"
     boost: float = 1.0
     """A factor on the server's rate."""
 
@@ -109,30 +110,34 @@ class Search:
         if candidate.gradient is None:
             return Recipe("sgd", 1e-3, steps), ""
         lr = _rounded(_LOSS_STEP / candidate.gradient**2)
-        norm = _rounded(_CLIPPED_TO * lr * candidate.gradient * math.sqrt(steps))
-        spec = privacy_spec(self._config, candidate.deployment, norm, candidate.is_local)
+        norm = self._norm(candidate.gradient)
+        if candidate.noise == "none":
+            return Recipe("sgd", lr, steps), f"clip:norm={norm:g}"
+        spec = privacy_spec(self._config, candidate.deployment, norm, candidate.noise == "local")
         return Recipe("sgd", lr, steps), spec
 
-    def server(self, candidate: Candidate) -> ServerRule:
-        """For the simulated rounds."""
-        privacy = parse_channel(self.client(candidate)[1]).privacy
-        if privacy is None or candidate.gradient is None:
-            whole = ServerRule(rate=_ADAM_DISTANCE, optimizer="adam", decays=True)
-        else:
-            rate = _distance(privacy, candidate.deployment) / candidate.gradient / privacy.norm
-            whole = ServerRule(rate=rate, decays=True)
-        few = min(self.size.rounds / _DISTANCE_ROUNDS, 1) ** 0.5
+    def server(self, candidate: Candidate, clients: int) -> ServerRule:
+        """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
+        whole = ServerRule(rate=_ADAM_DISTANCE, optimizer="adam", decays=True)
+        if gradient := candidate.gradient:
+            distance = _distance(
+                parse_channel(self.client(candidate)[1]).privacy, candidate.deployment
+            )
+            whole = ServerRule(rate=distance / gradient / self._norm(gradient), decays=True)
+        share = min(self.size.rounds / _DISTANCE_ROUNDS, 1) * clients / self.size.clients
         rule = whole.stretched(1, self.size.rounds)
-        return rule.model_copy(update={"rate": _rounded(rule.rate * few * candidate.boost)})
+        rate = rule.rate * math.sqrt(share) * candidate.boost
+        return rule.model_copy(update={"rate": _rounded(rate)})
 
     def errors(
         self, candidate: Candidate, clients: int, heard: Sequence[CheckedUtterance], repeat: int = 0
     ) -> WordErrors:
         recipe, spec = self.client(candidate)
         rounds = self._split.rounds(self.size.rounds, clients, recipe.steps, repeat)
-        channel, server = self._channel(f"{candidate.kind.spec}+{spec}"), self.server(candidate)
+        channel = self._channel(f"{candidate.kind.spec}+{spec}")
+        server = self.server(candidate, clients)
         training = Training(channel, recipe, rounds, server, repeat=repeat)
-        trains = candidate.kind.trains if spec else "undefended"
+        trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
         stage = f"{trains}, {candidate.deployment.per_round:,} a round, rate {server.rate:g}"
         measured = self.federation.measure(
             training.at_scale(candidate.deployment), heard, staged(self._progress, stage)
@@ -145,13 +150,14 @@ class Search:
         clients, heard = clients or self.size.searching_clients, self._split.validation
         if (candidate, clients) not in self.trials:
             errors = self.errors(candidate, clients, heard).capped()
+            defense = self.client(candidate)[1].partition(":")[0]
             self.trials[candidate, clients] = Trial.model_validate(
                 {
                     "trains": candidate.kind.trains,
-                    "defense": self.client(candidate)[1].partition(":")[0] or "none",
+                    "defense": "none" if candidate.noise == "none" else defense,
                     "deployment": candidate.deployment,
                     "clients": clients,
-                    "server": self.server(candidate),
+                    "server": self.server(candidate, clients),
                     "cost": cost_of([errors], self.federation.untrained(heard).capped()),
                 }
             )
@@ -169,12 +175,24 @@ class Search:
                 tried.append(edge := replace(edge, boost=edge.boost * step))
         return self.best(tried)
 
+    def undefended(self) -> Candidate:
+        """With Adam on the server. Where that gains nothing, also with clipped steps."""
+        tried = [self.tuned(Candidate(UNDEFENDED, self._config.deployment, None, "none"))]
+        if not self.trial(tried[0]).cost.is_clear:
+            tried.append(self.tuned(replace(self.candidate(UNDEFENDED), noise="none")))
+        return self.best(tried)
+
+    def _norm(self, gradient: float) -> float:
+        return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(self._config.utterances))
+
     def _channel(self, spec: str) -> Channel:
         return parse_channel(spec, layout=self.federation.model.layout)
 
 
-def _distance(privacy: LocalDp, deployment: Deployment) -> float:
+def _distance(privacy: LocalDp | None, deployment: Deployment) -> float:
     """Under more noise, a model has to stay nearer to where it started."""
+    if privacy is None:
+        return _DISTANCE
     noise = deployment.noise_in_mean(privacy.deviation, rounds=1) / privacy.norm
     return _DISTANCE * min(_DISTANCE_NOISE / noise, 1) ** 0.75
 

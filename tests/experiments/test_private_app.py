@@ -102,7 +102,7 @@ def test_under_flwr_run_the_sum_has_the_update_and_the_stated_noise(config, simu
     # Both allow five deviations of their estimate.
     deviation = in_the_sum / DEVICES
     assert (summed - mean).std() == pytest.approx(deviation, rel=5 / math.sqrt(2 * len(mean)))
-    assert (share := 5 * deviation / np.linalg.norm(mean)) < 0.5
+    assert (share := 5 * deviation / float(np.linalg.norm(mean))) < 0.5
     assert summed @ mean / (mean @ mean) == pytest.approx(1, abs=share)
 
 

@@ -102,7 +102,7 @@ def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no
     heard, errors = [], Search.errors
 
     def noting(self, candidate, clients, speech, repeat=0):
-        heard.append((candidate.gradient is None, frozenset(u.speaker for u in speech)))
+        heard.append((candidate.noise == "none", frozenset(u.speaker for u in speech)))
         return errors(self, candidate, clients, speech, repeat)
 
     monkeypatch.setattr(Search, "errors", noting)
