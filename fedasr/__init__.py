@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedasr.models.model import Model
     from fedasr.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Attack",
     "AuditConfig",

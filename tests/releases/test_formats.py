@@ -1,6 +1,7 @@
 """What a release stored still opens.
 
-Binary files are spelled out here and not written by fedasr, which would follow its own changes.
+Binary files are spelled out, here or in a release's folder, and not written by fedasr, which would
+follow its own changes.
 """
 
 import json
@@ -11,17 +12,49 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from flwr.app import Context, RecordDict
 
 import fedasr
 from attacks.catalog import stored_attacks
+from attacks.live.capture import Capture
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import UnusableUtterance
+from fedasr.flower.budget import spend
 from fedasr.models.provenance import read_provenance
 from fedasr.report.output import load_result
 from tests import speech
 
-FIRST = Path(__file__).parent / "0.1.0"
-FEATURES = json.loads((FIRST / "features.json").read_text())
+HERE = Path(__file__).parent
+FIRST = HERE / "0.1.0"
+BUDGETED = "local-dp:epsilon=1,updates=1"
+KINDS = (
+    "audit",
+    "speaker",
+    "text",
+    "overview",
+    "comparison",
+    "recommendation",
+    "reproduction",
+    "repeats",
+)
 MATRIX, VECTOR = "encoder.layers.0.dense.weight", "encoder.layers.0.dense.bias"
 SHAPES = {MATRIX: (12, 5), VECTOR: (12,)}
+
+
+def in_each_release(*names):
+    paths = sorted(path for name in names for path in HERE.glob(f"*/{name}.json"))
+    return pytest.mark.parametrize("stored", paths, ids=lambda p: f"{p.parent.name}-{p.stem}")
+
+
+def unpack(stored, folder):
+    for name, content in json.loads(stored.read_text()).items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        else:
+            tensors = {key: np.array(*spelled) for key, spelled in content["tensors"].items()}
+            safetensors.numpy.save_file(tensors, path, content["metadata"])
+    return folder
 
 
 def holds(whole, part):
@@ -56,12 +89,20 @@ def featurize(attack):
     return parts
 
 
-@pytest.mark.parametrize("kind", ["audit", "comparison", "reproduction"])
-def test_a_result_opens_whole_and_draws_its_report(kind, run, tmp_path):
-    shutil.copy(FIRST / f"{kind}.json", path := tmp_path / "result.json")
-    assert holds(load_result(tmp_path).model_dump(mode="json"), json.loads(path.read_text()))
+def test_this_version_is_pinned_with_a_result_of_each_kind():
+    assert {path.stem for path in (HERE / fedasr.__version__).iterdir()} >= {*KINDS, "surface"}
+
+
+@in_each_release(*KINDS)
+def test_a_result_opens_whole_and_draws_its_report(stored, run, tmp_path, blank_figures):
+    shutil.copy(stored, tmp_path / "result.json")
+    result = load_result(tmp_path)
+    assert holds(result.model_dump(mode="json"), json.loads(stored.read_text()))
     assert run("report", tmp_path).code == 0
-    assert "<table>" in (tmp_path / "report.html").read_text()
+    body = 'class="card' if result.kind == "overview" else "<table>"
+    assert body in (tmp_path / "report.html").read_text()
+    assert "<table>" in result._repr_html_()
+    assert any(isinstance(cell, float) for row in result.rows() for cell in row.values())
 
 
 def test_an_audit_loads_from_python(tmp_path):
@@ -70,19 +111,44 @@ def test_an_audit_loads_from_python(tmp_path):
     assert result.best.verdict == result.verdict == "leaks"
 
 
-def test_a_fine_tuned_model_still_names_its_speakers():
-    stored = json.loads((FIRST / "fedasr-finetune.json").read_text())
-    assert holds(read_provenance(str(FIRST)).model_dump(mode="json"), stored)
+@in_each_release("fedasr-finetune")
+def test_a_fine_tuned_model_still_names_its_speakers(stored):
+    opened = read_provenance(str(stored.parent))
+    assert holds(opened.model_dump(mode="json"), json.loads(stored.read_text()))
 
 
-@pytest.mark.parametrize("id_", FEATURES)
-def test_an_id_still_stands_for_the_same_features(id_):
+@in_each_release("features")
+def test_an_id_still_stands_for_the_same_features(stored):
     """Otherwise a fitted attack would compare new features with old ones, and say nothing."""
-    attacks = stored_attacks({id_.partition(".")[0]: (id_,)}, [])
-    assert featurize(attacks.featurizers[id_]) == pytest.approx(FEATURES[id_], rel=2e-3, abs=1e-4)
+    for id_, expected in json.loads(stored.read_text()).items():
+        name = id_.partition(".")[0]
+        featurizer = stored_attacks({name: (id_,)}, [name]).featurizers[id_]
+        assert featurize(featurizer) == pytest.approx(expected, rel=2e-3, abs=1e-4), id_
 
 
-def test_a_capture_gets_its_verdict(run, tmp_path, no_figures):
+@in_each_release("budget")
+def test_an_upgrade_does_not_renew_a_devices_budget(stored, tmp_path):
+    context = Context(1, 1, {"fedasr-budget": str(unpack(stored, tmp_path))}, RecordDict(), {})
+    with pytest.raises(UnusableUtterance, match="spent"):
+        spend(parse_channel(BUDGETED).privacy, context)
+
+
+def write_labels(folder):
+    rows = [{"speaker": f"s{number}", "gender": "fm"[number % 2]} for number in range(24)]
+    return speech.write_table(folder / "labels.csv", rows)
+
+
+@in_each_release("capture")
+def test_a_capture_gets_its_verdict_from_python(stored, tmp_path, no_figures):
+    capture, labels = unpack(stored, tmp_path / "capture"), write_labels(tmp_path)
+    repeats = fedasr.evaluate(str(capture), labels=str(labels), seeds=[0, 1])
+    assert repeats.runs[1] == fedasr.Result.load(capture / "seed-1")
+    for seed, result in repeats.runs.items():
+        assert (result.verdict, result.n_speakers, result.config["seed"]) == ("leaks", 24, seed)
+    assert set(Capture(capture).global_weights(1)) == set(SHAPES)
+
+
+def test_a_capture_of_0_1_0_gets_its_verdict(run, tmp_path, no_figures):
     capture, rng = tmp_path / "capture", np.random.default_rng(0)
     record = {"schema_version": 1, "model": "a/b", "attacks": {"gram": ["gram.1"]}}
     write_json(capture / "run.json", record | {"front_end": [MATRIX]})
@@ -96,16 +162,12 @@ def test_a_capture_gets_its_verdict(run, tmp_path, no_figures):
             {"version": "1", "widths": json.dumps({MATRIX: 15})},
         )
     write_weights(capture / "round-1" / "global.safetensors", 0)
-    rows = [{"speaker": f"s{number}", "gender": "fm"[number % 2]} for number in range(24)]
-    assert run("evaluate", capture, labels=speech.write_table(tmp_path / "l.csv", rows)).code == 0
+    assert run("evaluate", capture, labels=write_labels(tmp_path)).code == 0
     result = fedasr.Result.load(capture)
     assert (result.verdict, result.n_speakers, result.best.accuracy) == ("leaks", 24, 1)
-    repeats = fedasr.evaluate(str(capture), labels=str(tmp_path / "l.csv"), seeds=[0, 1])
-    assert repeats.runs[0].attacks == result.attacks
-    assert fedasr.Result.load(capture / "seed-1").config["seed"] == 1
 
 
-def test_a_fitted_attack_predicts(run, tmp_path):
+def test_a_fitted_attack_of_0_1_0_predicts(run, tmp_path):
     header = {
         "schema_version": 1,
         "model": "a/b",
@@ -119,9 +181,20 @@ def test_a_fitted_attack_predicts(run, tmp_path):
         "fingerprints": {MATRIX: "ee4bd40d6735104d", VECTOR: "617799b83877ec5e"},
     }
     shadows = {"centroid-delta.1": np.outer([-1.0, 1.0], [1, 0, 1, 1] * 2)}
-    attack, said = tmp_path / "attack.safetensors", tmp_path / "said.csv"
+    attack = tmp_path / "attack.safetensors"
     safetensors.numpy.save_file(shadows, attack, {"fedasr-attack": json.dumps(header)})
-    start, *updates = (write_weights(tmp_path / f"{v}.safetensors", v) for v in (0, 1, -1))
+    assert predicted(run, attack) == ["up", "down"]
+
+
+@in_each_release("attack")
+def test_a_fitted_attack_predicts(stored, run, tmp_path):
+    assert predicted(run, unpack(stored, tmp_path) / "attack.safetensors") == ["up", "down"]
+
+
+def predicted(run, attack):
+    """For an update of ones, and one of minus ones."""
+    said = attack.parent / "said.csv"
+    start, *updates = (write_weights(attack.parent / f"{v}.safetensors", v) for v in (0, 1, -1))
     done = run("infer", *updates, attack_file=attack, out=said, **{"global": start})
     assert (done.code, "has moved" in done.text) == (0, False)
-    assert [row["predicted"] for row in speech.read_rows(said)] == ["up", "down"]
+    return [row["predicted"] for row in speech.read_rows(said)]

@@ -14,6 +14,8 @@ from fedasr.corpora.reading import LAYOUTS
 from fedasr.defenses.specs import BUILT_IN as DEFENSES
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.txt"))
+WRITTEN_BY_USERS = {"build", "encode", "decode", "loss", "transcribe", "inputs", "normalize"}
+"""A model's other methods are for audits, and may change."""
 
 
 def arguments(name, function):
@@ -34,7 +36,8 @@ def python_names():
         elif not issubclass(value, Exception):
             for method, function in vars(value).items():
                 is_own = inspect.isfunction(function) and function.__module__ == value.__module__
-                if is_own and (method[0] != "_" or method == "__init__"):
+                is_public = method[0] != "_" or method == "__init__"
+                if is_own and (method in WRITTEN_BY_USERS if value is fedasr.Model else is_public):
                     yield from arguments(f"fedasr.{name}.{method}", function)
 
 
