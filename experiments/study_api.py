@@ -7,7 +7,7 @@ from typing import Any, overload
 from experiments.calls import UNSET, AnyModel, Attacks, Call, Defenses, Names
 from experiments.capture_audit import evaluate_capture
 from experiments.comparison.compare import compare_defenses
-from experiments.recommendation.recommend import recommend_recipe
+from experiments.recipes.recommend import recommend_recipe
 from experiments.study_options import CompareConfig, RecommendConfig
 from fedasr.defenses.specs import NONE
 from fedasr.errors import InputError, listing

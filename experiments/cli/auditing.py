@@ -90,8 +90,8 @@ def recommend(
 ) -> None:
     """Find the cheapest recipe that provably keeps a deployment's speakers within a limit."""
     from experiments.cli.display import ProgressBar
-    from experiments.recommendation.forecast import forecast
-    from experiments.recommendation.recommend import prepare_study, recommend_recipe
+    from experiments.recipes.dry_run import forecast
+    from experiments.recipes.recommend import prepare_study, recommend_recipe
     from fedasr.report.recommendation_page import recommendation_page
     from fedasr.report.terminal import plain_console, print_page, print_table
     from fedasr.training.hardware import keep_freed_memory

@@ -12,9 +12,9 @@ import clients.client
 import fedasr
 from experiments.comparison.federation import Federation, Training
 from experiments.comparison.utility import split_for_utility
-from experiments.recommendation.costs import cost_of
-from experiments.recommendation.search import Search, privacy_spec
-from experiments.recommendation.sums import accuracy_through_sums
+from experiments.recipes.costs import cost_of
+from experiments.recipes.search import Search, privacy_spec
+from experiments.recipes.sums import accuracy_through_sums
 from experiments.study_options import RecommendConfig
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from experiments.comparison.utility import UtilitySplit, split_for_utility
-from experiments.recommendation.costs import by_group, cost_of, pooled, share_kept, without_runaways
-from experiments.recommendation.kinds import KINDS, SUBSPACE, Kind, public_speech, subspace_kind
-from experiments.recommendation.search import UNDEFENDED, Candidate, Search
-from experiments.recommendation.sums import attack_sums
+from experiments.recipes.costs import by_group, cost_of, pooled, share_kept, without_runaways
+from experiments.recipes.kinds import KINDS, SUBSPACE, Kind, public_speech, subspace_kind
+from experiments.recipes.search import UNDEFENDED, Candidate, Search
+from experiments.recipes.sums import attack_sums
 from experiments.study_options import RecommendConfig
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.specs import parse_channel

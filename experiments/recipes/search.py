@@ -9,8 +9,8 @@ from typing import Literal
 
 from experiments.comparison.federation import Federation, Training
 from experiments.comparison.utility import UtilitySplit
-from experiments.recommendation.costs import cost_of
-from experiments.recommendation.kinds import Kind
+from experiments.recipes.costs import cost_of
+from experiments.recipes.kinds import Kind
 from experiments.study_options import RecommendConfig
 from fedasr.channel import Channel
 from fedasr.defenses.privacy import LocalDp, length

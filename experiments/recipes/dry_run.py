@@ -1,8 +1,8 @@
 """What a recommendation will prove and train, said before it starts."""
 
-from experiments.recommendation.recommend import CURVE_STEPS, Study
-from experiments.recommendation.search import MOST_RATES, PROBES, Size, privacy_spec
-from experiments.recommendation.sums import samples_for_sums
+from experiments.recipes.recommend import CURVE_STEPS, Study
+from experiments.recipes.search import MOST_RATES, PROBES, Size, privacy_spec
+from experiments.recipes.sums import samples_for_sums
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
 from fedasr.report.tables import Table
