@@ -1,6 +1,6 @@
 """What a recommendation will prove and train, said before it starts."""
 
-from experiments.recipes.recommend import CURVE_STEPS, Study
+from experiments.recipes.recommend import SMALLER_STEPS, Study
 from experiments.recipes.search import MOST_RATES, PROBES, Size, privacy_spec
 from experiments.recipes.sums import samples_for_sums
 from fedasr.defenses.specs import parse_channel
@@ -26,7 +26,7 @@ def forecast(study: Study) -> tuple[list[str], Table]:
         ["preparation", 0, probes, 2 * validation + test],
         row("search, at most", 3 * MOST_RATES + len(kinds), small, validation),
         row("confirmation", 1 + config.repeats, large, test),
-        row("other deployments", len(CURVE_STEPS) - 1, small, validation),
+        row("other deployments, at least", len(SMALLER_STEPS), small, validation),
     ]
     sentences = [
         f"For {deployment}, each device sends at most {counted(guarantee.updates, 'update')}. "

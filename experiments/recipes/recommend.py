@@ -25,8 +25,9 @@ from fedasr.report.recommendation_page import headline
 from fedasr.report.wording import SYNTHETIC, command_line
 from fedasr.statistics.wer import WordErrors
 
-CURVE_STEPS = (1 / 16, 1 / 4, 1, 4)
-_FURTHER_STEPS = tuple(4**power for power in range(2, 8))
+SMALLER_STEPS, LARGER_STEPS = (1 / 16, 1 / 4), tuple(4**power for power in range(1, 8))
+"""Factors on the deployment's devices."""
+_GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
 
     say("Pricing other deployments.")
     reference = cost_of([undefended], untrained)
-    curve = _curve(search, best, must_grow=not is_worth and reference.is_clear)
+    curve = _curve(search, best, plain, is_worth, reference.is_clear)
     larger = (trial for trial in curve if trial.deployment.per_round > deployment.per_round)
     smallest = next((trial.deployment for trial in larger if trial.cost.is_clear), None)
     sums = attack_sums(search.federation, split, deployment, staged(progress, "attacking the sums"))
@@ -118,12 +119,12 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
         curve=curve,
         check=check,
         simulated_rounds=search.size.rounds,
-        validation_untrained=search.federation.untrained(split.validation).capped().rate,
+        validation_untrained=search.untrained.rate,
         validation_undefended=search.trial(plain).cost.wer,
         secure_aggregation_alone=sums,
         test_speakers=len(set(untrained.speakers)),
         test_words=sum(untrained.words),
-        warnings=[*study.warnings, *_doubts(search, check)],
+        warnings=[*study.warnings, *_doubts(search, check, plain)],
         config=config.model_dump(mode="json"),
         command=command_line(["fedasr", "recommend"], config.model_dump(exclude_defaults=True)),
     )
@@ -155,15 +156,25 @@ def _candidates(study: Study, search: Search, progress: Progress) -> list[Candid
     return candidates or [search.candidate(UNDEFENDED)]
 
 
-def _curve(search: Search, best: Candidate, must_grow: bool) -> list[Trial]:
-    """If it `must_grow`, on up until the gain is clear."""
-    curve = {}
-    for factor in CURVE_STEPS + _FURTHER_STEPS:
-        deployment = best.deployment.scaled(factor)
-        curve[deployment] = trial = search.trial(replace(best, deployment=deployment))
-        if factor >= CURVE_STEPS[-1] and (trial.cost.is_clear or not must_grow):
-            break
-    return list(curve.values())
+def _curve(
+    search: Search, best: Candidate, plain: Candidate, is_worth: bool, training_helps: bool
+) -> list[Trial]:
+    """Larger deployments are priced only where they might do what this one does not."""
+
+    def priced(factor: float) -> Trial:
+        return search.trial(replace(best, deployment=best.deployment.scaled(factor)))
+
+    curve = [priced(factor) for factor in (*SMALLER_STEPS, 1)]
+    if is_worth:
+        for factor in LARGER_STEPS[:_STEPS_TOWARD_IT]:
+            if curve[-1].cost.gain < _GOOD_SHARE * search.trial(plain).cost.gain:
+                curve.append(priced(factor))
+    elif training_helps:
+        for factor in LARGER_STEPS:
+            curve.append(priced(factor))
+            if curve[-1].cost.is_clear:
+                break
+    return list({trial.deployment: trial for trial in curve}.values())
 
 
 def _recommended(
@@ -211,7 +222,12 @@ def _recommended(
     )
 
 
-def _doubts(search: Search, check: Sequence[Trial]) -> Iterator[str]:
+def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterator[str]:
+    if search.is_at_an_end(plain):
+        yield (
+            "The best undefended rate was the last that was tried, so undefended training may "
+            "gain more than is shown."
+        )
     small, large = check
     if small.clients == large.clients:
         yield "The extrapolation is not checked, as no larger round could be simulated."

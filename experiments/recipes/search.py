@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from experiments.comparison.federation import Federation, Training
@@ -86,6 +87,11 @@ class Search:
         self.trials: dict[tuple[Candidate, int], Trial] = {}
         self.failed_updates = 0
 
+    @cached_property
+    def untrained(self) -> WordErrors:
+        """On the validation speakers, and capped as a trial's errors are."""
+        return self.federation.untrained(self._split.validation).capped()
+
     def candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
         channel, probe = self._channel(kind.spec), Recipe("sgd", lr=1.0)
@@ -158,7 +164,7 @@ class Search:
                     "deployment": candidate.deployment,
                     "clients": clients,
                     "server": self.server(candidate, clients),
-                    "cost": cost_of([errors], self.federation.untrained(heard).capped()),
+                    "cost": cost_of([errors], self.untrained),
                 }
             )
         return self.trials[candidate, clients]
@@ -174,6 +180,12 @@ class Search:
             while len(tried) < MOST_RATES and self.best(tried) == edge:
                 tried.append(edge := replace(edge, boost=edge.boost * step))
         return self.best(tried)
+
+    def is_at_an_end(self, candidate: Candidate) -> bool:
+        """Whether no higher, or no lower, rate was tried."""
+        others = (each for each, _ in self.trials)
+        boosts = [o.boost for o in others if replace(o, boost=candidate.boost) == candidate]
+        return candidate.boost in (min(boosts), max(boosts))
 
     def undefended(self) -> Candidate:
         """With Adam on the server. Where that gains nothing, also with clipped steps."""

@@ -44,7 +44,7 @@ def secagg_settings(
         "num_shares": 1.0 if shares == clients else shares,
         "reconstruction_threshold": math.ceil(shares * (1 - dropouts) - 1e-9) / shares,
         "max_weight": 1.0,
-        "clipping_range": privacy.norm + _DEVIATIONS_KEPT * privacy.deviation,
+        "clipping_range": float(f"{privacy.norm + _DEVIATIONS_KEPT * privacy.deviation:.3g}"),
         "quantization_range": min(_MOST_LEVELS, _MODULUS >> clients.bit_length()),
         "modulus_range": _MODULUS,
     }

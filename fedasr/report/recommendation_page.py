@@ -30,11 +30,13 @@ def headline(result: Recommendation) -> str:
     levels = f"{result.wer_undefended:.1%} undefended and {result.wer_untrained:.1%} untrained"
     if recipe := result.recommended:
         way = "secure aggregation and distributed DP" if recipe.secagg else "local DP"
-        kept = "" if recipe.share_kept is None else f": {recipe.share_kept:.0%} of the gain is kept"
+        share = recipe.share_kept
+        kept = "" if share is None else f", which keeps {share:.0%} of the gain"
         return (
-            f"For {deployment}: train {recipe.trains}, under {way}. No attack can then be right "
-            f"more than {recipe.bound:.1%} of the time in a choice between two. The {metric} is "
-            f"estimated at {recipe.wer:.1%}, against {levels}{kept}."
+            f"For {deployment}: train {recipe.trains}, under {way}. On the stated assumptions, no "
+            f"attack is then right more than {recipe.bound:.1%} of the time in a choice between "
+            f"two. A small simulation with that noise has a {metric} of {recipe.wer:.1%}{kept}: it "
+            f"is {levels}."
         )
     none = f"For {deployment}, no recipe that proves a bound of {bound} is worth training with."
     if smallest := result.smallest_deployment:
@@ -122,8 +124,8 @@ def _assumed(deployment: Deployment, recipe: Recommended) -> Iterator[str]:
     yield "the server follows the protocol, and nobody resets a device's count of its updates."
     if recipe.secagg:
         yield (
-            f"in a round, at most {deployment.dropouts:.0%} of the devices drop out, and at most "
-            f"{deployment.colluding:.0%} collude with the server (--dropouts, --colluding). With "
+            f"in a round, {_at_most(deployment.dropouts)} of the devices drop out, and "
+            f"{_at_most(deployment.colluding)} collude with the server; both are options. With "
             "more dropouts the round is given up, and the others' updates are spent."
         )
         steps = recipe.secagg["quantization_range"]
@@ -133,6 +135,10 @@ def _assumed(deployment: Deployment, recipe: Recommended) -> Iterator[str]:
             f"each value to one of {steps:,} levels, which the proof does not allow for."
         )
     yield _EXACT[0].lower() + _EXACT[1:]
+
+
+def _at_most(share: float) -> str:
+    return f"at most {100 * share:g}%" if share else "none"
 
 
 def _cost(result: Recommendation) -> Section:
@@ -200,7 +206,7 @@ def _curve(result: Recommendation) -> Section:
     title, marked = f"{result.metric} against devices a round", result.deployment.per_round
     return Section(
         "In other deployments",
-        "From the small simulation, on the validation speakers. The devices grow in step with the "
+        "From the small simulation, on the validation speakers. The fleet changes in step with the "
         "round. Bars are 95% intervals of the difference from no training.",
         [figures.cost_curve("cost-by-size", title, points, levels, marked, result.metric)],  # type: ignore[arg-type]
     )
