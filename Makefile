@@ -14,9 +14,10 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# A few tests take minutes, so an idle worker takes over what waits behind them.
+# Tests of real Flower mostly wait, so two cores serve three workers. An idle one takes over what
+# is queued behind such a test.
 pytest: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 install: .venv/installed
 

@@ -54,7 +54,9 @@ def test_all_problems_are_named_at_once_with_their_choices(run, options, tmp_pat
 def test_bad_input_is_refused_before_training(run, options, tmp_path, change, cause):
     refused = run("audit", **options | change)
     assert (refused.code, cause in refused.text) == (2, True), refused.text
-    assert not list(tmp_path.iterdir())
+    # The recordings that it had to check are all that the store may hear of.
+    kept = {path.parent.name for path in tmp_path.rglob("*") if path.is_file()}
+    assert (kept - {"measurements"}, options["out"].exists()) == (set(), False)
 
 
 def test_no_option_is_ignored_without_a_word(run, options, tmp_path):
