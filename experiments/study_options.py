@@ -94,7 +94,7 @@ def _as_in_audit(name: str) -> Any:
 class RecommendConfig(Validated):
     corpus: CorpusSpec = Field(description="Speech like that of the devices, as for audit.")
     devices: Devices = Field(description="How many devices take part in all.")
-    per_round: Devices = Field(description="How many of them in each round.")
+    per_round: Count = Field(le=10**6, description="How many of them in each round.")
     rounds: Rounds = Field(description="How many rounds.")
     out: Folder = _as_in_audit("out")
     limit: float = Field(

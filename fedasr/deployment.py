@@ -21,7 +21,7 @@ class Deployment(BaseModel):
     @property
     def updates(self) -> int:
         """The lowest cap on one device's updates that lets the devices fill the rounds."""
-        return math.ceil(self.rounds * self.per_round / self.devices)
+        return -(-self.rounds * self.per_round // self.devices)
 
     @property
     def cohort(self) -> int:

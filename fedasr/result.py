@@ -201,6 +201,8 @@ class TextResult(Findings[PickResult]):
     wer: float
     """Of what the server read without any list. It is 1 where nothing was read."""
     wer_ci95: tuple[float, float]
+    metric: str = "WER"
+    """Or "CER", where the text has no spaces. Then its words are characters."""
     word_f1: float
     guess_wer: float
     guess_word_f1: float

@@ -71,7 +71,7 @@ class Size:
 def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, local: bool) -> str:
     """Composed over the cap on a device's updates, with no credit for sampling."""
     # Far below one in the number of devices, as delta is a chance that the promise fails.
-    delta = min(1e-5, 10.0 ** -(math.ceil(math.log10(deployment.devices)) + 1))
+    delta = 10.0 ** -min(max(math.ceil(math.log10(deployment.devices)) + 1, 5), 15)
     terms = f"epsilon={epsilon_for(0.5 + config.limit, delta):g},delta={delta:g},norm={norm:g}"
     terms += f",updates={deployment.updates}"
     if local or deployment.cohort == 1:

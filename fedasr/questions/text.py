@@ -133,6 +133,7 @@ class TextQuestion:
         return {
             "wer": errors.rate,
             "wer_ci95": errors.interval(),
+            "metric": errors.metric,
             "word_f1": f1.mean(),
             "guess_wer": min(guess_wer, 1),
             "guess_word_f1": typical[np.arange(len(f1)), guesses].mean(),

@@ -6,7 +6,7 @@ from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import cautions, with_interval
+from fedasr.report.wording import cautions, unit, with_interval
 from fedasr.result import Comparison, DefenseResult, Findings, Wer
 
 _NO_TRAINING = "no training"
@@ -15,11 +15,10 @@ _NO_TRAINING = "no training"
 def comparison_page(comparison: Comparison) -> Page:
     rows = [comparison.undefended, *(d for d in comparison.defenses if d != comparison.undefended)]
     attributes = list(comparison.undefended.audits)
-    metric = comparison.metric
-    counted_in = "characters" if metric == "CER" else "words"
+    metric, word = comparison.metric, unit(comparison.metric)
     sections = [
         Section(
-            f"Leakage against {counted_in[:-1]} error rate",
+            f"Leakage against {word} error rate",
             "Lower and further left is better. The front joins the defenses that no other beats on "
             "both counts. Bars are 95% intervals.",
             [
@@ -38,7 +37,7 @@ def comparison_page(comparison: Comparison) -> Page:
         ),
         Section(
             "What it costs",
-            f"{metric} in percent, on {comparison.test_words} {counted_in} of "
+            f"{metric} in percent, on {comparison.test_words} {word}s of "
             f"{comparison.test_speakers} held-out speakers. The change is from undefended "
             f"training, paired by speaker. {comparison.priced}",
             tables={"cost": _cost(comparison, rows)},

@@ -10,7 +10,15 @@ from fedasr.files import folder_name
 from fedasr.report.page import Card, Page, Section
 from fedasr.report.rows import best_figures
 from fedasr.report.tables import Table
-from fedasr.report.wording import LEGIBLE, SAME_SESSION, SYNTHETIC, claim, command_line, is_read
+from fedasr.report.wording import (
+    LEGIBLE,
+    SAME_SESSION,
+    SYNTHETIC,
+    claim,
+    command_line,
+    is_read,
+    unit,
+)
 from fedasr.result import Findings, Overview, Row, SpeakerResult, TextResult
 from fedasr.statistics.verdict import overall
 
@@ -113,7 +121,7 @@ def _row(result: Findings) -> Row:
         if result.verdict == "leaks" and SAME_SESSION in result.warnings:
             sentence = f"{sentence[:-1]}, perhaps by the microphone."
     elif isinstance(result, TextResult):
-        figure = f"{result.wer:.0%} word error rate"
+        figure = f"{result.wer:.0%} {unit(result.metric)} error rate"
         if is_read(result):
             typical = result.examples[len(result.examples) // 2][1]
             sentence = f'{sentence[:-1]}, such as "{typical}"'

@@ -9,6 +9,7 @@ from fedasr.recommendation import Cost, Interval, Recommendation, Recommended, T
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import unit
 
 _SENTENCES = 100
 _NOT_COVERED = [
@@ -163,7 +164,7 @@ def _cost(result: Recommendation) -> Section:
         tables["cost-by-group"] = _groups(recipe)
     return Section(
         "What it costs",
-        f"In percent, on {result.test_words:,} {'characters' if metric == 'CER' else 'words'} of "
+        f"In percent, on {result.test_words:,} {unit(metric)}s of "
         f"{result.test_speakers} test speakers, with 95% intervals over speakers. A runaway is a "
         "decoding with more errors than words.",
         tables=tables,

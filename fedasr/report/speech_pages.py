@@ -4,7 +4,7 @@ from fedasr.report import figures
 from fedasr.report.audit_page import estimates_of, findings_page
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import BASELINES, causes, rate, with_interval
+from fedasr.report.wording import BASELINES, causes, rate, unit, with_interval
 from fedasr.result import LinkResult, SpeakerResult, TextResult
 
 SPEAKER_TERMS = (
@@ -34,8 +34,9 @@ def speaker_page(result: SpeakerResult) -> Page:
 
 
 def text_page(result: TextResult) -> Page:
+    word = unit(result.metric)
     rates = Table(
-        ["Text", "Word error rate", "F1 of its words"],
+        ["Text", f"{word.capitalize()} error rate", f"F1 of its {word}s"],
         [
             ["read off the update", result.wer, result.word_f1],
             ["best guess without it", result.guess_wer, result.guess_word_f1],
@@ -44,7 +45,7 @@ def text_page(result: TextResult) -> Page:
     examples = {"examples": Table(["Said", "Read"], result.examples)} if result.examples else {}
     reading = Section(
         "What was read",
-        "The word error rate counts wrong, missing and extra words against those that were said. "
+        f"The error rate counts wrong, missing and extra {word}s against those that were said. "
         "The examples run from the best reading to the worst. They are personal data.",
         tables={"reading": rates, **examples},
     )

@@ -98,6 +98,11 @@ def command_line(command: Sequence[str], *options: Mapping[str, Any]) -> str:
     return shlex.join(words)
 
 
+def unit(metric: str) -> str:
+    """What an error rate counts."""
+    return "character" if metric == "CER" else "word"
+
+
 def claim(result: Findings) -> str:
     """The verdict as one plain sentence."""
     if isinstance(result, SpeakerResult):
@@ -148,7 +153,8 @@ def _score(result: Findings) -> str:
         reading = "No words could be read off the updates."
         if result.examples:
             reading = (
-                f"What was read off the updates of {speakers} has a word error rate of "
+                f"What was read off the updates of {speakers} has a {unit(result.metric)} error "
+                "rate of "
                 f"{result.wer:.0%} {within(result.wer_ci95)}, against {result.guess_wer:.0%} for "
                 "the best guess without them."
             )

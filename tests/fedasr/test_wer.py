@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from fedasr.questions.text import TextQuestion
 from fedasr.statistics.wer import WordErrors, count_errors, words_of
 
 
@@ -36,3 +39,11 @@ def test_british_spelling_is_no_error_where_the_model_has_a_table():
 
 def test_a_runaway_has_more_errors_than_words():
     assert WordErrors(list("abc"), [5, 6, 0], [5, 5, 5]).runaways == {1}
+
+
+def test_a_text_that_was_read_is_scored_in_characters_too():
+    said = ["今天天气很好", "我们明天再见"]
+    model = SimpleNamespace(language="zh")
+    question = TextQuestion.of(["a", "b"], [[text] for text in said], model, 999, 0)
+    scores = question.score_reading(["今天天汽很好", said[1]])
+    assert (scores["wer"], scores["metric"]) == (1 / 12, "CER")
