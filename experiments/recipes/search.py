@@ -33,7 +33,7 @@ PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
 # Where a search starts: all steps together, times the length of a gradient. That product means the
 # same for any choice of weights. It holds up to this noise in the mean, and from so many rounds.
 _DISTANCE, _DISTANCE_NOISE, _DISTANCE_ROUNDS = 40.0, 1.6e-3, 64
-_ADAM_DISTANCE = 3e-3
+_ADAM_DISTANCE = 1.2e-3
 # A client's step lowers its loss by about this much. It is then clipped to this share of itself,
 # so that updates still fill the norm when they have shrunk.
 _LOSS_STEP, _CLIPPED_TO = 0.1, 0.25
@@ -124,15 +124,15 @@ class Search:
 
     def server(self, candidate: Candidate, clients: int) -> ServerRule:
         """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
-        whole = ServerRule(rate=_ADAM_DISTANCE, optimizer="adam", decays=True)
+        share = clients / self.size.clients
+        # On one client's update, Adam steps by its signs, and bears far less than on a mean.
+        whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
         if gradient := candidate.gradient:
-            distance = _distance(
-                parse_channel(self.client(candidate)[1]).privacy, candidate.deployment
-            )
-            whole = ServerRule(rate=distance / gradient / self._norm(gradient), decays=True)
-        share = min(self.size.rounds / _DISTANCE_ROUNDS, 1) * clients / self.size.clients
+            privacy = parse_channel(self.client(candidate)[1]).privacy
+            rate = _distance(privacy, candidate.deployment) / gradient / self._norm(gradient)
+            whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
         rule = whole.stretched(1, self.size.rounds)
-        rate = rule.rate * math.sqrt(share) * candidate.boost
+        rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
         return rule.model_copy(update={"rate": _rounded(rate)})
 
     def errors(
