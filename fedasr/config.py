@@ -25,6 +25,8 @@ from fedasr.lists import join_commas, split_commas
 from fedasr.objects import NOTE, names_an_object
 from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
 
+NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
+"""What an audit asks about where no question is named."""
 SPEAKER, TEXT = "speaker", "text"
 """The questions that need no label."""
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"

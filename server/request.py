@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from attacks.catalog import TEXT_ATTACKS, choose_attacks, spelled
-from fedasr.config import SPEAKER, TEXT, AuditConfig
+from fedasr.config import NAMED_ATTRIBUTES, SPEAKER, TEXT, AuditConfig
 from fedasr.errors import InputError, Problems, listing
 from fedasr.planning.sources import Files, Source
 from fedasr.report.output import write_report
@@ -13,7 +13,6 @@ from fedasr.result import Findings, Overview
 from server.preparation import Audit, prepare
 from server.room import check_memory
 
-_NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
 _FOR_ATTRIBUTES = (
     *("classes", "shadow_corpus", "split", "folds", "holdout", "shadows_per_class", "shadow_only"),
 )
@@ -64,13 +63,13 @@ def _every_question(config: AuditConfig, source: Source) -> Request:
     audits, faults = {TEXT: prepared(TEXT)}, {}
     choose_attacks(config.attack)
     known, *_ = (source.corpus(spec, config.columns).attributes for spec in config.corpora)
-    for name in (SPEAKER, *_NAMED_ATTRIBUTES):
+    for name in (SPEAKER, *NAMED_ATTRIBUTES):
         try:
             audits[name] = prepared(name)
         except InputError as error:
             faults[name] = error.problems
     # A fault that every attribute meets, even one that the corpus lacks, lies in the options.
-    first, *others = (faults.get(name, ()) for name in _NAMED_ATTRIBUTES)
+    first, *others = (faults.get(name, ()) for name in NAMED_ATTRIBUTES)
     if shared := [problem for problem in first if all(problem in other for other in others)]:
         raise InputError(*shared)
     reasons = {name: found[0] for name, found in faults.items() if name in (SPEAKER, *known)}

@@ -1,6 +1,7 @@
 """Federated training in this process, and the word errors of the model that comes of it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from fedasr.digests import derive_seed
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
-from fedasr.models.weights import Weights, on_device
+from fedasr.models.weights import RunningMean, Weights, on_device
 from fedasr.planning.plan import CheckedUtterance, Sample
 from fedasr.progress import Progress
 from fedasr.statistics.wer import SCORING_VERSION, WordErrors, word_errors
@@ -123,13 +124,10 @@ class Federation:
         key = self.key(training.channel, training.recipe, name, _spoken(heard))
         return Store().remembered(key, Measured, measure)
 
-    def update(
-        self, channel: Channel, recipe: Recipe, sample: Sample, weights: Weights, number: int = 1
-    ) -> Update:
-        """W_s - W_g of one client. Raises `UnusableUtterance`."""
-        handles = tuple(utterance.handle for utterance in sample.utterances)
-        (reply,) = self._client.run(Task(handles, recipe, number, {"": channel.spec}), weights)
-        return {name: t - weights[name].to(t.device) for name, t in reply.weights.items()}
+    def update(self, channel: Channel, recipe: Recipe, sample: Sample, weights: Weights) -> Update:
+        """W_s - W_g of one client in the first round. Raises `UnusableUtterance`."""
+        sent = self._sent(channel, recipe, sample, weights, 1)
+        return {name: t - weights[name].to(t.device) for name, t in sent.items()}
 
     def _decode(
         self, channel: Channel, weights: Weights, heard: Sequence[CheckedUtterance]
@@ -169,16 +167,18 @@ class Federation:
         self, training: Training, samples: Sequence[Sample], weights: Weights, number: int
     ) -> tuple[Update, int]:
         """Also how many clients replied. All weigh the same, as they train on equally much."""
-        total: Update = {}
-        replies = 0
+        mean = RunningMean(weights)
         for sample in samples:
-            try:
-                update = self.update(training.channel, training.recipe, sample, weights, number)
-            except UnusableUtterance:
-                continue
-            total = {name: total[name].add_(t) for name, t in update.items()} if total else update
-            replies += 1
-        return {name: tensor.div_(replies) for name, tensor in total.items()}, replies
+            with suppress(UnusableUtterance):
+                mean.add(self._sent(training.channel, training.recipe, sample, weights, number), 1)
+        return mean.change(), int(mean.total_weight)
+
+    def _sent(
+        self, channel: Channel, recipe: Recipe, sample: Sample, weights: Weights, number: int
+    ) -> Weights:
+        handles = tuple(utterance.handle for utterance in sample.utterances)
+        (reply,) = self._client.run(Task(handles, recipe, number, {"": channel.spec}), weights)
+        return reply.weights
 
 
 def _spoken(utterances: Sequence[CheckedUtterance]) -> list[tuple[str, str, str]]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import read_corpus
-from fedasr.corpora.utterances import Corpus, Utterances
-from fedasr.digests import speaker_order
+from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
 from fedasr.models.families import open_model
 from fedasr.models.provenance import read_provenance
@@ -34,6 +33,8 @@ class UtilitySplit:
     """By speaker."""
     validation: Sequence[CheckedUtterance]
     test: Sequence[CheckedUtterance]
+    names: frozenset[str]
+    """Of all speakers of the corpus, also those who are left out."""
     warnings: list[str]
     synthetic: bool
 
@@ -56,19 +57,6 @@ def most_updates(rounds: Rounds) -> int:
     return max(Counter(sample.speaker for samples in rounds for sample in samples).values())
 
 
-def some_speakers(
-    selector: Selector, corpus: Corpus, most: int, each: int
-) -> list[list[CheckedUtterance]]:
-    """Shuffled, with their usable utterances. The rest of a large corpus is never decoded."""
-    everyone = Utterances.of(corpus.utterances)
-    groups = everyone.by_speaker()
-    checked = (
-        selector.check_speaker(speaker, islice(everyone.only(groups[speaker]), each))
-        for speaker in speaker_order(groups, selector.seed)
-    )
-    return list(islice(filter(None, checked), most))
-
-
 def split_for_utility(
     config: AuditConfig, test_utterances: int | None, models: Sequence[str] = ()
 ) -> UtilitySplit:
@@ -77,7 +65,7 @@ def split_for_utility(
     selector = Selector(open_model(config.model, config.language), config.seed)
     for provenance in filter(None, map(read_provenance, [config.model, *models])):
         selector.bar(provenance)
-    speakers = some_speakers(selector, corpus, _MOST_SPEAKERS, _MOST_EACH)
+    speakers = selector.by_speaker(corpus.utterances, _MOST_SPEAKERS, _MOST_EACH)
     if len(speakers) < _LEAST_SPEAKERS:
         raise InputError(f"Measuring WER takes {_LEAST_SPEAKERS} speakers, not {len(speakers)}.")
     tested = max(round(_TEST_SHARE * len(speakers)), 2)
@@ -109,4 +97,5 @@ def split_for_utility(
             f"{TEST_WORDS:,} to tell defenses apart."
         )
     validation, test = validation[: max(most // 3, 1)], test[:most]
-    return UtilitySplit(speakers[held_out:], validation, test, warnings, corpus.synthetic)
+    names = frozenset(Utterances.of(corpus.utterances).by_speaker())
+    return UtilitySplit(speakers[held_out:], validation, test, names, warnings, corpus.synthetic)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedasr.config import NAMED_ATTRIBUTES
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.recommendation import Cost, GroupCost, Interval
 from fedasr.statistics.wer import WordErrors
 
-_GROUPED_BY = ("gender", "age", "accent", "native_language", "emotion", "dysarthria")
+_GROUPED_BY = (*NAMED_ATTRIBUTES, "native_language")
 _MOST_GROUPS, _LEAST_SPEAKERS = 6, 2
 
 

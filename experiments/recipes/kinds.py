@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 
 from experiments.comparison.federation import Federation
-from experiments.comparison.utility import UtilitySplit, some_speakers
+from experiments.comparison.utility import UtilitySplit
 from fedasr.channel import Channel
 from fedasr.config import AuditConfig
 from fedasr.corpora.reading import read_corpus
-from fedasr.corpora.utterances import Utterances
 from fedasr.defense import Update
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.errors import InputError, listing
@@ -36,6 +35,9 @@ class Kind:
     spec: str
 
 
+EVERY_WEIGHT = Kind("all weights", "")
+
+
 def _biases_and_norms(layout: Layout) -> str:
     matrices = [f".{name}." for name, shape in layout.shapes.items() if len(shape) > 1]
 
@@ -55,7 +57,7 @@ KINDS: dict[str, Callable[[Layout], Kind]] = {
     "adapters": lambda layout: Kind("adapters", "lora:rank=4"),
     "encoder": lambda layout: Kind("the encoder's layers", "freeze:train=encoder.layers"),
     "decoder": lambda layout: Kind("the decoder's layers", "freeze:train=decoder.layers"),
-    "all": lambda layout: Kind("all weights", ""),
+    "all": lambda layout: EVERY_WEIGHT,
 }
 
 
@@ -64,14 +66,13 @@ def public_speech(
 ) -> list[CheckedUtterance]:
     """The subspace is sent to everyone, so it must owe nothing to the speakers it is to protect."""
     corpus, selector = read_corpus(spec), Selector(model, config.seed)
-    speech = some_speakers(selector, corpus, _PUBLIC_UTTERANCES, _PUBLIC_UTTERANCES // 4)
-    private = Utterances.of(read_corpus(config.corpus, config.columns).utterances).by_speaker()
+    speech = selector.by_speaker(corpus.utterances, _PUBLIC_UTTERANCES, _PUBLIC_UTTERANCES // 4)
     held = [*(u for spoken in split.training for u in spoken), *split.validation, *split.test]
     digests = {utterance.recording.digest for utterance in held}
     shared = {
         spoken[0].speaker
         for spoken in speech
-        if spoken[0].speaker in private or any(u.recording.digest in digests for u in spoken)
+        if spoken[0].speaker in split.names or any(u.recording.digest in digests for u in spoken)
     }
     if shared:
         raise InputError(

@@ -7,8 +7,15 @@ from dataclasses import dataclass, replace
 
 from experiments.comparison.utility import UtilitySplit, split_for_utility
 from experiments.recipes.costs import by_group, cost_of, pooled, share_kept, without_runaways
-from experiments.recipes.kinds import KINDS, SUBSPACE, Kind, public_speech, subspace_kind
-from experiments.recipes.search import UNDEFENDED, Candidate, Search
+from experiments.recipes.kinds import (
+    EVERY_WEIGHT,
+    KINDS,
+    SUBSPACE,
+    Kind,
+    public_speech,
+    subspace_kind,
+)
+from experiments.recipes.search import Candidate, Search
 from experiments.recipes.sums import attack_sums
 from experiments.study_options import RecommendConfig
 from fedasr.corpora.reading import check_columns
@@ -138,7 +145,8 @@ def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if study.config.model_fields_set & {"train", "public_corpus"}:
+        asked = study.config.model_fields_set
+        if "train" in asked or (kind == SUBSPACE and "public_corpus" in asked):
             raise
         study.warnings.append(f"Not tried: {kind}. {error}")
 
@@ -153,7 +161,7 @@ def _candidates(study: Study, search: Search, progress: Progress) -> list[Candid
             fitting = staged(progress, "fitting a subspace to public speech")
             kind = subspace_kind(study.config.audit(), study.public, fitting)
             candidates.append(search.candidate(kind))
-    return candidates or [search.candidate(UNDEFENDED)]
+    return candidates or [search.candidate(EVERY_WEIGHT)]
 
 
 def _curve(

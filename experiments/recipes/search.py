@@ -11,7 +11,7 @@ from typing import Literal
 from experiments.comparison.federation import Federation, Training
 from experiments.comparison.utility import UtilitySplit
 from experiments.recipes.costs import cost_of
-from experiments.recipes.kinds import Kind
+from experiments.recipes.kinds import EVERY_WEIGHT, Kind
 from experiments.study_options import RecommendConfig
 from fedasr.channel import Channel
 from fedasr.defenses.privacy import LocalDp, length
@@ -26,7 +26,6 @@ from fedasr.statistics.wer import WordErrors
 from fedasr.store import Store
 from fedasr.training.recipe import Recipe
 
-UNDEFENDED = Kind("all weights", "")
 SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
 PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
@@ -189,9 +188,9 @@ class Search:
 
     def undefended(self) -> Candidate:
         """With Adam on the server. Where that gains nothing, also with clipped steps."""
-        tried = [self.tuned(Candidate(UNDEFENDED, self._config.deployment, None, "none"))]
+        tried = [self.tuned(Candidate(EVERY_WEIGHT, self._config.deployment, None, "none"))]
         if not self.trial(tried[0]).cost.is_clear:
-            tried.append(self.tuned(replace(self.candidate(UNDEFENDED), noise="none")))
+            tried.append(self.tuned(replace(self.candidate(EVERY_WEIGHT), noise="none")))
         return self.best(tried)
 
     def _norm(self, gradient: float) -> float:

@@ -25,13 +25,13 @@ from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.flower.budget import spend
 from fedasr.flower.messages import as_record, model_key, weights_in
 from fedasr.flower.secagg import check_round
+from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.objects import named
 from fedasr.sends import Sends, contradiction, parse_sends
 
 Next = Callable[[Message, Context], Message]
 _WEIGHT_KEYS = {"num-examples", "num_examples"}
-_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
 _LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
 # Flower shows this logger in a node's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
@@ -167,7 +167,7 @@ def _twins(before: Weights, after: Weights) -> dict[str, str]:
 def _running_statistics(arrays: Weights) -> set[str]:
     """BatchNorm's. In a list without names, they are the two vectors before each counter."""
     names = list(arrays)
-    found = {name for name in names if any(word in name for word in _STATISTICS)}
+    found = set(filter(Layout.is_statistic, names))
     for mean, variance, counter in zip(names, names[1:], names[2:], strict=False):
         is_counter = arrays[counter].ndim == 0 and not arrays[counter].is_floating_point()
         are_vectors = arrays[mean].ndim == 1 and arrays[mean].shape == arrays[variance].shape

@@ -13,6 +13,7 @@ _CONVOLUTIONS = re.compile(
     r"\b(feature_extractor|feature_projection|encoder\.(conv\d|groupnorm|subsampling))\."
 )
 _OUTPUTS = ("lm_head.weight", "ctc_head.weight", "decoder.embed_tokens.weight")
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
 _FIRST_PROJECTION = re.compile(
     r"decoder\.layers\.0\.self_attn\.[qkv]_proj\.(base_layer\.|lora_A\.(\w+\.)?)?weight$"
 )
@@ -88,9 +89,10 @@ class Layout:
         widens = len(shape) == 2 and shape[0] > shape[1]
         return widens and (self.layer_of(name) or "").startswith(("encoder", "layer"))
 
-    def is_statistic(self, name: str) -> bool:
+    @staticmethod
+    def is_statistic(name: str) -> bool:
         """Whether it is a buffer in which BatchNorm keeps an average of the speech."""
-        return name.endswith((".running_mean", ".running_var"))
+        return any(word in name for word in _STATISTICS)
 
     def decoder_input(self) -> DecoderInput | None:
         prefix = "model.decoder."

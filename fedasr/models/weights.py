@@ -110,8 +110,11 @@ class RunningMean:
         self._sums |= map_tensors(added, weights)
         self.total_weight += weight
 
-    def finish(self, server_rate: float = 1.0) -> dict[str, torch.Tensor]:
-        """The mean of the tensors that were sent, built in the memory of the sums."""
+    def change(self) -> dict[str, torch.Tensor]:
+        """The mean's difference from W_g, built in the memory of the sums."""
         sums, self._sums = self._sums, {}
-        divisor = self.total_weight / server_rate
-        return {name: total.div_(divisor).add_(self._start[name]) for name, total in sums.items()}
+        return {name: total.div_(self.total_weight) for name, total in sums.items()}
+
+    def finish(self) -> dict[str, torch.Tensor]:
+        """The mean of the tensors that were sent."""
+        return {name: change.add_(self._start[name]) for name, change in self.change().items()}

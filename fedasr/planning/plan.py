@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import numpy as np
 
@@ -89,12 +89,17 @@ class Selector:
         heard = [*provenance.speakers, *provenance.recordings]
         self.barred |= dict.fromkeys(heard, "the model was fine-tuned on this speaker")
 
-    def by_speaker(self, utterances: Sequence[Utterance]) -> list[list[CheckedUtterance]]:
-        """Every usable utterance, with the speakers shuffled."""
+    def by_speaker(
+        self, utterances: Sequence[Utterance], most: int | None = None, each: int | None = None
+    ) -> list[list[CheckedUtterance]]:
+        """The usable utterances of shuffled speakers. What is past the caps is never decoded."""
         everyone = Utterances.of(utterances)
         groups = everyone.by_speaker()
-        order = speaker_order(groups, self.seed)
-        return list(filter(None, (self.check_speaker(s, everyone.only(groups[s])) for s in order)))
+        checked = (
+            self.check_speaker(speaker, islice(everyone.only(groups[speaker]), each))
+            for speaker in speaker_order(groups, self.seed)
+        )
+        return list(islice(filter(None, checked), most))
 
     def check_speaker(
         self, speaker: str, utterances: Iterable[Utterance]

@@ -13,12 +13,15 @@ import fedasr
 from experiments.comparison.federation import Federation, Training
 from experiments.comparison.utility import split_for_utility
 from experiments.recipes.costs import cost_of
+from experiments.recipes.kinds import KINDS
+from experiments.recipes.recommend import prepare_study
 from experiments.recipes.search import Search, privacy_spec
 from experiments.recipes.sums import accuracy_through_sums
 from experiments.study_options import RecommendConfig
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.deployment import Deployment, ServerRule
+from fedasr.errors import InputError
 from fedasr.progress import silent
 from fedasr.report.output import load_result
 from fedasr.statistics.wer import WordErrors
@@ -115,6 +118,17 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     done = run("recommend", "--dry-run", **asked)
     assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
     assert "at most 20 updates" in done.text
+
+
+def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(asked, monkeypatch):
+    def unfit(layout):
+        raise InputError("No biases.")
+
+    monkeypatch.setitem(KINDS, "biases", unfit)
+    study = prepare_study(RecommendConfig(**asked))
+    assert (study.kinds, study.warnings[-1]) == ([], "Not tried: biases. No biases.")
+    with pytest.raises(InputError, match="No biases"):
+        prepare_study(RecommendConfig(**asked, train="biases,subspace"))
 
 
 @pytest.mark.parametrize(
