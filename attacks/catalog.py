@@ -1,6 +1,6 @@
 """The attacks by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +101,10 @@ def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str])
             raise InputError(f"The code of {name} has changed since its features were made.")
         featurizers |= parts
     return AttackSuite(featurizers, {name: stored[name] for name in names})
+
+
+def are_built_in(featurizers: Iterable[str]) -> bool:
+    return all(id_ in FEATURIZERS for id_ in featurizers)
 
 
 def spelled(names: Sequence[str]) -> list[str]:

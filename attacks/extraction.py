@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from attacks.catalog import FEATURIZERS
+from attacks.catalog import are_built_in
 from attacks.transcript import Reading
 from fedasr.attack import Attack, TensorUpdate
 from fedasr.errors import AuditError
@@ -46,7 +46,7 @@ def extract_features(
 
     # Neither a user's attack nor an open file is known to bear several threads.
     in_memory = isinstance(before, dict) and isinstance(after, dict)
-    if in_memory and FEATURIZERS.keys() >= featurizers.keys():
+    if in_memory and are_built_in(featurizers):
         found = map_tensors(read, {name: before[name] for name in names})
     else:
         found = {name: read(name) for name in names}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+from attacks.catalog import are_built_in
 from attacks.extraction import BadUpdate, extract_features
 from fedasr.attack import Attack
 from fedasr.models.global_model import GlobalModel
@@ -35,6 +36,7 @@ class Inbox:
         members = [member for upload in uploads for member in upload.members]
         self.tasks = tasks_for([*averaged, *members])
         self.averaged = frozenset(update.key for update in averaged)
+        self.has_only_built_in_attacks = are_built_in(featurizers)
         self.failures: dict[str, str] = {}
         """Reasons, by the key of an upload or of a client's update."""
         self._due = len(uploads)

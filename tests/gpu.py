@@ -148,10 +148,13 @@ class PretendGpu(TorchFunctionMode):
 @contextmanager
 def pretend_gpu():
     """Only fedasr is told of it. The libraries go by their tensors."""
+    gpu = PretendGpu()
     fakes = {
         "fedasr.training.hardware.has_gpu": lambda: True,
         "fedasr.training.hardware._has_native_bf16": lambda cuda: False,
         "torch.cuda.current_device": lambda: 0,
+        # A mode holds for one thread. Another joins it by choosing the device.
+        "torch.cuda.device": lambda index: gpu,
         "torch.cuda.get_rng_state": lambda device: None,
         "torch.cuda.set_rng_state": lambda state, device: None,
         "torch.Generator": _Generator,
@@ -159,4 +162,4 @@ def pretend_gpu():
     with ExitStack() as stack:
         for name, fake in fakes.items():
             stack.enter_context(patch(name, fake))
-        yield stack.enter_context(PretendGpu())
+        yield stack.enter_context(gpu)

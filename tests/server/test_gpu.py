@@ -1,5 +1,6 @@
 """Everything that runs on a GPU, on a pretend one, within a budget of copies and waits."""
 
+import threading
 from collections import Counter
 
 import numpy as np
@@ -15,11 +16,13 @@ from fedasr.channel import Channel
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.errors import UnusableUtterance
 from fedasr.models.families import open_model
 from fedasr.models.global_model import GlobalModel
-from fedasr.models.weights import on_device
+from fedasr.models.weights import hash_weights, on_device, trainable_weights
 from fedasr.statistics.wer import word_errors
 from fedasr.training.hardware import Hardware
+from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from server.audit import run_audit
@@ -165,3 +168,30 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
     uploads = (3 + replies) * tensors + 8 * A_STEP["uploads"]
     downloads = replies * tensors + 2 * result.run.trained
     assert_within(spent, {"uploads": uploads, "downloads": downloads, "waits": 8 * 11})
+
+
+def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypatch):
+    """The first reply is held until the second training has ended. The third client fails."""
+    options |= {"max_per_class": 6, "folds": 2, "mode": "eval", "precision": "fp32"}
+    sent, read, second_has_ended = [], [], threading.Event()
+
+    def training(model, network, *rest):
+        loss = train(model, network, *rest)
+        sent.append(hash_weights(trainable_weights(network)))
+        if len(sent) == 2:
+            second_has_ended.set()
+        if len(sent) == 3:
+            raise UnusableUtterance("it broke")
+        return loss
+
+    def reading(featurizers, layout, before, after, trained):
+        assert second_has_ended.wait(60)
+        read.append(hash_weights(after))
+        return extract_features(featurizers, layout, before, after, trained)
+
+    monkeypatch.setattr("clients.client.train", training)
+    monkeypatch.setattr("server.inbox.extract_features", reading)
+    with pretend_gpu():
+        result = fedasr.audit(**options)
+    assert (result.run.trained, result.run.failed) == (11, 1)
+    assert read == sent[:2] + sent[3:]
