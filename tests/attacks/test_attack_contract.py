@@ -48,9 +48,9 @@ def test_a_missing_tensor_is_no_evidence(model, example_plugins):
 
 
 def test_an_audit_finds_a_planted_difference_and_a_targets_label_does_not_move_its_score(
-    model, tmp_path
+    model, tmp_path, example_plugins
 ):
-    attacks, before = choose_attacks([]), weights_of(model.load(0))
+    attacks, before = choose_attacks(EVERY), weights_of(model.load(0))
     for sample, label in enumerate(LABELS):
         after = moved(before, sample, share=5.0 * label)
         update = extract_features(attacks.featurizers, model.layout, before, after)
@@ -70,7 +70,7 @@ def test_an_audit_finds_a_planted_difference_and_a_targets_label_does_not_move_i
     targets, flipped = split.folds[0].targets, LABELS.copy()
     flipped[targets] = 1 - flipped[targets]
     true, false = answer(question), answer(replace(question, labels=flipped))
-    for name in ATTACKS:
+    for name in EVERY:
         assert true.results[ADAPTIVE][name].balanced_accuracy > 0.85, name
         scores = np.array([each.scores[ADAPTIVE][name] for each in (true, false)])
         np.testing.assert_allclose(*scores[:, : len(targets)], atol=1e-9, err_msg=name)
