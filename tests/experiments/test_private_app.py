@@ -70,7 +70,7 @@ def flat(arrays):
 
 def test_the_secure_sum_is_the_simulated_one_within_rounding(config, simulated, monkeypatch):
     monkeypatch.syspath_prepend(APP)
-    for name in ("task", "client"):
+    for name in ("recipe", "device"):
         spec = importlib.util.spec_from_file_location(name, APP / f"{name}.py")
         monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
         spec.loader.exec_module(module)
@@ -104,6 +104,12 @@ def test_under_flwr_run_the_sum_has_the_update_and_the_stated_noise(config, simu
     assert (summed - mean).std() == pytest.approx(deviation, rel=5 / math.sqrt(2 * len(mean)))
     assert (share := 5 * deviation / float(np.linalg.norm(mean))) < 0.5
     assert summed @ mean / (mean @ mean) == pytest.approx(1, abs=share)
+
+
+def test_the_example_apps_share_no_module_name():
+    """Ray's workers look first in the folder where the SuperLink was started, by any app."""
+    names = [module.name for module in EXAMPLES.glob("*_app/*.py")]
+    assert len(set(names)) == len(names) == 6
 
 
 SMALL_APP = {

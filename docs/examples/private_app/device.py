@@ -11,7 +11,7 @@ from flwr.app import Context, Message
 from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from task import SAMPLE_RATE, Recipe, train
+from recipe import SAMPLE_RATE, Recipe, train
 from torchaudio.functional import resample
 
 import fedasr

@@ -12,8 +12,8 @@ from flwr.server import LegacyContext, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid, ServerApp
+from recipe import Recipe, trained
 from safetensors.numpy import save_file
-from task import Recipe, trained
 
 import fedasr
 
