@@ -6,8 +6,8 @@ each input channel, an update therefore tells how strong the channels were and w
 
 import torch
 
+from attacks.attack import TensorUpdate
 from attacks.ridge import BalancedRidge, LinearRidge
-from fedasr.attack import TensorUpdate
 from fedasr.models.layout import MOST_CHANNELS
 
 _TINY = 1e-30

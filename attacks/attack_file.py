@@ -17,11 +17,11 @@ from attacks.linear import Linear, embed
 from attacks.live.replies import ReplyReader
 from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
-from fedasr.features import Features, UpdateFeatures, checksum, shared_widths
-from fedasr.files import write_private
 from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights, hash_weights
-from fedasr.sends import Sends
+from fedasr.storage.features import Features, UpdateFeatures, checksum, shared_widths
+from fedasr.storage.files import write_private
 
 _HEADER, _CHECKSUM = "fedasr-attack", "checksum"
 

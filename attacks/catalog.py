@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
+from attacks.attack import Attack
 from attacks.centroid import Centroid, CentroidDelta
 from attacks.classifier import Classifier, SklearnClassifier
 from attacks.linear import BLOCK_BYTES, Linear, embed
 from attacks.ridge import BalancedRidge
 from attacks.transcript import LabelSet, Reading
-from fedasr.attack import Attack
-from fedasr.digests import digest
 from fedasr.errors import InputError, Problems, first_line, listing
-from fedasr.features import Features, load_features, stream_features
-from fedasr.plugins import load_plugin
+from fedasr.plugins.loading import load_plugin
+from fedasr.storage.digests import digest
+from fedasr.storage.features import Features, load_features, stream_features
 
 # Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
 # and the old line stays: captures and attack files name it.

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from attacks.attack import TensorUpdate
 from attacks.classifier import Classifier, Shadows
-from fedasr.attack import TensorUpdate
-from fedasr.features import Features
 from fedasr.statistics.permutations import Scorer
+from fedasr.storage.features import Features
 
 # Values are widened in pieces that stay in a CPU's cache.
 _PIECE = 2**16

@@ -7,14 +7,14 @@ from functools import cache, partial
 import numpy as np
 import torch
 
+from attacks.attack import Attack, TensorUpdate
 from attacks.catalog import are_built_in
 from attacks.transcript import Reading
-from fedasr.attack import Attack, TensorUpdate
 from fedasr.errors import AuditError
-from fedasr.features import Features, UpdateFeatures
+from fedasr.hardware.cores import map_tensors
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
-from fedasr.training.cores import map_tensors
+from fedasr.storage.features import Features, UpdateFeatures
 
 
 class BadUpdate(ValueError):

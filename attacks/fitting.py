@@ -14,11 +14,11 @@ from attacks.catalog import AttackSuite
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge, RidgeScorer, combine
-from fedasr.features import Features
+from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Attacker, Scorer, Tally
 from fedasr.statistics.splits import Split
-from fedasr.training.hardware import trim_freed_memory
+from fedasr.storage.features import Features
 
 Rows = Sequence[tuple[int, str]]
 """Samples, each with the key of an update that stands for it."""

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
+from attacks.attack import TensorUpdate
 from attacks.ridge import LinearRidge
-from fedasr.attack import TensorUpdate
-from fedasr.features import Features
-from fedasr.training.cores import map_bounded
+from fedasr.hardware.cores import map_bounded
+from fedasr.storage.features import Features
 
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""

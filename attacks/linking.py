@@ -8,9 +8,9 @@ from scipy.optimize import nnls
 from attacks.catalog import AttackSuite
 from attacks.fitting import Loader, Observations
 from attacks.similarities import cosines_by_part, normalized
-from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.statistics.splits import Fold
+from fedasr.storage.features import Features
 
 _SHRINKAGE = 0.3
 

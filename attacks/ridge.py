@@ -12,9 +12,9 @@ from scipy.linalg import lapack
 
 from attacks.classifier import Classifier, Shadows, Variants
 from attacks.similarities import Similarities
-from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
+from fedasr.storage.features import Features
 
 _TINY = 1e-20
 # Without evidence on the shadows, scores shrink to almost nothing but still rank the targets.

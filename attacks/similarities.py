@@ -8,9 +8,9 @@ from itertools import groupby, islice
 import numpy as np
 import torch
 
-from fedasr.features import Features
+from fedasr.hardware.cores import map_bounded
 from fedasr.models.layout import Layout
-from fedasr.training.cores import map_bounded
+from fedasr.storage.features import Features
 
 _COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.

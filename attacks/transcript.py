@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from fedasr.attack import TensorUpdate
+from attacks.attack import TensorUpdate
 from fedasr.models.layout import DecoderInput, Layout
 
 CHOICES = 4

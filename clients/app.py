@@ -8,13 +8,13 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from clients.client import SimulatedClient
-from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES, absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError
 from fedasr.flower import messages
+from fedasr.hardware.machine import detect_hardware, keep_freed_memory
 from fedasr.models.weights import Weights
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.sources import Inventory, NodeReport
-from fedasr.training.hardware import detect_hardware, keep_freed_memory
 from fedasr.training.task import failure_reason
 
 app = ClientApp()

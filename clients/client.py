@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from fedasr.audio import read_audio
-from fedasr.channel import Channel
-from fedasr.config import AuditConfig
+from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance, Utterances
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import restore_channel
-from fedasr.digests import derive_seed, digest
 from fedasr.errors import UnusableUtterance
+from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import detect_hardware, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
-from fedasr.training.cores import map_tensors
-from fedasr.training.hardware import detect_hardware, prepare_process, trim_freed_memory
+from fedasr.options.audit import AuditConfig
+from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
 

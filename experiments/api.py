@@ -7,14 +7,14 @@ from typing import Any, Literal, overload
 
 from experiments.calls import UNSET, AnyModel, Attacks, Call, Defenses, Names
 from experiments.launcher.launch import COMPONENTS, federation_for, on_cluster, run_app
-from fedasr.config import AuditConfig, ConfigError
 from fedasr.errors import InputError, Problems
-from fedasr.files import Say, occupied, quiet
+from fedasr.hardware.machine import trim_freed_memory
+from fedasr.options.audit import AuditConfig, ConfigError
 from fedasr.progress import Progress
-from fedasr.repeats import Repeats
 from fedasr.report.output import load_result
-from fedasr.result import AnyFindings, Overview, SpeakerResult, TextResult
-from fedasr.training.hardware import trim_freed_memory
+from fedasr.results.findings import AnyFindings, Overview, SpeakerResult, TextResult
+from fedasr.results.repeats import Repeats
+from fedasr.storage.files import Say, occupied, quiet
 from server.audit import run_audit
 from server.local_engine import LocalEngine
 from server.preparation import Audit

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from attacks.attack import Attack
 from experiments.cli.display import ProgressBar
-from fedasr.attack import Attack
-from fedasr.config import AuditConfig, Folder, Seed, Validated
-from fedasr.defense import Defense
+from fedasr.defenses.defense import Defense
 from fedasr.errors import InputError
-from fedasr.files import Say, occupied, quiet, scratch_store
 from fedasr.models.model import Model
-from fedasr.objects import NOTE, Objects
+from fedasr.options.audit import AuditConfig, Folder, Seed, Validated
+from fedasr.plugins.objects import NOTE, Objects
 from fedasr.progress import Progress, silent, staged
-from fedasr.repeats import Repeats
 from fedasr.report.output import write_report
-from fedasr.result import Report
+from fedasr.results.findings import Report
+from fedasr.results.repeats import Repeats
+from fedasr.storage.files import Say, occupied, quiet, scratch_store
 
 UNSET: Any = ...
 Names = str | Sequence[str]

@@ -12,24 +12,24 @@ from attacks.fitting import Observations
 from attacks.live.capture import Capture, RunRecord
 from experiments.capture_speech import evaluate_speech
 from experiments.heard import Heard, sort_replies
-from fedasr.config import SPEAKER, TEXT, AuditConfig, split_commas
 from fedasr.corpora.reading import takes_columns
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, Problems, Skipped, listing
-from fedasr.features import Features
-from fedasr.files import check_writable
+from fedasr.hardware.machine import prepare_process
 from fedasr.models.families import names_code
 from fedasr.models.opaque import NOT_GIVEN, OpaqueModel
+from fedasr.options.audit import SPEAKER, TEXT, AuditConfig, split_commas
 from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion
+from fedasr.questions.confounds import count_by_class
 from fedasr.questions.labels import read_labels, speaker_key
 from fedasr.report.output import write_report
 from fedasr.report.wording import command_line
-from fedasr.result import ADAPTIVE, Findings
+from fedasr.results.findings import ADAPTIVE, Findings
 from fedasr.statistics import splits
-from fedasr.statistics.confounds import count_by_class
-from fedasr.store import Store
-from fedasr.training.hardware import prepare_process
+from fedasr.storage.features import Features
+from fedasr.storage.files import check_writable
+from fedasr.storage.store import Store
 from server.findings import ask, conclude
 from server.preparation import Audit, check_attacks, prepare_attribute
 from server.shadows import ShadowTrainer, with_trainer

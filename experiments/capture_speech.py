@@ -9,19 +9,19 @@ from attacks.catalog import SPEAKER_ATTACKS, TEXT_ATTACKS, AttackSuite, spelled,
 from attacks.fitting import Observations
 from attacks.live.capture import Capture, RunRecord
 from experiments.heard import Heard, sort_replies
-from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.corpora.table_files import parse_columns, read_table
 from fedasr.corpora.utterances import Utterance
 from fedasr.corpora.values import attributes_from, tidy
 from fedasr.errors import InputError, Skipped, UnusableUtterance, listing
-from fedasr.features import Features
 from fedasr.models.families import open_model
+from fedasr.options.audit import SPEAKER, TEXT, AuditConfig
 from fedasr.questions.labels import apply_filters, speaker_key
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.questions.unlabeled import LEAST_PAIRS
 from fedasr.report.output import write_report
-from fedasr.result import ADAPTIVE, Findings
+from fedasr.results.findings import ADAPTIVE, Findings
+from fedasr.storage.features import Features
 from server.preparation import check_attacks
 from server.speech_findings import conclude_speaker, conclude_text
 

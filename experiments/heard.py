@@ -7,15 +7,15 @@ from typing import Any
 
 from attacks.catalog import LINEAR, AttackSuite
 from attacks.live.capture import Capture, CapturedReply
-from fedasr.config import AuditConfig
-from fedasr.digests import speaker_order
 from fedasr.errors import Skipped, counted
-from fedasr.features import is_intact
 from fedasr.models.weights import hash_weights
+from fedasr.options.audit import AuditConfig
+from fedasr.questions.confounds import count_by_class
 from fedasr.questions.labels import speaker_key
 from fedasr.report.wording import FAILED, FAINT, LOST_TO_ROUNDING
-from fedasr.result import Run
-from fedasr.statistics.confounds import count_by_class
+from fedasr.results.findings import Run
+from fedasr.storage.digests import speaker_order
+from fedasr.storage.features import is_intact
 from server.findings import LEAST_MOVED, WITHOUT_LINEAR, loss_doubts
 
 _NEVER_WRITTEN = "it never came, or could not be written"

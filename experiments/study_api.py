@@ -6,18 +6,18 @@ from typing import Any, overload
 
 from experiments.calls import UNSET, AnyModel, Attacks, Call, Defenses, Names
 from experiments.capture_audit import evaluate_capture
-from experiments.comparison.compare import compare_defenses
-from experiments.recipes.recommend import recommend_recipe
-from experiments.study_options import CompareConfig, RecommendConfig
+from experiments.studies.compare.compare import compare_defenses
+from experiments.studies.options import CompareConfig, RecommendConfig
+from experiments.studies.recommend.recommend import recommend_recipe
 from fedasr.defenses.specs import NONE
 from fedasr.errors import InputError, listing
-from fedasr.files import Say
-from fedasr.lists import split_commas
-from fedasr.objects import names_an_object
+from fedasr.options.lists import split_commas
+from fedasr.plugins.objects import names_an_object
 from fedasr.progress import Progress
-from fedasr.recommendation import Recommendation
-from fedasr.repeats import Repeats
-from fedasr.result import AnyFindings, Comparison, Findings
+from fedasr.results.findings import AnyFindings, Comparison, Findings
+from fedasr.results.recommendation import Recommendation
+from fedasr.results.repeats import Repeats
+from fedasr.storage.files import Say
 
 _FOR_SHADOWS = (
     *("language", "optimizer", "lr", "steps", "mode", "precision", "utterances", "device"),

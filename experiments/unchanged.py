@@ -15,14 +15,14 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from fedasr.config import AuditConfig
 from fedasr.corpora.reading import DEMO, DEMO_PAIRS, LAYOUTS, read_corpus
-from fedasr.digests import code_digest, digest
 from fedasr.errors import InputError
-from fedasr.files import Say, occupied, write_private
+from fedasr.options.audit import AuditConfig
 from fedasr.report.output import is_same, load_result
-from fedasr.result import RESULT_FILE, Overview, Run
-from fedasr.store import Store
+from fedasr.results.findings import RESULT_FILE, Overview, Run
+from fedasr.storage.digests import code_digest, digest
+from fedasr.storage.files import Say, occupied, write_private
+from fedasr.storage.store import Store
 
 # Past these, looking through a corpus would take longer than the imports.
 _MOST_TABLE_BYTES, _MOST_UTTERANCES = 2**23, 20_000

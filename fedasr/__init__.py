@@ -6,24 +6,24 @@ The names in `__all__` are the public API. They load on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedasr.imports import ROOT, packages_of
+from fedasr.plugins.packages import ROOT, packages_of
 
 if TYPE_CHECKING:
+    from attacks.attack import Attack, TensorUpdate
     from attacks.live.adversary import PassiveAdversary
     from experiments.api import audit
     from experiments.contracts.attack_contract import check_attack
     from experiments.contracts.defense_contract import check_defense
     from experiments.contracts.model_contract import check_model
     from experiments.study_api import compare, evaluate, recommend
-    from fedasr.attack import Attack, TensorUpdate
-    from fedasr.config import AuditConfig
-    from fedasr.defense import Defense
+    from fedasr.defenses.defense import Defense
     from fedasr.defenses.specs import defend_model
     from fedasr.errors import AuditError, InputError
     from fedasr.flower.mod import defense_mod
     from fedasr.flower.secagg import secagg_settings
     from fedasr.models.model import Model
-    from fedasr.result import Result
+    from fedasr.options.audit import AuditConfig
+    from fedasr.results.findings import Result
 
 __version__ = "0.2.0"
 __all__ = [
@@ -49,15 +49,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Attack": "fedasr.attack",
-    "AuditConfig": "fedasr.config",
+    "Attack": "attacks.attack",
+    "AuditConfig": "fedasr.options.audit",
     "AuditError": "fedasr.errors",
-    "Defense": "fedasr.defense",
+    "Defense": "fedasr.defenses.defense",
     "InputError": "fedasr.errors",
     "Model": "fedasr.models.model",
     "PassiveAdversary": "attacks.live.adversary",
-    "Result": "fedasr.result",
-    "TensorUpdate": "fedasr.attack",
+    "Result": "fedasr.results.findings",
+    "TensorUpdate": "attacks.attack",
     "audit": "experiments.api",
     "check_attack": "experiments.contracts.attack_contract",
     "check_defense": "experiments.contracts.defense_contract",

@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from fedasr.imports import ROOT, packages_of
+from fedasr.plugins.packages import ROOT, packages_of
 
 
 def main() -> None:

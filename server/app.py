@@ -9,13 +9,13 @@ from flwr.app import Context
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
-from fedasr.config import AuditConfig
 from fedasr.errors import InputError, explain
-from fedasr.files import occupied
 from fedasr.flower.engine_version import check_flower_engine
+from fedasr.hardware.machine import prepare_process, usable_cores
+from fedasr.options.audit import AuditConfig
 from fedasr.progress import Progress
 from fedasr.report.terminal import plain_console, print_overview, print_result
-from fedasr.training.hardware import prepare_process, usable_cores
+from fedasr.storage.files import occupied
 from server.audit import run_audit
 from server.flower_engine import FlowerEngine
 from server.request import Request, prepare_request

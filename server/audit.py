@@ -8,19 +8,19 @@ import numpy as np
 
 from attacks.catalog import LINEAR
 from attacks.fitting import Observations, fit_plain
-from fedasr.config import TEXT
 from fedasr.errors import Skipped
+from fedasr.hardware.machine import serial_operations
+from fedasr.options.audit import TEXT
 from fedasr.progress import Progress
 from fedasr.questions.attribute import AttributeQuestion, baseline_features
+from fedasr.questions.confounds import confound_warnings, count_by_class
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.report.output import write_report
 from fedasr.report.tables import Table
 from fedasr.report.wording import FAILED, FAINT, LOST_TO_ROUNDING, command_line
-from fedasr.result import ADAPTIVE, Findings, Result
-from fedasr.statistics.confounds import confound_warnings, count_by_class
-from fedasr.store import Store
-from fedasr.training.hardware import serial_operations
+from fedasr.results.findings import ADAPTIVE, Findings, Result
+from fedasr.storage.store import Store
 from server.ceiling import Limits, find_limits
 from server.findings import (
     LEAST_MOVED,

@@ -15,16 +15,16 @@ from scipy import stats
 from scipy.spatial.distance import pdist, squareform
 
 from attacks.catalog import LINEAR
-from fedasr.channel import Channel
-from fedasr.defense import Update
-from fedasr.digests import code_digest, derive_seed, digest
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.defense import Update
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import AuditError
-from fedasr.guarantee import Guarantee
+from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import Weights, on_device
 from fedasr.progress import Progress, silent
-from fedasr.store import Store
-from fedasr.training.cores import map_tensors
-from fedasr.training.hardware import Hardware
+from fedasr.storage.digests import code_digest, derive_seed, digest
+from fedasr.storage.store import Store
 from fedasr.training.loop import seeded
 from server.findings import load_stored
 from server.inbox import Engine, Inbox

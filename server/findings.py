@@ -12,19 +12,19 @@ import numpy as np
 from attacks.catalog import ATTACKS, LINEAR, AttackSuite
 from attacks.fitting import Loader, Observations, fit_attacks
 from fedasr import __version__
-from fedasr.digests import code_digest, digest
 from fedasr.errors import listing
-from fedasr.features import Features
+from fedasr.hardware.machine import serial_operations
 from fedasr.models.layout import Layout
 from fedasr.progress import Progress, silent
 from fedasr.questions.attribute import Answer, AttributeQuestion
 from fedasr.report.tables import Table
 from fedasr.report.wording import headline
-from fedasr.result import ADAPTIVE, STALE, Result, Score
+from fedasr.results.findings import ADAPTIVE, STALE, Result, Score
 from fedasr.statistics.permutations import Attacker
 from fedasr.statistics.verdict import overall
-from fedasr.store import Store
-from fedasr.training.hardware import serial_operations
+from fedasr.storage.digests import code_digest, digest
+from fedasr.storage.features import Features
+from fedasr.storage.store import Store
 
 _Score = TypeVar("_Score", bound=Score)
 

@@ -16,14 +16,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from attacks.live.wiretap import Wiretap
-from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES
 from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.flower import messages
-from fedasr.models.global_model import GlobalModel
+from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import LazyWeights, RunningMean, Weights, on_device, reply_fault
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.sources import Files, Inventories, NodeReport, Source
-from fedasr.training.hardware import Hardware
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Reply, Task
 from server.inbox import Inbox
 from server.status import NODE_COUNT

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+from attacks.attack import Attack
 from attacks.catalog import are_built_in
 from attacks.extraction import BadUpdate, extract_features
-from fedasr.attack import Attack
-from fedasr.models.global_model import GlobalModel
+from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import RunningMean, Weights
 from fedasr.progress import Progress
-from fedasr.store import Store
-from fedasr.training.hardware import Hardware
+from fedasr.storage.store import Store
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Reply
 from server.schedule import Upload, in_key_order, tasks_for
 

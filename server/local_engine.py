@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 
 from clients.client import SimulatedClient
-from fedasr.config import AuditConfig
 from fedasr.corpora.reading import read_corpora
 from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.weights import RunningMean, Weights, first_not_finite, on_device
-from fedasr.training.hardware import Hardware, detect_hardware
+from fedasr.options.audit import AuditConfig
 from fedasr.training.task import Reply, Task, failure_reason
 from server.inbox import Inbox
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+from attacks.attack import Attack
 from attacks.catalog import SPEAKER_ATTACKS, TEXT_ATTACKS, AttackSuite, choose_attacks
-from fedasr.attack import Attack
-from fedasr.channel import Channel
-from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.corpora.reading import check_columns
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems, counted, listing
-from fedasr.files import cache_dir, check_writable
+from fedasr.hardware.machine import detect_hardware
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
+from fedasr.options.audit import SPEAKER, TEXT, AuditConfig
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
 from fedasr.questions.attribute import AttributeQuestion
@@ -32,7 +31,8 @@ from fedasr.questions.stratification import (
 )
 from fedasr.questions.text import TextQuestion
 from fedasr.questions.unlabeled import plan_speaker, plan_text
-from fedasr.training.hardware import detect_hardware
+from fedasr.storage.files import cache_dir, check_writable
+from fedasr.training.global_model import GlobalModel
 
 _Question = TypeVar("_Question", AttributeQuestion, SpeakerQuestion, TextQuestion)
 _DEFAULT_ATTACKS = {SPEAKER: list(SPEAKER_ATTACKS), TEXT: list(TEXT_ATTACKS)}

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from attacks.catalog import TEXT_ATTACKS, choose_attacks, spelled
-from fedasr.config import NAMED_ATTRIBUTES, SPEAKER, TEXT, AuditConfig
 from fedasr.errors import InputError, Problems, listing
+from fedasr.options.audit import NAMED_ATTRIBUTES, SPEAKER, TEXT, AuditConfig
 from fedasr.planning.sources import Files, Source
 from fedasr.report.output import write_report
 from fedasr.report.overview_page import summarize
-from fedasr.result import Findings, Overview
+from fedasr.results.findings import Findings, Overview
+from server.capacity import check_memory
 from server.preparation import Audit, prepare
-from server.room import check_memory
 
 _FOR_ATTRIBUTES = (
     *("classes", "shadow_corpus", "split", "folds", "holdout", "shadows_per_class", "shadow_only"),

@@ -8,15 +8,15 @@ from itertools import chain, cycle
 from attacks.catalog import AttackSuite
 from attacks.fitting import Observations, Rows
 from fedasr.errors import AuditError
+from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import Weights
 from fedasr.progress import Progress, staged
-from fedasr.result import ADAPTIVE, NOISE_FREE, Run
-from fedasr.store import Store
-from fedasr.training.hardware import Hardware
+from fedasr.results.findings import ADAPTIVE, NOISE_FREE, Run
+from fedasr.storage.store import Store
+from server.capacity import check_disk, check_memory
 from server.inbox import TRAINING, Engine, Inbox
 from server.local_engine import LocalEngine
 from server.preparation import Audit
-from server.room import check_disk, check_memory
 from server.schedule import Schedule, Upload, Uploads, in_key_order, schedule_round
 
 Keys = dict[int, str]

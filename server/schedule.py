@@ -6,13 +6,13 @@ from functools import cache, cached_property
 from importlib.metadata import version
 from itertools import chain
 
-from fedasr.channel import Channel
-from fedasr.digests import digest
-from fedasr.models.global_model import GlobalModel
+from fedasr.defenses.channel import Channel
+from fedasr.hardware.machine import Hardware
 from fedasr.planning.plan import Plan, Sample
-from fedasr.result import ADAPTIVE, NOISE_FREE, STALE
+from fedasr.results.findings import ADAPTIVE, NOISE_FREE, STALE
 from fedasr.statistics.splits import draw_cohorts
-from fedasr.training.hardware import Hardware
+from fedasr.storage.digests import digest
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from server.preparation import Audit

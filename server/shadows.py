@@ -10,17 +10,17 @@ import torch
 from attacks.extraction import BadUpdate
 from attacks.live.alignment import likeness_to
 from attacks.live.replies import ReplyReader
-from fedasr.audio import read_audio
-from fedasr.config import AuditConfig
-from fedasr.digests import derive_seed, digest
+from fedasr.corpora.audio import read_audio
 from fedasr.errors import AuditError, InputError, first_line, listing
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import Sample
-from fedasr.plugins import load_plugin
+from fedasr.plugins.loading import load_plugin
 from fedasr.progress import Progress
-from fedasr.sends import Sends
+from fedasr.storage.digests import derive_seed, digest
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
 from fedasr.training.task import Reply
 from server.inbox import Inbox

@@ -10,15 +10,15 @@ from attacks.catalog import SPEAKER_ATTACKS, TEXT_ATTACKS, AttackSuite
 from attacks.fitting import Loader, Observations
 from attacks.linking import link_plain, link_updates
 from attacks.transcript import Reading, choices_in
-from fedasr.config import SPEAKER, TEXT
 from fedasr.corpora.values import tidy
+from fedasr.hardware.machine import serial_operations
 from fedasr.models.layout import Layout
+from fedasr.options.audit import SPEAKER, TEXT
 from fedasr.questions.speaker import Links, SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.report.tables import Table
 from fedasr.report.wording import headline
-from fedasr.result import ADAPTIVE, LinkResult, SpeakerResult, TextResult
-from fedasr.training.hardware import serial_operations
+from fedasr.results.findings import ADAPTIVE, LinkResult, SpeakerResult, TextResult
 from server.findings import common_findings
 
 

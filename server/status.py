@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedasr.files import write_private
+from fedasr.storage.files import write_private
 
 STATUS_FILE = "FEDASR_STATUS_FILE"
 """The environment variable that names the file."""

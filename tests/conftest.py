@@ -10,7 +10,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from experiments import cli
-from fedasr.plugins import USER_DIRECTORY
+from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.report import output
 from tests import speech, tiny
 from tests.processes import flags

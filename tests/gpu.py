@@ -150,8 +150,8 @@ def pretend_gpu():
     """Only fedasr is told of it. The libraries go by their tensors."""
     gpu = PretendGpu()
     fakes = {
-        "fedasr.training.hardware.has_gpu": lambda: True,
-        "fedasr.training.hardware._has_native_bf16": lambda cuda: False,
+        "fedasr.hardware.machine.has_gpu": lambda: True,
+        "fedasr.hardware.machine._has_native_bf16": lambda cuda: False,
         "torch.cuda.current_device": lambda: 0,
         # A mode holds for one thread. Another joins it by choosing the device.
         "torch.cuda.device": lambda index: gpu,

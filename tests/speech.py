@@ -6,7 +6,7 @@ from itertools import permutations, product
 import numpy as np
 import soundfile
 
-from fedasr.digests import derive_seed
+from fedasr.storage.digests import derive_seed
 
 PITCHES = {"female": 900, "male": 120}
 _WORDS = ("red", "green", "blue", "gray", "pink", "gold", "tan", "teal")

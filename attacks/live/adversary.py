@@ -16,7 +16,7 @@ from attacks.live.wiretap import Wiretap
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_weights, parameters_as_weights, weights_in
 from fedasr.models.model import Model
-from fedasr.sends import Sends
+from fedasr.models.sends import Sends
 
 Identify = Callable[..., object]
 

@@ -14,12 +14,12 @@ import safetensors.torch
 from pydantic import BaseModel
 
 from fedasr.errors import InputError
-from fedasr.features import UpdateFeatures
-from fedasr.files import read_record, write_private
 from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends
 from fedasr.models.weight_files import ORDER, open_weights
 from fedasr.models.weights import Weights, hash_weights
-from fedasr.sends import Sends
+from fedasr.storage.features import UpdateFeatures
+from fedasr.storage.files import read_record, write_private
 
 UNKNOWN = "unknown"
 """The id of a reply that could not be identified."""

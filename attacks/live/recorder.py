@@ -8,24 +8,24 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from attacks.activations import looks_like_noise
+from attacks.attack import Attack
 from attacks.attack_file import AttackFileHeader, FittedAttack
 from attacks.catalog import ATTACKS, LINEAR, choose_attacks, spelled
 from attacks.extraction import BadUpdate, extract_features, tensor_update
 from attacks.live.alignment import Likeness, likeness_to, no_likeness
 from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord
 from attacks.live.replies import ReplyReader
-from fedasr.attack import Attack
 from fedasr.errors import first_line
-from fedasr.features import UpdateFeatures
-from fedasr.files import absolute_model, check_writable, write_private
-from fedasr.lists import split_commas
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
+from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights
-from fedasr.objects import named
+from fedasr.options.lists import split_commas
+from fedasr.plugins.objects import named
 from fedasr.report.tables import Cell, inference_table
-from fedasr.sends import Sends, parse_sends
+from fedasr.storage.features import UpdateFeatures
+from fedasr.storage.files import absolute_model, check_writable, write_private
 
 Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 

@@ -10,8 +10,8 @@ from attacks.extraction import BadUpdate, tensor_update
 from attacks.live.alignment import Likeness, align, head, no_likeness, resemblance
 from fedasr.models.layers import infer_layout
 from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends, contradiction
 from fedasr.models.weights import LazyWeights, Weights, shapes_of
-from fedasr.sends import Sends, contradiction
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,18 @@ import psutil
 import soundfile
 
 from experiments.bench.turns import BARE, DEFAULT, METHODS, SCRIPT, STOCK, WHOLE, Seconds
-from fedasr.audio import read_audio
-from fedasr.config import AuditConfig
+from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.errors import AuditError, InputError
-from fedasr.files import write_private
-from fedasr.imports import ROOT
+from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
+from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
 from fedasr.report.tables import Cell, Table
-from fedasr.training.hardware import describe_machine, detect_hardware
+from fedasr.storage.files import write_private
 
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 _REPEATED = "default attacks, repeated: the whole command"

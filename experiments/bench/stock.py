@@ -10,13 +10,13 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from fedasr.audio import read_audio
-from fedasr.config import AuditConfig
+from fedasr.corpora.audio import read_audio
+from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.sources import Files
-from fedasr.training.hardware import Hardware, detect_hardware
 from server.status import Status
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from experiments.bench.stopwatch import PACE_FILE, Stopwatch
-from fedasr.files import write_private
+from fedasr.storage.files import write_private
 from server.app import server_app
 
 _watch = Stopwatch()

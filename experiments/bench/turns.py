@@ -12,9 +12,9 @@ from pathlib import Path
 from experiments.bench import stock
 from experiments.bench.stopwatch import PACE_FILE, Pace, Stopwatch
 from experiments.launcher.launch import COMPONENTS, federation_for, run_app
-from fedasr.config import AuditConfig
+from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
+from fedasr.options.audit import AuditConfig
 from fedasr.progress import silent
-from fedasr.training.hardware import detect_hardware, keep_freed_memory, prepare_process
 from server.audit import run_audit
 from server.local_engine import LocalEngine
 from server.preparation import prepare

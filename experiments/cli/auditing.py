@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from experiments.cli.framework import LEAK, Options, takes
-from experiments.study_options import CompareConfig, RecommendConfig
-from fedasr.config import AuditConfig
+from experiments.studies.options import CompareConfig, RecommendConfig
+from fedasr.options.audit import AuditConfig
 
 if TYPE_CHECKING:
-    from fedasr.result import Findings, Overview
+    from fedasr.results.findings import Findings, Overview
 
 _SET_BY_DEFENSES = ("defense", "cohort", "stale_model")
 FailOnLeak = Annotated[
@@ -32,7 +32,7 @@ def audit(options: Options, fail_on_leak: FailOnLeak = False) -> None:
 def _run_audit(options: Options) -> list[Any]:
     from experiments.api import prepare_options, run_request
     from experiments.cli.display import ProgressBar
-    from fedasr.training.hardware import keep_freed_memory
+    from fedasr.hardware.machine import keep_freed_memory
 
     request = prepare_options(options)
     config, audits = request.config, request.audits
@@ -48,7 +48,7 @@ def _run_audit(options: Options) -> list[Any]:
 
 def show_results(results: "Sequence[Findings | Overview]", fail_on_leak: bool) -> None:
     from fedasr.report.terminal import plain_console, print_overview, print_result
-    from fedasr.result import Overview
+    from fedasr.results.findings import Overview
 
     for result in results:
         if isinstance(result, Overview):
@@ -69,10 +69,10 @@ def compare(
 ) -> None:
     """Price defenses: what still leaks under each, and what it costs in word error rate."""
     from experiments.cli.display import ProgressBar
-    from experiments.comparison.compare import compare_defenses
+    from experiments.studies.compare.compare import compare_defenses
+    from fedasr.hardware.machine import keep_freed_memory
     from fedasr.report.comparison_page import comparison_page
     from fedasr.report.terminal import plain_console, print_page
-    from fedasr.training.hardware import keep_freed_memory
 
     keep_freed_memory()
     config = CompareConfig(**options)
@@ -90,11 +90,11 @@ def recommend(
 ) -> None:
     """Find the cheapest recipe that provably keeps a deployment's speakers within a limit."""
     from experiments.cli.display import ProgressBar
-    from experiments.recipes.dry_run import forecast
-    from experiments.recipes.recommend import prepare_study, recommend_recipe
+    from experiments.studies.recommend.dry_run import forecast
+    from experiments.studies.recommend.recommend import prepare_study, recommend_recipe
+    from fedasr.hardware.machine import keep_freed_memory
     from fedasr.report.recommendation_page import recommendation_page
     from fedasr.report.terminal import plain_console, print_page, print_table
-    from fedasr.training.hardware import keep_freed_memory
 
     config, console = RecommendConfig(**options), plain_console()
     if dry_run:

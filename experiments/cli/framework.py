@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from typer.core import TyperCommand
 
 from fedasr import __version__
-from fedasr.config import AuditConfig, read_config_file
 from fedasr.errors import InputError, explain
-from fedasr.lists import join_commas
+from fedasr.options.audit import AuditConfig, read_config_file
+from fedasr.options.lists import join_commas
 
 FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 

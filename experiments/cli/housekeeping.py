@@ -8,8 +8,8 @@ import typer
 
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
 from fedasr.errors import InputError, counted
-from fedasr.files import cache_dir
-from fedasr.lists import split_commas
+from fedasr.options.lists import split_commas
+from fedasr.storage.files import cache_dir
 
 _SKIPS_SHOWN = 20
 _HOW_TO_GET = """\
@@ -45,7 +45,7 @@ def data(
         typer.echo(_HOW_TO_GET)
         return
 
-    from experiments import datasets
+    from experiments.cli import datasets
     from fedasr.corpora.demo import demo_manifest
     from fedasr.report.terminal import plain_console, print_skipped, print_table
 

@@ -49,9 +49,9 @@ def fit(
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
     from experiments.cli.display import ProgressBar
-    from experiments.offline import fit_attack
-    from fedasr.config import AuditConfig
-    from fedasr.sends import parse_sends
+    from experiments.studies.offline import fit_attack
+    from fedasr.models.sends import parse_sends
+    from fedasr.options.audit import AuditConfig
 
     config = AuditConfig(**options)
     with ProgressBar() as bar:
@@ -75,11 +75,11 @@ def infer(
 ) -> None:
     """Score saved updates with a fitted attack."""
     from attacks.attack_file import FittedAttack
-    from experiments import offline
-    from fedasr.config import split_commas
-    from fedasr.files import write_private
+    from experiments.studies import offline
+    from fedasr.models.sends import parse_sends
+    from fedasr.options.audit import split_commas
     from fedasr.report.terminal import plain_console, print_table
-    from fedasr.sends import parse_sends
+    from fedasr.storage.files import write_private
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")

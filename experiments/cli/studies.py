@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from experiments.cli.framework import FAILED, Options, takes
-from experiments.paper.protocols import EXPERIMENTS
-from experiments.study_options import PASSED_ON, ReproduceConfig
+from experiments.studies.options import PASSED_ON, ReproduceConfig
+from experiments.studies.paper.protocols import EXPERIMENTS
 
 _FINETUNE_OPTIONS = (
     *("corpus", "attribute", "out", "classes", "where", "columns", "max_per_class"),
@@ -21,11 +21,11 @@ def finetune(
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
-    from experiments import finetuning
     from experiments.cli.display import ProgressBar
-    from fedasr.config import AuditConfig
+    from experiments.studies import finetuning
+    from fedasr.hardware.machine import keep_freed_memory
+    from fedasr.options.audit import AuditConfig
     from fedasr.report.terminal import plain_console, print_skipped
-    from fedasr.training.hardware import keep_freed_memory
 
     keep_freed_memory()
     config = AuditConfig(**options)
@@ -47,13 +47,13 @@ def reproduce(
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
     from experiments.cli.display import ProgressBar
-    from experiments.paper.forecast import Forecast
-    from experiments.paper.reproduce import run_study
-    from experiments.paper.study import Study
+    from experiments.studies.paper.forecast import Forecast
+    from experiments.studies.paper.reproduce import run_study
+    from experiments.studies.paper.study import Study
+    from fedasr.hardware.machine import keep_freed_memory
     from fedasr.report.reproduction_page import reproduction_page
     from fedasr.report.terminal import plain_console, print_page, print_table
     from fedasr.report.wording import command_line
-    from fedasr.training.hardware import keep_freed_memory
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
@@ -97,8 +97,8 @@ def bench(
 def doctor(options: Options) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
     from experiments.doctor.checkup import examine
-    from fedasr.config import AuditConfig
-    from fedasr.training.hardware import detect_hardware, keep_freed_memory, prepare_process
+    from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
+    from fedasr.options.audit import AuditConfig
 
     config = AuditConfig(corpus="demo", out=".", **options)
     keep_freed_memory()

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from attacks.attack import Attack, TensorUpdate
 from attacks.catalog import AttackSuite, choose_attacks
 from attacks.classifier import Shadows
 from attacks.extraction import extract_features
 from experiments.calls import AnyModel
 from experiments.contracts.clauses import StandIn, enforce, opened, require
-from fedasr.attack import Attack, TensorUpdate
 from fedasr.errors import listing
-from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, weights_of
-from fedasr.objects import named
+from fedasr.plugins.objects import named
+from fedasr.storage.features import Features
 
 _SHADOWS, _TARGETS = 16, 16
 _LEAST_RIGHT = 14

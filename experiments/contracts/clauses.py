@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from experiments.calls import AnyModel
-from fedasr.files import absolute_model
+from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
-from fedasr.objects import named
-from fedasr.training.hardware import Hardware
+from fedasr.plugins.objects import named
+from fedasr.storage.files import absolute_model
 
 CPU = Hardware("cpu", "fp32")
 TEXT = "a red hall"

@@ -8,13 +8,13 @@ import torch
 
 from experiments.calls import AnyModel
 from experiments.contracts.clauses import CPU, TEXT, StandIn, enforce, opened, require, tone
-from fedasr.channel import Channel
-from fedasr.defense import Defense, Update
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.specs import parse_channel
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite, hash_weights, trainable_weights
-from fedasr.objects import named
+from fedasr.plugins.objects import named
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 

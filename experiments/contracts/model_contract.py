@@ -8,9 +8,9 @@ import torch
 
 from experiments.calls import AnyModel
 from experiments.contracts.clauses import CPU, TEXT, enforce, opened, require, tone
+from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
-from fedasr.training.hardware import Hardware
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 

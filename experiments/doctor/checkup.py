@@ -19,14 +19,14 @@ from attacks.extraction import extract_features
 from clients.client import defended
 from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_tiny
 from fedasr import __version__
-from fedasr.channel import Channel
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import first_line
+from fedasr.hardware.machine import Hardware, describe_machine
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
-from fedasr.training.hardware import Hardware, describe_machine
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 

@@ -19,14 +19,14 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from fedasr import __version__
-from fedasr.config import AuditConfig
 from fedasr.errors import AuditError, InputError, counted
-from fedasr.files import cache_dir
 from fedasr.flower.engine_version import check_flower_engine
-from fedasr.imports import ROOT
-from fedasr.plugins import USER_DIRECTORY
+from fedasr.hardware.machine import detect_hardware, usable_cores
+from fedasr.options.audit import AuditConfig
+from fedasr.plugins.loading import USER_DIRECTORY
+from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
-from fedasr.training.hardware import detect_hardware, usable_cores
+from fedasr.storage.files import cache_dir
 from server.status import NODE_COUNT, STATUS_FILE, Status
 
 COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}

@@ -17,7 +17,7 @@ import soundfile
 
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import AuditError
-from fedasr.files import cache_dir, write_private
+from fedasr.storage.files import cache_dir, write_private
 
 _ACCENTS = {"american": "en-us", "scottish": "en-gb-scotland"}
 _VARIANTS = {

@@ -11,8 +11,8 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Literal, overload
 
-from fedasr.digests import digest
 from fedasr.errors import Skipped
+from fedasr.storage.digests import digest
 
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".mp3", ".m4a", ".webm", ".opus", ".aac", ".amr", ".sph"),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-from fedasr.defense import Defense
+from fedasr.defenses.defense import Defense
 from fedasr.models.layout import Layout
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn, Encoding
+from fedasr.defenses.defense import Update
 
 
 class TopK(BuiltIn):

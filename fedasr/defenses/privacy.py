@@ -9,10 +9,10 @@ import torch
 from pydantic import Field
 from torch.linalg import vector_norm
 
-from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
-from fedasr.guarantee import Guarantee
-from fedasr.training.cores import map_tensors
+from fedasr.defenses.defense import Update
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.hardware.cores import map_tensors
 
 # So many values stay in a CPU's cache.
 _WIDENED_AT_ONCE = 2**16

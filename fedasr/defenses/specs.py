@@ -9,17 +9,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedasr.channel import MUTED, Channel, Stage
-from fedasr.defense import Defense
 from fedasr.defenses.built_in import BuiltIn
+from fedasr.defenses.channel import MUTED, Channel, Stage
 from fedasr.defenses.compression import Quantize, TopK
+from fedasr.defenses.defense import Defense
 from fedasr.defenses.in_training import Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
-from fedasr.objects import OBJECT, named
-from fedasr.plugins import load_plugin
+from fedasr.plugins.loading import load_plugin
+from fedasr.plugins.objects import OBJECT, named
 
 NONE = "none"
 BUILT_IN: dict[str, type[BuiltIn]] = {

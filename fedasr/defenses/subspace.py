@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 from pydantic import AfterValidator
 
-from fedasr.defense import Update
 from fedasr.defenses.built_in import BuiltIn
+from fedasr.defenses.defense import Update
 from fedasr.errors import InputError, first_line
 
 Bases = Mapping[str, torch.Tensor]

@@ -8,8 +8,8 @@ import platformdirs
 from flwr.app import Context, MetricRecord
 
 from fedasr.defenses.privacy import LocalDp
-from fedasr.digests import digest
 from fedasr.errors import UnusableUtterance, counted
+from fedasr.storage.digests import digest
 
 FOLDER_KEY = "fedasr-budget"
 """In a node's config: the folder in which it keeps the count."""

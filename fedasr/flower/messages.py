@@ -13,8 +13,8 @@ from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import TypeAdapter
 
+from fedasr.hardware.cores import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
-from fedasr.training.cores import map_tensors
 from fedasr.training.task import Task
 
 _LONGEST_HEADER = 1024

@@ -16,9 +16,9 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from randomgen import ChaCha
 
-from fedasr.channel import Channel
-from fedasr.defense import Defense
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.compression import TopK
+from fedasr.defenses.defense import Defense
 from fedasr.defenses.privacy import Clip, DistributedDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import AuditError, InputError, UnusableUtterance
@@ -26,9 +26,9 @@ from fedasr.flower.budget import spend
 from fedasr.flower.messages import as_record, model_key, weights_in
 from fedasr.flower.secagg import check_round
 from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends, contradiction, parse_sends
 from fedasr.models.weights import Weights
-from fedasr.objects import named
-from fedasr.sends import Sends, contradiction, parse_sends
+from fedasr.plugins.objects import named
 
 Next = Callable[[Message, Context], Message]
 _WEIGHT_KEYS = {"num-examples", "num_examples"}

@@ -15,7 +15,7 @@ from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
 from fedasr.models.moonshine import Moonshine
 from fedasr.models.whisper import Whisper
-from fedasr.plugins import load_plugin
+from fedasr.plugins.loading import load_plugin
 
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 

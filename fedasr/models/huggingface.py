@@ -16,12 +16,12 @@ import transformers
 from safetensors import SafetensorError
 from transformers import logging
 
-from fedasr.digests import derive_seed, digest
 from fedasr.errors import InputError, counted, first_line
 from fedasr.models.adapters import CONFIG_NAME, add_adapters
 from fedasr.models.layout import Layout
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import shapes_of, weights_of
+from fedasr.storage.digests import derive_seed, digest
 
 # Raise it whenever the same transcript would get other labels.
 _SPELLING_VERSION = 2

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedasr.digests import digest
 from fedasr.errors import InputError, UnusableUtterance, first_line, listing
 from fedasr.models.layers import infer_layout
 from fedasr.models.layout import Layout
 from fedasr.models.spelling import check_spelled
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
+from fedasr.storage.digests import digest
 
 Example = dict[str, torch.Tensor]
 """One utterance with its transcript, as `Model.loss` takes it."""

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedasr.files import read_record
 from fedasr.models.adapters import CONFIG_NAME, base_of
+from fedasr.storage.files import read_record
 
 FILE_NAME = "fedasr-finetune.json"
 

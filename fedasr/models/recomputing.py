@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fedasr.training.hardware import trim_freed_memory
+from fedasr.hardware.machine import trim_freed_memory
 
 _FRAMES_A_PIECE = 200
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
+from fedasr.hardware.cores import map_tensors
 from fedasr.models.layout import Shapes
-from fedasr.training.cores import map_tensors
 
 Weights = Mapping[str, torch.Tensor]
 

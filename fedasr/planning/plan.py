@@ -7,15 +7,15 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
-from fedasr.audio import FINGERPRINT_BITS, Recording
+from fedasr.corpora.audio import FINGERPRINT_BITS, Recording
 from fedasr.corpora.utterances import Utterance, Utterances
-from fedasr.digests import digest, speaker_order
 from fedasr.errors import Skipped, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
 from fedasr.planning.sources import AudioSummary, Files, Source
 from fedasr.skips import Skips
 from fedasr.statistics.splits import Split
+from fedasr.storage.digests import digest, speaker_order
 
 # Unrelated recordings differ in half of their bits.
 _MOST_BITS_CHANGED = 0.3 * FINGERPRINT_BITS

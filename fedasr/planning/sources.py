@@ -8,14 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
-from fedasr.audio import Recording, encoded_audio, read_audio
+from fedasr.corpora.audio import Recording, encoded_audio, read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus, Utterance
-from fedasr.digests import digest
 from fedasr.errors import UnusableUtterance
-from fedasr.imports import ROOT
-from fedasr.store import Store
-from fedasr.training.hardware import Hardware
+from fedasr.hardware.machine import Hardware
+from fedasr.plugins.packages import ROOT
+from fedasr.storage.digests import digest
+from fedasr.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Files:
 @cache
 def _measuring_code() -> str:
     sources = [
-        (ROOT / "fedasr" / name).read_text("utf-8") for name in ("audio.py", "audio_decoding.py")
+        (ROOT / "fedasr" / "corpora" / name).read_text("utf-8")
+        for name in ("audio.py", "audio_decoding.py")
     ]
     return digest(sources, [version(name) for name in ("soundfile", "av", "torchaudio")])
 

@@ -8,14 +8,14 @@ import numpy as np
 from pydantic import BaseModel
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from fedasr.digests import digest, speaker_order
 from fedasr.errors import AuditError, counted
 from fedasr.planning.plan import Sample
 from fedasr.questions.labels import Labeling
 from fedasr.report.tables import Cell, Table, inference_table
-from fedasr.result import AttackResult, ClassCount
+from fedasr.results.findings import AttackResult, ClassCount
 from fedasr.statistics.permutations import Attacker, PermutationTest, Tally
 from fedasr.statistics.splits import Fold, Split
+from fedasr.storage.digests import digest, speaker_order
 
 Attackers = Mapping[str, Mapping[str, Attacker]]
 """By the kind of their shadows, then by attack."""

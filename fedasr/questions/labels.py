@@ -10,7 +10,7 @@ from fedasr.corpora.table_files import parse_columns, read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
 from fedasr.errors import InputError, Problems, listing
-from fedasr.lists import quoted
+from fedasr.options.lists import quoted
 
 MAX_CLASSES = 100
 _PAPER_AGE_BANDS = ("18-24", "35-44")

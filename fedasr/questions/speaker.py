@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 from sklearn.metrics import roc_curve
 
-from fedasr.digests import speaker_order
 from fedasr.errors import AuditError, counted
 from fedasr.report.tables import Table
-from fedasr.result import LinkResult
+from fedasr.results.findings import LinkResult
 from fedasr.statistics.matching import Matcher, judge_matchers, share_beaten, shuffles, top1
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.splits import Fold, Split
+from fedasr.storage.digests import speaker_order
 
 Links = Sequence[np.ndarray]
 """For each fold, how alike its targets are: (target, target)."""

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedasr.config import AuditConfig
 from fedasr.corpora.reading import NODES
 from fedasr.corpora.utterances import Corpus, Group, Utterances
 from fedasr.corpora.values import canonical
-from fedasr.digests import digest, speaker_order
 from fedasr.errors import InputError, Problems, Skipped, listing
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.planning.sources import Source
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling, apply_filters, choose_labeling
 from fedasr.statistics import splits
+from fedasr.storage.digests import digest, speaker_order
 
 MIN_SPEAKERS_PER_CLASS = 2
 

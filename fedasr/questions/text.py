@@ -12,7 +12,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from fedasr.errors import AuditError
 from fedasr.models.model import Model
 from fedasr.report.tables import Table
-from fedasr.result import PickResult
+from fedasr.results.findings import PickResult
 from fedasr.statistics.matching import Matcher, judge_matchers, share_beaten, shuffles, top1
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.splits import Fold, Split

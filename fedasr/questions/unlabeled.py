@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from fedasr.config import AuditConfig
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
-from fedasr.digests import speaker_order
 from fedasr.errors import InputError
+from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.questions.speaker import SpeakerQuestion
 from fedasr.questions.text import TextQuestion
 from fedasr.report.wording import SAME_SESSION
 from fedasr.statistics.splits import Split
+from fedasr.storage.digests import speaker_order
 
 LEAST_PAIRS = 4
 

@@ -9,7 +9,7 @@ from fedasr.report.figures import Estimate
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import BASELINES, ONE_QUESTION, causes, cautions, limits, span
-from fedasr.result import AttackResult, Findings, Result
+from fedasr.results.findings import AttackResult, Findings, Result
 from fedasr.skips import by_cause
 
 

@@ -7,7 +7,7 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, unit, with_interval
-from fedasr.result import Comparison, DefenseResult, Findings, Wer
+from fedasr.results.findings import Comparison, DefenseResult, Findings, Wer
 
 _NO_TRAINING = "no training"
 

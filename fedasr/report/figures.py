@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fedasr.report.page import Picture
-from fedasr.result import pareto_front
+from fedasr.results.findings import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")

@@ -11,9 +11,6 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fedasr.errors import InputError
-from fedasr.files import folder_name, lock_in, make_private_folder, write_private
-from fedasr.recommendation import Recommendation
-from fedasr.repeats import Repeats
 from fedasr.report.audit_page import audit_page
 from fedasr.report.comparison_page import comparison_page
 from fedasr.report.overview_page import overview_page
@@ -23,8 +20,7 @@ from fedasr.report.repeats_page import repeats_page
 from fedasr.report.reproduction_page import reproduction_page
 from fedasr.report.speech_pages import speaker_page, text_page
 from fedasr.report.tables import Table
-from fedasr.reproduction import Reproduction
-from fedasr.result import (
+from fedasr.results.findings import (
     RESULT_FILE,
     Comparison,
     Overview,
@@ -33,6 +29,10 @@ from fedasr.result import (
     SpeakerResult,
     TextResult,
 )
+from fedasr.results.recommendation import Recommendation
+from fedasr.results.repeats import Repeats
+from fedasr.results.reproduction import Reproduction
+from fedasr.storage.files import folder_name, lock_in, make_private_folder, write_private
 
 _Repeatable = Result | SpeakerResult | TextResult | Overview | Comparison | Recommendation
 Stored = Annotated[

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
-from fedasr.config import SPEAKER, TEXT, AuditConfig
 from fedasr.errors import counted, listing
-from fedasr.files import folder_name
+from fedasr.options.audit import SPEAKER, TEXT, AuditConfig
 from fedasr.report.page import Card, Page, Section
 from fedasr.report.rows import best_figures
 from fedasr.report.tables import Table
@@ -19,8 +18,9 @@ from fedasr.report.wording import (
     is_read,
     unit,
 )
-from fedasr.result import Findings, Overview, Row, SpeakerResult, TextResult
+from fedasr.results.findings import Findings, Overview, Row, SpeakerResult, TextResult
 from fedasr.statistics.verdict import overall
+from fedasr.storage.files import folder_name
 
 _TITLES = {SPEAKER: "Who spoke", TEXT: "What was said"}
 _TERMS = {

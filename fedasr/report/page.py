@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jinja2
 
-from fedasr.files import write_private
 from fedasr.report.tables import Table
+from fedasr.storage.files import write_private
 
 PAGE_FILE = "report.html"
 

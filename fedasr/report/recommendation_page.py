@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from fedasr.deployment import Deployment
+from fedasr.defenses.deployment import Deployment
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
-from fedasr.guarantee import Guarantee
-from fedasr.recommendation import Cost, Interval, Recommendation, Recommended, Trial
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import unit
+from fedasr.results.recommendation import Cost, Interval, Recommendation, Recommended, Trial
 
 _SENTENCES = 100
 _NOT_COVERED = [

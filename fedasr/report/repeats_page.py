@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from fedasr.errors import counted, listing
-from fedasr.repeats import Repeats
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.rows import Spread, over_seeds
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, cautions
-from fedasr.result import Comparison, Findings
+from fedasr.results.findings import Comparison, Findings
+from fedasr.results.repeats import Repeats
 
 _ACCURACY = "balanced_accuracy"
 _HEADINGS = {"auc": "AUC", "eer": "EER", "wer": "WER", "top1": "Top-1", "word_f1": "Word F1"}

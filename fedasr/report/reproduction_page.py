@@ -12,8 +12,8 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, with_interval
-from fedasr.reproduction import PAPERS_ATTACK, PaperCell, Reproduction
-from fedasr.result import AttackResult, Result
+from fedasr.results.findings import AttackResult, Result
+from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction
 
 _LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
 

@@ -8,10 +8,7 @@ from functools import singledispatch
 from statistics import fmean, stdev
 from typing import get_args
 
-from fedasr.recommendation import Cost, Recommendation
-from fedasr.repeats import Repeats
-from fedasr.reproduction import Reproduction
-from fedasr.result import (
+from fedasr.results.findings import (
     Comparison,
     Findings,
     LinkResult,
@@ -22,6 +19,9 @@ from fedasr.result import (
     Score,
     TextResult,
 )
+from fedasr.results.recommendation import Cost, Recommendation
+from fedasr.results.repeats import Repeats
+from fedasr.results.reproduction import Reproduction
 from fedasr.statistics.verdict import Verdict
 
 

@@ -5,7 +5,7 @@ from fedasr.report.audit_page import estimates_of, findings_page
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import BASELINES, causes, rate, unit, with_interval
-from fedasr.result import LinkResult, SpeakerResult, TextResult
+from fedasr.results.findings import LinkResult, SpeakerResult, TextResult
 
 SPEAKER_TERMS = (
     "Each speaker sends two updates. At the equal error rate, one speaker's pairs are missed as "

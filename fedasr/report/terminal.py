@@ -19,7 +19,14 @@ from fedasr.report.page import PAGE_FILE, Page
 from fedasr.report.speech_pages import SPEAKER_TERMS, TEXT_TERMS, speaker_table, text_table
 from fedasr.report.tables import Table
 from fedasr.report.wording import ONE_QUESTION, cautions, limits
-from fedasr.result import RESULT_FILE, Findings, Overview, Result, SpeakerResult, TextResult
+from fedasr.results.findings import (
+    RESULT_FILE,
+    Findings,
+    Overview,
+    Result,
+    SpeakerResult,
+    TextResult,
+)
 from fedasr.skips import by_cause
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
-from fedasr.guarantee import Guarantee
-from fedasr.lists import join_commas
-from fedasr.result import ADAPTIVE, Findings, Result, Score, SpeakerResult, TextResult
+from fedasr.options.lists import join_commas
+from fedasr.results.findings import ADAPTIVE, Findings, Result, Score, SpeakerResult, TextResult
 from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE
 
 BASELINES = {

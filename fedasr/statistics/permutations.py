@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import roc_curve
 
-from fedasr.result import AttackResult
+from fedasr.results.findings import AttackResult
 from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
 from fedasr.statistics.splits import Split, majority

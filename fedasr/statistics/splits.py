@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedasr.digests import digest, speaker_order
+from fedasr.storage.digests import digest, speaker_order
 
 
 @dataclass(frozen=True)

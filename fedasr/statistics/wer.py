@@ -12,11 +12,11 @@ import torch
 from num2words import num2words
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from fedasr.audio import read_audio
+from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance
-from fedasr.digests import digest
+from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
-from fedasr.training.hardware import Hardware
+from fedasr.storage.digests import digest
 
 SCORING_VERSION = 2
 """In the keys of stored word errors. Raise it when the same speech would be scored otherwise."""

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
-from fedasr.training.hardware import Hardware
 from fedasr.training.recipe import Recipe
 
 _ADAM_EPSILON = 1e-8

@@ -14,7 +14,7 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling
-from fedasr.result import ADAPTIVE
+from fedasr.results.findings import ADAPTIVE
 from fedasr.statistics.splits import k_fold
 
 LABELS = np.arange(24) % 2

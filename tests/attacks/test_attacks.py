@@ -9,10 +9,10 @@ from attacks.extraction import BadUpdate, extract_features
 from attacks.live.replies import ReplyReader
 from attacks.ridge import BalancedRidge
 from attacks.similarities import Similarities
-from fedasr.features import Features
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
 from fedasr.models.weights import weights_of
+from fedasr.storage.features import Features
 
 FEATURIZERS = choose_attacks([]).featurizers
 
@@ -74,7 +74,7 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
     values = np.random.default_rng(0).standard_normal((12, 120_000)).astype(np.float32)
     features, kernels = Features(values, {"layers.0.a": 100_000, "b": 20_000}), []
     for cores in (1, 3):
-        monkeypatch.setattr("fedasr.training.cores.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr("fedasr.hardware.cores.usable_cores", lambda cores=cores: cores)
         kernels.append(
             Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
         )

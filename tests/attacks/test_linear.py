@@ -11,11 +11,11 @@ from attacks.classifier import Shadows
 from attacks.fitting import Observations, fit_attacks
 from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
-from fedasr.features import Features
 from fedasr.models.layout import Layout
 from fedasr.questions.attribute import AttributeQuestion
 from fedasr.questions.labels import Labeling
 from fedasr.statistics.splits import draw_cohorts, k_fold
+from fedasr.storage.features import Features
 
 
 def featurized(attack, delta):

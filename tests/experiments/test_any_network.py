@@ -242,7 +242,9 @@ def test_an_attack_is_fitted_by_a_trainer_alone_and_predicts_live(
     (tmp_path / "trainer.py").write_text(TRAINER)
     monkeypatch.syspath_prepend(tmp_path)
     # The default model, which knows nothing of this W_g.
-    monkeypatch.setattr("experiments.offline.open_model", lambda _: open_model(models["wav2vec2"]))
+    monkeypatch.setattr(
+        "experiments.studies.offline.open_model", lambda _: open_model(models["wav2vec2"])
+    )
     shadows = speech.write_manifest(tmp_path / "shadows", speakers=8, prefix="shadow")
     start, attack = tmp_path / "start.safetensors", tmp_path / "attack.safetensors"
     safetensors.torch.save_file(open_model(OWN).load(0).state_dict(), start)

@@ -11,7 +11,7 @@ from flwr.supercore.object_ref import validate
 import fedasr
 from experiments.bench import benchmark, stock, stopwatch, turns
 from experiments.bench.benchmark import peak_memory
-from fedasr.imports import ROOT
+from fedasr.plugins.packages import ROOT
 from tests import speech
 
 

@@ -19,9 +19,9 @@ import fedasr
 from attacks.live.capture import Capture
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
-from fedasr.features import Features
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
+from fedasr.storage.features import Features
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from tests import speech

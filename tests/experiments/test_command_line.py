@@ -12,9 +12,9 @@ import pytest
 
 import fedasr
 from clients.client import SimulatedClient
-from experiments import datasets
+from experiments.cli import datasets
 from experiments.launcher.launch import COMPONENTS
-from fedasr.imports import ROOT
+from fedasr.plugins.packages import ROOT
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")

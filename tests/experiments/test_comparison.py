@@ -3,12 +3,12 @@ import json
 import pytest
 
 import clients.client
-from experiments.comparison.candidates import cheapest, parse_candidates
-from experiments.comparison.utility import split_for_utility
-from experiments.study_options import CompareConfig
+from experiments.studies.compare.candidates import cheapest, parse_candidates
+from experiments.studies.compare.utility import split_for_utility
+from experiments.studies.options import CompareConfig
 from fedasr.errors import InputError
 from fedasr.report.output import load_result
-from fedasr.result import pareto_front
+from fedasr.results.findings import pareto_front
 from fedasr.statistics.wer import WordErrors
 from tests import speech, tones
 

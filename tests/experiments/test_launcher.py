@@ -2,7 +2,7 @@ import pytest
 
 import fedasr
 from experiments.launcher import launch
-from fedasr.training.hardware import Hardware
+from fedasr.hardware.machine import Hardware
 
 HEAD, CPUS, GPUS = (0, 0), (16, 0), (16, 2)
 

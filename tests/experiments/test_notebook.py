@@ -4,8 +4,8 @@ import nbformat
 from nbclient import NotebookClient
 
 import fedasr
-from fedasr.files import store_dir
-from fedasr.imports import ROOT
+from fedasr.plugins.packages import ROOT
+from fedasr.storage.files import store_dir
 
 NOTEBOOK = ROOT / "docs" / "examples" / "own_defense.ipynb"
 

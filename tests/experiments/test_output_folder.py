@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import fedasr
-from experiments.paper import reproduce
-from fedasr.files import occupied
+from experiments.studies.paper import reproduce
 from fedasr.report.output import load_result, read_result, write_report
 from fedasr.report.tables import Table
+from fedasr.storage.files import occupied
 from server import request
 from server.audit import run_audit
 from server.local_engine import LocalEngine

@@ -18,7 +18,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from tests import speech

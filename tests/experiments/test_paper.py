@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from experiments.paper.protocols import EXPERIMENTS
-from experiments.paper.reproduce import shortfall
-from experiments.paper.study import Study
-from experiments.study_options import ReproduceConfig
+from experiments.studies.options import ReproduceConfig
+from experiments.studies.paper.protocols import EXPERIMENTS
+from experiments.studies.paper.reproduce import shortfall
+from experiments.studies.paper.study import Study
 from fedasr.report.output import load_result
 from fedasr.report.reproduction_page import t_interval
 from tests import speech

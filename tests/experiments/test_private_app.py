@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 
 import fedasr
-from experiments.comparison.federation import Federation
 from experiments.launcher.supervisor import free_port
+from experiments.studies.compare.federation import Federation
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
 from fedasr.planning.plan import Sample

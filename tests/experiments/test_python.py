@@ -9,8 +9,8 @@ import pytest
 
 import fedasr
 from experiments.contracts.clauses import StandIn
-from fedasr.files import store_dir
-from fedasr.objects import NOTE
+from fedasr.plugins.objects import NOTE
+from fedasr.storage.files import store_dir
 from tests import tones
 
 pytestmark = pytest.mark.usefixtures("blank_figures")

@@ -16,7 +16,7 @@ import torch
 
 import fedasr
 from experiments.launcher import supervisor
-from fedasr.imports import ROOT
+from fedasr.plugins.packages import ROOT
 from tests import speech
 from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, alive, services, start_fedasr, wait_for

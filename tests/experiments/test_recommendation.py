@@ -10,17 +10,17 @@ from scipy.stats import norm
 
 import clients.client
 import fedasr
-from experiments.comparison.federation import Federation, Training
-from experiments.comparison.utility import split_for_utility
-from experiments.recipes.costs import cost_of
-from experiments.recipes.kinds import KINDS
-from experiments.recipes.recommend import prepare_study
-from experiments.recipes.search import Search, privacy_spec
-from experiments.recipes.sums import accuracy_through_sums
-from experiments.study_options import RecommendConfig
+from experiments.studies.compare.federation import Federation, Training
+from experiments.studies.compare.utility import split_for_utility
+from experiments.studies.options import RecommendConfig
+from experiments.studies.recommend.costs import cost_of
+from experiments.studies.recommend.kinds import KINDS
+from experiments.studies.recommend.recommend import prepare_study
+from experiments.studies.recommend.search import Search, privacy_spec
+from experiments.studies.recommend.sums import accuracy_through_sums
+from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
-from fedasr.deployment import Deployment, ServerRule
 from fedasr.errors import InputError
 from fedasr.progress import silent
 from fedasr.report.output import load_result

@@ -3,7 +3,7 @@ import shlex
 import shutil
 
 import fedasr
-from fedasr.imports import ROOT
+from fedasr.plugins.packages import ROOT
 
 
 def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_path, monkeypatch):

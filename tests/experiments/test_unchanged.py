@@ -5,7 +5,7 @@ import pytest
 
 import fedasr
 from experiments.unchanged import unless_unchanged
-from fedasr.store import Store
+from fedasr.storage.store import Store
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")

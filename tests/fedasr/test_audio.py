@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from fedasr.audio import FINGERPRINT_BITS, Recording, read_audio
+from fedasr.corpora.audio import FINGERPRINT_BITS, Recording, read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.errors import UnusableUtterance
 from fedasr.planning.plan import Selector

@@ -14,15 +14,15 @@ import torch
 import transformers
 
 import fedasr
-from fedasr.channel import Channel
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance
+from fedasr.hardware.machine import Hardware
 from fedasr.models import ctc, recomputing
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.weight_files import open_weights
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
-from fedasr.training.hardware import Hardware
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 from server.preparation import prepare

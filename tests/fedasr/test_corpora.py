@@ -7,14 +7,14 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedasr.audio import read_audio
+from fedasr.corpora.audio import read_audio
 from fedasr.corpora.demo import demo_manifest
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.table_files import MAX_BYTES
 from fedasr.corpora.utterances import Utterance
 from fedasr.corpora.values import attributes_from, canonical, matches
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.files import folder_name
+from fedasr.storage.files import folder_name
 from tests.speech import voice, write_ravdess, write_voice
 
 CLEAN = 'path,text,speaker,gender\nclips/a.wav,"Well, hi",ann,female\nclips/b.wav,Go,bo,male\n'

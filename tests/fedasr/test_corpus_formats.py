@@ -15,7 +15,7 @@ import soundfile
 from pydantic import TypeAdapter
 
 import fedasr
-from fedasr.audio import read_audio
+from fedasr.corpora.audio import read_audio
 from fedasr.corpora.pipes import Piped, read_pipe
 from fedasr.corpora.reading import absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError, UnusableUtterance

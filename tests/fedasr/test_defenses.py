@@ -17,9 +17,9 @@ from fedasr.defenses.specs import BUILT_IN, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.messages import weights_in
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import hash_weights
-from fedasr.plugins import load_plugin
+from fedasr.plugins.loading import load_plugin
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 

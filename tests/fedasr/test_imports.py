@@ -4,7 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import server
-from fedasr.imports import PACKAGES, ROOT, packages_of
+from fedasr.plugins.packages import PACKAGES, ROOT, packages_of
 
 
 def test_each_thread_gets_the_module_of_its_own_directory(tmp_path):

@@ -6,10 +6,10 @@ import pytest
 
 import fedasr
 from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
-from fedasr.training.hardware import Hardware
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 from tests import tiny

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from experiments.calibration import Scenario, simulate
 from fedasr.statistics import metrics, splits
 from fedasr.statistics.permutations import labelings
 from fedasr.statistics.verdict import AttackStatistics, judge, overall
 from fedasr.statistics.wer import WordErrors, words_of
+from tests.measurements.calibration import Scenario, simulate
 
 QUIET = {
     "balanced_accuracy": 0.5,

@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 import torch
 
-from fedasr.features import Features, UpdateFeatures, is_intact, load_features
-from fedasr.store import Store
+from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
+from fedasr.storage.store import Store
 
 FEATURES = Features(np.arange(1, 6, dtype=np.float32)[None], {"a": 2, "b": 3})
 

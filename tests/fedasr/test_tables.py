@@ -11,7 +11,7 @@ import fedasr
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.values import attributes_from
 from fedasr.errors import InputError, Skipped
-from fedasr.lists import join_commas, split_commas
+from fedasr.options.lists import join_commas, split_commas
 from fedasr.skips import MOST_LISTED, Skips, by_cause, total
 from tests.speech import read_rows, write_manifest, write_table, write_workbook
 

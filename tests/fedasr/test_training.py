@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fedasr.errors import InputError, UnusableUtterance
+from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.attention import lean_attention
 from fedasr.models.families import open_model
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
-from fedasr.training.hardware import Hardware, detect_hardware
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import failure_reason

@@ -14,17 +14,17 @@ import fedasr
 from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.catalog import FEATURIZERS, choose_attacks
 from attacks.live.capture import Capture, CapturedReply, RunRecord
-from experiments.finetuning import finetune
-from experiments.paper.reproduce import run_study
-from experiments.paper.study import Study
-from experiments.study_options import ReproduceConfig
+from experiments.studies.finetuning import finetune
+from experiments.studies.options import ReproduceConfig
+from experiments.studies.paper.reproduce import run_study
+from experiments.studies.paper.study import Study
 from fedasr.defenses.specs import parse_channel
-from fedasr.features import Features, UpdateFeatures
-from fedasr.files import quiet
 from fedasr.flower.budget import FOLDER_KEY, spend
 from fedasr.models.layout import Layout
 from fedasr.models.provenance import FILE_NAME
 from fedasr.progress import silent
+from fedasr.storage.features import Features, UpdateFeatures
+from fedasr.storage.files import quiet
 from tests import speech, tiny, tones
 from tests.releases.test_formats import BUDGETED, MATRIX, SHAPES, featurize
 from tests.releases.test_surface import offered

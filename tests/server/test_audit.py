@@ -10,7 +10,7 @@ import soundfile
 
 import fedasr
 from clients.client import SimulatedClient
-from fedasr.store import Store
+from fedasr.storage.store import Store
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")

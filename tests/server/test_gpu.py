@@ -12,16 +12,16 @@ import fedasr
 from attacks.catalog import FEATURIZERS
 from attacks.extraction import extract_features
 from clients.client import SimulatedClient
-from fedasr.channel import Channel
 from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
-from fedasr.models.global_model import GlobalModel
 from fedasr.models.weights import hash_weights, on_device, trainable_weights
 from fedasr.statistics.wer import word_errors
-from fedasr.training.hardware import Hardware
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task

@@ -11,12 +11,12 @@ from torchaudio.functional import resample
 
 import clients.client
 import fedasr
-from experiments.random_labels import draw_labels
 from fedasr.defenses.privacy import LocalDp
 from server.findings import load_stored
 from server.preparation import prepare
 from server.rounds import run_rounds
 from tests import speech
+from tests.measurements.random_labels import draw_labels
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

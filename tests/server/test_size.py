@@ -10,12 +10,12 @@ import torch
 import fedasr
 from attacks.catalog import choose_attacks
 from attacks.extraction import BadUpdate, extract_features
-from experiments.bench.sizes import fit_made_up
 from fedasr.models.layout import Layout
 from fedasr.models.weights import RunningMean
-from fedasr.store import Store
-from server import room
+from fedasr.storage.store import Store
+from server import capacity
 from server.preparation import prepare
+from tests.measurements.sizes import fit_made_up
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -70,8 +70,10 @@ def test_room_on_the_disk_counts_every_round_and_the_questions_that_follow(
 def test_an_audit_past_the_memory_is_refused_with_the_attacks_to_leave_out(options, monkeypatch):
     options["attack"] = "gram,auto"
     audit = prepare(fedasr.AuditConfig(**options))
-    sizes = room.feature_bytes(audit.attacks.featurizers, audit.model.layout)
-    monkeypatch.setattr(room, "memory_limit", lambda: room.memory_needed(audit, sizes)["gram"])
+    sizes = capacity.feature_bytes(audit.attacks.featurizers, audit.model.layout)
+    monkeypatch.setattr(
+        capacity, "memory_limit", lambda: capacity.memory_needed(audit, sizes)["gram"]
+    )
     with pytest.raises(fedasr.InputError, match=r"24 updates needs about .* leave out auto\.$"):
         fedasr.audit(**options)
     assert not list(Store().root.glob("updates/*"))

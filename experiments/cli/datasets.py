@@ -1,0 +1,80 @@
+"""Getting the paper's corpora, and a look at any corpus."""
+
+import zipfile
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pooch
+
+from fedasr.corpora.audio import read_audio
+from fedasr.corpora.utterances import Corpus
+from fedasr.errors import AuditError, InputError, Skipped, UnusableUtterance, first_line
+from fedasr.report.tables import Cell, Table
+from fedasr.skips import Skips, by_cause
+from fedasr.storage.files import check_writable
+
+_VALUES_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    checksum: str
+
+
+RAVDESS = Download(
+    "https://zenodo.org/records/1188976/files/Audio_Speech_Actors_01-24.zip",
+    "md5:bc696df654c87fed845eb13823edef8a",
+)
+
+
+def download(source: Download, folder: Path) -> int:
+    """Fetch, check and unpack an archive. Returns how many files it held."""
+    check_writable(folder, "The corpus")
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        files = pooch.retrieve(
+            source.url,
+            source.checksum,
+            fname="download.zip",
+            path=folder,
+            processor=pooch.Unzip(extract_dir="."),
+            progressbar=True,
+        )
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise AuditError(f"{source.url} could not be fetched: {first_line(error)}") from error
+    return sum(not name.endswith("download.zip") for name in files)
+
+
+def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
+    """Speakers and durations for each value of each attribute. Decodes every recording."""
+    groups: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
+    skips = Skips(corpus.skipped)
+    for utterance in corpus.utterances:
+        try:
+            seconds = read_audio(utterance).recording.seconds
+        except UnusableUtterance as error:
+            skips.add(utterance.name, str(error))
+            continue
+        for group in [("all", ""), *utterance.attributes.items()]:
+            groups[group].append((utterance.speaker, seconds))
+
+    if not groups:
+        causes = (
+            f"{c.count:,} skipped, such as {c.examples[0].path}: {c.examples[0].reason}."
+            for c in by_cause(skips)
+        )
+        raise InputError("No utterance of the corpus can be used.", *causes)
+    rows: list[list[Cell]] = []
+    for attribute in dict.fromkeys(["all", *corpus.attributes]):
+        sizes = Counter({v: len(dict(g)) for (a, v), g in sorted(groups.items()) if a == attribute})
+        for value, speakers in sizes.most_common(_VALUES_SHOWN):
+            durations = [seconds for _, seconds in groups[attribute, value]]
+            spread = (f"{s:.1f}" for s in np.quantile(durations, [0, 0.5, 1]))
+            rows.append([attribute, value, speakers, len(durations), " / ".join(spread)])
+        if len(sizes) > _VALUES_SHOWN:
+            rows.append([attribute, f"and {len(sizes) - _VALUES_SHOWN} more", "", "", ""])
+    header = ["Attribute", "Value", "Speakers", "Utterances", "Seconds: least / median / most"]
+    return Table(header, rows), list(skips)

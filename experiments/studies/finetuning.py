@@ -1,0 +1,167 @@
+"""Diverse fine-tuning: train W_g on speakers of every class, before any federation."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedasr.corpora.audio import read_audio
+from fedasr.corpora.reading import check_columns
+from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance, first_line
+from fedasr.hardware.machine import detect_hardware, prepare_process
+from fedasr.models.families import open_model
+from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.model import Example
+from fedasr.models.provenance import FILE_NAME, Provenance, read_provenance
+from fedasr.models.weights import hash_weights, weights_of
+from fedasr.options.audit import AuditConfig
+from fedasr.planning.plan import CheckedUtterance, Selector
+from fedasr.planning.sources import Files
+from fedasr.progress import Progress
+from fedasr.questions.stratification import label_corpus, select_by_class
+from fedasr.storage.digests import derive_seed, digest
+from fedasr.storage.files import check_writable
+from fedasr.training.loop import train
+
+
+def finetune(
+    config: AuditConfig, epochs: int, progress: Progress
+) -> tuple[Provenance, list[Skipped]]:
+    """Write a model folder. The same request again finds it done."""
+    problems = Problems()
+    if not config.attribute:
+        raise InputError("--attribute is required.")
+    with problems.gather():
+        check_writable(config.out, "The model folder")
+    with problems.gather():
+        check_columns(config.columns, [config.corpus])
+        corpus = Files().corpus(config.corpus, config.columns)
+        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
+    with problems.gather():
+        model = open_model(config.model, config.language)
+        if not isinstance(model, HuggingFaceModel) or model.base:
+            raise InputError("finetune takes a whole Hugging Face checkpoint, as it writes one.")
+        model.check()
+    problems.raise_any()
+    assert isinstance(model, HuggingFaceModel)
+    selector = Selector(model, config.seed)
+    utterances = [u for group in select_by_class(labeled, selector, config) for u in group]
+    skipped = [*corpus.skipped, *selector.skips]
+    if not utterances:
+        raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")
+    network = model.load(config.seed)
+    said = sorted((utterance.recording.digest, utterance.text) for utterance in utterances)
+    inputs = digest(hash_weights(weights_of(network)), model.settings_digest, said)
+    provenance = _provenance(config, epochs, utterances, inputs)
+    if not _is_done(config.out, provenance):
+        _check_room(config.out, network)
+        _train(config, epochs, model, network, utterances, progress)
+        _save(config.out, model, network, provenance)
+    return provenance, skipped
+
+
+def _is_done(folder: Path, wanted: Provenance) -> bool:
+    """Refuses a folder that holds anything else, as a model that took hours is never replaced."""
+    found = read_provenance(str(folder))
+    if found == wanted:
+        return True
+    if found and found.model_copy(update={"schema_version": 2, "inputs": wanted.inputs}) == wanted:
+        if found.inputs:
+            raise InputError(
+                f"{folder} holds a model that was fine-tuned before the transcripts, the language "
+                "or the base model changed. Delete it, or give a new folder."
+            )
+        logging.getLogger(__name__).warning(
+            "%s is kept. fedasr 0.1 made it, and did not note its transcripts or base weights. "
+            "If those have changed, delete it.",
+            folder,
+        )
+        return True
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} holds other files. Give a new folder.")
+    return False
+
+
+def _check_room(folder: Path, network: Any) -> None:
+    needed = sum(tensor.nbytes for tensor in weights_of(network).values())
+    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    if free < needed:
+        raise InputError(
+            f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
+            f"{free / 1e6:,.0f} MB free."
+        )
+
+
+def _provenance(
+    config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance], inputs: str
+) -> Provenance:
+    earlier = read_provenance(config.model)
+    speakers = {utterance.speaker for utterance in utterances}
+    recordings = {utterance.recording.digest for utterance in utterances}
+    recipe = config.recipe
+    return Provenance(
+        base_model=config.model,
+        speakers=sorted(speakers.union(earlier.speakers if earlier else ())),
+        recordings=sorted(recordings.union(earlier.recordings if earlier else ())),
+        settings={
+            "optimizer": recipe.optimizer,
+            "lr": recipe.lr,
+            "mode": recipe.mode,
+            "epochs": epochs,
+            "seed": config.seed,
+        },
+        inputs=inputs,
+    )
+
+
+def _train(
+    config: AuditConfig,
+    epochs: int,
+    model: HuggingFaceModel,
+    network: Any,
+    utterances: Sequence[CheckedUtterance],
+    progress: Progress,
+) -> None:
+    prepare_process(config.threads)
+    hardware = detect_hardware(config.precision, config.device)
+    network.to(hardware.device)
+    order = [
+        utterance
+        for epoch in range(epochs)
+        for utterance in sorted(
+            utterances, key=lambda u: digest(config.seed, epoch, u.recording.digest)
+        )
+    ]
+
+    def examples() -> Iterator[Example]:
+        for done, utterance in enumerate(order):
+            progress(done, len(order))
+            samples = read_audio(utterance).at_rate(model.sample_rate)
+            yield model.example(samples, utterance.text)
+
+    recipe = replace(config.recipe, steps=len(order))
+    try:
+        train(model, network, examples(), recipe, hardware, derive_seed(config.seed, "finetune"))
+    except UnusableUtterance as error:
+        raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
+    progress(len(order), len(order))
+
+
+def _save(folder: Path, model: HuggingFaceModel, network: Any, provenance: Provenance) -> None:
+    """Whole or not at all: a model without its list of speakers would pass for untouched."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
+    try:
+        model.save(network.cpu(), draft)
+        (draft / FILE_NAME).write_text(provenance.model_dump_json(indent=2), encoding="utf-8")
+        draft.replace(folder)
+    except Exception as error:
+        # safetensors and tokenizers each report a full disk as an error of their own.
+        raise AuditError(
+            f"The model could not be written to {folder}: {first_line(error)}"
+        ) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,102 @@
+"""How many updates a study still needs, and how long they will take here."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+from attacks.extraction import extract_features
+from clients.client import SimulatedClient
+from experiments.studies.paper.reproduce import shortfall
+from experiments.studies.paper.study import Step, Study
+from fedasr.errors import InputError
+from fedasr.hardware.machine import detect_hardware
+from fedasr.planning.plan import Selector
+from fedasr.planning.sources import Files
+from fedasr.questions.stratification import label_corpus, select_by_class
+from fedasr.report.tables import Cell, Table
+from fedasr.results.findings import ADAPTIVE
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.task import Task
+from server.preparation import Audit
+from server.rounds import missing
+from server.schedule import Upload, schedule_round
+
+
+class Forecast:
+    """Times one update for each model and corpus, and stores nothing."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._counted: set[str] = set()
+        self._seconds_a_step: dict[tuple[str, str], float] = {}
+
+    def table(self) -> Table:
+        rows: list[list[Cell]] = []
+        updates, seconds = 0, 0.0
+        for step in self._study.steps():
+            try:
+                count, duration, note = self._step(step)
+            except InputError as error:
+                count, duration, note = 0, 0.0, f"not run: {error.problems[0]}"
+            updates, seconds = updates + count, seconds + duration
+            names = [step.experiment, step.protocol.task, Path(step.model).name]
+            rows.append([*names, count, _clock(duration), note])
+        rows.append(["all", "", "", updates, _clock(seconds), ""])
+        return Table(["Experiment", "Task", "Model", "New updates", "Time", "Note"], rows)
+
+    def _step(self, step: Step) -> tuple[int, float, str]:
+        study = self._study
+        awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
+        audit = study.prepare(step, step.is_finetuned and not awaits_model)
+        config, samples = audit.config, audit.plan.samples
+        hardware = detect_hardware(config.precision, config.device)
+        model = audit.global_model()
+        schedule = schedule_round(audit, model, hardware, 1)
+        if awaits_model:
+            count = len(samples) + self._finetuning_steps(step, audit)
+            stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
+            count += self._count(missing(stale, audit.attacks))
+        else:
+            uploads = (upload for _, some in schedule.by_model for upload in some)
+            count = self._count(missing(uploads, audit.attacks))
+        if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
+            self._seconds_a_step[key] = _time_one_step(audit, model)
+        seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
+        note = shortfall(step.protocol, audit)
+        return count, seconds, note and f"reduced: {note}"
+
+    def _count(self, uploads: Iterable[Upload]) -> int:
+        """Each update counts for the first step that needs it."""
+        new = {upload.key for upload in uploads} - self._counted
+        self._counted |= new
+        return len(new)
+
+    def _finetuning_steps(self, step: Step, audit: Audit) -> int:
+        config = self._study.finetuning(step.model)
+        if str(config.out) in self._counted:
+            return 0
+        self._counted.add(str(config.out))
+        corpus = Files().corpus(config.corpus, ())
+        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
+        groups = select_by_class(labeled, Selector(audit.model, config.seed), config)
+        return self._study.config.epochs * sum(map(len, groups))
+
+
+def _time_one_step(audit: Audit, model: GlobalModel) -> float:
+    firsts = sorted(
+        (s.utterances[0] for s in audit.plan.samples), key=lambda u: u.recording.seconds
+    )
+    utterance = firsts[len(firsts) // 2]
+    client = SimulatedClient(audit.config, [utterance])
+    client.network(audit.channel, model.weights)
+    start = time.perf_counter()
+    task = Task((utterance.handle,), replace(audit.config.recipe, steps=1), 1, {"forecast": ""})
+    (reply,) = client.run(task, model.weights)
+    extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
+    return time.perf_counter() - start
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,162 @@
+"""Running a study, and storing its result after each audit."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from attacks.centroid import NearestCentroid
+from attacks.fitting import fit_plain
+from experiments.api import run_audits
+from experiments.studies.finetuning import finetune
+from experiments.studies.paper import protocols
+from experiments.studies.paper.study import Step, Study
+from fedasr.corpora.reading import read_corpus
+from fedasr.errors import InputError, counted
+from fedasr.hardware.machine import describe_machine, detect_hardware
+from fedasr.models.model import Model
+from fedasr.models.weights import hash_weights, weights_of
+from fedasr.planning.plan import Selector, in_turns
+from fedasr.progress import Progress, silent
+from fedasr.questions.attribute import AttributeQuestion
+from fedasr.questions.labels import Labeling
+from fedasr.report.output import is_same, load_result, set_aside, write_report
+from fedasr.results.findings import RESULT_FILE, AttackResult, Result
+from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.statistics.splits import k_fold
+from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
+from fedasr.storage.digests import digest, speaker_order
+from fedasr.storage.files import Say, occupied, write_private
+from fedasr.storage.store import Store
+from server.local_engine import LocalEngine
+from server.preparation import Audit
+from server.rounds import run_rounds
+
+
+def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
+    """Cells of an earlier reproduction in the same folder stay, unless they are run again.
+
+    Before the first of them gets another outcome, the whole moves to `earlier/`.
+    """
+    out = study.config.out
+    with occupied(out, say):
+        reproduction = _earlier(study)
+        reproduction.commands = list(dict.fromkeys([*reproduction.commands, command]))
+        cells = {(cell.experiment, cell.model, cell.task): cell for cell in reproduction.cells}
+        unsaved = {key: cell.audit for key, cell in cells.items() if cell.audit}
+        done: dict[str, tuple[Audit, Result]] = {}
+        for step in study.steps():
+            say(f"{step.experiment}: {step.protocol.task} on {step.model}")
+            cell = _cell(study, step, done, progress)
+            key = (cell.experiment, cell.model, cell.task)
+            if cell.audit or key not in cells or not cells[key].audit:
+                cells[key] = cell
+            reproduction.cells = list(cells.values())
+            if cell.audit and key in unsaved and not is_same(cell.audit, unsaved[key]):
+                set_aside(out)
+                unsaved = {}
+            write_private(out / RESULT_FILE, reproduction.model_dump_json(indent=2) + "\n")
+        write_report(out, reproduction)
+    return reproduction
+
+
+def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> str:
+    """The counts, where they are not the paper's."""
+    speakers, labels = audit.plan.split.speakers, audit.question.labels
+    classes = enumerate(audit.question.classes)
+    counts = {name: len(set(speakers[labels == i])) for i, name in classes}
+    if not failed and all(counts.get(name, 0) >= n for name, n in protocol.speakers.items()):
+        return ""
+    shadows = audit.config.shadows_per_class
+    return (
+        ", ".join(f"{name} ({count})" for name, count in counts.items())
+        + (f"; {counted(shadows, 'shadow')} each" if shadows else "")
+        + (f"; {counted(failed, 'client')} failed" if failed else "")
+    )
+
+
+def _earlier(study: Study) -> Reproduction:
+    with suppress(InputError):
+        if isinstance(earlier := load_result(study.config.out), Reproduction):
+            return earlier
+    set_aside(study.config.out)
+    return Reproduction(cells=[], commands=[], machine=describe_machine())
+
+
+def _cell(
+    study: Study, step: Step, done: dict[str, tuple[Audit, Result]], progress: Progress
+) -> PaperCell:
+    protocol = step.protocol
+    paper = protocol.paper.get(step.model, "")
+    names = {"experiment": step.experiment, "task": protocol.task, "model": step.model}
+    cell = PaperCell(**names, status="not run", paper=paper)
+    key = f"{step.model} {protocol.task}"
+    try:
+        if key not in done:
+            study.prepare(step)
+            if step.is_finetuned:
+                finetune(study.finetuning(step.model), study.config.epochs, progress)
+            audit = study.prepare(step, step.is_finetuned)
+            done[key] = audit, run_audits(audit.config, [audit], progress)[0]
+    except InputError as error:
+        cell.note = error.problems[0]
+        return cell
+    audit, cell.audit = done[key]
+    cell.note = shortfall(protocol, audit, cell.audit.run.failed)
+    cell.status = "reduced" if cell.note else "full"
+    if step.experiment == "diverse-finetuning" and study.config.wer_corpus:
+        cell.wer = wer_change(audit, study.config.wer_corpus, study.config.wer_utterances)
+    if protocol.task == protocols.OTHER_SEED:
+        cell.demonstration = loading_trap(done[f"{step.model} {protocols.BASE_RECIPE}"][0], audit)
+    return cell
+
+
+def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
+    """How a perfect accuracy can come from nothing, from two audits that differ in their seed.
+
+    The Wav2Vec2 checkpoint lacks `masked_spec_embed`, so each load draws it anew. If each class is
+    trained from a load of its own, the statistics of W_s tell the loads apart, whatever the labels.
+    """
+    config, speakers = first.config, first.plan.split.speakers
+    labels = np.isin(speakers, speaker_order(speakers, config.seed)[::2]).astype(int)
+    split = k_fold(labels, speakers, config.folds, config.seed)
+    coin = Labeling("coin", "coin", ("heads", "tails"))
+    question = AttributeQuestion(coin, labels, split, config.permutations, config.seed)
+    (featurizer,) = first.attacks.members[PAPERS_ATTACK]
+
+    def features(audit: Audit) -> np.ndarray:
+        keys = run_rounds(replace(audit, plan=first.plan), LocalEngine(config), silent).targets[0]
+        return Store().features([keys[sample] for sample in range(len(labels))], featurizer).values
+
+    one, other = features(first), features(second)
+    variants = {"one load": one, "a load for each class": np.where(labels[:, None], one, other)}
+    return {
+        name: question.score_alone(fit_plain(split, values, NearestCentroid()))
+        for name, values in variants.items()
+    }
+
+
+def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
+    """From the audit's stale model to its model."""
+    config = audit.config
+    hardware = detect_hardware(config.precision, config.device)
+    selector = Selector(audit.model, config.seed)
+    utterances = in_turns(selector.by_speaker(read_corpus(corpus).utterances))[:most]
+    if not (utterances and audit.stale_model):
+        return None
+
+    def measure(model: Model) -> WordErrors:
+        network = model.load(config.seed).to(hardware.device)
+        key = digest(hash_weights(weights_of(network)), speech_digest(utterances), repr(hardware))
+        return Store().remembered(
+            key, WordErrors, lambda: word_errors(network, model, utterances, hardware)
+        )
+
+    before, after = measure(audit.stale_model), measure(audit.model)
+    return WerChange(
+        before=before.rate,
+        after=after.rate,
+        change_ci95=after.interval(minus=before),
+        words=sum(before.words),
+        speakers=len(set(before.speakers)),
+    )

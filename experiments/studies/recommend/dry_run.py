@@ -1,0 +1,38 @@
+"""What a recommendation will prove and train, said before it starts."""
+
+from experiments.studies.recommend.recommend import SMALLER_STEPS, Study
+from experiments.studies.recommend.search import MOST_RATES, PROBES, Size, privacy_spec
+from experiments.studies.recommend.sums import samples_for_sums
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import counted, listing
+from fedasr.report.tables import Table
+
+
+def forecast(study: Study) -> tuple[list[str], Table]:
+    """Nothing is trained or written."""
+    config, split, deployment = study.config, study.split, study.config.deployment
+    spec = privacy_spec(config, deployment, norm=1.0, local=False)
+    guarantee, size = parse_channel(spec).guarantee, Size.of(config, split)
+    assert guarantee
+    kinds = [kind.trains for kind in study.kinds] + ["a subspace"] * bool(study.public)
+    small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
+
+    def row(stage: str, trainings: int, updates: int, heard: int) -> list[str | int]:
+        return [stage, trainings, trainings * updates * config.utterances, trainings * heard]
+
+    probes = len(study.public) + PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
+    validation, test = len(split.validation), len(split.test)
+    rows: list[list[str | int]] = [
+        ["preparation", 0, probes, 2 * validation + test],
+        row("search, at most", 3 * MOST_RATES + len(kinds), small, validation),
+        row("confirmation", 1 + config.repeats, large, test),
+        row("other deployments, at least", len(SMALLER_STEPS), small, validation),
+    ]
+    sentences = [
+        f"For {deployment}, each device sends at most {counted(guarantee.updates, 'update')}. "
+        f"Epsilon {guarantee.epsilon:g} at delta {guarantee.delta:g} then keeps any choice between "
+        f"two at {guarantee.bound(0.5):.1%}.",
+        f"To be tried: {listing(kinds)}. What is already in the store is not run again.",
+        *study.warnings,
+    ]
+    return sentences, Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)

@@ -1,0 +1,251 @@
+"""From a deployment and a limit to the recipe to ship."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from experiments.studies.compare.utility import UtilitySplit, split_for_utility
+from experiments.studies.options import RecommendConfig
+from experiments.studies.recommend.costs import (
+    by_group,
+    cost_of,
+    pooled,
+    share_kept,
+    without_runaways,
+)
+from experiments.studies.recommend.kinds import (
+    EVERY_WEIGHT,
+    KINDS,
+    SUBSPACE,
+    Kind,
+    public_speech,
+    subspace_kind,
+)
+from experiments.studies.recommend.search import Candidate, Search
+from experiments.studies.recommend.sums import attack_sums
+from fedasr.corpora.reading import check_columns
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import InputError, Problems, counted
+from fedasr.flower.secagg import secagg_settings
+from fedasr.models.families import open_model
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.progress import Progress, staged
+from fedasr.report.output import write_report
+from fedasr.report.recommendation_page import headline
+from fedasr.report.wording import SYNTHETIC, command_line
+from fedasr.results.recommendation import Recommendation, Recommended, Trial
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.files import Say, cache_dir, check_writable, occupied
+
+SMALLER_STEPS, LARGER_STEPS = (1 / 16, 1 / 4), tuple(4**power for power in range(1, 8))
+"""Factors on the deployment's devices."""
+_GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
+
+
+@dataclass(frozen=True)
+class Study:
+    """All that is checked and decided before any training."""
+
+    config: RecommendConfig
+    split: UtilitySplit
+    kinds: list[Kind]
+    public: list[CheckedUtterance]
+    """The speech for a subspace, if one is to be tried."""
+    warnings: list[str]
+
+
+def prepare_study(config: RecommendConfig) -> Study:
+    problems = Problems()
+    with problems.gather():
+        check_writable(config.out, "The output folder")
+    with problems.gather():
+        check_writable(cache_dir(), "The store (FEDASR_CACHE)")
+    with problems.gather():
+        _ = config.deployment
+    with problems.gather():
+        audit = config.audit()
+        check_columns(audit.columns, audit.corpora)
+        model = open_model(audit.model, audit.language)
+        model.check()
+    problems.raise_any()
+    split = split_for_utility(audit, config.test_utterances)
+    study = Study(config, split, [], [], list(split.warnings))
+    for name in dict.fromkeys(config.train):
+        with _if_it_fits(study, name):
+            if name == SUBSPACE:
+                study.public.extend(public_speech(config.public_corpus, audit, model, split))
+            else:
+                study.kinds.append(KINDS[name](model.layout))
+    return study
+
+
+def recommend_recipe(config: RecommendConfig, progress: Progress, say: Say) -> Recommendation:
+    study = prepare_study(config)
+    with occupied(config.out, say):
+        recommendation = _recommend(study, progress, say)
+        write_report(config.out, recommendation)
+    return recommendation
+
+
+def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
+    config, split, deployment = study.config, study.split, study.config.deployment
+    search = Search(config, split, progress)
+    say("Decoding without any training.")
+    untrained = search.federation.untrained(split.test)
+    candidates = _candidates(study, search, progress)
+
+    say("Searching, on the validation speakers.")
+    plain = search.undefended()
+    best = search.tuned(search.best(candidates))
+    if deployment.cohort > 1:
+        search.trial(replace(best, noise="local"))
+    trials = list(search.trials.values())
+
+    say("Confirming in a larger simulation, on the test speakers.")
+    clients = search.size.clients
+    undefended = search.errors(plain, clients, split.test)
+    check = [search.trial(best), search.trial(best, clients)]
+    defended = [search.errors(best, clients, split.test, n) for n in range(config.repeats)]
+    is_worth = cost_of(defended, untrained).is_clear
+
+    say("Pricing other deployments.")
+    reference = cost_of([undefended], untrained)
+    curve = _curve(search, best, plain, is_worth, reference.is_clear)
+    larger = (trial for trial in curve if trial.deployment.per_round > deployment.per_round)
+    smallest = next((trial.deployment for trial in larger if trial.cost.is_clear), None)
+    sums = attack_sums(search.federation, split, deployment, staged(progress, "attacking the sums"))
+
+    recommendation = Recommendation(
+        headline="",
+        limit=config.limit,
+        deployment=deployment,
+        metric=untrained.metric,
+        wer_untrained=untrained.rate,
+        wer_undefended=reference.wer,
+        undefended=reference,
+        recommended=_recommended(search, best, split.test, defended, undefended, untrained)
+        if is_worth
+        else None,
+        smallest_deployment=None if is_worth else smallest,
+        trials=trials,
+        curve=curve,
+        check=check,
+        simulated_rounds=search.size.rounds,
+        validation_untrained=search.untrained.rate,
+        validation_undefended=search.trial(plain).cost.wer,
+        secure_aggregation_alone=sums,
+        test_speakers=len(set(untrained.speakers)),
+        test_words=sum(untrained.words),
+        warnings=[*study.warnings, *_doubts(search, check, plain)],
+        config=config.model_dump(mode="json"),
+        command=command_line(["fedasr", "recommend"], config.model_dump(exclude_defaults=True)),
+    )
+    recommendation.headline = headline(recommendation) + f" {SYNTHETIC}" * split.synthetic
+    return recommendation
+
+
+@contextmanager
+def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
+    """What the user asked for has to fit. Of the usual kinds, the others will do."""
+    try:
+        yield
+    except InputError as error:
+        asked = study.config.model_fields_set
+        if "train" in asked or (kind == SUBSPACE and "public_corpus" in asked):
+            raise
+        study.warnings.append(f"Not tried: {kind}. {error}")
+
+
+def _candidates(study: Study, search: Search, progress: Progress) -> list[Candidate]:
+    candidates = []
+    for kind in study.kinds:
+        with _if_it_fits(study, kind.trains):
+            candidates.append(search.candidate(kind))
+    if study.public:
+        with _if_it_fits(study, SUBSPACE):
+            fitting = staged(progress, "fitting a subspace to public speech")
+            kind = subspace_kind(study.config.audit(), study.public, fitting)
+            candidates.append(search.candidate(kind))
+    return candidates or [search.candidate(EVERY_WEIGHT)]
+
+
+def _curve(
+    search: Search, best: Candidate, plain: Candidate, is_worth: bool, training_helps: bool
+) -> list[Trial]:
+    """Larger deployments are priced only where they might do what this one does not."""
+
+    def priced(factor: float) -> Trial:
+        return search.trial(replace(best, deployment=best.deployment.scaled(factor)))
+
+    curve = [priced(factor) for factor in (*SMALLER_STEPS, 1)]
+    if is_worth:
+        for factor in LARGER_STEPS[:_STEPS_TOWARD_IT]:
+            if curve[-1].cost.gain < _GOOD_SHARE * search.trial(plain).cost.gain:
+                curve.append(priced(factor))
+    elif training_helps:
+        for factor in LARGER_STEPS:
+            curve.append(priced(factor))
+            if curve[-1].cost.is_clear:
+                break
+    return list({trial.deployment: trial for trial in curve}.values())
+
+
+def _recommended(
+    search: Search,
+    best: Candidate,
+    heard: Sequence[CheckedUtterance],
+    defended: Sequence[WordErrors],
+    undefended: WordErrors,
+    untrained: WordErrors,
+) -> Recommended:
+    deployment, (recipe, mod_spec) = best.deployment, search.client(best)
+    privacy = parse_channel(mod_spec).privacy
+    assert privacy
+    guarantee, is_summed = privacy.guarantee, deployment.cohort > 1
+    devices, dropouts = deployment.per_round, deployment.dropouts
+    models = pooled(defended), *(pooled([e] * len(defended)) for e in (undefended, untrained))
+    share, interval = share_kept(*models)
+    calm_share, calm_interval = share_kept(*without_runaways(*models))
+    server = search.server(best, search.size.clients).stretched(
+        search.size.rounds, deployment.rounds
+    )
+    summing = f"secure-agg:cohort={devices}" if is_summed else ""
+    return Recommended(
+        **cost_of(defended, untrained).model_dump(),
+        spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
+        trains=best.kind.trains,
+        model_spec=best.kind.spec,
+        mod_spec=mod_spec,
+        bound=guarantee.bound(0.5),
+        epsilon=guarantee.epsilon,
+        delta=guarantee.delta,
+        updates_per_device=guarantee.updates,
+        noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
+        trained_weights=search.federation.values_sent(parse_channel(best.kind.spec)),
+        client=recipe,
+        server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
+        secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
+        if is_summed
+        else None,
+        share_kept=share if interval else None,
+        share_kept_ci95=interval,
+        share_kept_without_runaways=calm_share if calm_interval else None,
+        repeats=[cost_of([errors], untrained) for errors in defended],
+        groups=by_group(heard, defended, undefended, untrained),
+    )
+
+
+def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterator[str]:
+    if search.is_at_an_end(plain):
+        yield (
+            "The best undefended rate was the last that was tried, so undefended training may "
+            "gain more than is shown."
+        )
+    small, large = check
+    if small.clients == large.clients:
+        yield "The extrapolation is not checked, as no larger round could be simulated."
+    elif large.cost.gain < small.cost.gain_ci95[0]:
+        yield "The larger simulation gained clearly less than the small one: doubt the price."
+    if search.failed_updates:
+        yield f"In some trainings, up to {counted(search.failed_updates, 'update')} failed."

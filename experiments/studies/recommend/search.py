@@ -1,0 +1,212 @@
+"""Trying recipes in a small simulation. Only the validation speakers are heard here."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from experiments.studies.compare.federation import Federation, Training
+from experiments.studies.compare.utility import UtilitySplit
+from experiments.studies.options import RecommendConfig
+from experiments.studies.recommend.costs import cost_of
+from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.guarantee import epsilon_for
+from fedasr.defenses.privacy import LocalDp, length
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import InputError, UnusableUtterance
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.progress import Progress, staged
+from fedasr.results.recommendation import Trial
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.store import Store
+from fedasr.training.recipe import Recipe
+
+SMALLER = 4
+"""The search has so many times fewer clients a round than the final simulation."""
+PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
+# Where a search starts: all steps together, times the length of a gradient. That product means the
+# same for any choice of weights. It holds up to this noise in the mean, and from so many rounds.
+_DISTANCE, _DISTANCE_NOISE, _DISTANCE_ROUNDS = 40.0, 1.6e-3, 64
+_ADAM_DISTANCE = 1.2e-3
+# A client's step lowers its loss by about this much. It is then clipped to this share of itself,
+# so that updates still fill the norm when they have shrunk.
+_LOSS_STEP, _CLIPPED_TO = 0.1, 0.25
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kind: Kind
+    deployment: Deployment
+    gradient: float | None
+    """A typical length at W_g, which sets the scale of the rates. Adam needs none."""
+    noise: Literal["none", "shared", "local"] = "shared"
+    boost: float = 1.0
+    """A factor on the server's rate."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of the final simulation."""
+
+    rounds: int
+    clients: int
+
+    @classmethod
+    def of(cls, config: RecommendConfig, split: UtilitySplit) -> "Size":
+        rounds = min(config.rounds, config.simulated_updates // SMALLER)
+        most = min(config.per_round, len(split.training))
+        return cls(rounds, min(config.simulated_updates // rounds, most))
+
+    @property
+    def searching_clients(self) -> int:
+        return max(self.clients // SMALLER, 1)
+
+
+def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, local: bool) -> str:
+    """Composed over the cap on a device's updates, with no credit for sampling."""
+    # Far below one in the number of devices, as delta is a chance that the promise fails.
+    delta = 10.0 ** -min(max(math.ceil(math.log10(deployment.devices)) + 1, 5), 15)
+    terms = f"epsilon={epsilon_for(0.5 + config.limit, delta):g},delta={delta:g},norm={norm:g}"
+    terms += f",updates={deployment.updates}"
+    if local or deployment.cohort == 1:
+        return f"local-dp:{terms}"
+    return f"distributed-dp:{terms},cohort={deployment.cohort}"
+
+
+class Search:
+    def __init__(self, config: RecommendConfig, split: UtilitySplit, progress: Progress) -> None:
+        self._config, self._split, self._progress = config, split, progress
+        self.federation = Federation(config.audit(), split.training)
+        self.size = Size.of(config, split)
+        self.trials: dict[tuple[Candidate, int], Trial] = {}
+        self.failed_updates = 0
+
+    @cached_property
+    def untrained(self) -> WordErrors:
+        """On the validation speakers, and capped as a trial's errors are."""
+        return self.federation.untrained(self._split.validation).capped()
+
+    def candidate(self, kind: Kind) -> Candidate:
+        """Raises `InputError` if the kind does not fit the model."""
+        channel, probe = self._channel(kind.spec), Recipe("sgd", lr=1.0)
+        (samples,) = self._split.rounds(1, PROBES, utterances=1)
+
+        def measure() -> float:
+            weights, lengths = self.federation.start(channel).weights, []
+            for sample in samples:
+                with suppress(UnusableUtterance):
+                    update = self.federation.update(channel, probe, sample, weights)
+                    lengths.append(float(length(update)))
+            return statistics.median(list(filter(math.isfinite, lengths)) or [0.0])
+
+        key = self.federation.key(channel, probe, "gradient", [s.content for s in samples])
+        if not (gradient := Store().remembered(key, float, measure)):
+            raise InputError("These weights get no gradient.")
+        return Candidate(kind, self._config.deployment, gradient)
+
+    def client(self, candidate: Candidate) -> tuple[Recipe, str]:
+        """How a device trains, and the defense of its update."""
+        steps = self._config.utterances
+        if candidate.gradient is None:
+            return Recipe("sgd", 1e-3, steps), ""
+        lr = _rounded(_LOSS_STEP / candidate.gradient**2)
+        norm = self._norm(candidate.gradient)
+        if candidate.noise == "none":
+            return Recipe("sgd", lr, steps), f"clip:norm={norm:g}"
+        spec = privacy_spec(self._config, candidate.deployment, norm, candidate.noise == "local")
+        return Recipe("sgd", lr, steps), spec
+
+    def server(self, candidate: Candidate, clients: int) -> ServerRule:
+        """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
+        share = clients / self.size.clients
+        # On one client's update, Adam steps by its signs, and bears far less than on a mean.
+        whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
+        if gradient := candidate.gradient:
+            privacy = parse_channel(self.client(candidate)[1]).privacy
+            rate = _distance(privacy, candidate.deployment) / gradient / self._norm(gradient)
+            whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
+        rule = whole.stretched(1, self.size.rounds)
+        rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
+        return rule.model_copy(update={"rate": _rounded(rate)})
+
+    def errors(
+        self, candidate: Candidate, clients: int, heard: Sequence[CheckedUtterance], repeat: int = 0
+    ) -> WordErrors:
+        recipe, spec = self.client(candidate)
+        rounds = self._split.rounds(self.size.rounds, clients, recipe.steps, repeat)
+        channel = self._channel(f"{candidate.kind.spec}+{spec}")
+        server = self.server(candidate, clients)
+        training = Training(channel, recipe, rounds, server, repeat=repeat)
+        trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
+        stage = f"{trains}, {candidate.deployment.per_round:,} a round, rate {server.rate:g}"
+        measured = self.federation.measure(
+            training.at_scale(candidate.deployment), heard, staged(self._progress, stage)
+        )
+        self.failed_updates = max(self.failed_updates, measured.failed_updates)
+        return measured.errors
+
+    def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
+        """On so few words one runaway would decide, so the errors are capped."""
+        clients, heard = clients or self.size.searching_clients, self._split.validation
+        if (candidate, clients) not in self.trials:
+            errors = self.errors(candidate, clients, heard).capped()
+            defense = self.client(candidate)[1].partition(":")[0]
+            self.trials[candidate, clients] = Trial.model_validate(
+                {
+                    "trains": candidate.kind.trains,
+                    "defense": "none" if candidate.noise == "none" else defense,
+                    "deployment": candidate.deployment,
+                    "clients": clients,
+                    "server": self.server(candidate, clients),
+                    "cost": cost_of([errors], self.untrained),
+                }
+            )
+        return self.trials[candidate, clients]
+
+    def best(self, candidates: Sequence[Candidate]) -> Candidate:
+        return min(candidates, key=lambda candidate: self.trial(candidate).cost.wer)
+
+    def tuned(self, start: Candidate) -> Candidate:
+        """The server's rate goes up while that helps, and otherwise down."""
+        tried = [start]
+        for step in (_RATE_STEP, 1 / _RATE_STEP):
+            edge = start
+            while len(tried) < MOST_RATES and self.best(tried) == edge:
+                tried.append(edge := replace(edge, boost=edge.boost * step))
+        return self.best(tried)
+
+    def is_at_an_end(self, candidate: Candidate) -> bool:
+        """Whether no higher, or no lower, rate was tried."""
+        others = (each for each, _ in self.trials)
+        boosts = [o.boost for o in others if replace(o, boost=candidate.boost) == candidate]
+        return candidate.boost in (min(boosts), max(boosts))
+
+    def undefended(self) -> Candidate:
+        """With Adam on the server. Where that gains nothing, also with clipped steps."""
+        tried = [self.tuned(Candidate(EVERY_WEIGHT, self._config.deployment, None, "none"))]
+        if not self.trial(tried[0]).cost.is_clear:
+            tried.append(self.tuned(replace(self.candidate(EVERY_WEIGHT), noise="none")))
+        return self.best(tried)
+
+    def _norm(self, gradient: float) -> float:
+        return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(self._config.utterances))
+
+    def _channel(self, spec: str) -> Channel:
+        return parse_channel(spec, layout=self.federation.model.layout)
+
+
+def _distance(privacy: LocalDp | None, deployment: Deployment) -> float:
+    """Under more noise, a model has to stay nearer to where it started."""
+    if privacy is None:
+        return _DISTANCE
+    noise = deployment.noise_in_mean(privacy.deviation, rounds=1) / privacy.norm
+    return _DISTANCE * min(_DISTANCE_NOISE / noise, 1) ** 0.75
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,154 @@
+"""What becomes of an update on its way to the server: the client's defenses, then aggregation."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedasr.defenses.built_in import BuiltIn, Encoding
+from fedasr.defenses.defense import Defense, Update
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.privacy import DistributedDp, LocalDp
+from fedasr.errors import InputError, UnusableUtterance
+from fedasr.models.layout import Layout
+from fedasr.models.weights import all_finite
+
+MUTED = "~"
+"""Marks a muted stage in the spec that a simulated client is sent."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One of a client's defenses."""
+
+    spec: str
+    """With every option spelled out."""
+    defense: Defense = field(compare=False)
+    source: str = ""
+    """A digest of a user's own code, so that an edit is not answered from the store."""
+    muted: bool = False
+    """It acts in training, but leaves the update alone."""
+
+    def __str__(self) -> str:
+        return MUTED + self.spec if self.muted else self.spec
+
+    def acts_on(self, step: str) -> bool:
+        if self.muted and step == "update":
+            return False
+        return getattr(type(self.defense), f"alter_{step}") is not getattr(Defense, f"alter_{step}")
+
+    @property
+    def acts_in_training(self) -> bool:
+        return self.acts_on("audio") or self.acts_on("model")
+
+    def adds_noise(self, layout: Layout) -> bool:
+        """Whether it treats the same update differently each time. A user's own is tried out."""
+        if isinstance(self.defense, BuiltIn) or not self.acts_on("update"):
+            return isinstance(self.defense, LocalDp)
+        generator = torch.Generator().manual_seed(0)
+        probe = {n: torch.randn(shape, generator=generator) for n, shape in layout.shapes.items()}
+        try:
+            one, other = (
+                self.defense.alter_update(dict(probe), np.random.default_rng(seed))
+                for seed in (0, 1)
+            )
+            return not all(torch.equal(one[name], other[name]) for name in probe)
+        except Exception:
+            # The attacker is free to do without it, and its clients will report a true fault.
+            return True
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Simulated clients and the client mod apply it the same way."""
+
+    stages: tuple[Stage, ...] = ()
+    cohort: int = 1
+    """The server sees only the mean of so many speakers' updates."""
+
+    @property
+    def spec(self) -> str:
+        """Of what a client does."""
+        return "+".join(map(str, self.stages))
+
+    @property
+    def identity(self) -> list[tuple[str, str]]:
+        return [(str(stage), stage.source) for stage in self.stages]
+
+    @property
+    def privacy(self) -> LocalDp | None:
+        """The stage that claims the lowest epsilon. `guarantee` says what is proven."""
+        private = [stage.defense for stage in self.stages if isinstance(stage.defense, LocalDp)]
+        return min(private, key=lambda defense: defense.epsilon, default=None)
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """It takes no credit for sampling, as this server picks the clients."""
+        proven = [defense for defense, flaw in self._claims() if not flaw]
+        return min(proven, key=lambda defense: defense.epsilon).guarantee if proven else None
+
+    @property
+    def void_claims(self) -> list[str]:
+        """Why a stage's epsilon is not proven."""
+        return [f"Epsilon {d.epsilon:g} does not hold: {why}." for d, why in self._claims() if why]
+
+    @property
+    def encoding(self) -> Encoding:
+        built_in = (stage.defense for stage in self.stages if isinstance(stage.defense, BuiltIn))
+        return reduce(lambda before, defense: defense.encoding(before), built_in, Encoding())
+
+    def on(self, *steps: str) -> "Channel":
+        """The stages that act on "audio", "model" or "update"."""
+        stages = (stage for stage in self.stages if any(map(stage.acts_on, steps)))
+        return Channel(tuple(replace(s, muted=s.muted and "update" in steps) for s in stages))
+
+    def without_noise(self, layout: Layout) -> "Channel":
+        """The same training, and of the rest only what is the same each time. No cohorts."""
+        stages = (replace(stage, muted=stage.adds_noise(layout)) for stage in self.stages)
+        return Channel(tuple(s for s in stages if not s.muted or s.acts_in_training))
+
+    def alter_audio(self, samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        for stage in self.stages:
+            samples = stage.defense.alter_audio(samples, rate, rng)
+        return samples
+
+    def alter_model(self, network: Any, seed: int) -> None:
+        """New tensors, such as adapters, come out the same on the server and on every client."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            for stage in self.stages:
+                stage.defense.alter_model(network)
+        if not any(parameter.requires_grad for parameter in network.parameters()):
+            raise InputError(f"The defense {self.spec!r} leaves nothing to train.")
+
+    @torch.no_grad()
+    def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
+        # NaN passes through any clipping and noise, so nothing is sent at all.
+        if not all_finite(update.values()):
+            raise UnusableUtterance("the update is not finite")
+        shapes = {name: tensor.shape for name, tensor in update.items()}
+        for stage in self.on("update").stages:
+            update = stage.defense.alter_update(update, rng)
+            if {name: tensor.shape for name, tensor in update.items()} != shapes:
+                raise UnusableUtterance(f"the defense {stage.spec} changed the names or shapes")
+        return update
+
+    def _claims(self) -> list[tuple[LocalDp, str | None]]:
+        """Each stage that claims an epsilon, with what makes the claim false."""
+        return [
+            (stage.defense, _flaw(stage.defense, Channel(self.stages[position + 1 :])))
+            for position, stage in enumerate(self.stages)
+            if isinstance(stage.defense, LocalDp)
+        ]
+
+
+def _flaw(defense: LocalDp, after: Channel) -> str | None:
+    for stage in after.on("update").stages:
+        name = stage.spec if stage.source else stage.spec.partition(":")[0]
+        if isinstance(defense, DistributedDp) and defense.cohort > 1:
+            return f"{name} alters each share of the noise before the sum. Put it first"
+        if stage.acts_in_training:
+            return f"{name} acts after the noise, and has seen the training. Put it first"
+    return None

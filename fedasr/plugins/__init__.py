@@ -1,0 +1,1 @@
+"""Users' own attacks, defenses, models and servers, and how they are loaded."""

@@ -1,0 +1,178 @@
+"""Users' own code, named as `module:attribute`, with a digest of the code that really runs."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fedasr.errors import InputError, first_line
+from fedasr.plugins.objects import OBJECT, lent_object
+from fedasr.plugins.packages import PACKAGES, ROOT, packages_of
+from fedasr.storage.digests import digest
+
+USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
+"""How the launcher tells Flower's processes where the user was standing."""
+
+_executed: dict[str, tuple[Path, str]] = {}
+"""For each of the user's modules, the file and the text that it was run from."""
+_added_to_path: list[str] = []
+
+
+@dataclass(frozen=True)
+class Plugin:
+    value: Any
+    source: str
+    """A digest of its module, and of the user's modules that this imports."""
+    file: str
+    """A digest of its own file alone, by which version 1 of the formats knows it."""
+
+
+def load_plugin(reference: str) -> Plugin:
+    """Code that was edited since this process imported it is run anew."""
+    module, _, attribute = reference.partition(":")
+    if module == OBJECT:
+        return Plugin(lent_object(reference), digest(reference), digest(reference))
+    if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
+        raise InputError(f"{reference!r} is in no file. Pass the object itself, and not its name.")
+    directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())
+    _look_in(directory)
+    try:
+        files = _own_modules(module, Path(directory))
+        texts = {name: _text_digest(file) for name, file in files.items()}
+        with packages_of(Path(directory), {name.partition(".")[0] for name in [module, *files]}):
+            _bring_up_to_date(files, texts)
+            value = getattr(importlib.import_module(module), attribute)
+            is_code = inspect.isclass(value) or inspect.isfunction(value)
+            defined_in = _text_digest(Path(inspect.getfile(value if is_code else type(value))))
+    except Exception as error:
+        raise InputError(
+            f"{reference!r} could not be loaded: {type(error).__name__}: {first_line(error)}. "
+            f"It should read MODULE:NAME, with the module installed or in {directory}."
+        ) from error
+    return Plugin(value, digest(texts, defined_in), defined_in)
+
+
+def _look_in(directory: str) -> None:
+    """A module of an earlier working directory must not answer for one of this."""
+    for earlier in set(_added_to_path) - {directory}:
+        _added_to_path.remove(earlier)
+        with suppress(ValueError):
+            sys.path.remove(earlier)
+    for name, (file, _) in list(_executed.items()):
+        here = _file_of(name, Path(directory))
+        if here and here != file and _is_loaded(name, file) and name != "__main__":
+            del sys.modules[name], _executed[name]
+    # Last, so that no file of the user's hides an installed module.
+    if directory not in sys.path:
+        sys.path.append(directory)
+        _added_to_path.append(directory)
+    importlib.invalidate_caches()
+
+
+def _own_modules(module: str, directory: Path) -> dict[str, Path]:
+    """The module and what it imports of the user's own, each after the ones that it needs."""
+    package = module.partition(".")[0]
+    found: dict[str, Path] = {}
+    seen: set[str] = set()
+    is_ours_too = package in PACKAGES and _file_of(module, directory)
+    home = directory if is_ours_too else _home(package) or directory
+    is_installed = home.name in ("site-packages", "dist-packages")
+
+    def visit(name: str, file: Path | None = None) -> None:
+        top = name.partition(".")[0]
+        roots = [home, directory] if top == package or not is_installed else [directory]
+        roots = [root for root in roots if root != ROOT or top not in ("fedasr", *PACKAGES)]
+        file = file or next(filter(None, (_file_of(name, root) for root in roots)), None)
+        if file and name not in seen:
+            seen.add(name)
+            for imported in _imports(name, file):
+                visit(imported)
+            found[name] = file
+
+    for name in _with_parents(module):
+        visit(name, Path(inspect.getfile(sys.modules[name])) if name == "__main__" else None)
+    return found
+
+
+def _home(package: str) -> Path | None:
+    """The directory from which a top-level name is imported."""
+    if package == "__main__":
+        return Path(inspect.getfile(sys.modules[package])).resolve().parent
+    if spec := importlib.util.find_spec(package):
+        location = next(iter(spec.submodule_search_locations or ()), spec.origin)
+        return Path(location).resolve().parent if location else None
+    return None
+
+
+def _file_of(name: str, root: Path) -> Path | None:
+    stem = root.joinpath(*name.split("."))
+    candidates = (stem / "__init__.py", Path(f"{stem}.py"))
+    return next((path.resolve() for path in candidates if path.is_file()), None)
+
+
+def _imports(name: str, file: Path) -> Iterator[str]:
+    """Every name that could be a module that this one imports, inside functions too."""
+    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(node, ast.Import):
+            yield from (each for alias in node.names for each in _with_parents(alias.name))
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (*_with_parents(base), *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def _with_parents(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
+def _bring_up_to_date(files: dict[str, Path], texts: dict[str, str]) -> None:
+    loaded = [name for name, file in files.items() if _is_loaded(name, file)]
+    is_outdated = any(_is_outdated(name, files[name], texts[name]) for name in loaded)
+    if is_outdated and "__main__" in files:
+        raise RuntimeError("the script was edited after it started, so start it again")
+    for name, file in files.items():
+        if is_outdated or name not in loaded:
+            # Python trusts compiled code if the source has the same size and second.
+            with suppress(OSError):
+                Path(importlib.util.cache_from_source(file)).unlink()
+    for name in loaded if is_outdated else ():
+        importlib.reload(sys.modules[name])
+    _executed.update({name: (file, texts[name]) for name, file in files.items()})
+
+
+def _is_loaded(name: str, file: Path) -> bool:
+    origin = getattr(sys.modules.get(name), "__file__", None)
+    return origin is not None and Path(origin).resolve() == file.resolve()
+
+
+def _is_outdated(name: str, file: Path, text: str) -> bool:
+    if name in _executed and _executed[name][0] == file:
+        return _executed[name][1] != text
+    # The user imported it at some time since the process started.
+    return file.stat().st_ctime > _process_start()
+
+
+def _process_start() -> float:
+    """On the clock that stamps files."""
+    start = psutil.Process().create_time()
+    if sys.platform == "linux":
+        # It counts from the boot, whose time psutil knows only in whole seconds.
+        start += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        # And it is rounded down to a tick, which is over before Python has read any module.
+        start += 1 / os.sysconf("SC_CLK_TCK")
+    return start
+
+
+def _text_digest(file: Path) -> str:
+    return digest(file.read_bytes().hex())

@@ -1,0 +1,1 @@
+"""Files: how they are named and written, and the store that caches updates."""

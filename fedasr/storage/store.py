@@ -1,0 +1,118 @@
+"""The feature store: each update is computed once, and found again by its content."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import safetensors.numpy
+from pydantic import BaseModel, TypeAdapter
+
+from fedasr.storage.features import Features, UpdateFeatures, checksum, is_intact, load_features
+from fedasr.storage.files import store_dir, write_private
+
+if TYPE_CHECKING:
+    from fedasr.models.weights import Weights
+
+_VERSION = "v1"
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class UpdateNotes:
+    """What the simulation notes about an update, beside the adversary's features."""
+
+    loss: float | None
+    moved: float
+
+
+class Store:
+    """Each entry has a checksum that also covers its key. One that fails it counts as absent."""
+
+    def __init__(self) -> None:
+        self.root = store_dir() / _VERSION
+
+    def has(self, key: str, featurizers: Iterable[str]) -> bool:
+        return self.notes(key) is not None and all(
+            is_intact(self.features_path(key, id_), f"{key}/{id_}") for id_ in featurizers
+        )
+
+    def put(self, key: str, update: UpdateFeatures, loss: float | None) -> None:
+        for id_, features in update.features.items():
+            features.save(self.features_path(key, id_), f"{key}/{id_}")
+        _write(self._notes_path(key), key, UpdateNotes, UpdateNotes(loss, update.moved))
+
+    def notes(self, key: str) -> UpdateNotes | None:
+        with suppress(OSError, ValueError):
+            return _read(self._notes_path(key), key, UpdateNotes)
+        return None
+
+    def features(self, keys: Sequence[str], featurizer: str) -> Features:
+        """Of entries that `has` has checked."""
+        return load_features([self.features_path(key, featurizer) for key in keys])
+
+    def put_aggregate(self, key: str, weights: "Weights") -> None:
+        arrays = {name: tensor.cpu().contiguous().numpy() for name, tensor in weights.items()}
+        content = safetensors.numpy.save(arrays, {"checksum": checksum(arrays, {"key": key})})
+        write_private(self._aggregate_path(key), content)
+
+    def aggregate(self, key: str) -> "Weights | None":
+        # Here, as a repeated command reads the store without it.
+        import torch
+
+        with (
+            suppress(OSError, TypeError, ValueError, safetensors.SafetensorError),
+            safetensors.safe_open(self._aggregate_path(key), "numpy") as file,
+        ):
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if file.metadata() == {"checksum": checksum(arrays, {"key": key})}:
+                return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return None
+
+    def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:
+        """A slow measurement, such as the word errors of a trained model, made only once."""
+        if (record := self.recall(key, shape)) is None:
+            self.remember(key, shape, record := compute())
+        return record
+
+    def recall(self, key: str, shape: type[_Record]) -> _Record | None:
+        with suppress(OSError, ValueError):
+            return _read(self._measurement_path(key), key, shape)
+        return None
+
+    def remember(self, key: str, shape: type[_Record], record: _Record) -> None:
+        _write(self._measurement_path(key), key, shape, record)
+
+    def features_path(self, key: str, featurizer: str) -> Path:
+        return self.root / "updates" / key / f"{featurizer}.safetensors"
+
+    def _measurement_path(self, key: str) -> Path:
+        return self.root / "measurements" / f"{key}.json"
+
+    def _notes_path(self, key: str) -> Path:
+        return self.root / "updates" / key / "receipt.json"
+
+    def _aggregate_path(self, key: str) -> Path:
+        return self.root / "aggregates" / f"{key}.safetensors"
+
+
+class _Sealed(BaseModel):
+    checksum: str
+    record: str
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _write(path: Path, key: str, shape: type[_Record], record: _Record) -> None:
+    text = _adapter(shape).dump_json(record).decode()
+    write_private(path, _Sealed(checksum=checksum({}, {key: text}), record=text).model_dump_json())
+
+
+def _read(path: Path, key: str, shape: type[_Record]) -> _Record:
+    sealed = _Sealed.model_validate_json(path.read_bytes())
+    if sealed.checksum != checksum({}, {key: sealed.record}):
+        raise ValueError(f"{path} is damaged")
+    return _adapter(shape).validate_json(sealed.record)

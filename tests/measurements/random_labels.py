@@ -1,0 +1,62 @@
+"""Checks the statistics on real updates: `python -m tests.measurements.random_labels CONFIG [N]`.
+
+CONFIG is an audit's TOML file. Each draw deals its labels out anew, splits the speakers by those,
+and fits and scores every attack with every kind of shadows. Any `leaks` is then a false alarm.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fedasr.errors import InputError
+from fedasr.options.audit import AuditConfig, read_config_file
+from fedasr.progress import silent
+from fedasr.statistics.splits import k_fold
+from fedasr.storage.digests import derive_seed
+from server.findings import ask, load_stored
+from server.local_engine import LocalEngine
+from server.preparation import prepare_attribute
+from server.rounds import run_rounds
+
+
+@dataclass(frozen=True)
+class Draw:
+    is_alarm: bool
+    coverage: float
+    """The share of the attackers whose interval holds chance."""
+
+
+def draw_labels(config: AuditConfig, draws: int) -> list[Draw]:
+    audit = prepare_attribute(config)
+    speakers, question = audit.plan.split.speakers, audit.question
+    if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.channel.cohort > 1:
+        raise InputError("This check takes one update a speaker, split=kfold and no cohort.")
+    seen = run_rounds(audit, LocalEngine(config), silent).observations()
+    load = cache(lambda keys, featurizer: load_stored(audit.attacks, keys, featurizer))
+
+    def draw(seed: int) -> Draw:
+        labels = np.random.default_rng(seed).permutation(question.labels)
+        split = k_fold(labels, speakers, config.folds, seed)
+        shuffled = replace(question, labels=labels, split=split, seed=seed)
+        layout = audit.model.layout
+        answer = ask(shuffled, audit.attacks, seen, lambda k, f: load(tuple(k), f), layout, [])
+        results = [each for by_name in answer.results.values() for each in by_name.values()]
+        return Draw(
+            any(each.verdict == "leaks" for each in results),
+            float(np.mean([each.ci95[0] <= question.chance <= each.ci95[1] for each in results])),
+        )
+
+    return [draw(derive_seed(config.seed, number)) for number in range(draws)]
+
+
+def main(path: Path, count: int) -> None:
+    draws = draw_labels(AuditConfig(**read_config_file(path, AuditConfig.model_fields)), count)
+    alarms, coverage = sum(d.is_alarm for d in draws), np.mean([d.coverage for d in draws])
+    print(f"{alarms} of {count} draws gave `leaks`. {coverage:.1%} of the intervals held chance.")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 100)

@@ -1,0 +1,71 @@
+"""The time and memory of fitting many updates. Their features are made up, and none is trained.
+
+python -m tests.measurements.sizes 10000 kfold [ATTACK ...]
+"""
+
+import resource
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from attacks.attack import TensorUpdate
+from attacks.catalog import choose_attacks
+from attacks.fitting import Observations
+from attacks.linear import Linear, embed
+from fedasr.models.layout import Layout
+from fedasr.questions.attribute import AttributeQuestion
+from fedasr.questions.labels import Labeling
+from fedasr.results.findings import ADAPTIVE, AttackResult
+from fedasr.statistics.splits import hold_out, k_fold, leave_one_speaker_out
+from fedasr.storage.digests import derive_seed
+from fedasr.storage.features import Features
+from server.findings import ask
+
+# About what each attack reads of a tiny model.
+_WIDTHS = {f"encoder.layers.{layer}.weight": 160 for layer in range(2)}
+_FOLDS, _LEANING = 6, 0.25
+
+
+def fit_made_up(
+    updates: int, split: str, names: Sequence[str], permutations: int = 999
+) -> dict[str, AttackResult]:
+    """One update for each speaker, in two classes. `holdout` is the size of one fold of `kfold`."""
+    labels, speakers = np.arange(updates) % 2, np.arange(updates).astype(str)
+    folds = {
+        "kfold": lambda: k_fold(labels, speakers, _FOLDS, 0),
+        "holdout": lambda: hold_out(labels, speakers, 1 / _FOLDS, 0),
+        "loso": lambda: leave_one_speaker_out(speakers),
+    }[split]()
+    question = AttributeQuestion(
+        Labeling("side", "side", ("a", "b")), labels, folds, permutations, 0
+    )
+    attacks, width = choose_attacks(names), sum(_WIDTHS.values())
+
+    def load(keys: Sequence[str], featurizer: str) -> Features:
+        rng = np.random.default_rng(derive_seed(featurizer))
+        values = rng.standard_normal((updates, width), np.float32)
+        values += _LEANING * np.outer(labels, rng.choice([-1, 1], width))
+        if not isinstance(attacks.featurizers[featurizer], Linear):
+            return Features(values, _WIDTHS)
+        # A row is one block, so all of them are packed at once.
+        whole = torch.from_numpy(values)
+        packed = Linear().featurize(TensorUpdate("", 0 * whole, whole, False))
+        return embed([packed.numpy().reshape(updates, -1)], updates)
+
+    rows = list(enumerate(speakers.tolist()))
+    seen = {ADAPTIVE: [Observations(rows, [rows])]}
+    return ask(question, attacks, seen, load, Layout(), []).results[ADAPTIVE]
+
+
+def main(updates: int, split: str, names: Sequence[str]) -> None:
+    start = time.process_time()
+    fit_made_up(updates, split, names)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"{time.process_time() - start:.0f} s of CPU time, and {peak / 1e9:.1f} GB at the peak")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
