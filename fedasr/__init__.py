@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from fedasr.errors import AuditError, InputError
     from fedasr.flower.mod import defense_mod
     from fedasr.flower.secagg import secagg_settings
+    from fedasr.flower.secure_aggregation import SecureAggregation
+    from fedasr.flower.secure_mod import secure_mod
     from fedasr.models.model import Model
     from fedasr.options.audit import AuditConfig
     from fedasr.results.findings import Result
@@ -35,6 +37,7 @@ __all__ = [
     "Model",
     "PassiveAdversary",
     "Result",
+    "SecureAggregation",
     "TensorUpdate",
     "audit",
     "check_attack",
@@ -46,6 +49,7 @@ __all__ = [
     "evaluate",
     "recommend",
     "secagg_settings",
+    "secure_mod",
 ]
 
 _HOMES = {
@@ -57,6 +61,7 @@ _HOMES = {
     "Model": "fedasr.models.model",
     "PassiveAdversary": "attacks.live.adversary",
     "Result": "fedasr.results.findings",
+    "SecureAggregation": "fedasr.flower.secure_aggregation",
     "TensorUpdate": "attacks.attack",
     "audit": "experiments.api",
     "check_attack": "experiments.contracts.attack_contract",
@@ -68,6 +73,7 @@ _HOMES = {
     "evaluate": "experiments.study_api",
     "recommend": "experiments.study_api",
     "secagg_settings": "fedasr.flower.secagg",
+    "secure_mod": "fedasr.flower.secure_mod",
 }
 
 
