@@ -34,6 +34,14 @@ class Freeze(BuiltIn):
             parameter.requires_grad_(parameter.requires_grad and name in trained)
 
 
+class Biases(BuiltIn):
+    """Trains only the vectors of a model: its biases, and the gains of its norms."""
+
+    def alter_model(self, network: Any) -> None:
+        for parameter in network.parameters():
+            parameter.requires_grad_(parameter.requires_grad and parameter.ndim == 1)
+
+
 class Lora(BuiltIn):
     rank: int = Field(8, ge=1, le=256)
     targets: str = "q_proj|v_proj"

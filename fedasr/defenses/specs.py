@@ -13,7 +13,7 @@ from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.channel import MUTED, Channel, Stage
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.defense import Defense
-from fedasr.defenses.in_training import Freeze, Lora, Perturb
+from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
@@ -30,6 +30,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "topk": TopK,
     "quantize": Quantize,
     "freeze": Freeze,
+    "biases": Biases,
     "lora": Lora,
     "subspace": Subspace,
     "perturb": Perturb,
@@ -158,7 +159,7 @@ def _built_in(
     if isinstance(defense, DistributedDp) and cohort and defense.cohort > cohort:
         raise InputError(f"Defense {name}: its noise needs --cohort {defense.cohort} or more.")
     settings = ",".join(f"{k}={v}" for k, v in defense.model_dump(exclude_none=True).items())
-    return Stage(f"{name}:{settings}", defense)
+    return Stage(f"{name}:{settings}" if settings else name, defense)
 
 
 def _typed(value: str) -> Any:

@@ -73,7 +73,7 @@ def read_result(path: Path) -> Stored:
 
 
 def page_of(stored: Any) -> Page:
-    return _PAGES[stored.kind](stored)
+    return _PAGES[stored.kind](stored) if stored.kind in _PAGES else stored.page()
 
 
 def write_report(folder: Path, result: Any, predictions: Table | None = None) -> None:
