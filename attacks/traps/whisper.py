@@ -1,0 +1,139 @@
+"""The loud trap for Whisper, which gives up recognizing speech and hears the whole window.
+
+A row of a linear layer's gradient is that layer's input, if the row's unit fires for one input
+only (Fowl et al., "Robbing the Fed"). Here unit t of an encoder MLP fires only at position t.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, zeroed
+from attacks.traps.vocoder import sound_of
+from fedasr.models.weights import Weights
+from fedasr.models.whisper import Whisper
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.recipe import Recipe
+
+ENCODER, _DECODER = "model.encoder.", "model.decoder."
+POSITIONS = f"{ENCODER}embed_positions.weight"
+# GELU is nearly the identity above the first value, and a sharp switch beyond the second.
+_LIFT, FIRING = 3.0, 8.0
+_ENCODER_DEVIATION = 256.0
+_CERTAIN_LOGIT = 30.0
+_FEWEST_POSITION_DIMENSIONS = 32
+_MARGIN_ITERATIONS = 24
+
+
+class WhisperTrap(Trap):
+    built_for = (
+        "The trap was built for any number of steps that train an encoder MLP, without dropout or "
+        "added noise. Of several utterances it hears the first."
+    )
+
+    @classmethod
+    def build(cls, model: Whisper, start: GlobalModel, recipe: Recipe) -> Trap | None:
+        config = model.config
+        layers = [f"{ENCODER}layers.{index}." for index in range(config.encoder_layers)]
+        trained = [layer for layer in layers if f"{layer}fc1.weight" in start.trained]
+        fits = (
+            config.encoder_ffn_dim >= config.max_source_positions
+            and config.d_model >= 2 * config.num_mel_bins + _FEWEST_POSITION_DIMENSIONS
+        )
+        return cls(model, start, recipe, trained[0]) if trained and fits else None
+
+    def __init__(self, model: Whisper, start: GlobalModel, recipe: Recipe, layer: str) -> None:
+        self._recipe, self._layer = recipe, layer
+        self._extractor = model.processor.feature_extractor
+        positions = start.weights[POSITIONS].cpu()
+        self._positions = positions.double()
+        # The slowest sines and cosines carry two frames, and the fastest tell the position.
+        sines, cosines = torch.arange(positions.shape[1]).chunk(2)
+        bands = model.config.num_mel_bins
+        self._frames = torch.stack([sines[-bands:], cosines[-bands:]])
+        self._known = torch.cat([sines[: -bands - 1], cosines[: -bands - 1]])
+        ballast = [int(sines[-bands - 1]), int(cosines[-bands - 1])]
+
+        self.weights = zeroed(start.weights) | {POSITIONS: positions}
+        gradient, step = faint_gradient(recipe)
+        # So large an input lets a unit's first step switch it off, before a second utterance.
+        gain = 2.0 ** round(math.log2(4 * FIRING / (step * positions.shape[1])))
+        self._copy_spectrogram()
+        self._select_positions(gain, ballast)
+        self._lead_to_loss(gradient / gain, model.config.decoder_start_token_id)
+
+    def _copy_spectrogram(self) -> None:
+        bands = torch.arange(self._frames.shape[1])
+        self.weights[f"{ENCODER}conv1.weight"][bands, bands, 1] = 1
+        self.weights[f"{ENCODER}conv1.bias"][bands] = _LIFT
+        for tap, dimensions in enumerate(self._frames, start=1):
+            self.weights[f"{ENCODER}conv2.weight"][dimensions, bands, tap] = 1
+
+    def _select_positions(self, gain: float, ballast: list[int]) -> None:
+        weights, layer = self.weights, self._layer
+        count, width = self._positions.shape
+        # Two huge values fix the deviation that the layer norms divide by, whatever is said.
+        weights[f"{layer}self_attn.out_proj.bias"][ballast] = _ballast(_ENCODER_DEVIATION, width)
+        weights[f"{layer}final_layer_norm.weight"][:] = gain * _ENCODER_DEVIATION
+        weights[f"{layer}final_layer_norm.weight"][ballast] = 0
+        rows, biases = selectors(_centered(self._positions[:, self._known]), count)
+        weights[f"{layer}fc1.weight"][:count, self._known] = in_bfloat16(rows / gain)
+        weights[f"{layer}fc1.bias"][:count] = in_bfloat16(biases)
+        weights[f"{layer}fc2.weight"][0, :count] = 1
+
+    def _lead_to_loss(self, slope: float, start_token: int) -> None:
+        """Make the loss rise by `slope` with every unit's output, whatever the transcript is.
+
+        Dimension 0 is averaged over time, and adds to the logit of a token that is never right.
+        """
+        weights, attention = self.weights, f"{_DECODER}layers.0.encoder_attn."
+        count, width = self._positions.shape
+        weights[f"{ENCODER}layer_norm.weight"][0] = weights[f"{_DECODER}layer_norm.weight"][0] = 1
+        weights[f"{attention}v_proj.weight"][0, 0] = 1
+        weights[f"{attention}out_proj.weight"][0, 0] = 1
+        deviation = 1 / (slope * count * _ENCODER_DEVIATION)
+        weights[f"{_DECODER}embed_positions.weight"][:, 1:3] = _ballast(deviation, width)
+        weights[f"{_DECODER}layer_norm.bias"][0] = _CERTAIN_LOGIT
+        output = weights.get("proj_out.weight", weights[f"{_DECODER}embed_tokens.weight"])
+        output[start_token, 0] = 1
+
+    def _read(self, delta: Weights) -> np.ndarray:
+        rows = gradient_of(delta[f"{self._layer}fc1.weight"], self._recipe)[: len(self._positions)]
+        # The dimensions that hold only the position give each row's scale and shift.
+        known = _centered(self._positions[:, self._known])
+        heard = rows * _dot(known, known) / _dot(rows[:, self._known], known) - self._positions
+        heard -= heard[:, self._known].mean(1, keepdim=True)
+        return sound_of(heard[:, self._frames].flatten(0, 1).T - _LIFT, self._extractor)
+
+
+def selectors(inputs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weights and biases of units that each fire for one of the first inputs alone.
+
+    Gilbert's algorithm finds the widest margin: a row points from the others' hull to its input.
+    """
+    own = inputs[:count]
+
+    def rivals(rows: torch.Tensor) -> torch.Tensor:
+        return inputs[(rows @ inputs.T).fill_diagonal_(-math.inf).argmax(1)]
+
+    rows = own - inputs.mean(0)
+    for _ in range(_MARGIN_ITERATIONS):
+        turn = own - rivals(rows) - rows
+        rows = rows + turn * (-_dot(rows, turn) / _dot(turn, turn)).nan_to_num().clamp(0, 1)
+    rival = rivals(rows)
+    rows = rows * 2 * FIRING / _dot(rows, own - rival)
+    return rows, -_dot(rows, own + rival)[:, 0] / 2
+
+
+def _dot(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return (one * other).sum(1, keepdim=True)
+
+
+def _centered(rows: torch.Tensor) -> torch.Tensor:
+    return rows - rows.mean(1, keepdim=True)
+
+
+def _ballast(deviation: float, width: int) -> torch.Tensor:
+    """Return two values that give an otherwise small vector this standard deviation."""
+    return in_bfloat16(torch.tensor([1, -1]) * deviation * math.sqrt(width / 2))

@@ -1,0 +1,103 @@
+from itertools import cycle
+
+import numpy as np
+import pytest
+import torch
+
+from attacks.traps.catalog import build_trap
+from fedasr.defenses.specs import parse_channel
+from fedasr.hardware.machine import Hardware
+from fedasr.models.families import open_model
+from fedasr.models.weights import hash_weights, load_weights, shapes_of, trainable_weights
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.loop import train
+from fedasr.training.recipe import Recipe
+
+RECIPES = [Recipe(), Recipe("sgd", 1e-3)]
+
+
+def melody(seed, seconds=1.2):
+    """A note every tenth of a second, over a little noise."""
+    rng = np.random.default_rng(seed)
+    pitches = rng.uniform(150, 3000, round(10 * seconds)).repeat(1600)
+    tone = np.sin(2 * np.pi * pitches.cumsum() / 16_000)
+    return (0.3 * tone + 0.01 * rng.standard_normal(len(tone))).astype(np.float32)
+
+
+class Device:
+    def __init__(self, folder, defense=""):
+        self.model = open_model(folder, "en")
+        self.channel = parse_channel(defense, layout=self.model.layout)
+        self.start = GlobalModel.build(self.model, self.channel, 0)
+
+    def trap(self, recipe=RECIPES[0], **options):
+        return build_trap(self.model, self.start, recipe, **options)
+
+    def update(self, trap, clips, recipe=RECIPES[0], precision="fp32"):
+        network = self.model.load(0)
+        self.channel.alter_model(network, 0)
+        load_weights(network, trap.weights)
+        examples = cycle([self.model.example(clip, "red green") for clip in clips])
+        train(self.model, network, examples, recipe, Hardware("cpu", precision), 0)
+        return {name: t - trap.weights[name] for name, t in trainable_weights(network).items()}
+
+    def likeness(self, rebuilt, true):
+        """Of what the model takes in, as the small Whisper has only 16 bands."""
+        one, other = (self.model.inputs(s)["input_features"][0, :, :110] for s in (rebuilt, true))
+        return np.corrcoef(one.flatten(), other.flatten())[0, 1]
+
+
+@pytest.fixture(scope="module")
+def whisper(wide_whisper):
+    return Device(wide_whisper)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_whisper_trap_rebuilds_the_clip_and_its_length(whisper, recipe, precision):
+    trap = whisper.trap(recipe)
+    rebuilt = trap.rebuild(whisper.update(trap, [melody(0)], recipe, precision))
+    assert whisper.likeness(rebuilt, melody(0)) > 0.98
+    assert whisper.likeness(rebuilt, melody(1)) < 0.5
+    assert abs(len(rebuilt) - len(melody(0))) < 500
+
+
+@pytest.mark.parametrize("recipe", [Recipe(steps=4), Recipe("sgd", 1e-3, steps=4)])
+def test_whisper_trap_hears_the_first_of_several_utterances(whisper, recipe):
+    trap = whisper.trap(recipe)
+    rebuilt = trap.rebuild(whisper.update(trap, [melody(0), melody(1)], recipe))
+    assert whisper.likeness(rebuilt, melody(0)) > 0.98
+
+
+def test_scaling_the_update_hides_nothing(whisper):
+    trap = whisper.trap()
+    update = {name: t / 1000 for name, t in whisper.update(trap, [melody(0)]).items()}
+    assert whisper.likeness(trap.rebuild(update), melody(0)) > 0.98
+
+
+@pytest.mark.parametrize("size", [0, 1e-5, 1e30, np.nan])
+def test_an_update_without_speech_gives_finite_sound_within_the_window(whisper, size):
+    torch.manual_seed(0)
+    trap = whisper.trap()
+    rebuilt = trap.rebuild({name: size * torch.randn_like(t) for name, t in trap.weights.items()})
+    assert rebuilt.dtype == np.float32
+    assert 0 < len(rebuilt) <= 32_000
+    assert np.abs(rebuilt).max() <= 1
+
+
+def test_a_trap_is_the_same_each_time_and_leaves_the_honest_weights_alone(whisper):
+    before = hash_weights(whisper.start.weights)
+    assert hash_weights(whisper.trap().weights) == hash_weights(whisper.trap().weights) != before
+    assert hash_weights(whisper.start.weights) == before
+    assert shapes_of(whisper.trap().weights) == shapes_of(whisper.start.weights)
+
+
+def test_whisper_trap_moves_to_the_layer_that_is_trained(wide_whisper):
+    device = Device(wide_whisper, "freeze:train=encoder.layers.1")
+    trap = device.trap()
+    assert device.likeness(trap.rebuild(device.update(trap, [melody(0)])), melody(0)) > 0.98
+
+
+def test_there_is_no_trap_where_it_could_not_work(models, wide_whisper):
+    assert all(Device(folder).trap() is None for folder in models.values())
+    assert Device(wide_whisper, "freeze:train=decoder").trap() is None
