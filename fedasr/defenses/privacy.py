@@ -12,8 +12,15 @@ from torch.linalg import vector_norm
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
+from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 
+LEVELS = 2**22
+"""A secure sum rounds each value to one of so many."""
+COARSEST_STEP = 0.5
+"""The most that rounding may move between two values, in deviations of one device's noise."""
+# A Gaussian value lies further out once in 10^15.
+_DEVIATIONS_KEPT = 8
 # So many values stay in a CPU's cache.
 _WIDENED_AT_ONCE = 2**16
 _ASSUMED = [
@@ -36,6 +43,8 @@ def length(update: Update) -> torch.Tensor:
 def clipped(update: Update, norm: float) -> Update:
     """New tensors whose joint L2 norm is at most `norm`."""
     scale = (norm / length(update).clamp(min=norm)).float()
+    # A subnormal scale has so few digits that it could leave twice the norm.
+    scale = scale * (scale >= torch.finfo(scale.dtype).tiny)
     return map_tensors(lambda _, tensor: tensor * scale, update)
 
 
@@ -91,6 +100,15 @@ class LocalDp(BuiltIn):
         # Two speakers' clipped updates can point opposite ways.
         sensitivity = 2 * self.norm
         return sensitivity * noise_multiplier(self.epsilon, self.delta, self.updates)
+
+    @property
+    def reach(self) -> float:
+        """How far from zero a noisy value can be. Three digits come out alike on any machine."""
+        return float(f"{self.norm + _DEVIATIONS_KEPT * self.deviation:.3g}")
+
+    def check_levels(self) -> None:
+        if 2 * self.reach / LEVELS > COARSEST_STEP * self.deviation:
+            raise UnusableUtterance("the noise is so light that a secure sum would round it away")
 
     @property
     def guarantee(self) -> Guarantee:

@@ -1,61 +1,117 @@
-"""How many private updates a device has sent. The count outlives the process and the run."""
+"""A device's privacy ledger: one for all specs, which outlives the process and the run."""
 
 import os
 import sys
 from pathlib import Path
 
 import platformdirs
-from flwr.app import Context, MetricRecord
+from flwr.app import ConfigRecord, Context
+from pydantic import BaseModel, ValidationError
 
 from fedasr.defenses.privacy import LocalDp
 from fedasr.errors import UnusableUtterance, counted
 from fedasr.storage.digests import digest
+from fedasr.storage.files import lock_in, write_private
 
 FOLDER_KEY = "fedasr-budget"
-"""In a node's config: the folder in which it keeps the count."""
-_STATE = "fedasr-defense"
+"""In a node's config: the folder in which it keeps the ledger."""
+CAP_KEY = "fedasr-epsilon"
+"""In a node's config: the most that it may spend in all, at a delta of 1e-5."""
+_STATE, _FILE = "fedasr-ledger", "ledger.json"
+_SPEC_FOLDER = "[0-9a-f]" * 16
+
+
+class Ledger(BaseModel):
+    """Amounts are squares of Gaussian differential privacy's mu, which add up over any specs."""
+
+    cap: float
+    """The whole guarantee of the device's first spec."""
+    spent: list[float]
+
+
+def check_budget(privacy: LocalDp, context: Context) -> None:
+    """Raises if the device could not pay for one more update."""
+    _pay(privacy, context, is_kept=False)
 
 
 def spend(privacy: LocalDp, context: Context) -> None:
-    """Takes one update from the budget, or raises. Call it before the update leaves."""
-    spent = f"epsilon was spent on {counted(privacy.updates, 'update')}"
-    if folder := _folder(context):
-        # Neither the run's id nor the node's is in the name, as the server hands those out.
-        folder /= digest(type(privacy).__name__, privacy.model_dump())[:16]
-        try:
-            is_granted = _claim(folder, privacy.updates)
-        except OSError as error:
-            raise UnusableUtterance(
-                f"the budget cannot be kept ({error.strerror}). Give the node a folder for it with "
-                f"--node-config \"{FOLDER_KEY}='DIR'\""
-            ) from error
-        if not is_granted:
-            raise UnusableUtterance(f"{spent}, as this device's own record shows")
+    """Pays for one update, or raises. Call it before the server can learn from the update."""
+    _pay(privacy, context, is_kept=True)
+
+
+def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
+    if (folder := own_folder(context)) is None:
+        stored = context.state.config_records.get(_STATE, {}).get("json")
+        ledger = Ledger.model_validate_json(str(stored)) if stored else _opened(privacy, [])
+        paid = _charged(ledger, privacy, context)
+        if is_kept:
+            context.state[_STATE] = ConfigRecord({"json": paid})
         return
-    sent = context.state.metric_records.get(_STATE, MetricRecord({"updates": 0}))["updates"]
-    if not isinstance(sent, int) or sent >= privacy.updates:
-        raise UnusableUtterance(f"{spent}. Raise updates= in the spec")
-    context.state[_STATE] = MetricRecord({"updates": sent + 1})
+    try:
+        with lock_in(folder, "ledger"):
+            if (path := folder / _FILE).exists():
+                ledger = Ledger.model_validate_json(path.read_bytes())
+            else:
+                ledger = _opened(privacy, list(folder.glob(f"**/{_SPEC_FOLDER}/1")))
+            paid = _charged(ledger, privacy, context)
+            if is_kept:
+                write_private(path, paid)
+                with path.open("ab") as file:
+                    os.fsync(file.fileno())
+    except OSError as error:
+        raise UnusableUtterance(
+            f"the budget cannot be kept ({error.strerror}). Give the node a folder for it with "
+            f"--node-config \"{FOLDER_KEY}='DIR'\""
+        ) from error
+    except ValidationError as error:
+        raise UnusableUtterance(f"the device's {_FILE} is damaged") from error
 
 
-def _folder(context: Context) -> Path | None:
-    """`None` for a simulated node, which exists for one run only."""
+def _charged(ledger: Ledger, privacy: LocalDp, context: Context) -> str:
+    """The ledger with one more update in it, as JSON."""
+    cap = ledger.cap
+    if CAP_KEY in context.node_config:
+        try:
+            cap = _whole(LocalDp.model_validate({"epsilon": context.node_config[CAP_KEY]}))
+        except ValidationError as error:
+            raise UnusableUtterance(f"{CAP_KEY} in the node's config is no epsilon") from error
+    spent = [*ledger.spent, _whole(privacy) / privacy.updates]
+    if not sum(spent) <= cap * (1 + 1e-9):
+        raise UnusableUtterance(
+            f"epsilon was spent on {counted(len(ledger.spent), 'update')}, and the rest does not "
+            f"pay for this one. Only {CAP_KEY} in the node's config raises the cap"
+        )
+    return Ledger(cap=ledger.cap, spent=spent).model_dump_json()
+
+
+def _opened(privacy: LocalDp, first_files: list[Path]) -> Ledger:
+    """Release 0.2.0 kept an empty file for each update, in a folder named by the spec's digest.
+
+    A digest does not tell what another spec cost, so that counts as one whole guarantee.
+    """
+    whole, spent = _whole(privacy), []
+    for folder in (file.parent for file in first_files):
+        if folder.name == digest(type(privacy).__name__, privacy.model_dump())[:16]:
+            spent += [whole / privacy.updates for _ in folder.iterdir()]
+        else:
+            spent.append(whole)
+    return Ledger(cap=whole, spent=spent)
+
+
+def _whole(privacy: LocalDp) -> float:
+    return privacy.guarantee.separation**2
+
+
+def own_folder(context: Context) -> Path | None:
+    """`None` for a simulated node, which exists for one run only.
+
+    Neither the run's id nor the node's is in the name, as the server hands those out.
+    """
     if chosen := context.node_config.get(FOLDER_KEY):
         return Path(str(chosen)).expanduser()
+    return platformdirs.user_state_path("fedasr") / "budgets" if is_supernode() else None
+
+
+def is_supernode() -> bool:
     # Flower tells a SuperNode's ClientApp by the same sign.
-    if Path(sys.argv[0]).stem == "flwr-clientapp":
-        return platformdirs.user_state_path("fedasr") / "budgets" / digest(context.node_config)[:16]
-    return None
-
-
-def _claim(folder: Path, updates: int) -> bool:
-    """An empty file for each update. Making one is atomic, and it has no content to damage."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for number in range(1, updates + 1):
-        try:
-            with (folder / str(number)).open("x") as file:
-                os.fsync(file.fileno())
-        except FileExistsError:
-            continue
-        return True
-    return False
+    return Path(sys.argv[0]).stem == "flwr-clientapp"

@@ -1,176 +1,142 @@
 """Defenses as a Flower client mod, for a user's own app."""
 
-import logging
-import secrets
-import warnings
-from collections.abc import Callable
+from collections.abc import Collection
 
-import numpy as np
 import torch
-from flwr.app import Context, Error, Message, MessageType
-from flwr.common.constant import ErrorCode
-from flwr.common.secure_aggregation.secaggplus_constants import (
-    RECORD_KEY_CONFIGS,
-    RECORD_KEY_STATE,
-    Key,
-)
-from randomgen import ChaCha
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.compression import TopK
-from fedasr.defenses.defense import Defense
-from fedasr.defenses.privacy import Clip, DistributedDp
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.privacy import COARSEST_STEP, Clip
 from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.flower.budget import spend
-from fedasr.flower.messages import as_record, model_key, weights_in
-from fedasr.flower.secagg import check_round
-from fedasr.models.layout import Layout
-from fedasr.models.sends import Sends, contradiction, parse_sends
+from fedasr.flower.messages import EXAMPLES, METRICS, as_record, model_key, weights_in
+from fedasr.flower.protection import (
+    LIST_IT_LAST,
+    Metrics,
+    Mod,
+    Next,
+    Protection,
+    Spec,
+    arrays_in,
+    device_channel,
+    is_for_training,
+    secret_generator,
+    withheld,
+)
+from fedasr.flower.received import Received, check_shapes, twins_in
+from fedasr.flower.secagg import RoundCheck
+from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights
-from fedasr.plugins.objects import named
 
-Next = Callable[[Message, Context], Message]
-_WEIGHT_KEYS = {"num-examples", "num_examples"}
-_LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
-# Flower shows this logger in a node's log.
-_log = logging.getLogger("flwr").getChild("fedasr")
+_LEGACY_MODEL = "fitins.parameters"
 
 
-def defense_mod(
-    spec: str | Defense | type[Defense], *, sends: Sends = "weights"
-) -> Callable[[Message, Context, Next], Message]:
-    """A mod for `ClientApp(mods=[...])` that defends each update before it is sent. List it last.
+def defense_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = ()) -> Mod:
+    """Makes a mod for `ClientApp(mods=[...])` that defends each update. List it last.
 
-    An update that it cannot see or defend is replaced by an error. So is one past the `updates`
-    that `local-dp` was given; a SuperNode keeps that count on its disk. Metrics pass as they are,
-    but under `distributed-dp` the number of examples is set to 1: its shares of the noise add up
-    only if all clients weigh the same.
+    Under `local-dp` or `distributed-dp`, nothing that depends on the speech leaves but the noisy
+    arrays, and each update is paid for in the device's ledger. `distributed-dp` is sent only into
+    Flower's SecAgg+; on the Message API, use `secure_mod`. Other specs change only the arrays.
 
     Args:
         spec: Defenses of the update, such as `"clip:norm=1+topk"`, or your own.
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
+        allow: What else may leave, outside the guarantee: metrics of training by name, such as
+            `"loss"`, and replies to a type of message, such as `"evaluate"`.
     """
-    with named(spec) as names:
-        channel, sends = parse_channel("+".join(names)), parse_sends(sends)
+    channel, sends = device_channel(spec), parse_sends(sends)
     if channel.cohort > 1:
-        raise InputError("secure-agg is no mod of ours. Use Flower's secaggplus_mod for it.")
-    if inside := channel.on("audio", "model").spec:
-        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
-    for claim in channel.void_claims:
-        warnings.warn(claim, stacklevel=2)
+        raise InputError("defense_mod does not sum. For secure-agg, use fedasr.secure_mod.")
+    protection = Protection.of(channel, sends, allow) if channel.privacy else None
+    needs_sum = protection and protection.privacy.guarantee.cohort > 1
+    round_check = RoundCheck() if needs_sum else None
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        if not is_for_training(message):
+            if protection:
+                return protection.answer_other(message, context, call_next)
             return call_next(message, context)
         # `secaggplus_mod` takes the stage out of this record before it calls on.
         protocol = message.content.config_records.get(RECORD_KEY_CONFIGS)
         if protocol is not None and Key.STAGE in protocol:
-            return _withheld(message, f"SecAgg+ would hide it from this mod. {_LIST_IT_LAST}")
-        # Taken first: the client may take the arrays out of the message.
-        before = weights_in(message) or {}
-        if (reply := call_next(message, context)).has_error():
-            return reply
+            return withheld(message, f"SecAgg+ would hide it from this mod. {LIST_IT_LAST}")
         try:
-            _defend(reply, before, channel, sends, context, is_summed=protocol is not None)
+            if not protection:
+                return _defended(channel, sends, message, context, call_next)
+            if round_check:
+                round_check(protection.privacy, sends, message, context)
+            return _private(protection, bool(round_check), message, context, call_next)
         except UnusableUtterance as error:
-            refusal = _withheld(message, str(error))
+            refusal = withheld(message, str(error))
             if protocol is None:
                 return refusal
             # `secaggplus_mod` cannot pass an error on, and would fail with one of its own.
             raise AuditError(refusal.error.reason) from None
-        return reply
 
     return mod
 
 
-def secret_generator() -> np.random.Generator:
-    """ChaCha20 with a fresh key. NumPy's own generators can be predicted from their output."""
-    return np.random.Generator(ChaCha(key=secrets.randbits(256), rounds=20))
+def _private(
+    protection: Protection, is_summed: bool, message: Message, context: Context, call_next: Next
+) -> Message:
+    """A new reply, which shares nothing with the client's."""
+    received, key = protection.admit(message, ties=not is_summed), str(model_key(message))
+    types = {n: _fine_type(received.weights[n], protection) for n in received.names}
+    spend(protection.privacy, context)
+    update, metrics = protection.train(received, message, context, call_next)
+    if is_summed:
+        # Every value gets noise of its own. Otherwise a server could send the other devices
+        # counters or twins where one device has weights, and find only that one's noise there.
+        zeros = {name: torch.zeros(tensor.shape) for name, tensor in received.weights.items()}
+        arrays: Weights = protection.noisy(zeros | update)
+        metrics[EXAMPLES] = 1
+    else:
+        arrays = received.arrays(protection.noisy(update), protection.sends, types)
+    return Message(_content(key, arrays, metrics), reply_to=message)
 
 
-def _withheld(message: Message, why: str) -> Message:
-    reason = f"fedasr withheld the update: {why}"
-    _log.warning("%s", reason)
-    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+def _fine_type(weights: torch.Tensor, protection: Protection) -> torch.dtype:
+    """The type of the weights, or the first wider one whose rounding leaves the noise whole."""
+    privacy = protection.privacy
+    largest = privacy.reach + (float(weights.abs().max()) if protection.sends == "weights" else 0)
+    for wider in (weights.dtype, torch.float32, torch.float64):
+        kind = torch.finfo(dtype := torch.promote_types(weights.dtype, wider))
+        step = kind.eps * max(largest, kind.tiny)
+        if step <= COARSEST_STEP * privacy.deviation and largest < kind.max:
+            return dtype
+    raise UnusableUtterance("the weights are so large that rounding would remove the noise")
 
 
-def _defend(
-    reply: Message,
-    before: Weights,
-    channel: Channel,
-    sends: Sends,
-    context: Context,
-    is_summed: bool,
-) -> None:
-    """In place."""
-    records = reply.content.array_records
-    if (key := model_key(reply)) is None or not any(a.data for a in records[key].values()):
-        raise UnusableUtterance(f"this mod sees no arrays in the reply. {_LIST_IT_LAST}")
-    if len(records) > 1:
-        raise UnusableUtterance("the reply holds several array records")
-    defended = _defended(channel, before, weights_in(reply) or {}, sends)
-    for defense in (stage.defense for stage in channel.stages):
-        if isinstance(defense, DistributedDp):
-            if is_summed:
-                largest = max(float(t.abs().max()) for t in defended.values() if t.numel())
-                check_round(defense, context.state.config_records[RECORD_KEY_STATE], largest)
-            for metrics in reply.content.metric_records.values():
-                metrics.update(dict.fromkeys(_WEIGHT_KEYS & set(metrics), 1))
-    if channel.privacy:
-        spend(channel.privacy, context)
-    reply.content[key] = as_record(defended)
+def _content(key: str, arrays: Weights, metrics: Metrics) -> RecordDict:
+    if key != _LEGACY_MODEL:
+        return RecordDict({key: as_record(arrays), METRICS: MetricRecord({**metrics})})
+    return RecordDict(
+        {
+            "fitres.parameters": as_record(arrays),
+            "fitres.num_examples": MetricRecord({"num_examples": metrics.pop(EXAMPLES)}),
+            "fitres.metrics": ConfigRecord({**metrics}),
+            "fitres.status": ConfigRecord({"code": 0, "message": "Success"}),
+        }
+    )
 
 
-def _defended(channel: Channel, before: Weights, after: Weights, sends: Sends) -> Weights:
-    after = dict(after)
-    if odd := [n for n, t in after.items() if n not in before or before[n].shape != t.shape]:
-        raise UnusableUtterance(f"the server sent no array like {odd[0]!r} to compare it with")
+def _defended(
+    channel: Channel, sends: Sends, message: Message, context: Context, call_next: Next
+) -> Message:
+    """Without a guarantee, the client's reply keeps all but the values of its arrays."""
+    # Taken first: the client may take the arrays out of the message.
+    before = weights_in(message) or {}
+    if (reply := call_next(message, context)).has_error():
+        return reply
+    check_shapes(before, after := arrays_in(reply))
     start = {name: before[name].to(tensor.dtype) for name, tensor in after.items()}
-    twins = _twins(start, after)
+    twins = {a: b for a, b in twins_in(start).items() if torch.equal(after[a], after[b])}
     # These two only shorten a step. Any other defense could turn a variance negative.
     is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in channel.stages)
-    kept_back = {*twins, *(() if is_gentle else _running_statistics(after))}
-    # Those statistics, counters and other integer buffers go back as they came.
-    names = [name for name, t in after.items() if t.is_floating_point() and name not in kept_back]
-    if not names:
-        raise UnusableUtterance("the reply holds no weights")
-    _check_sends(sends, start, {name: after[name] for name in names})
-    if sends == "differences":
-        start = {name: torch.zeros_like(tensor) for name, tensor in start.items()}
-    update = {name: after[name].float() - start[name].float() for name in names}
-    update = channel.alter_update(update, secret_generator())
-    sent = start | {name: (start[name] + update[name]).to(start[name].dtype) for name in names}
-    return sent | {twin: sent[name] for twin, name in twins.items()}
-
-
-def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
-    """Weights that are merely far from W_g get defended. A difference is also much smaller."""
-    lengths = [sum(float(w[name].float().norm()) for name in reply) for w in (reply, start)]
-    is_small = lengths[0] < lengths[1] / 2
-    if is_small == (sends == "weights") and (cause := contradiction(sends, start, reply)):
-        raise UnusableUtterance(cause)
-
-
-def _twins(before: Weights, after: Weights) -> dict[str, str]:
-    """A `state_dict()` has a tied matrix twice. It is defended once, and stays tied."""
-    twins: dict[str, str] = {}
-    first_with: dict[tuple[torch.Size, float], str] = {}
-    for name, tensor in before.items():
-        if tensor.ndim == 2 and tensor.any():
-            first = first_with.setdefault((tensor.shape, float(tensor.sum())), name)
-            if first != name and all(torch.equal(w[first], w[name]) for w in (before, after)):
-                twins[name] = first
-    return twins
-
-
-def _running_statistics(arrays: Weights) -> set[str]:
-    """BatchNorm's. In a list without names, they are the two vectors before each counter."""
-    names = list(arrays)
-    found = set(filter(Layout.is_statistic, names))
-    for mean, variance, counter in zip(names, names[1:], names[2:], strict=False):
-        is_counter = arrays[counter].ndim == 0 and not arrays[counter].is_floating_point()
-        are_vectors = arrays[mean].ndim == 1 and arrays[mean].shape == arrays[variance].shape
-        if counter.isdigit() and is_counter and are_vectors:
-            found |= {mean, variance}
-    return found
+    received = Received.of(start, twins, statistics=is_gentle)
+    update = channel.alter_update(received.update(after, sends), secret_generator())
+    types = {name: tensor.dtype for name, tensor in after.items()}
+    reply.content[str(model_key(reply))] = as_record(received.arrays(update, sends, types))
+    return reply

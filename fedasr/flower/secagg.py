@@ -1,33 +1,42 @@
-"""Flower's SecAgg+ under `distributed-dp`: settings that fit the noise, and a client's check."""
+"""Flower's legacy SecAgg+ under `distributed-dp`: settings that fit, and a device's checks."""
 
+import importlib
 import math
-from collections.abc import Mapping
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from fedasr.defenses.privacy import DistributedDp
-from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, UnusableUtterance
+from flwr.app import ConfigRecord, Context, Message, MessageType
+from flwr.common.secure_aggregation.secaggplus_constants import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    Key,
+    Stage,
+)
+from flwr.server.workflow import SecAggPlusWorkflow
 
-_MODULUS, _MOST_LEVELS = 2**32, 2**22
-# A Gaussian value lies further out once in 10^15.
-_DEVIATIONS_KEPT = 8
-# Each client shares its keys with at most so many. Flower wants an odd number.
-_MOST_SHARES = 101
-_COARSEST_STEP = 0.5
-"""Of the rounding, in deviations of one client's noise."""
+from fedasr.defenses.privacy import LEVELS, DistributedDp, LocalDp
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import AuditError, InputError, UnusableUtterance
+from fedasr.flower.budget import is_supernode
+from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
+from fedasr.models.sends import Sends
+from fedasr.storage.digests import digest
+
+_MODULUS = 2**32
+_CHECKED, _SURVIVES = "fedasr_checked", "fedasr-survives"
 
 
 def secagg_settings(
     spec: str, *, per_round: int | None = None, dropouts: float = 0.0
 ) -> dict[str, Any]:
-    """The arguments of Flower's `SecAggPlusWorkflow` for clients that send differences.
-
-    Flower's defaults round in steps that are hundreds of times an update.
+    """Returns the arguments of Flower's `SecAggPlusWorkflow`, for clients that send differences.
 
     Args:
         spec: The clients' defense, with `distributed-dp` in it.
         per_round: How many clients each round starts with. Default: the spec's `cohort`.
-        dropouts: The share of them that may be lost before the sum can no longer be opened.
+        dropouts: The share of them that may be lost. The more room the `cohort` leaves beyond
+            that, the smaller the neighborhoods, and the quicker the round.
     """
     privacy = parse_channel(spec).privacy
     if not isinstance(privacy, DistributedDp):
@@ -38,31 +47,123 @@ def secagg_settings(
             f"A sum needs {max(privacy.cohort, 2)} clients, and {clients} a round with a share of "
             f"{dropouts:g} lost are too few."
         )
-    shares = min(clients, _MOST_SHARES)
+    # A device insists on a majority.
+    lost = min(math.floor(clients * dropouts + 1e-9), (clients - 1) // 2)
+    shares, threshold = next(
+        (size, threshold)
+        for size, threshold in neighborhoods(clients, lost)
+        if clients * threshold >= privacy.cohort * size
+    )
     return {
         # As a float it is a share of all, and 1.0 is the only way to say two.
         "num_shares": 1.0 if shares == clients else shares,
-        "reconstruction_threshold": math.ceil(shares * (1 - dropouts) - 1e-9) / shares,
+        "reconstruction_threshold": threshold / shares,
         "max_weight": 1.0,
-        "clipping_range": float(f"{privacy.norm + _DEVIATIONS_KEPT * privacy.deviation:.3g}"),
-        "quantization_range": min(_MOST_LEVELS, _MODULUS >> clients.bit_length()),
-        "modulus_range": _MODULUS,
+        "clipping_range": privacy.reach,
+        "quantization_range": LEVELS,
+        "modulus_range": max(_MODULUS, LEVELS << clients.bit_length()),
     }
 
 
-def check_round(privacy: DistributedDp, terms: Mapping[str, Any], largest: float) -> None:
-    """Raises if the round that the server has set up would not add up the noise.
+class SurvivingWorkflow(SecAggPlusWorkflow):
+    """Flower's workflow, but it forgets devices that were lost before they shared their keys.
 
-    `terms` is the state of `secaggplus_mod`, and `largest` the largest value that is to be sent.
+    Flower's own asks for those keys at the end, and so gives up the round.
     """
-    if terms["sample_num"] < privacy.cohort:
+
+    def collect_masked_vectors_stage(self, grid: Any, context: Any, state: Any) -> bool:
+        state.sampled_node_ids = set(state.active_node_ids)
+        for node in state.active_node_ids:
+            state.nid_to_neighbours[node] &= state.active_node_ids
+            state.nid_to_fitins[node][_SURVIVES] = ConfigRecord({"survives": True})
+        return super().collect_masked_vectors_stage(grid, context, state)
+
+
+class RoundCheck:
+    """A device's check that the round which the server has set up will add up the noise.
+
+    `secaggplus_mod` answers the request for shares without calling the mods behind it. So making
+    this object adds a check to that answer, in this process, which every honest server passes.
+    """
+
+    def __init__(self) -> None:
+        flower: Any = importlib.import_module("flwr.client.mod.secure_aggregation.secaggplus_mod")
+        if hasattr(flower, _CHECKED):
+            return
+        setup, unmask = flower._setup, flower._unmask
+
+        def marked_setup(state: Any, configs: Any) -> Any:
+            setattr(state, _CHECKED, True)
+            return setup(state, configs)
+
+        def checked_unmask(state: Any, configs: Any) -> Any:
+            asked = [*configs[Key.ACTIVE_NODE_ID_LIST], *configs[Key.DEAD_NODE_ID_LIST]]
+            if len(set(asked)) < len(asked):
+                raise AuditError("fedasr withheld the shares: the server named a device twice")
+            _answer_once(state.pk1, Stage.UNMASK)
+            return unmask(state, configs)
+
+        flower._setup, flower._unmask = marked_setup, checked_unmask
+        setattr(flower, _CHECKED, True)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A worker that is sent the app adds the check too."""
+        return RoundCheck, ()
+
+    def __call__(self, privacy: LocalDp, sends: Sends, message: Message, context: Context) -> None:
+        protocol: Any = message.content.config_records.get(RECORD_KEY_CONFIGS)
+        terms: Any = context.state.config_records.get(RECORD_KEY_STATE, {})
+        # `secaggplus_mod` lets `train.NAME` through in the clear, whatever its records say.
+        is_masked = message.metadata.message_type == MessageType.TRAIN and protocol is not None
+        if not is_masked or terms.get("current_stage") != Stage.SHARE_KEYS:
+            raise UnusableUtterance(
+                "distributed-dp is private only in a secure sum, and this message is part of none. "
+                "Use fedasr.secure_mod and fedasr.SecureAggregation, or local-dp"
+            )
+        if not terms.get(_CHECKED):
+            raise UnusableUtterance("the mod was made after the round began. Make it with the app")
+        _check_size(privacy.guarantee.cohort, terms, protocol[Key.SOURCE_LIST])
+        is_whole = len(protocol[Key.SOURCE_LIST]) + 1 == terms["share_num"]
+        if not (is_whole or _SURVIVES in message.content):
+            raise UnusableUtterance(
+                "a neighbor was lost early, so Flower's workflow will give up this round. Use "
+                "fedasr.flower.secagg.SurvivingWorkflow"
+            )
+        # A server that could pick the scale would magnify one device above the others' noise.
+        scale = [terms[key] for key in ("clipping_range", "target_range", "max_weight")]
+        modulus = terms["mod_range"]
+        is_sound = scale == [privacy.reach, LEVELS, 1] and modulus >= _MODULUS
+        if not (is_sound and modulus.bit_count() == 1 and sends == "differences"):
+            raise UnusableUtterance(
+                "SecAgg+ would round or cut its share of the noise away. Send differences, and set "
+                "the workflow with fedasr.secagg_settings"
+            )
+        privacy.check_levels()
+        _answer_once(terms["pk1"], Stage.COLLECT_MASKED_VECTORS)
+
+
+def _answer_once(public_key: bytes, stage: str) -> None:
+    """A SuperNode may handle two messages at once, each with a copy of the round's keys."""
+    if is_supernode():
+        marker = Path(tempfile.gettempdir(), f"fedasr-{digest(public_key.hex(), stage)}")
+        try:
+            marker.touch(0o600, exist_ok=False)
+        except FileExistsError:
+            raise UnusableUtterance(f"the stage {stage} has been answered before") from None
+
+
+def _check_size(cohort: int, terms: Any, neighbors: list[int]) -> None:
+    clients, shares, threshold = terms["sample_num"], terms["share_num"], terms["threshold"]
+    if clients < cohort:
+        raise UnusableUtterance(f"the round has {clients} clients, and the noise needs {cohort}")
+    # If each neighborhood keeps the threshold, so does the same share of the round.
+    is_enough = threshold >= cohort or (
+        shares >= SMALLEST and clients * threshold >= cohort * shares
+    )
+    if not (is_enough and 2 * threshold > shares):
         raise UnusableUtterance(
-            f"the round has {terms['sample_num']} clients, and the noise needs {privacy.cohort}"
+            f"{threshold} of {shares} shares would open a sum of fewer than {cohort} clients, or "
+            "are no majority. Set the workflow with fedasr.secagg_settings"
         )
-    # Each client weighs 1, and Flower divides that by `max_weight` before it rounds.
-    reach = terms["clipping_range"] * terms["max_weight"]
-    if 2 * reach / terms["target_range"] > _COARSEST_STEP * privacy.deviation or largest > reach:
-        raise UnusableUtterance(
-            "SecAgg+ would round or cut its share of the noise away. Send differences, and set "
-            "the workflow with fedasr.secagg_settings"
-        )
+    if not threshold <= len(set(neighbors)) + 1 == len(neighbors) + 1:
+        raise UnusableUtterance(f"the device has fewer than {threshold - 1} different neighbors")

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,10 +12,12 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedasr
+from fedasr.defenses.privacy import clipped, length
 from fedasr.defenses.specs import parse_channel
-from fedasr.flower.messages import as_weights, weights_in
+from fedasr.flower.messages import weights_in
 from fedasr.statistics.splits import draw_cohorts, given_sides
 from tests.fedasr.test_defenses import through_mod
+from tests.secure_sum import fleet, record, stepping_app
 
 
 def epsilon_of(mu, delta=1e-5):
@@ -102,27 +103,32 @@ def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
     assert (guarantee and guarantee.epsilon) == epsilon
 
 
-def test_a_mod_warns_of_an_epsilon_that_does_not_hold():
-    with pytest.warns(UserWarning, match="topk alters each share"):
-        fedasr.defense_mod("distributed-dp:epsilon=1,cohort=4+topk")
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("distributed-dp:epsilon=1,cohort=4+topk", "topk alters each share"),
+        ("", "names no defense"),
+        ("none", "names no defense"),
+    ],
+)
+def test_a_mod_refuses_a_spec_that_would_not_do_what_it_seems_to(spec, cause):
+    with pytest.raises(fedasr.InputError, match=cause):
+        fedasr.defense_mod(spec)
+
+
+@pytest.mark.parametrize("size", [1e20, 1e30, 3e38])
+def test_clipping_holds_for_an_update_of_any_size(size):
+    for limit in np.geomspace(1e-8, 1e-4, 50):
+        assert length(clipped({"w": torch.full((4,), size)}, limit)) <= limit * (1 + 1e-6)
 
 
 def test_a_client_with_ten_times_the_data_keeps_its_epsilon_under_fedavg():
-    mod, size = fedasr.defense_mod("distributed-dp:epsilon=1,cohort=10"), 100_000
-
-    def reply(examples):
-        def train(message, context):
-            metrics = MetricRecord({"num-examples": examples})
-            content = RecordDict({"arrays": message.content["arrays"], "metrics": metrics})
-            return Message(content, reply_to=message)
-
-        message = Message(RecordDict({"arrays": ArrayRecord({"w": torch.zeros(size)})}), 1, "train")
-        return mod(message, Context(1, 1, {}, RecordDict(), {}), train)
-
-    replies = [reply(examples) for examples in [10] + [1] * 9]
-    weights = [each.content["metrics"]["num-examples"] for each in replies]
-    noise = as_weights(FedAvg().aggregate_train(1, replies)[0])["w"].std().item()
-    assert epsilon_of(2 * max(weights) / sum(weights) / noise) == pytest.approx(1, abs=0.02)
+    """The clients of this app claim from 7 to 70 examples."""
+    spec = "distributed-dp:epsilon=1,cohort=10"
+    grid = fleet(stepping_app(fedasr.secure_mod(spec, allow=["num-examples"])), 10)
+    start = record(w=np.zeros(100_000, "f4"))
+    mean = fedasr.SecureAggregation(FedAvg(), spec).start(grid, start, num_rounds=1).arrays
+    assert epsilon_of(2 / 10 / mean["w"].numpy().std()) == pytest.approx(1, abs=0.02)
 
 
 def test_a_mod_defends_differences_when_told_and_withholds_them_when_not():

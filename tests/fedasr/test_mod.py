@@ -1,25 +1,22 @@
-"""The mod in a real app: it fails closed, keeps its budget, and leaves the model usable."""
-
-import sys
+"""The mod in a real app: it fails closed, and leaves the model usable."""
 
 import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client import NumPyClient
-from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.compat.common import recorddict_compat as compat
+from flwr.serverapp.strategy import FedAvg
 
 import fedasr
 from fedasr.defenses.specs import defend_model
-from fedasr.errors import AuditError, InputError
+from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
-from fedasr.flower.mod import secret_generator
-from fedasr.flower.secagg import secagg_settings
+from fedasr.flower.protection import secret_generator
 from tests.fedasr.test_defenses import through_mod
-from tests.secure_sum import secure_round
+from tests.secure_sum import fleet, record, stepping_app
 
 SPEC = "distributed-dp:epsilon=8,norm=0.001,cohort=4"
 ZERO = {"w": torch.zeros(9)}
@@ -33,50 +30,6 @@ def legacy_app(mods, arrays):
     return ClientApp(lambda context: Client().to_client(), mods=mods)
 
 
-def summed(mods, clients=4, **settings):
-    update = np.full(20_000, 1e-5, np.float32)
-    return secure_round(legacy_app(mods, [update]), [np.ones_like(update)], clients, settings)
-
-
-class TestUnderSecAgg:
-    def test_the_mean_has_the_clipped_update_and_the_stated_noise(self):
-        mods = [secaggplus_mod, fedasr.defense_mod(SPEC, sends="differences")]
-        (mean,) = summed(mods, **secagg_settings(SPEC))
-        assert mean.std() == pytest.approx(2 * 0.001 * 0.6002 / 4, rel=0.03)
-        assert mean.mean() == pytest.approx(0.001 / np.sqrt(20_000), abs=1.2e-5)
-
-    def test_listed_first_it_sends_nothing(self, caplog):
-        mods = [fedasr.defense_mod(SPEC, sends="differences"), secaggplus_mod]
-        assert summed(mods, **secagg_settings(SPEC)) is None
-        assert "List it last" in caplog.text
-
-    @pytest.mark.parametrize(
-        ("clients", "settings", "cause"),
-        [
-            (3, secagg_settings(SPEC), "the round has 3 clients, and the noise needs 4"),
-            (4, {"num_shares": 1.0, "reconstruction_threshold": 1.0}, "secagg_settings"),
-            (4, secagg_settings(SPEC) | {"clipping_range": 0.001}, "secagg_settings"),
-        ],
-    )
-    def test_a_round_that_would_lose_the_noise_is_refused(self, clients, settings, cause):
-        mods = [secaggplus_mod, fedasr.defense_mod(SPEC, sends="differences")]
-        with pytest.raises(AuditError, match=cause):
-            summed(mods, clients, **settings)
-
-    @pytest.mark.parametrize("clients", [2, 500, 1023, 1024, 100_000])
-    def test_the_sum_never_wraps_around(self, clients):
-        settings = secagg_settings(f"distributed-dp:epsilon=3,cohort={clients}")
-        assert clients * settings["quantization_range"] < settings["modulus_range"]
-
-    def test_the_threshold_keeps_enough_clients_in_the_sum(self):
-        settings = secagg_settings(
-            "distributed-dp:epsilon=3,cohort=450", per_round=500, dropouts=0.1
-        )
-        assert 0.9 <= settings["reconstruction_threshold"] < 0.91
-        with pytest.raises(InputError, match="needs 450 clients"):
-            secagg_settings("distributed-dp:epsilon=3,cohort=450", per_round=500, dropouts=0.2)
-
-
 @pytest.mark.parametrize("arrays", [{}, {"arrays": ArrayRecord()}])
 def test_an_update_that_another_mod_has_packed_away_is_withheld(arrays):
     def packed(message, context):
@@ -87,40 +40,73 @@ def test_an_update_that_another_mod_has_packed_away_is_withheld(arrays):
     assert "sees no arrays" in reply.error.reason
 
 
-class TestBudget:
-    def replies(self, *node_configs):
-        """Each from a node that has just started, in a new run and under a new id."""
-        return [
-            through_mod(
-                fedasr.defense_mod("local-dp:epsilon=1,updates=2"),
-                ZERO,
-                ZERO,
-                Context(number, number, config, RecordDict(), {}),
-            )
-            for number, config in enumerate(node_configs)
-        ]
+def test_a_share_of_the_noise_is_never_sent_outside_a_sum():
+    assert "only in a secure sum" in through_mod(fedasr.defense_mod(SPEC), ZERO, ZERO).error.reason
 
-    def test_it_is_kept_in_the_folder_that_the_node_names(self, tmp_path):
-        one, other = ({"fedasr-budget": str(tmp_path / name)} for name in "ab")
-        errors = [reply.has_error() for reply in self.replies(one, one, other, one)]
-        assert errors == [False, False, False, True]
 
-    def test_a_supernode_keeps_it_unasked(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(sys, "argv", ["/bin/flwr-clientapp"])
-        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-        assert "epsilon was spent on 2 updates" in self.replies({}, {}, {})[2].error.reason
+@pytest.mark.parametrize("secret", [0, 1])
+def test_two_equal_matrices_are_tied_whatever_the_client_does_to_them(secret):
+    before = {"a": torch.ones(3, 3), "b": torch.ones(3, 3)}
+    after = {"a": before["a"], "b": before["b"] + secret}
+    sent = weights_in(through_mod(fedasr.defense_mod("local-dp:epsilon=0.1"), before, after))
+    assert torch.equal(sent["a"], sent["b"])
 
-    def test_nothing_is_sent_where_it_cannot_be_kept(self, tmp_path):
-        (tmp_path / "file").touch()
-        (reply,) = self.replies({"fedasr-budget": str(tmp_path / "file")})
-        assert "cannot be kept" in reply.error.reason
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, torch.float16), (1e4, torch.float32)])
+def test_rounding_leaves_the_noise_whole(size, dtype):
+    weights = {"w": torch.full((20_000,), size, dtype=dtype)}
+    mod = fedasr.defense_mod("local-dp:epsilon=1,norm=1e-5")
+    noise = weights_in(through_mod(mod, weights, weights))["w"].double() - size
+    assert noise.std().item() == pytest.approx(2e-5 * 3.7306, rel=0.03)
+    assert (noise == 0).double().mean() < 0.01
+
+
+@pytest.mark.parametrize(("value", "cause"), [(1e30, "rounding"), (np.nan, "not finite")])
+def test_weights_that_could_not_carry_noise_are_refused(value, cause):
+    weights = {"w": torch.full((3,), value)}
+    reply = through_mod(fedasr.defense_mod("local-dp:epsilon=1"), weights, weights)
+    assert cause in reply.error.reason
+
+
+def test_a_client_that_fails_is_named_in_the_devices_own_log(caplog):
+    reply = through_mod(fedasr.defense_mod("local-dp:epsilon=1"), ZERO, {"w": ZERO["w"] / 0})
+    assert weights_in(reply)["w"].isfinite().all()
+    assert "sends noise alone" in caplog.text
+    assert "not finite" in caplog.text
+
+
+def test_stock_fedavg_runs_and_gets_only_what_the_owner_allows():
+    def metrics(**options):
+        app = stepping_app(fedasr.defense_mod("local-dp:epsilon=1", **options))
+        result = FedAvg().start(fleet(app, 2), record(w=np.ones(3, "f4")), num_rounds=1)
+        assert result.arrays["w"].numpy().std() > 0
+        found = (result.train_metrics_clientapp, result.evaluate_metrics_clientapp)
+        return [dict(each.get(1, {})) for each in found]
+
+    assert metrics() == [{}, {}]
+    assert metrics(allow=["loss", "evaluate"]) == [{"loss": 0.25}, {"wer": 0.5}]
+
+
+@pytest.mark.parametrize(("allow", "examples"), [((), 1), (["num-examples"], 7)])
+def test_a_legacy_reply_tells_its_count_only_if_allowed(allow, examples):
+    arrays = [np.ones(3, "f4")]
+    app = legacy_app([fedasr.defense_mod("local-dp:epsilon=1", allow=allow)], arrays)
+    asked = compat.fitins_to_recorddict(FitIns(ndarrays_to_parameters(arrays), {}), True)
+    reply = app(Message(asked, 1, "train"), Context(1, 1, {}, RecordDict(), {}))
+    assert compat.recorddict_to_fitres(reply.content, True).num_examples == examples
+
+
+@pytest.mark.parametrize("name", ["train", "train.tune"])
+def test_training_cannot_be_allowed_to_pass_whole(name):
+    with pytest.raises(InputError, match="cannot pass whole"):
+        fedasr.defense_mod("local-dp:epsilon=1", allow=[name])
 
 
 def test_a_real_client_draws_its_noise_from_a_cipher(monkeypatch):
     generator, twin = secret_generator(), secret_generator()
     assert generator.bit_generator.state["bit_generator"].endswith("ChaCha")
     twin.bit_generator.state = generator.bit_generator.state
-    monkeypatch.setattr("fedasr.flower.mod.secret_generator", lambda: generator)
+    monkeypatch.setattr("fedasr.flower.protection.secret_generator", lambda: generator)
     sent = weights_in(through_mod(fedasr.defense_mod("local-dp:epsilon=1,norm=0.5"), ZERO, ZERO))
     np.testing.assert_allclose(sent["w"], 3.7306 * twin.standard_normal(9), rtol=1e-4)
 

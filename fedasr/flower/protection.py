@@ -1,0 +1,151 @@
+"""What both mods do under a guarantee, so that only the noisy update depends on the speech.
+
+Every refusal comes before the client runs. From then on the device always answers, in a form that
+W_g and the spec have fixed: a refusal that the speech had caused would tell the server about it.
+"""
+
+import logging
+import math
+import secrets
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.common.constant import ErrorCode
+from randomgen import ChaCha
+
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.defense import Defense, Update
+from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import InputError, UnusableUtterance
+from fedasr.flower.messages import EXAMPLES, model_key, weights_in
+from fedasr.flower.received import Received, twins_in
+from fedasr.models.sends import Sends, parse_sends
+from fedasr.models.weights import Weights, all_finite
+from fedasr.plugins.objects import named
+
+Next = Callable[[Message, Context], Message]
+Mod = Callable[[Message, Context, Next], Message]
+Spec = str | Defense | type[Defense]
+Metrics = dict[str, int | float]
+
+LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
+_OTHER_MESSAGES = ("evaluate", "query", "get_parameters", "get_properties")
+# Flower shows this logger in a node's log.
+log = logging.getLogger("flwr").getChild("fedasr")
+
+
+def device_channel(spec: Spec) -> Channel:
+    """Raises `InputError` for a spec that a mod could not honor."""
+    with named(spec) as names:
+        channel = parse_channel("+".join(names))
+    if not channel.stages:
+        raise InputError("The spec names no defense, so the update would leave as it is.")
+    if inside := channel.on("audio", "model").spec:
+        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
+    if channel.void_claims:
+        raise InputError(*channel.void_claims)
+    return channel
+
+
+@dataclass(frozen=True)
+class Protection:
+    """The device's own terms. Nothing in a message or in the run's config changes them."""
+
+    channel: Channel
+    privacy: LocalDp
+    sends: Sends
+    allowed: tuple[str, ...]
+
+    @classmethod
+    def of(cls, channel: Channel, sends: Sends, allow: Collection[str]) -> "Protection":
+        if channel.privacy is None:
+            raise InputError(f"{channel.spec} has no local-dp or distributed-dp. Add one.")
+        allowed = (allow,) if isinstance(allow, str) else tuple(allow)
+        if any(_category(name) == MessageType.TRAIN for name in allowed):
+            raise InputError("A reply to train cannot pass whole. Allow its metrics by name.")
+        return cls(channel, channel.privacy, parse_sends(sends), allowed)
+
+    def answer_other(self, message: Message, context: Context, call_next: Next) -> Message:
+        """A message that is not for training reaches the client only if its type is allowed."""
+        kind = message.metadata.message_type
+        if _category(kind) in _OTHER_MESSAGES and {kind, _category(kind)} & {*self.allowed}:
+            return call_next(message, context)
+        why = f"the guarantee does not cover a reply to {kind!r}. The mod's allow= can let it pass"
+        return withheld(message, why)
+
+    def admit(self, message: Message, *, ties: bool = True) -> Received:
+        """Checks the incoming weights. Both mods call this before the client runs."""
+        weights = weights_in(message) or {}
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise UnusableUtterance("the server sent weights that are not finite")
+        return Received.of(weights, twins_in(weights) if ties else {})
+
+    def train(
+        self, received: Received, message: Message, context: Context, call_next: Next
+    ) -> tuple[Update, Metrics]:
+        """The update before its noise, and the allowed metrics. A failure gives an update of 0."""
+        metrics = self._metrics(RecordDict())
+        try:
+            if (reply := call_next(message, context)).has_error():
+                raise UnusableUtterance(reply.error.reason)
+            metrics = self._metrics(reply.content)
+            update = received.update(arrays_in(reply), self.sends)
+            update = self._halves[0].alter_update(update, secret_generator())
+            if not all_finite(update.values()):
+                raise UnusableUtterance("the update is not finite")
+            return {name: update[name].float().contiguous() for name in received.names}, metrics
+        except (Exception, SystemExit) as error:
+            log.warning("fedasr sends noise alone, as the client gave no usable update: %r", error)
+            return received.zeros(), metrics
+
+    def noisy(self, update: Update) -> Update:
+        return self._halves[1].alter_update(update, secret_generator())
+
+    @property
+    def _halves(self) -> tuple[Channel, Channel]:
+        """The stages before the one that gives the guarantee, and the rest."""
+        stages = self.channel.stages
+        cut = next(at for at, stage in enumerate(stages) if stage.defense is self.privacy)
+        return Channel(stages[:cut]), Channel(stages[cut:])
+
+    def _metrics(self, content: RecordDict) -> Metrics:
+        """Always the same keys, which Flower's strategies insist on."""
+        names = [name for name in self.allowed if _category(name) not in _OTHER_MESSAGES]
+        metrics: Metrics = dict.fromkeys(names, math.nan) | {EXAMPLES: 1}
+        for record in (*content.metric_records.values(), *content.config_records.values()):
+            for key, value in record.items():
+                name = EXAMPLES if key == "num_examples" else key
+                if name in names and isinstance(value, int | float):
+                    metrics[name] = value + 0  # A metric cannot be a bool.
+        return metrics
+
+
+def is_for_training(message: Message) -> bool:
+    return _category(message.metadata.message_type) == MessageType.TRAIN
+
+
+def arrays_in(reply: Message) -> Weights:
+    records = reply.content.array_records
+    if (key := model_key(reply)) is None or not any(a.data for a in records[key].values()):
+        raise UnusableUtterance(f"this mod sees no arrays in the reply. {LIST_IT_LAST}")
+    if len(records) > 1:
+        raise UnusableUtterance("the reply holds several array records")
+    return dict(weights_in(reply) or {})
+
+
+def secret_generator() -> np.random.Generator:
+    """ChaCha20 with a fresh key. NumPy's own generators can be predicted from their output."""
+    return np.random.Generator(ChaCha(key=secrets.randbits(256), rounds=20))
+
+
+def withheld(message: Message, why: str) -> Message:
+    reason = f"fedasr withheld the {'update' if is_for_training(message) else 'reply'}: {why}"
+    log.warning("%s", reason)
+    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+
+
+def _category(message_type: str) -> str:
+    return message_type.partition(".")[0]

@@ -1,0 +1,88 @@
+"""W_g as a device received it, and the way from a client's reply to an update and back."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fedasr.defenses.defense import Update
+from fedasr.errors import UnusableUtterance
+from fedasr.models.layout import Layout
+from fedasr.models.sends import Sends, contradiction
+from fedasr.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Received:
+    weights: Weights
+    names: list[str]
+    """The arrays that make up the update. All others but the twins go back as they came."""
+    twins: dict[str, str]
+    """A `state_dict()` has a tied matrix twice. It is defended once, and stays tied."""
+
+    @classmethod
+    def of(cls, weights: Weights, twins: dict[str, str], statistics: bool = False) -> "Received":
+        """Counters are no part of an update, and BatchNorm's `statistics` only if asked for."""
+        kept_back = {*twins, *(() if statistics else _running_statistics(weights))}
+        floats = (name for name, t in weights.items() if t.is_floating_point() and t.numel())
+        if not (names := [name for name in floats if name not in kept_back]):
+            raise UnusableUtterance("the server sent no weights")
+        return cls(weights, names, twins)
+
+    def zeros(self) -> Update:
+        return {name: torch.zeros(self.weights[name].shape) for name in self.names}
+
+    def update(self, reply: Weights, sends: Sends) -> Update:
+        """W_s - W_g. An array that the reply lacks has not moved."""
+        check_shapes(self.weights, reply)
+        after = {name: reply[name] for name in self.names if name in reply}
+        start = {name: self.weights[name].to(tensor.dtype) for name, tensor in after.items()}
+        _check_sends(sends, start, after)
+        update = self.zeros()
+        for name, tensor in after.items():
+            update[name].add_(tensor.float()).sub_(start[name].float() if sends == "weights" else 0)
+        return update
+
+    def arrays(self, update: Update, sends: Sends, types: dict[str, torch.dtype]) -> Weights:
+        """What a client would have returned that made this update."""
+        sent = {
+            n: t if sends == "weights" else torch.zeros_like(t) for n, t in self.weights.items()
+        }
+        sent |= {n: (sent[n].double() + update[n]).to(types[n]).contiguous() for n in self.names}
+        return sent | {twin: sent[name] for twin, name in self.twins.items() if name in update}
+
+
+def check_shapes(before: Weights, reply: Weights) -> None:
+    if odd := [n for n, t in reply.items() if n not in before or before[n].shape != t.shape]:
+        raise UnusableUtterance(f"the server sent no array like {odd[0]!r} to compare it with")
+
+
+def twins_in(weights: Weights) -> dict[str, str]:
+    """For each matrix that repeats an earlier one, that one's name."""
+    twins: dict[str, str] = {}
+    first_with: dict[tuple[torch.Size, torch.dtype, float], str] = {}
+    for name, tensor in weights.items():
+        if tensor.ndim == 2 and tensor.is_floating_point() and tensor.any():
+            first = first_with.setdefault((tensor.shape, tensor.dtype, float(tensor.sum())), name)
+            if first != name and torch.equal(weights[first], tensor):
+                twins[name] = first
+    return twins
+
+
+def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
+    """Weights that are merely far from W_g get defended. A difference is also much smaller."""
+    lengths = [sum(float(w[name].float().norm()) for name in reply) for w in (reply, start)]
+    is_small = lengths[0] < lengths[1] / 2
+    if is_small == (sends == "weights") and (cause := contradiction(sends, start, reply)):
+        raise UnusableUtterance(cause)
+
+
+def _running_statistics(arrays: Weights) -> set[str]:
+    """BatchNorm's. In a list without names, they are the two vectors before each counter."""
+    names = list(arrays)
+    found = set(filter(Layout.is_statistic, names))
+    for mean, variance, counter in zip(names, names[1:], names[2:], strict=False):
+        is_counter = arrays[counter].ndim == 0 and not arrays[counter].is_floating_point()
+        are_vectors = arrays[mean].ndim == 1 and arrays[mean].shape == arrays[variance].shape
+        if counter.isdigit() and is_counter and are_vectors:
+            found |= {mean, variance}
+    return found
