@@ -1,20 +1,20 @@
 """The curious server, as a plug-in for any Flower strategy."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from attacks.live.capture import UNKNOWN
 from attacks.live.recorder import Attacks, Recorder
-from attacks.live.wiretap import Wiretap
+from attacks.live.traffic import Arrival, arrays_in, excuse_in, extras_in, is_sum, pack, telling
+from attacks.live.wiretap import Wiretap, overheard
 from fedasr.errors import InputError
-from fedasr.flower.messages import as_weights, parameters_as_weights, weights_in
 from fedasr.models.model import Model
 from fedasr.models.sends import Sends
 
@@ -26,15 +26,16 @@ class PassiveAdversary(Wiretap):
 
     Training is left exactly as it was. Bad arguments raise `InputError` here; after that, the
     adversary's errors are logged and never raised. Around a `flwr.server.strategy.Strategy` the
-    result is one of those.
+    result is one of those. Around `fedasr.SecureAggregation` it listens inside, to the sums.
 
     Args:
         model: The model that is being trained: a Hugging Face id, a folder or a `fedasr.Model`.
             Without it, the layers are found from the arrays, and any network will do.
-        identify: From a reply to your id for its speaker. The default is the node's id.
+        identify: From a reply to your id for its speaker. The default is the node's id, which
+            also stands in where this raises `KeyError` or returns `None`.
         attack: The attacks to keep features for, as names or objects. The default is all that
-            are built in but `linear`, whose features hold the transcript. Name it if clients add
-            noise, and `text` to keep what was said.
+            are built in, but `linear` only for noisy or summed replies: its features hold the
+            transcript. Name `text` to keep what was said.
         attack_file: From `fedasr fit`. With it, the adversary also writes `predictions.csv`.
         rounds: The rounds to listen to. The default is all, and each keeps a copy of W_g.
         sends: Whether replies hold `"weights"` or `"differences"`, W_s - W_g.
@@ -44,6 +45,12 @@ class PassiveAdversary(Wiretap):
         if isinstance(strategy, LegacyStrategy):
             identify = options.pop("identify", None)
             return LegacyWiretap(strategy, Recorder(**options), identify)
+        inner = strategy
+        while isinstance(inner, Strategy):
+            if type(inner).__name__ == "SecureAggregation":
+                inner.strategy = cls(inner.strategy, **options)
+                return strategy
+            inner = vars(inner).get("strategy")
         return super().__new__(cls)
 
     def __init__(
@@ -73,37 +80,92 @@ class PassiveAdversary(Wiretap):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._recorder.begin_round(server_round, as_weights(arrays))
+        self._recorder.begin_round(server_round, pack(arrays))
         messages = super().configure_train(server_round, arrays, config, grid)
-        if isinstance(messages, Sized):
-            self._recorder.expect(len(messages))
-        return messages
+        return overheard(messages, self._note_sent)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        try:
+            return super().aggregate_train(server_round, replies)
+        finally:
+            self._recorder.end_round()
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return super().aggregate_evaluate(server_round, overheard(replies, self._note_other))
+
+    def _note_sent(self, message: Message) -> None:
+        self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message))
+
+    def _note_other(self, reply: Message) -> None:
+        self._recorder.note_extras(extras_in(reply, is_update=False))
 
     def _record(self, reply: Message) -> None:
-        excuse = _excuse(reply.error) if reply.has_error() else ""
-        self._recorder.hear([partial(self._identify, reply)], weights_in(reply), excuse)
-
-    def _stream(self, replies: Iterable[Message]) -> Iterator[Message]:
-        yield from super()._stream(replies)
-        self._recorder.end_round()
+        node, identify = str(reply.metadata.src_node_id), partial(self._identify, reply)
+        excuse = excuse_in(reply.error) if reply.has_error() else ""
+        self._recorder.note_extras(extras_in(reply, is_update=True))
+        self._recorder.hear(Arrival(node, identify, arrays_in(reply), is_sum(reply), excuse))
 
 
 class _TappedGrid:
+    """A round begins with a request to train while none is open, or to a node that had one."""
+
     def __init__(self, grid: Grid, tap: PassiveAdversary) -> None:
         self._grid, self._tap, self._round = grid, tap, 0
+        self._asked: set[int] = set()
+        self._awaited: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
-    def send_and_receive(self, messages: Iterable[Message], **options: Any) -> Iterable[Message]:
-        messages = list(messages)
-        trains = [m for m in messages if m.metadata.message_type.startswith(MessageType.TRAIN)]
-        if not (trains and (before := weights_in(trains[0]))):
-            return self._grid.send_and_receive(messages, **options)
-        self._round += 1
-        self._tap._recorder.begin_round(self._round, before)
-        self._tap._recorder.expect(len(trains))
-        return self._tap._overhear(self._grid.send_and_receive(messages, **options))
+    def send_and_receive(
+        self, messages: Iterable[Message], *args: Any, **kwargs: Any
+    ) -> Iterable[Message]:
+        replies = self._grid.send_and_receive(overheard(messages, self._send), *args, **kwargs)
+
+        def stream() -> Iterator[Message]:
+            yield from overheard(replies, self._receive)
+            self._end_round()
+
+        return list(stream()) if isinstance(replies, Sequence) else stream()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(overheard(messages, self._send))
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return overheard(self._grid.pull_messages(message_ids), self._receive)
+
+    def _send(self, message: Message) -> None:
+        if not (_is_training(message) and arrays_in(message)):
+            return
+        if (node := message.metadata.dst_node_id) in self._asked - self._awaited:
+            self._end_round()
+        if not self._awaited:
+            self._round += 1
+            self._tap._recorder.begin_round(self._round)
+        self._asked.add(node)
+        self._awaited.add(node)
+        self._tap._note_sent(message)
+
+    def _receive(self, reply: Message) -> None:
+        if not (self._round and _is_training(reply)):
+            self._tap._note_other(reply)
+            return
+        self._tap._record(reply)
+        self._awaited.discard(reply.metadata.src_node_id)
+        if not self._awaited:
+            self._end_round()
+
+    def _end_round(self) -> None:
+        self._asked, self._awaited = set(), set()
+        self._tap._recorder.end_round()
+
+
+def _is_training(message: Message) -> bool:
+    return message.metadata.message_type.startswith(MessageType.TRAIN)
 
 
 class LegacyWiretap(LegacyStrategy):
@@ -122,23 +184,21 @@ class LegacyWiretap(LegacyStrategy):
         return self.strategy.initialize_parameters(client_manager)
 
     def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
-        self._recorder.begin_round(server_round, parameters_as_weights(parameters))
-        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
-        if isinstance(instructions, Sized):
-            self._recorder.expect(len(instructions))
-        return instructions
+        self._recorder.begin_round(server_round, pack(parameters))
+        return overheard(
+            self.strategy.configure_fit(server_round, parameters, client_manager),
+            lambda pair: self._recorder.send(str(pair[0].cid), pack(pair[1].parameters)),
+        )
 
     def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
-        senders = [partial(self._identify, client, result) for client, result in results]
-        arrays = [result.parameters for _, result in results]
         # SecAgg+ hands the strategy one mean, as if each client had sent it.
-        if len(arrays) > 1 and all(each == arrays[0] for each in arrays):
-            self._recorder.hear(senders, parameters_as_weights(arrays[0]))
-        else:
-            for sender, each in zip(senders, arrays, strict=True):
-                self._recorder.hear([sender], parameters_as_weights(each))
+        are_one = all(result.parameters == results[0][1].parameters for _, result in results)
+        for client, result in results:
+            identify, arrays = partial(self._identify, client, result), pack(result.parameters)
+            self._note_metrics(result)
+            self._recorder.hear(Arrival(str(client.cid), identify, arrays, are_one))
         for failure in failures:
-            self._recorder.hear([lambda: UNKNOWN], None, _excuse(failure))
+            self._recorder.hear(Arrival(UNKNOWN, lambda: UNKNOWN, excuse=excuse_in(failure)))
         self._recorder.end_round()
         return self.strategy.aggregate_fit(server_round, results, failures)
 
@@ -146,16 +206,15 @@ class LegacyWiretap(LegacyStrategy):
         return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
+        for _, result in results:
+            self._note_metrics(result)
         return self.strategy.aggregate_evaluate(server_round, results, failures)
 
     def evaluate(self, server_round: int, parameters: Any) -> Any:
         return self.strategy.evaluate(server_round, parameters)
 
-
-def _excuse(failure: Any) -> str:
-    """From an `Error`, or from a legacy strategy's exception or pair of client and result."""
-    if isinstance(failure, tuple):
-        return str(failure[1].status.message)
-    if isinstance(failure, BaseException) and failure.args:
-        failure = failure.args[0]
-    return str(getattr(failure, "reason", failure) or "")
+    def _note_metrics(self, result: Any) -> None:
+        """An `EvaluateRes` must have a loss, so a client withholds it by sending zero."""
+        loss = ["loss"] if getattr(result, "loss", 0) else []
+        names = telling({"num_examples": result.num_examples}) + telling(result.metrics)
+        self._recorder.note_extras(loss + names)

@@ -2,16 +2,18 @@
 
 RUN/run.json
 RUN/replies-COUNT                 empty: a file can still be renamed when the disk is full
-RUN/round-N/global.safetensors    W_g, as the server named it
+RUN/round-N/global.safetensors    W_g, as the round's first node was sent it
 RUN/round-N/K/entry.json          the K-th reply, beside a file for each attack's features
+RUN/round-N/K/sizes.json          how large its update is in each array
 """
 
 import json
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
 import safetensors.torch
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, RootModel
 
 from fedasr.errors import InputError
 from fedasr.models.layout import Layout
@@ -24,13 +26,22 @@ from fedasr.storage.files import read_record, write_private
 UNKNOWN = "unknown"
 """The id of a reply that could not be identified."""
 _CHECKSUM = "checksum"
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: object) -> str:
+    """Text that a client chose, with what a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda c: " " if c[0].isspace() else ascii(c[0])[1:-1], str(text))
+
+
+_Text = Annotated[str, BeforeValidator(harmless)]
 
 
 class RunRecord(BaseModel):
-    schema_version: Literal[1, 2, 3] = 3
+    schema_version: Literal[1, 2, 3, 4] = 4
     model: str | None
     attacks: dict[str, tuple[str, ...]]
-    """For each attack, the ids of its features."""
+    """For each attack, the ids of its features, which every usable reply has."""
     front_end: list[str]
     """The tensors that were read as the ones nearest the audio."""
     deep: list[str] = []
@@ -38,18 +49,39 @@ class RunRecord(BaseModel):
     layers: dict[str, str] | None = None
     """Of each tensor, where they were inferred."""
     sends: Sends = "weights"
+    unheard: list[int] = []
+    """The rounds that the adversary was told not to listen to."""
+    extras: list[_Text] = []
+    """The names of what replies of any type held beside an update, such as metrics."""
 
 
-class CapturedReply(BaseModel):
-    id: str
+class Size(NamedTuple):
+    """How large an update is in one array."""
+
+    values: int
+    magnitudes: float
+    squares: float
+    """Both are sums over the values."""
+
+
+Sizes = RootModel[dict[str, Size]]
+
+
+class CapturedReply(BaseModel, validate_assignment=True):
+    id: _Text
     round: int
     moved: float | None = None
-    failure: str | None = None
-    cohort: list[str] = []
+    failure: _Text | None = None
+    cohort: list[_Text] = []
     """Under secure aggregation, the ids of all whose mean this is."""
     noisy: bool = False
     unread: int = 0
     """How many of its arrays W_g had no counterpart for."""
+    nodes: list[_Text] = []
+    """The nodes whose arrays it holds. It is empty where no arrays came."""
+    sent: str = ""
+    """A digest of the weights that it started from. Updates of different weights can differ for
+    that reason alone."""
 
     @property
     def ids(self) -> list[str]:
@@ -85,17 +117,17 @@ class Capture:
     def put_count(self, replies: int) -> None:
         """How many were due in all, whether or not they came and could be written."""
         tally = self.folder / f"replies-{replies}"
-        if earlier := next(self.folder.glob("replies-*"), None):
-            earlier.replace(tally)
+        if earlier := _numbered(self.folder, "replies-"):
+            earlier[max(earlier)].replace(tally)
         else:
             write_private(tally, b"")
 
     def count(self) -> int:
         """Version 1 kept no tally, but numbered each round's replies."""
-        if tally := next(self.folder.glob("replies-*[0-9]"), None):
-            return int(tally.name.removeprefix("replies-"))
-        rounds = self.folder.glob("round-*")
-        return sum(max((int(p.name) for p in r.glob("[0-9]*")), default=0) for r in rounds)
+        if tallies := _numbered(self.folder, "replies-"):
+            return max(tallies)
+        rounds = _numbered(self.folder, "round-").values()
+        return sum(max(_numbered(folder), default=0) for folder in rounds)
 
     def put_global(self, number: int, weights: Weights) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
@@ -120,12 +152,23 @@ class Capture:
             features.save(folder / f"{featurizer}.safetensors")
         write_private(folder / "entry.json", entry.model_dump_json())
 
+    def put_sizes(self, position: int, number: int, sizes: dict[str, Size]) -> None:
+        path = self.folder / f"round-{number}" / str(position) / "sizes.json"
+        write_private(path, Sizes(sizes).model_dump_json())
+
+    def sizes(self, key: str) -> dict[str, Size]:
+        """Empty where the reply was not measured, as before version 4."""
+        path = self.folder / key / "sizes.json"
+        return read_record(path, Sizes).root if path.is_file() else {}
+
     def entries(self) -> dict[str, CapturedReply]:
         """By key, in an order that owes nothing to the order of arrival."""
-        paths = self.folder.glob("round-*/*/entry.json")
+        rounds = _numbered(self.folder, "round-").values()
+        paths = (reply / "entry.json" for each in rounds for reply in _numbered(each).values())
         found = {
             path.parent.relative_to(self.folder).as_posix(): read_record(path, CapturedReply)
             for path in paths
+            if path.is_file()
         }
         return dict(sorted(found.items(), key=lambda item: (item[1].round, item[1].id, item[0])))
 
@@ -134,3 +177,9 @@ class Capture:
 
     def _global_path(self, number: int) -> Path:
         return self.folder / f"round-{number}" / "global.safetensors"
+
+
+def _numbered(folder: Path, prefix: str = "") -> dict[int, Path]:
+    """Other files and folders, such as a file manager's copies, are no part of a capture."""
+    found = ((re.fullmatch(f"{prefix}([0-9]+)", path.name), path) for path in folder.glob("*"))
+    return {int(number[1]): path for number, path in found if number}

@@ -1,26 +1,27 @@
 """What the adversary does in a user's own app. Nothing in here may stop their training."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from attacks.activations import looks_like_noise
 from attacks.attack import Attack
 from attacks.attack_file import AttackFileHeader, FittedAttack
-from attacks.catalog import ATTACKS, LINEAR, choose_attacks, spelled
-from attacks.extraction import BadUpdate, extract_features, tensor_update
+from attacks.catalog import spelled
+from attacks.extraction import BadUpdate
 from attacks.live.alignment import Likeness, likeness_to, no_likeness
-from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord
+from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord, harmless
+from attacks.live.keeping import Keeper, sizes_of
 from attacks.live.replies import ReplyReader
+from attacks.live.traffic import Arrival, Outbox, Packed, mean_of, unpack
 from fedasr.errors import first_line
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.sends import Sends, parse_sends
-from fedasr.models.weights import Weights
+from fedasr.models.weights import hash_weights
 from fedasr.options.lists import split_commas
 from fedasr.plugins.objects import named
 from fedasr.report.tables import Cell, inference_table
@@ -31,10 +32,12 @@ Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
-_OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld the update", 300
+_MOST_EXTRAS, _LONGEST_NAME = 100, 100
 
 
 class Recorder:
+    """Writes the capture of one run, as it is told what is sent and what arrives."""
+
     def __init__(
         self,
         out: str | Path,
@@ -49,9 +52,8 @@ class Recorder:
         self._sends = parse_sends(sends)
         with named(split_commas(attack) if isinstance(attack, str) else attack) as given:
             names = spelled([name.strip() for name in given if name.strip()])
-            # A whole update holds the transcript, so it is kept only on request.
-            self._attacks = choose_attacks(names or [name for name in ATTACKS if name != LINEAR])
             self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
+            self._keeper = Keeper(names, self._fitted.attacks.featurizers if self._fitted else {})
         self._name = absolute_model(str(model)) if isinstance(model, str | Path) else None
         if model is None:
             self._stock = self._fitted.header.layout if self._fitted else Layout()
@@ -60,95 +62,136 @@ class Recorder:
             known = open_model(self._name) if self._name else as_model(model, "model=")
             self._stock, self._likeness = known.layout, likeness_to(known)
         self._capture = Capture(self._out / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
-        self._settled: Layout | None = None
-        self._reader: ReplyReader | None = None
         self._predictions: list[Sequence[Cell]] = []
-        self._is_listening, self._due = False, 0
+        self._unheard: list[int] = []
+        self._extras: set[str] = set()
+        self._written: RunRecord | None = None
+        self._round, self._position, self._due, self._is_listening = 0, 0, 0, False
+        self._forget_round()
 
-    def begin_round(self, number: int, before: Weights) -> None:
-        self._round, self._position, self._reader = number, 0, None
-        self._heard: list[tuple[str, UpdateFeatures]] = []
-        self._due_earlier = self._due
+    def begin_round(self, number: int, offered: Packed = ()) -> None:
+        """`offered` is what the strategy was given. It counts only if no message is seen."""
+        self._forget_round()
+        self._round, self._position, self._offered = number, 0, offered
         self._is_listening = self._rounds is None or number in self._rounds
+        if not self._is_listening:
+            self._unheard.append(number)
+        self._write_record()
+
+    def send(self, node: str, arrays: Packed) -> None:
         if self._is_listening:
-            self.expect(0)
-            with _never_raising(f"round {number} is not captured"):
-                # Decoded once, as every reply is read against it.
-                before = dict(before)
-                self._reader = ReplyReader(self._stock, before, self._sends, self._likeness)
-                self._write_record()
-                self._capture.put_global(number, before)
+            self._outbox.add(node, arrays)
+            self._awaited += 1
+            self._expect(1)
 
-    def expect(self, replies: int) -> None:
-        """At least so many are due in this round. What does not reach the disk counts as lost."""
-        if self._is_listening:
-            self._due = max(self._due, self._due_earlier + replies)
-            with _never_raising("lost replies are not counted"):
-                self._capture.put_count(self._due)
+    def note_extras(self, names: Iterable[str]) -> None:
+        """Only their names are kept."""
+        new = {harmless(name)[:_LONGEST_NAME] for name in names} - self._extras
+        if new and len(self._extras) < _MOST_EXTRAS:
+            self._extras.update(sorted(new)[:_MOST_EXTRAS])
+            self._write_record()
 
-    def hear(
-        self, senders: Sequence[Callable[[], object]], after: Weights | None, excuse: str = ""
-    ) -> None:
-        """Each sender gives its id. There are several where `after` is a cohort's mean.
-
-        `excuse` is what a client said in place of an update.
-        """
-        self._position += len(senders)
-        self.expect(self._position)
-        if self._reader is None:
+    def hear(self, arrival: Arrival) -> None:
+        if not self._is_listening:
             return
-        entry, features = CapturedReply(id=UNKNOWN, round=self._round), None
+        if self._awaited:
+            self._awaited -= 1
+        else:
+            self._expect(1)
+        if arrival.is_sum and arrival.arrays:
+            self._sums.setdefault(arrival.arrays, []).append(arrival)
+        else:
+            self._put([arrival])
+
+    def end_round(self) -> None:
+        for cohort in self._sums.values():
+            self._put(cohort)
+        for _ in range(self._awaited):
+            self._put([Arrival(UNKNOWN, lambda: UNKNOWN, excuse="its reply never came")])
+        if self._fitted and self._first and self._heard:
+            with _never_raising(f"round {self._round} has no predictions"):
+                self._predict(self._fitted, self._first[1])
+        self._forget_round()
+
+    def _forget_round(self) -> None:
+        self._outbox, self._awaited = Outbox(), 0
+        self._offered: Packed = ()
+        self._first: tuple[Packed, ReplyReader, str] | None = None
+        self._sums: dict[Packed, list[Arrival]] = {}
+        self._heard: list[tuple[str, UpdateFeatures]] = []
+
+    def _expect(self, more: int) -> None:
+        """What is due and does not reach the disk counts as lost."""
+        self._due += more
+        with _never_raising("lost replies are not counted"):
+            self._capture.put_count(self._due)
+
+    def _put(self, cohort: Sequence[Arrival]) -> None:
+        """One entry, for a single reply or for the members of one sum."""
+        self._position += len(cohort)
+        arrays, excuse = cohort[0].arrays, cohort[0].excuse
+        nodes = [arrival.node for arrival in cohort if arrays]
+        entry, features = CapturedReply(id=UNKNOWN, round=self._round, nodes=nodes), None
         try:
-            ids = [str(identify()) for identify in senders]
+            ids = list(map(_id_of, cohort))
             entry.id, entry.cohort = "+".join(ids), ids if len(ids) > 1 else []
-            features = self._extract(self._reader, after, entry)
+            features = self._extract(arrays, entry)
         except Exception as error:
-            entry.failure = _no_update(excuse) if after is None else _reason(error)
+            no_update = "the client sent no update" + (f": {excuse}" if excuse else "")
+            entry.failure = _reason(error) if arrays else no_update
             _log.warning("fedasr: a reply from %r is not captured: %s", entry.id, entry.failure)
+        self._write_record()
         with _never_raising("a reply is not captured"):
             self._capture.put(self._position, entry, features)
         if features and self._fitted:
             self._heard.append((entry.id, features))
 
-    def end_round(self) -> None:
-        if self._fitted and self._reader and self._heard:
-            with _never_raising(f"round {self._round} has no predictions"):
-                self._predict(self._fitted, self._reader)
-        self._reader, self._heard, self._is_listening = None, [], False
+    def _extract(self, arrays: Packed, entry: CapturedReply) -> UpdateFeatures:
+        sent = self._outbox.by_node or dict.fromkeys(entry.nodes, self._offered)
+        starts = [sent.get(node, ()) for node in entry.nodes]
+        if not (starts and all(starts)):
+            raise BadUpdate("it is not known which weights the node was sent")
+        if self._first is None:
+            # Decoded once, as most servers send every node the same.
+            first = next(filter(None, sent.values()))
+            self._first = first, *self._open([first])
+            with _never_raising(f"W_g of round {self._round} is not kept"):
+                self._capture.put_global(self._round, self._first[1].sent)
+        first, common, entry.sent = self._first
+        reader = common
+        if any(start != first for start in starts):
+            reader, entry.sent = self._open(starts)
+        reply = dict(unpack(arrays))
+        read = reader.read(reply)
+        sizes = sizes_of(reply, reader.sent, self._sends)
+        self.note_extras(name for name in reply if name not in sizes)
+        with _never_raising("a reply is not measured"):
+            self._capture.put_sizes(self._position, self._round, sizes)
+        return self._keeper.features(read, reader, common, entry)
 
-    def _extract(
-        self, reader: ReplyReader, reply: Weights | None, entry: CapturedReply
-    ) -> UpdateFeatures:
-        """Also notes in `entry` what kind of update it is."""
-        read = reader.read(dict(reply or {}))
-        # Every update needs the same columns, so the first one settles which tensors are read.
-        if self._settled is None:
-            if not (changed := reader.changed(read.after)):
-                raise BadUpdate("the update is zero")
-            self._settled = reader.layout.following(changed)
-            self._write_record()
-        layout = reader.layout.reading_as(self._settled)
-        suites = [self._attacks, *([self._fitted.attacks] if self._fitted else [])]
-        featurizers = {id_: f for suite in suites for id_, f in suite.featurizers.items()}
-        features = extract_features(featurizers, layout, reader.before, read.after)
-        entry.moved, entry.unread = features.moved, len(read.unread)
-        entry.noisy = any(
-            looks_like_noise(tensor_update(name, layout, reader.before, read.after).delta)
-            for name in layout.front_end & set(read.after)
-        )
-        return features
+    def _open(self, starts: Sequence[Packed]) -> tuple[ReplyReader, str]:
+        sent = mean_of(starts)
+        return ReplyReader(self._stock, sent, self._sends, self._likeness), hash_weights(sent)[:16]
 
     def _write_record(self) -> None:
-        settled = self._settled or Layout()
+        settled = self._keeper.settled or Layout()
         record = RunRecord(
             model=self._name,
-            attacks=dict(self._attacks.members),
+            attacks=self._keeper.members,
             front_end=sorted(settled.front_end),
             deep=sorted(settled.deep),
             layers=None if settled.layers is None else dict(settled.layers),
             sends=self._sends,
+            unheard=self._unheard,
+            extras=sorted(self._extras),
         )
-        self._capture.put_record(record)
+        if record != self._written:
+            self._written = record
+            # A record that cannot be written counts as a lost reply, so that it is missed.
+            self._expect(1)
+            with _never_raising("the run's record is out of date"):
+                self._capture.put_record(record)
+                self._expect(-1)
 
     def _predict(self, fitted: FittedAttack, reader: ReplyReader) -> None:
         if warning := fitted.check(reader):
@@ -177,14 +220,15 @@ def _never_raising(consequence: str) -> Iterator[None]:
         _log.warning("fedasr: %s: %s", consequence, _reason(error))
 
 
-def _no_update(excuse: str) -> str:
-    """Flower wraps what a client raised in a traceback, of which one line says why."""
-    lines = [line for line in excuse.replace("\\n", "\n").splitlines() if line.strip()]
-    ours = (line[line.index(_OUR_EXCUSE) :] for line in reversed(lines) if _OUR_EXCUSE in line)
-    said = "".join(filter(str.isprintable, next(ours, lines[-1] if lines else ""))).strip()
-    return "the client sent no update" + (f": {said[:_LONGEST_EXCUSE]}" if said else "")
+def _id_of(arrival: Arrival) -> str:
+    """Under a guarantee, a device withholds the records from which it could be identified."""
+    try:
+        found = arrival.identify()
+    except KeyError:
+        found = None
+    return arrival.node if found is None else str(found)
 
 
 def _reason(error: Exception) -> str:
     is_ours = isinstance(error, BadUpdate)
-    return str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+    return harmless(error if is_ours else f"{type(error).__name__}: {first_line(error)}")

@@ -67,10 +67,23 @@ class ReplyReader:
         if cause := contradiction(self._sends, self.before, arrays):
             raise BadUpdate(cause)
         unread = [t for t in names if t not in known and _holds_values(reply[t])]
-        return ReadReply(arrays if self._sends == "weights" else self._added(arrays), unread)
+        weights = arrays if self._sends == "weights" else self._added(arrays)
+        after = LazyWeights(weights, lambda name: _narrowed(weights[name]))
+        if self._is_only_rounded(after):
+            raise BadUpdate("it differs from W_g only by rounding to 16 bits, and was not trained")
+        return ReadReply(after, unread)
 
     def changed(self, after: Weights) -> list[str]:
         return [n for n in after if tensor_update(n, self.layout, self.before, after).delta.any()]
+
+    def _is_only_rounded(self, after: Weights) -> bool:
+        is_rounded = False
+        for name, new in after.items():
+            old = self.before[name]
+            if not torch.equal(new, old.to(new)):
+                return False
+            is_rounded |= not torch.equal(new.to(old), old)
+        return is_rounded
 
     def _as_sent(self, origins: Mapping[str, str]) -> dict[str, str]:
         return {their: self._names[sent] for their, sent in origins.items() if sent in self._names}
@@ -103,6 +116,14 @@ class ReplyReader:
 def is_list(names: Sequence[str]) -> bool:
     """Flower numbers the arrays of a plain list."""
     return list(names) == [str(position) for position in range(len(names))]
+
+
+def _narrowed(array: torch.Tensor) -> torch.Tensor:
+    """In the precision that it was trained in. NumPy has no bf16, so clients widen it to send."""
+    for dtype in (torch.bfloat16, torch.float16) if array.element_size() > 2 else ():
+        if all(torch.equal(part.to(dtype).to(part), part) for part in (head(array), array)):
+            return array.to(dtype)
+    return array
 
 
 def _holds_values(array: torch.Tensor) -> bool:

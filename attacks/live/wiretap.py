@@ -1,11 +1,13 @@
 """A strategy that shows each reply to a listener, and changes nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+
+_Item = TypeVar("_Item")
 
 
 class Wiretap(Strategy):
@@ -39,12 +41,16 @@ class Wiretap(Strategy):
         self.strategy.summary()
 
     def _overhear(self, replies: Iterable[Message]) -> Iterable[Message]:
-        """A list stays a list, and a stream a stream."""
-        stream = self._stream(replies)
-        return list(stream) if isinstance(replies, Sequence) else stream
+        return overheard(replies, self._hear)
 
-    def _stream(self, replies: Iterable[Message]) -> Iterator[Message]:
-        for reply in replies:
-            self._hear(reply)
-            yield reply
-            del reply
+
+def overheard(items: Iterable[_Item], hear: Callable[[_Item], None]) -> Iterable[_Item]:
+    """The same items, each shown to `hear`. A list stays a list, and a stream a stream."""
+
+    def stream() -> Iterator[_Item]:
+        for item in items:
+            hear(item)
+            yield item
+            del item
+
+    return list(stream()) if isinstance(items, Sized) else stream()

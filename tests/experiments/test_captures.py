@@ -176,10 +176,10 @@ def test_a_compiled_submodule_scores_the_same_and_unread_tensors_are_counted(cap
     assert (plain.doubts, "8 tensors" in renamed.doubts[0]) == ([], True)
 
 
-def test_linear_is_kept_only_when_named_and_noise_calls_for_it(capture, evaluate):
-    without = evaluate(folder := capture(with_noise))
-    assert not list(folder.rglob("linear*"))
-    assert "linear was not run" in without.doubts[0]
+def test_linear_is_kept_when_named_or_noise_calls_for_it(capture, evaluate):
+    assert not list(capture().rglob("linear*"))
+    assert "linear" in evaluate(capture(with_noise)).attacks
+    assert "linear was not run" in evaluate(capture(with_noise, attack="auto")).doubts[0]
     assert evaluate(capture(with_noise, attack="linear")).doubts == []
     assert evaluate(capture(attack="linear", speakers=240)).verdict == "leaks"
 

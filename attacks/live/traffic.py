@@ -1,0 +1,108 @@
+"""What a server sends and receives, in one form for both of Flower's APIs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.common import Parameters, bytes_to_ndarray
+
+from fedasr.flower.messages import model_key
+from fedasr.models.weights import LazyWeights, Weights
+
+Packed = tuple[tuple[str, bytes], ...]
+"""Named arrays as they travel. They share the message's memory, and no one can alter them."""
+
+_SUM_RECORD = "fedasr-sum"
+_WEIGHT_KEYS = ("num-examples", "num_examples")
+_OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One node's reply to a request to train."""
+
+    node: str
+    identify: Callable[[], object]
+    arrays: Packed = ()
+    is_sum: bool = False
+    """Whether the arrays are a cohort's mean, which each of its members seems to have sent."""
+    excuse: str = ""
+    """What the client said in place of an update."""
+
+
+class Outbox:
+    """What each node was sent in one round. Equal arrays are held once."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[bytes, bytes] = {}
+        self._models: dict[Packed, Packed] = {}
+        self.by_node: dict[str, Packed] = {}
+
+    def add(self, node: str, arrays: Packed) -> None:
+        arrays = tuple((name, self._blobs.setdefault(blob, blob)) for name, blob in arrays)
+        arrays = self._models.setdefault(arrays, arrays)
+        # After two different models, nothing says which of them a reply answers.
+        self.by_node[node] = arrays if self.by_node.get(node, arrays) == arrays else ()
+
+
+def pack(arrays: ArrayRecord | Parameters) -> Packed:
+    """The legacy API's list is numbered as the new one would number it."""
+    if isinstance(arrays, Parameters):
+        return tuple((str(position), blob) for position, blob in enumerate(arrays.tensors))
+    return tuple((name, bytes(array.data)) for name, array in arrays.items())
+
+
+def arrays_in(message: Message) -> Packed:
+    key = model_key(message)
+    return () if key is None else pack(message.content.array_records[key])
+
+
+def unpack(arrays: Packed) -> Weights:
+    blobs = dict(arrays)
+    return LazyWeights(blobs, lambda name: torch.from_numpy(bytes_to_ndarray(blobs[name])))
+
+
+def mean_of(models: Sequence[Packed]) -> Weights:
+    first, *others = map(unpack, models)
+    if all(model == models[0] for model in models):
+        return dict(first)
+    return {
+        name: (sum((other[name].double() for other in others), t.double()) / len(models)).to(t)
+        for name, t in first.items()
+    }
+
+
+def is_sum(reply: Message) -> bool:
+    return reply.has_content() and _SUM_RECORD in reply.content.config_records
+
+
+def extras_in(reply: Message, is_update: bool) -> Iterator[str]:
+    """The names of all that a reply holds beside an update."""
+    for key, record in reply.content.items() if reply.has_content() else ():
+        if isinstance(record, ArrayRecord):
+            if record and not (is_update and key == model_key(reply)):
+                yield key
+        elif not (is_update and key == _SUM_RECORD and set(record) == {"devices"}):
+            names = telling(record) if isinstance(record, MetricRecord) else record
+            yield from (f"{key}.{name}" for name in names)
+
+
+def telling(metrics: Mapping[str, Any]) -> list[str]:
+    """The names of the metrics, but for a weight of 1, which stock strategies need."""
+    return [name for name, value in metrics.items() if name not in _WEIGHT_KEYS or value != 1]
+
+
+def excuse_in(failure: Any) -> str:
+    """One line of an `Error`, or of a legacy strategy's exception or pair of client and result."""
+    if isinstance(failure, tuple):
+        failure = failure[1].status.message
+    elif isinstance(failure, BaseException) and failure.args:
+        failure = failure.args[0]
+    text = str(getattr(failure, "reason", failure) or "")
+    # Flower wraps what a client raised in a traceback, of which one line says why.
+    lines = [line for line in text.replace("\\n", "\n").splitlines() if line.strip()]
+    ours = (line[line.index(_OUR_EXCUSE) :] for line in reversed(lines) if _OUR_EXCUSE in line)
+    said = "".join(filter(str.isprintable, next(ours, lines[-1] if lines else "")))
+    return said.strip()[:_LONGEST_EXCUSE]
