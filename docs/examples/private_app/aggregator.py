@@ -1,19 +1,17 @@
-"""The server: it sees only each round's mean update, and steps along it."""
+"""The server: it sees only each round's mean, and steps toward it."""
 
 import random
+import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from flwr.app import Context
-from flwr.common import FitIns, ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext, ServerConfig
-from flwr.server.strategy import FedAvg
-from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
-from recipe import Recipe, trained
-from safetensors.numpy import save_file
+from flwr.serverapp.strategy import FedAvg
+from recipe import RECIPE, trained
+from safetensors.torch import save_file
 
 import fedasr
 
@@ -21,42 +19,44 @@ app = ServerApp()
 
 
 class SteppingFedAvg(FedAvg):
-    def __init__(self, recipe: Recipe, out: Path) -> None:
-        self.weights = {name: p.detach().numpy().copy() for name, p in trained(recipe).items()}
-        start = ndarrays_to_parameters(list(self.weights.values()))
-        super().__init__(fraction_evaluate=0, initial_parameters=start)
-        self.recipe, self.out, self.turns = recipe, out, Counter[str]()
-        self.save(0)
+    """FedAvg with a rate that falls toward zero, and devices that take equal turns."""
 
-    def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
-        """Devices take equal turns. Drawn at random, many would run out of budget."""
-        client_manager.wait_for(self.recipe.per_round)
-        devices = list(client_manager.all().values())
-        devices.sort(key=lambda device: (self.turns[device.cid], random.random()))
-        chosen = devices[: self.recipe.per_round]
-        self.turns.update(device.cid for device in chosen)
-        return [(device, FitIns(parameters, {"round": server_round})) for device in chosen]
+    def __init__(self, per_round: int, rounds: int) -> None:
+        super().__init__(fraction_evaluate=0)
+        self.per_round, self.rounds, self.turns = per_round, rounds, Counter[int]()
 
-    def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
-        # SecAgg+ has put the same mean into every result.
-        mean = parameters_to_ndarrays(results[0][1].parameters)
-        rate = self.recipe.server_rate * (1 - (server_round - 1) / self.recipe.rounds)
-        for weights, step in zip(self.weights.values(), mean, strict=True):
-            weights += (rate * step).astype(np.float32)
-        self.save(server_round)
-        return ndarrays_to_parameters(list(self.weights.values())), {}
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        while len(nodes := list(grid.get_node_ids())) < self.per_round:
+            time.sleep(1)
+        # Drawn at random, many devices would run out of budget.
+        chosen = sorted(nodes, key=lambda n: (self.turns[n], random.random()))[: self.per_round]
+        self.turns.update(chosen)
+        self.weights, config["server-round"] = arrays.to_torch_state_dict(), server_round
+        content = RecordDict({"arrays": arrays, "config": config})
+        return [Message(content, node, "train") for node in chosen]
 
-    def save(self, server_round: int) -> None:
-        self.out.mkdir(parents=True, exist_ok=True)
-        save_file(self.weights, self.out / f"round-{server_round}.safetensors")
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        if arrays is None:
+            return None, None
+        mean = arrays.to_torch_state_dict()
+        rate = RECIPE.server_rate * (1 - (server_round - 1) / self.rounds)
+        return ArrayRecord({n: w + rate * (mean[n] - w) for n, w in self.weights.items()}), metrics
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    recipe = Recipe.read(context.run_config)
-    strategy = SteppingFedAvg(recipe, Path(str(context.run_config["out"])))
-    settings = fedasr.secagg_settings(
-        recipe.mod_spec, per_round=recipe.per_round, dropouts=recipe.dropouts
-    )
-    workflow = DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(**settings))
-    workflow(grid, LegacyContext(context, ServerConfig(num_rounds=recipe.rounds), strategy))
+    config = context.run_config
+    rounds, out = int(config["rounds"]), Path(str(config["out"]))
+    strategy = SteppingFedAvg(int(config["per-round"]), rounds)
+    if config["capture"]:
+        strategy = fedasr.PassiveAdversary(strategy, out=str(config["capture"]))
+
+    def save(server_round: int, arrays: ArrayRecord) -> None:
+        out.mkdir(parents=True, exist_ok=True)
+        save_file(arrays.to_torch_state_dict(), out / f"round-{server_round}.safetensors")
+
+    strategy = fedasr.SecureAggregation(strategy, RECIPE.spec)
+    strategy.start(grid, ArrayRecord(trained()), num_rounds=rounds, evaluate_fn=save)

@@ -1,8 +1,7 @@
 """The recipe, the model under it, and its local training."""
 
 import json
-import re
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import fedasr
 
@@ -19,77 +17,80 @@ SAMPLE_RATE = 16_000
 
 @dataclass(frozen=True)
 class Recipe:
-    model: str
-    language: str
-    model_spec: str
-    mod_spec: str
-    lr: float
-    steps: int
-    server_rate: float
-    per_round: int
-    rounds: int
-    dropouts: float
+    """It is part of the app's code, so no message and no run config can change it."""
+
+    model: str = "openai/whisper-tiny"
+    language: str = "en"
+    model_spec: str = "biases"
+    # A cohort of 3 is for a trial. With 500 devices a round, of which 50 may be lost, it is 450.
+    spec: str = "distributed-dp:epsilon=3.24,norm=0.0035,updates=20,cohort=3"
+    lr: float = 0.002
+    steps: int = 1
+    server_rate: float = 16.0
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "Recipe":
-        """A real app would have these values in its code, where the server cannot change them."""
-        result = json.loads(Path(config["recommendation"]).read_bytes())
+    def recommended(cls, path: Path) -> "Recipe":
+        """Reads the `result.json` of `fedasr recommend`."""
+        result = json.loads(path.read_bytes())
         recommended, deployment = result["recommended"], result["deployment"]
-        if not (recommended and recommended["secagg"]):
-            raise ValueError("This app takes a recommendation with secure aggregation.")
-        spec, dropouts = recommended["mod_spec"], deployment["dropouts"]
-        if config["per-round"]:
-            # Fewer devices each add a larger share, so the sum keeps its noise and its guarantee.
-            spec, dropouts = re.sub(r"cohort=\d+", f"cohort={config['per-round']}", spec), 0
+        if not recommended:
+            raise ValueError(f"{path} recommends no recipe.")
+        spec = recommended["mod_spec"]
+        if deployment["colluding"]:
+            # Devices that side with the server count toward a sum, and add no secret noise.
+            fewest = math.ceil(deployment["per_round"] * (1 - deployment["dropouts"]) - 1e-9)
+            spec = f"secure-agg:cohort={fewest}+{spec}"
         return cls(
             model=result["config"]["model"],
             language=result["config"]["language"],
             model_spec=recommended["model_spec"],
-            mod_spec=spec,
+            spec=spec,
             lr=recommended["client"]["lr"],
             steps=recommended["client"]["steps"],
             server_rate=recommended["server"]["rate"],
-            per_round=config["per-round"] or deployment["per_round"],
-            rounds=config["rounds"] or deployment["rounds"],
-            dropouts=dropouts,
         )
 
 
+RECOMMENDATION = Path(__file__).with_name("recommendation.json")
+RECIPE = Recipe.recommended(RECOMMENDATION) if RECOMMENDATION.exists() else Recipe()
+
+
 @cache
-def load_model(recipe: Recipe) -> Any:
-    model = WhisperForConditionalGeneration.from_pretrained(recipe.model)
+def load_model() -> Any:
+    # Imported late: of the five messages of a round, only one needs the model.
+    from transformers import WhisperForConditionalGeneration
+
+    model = WhisperForConditionalGeneration.from_pretrained(RECIPE.model)
     model.get_encoder().embed_positions.requires_grad_(False)
-    fedasr.defend_model(model, recipe.model_spec)
+    fedasr.defend_model(model, RECIPE.model_spec)
     return model
 
 
 @cache
-def load_processor(recipe: Recipe) -> Any:
-    prompt = {"language": recipe.language, "task": "transcribe"}
-    is_multilingual = getattr(load_model(recipe).generation_config, "is_multilingual", False)
-    processor = WhisperProcessor.from_pretrained(recipe.model)
+def load_processor() -> Any:
+    from transformers import WhisperProcessor
+
+    prompt = {"language": RECIPE.language, "task": "transcribe"}
+    is_multilingual = getattr(load_model().generation_config, "is_multilingual", False)
+    processor = WhisperProcessor.from_pretrained(RECIPE.model)
     processor.tokenizer.set_prefix_tokens(**prompt if is_multilingual else {})
     return processor
 
 
-def trained(recipe: Recipe) -> dict[str, torch.Tensor]:
-    return {name: p for name, p in load_model(recipe).named_parameters() if p.requires_grad}
+def trained() -> dict[str, torch.Tensor]:
+    """Only these travel: noise falls on every weight that is sent."""
+    return {name: p for name, p in load_model().named_parameters() if p.requires_grad}
 
 
-def train(
-    recipe: Recipe, weights: list[np.ndarray], speech: list[tuple[np.ndarray, str]]
-) -> list[np.ndarray]:
-    """Returns W_s - W_g: SecAgg+ can round a small difference far more finely than a weight."""
-    model, parameters = load_model(recipe).train(), list(trained(recipe).values())
-    for parameter, values in zip(parameters, weights, strict=True):
-        parameter.detach().copy_(torch.from_numpy(values))
-    optimizer = torch.optim.SGD(parameters, recipe.lr)
+def train(weights: dict[str, torch.Tensor], speech: list[tuple[np.ndarray, str]]) -> None:
+    """Loads the weights, and takes a step on each utterance."""
+    model, parameters = load_model().train(), trained()
+    for name, parameter in parameters.items():
+        parameter.detach().copy_(weights[name])
+    optimizer = torch.optim.SGD(parameters.values(), RECIPE.lr)
     for samples, text in speech:
         text = f" {text.capitalize() if text.isupper() else text}"
-        batch = load_processor(recipe)(
-            samples, sampling_rate=SAMPLE_RATE, text=text, return_tensors="pt"
-        )
+        batch = load_processor()(samples, sampling_rate=SAMPLE_RATE, text=text, return_tensors="pt")
+        optimizer.zero_grad()
         model(input_features=batch["input_features"], labels=batch["labels"][:, 1:]).loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
-    return [p.detach().numpy() - w for p, w in zip(parameters, weights, strict=True)]
