@@ -94,9 +94,10 @@ class Protection:
             metrics = self._metrics(reply.content)
             update = received.update(arrays_in(reply), self.sends)
             update = self._halves[0].alter_update(update, secret_generator())
+            update = {name: update[name].float().contiguous() for name in received.names}
             if not all_finite(update.values()):
                 raise UnusableUtterance("the update is not finite")
-            return {name: update[name].float().contiguous() for name in received.names}, metrics
+            return update, metrics
         except (Exception, SystemExit) as error:
             log.warning("fedasr sends noise alone, as the client gave no usable update: %r", error)
             return received.zeros(), metrics

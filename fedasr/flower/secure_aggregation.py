@@ -119,7 +119,7 @@ class _Round:
         trained = self._hear(self._joined, replies, "mask")
         confirmed = self._confirmed(list(trained))
         summed = self._opened({node: trained[node] for node in confirmed}, confirmed)
-        halted = Error(ErrorCode.UNKNOWN, "too few devices were left to open the secure sum")
+        halted = Error(ErrorCode.UNKNOWN, f"too few devices were left for a sum of {self._quorum}")
         if self._asked:
             log.info("The secure sum holds %d of %d devices.", len(summed), len(self._asked))
         return [

@@ -1,8 +1,9 @@
-"""The example that deploys a recommendation, under Flower's own SecAgg+ and real SuperNodes."""
+"""The example that deploys a recipe, in this process, under `flwr run` and on real SuperNodes."""
 
 import importlib.util
 import json
 import math
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -14,36 +15,43 @@ import fedasr
 from experiments.launcher.supervisor import free_port
 from experiments.studies.compare.federation import Federation
 from fedasr.corpora.reading import read_corpus
+from fedasr.defenses import privacy
 from fedasr.defenses.specs import parse_channel
 from fedasr.planning.plan import Sample
 from fedasr.training.recipe import Recipe
+from server.verification import verify_capture
 from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, services
-from tests.secure_sum import secure_round
+from tests.secure_sum import fleet
 
 APP = EXAMPLES / "private_app"
-TRAINS, NORM, DEVICES = "freeze:train=bias|final_layer_norm", 0.001, 3
-MOD = f"distributed-dp:epsilon=20000,norm={NORM},updates=20,cohort=500"
+TRAINS, NORM, DEVICES = "biases", 0.001, 3
+SPEC = f"distributed-dp:epsilon=3,norm={NORM},updates=20,cohort={DEVICES}"
 
 
 @pytest.fixture
-def config(models, manifest, tmp_path):
-    """The fields that the app reads. The noise is light, so that the update shows through it."""
+def app(models, tmp_path):
+    """A copy of the app, with the fields that it reads from a recommendation."""
     recommended = {
         "model_spec": TRAINS,
-        "mod_spec": MOD,
+        "mod_spec": SPEC,
         "client": {"lr": 0.01, "steps": 1},
         "server": {"rate": 2.0},
-        "secagg": fedasr.secagg_settings(MOD),
     }
     result = {
         "config": {"model": models["whisper"], "language": "en"},
-        "deployment": {"per_round": 500, "rounds": 200, "dropouts": 0},
+        "deployment": {"per_round": 4, "dropouts": 0.25, "colluding": 0},
         "recommended": recommended,
     }
-    (path := tmp_path / "result.json").write_text(json.dumps(result))
-    files = {"recommendation": str(path), "manifest": str(manifest), "out": str(tmp_path / "out")}
-    return files | {"per-round": DEVICES, "rounds": 1}
+    shutil.copytree(APP, folder := tmp_path / "app")
+    (folder / "recommendation.json").write_text(json.dumps(result))
+    return folder
+
+
+@pytest.fixture
+def config(manifest, tmp_path):
+    folders = {name: str(tmp_path / name) for name in ("out", "capture")}
+    return folders | {"manifest": str(manifest), "per-round": DEVICES, "rounds": 3}
 
 
 @pytest.fixture
@@ -60,6 +68,19 @@ def simulated(options, models):
     return SimpleNamespace(start=[weights[name].numpy() for name in mean], mean=mean)
 
 
+def load(folder, monkeypatch, *names):
+    for name in names:
+        spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+        monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+    return module
+
+
+def run_here(app, config, monkeypatch):
+    grid = fleet(load(app, monkeypatch, "recipe", "device").app, DEVICES, run_config=config)
+    load(app, monkeypatch, "aggregator").main(grid, SimpleNamespace(run_config=config))
+
+
 def known():
     return np.random.Generator(np.random.SFC64(0))
 
@@ -68,42 +89,80 @@ def flat(arrays):
     return np.concatenate([array.flatten() for array in arrays])
 
 
-def test_the_secure_sum_is_the_simulated_one_within_rounding(config, simulated, monkeypatch):
-    monkeypatch.syspath_prepend(APP)
-    for name in ("recipe", "device"):
-        spec = importlib.util.spec_from_file_location(name, APP / f"{name}.py")
-        monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
-        spec.loader.exec_module(module)
+def failed_checks(tmp_path):
+    result = verify_capture(tmp_path / "capture", SPEC, tmp_path / "verified")
+    failed = [str(check) for check in result.checks if not check.passed]
+    assert result.passed == (not failed)
+    return failed
+
+
+def test_without_a_recommendation_it_has_the_recipe_of_the_readme(monkeypatch):
+    recipe = load(APP, monkeypatch, "recipe").RECIPE
+    guarantee = parse_channel(recipe.spec).guarantee
+    assert (recipe.model_spec, guarantee.updates) == ("biases", 20)
+    assert guarantee.bound(0.5) == pytest.approx(0.65, abs=1e-3)
+
+
+def test_the_secure_sum_is_the_simulated_one(app, config, simulated, tmp_path, monkeypatch):
     # Every device draws the same known noise, so that it can be taken out again.
-    monkeypatch.setattr("fedasr.flower.mod.secret_generator", known)
-    spec = MOD.replace("cohort=500", f"cohort={DEVICES}")
-    settings = fedasr.secagg_settings(spec)
-    summed = flat(secure_round(module.app, simulated.start, DEVICES, settings, config))
-    noise = known().normal(0, parse_channel(spec).privacy.deviation, len(summed))
-    step = 2 * settings["clipping_range"] / settings["quantization_range"]
-    # The simulation sends weights, so it rounds each difference to the float32 of a norm's gain.
-    rounding = 2 * step + np.spacing(np.abs(flat(simulated.start)) + np.float32(NORM))
-    assert (np.abs(summed - noise - flat(simulated.mean.values())) <= rounding).all()
-    assert rounding.max() < np.abs(flat(simulated.mean.values())).mean() / 50
-
-
-def test_under_flwr_run_the_sum_has_the_update_and_the_stated_noise(config, simulated, tmp_path):
-    federation = f"num-supernodes={DEVICES} client-resources-num-cpus=1 init-args-num-cpus=1"
-    with services() as running:
-        running.superlink("--simulation")
-        log = running.flwr_run(APP, config, "--federation-config", federation)
-    assert "Secure aggregation completed" in log, log
+    monkeypatch.setattr("fedasr.flower.protection.secret_generator", known)
+    run_here(app, config | {"rounds": 1, "capture": ""}, monkeypatch)
     before, after = (
         safetensors.numpy.load_file(tmp_path / f"out/round-{n}.safetensors") for n in (0, 1)
     )
     summed = flat((after[name] - before[name]) / 2.0 for name in simulated.mean)
+    noise = known().normal(0, parse_channel(SPEC).privacy.deviation, len(summed))
     mean = flat(simulated.mean.values())
-    in_the_sum = parse_channel(MOD).privacy.deviation * math.sqrt(500)
-    # Both allow five deviations of their estimate.
-    deviation = in_the_sum / DEVICES
-    assert (summed - mean).std() == pytest.approx(deviation, rel=5 / math.sqrt(2 * len(mean)))
-    assert (share := 5 * deviation / float(np.linalg.norm(mean))) < 0.5
-    assert summed @ mean / (mean @ mean) == pytest.approx(1, abs=share)
+    # Weights near 1 are rounded to float32 on the way.
+    assert np.abs(summed - noise - mean).max() < 4e-7 < np.abs(mean).mean() / 10
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        (None, None),
+        ("no noise", "as far as the noise should"),
+        ("half the noise", "as far as the noise should"),
+        ("no sum", "The smallest sum has 1 device"),
+    ],
+)
+def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, monkeypatch):
+    add_noise, share = privacy.add_noise, {"no noise": 0, "half the noise": 0.5}.get(fault, 1)
+    monkeypatch.setattr(privacy, "add_noise", lambda u, size, rng: add_noise(u, share * size, rng))
+    if fault == "no sum":
+        same_noise = f"local-dp:epsilon=3,norm={NORM / math.sqrt(DEVICES)},updates=20"
+        monkeypatch.setattr(fedasr, "secure_mod", lambda spec: fedasr.defense_mod(same_noise))
+        monkeypatch.setattr(fedasr, "SecureAggregation", lambda strategy, spec: strategy)
+    run_here(app, config, monkeypatch)
+    assert [finding in check for check in failed_checks(tmp_path)] == [True] * bool(fault)
+
+
+LOSING_ONE = """
+from flwr.app import Error, Message
+import device
+
+def app_with_a_loss(message, context, call_next):
+    if context.node_config["partition-id"] == 3 and "arrays" in message.content:
+        return Message(Error(0, "its battery is empty"), reply_to=message)
+    return device.app(message, context)
+
+app = type(device.app)(mods=[app_with_a_loss])
+app.train()(None)
+"""
+
+
+def test_under_flwr_run_it_survives_a_lost_device_and_passes_verify(app, config, tmp_path):
+    (app / "losing_one.py").write_text(LOSING_ONE)
+    project = app / "pyproject.toml"
+    project.write_text(project.read_text().replace("device:app", "losing_one:app"))
+    federation = "num-supernodes=4 client-resources-num-cpus=1 init-args-num-cpus=1"
+    config |= {"per-round": 4, "rounds": 2}
+    with services() as running:
+        running.superlink("--simulation")
+        log = running.flwr_run(app, config, "--federation-config", federation)
+    assert log.count("The secure sum holds 3 of 4 devices") == 2, log
+    assert "its battery is empty" in log
+    assert failed_checks(tmp_path) == []
 
 
 def test_the_example_apps_share_no_module_name():
