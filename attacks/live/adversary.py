@@ -15,6 +15,7 @@ from attacks.live.recorder import Attacks, Recorder
 from attacks.live.traffic import Arrival, arrays_in, excuse_in, extras_in, is_sum, pack, telling
 from attacks.live.wiretap import Wiretap, overheard
 from fedasr.errors import InputError
+from fedasr.flower.secure_aggregation import SecureAggregation, _is_flowers_own
 from fedasr.models.model import Model
 from fedasr.models.sends import Sends
 
@@ -47,7 +48,7 @@ class PassiveAdversary(Wiretap):
             return LegacyWiretap(strategy, Recorder(**options), identify)
         inner = strategy
         while isinstance(inner, Strategy):
-            if type(inner).__name__ == "SecureAggregation":
+            if isinstance(inner, SecureAggregation):
                 inner.strategy = cls(inner.strategy, **options)
                 return strategy
             inner = vars(inner).get("strategy")
@@ -107,7 +108,9 @@ class PassiveAdversary(Wiretap):
         node, identify = str(reply.metadata.src_node_id), partial(self._identify, reply)
         excuse = excuse_in(reply.error) if reply.has_error() else ""
         self._recorder.note_extras(extras_in(reply, is_update=True))
-        self._recorder.hear(Arrival(node, identify, arrays_in(reply), is_sum(reply), excuse))
+        are_weights = is_sum(reply) and _is_flowers_own(self.strategy)
+        arrival = Arrival(node, identify, arrays_in(reply), is_sum(reply), excuse, are_weights)
+        self._recorder.hear(arrival)
 
 
 class _TappedGrid:

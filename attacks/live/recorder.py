@@ -135,7 +135,7 @@ class Recorder:
         try:
             ids = list(map(_id_of, cohort))
             entry.id, entry.cohort = "+".join(ids), ids if len(ids) > 1 else []
-            features = self._extract(arrays, entry)
+            features = self._extract(cohort[0], entry)
         except Exception as error:
             no_update = "the client sent no update" + (f": {excuse}" if excuse else "")
             entry.failure = _reason(error) if arrays else no_update
@@ -146,7 +146,8 @@ class Recorder:
         if features and self._fitted:
             self._heard.append((entry.id, features))
 
-    def _extract(self, arrays: Packed, entry: CapturedReply) -> UpdateFeatures:
+    def _extract(self, arrival: Arrival, entry: CapturedReply) -> UpdateFeatures:
+        sends: Sends = "weights" if arrival.are_weights else self._sends
         sent = self._outbox.by_node or dict.fromkeys(entry.nodes, self._offered)
         starts = [sent.get(node, ()) for node in entry.nodes]
         if not (starts and all(starts)):
@@ -154,24 +155,24 @@ class Recorder:
         if self._first is None:
             # Decoded once, as most servers send every node the same.
             first = next(filter(None, sent.values()))
-            self._first = first, *self._open([first])
+            self._first = first, *self._open([first], sends)
             with _never_raising(f"W_g of round {self._round} is not kept"):
                 self._capture.put_global(self._round, self._first[1].sent)
         first, common, entry.sent = self._first
         reader = common
         if any(start != first for start in starts):
-            reader, entry.sent = self._open(starts)
-        reply = dict(unpack(arrays))
+            reader, entry.sent = self._open(starts, sends)
+        reply = dict(unpack(arrival.arrays))
         read = reader.read(reply)
-        sizes = sizes_of(reply, reader.sent, self._sends)
+        sizes = sizes_of(reply, reader.sent, sends)
         self.note_extras(name for name in reply if name not in sizes)
         with _never_raising("a reply is not measured"):
             self._capture.put_sizes(self._position, self._round, sizes)
         return self._keeper.features(read, reader, common, entry)
 
-    def _open(self, starts: Sequence[Packed]) -> tuple[ReplyReader, str]:
+    def _open(self, starts: Sequence[Packed], sends: Sends) -> tuple[ReplyReader, str]:
         sent = mean_of(starts)
-        return ReplyReader(self._stock, sent, self._sends, self._likeness), hash_weights(sent)[:16]
+        return ReplyReader(self._stock, sent, sends, self._likeness), hash_weights(sent)[:16]
 
     def _write_record(self) -> None:
         settled = self._keeper.settled or Layout()

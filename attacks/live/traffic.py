@@ -30,6 +30,8 @@ class Arrival:
     """Whether the arrays are a cohort's mean, which each of its members seems to have sent."""
     excuse: str = ""
     """What the client said in place of an update."""
+    are_weights: bool = False
+    """Whether a secure sum has made weights of the arrays, whatever the devices send."""
 
 
 class Outbox:

@@ -2,9 +2,13 @@ import json
 import shutil
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.server import strategy as legacy
+from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 from typer.testing import CliRunner
 
@@ -14,6 +18,8 @@ from experiments.cli.framework import application
 from experiments.cli.verifying import verify
 from fedasr.defenses.specs import parse_channel
 from server.verification import verify_capture
+from tests import secure_sum
+from tests.fedasr.test_mod import legacy_app
 from tests.federation import as_sum, drawn, gradient, plus, reply_with, sent_in
 from tests.grid import DirectGrid
 
@@ -86,6 +92,42 @@ def test_a_sound_run_passes_with_the_noise_of_its_mean(capture, tmp_path):
     assert (result.passed, result.summed, result.without_update) == (True, True, 2)
     assert result.noise_expected == pytest.approx(share / 9**0.5, rel=1e-3)
     assert result.noise_measured == pytest.approx(result.noise_expected, rel=0.03)
+
+
+class OwnAggregation(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return None, None
+
+
+@pytest.mark.parametrize("is_outside", [True, False])
+@pytest.mark.parametrize("kind", [FedAvg, OwnAggregation])
+@pytest.mark.parametrize("sends", ["weights", "differences"])
+def test_the_secure_sum_passes_in_either_order(faults, tmp_path, is_outside, kind, sends):
+    def listen(strategy):
+        return fedasr.PassiveAdversary(strategy, out=tmp_path / "c", sends=sends)
+
+    def protect(strategy):
+        return fedasr.SecureAggregation(strategy, SUMMED)
+
+    app = secure_sum.stepping_app(fedasr.secure_mod(SUMMED, sends=sends), sends)
+    strategy = listen(protect(kind())) if is_outside else protect(listen(kind()))
+    strategy.start(secure_sum.fleet(app, 5, {2: "mask"}), ArrayRecord(drawn(0)), num_rounds=2)
+    sums = [e for e in Capture.latest(tmp_path / "c").entries().values() if not e.failure]
+    assert [sorted(entry.cohort) for entry in sums] == [list("1345")] * 2
+    assert faults(tmp_path / "c") == []
+
+
+def test_the_legacy_secure_sum_passes(faults, tmp_path, monkeypatch):
+    def listening(**options):
+        strategy = legacy.FedAvg(**options)
+        return fedasr.PassiveAdversary(strategy, out=tmp_path / "c", sends="differences")
+
+    monkeypatch.setattr(secure_sum, "FedAvg", listening)
+    mods = [secaggplus_mod, fedasr.defense_mod(SUMMED, sends="differences")]
+    grid = secure_sum.fleet(legacy_app(mods, [np.full(9000, 1e-5, "f4")]), 4)
+    workflow = SecAggPlusWorkflow(**fedasr.secagg_settings(SUMMED))
+    secure_sum.legacy_round(grid, [np.ones(9000, "f4")], workflow)
+    assert faults(tmp_path / "c") == []
 
 
 def test_local_dp_passes_without_a_sum(capture, tmp_path):
