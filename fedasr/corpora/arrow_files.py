@@ -2,22 +2,28 @@
 
 import io
 import json
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedasr.corpora.headers import Header, Record
+from fedasr.corpora.limits import Allowance
 from fedasr.corpora.utterances import Entry
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
 _DAMAGE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowSerializationError, OSError)
+_ROWS_AT_ONCE, _BYTES_AT_ONCE, _BYTES_A_VALUE = 8192, 2**27, 8
 
 
 class ArrowTable:
@@ -54,8 +60,10 @@ class ArrowTable:
         if self._audio:
             names, own = (*names, "path"), [self._path.name]
         line, classes = 0, {theirs: self._class_names(theirs) for theirs in self._names}
+        allowance = Allowance(self._path)
         try:
             for batch in self._batches(list(self._names)):
+                allowance.take(sum(map(_unpacked_size, batch.columns)))
                 columns = [_cells(batch[theirs], classes[theirs]) for theirs in self._names]
                 for cells in zip(*columns, strict=True):
                     line += 1
@@ -64,9 +72,17 @@ class ArrowTable:
             raise self._damaged(error) from error
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
-        if self._is_parquet:
-            return pq.ParquetFile(self._path).iter_batches(8192, columns=columns)
-        return iter(_mapped(self._path).select(columns).to_batches())
+        if not self._is_parquet:
+            return iter(_mapped(self._path).select(columns).to_batches(_ROWS_AT_ONCE))
+        file, chunks = _parquet(self._path, columns, None, Allowance(self._path))
+        # In these, each value can repeat one that is as long as the whole chunk.
+        sizes = [
+            chunk.total_uncompressed_size
+            for chunk in chunks
+            if "DELTA_BYTE_ARRAY" in chunk.encodings or chunk.physical_type.startswith("FIXED")
+        ]
+        rows = min(_BYTES_AT_ONCE // max([1, *sizes]) + 1, _ROWS_AT_ONCE)
+        return file.iter_batches(rows, columns=columns)
 
     def _class_names(self, column: str) -> Sequence[str]:
         """Hugging Face stores a class as its number, and the names in the schema."""
@@ -92,7 +108,7 @@ def read_entry(path: Path, entry: Entry) -> bytes | Path:
             group = bisect_right(firsts, entry.position) - 1
             cells = _row_group(path, path.stat().st_mtime_ns, entry.column, group)
             value = cells[entry.position - firsts[group]].as_py()
-    except _DAMAGE as error:
+    except (*_DAMAGE, ValueError) as error:
         raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
     audio = value if isinstance(value, dict) else {"bytes": value}
     if audio.get("bytes"):
@@ -107,7 +123,34 @@ def read_entry(path: Path, entry: Entry) -> bytes | Path:
 @lru_cache(maxsize=1)
 def _row_group(path: Path, _modified: int, column: str, group: int) -> Any:
     """Parquet gives no single row, and a speaker's rows tend to lie together."""
-    return pq.ParquetFile(path).read_row_group(group, columns=[column])[column]
+    file, _ = _parquet(path, [column], group, Allowance(path, math.inf))
+    return file.read_row_group(group, columns=[column])[column]
+
+
+def _parquet(
+    path: Path, columns: Sequence[str], group: int | None, allowance: Allowance
+) -> tuple[Any, list[Any]]:
+    """The file and these columns' chunks, if they are within the limit. Repeats stay packed."""
+    metadata = pq.read_metadata(path)
+    groups = map(metadata.row_group, range(metadata.num_row_groups) if group is None else [group])
+    chunks = [
+        chunk
+        for each in groups
+        for chunk in map(each.column, range(each.num_columns))
+        if {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & {*columns}
+    ]
+    allowance.take(sum(c.total_uncompressed_size + _BYTES_A_VALUE * c.num_values for c in chunks))
+    packed = {c.path_in_schema for c in chunks if c.has_dictionary_page}
+    packed -= {c.path_in_schema for c in chunks if "DELTA" in "".join(c.encodings)}
+    return pq.ParquetFile(path, read_dictionary=list(packed)), chunks
+
+
+def _unpacked_size(column: Any) -> int:
+    if not pa.types.is_dictionary(column.type):
+        return column.nbytes
+    with suppress(pa.ArrowNotImplementedError):
+        return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
+    return _BYTES_A_VALUE * len(column)
 
 
 def _mapped(path: Path) -> Any:
@@ -123,15 +166,29 @@ def _holds_audio(field: Any) -> bool:
 
 
 def _cells(column: Any, classes: Sequence[str]) -> list[str]:
-    values = column.to_pylist()
+    try:
+        values = column.to_pylist()
+    except (OverflowError, ValueError):
+        values = list(map(_value, column))
     if classes and pa.types.is_integer(column.type):
         values = list(map(dict(enumerate(classes)).get, values))
     values = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
     return ["" if value is None else str(value) for value in values]
 
 
+def _value(cell: Any) -> Any:
+    """One that Python cannot hold, such as a date in the year 100,000, counts as empty."""
+    with suppress(OverflowError, ValueError):
+        return cell.as_py()
+    return None
+
+
 def _as_wav(samples: Sequence[float], rate: int) -> bytes:
     import soundfile
 
-    soundfile.write(wav := io.BytesIO(), samples, int(rate), format="WAV", subtype="FLOAT")
+    try:
+        values = np.asarray(samples, np.float32)
+        soundfile.write(wav := io.BytesIO(), values, int(rate), format="WAV", subtype="FLOAT")
+    except (ValueError, OverflowError, soundfile.LibsndfileError) as error:
+        raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
     return wav.getvalue()

@@ -22,7 +22,12 @@ MAX_SECONDS = 300.0
 
 _SPECTRUM_RATE, _SPECTRUM_WINDOW, _SPECTRUM_BANDS = 16_000, 512, 64
 # A fingerprint has a bit for each band of 5 Hz from 300 Hz on, which every codec keeps.
-_BAND_HERTZ, _FIRST_BAND, FINGERPRINT_BITS = 5, 60, 512
+_BAND_HERTZ, _FIRST_BAND, _BITS = 5, 60, 512
+# It has as many again for the power's ripple, from so many cycles in the whole recording on.
+_FIRST_CYCLE, FINGERPRINT_BITS = 256, 2 * _BITS
+_MOST_VALUES, _HIGHEST_RATE, _LARGEST_KERNEL = 2**27, 768_000, 2**22
+# A lossy codec or a mix may overshoot 1. Past this, floats hold integers that were never scaled.
+_LOUDEST, _INTEGER_SCALES = 8, (2**15, 2**23, 2**31)
 _SAME_SOUND = 0.7
 _ROUNDING_SECONDS = 0.05
 _OVERSHOOT_SECONDS = 0.5  # As much as Kaldi lets a segment run past its recording.
@@ -50,6 +55,12 @@ class Audio:
     def at_rate(self, sample_rate: int) -> np.ndarray:
         if sample_rate == self.recording.sample_rate:
             return self.samples
+        rates = self.recording.sample_rate, sample_rate
+        # torchaudio's kernel takes gigabytes for rates such as 44,101 Hz.
+        if math.prod(rates) > _LARGEST_KERNEL * math.gcd(*rates) ** 2:
+            from scipy.signal import resample_poly
+
+            return resample_poly(self.samples, sample_rate, rates[0])
         from torchaudio.functional import resample
 
         samples = torch.from_numpy(self.samples)
@@ -73,23 +84,31 @@ class Audio:
         return torch.cat([loud.mean(0), loud.std(0)]).numpy()
 
     def fingerprint(self) -> int:
-        """The fine ripple of the whole spectrum. It is chance, yet survives a new encoding."""
+        """The fine ripple of the whole spectrum. It is chance, yet survives a new encoding.
+
+        The second half counts cycles in the recording and not in a second, and so survives a
+        change of speed.
+        """
         samples = self._measured
         bins = math.ceil(2 * _BAND_HERTZ * len(samples) / _SPECTRUM_RATE)
         length = bins * _SPECTRUM_RATE // _BAND_HERTZ
         power = np.abs(np.fft.rfft(samples * np.hanning(len(samples)), length)) ** 2
-        bands = power[_FIRST_BAND * bins :][: (FINGERPRINT_BITS + 2) * bins].reshape(-1, bins)
-        ripple = np.diff(np.log(bands.sum(1) + 1e-30), 2)
-        return int.from_bytes(np.packbits(ripple > np.median(ripple)).tobytes())
+        bands = power[_FIRST_BAND * bins :][: (_BITS + 2) * bins].reshape(-1, bins).sum(1)
+        cycles = np.abs(np.fft.rfft(samples**2))[_FIRST_CYCLE:][: _BITS + 2]
+        ripples = np.diff(np.log(np.stack([bands, cycles]) + 1e-30), 2)
+        return int.from_bytes(np.packbits(ripples > np.median(ripples, 1, keepdims=True)).tobytes())
 
     def sounds_like(self, other: "Audio") -> bool:
-        """Whether the waveforms agree, at some delay and gain."""
-        from scipy.signal import correlate
+        """Whether the waveforms agree at some delay and gain, as they are or at one length."""
+        from scipy.signal import correlate, resample
 
         one, two = self._measured, other._measured
         one, two = one - one.mean(), two - two.mean()
-        peak = np.abs(correlate(one, two, method="fft")).max()
-        return bool(peak > _SAME_SOUND * np.linalg.norm(one) * np.linalg.norm(two))
+        return any(
+            np.abs(correlate(one, each, method="fft")).max()
+            > _SAME_SOUND * np.linalg.norm(one) * np.linalg.norm(each)
+            for each in (two, resample(two, len(one)))
+        )
 
 
 def read_audio(utterance: Utterance) -> Audio:
@@ -99,8 +118,13 @@ def read_audio(utterance: Utterance) -> Audio:
     with open_decoder(encoded_audio(utterance)) as decoder:
         rate, file_format = decoder.rate, decoder.file_format
         start, end = _slice(utterance, decoder.seconds)
-        if (decoder.seconds if end is None else end) - start > MAX_SECONDS + _OVERSHOOT_SECONDS:
+        seconds = (decoder.seconds if end is None else end) - start
+        if seconds > MAX_SECONDS + _OVERSHOOT_SECONDS:
             raise UnusableUtterance(_TOO_LONG)
+        if rate > _HIGHEST_RATE or seconds * rate * decoder.channels > _MOST_VALUES:
+            raise UnusableUtterance(
+                f"too large to decode: {decoder.channels} channels at {rate} Hz"
+            )
         last = start + MAX_SECONDS + 1 if end is None else end
         samples = _mono(decoder.read(round(start * rate), round(last * rate)), utterance.channel)
     if len(samples) > MAX_SECONDS * rate:
@@ -111,7 +135,8 @@ def read_audio(utterance: Utterance) -> Audio:
         raise UnusableUtterance(f"shorter than {MIN_SECONDS} s")
     if not np.isfinite(samples).all():
         raise UnusableUtterance("the samples are not all finite")
-    if np.ptp(samples) == 0:
+    samples = _scaled(samples)
+    if np.ptp(samples) == 0 or np.abs(samples).max() < 1 / _INTEGER_SCALES[0]:
         raise UnusableUtterance("the recording is silent")
     content = hashlib.sha256(f"{rate}:".encode() + samples.tobytes()).hexdigest()
     return Audio(samples, Recording(content, len(samples) / rate, rate, file_format))
@@ -158,10 +183,21 @@ def _slice(utterance: Utterance, seconds: float) -> tuple[float, float | None]:
     ):
         return 0.0, None
     if max(start, end or 0) > seconds + _OVERSHOOT_SECONDS:
-        raise UnusableUtterance(_PAST_THE_END)
+        is_far = max(start, end or 0) > 10 * seconds
+        unit = ": its times must be seconds, and look like samples or milliseconds"
+        raise UnusableUtterance(_PAST_THE_END + unit * is_far)
     if end is not None and end <= start:
         raise UnusableUtterance("its slice does not end after it starts")
     return start, end
+
+
+def _scaled(samples: np.ndarray) -> np.ndarray:
+    """To the range of -1 to 1, which models expect."""
+    if (peak := float(np.abs(samples).max())) <= _LOUDEST:
+        return samples
+    if scale := next((scale for scale in _INTEGER_SCALES if peak <= 2 * scale), None):
+        return samples / np.float32(scale)
+    raise UnusableUtterance("its samples are on no known scale")
 
 
 def _mono(frames: np.ndarray, channel: int | None) -> np.ndarray:

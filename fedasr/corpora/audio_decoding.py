@@ -34,6 +34,7 @@ Encoded = Path | bytes
 
 class Decoder(Protocol):
     rate: int
+    channels: int
     file_format: str
     seconds: float
     """To within an encoder's padding."""
@@ -86,6 +87,7 @@ class _Libsndfile:
     def __init__(self, file: soundfile.SoundFile, seconds: float) -> None:
         self._file, self.seconds = file, seconds
         self.rate: int = file.samplerate
+        self.channels: int = file.channels
         self.file_format: str = file.format
 
     def read(self, first: int, last: int) -> np.ndarray:
@@ -108,6 +110,7 @@ class _FFmpeg:
         with _track(encoded, ignore_length) as track:
             name = track.container.format.name.partition(",")[0]
             self.rate: int = track.rate
+            self.channels: int = track.channels
             self._delay = _MP3_DELAY if name == "mp3" and not track.start_time else 0
         self.file_format = _FORMAT_NAMES.get(name, name.upper())
         self.seconds = _counted_length(encoded, ignore_length)[0]

@@ -5,17 +5,27 @@
 loading them would copy all the speech into its cache, and take a second audio decoder.
 """
 
+import json
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifests
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, first_line, listing, missing_extra
+from fedasr.storage.digests import digest
+from fedasr.storage.files import cache_dir, write_private
 
-_CHOICE = re.compile(r"(.+?)((?:[:,](?:config|split)=[^,:]+)*)")
+_CHOICE = re.compile(r"(.+?)((?:[:,](?:config|split|revision)=[^,:]+)*)")
 _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
+_TABLES = (*MANIFEST_SUFFIXES, ".arrow")
+
+_Splits = dict[str, list[str]]
+"""Each split's files."""
 
 
 def absolute_location(location: str) -> str:
@@ -27,7 +37,7 @@ def absolute_location(location: str) -> str:
 
 
 def read_hugging_face(location: str, columns: Mapping[str, str]) -> Corpus:
-    """`location` may end in `:config=NAME,split=NAME`. Each split is an attribute's value."""
+    """`location` may end in `:config=NAME,split=NAME,revision=NAME`. Splits are an attribute."""
     name, choices = _split_choices(location)
     chosen = dict(pair.split("=", 1) for pair in re.split("[:,]", choices) if pair)
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -37,28 +47,31 @@ def read_hugging_face(location: str, columns: Mapping[str, str]) -> Corpus:
     except ImportError as error:
         raise missing_extra("hf", "hf:ID_OR_FOLDER") from error
     try:
-        splits = _files_by_split(datasets, name, chosen.get("config"))
+        splits, notes = _listed(datasets, name, chosen.get("config"), chosen.get("revision"))
         wanted = chosen["split"].split("+") if "split" in chosen else list(splits)
         if unknown := [split for split in wanted if split not in splits]:
             raise InputError(f"{name} has no split {unknown[0]!r}. It has: {listing(splits)}.")
-        files = [(_local(file), split) for split in wanted for file in splits[split]]
+        # Some repositories list every file again under a split of its own.
+        files = {file: split for split in reversed(wanted) for file in splits[split]}
+        tables = sorted(file for file in files if file.lower().endswith(_TABLES))
+        if not tables:
+            raise InputError(
+                f"The dataset {name} has no Parquet, Arrow, CSV or JSON file that gives "
+                "transcripts and speakers. An audiofolder needs its metadata.csv."
+            )
+        _check_space(name, list(files))
+        paths = {tables[0]: _local(tables[0])}
+        if len(files) > 1 and _ON_THE_HUB.fullmatch(tables[0]):
+            # One table shows whether the columns are there, before the rest is fetched.
+            read_manifests([(paths[tables[0]], {})], columns)
+        paths |= {file: _local(file) for file in files if file not in paths}
     except (InputError, MemoryError):
         raise
     except Exception as error:
         choice = " Choose one as in hf:ID:config=NAME." if "onfig" in str(error) else ""
         raise InputError(f"The dataset {name} cannot be opened: {_gist(error)}{choice}") from error
-    # Some repositories list every file again under a split of its own.
-    tables = {
-        file: {"split": split}
-        for file, split in reversed(files)
-        if file.suffix.lower() in (*MANIFEST_SUFFIXES, ".arrow")
-    }
-    if not tables:
-        raise InputError(
-            f"The dataset {name} has no Parquet, Arrow, CSV or JSON file that gives transcripts "
-            "and speakers. An audiofolder needs its metadata.csv."
-        )
-    return read_manifests(sorted(tables.items(), key=lambda table: table[0]), columns)
+    corpus = read_manifests([(paths[file], {"split": files[file]}) for file in tables], columns)
+    return replace(corpus, notes=notes + corpus.notes)
 
 
 def _split_choices(location: str) -> tuple[str, str]:
@@ -66,7 +79,30 @@ def _split_choices(location: str) -> tuple[str, str]:
     return (parts[1], parts[2]) if parts else (location, "")
 
 
-def _files_by_split(datasets: Any, name: str, config: str | None) -> dict[str, list[str]]:
+def _listed(
+    datasets: Any, name: str, config: str | None, revision: str | None
+) -> tuple[_Splits, list[str]]:
+    """Also returns notes. `datasets` cannot list an id's files offline, so the list is kept."""
+    if Path(name).is_absolute():
+        if revision:
+            raise InputError(f"{name} is a folder, and has no revisions.")
+        return _files_by_split(datasets, name, config), []
+    kept = cache_dir() / "datasets" / f"{digest(name, config, revision)}.json"
+    with suppress(ConnectionError):
+        options = {"revision": revision} if revision else {}
+        if splits := _files_by_split(datasets, name, config, **options):
+            write_private(kept, json.dumps(splits))
+            return splits, []
+    note = f"The Hub could not be asked, so {name} is read as far as this machine's cache has it."
+    if kept.is_file():
+        return json.loads(kept.read_bytes()), [note]
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(name, repo_type="dataset", revision=revision, local_files_only=True)
+    return _files_by_split(datasets, str(folder), config), [note]
+
+
+def _files_by_split(datasets: Any, name: str, config: str | None, **options: str) -> _Splits:
     if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
         if config:
             raise InputError(f"{name} was written by save_to_disk, and has no configs.")
@@ -79,10 +115,33 @@ def _files_by_split(datasets: Any, name: str, config: str | None) -> dict[str, l
         False,
     )
     try:
-        files = datasets.load_dataset_builder(name, config).config.data_files
+        files = datasets.load_dataset_builder(name, config, **options).config.data_files
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
     return {str(split): list(names) for split, names in (files or {}).items()}
+
+
+def _check_space(name: str, files: Sequence[str]) -> None:
+    import huggingface_hub as hub
+
+    absent = {
+        parts[3]: parts[2]
+        for parts in filter(None, map(_ON_THE_HUB.fullmatch, files))
+        if not hub.try_to_load_from_cache(name, parts[3], revision=parts[2], repo_type="dataset")
+    }
+    needed = 0
+    # If the Hub cannot say, the download will name the cause.
+    with suppress(Exception):
+        for revision in set(absent.values()):
+            held = hub.HfApi().dataset_info(name, revision=revision, files_metadata=True).siblings
+            needed += sum(file.size or 0 for file in held or () if file.rfilename in absent)
+    cache = Path(hub.constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
+    if needed > free:
+        raise InputError(
+            f"{name} takes {needed / 1e9:,.1f} GB more, and {cache} has {free / 1e9:,.1f} GB free. "
+            "Choose a part as in hf:ID:split=NAME, or set HF_HOME to a larger disk."
+        )
 
 
 def _local(file: str) -> Path:

@@ -1,6 +1,7 @@
 """A Kaldi data directory: `wav.scp`, `text` and `utt2spk`, and optionally `segments`.
 
-Each `spk2NAME` or `utt2NAME` file gives the attribute NAME.
+Each `spk2NAME` or `utt2NAME` file gives the attribute NAME. `utt2uniq` names the original of each
+augmented utterance.
 """
 
 import re
@@ -16,30 +17,35 @@ _NOT_ATTRIBUTES = frozenset({"spk2utt", "utt2spk", "utt2dur", "utt2num_frames", 
 _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 _IN_ARCHIVE = re.compile(r"(.+):(\d+)")
 
-_Segment = tuple[str, float, float | None, int | None]
-"""Recording, start, end and channel."""
-
 
 def read_kaldi(root: Path) -> Corpus:
     folder = _data_directory(root)
     sources, texts, speakers = (_read_map(folder / name) for name in ("wav.scp", "text", "utt2spk"))
-    segments = _read_segments(folder / "segments")
-    segments = segments or {id_: (id_, 0.0, None, None) for id_ in sources}
+    segments, originals = (
+        _read_map(path) if path.is_file() else {}
+        for path in (folder / "segments", folder / "utt2uniq")
+    )
+    segments = segments or {id_: f"{id_} 0 -1" for id_ in sources}
     by_speaker, by_utterance = _read_attributes(folder, "spk2"), _read_attributes(folder, "utt2")
 
     utterances, skipped = [], []
-    for id_, (recording, start, end, channel) in segments.items():
-        source, text, speaker = sources.get(recording), texts.get(id_), speakers.get(id_)
-        if not (source and text and speaker):
-            skipped.append(Skipped(id_, "it is not in all of wav.scp, text and utt2spk"))
-            continue
+    speaker_of: dict[str, str] = {}
+    for id_, segment in segments.items():
         try:
+            if (original := originals.get(id_, id_)) != id_ and original in segments:
+                raise UnusableUtterance(f"an augmented copy: utt2uniq gives {original}")
+            recording, start, end, channel = _segment(segment)
+            source, text, speaker = sources.get(recording), texts.get(id_), speakers.get(id_)
+            if not (source and text and speaker):
+                raise UnusableUtterance("it is not in all of wav.scp, text and utt2spk")
             path, entry, piped_channel = _recording(source, folder)
         except UnusableUtterance as error:
             skipped.append(Skipped(id_, str(error)))
             continue
         cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
         cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
+        # Where the original is absent, its copies are still of one person.
+        speaker = speaker_of.setdefault(original, speaker)
         channel = channel if piped_channel is None else piped_channel
         utterances.append(
             Utterance(path, text, speaker, attributes_from(cells), start, end, channel, entry)
@@ -84,15 +90,13 @@ def _read_attributes(folder: Path, prefix: str) -> dict[str, dict[str, str]]:
     }
 
 
-def _read_segments(path: Path) -> dict[str, _Segment]:
-    segments = {}
-    for id_, fields in (_read_map(path) if path.is_file() else {}).items():
-        try:
-            recording, start, end, *more = fields.split()
-            channel = _CHANNELS.get(more[0].upper()) if more else None
-            if not (0 <= float(start) < 1e9 and float(end) < 1e9):
-                raise ValueError
-        except ValueError:
-            raise InputError(f"{path}: {id_} needs a recording, a start and an end.") from None
-        segments[id_] = (recording, float(start), float(end) if float(end) >= 0 else None, channel)
-    return segments
+def _segment(fields: str) -> tuple[str, float, float | None, int | None]:
+    """Recording, start, end and channel."""
+    try:
+        recording, start, end, *more = fields.split()
+        if not (0 <= float(start) < 1e9 and float(end) < 1e9):
+            raise ValueError
+    except ValueError:
+        raise UnusableUtterance("its segment needs a recording, a start and an end") from None
+    channel = _CHANNELS.get(more[0].upper()) if more else None
+    return recording, float(start), float(end) if float(end) >= 0 else None, channel

@@ -3,10 +3,16 @@
 lhotse only parses the file. Its loader would run a recording's command, or fetch its URL.
 """
 
+import gzip
+import json
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedasr.corpora.limits import Allowance
 from fedasr.corpora.pipes import Piped, locate, read_pipe
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
@@ -14,32 +20,58 @@ from fedasr.errors import InputError, UnusableUtterance, first_line, missing_ext
 from fedasr.skips import Skips
 
 _OVERHANG_SECONDS = 0.01
+_LONGEST_LINE = 2**24
 
 
 def read_lhotse(path: Path) -> Corpus:
-    utterances, skips = [], Skips()
-    for cut in _cuts(path):
-        if not cut.supervisions:
-            skips.add(cut.id, "the cut has no supervision")
-        for supervision in cut.supervisions:
-            try:
-                utterances.append(_utterance(cut, supervision, path.parent))
-            except UnusableUtterance as error:
-                skips.add(supervision.id, str(error))
-    return Corpus(utterances, list(skips))
-
-
-def _cuts(path: Path) -> Iterator[Any]:
     try:
         import lhotse
     except ImportError as error:
         raise missing_extra("lhotse", "lhotse:FILE") from error
+    utterances, skips = [], Skips()
+    for number, entry in enumerate(_entries(path, lhotse), start=1):
+        with _skipping(f"{path}, cut {number}", skips):
+            fields = json.loads(entry) if isinstance(entry, bytes) else entry
+            if not isinstance(cut := lhotse.serialization.deserialize_item(fields), lhotse.cut.Cut):
+                raise UnusableUtterance(
+                    f"a {type(cut).__name__} is no cut: see `lhotse cut simple`"
+                )
+            if not (cut := _without_padding(cut)).supervisions:
+                skips.add(cut.id, "the cut has no supervision")
+            for supervision in cut.supervisions:
+                with _skipping(supervision.id, skips):
+                    utterances.append(_utterance(cut, supervision, path.parent))
+    return Corpus(utterances, list(skips))
+
+
+@contextmanager
+def _skipping(name: str, skips: Skips) -> Iterator[None]:
+    """lhotse checks no field's type, so a damaged cut can raise anything."""
     try:
-        for cut in lhotse.serialization.load_manifest_lazy_or_eager(path) or ():
-            if not isinstance(cut, lhotse.cut.Cut):
-                raise ValueError(f"it holds a {type(cut).__name__}; see `lhotse cut simple`")
-            yield _without_padding(cut)
+        yield
     except MemoryError:
+        raise
+    except UnusableUtterance as error:
+        skips.add(name, str(error))
+    except Exception as error:
+        skips.add(name, f"the cut is damaged: {first_line(error)}")
+
+
+def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
+    """Each cut's line, or its fields where the file is one list."""
+    opened = partial(gzip.open if path.suffix == ".gz" else open, path, "rb")
+    try:
+        with opened() as file:
+            allowance = Allowance(path, math.inf)
+            for block in iter(partial(file.read, 2**20), b""):
+                allowance.take(len(block))
+        if ".jsonl" not in path.suffixes:
+            kind = "json" if ".json" in path.suffixes else "yaml"
+            yield from getattr(lhotse.serialization, f"load_{kind}")(path)
+            return
+        with opened() as file:
+            yield from filter(bytes.strip, iter(partial(file.readline, _LONGEST_LINE), b""))
+    except (InputError, MemoryError):
         raise
     except Exception as error:
         raise InputError(f"{path} is not a file of lhotse cuts: {first_line(error)}") from error
@@ -59,6 +91,8 @@ def _utterance(cut: Any, supervision: Any, folder: Path) -> Utterance:
         raise UnusableUtterance("the cut is augmented")
     if supervision.start < -_OVERHANG_SECONDS or supervision.end > cut.duration + _OVERHANG_SECONDS:
         raise UnusableUtterance("the cut holds only a part of its supervision")
+    if not 0 < cut.start + supervision.end < math.inf:
+        raise UnusableUtterance("the cut is damaged: its times are not seconds")
     text, speaker = (tidy(str(field or "")) for field in (supervision.text, supervision.speaker))
     if not (text and speaker):
         raise UnusableUtterance(f"the supervision has no {'speaker' if text else 'text'}")

@@ -9,10 +9,11 @@ from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 
 from fedasr.corpora.headers import Header, Record
+from fedasr.corpora.rows import checked_row
 from fedasr.corpora.table_files import read_records
 from fedasr.corpora.utterances import Corpus, Entry, Group, Utterance, Utterances, bucket
 from fedasr.corpora.values import attributes_from, canonical, tidy
-from fedasr.errors import InputError
+from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
@@ -20,6 +21,8 @@ _REQUIRED = ("path", "text", "speaker")
 _PLACE = ("start", "end", "duration", "channel")
 _COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
 _CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
+_UNITS = (100, 1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
+"""In a second: frames, milliseconds, or samples."""
 _THOUSANDS = re.compile(r"(\d{1,3}([,. '])\d{3})((?!\2)[.,]\d+)")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 
@@ -103,10 +106,15 @@ class _Rows:
                 labels, label_places = tuple(columns), [*map(names.index, columns.values())]
                 has_place = any(name in names for name in _PLACE)
             path, text, speaker = found = [cell.strip() for cell in required(cells)]
-            if not (path and text and speaker):
-                empty = [name for name, cell in zip(_REQUIRED, found, strict=True) if not cell]
-                reason = f"line {record.line} has no {' and no '.join(empty)}"
-                self._skips.add(path or self._table, reason)
+            try:
+                if not (path and text and speaker):
+                    empty = [name for name, cell in zip(_REQUIRED, found, strict=True) if not cell]
+                    raise UnusableUtterance(f"line {record.line} has no {' and no '.join(empty)}")
+                text, speaker = checked_row(text, speaker)
+                if has_place:
+                    self._note_place(len(self._lines), self._file(path), record)
+            except UnusableUtterance as error:
+                self._skips.add(path or self._table, str(error))
                 continue
             values = [cells[place] for place in label_places]
             if (attributes := known.get(key := (labels, *values))) is None:
@@ -121,8 +129,6 @@ class _Rows:
             self._buckets.append(bucket(speaker, path.rpartition("/")[2]))
             self._packed += f"{path}\n{text}".encode(errors="surrogatepass")
             self._ends.append(len(self._packed))
-            if has_place:
-                self._note_place(row, path, record)
         if self._lines and not self._build(0).path.exists() and (self._folder / "clips").is_dir():
             self._look_in_clips()
 
@@ -173,19 +179,28 @@ class _Rows:
             if cell in ("", "nan"):
                 return None
             if (value := _seconds(cell)) is None:
-                raise InputError(
-                    f"{self._table}, line {record.line}: the {name} {cell!r} should be seconds, "
-                    f"as in 12.5 or 1:02:03. If the column means something else: --columns {name}="
+                raise UnusableUtterance(
+                    f"a time cannot be read: line {record.line}: the {name} {cell!r} should be as "
+                    f"in 12.5 or 1:02:03. If the column means something else: --columns {name}="
                 )
             return value
 
         first = seconds("start", start)
+        last = None if end in ("-1", "-1.0") else seconds("end", end)
+        length = seconds("duration", duration) if "start" in cells else _seconds(duration)
+        if first is None and last is not None and ("start" in cells or self._sliced):
+            raise UnusableUtterance(f"line {record.line} has an end and no start")
+        if first is not None and last and length:
+            # SpeechBrain counts start and stop in samples, beside a duration in seconds.
+            units = (u for u in _UNITS if math.isclose((last - first) / length, u, rel_tol=0.02))
+            unit = next(units, 1)
+            first, last = first / unit, last / unit
         if "start" in cells:
             self._sliced.add(file)
         self._places[row] = (
             first or 0.0,
-            None if end in ("-1", "-1.0") else seconds("end", end),
-            _seconds(duration) if "start" not in cells else seconds("duration", duration),
+            last,
+            length,
             int(float(channel))
             if re.fullmatch(r"\d\d?(\.0)?", channel)
             else _CHANNELS.get(channel),

@@ -11,10 +11,11 @@ from fedasr.corpora.lhotse_cuts import read_lhotse
 from fedasr.corpora.librispeech import read_librispeech
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifest
 from fedasr.corpora.ravdess import read_ravdess
+from fedasr.corpora.rows import checked_row
 from fedasr.corpora.saa import read_saa
 from fedasr.corpora.torgo import read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
-from fedasr.errors import InputError, listing
+from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.skips import Skips
 
 DEMO, DEMO_PAIRS = "demo", "demo-pairs"
@@ -55,14 +56,27 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     try:
-        corpus = _read(spec, parse_columns(columns))
+        corpus = _checked(_read(spec, parse_columns(columns)))
     except OSError as error:
         raise InputError(f"Corpus {spec!r}: {error}") from error
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
-    utterances, skipped = Utterances.of(corpus.utterances), list(Skips(corpus.skipped))
-    return replace(corpus, utterances=utterances, skipped=skipped)
+    return corpus
+
+
+def _checked(corpus: Corpus) -> Corpus:
+    """A table's rows were checked as they were packed."""
+    if isinstance(corpus.utterances, Utterances):
+        return corpus
+    usable, skips = [], Skips(corpus.skipped)
+    for utterance in corpus.utterances:
+        try:
+            text, speaker = checked_row(utterance.text, utterance.speaker)
+            usable.append(replace(utterance, text=text, speaker=speaker))
+        except UnusableUtterance as error:
+            skips.add(utterance.name, str(error))
+    return replace(corpus, utterances=Utterances.of(usable), skipped=list(skips))
 
 
 def _read(spec: str, columns: Mapping[str, str]) -> Corpus:

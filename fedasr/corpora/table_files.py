@@ -10,11 +10,10 @@ from typing import Any
 
 from fedasr.corpora.delimited import delimited_records
 from fedasr.corpora.headers import Header, Record, parse_columns
+from fedasr.corpora.limits import MAX_BYTES, Allowance
 from fedasr.errors import InputError
 
 __all__ = ["MAX_BYTES", "Row", "parse_columns", "read_records", "read_table", "read_text"]
-
-MAX_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,15 @@ def read_table(
 
 def read_records(header: Header, *, quoted: bool = True) -> Iterator[Record]:
     """One at a time. Their cells are not stripped."""
+    allowance = None
+    for record in _records(header, quoted):
+        # Short rows under a very wide header are filled up, so even plain text can grow.
+        allowance = allowance or Allowance(header.path)
+        allowance.take(len(record.cells))
+        yield record
+
+
+def _records(header: Header, quoted: bool) -> Iterator[Record]:
     path, suffix = header.path, header.path.suffix.lower()
     # Imported here, so that reading a config loads neither library.
     if suffix == ".xlsx":
@@ -64,8 +72,7 @@ def read_records(header: Header, *, quoted: bool = True) -> Iterator[Record]:
 @contextmanager
 def _as_text(path: Path) -> Iterator[None]:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB.")
+        Allowance(path).take(path.stat().st_size)
         yield
     except UnicodeDecodeError as error:
         raise InputError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8").') from error

@@ -18,7 +18,8 @@ from fedasr.statistics.splits import Split
 from fedasr.storage.digests import digest, speaker_order
 
 # Unrelated recordings differ in half of their bits.
-_MOST_BITS_CHANGED = 0.3 * FINGERPRINT_BITS
+_MOST_BITS_CHANGED = 0.3 * FINGERPRINT_BITS / 2
+"""In either half of a fingerprint."""
 _LENGTH_WITHIN = {"rel_tol": 0.1, "abs_tol": 0.2}
 
 
@@ -52,15 +53,18 @@ class _Picked:
         self._in_order.append((utterance, summary.recording.seconds))
         self.by_digest[summary.recording.digest] = utterance
 
-    def resembling(self, summary: AudioSummary) -> Iterator[Utterance]:
+    def resembling(self, summary: AudioSummary) -> Iterator[tuple[Utterance, bool]]:
+        """Each comes with whether it differs in more than its encoding, as in its speed."""
         changes = (
             self._fingerprints[:, : len(self._in_order)] ^ _words(summary.fingerprint)[:, None]
         )
-        bits = np.bitwise_count(changes).sum(axis=0, dtype=np.uint16)
-        for place in np.flatnonzero(bits <= _MOST_BITS_CHANGED):
+        halves = np.bitwise_count(changes).reshape(2, len(changes) // 2, -1)
+        same_pitch, same_shape = halves.sum(axis=1, dtype=np.uint16) <= _MOST_BITS_CHANGED
+        for place in np.flatnonzero(same_pitch | same_shape):
             utterance, seconds = self._in_order[place]
-            if math.isclose(summary.recording.seconds, seconds, **_LENGTH_WITHIN):
-                yield utterance
+            is_as_long = math.isclose(summary.recording.seconds, seconds, **_LENGTH_WITHIN)
+            if same_shape[place] or is_as_long:
+                yield utterance, not same_pitch[place]
 
 
 def _words(fingerprint: int) -> np.ndarray:
@@ -130,9 +134,12 @@ class Selector:
         """A copy among the shadows would tell an attack its target's label."""
         if first := self._picked.by_digest.get(summary.recording.digest):
             raise UnusableUtterance(f"the same audio as {first.name}")
-        for first in self._picked.resembling(summary):
+        for first, is_altered in self._picked.resembling(summary):
             if self.source.confirms_copy(utterance, first):
-                raise UnusableUtterance(f"the same audio as {first.name}, in another encoding")
+                if is_altered and utterance.speaker != first.speaker:
+                    self.barred[utterance.speaker] = f"its speaker is a copy of {first.speaker!r}"
+                how = "altered" if is_altered else "in another encoding"
+                raise UnusableUtterance(f"the same audio as {first.name}, {how}")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
+from scipy.signal import resample_poly
 
 from fedasr.corpora.audio import FINGERPRINT_BITS, Recording, read_audio
 from fedasr.corpora.utterances import Utterance
@@ -250,3 +251,54 @@ def test_a_copy_is_found_among_many_recordings_and_nothing_else_is_compared():
         ("501.wav", "499.wav,"),
     ]
     assert source.confirms_copy.call_count == 2
+
+
+def test_an_id_whose_speech_is_anothers_at_another_speed_is_left_out(tmp_path):
+    clips = {
+        ("ann", 0): SPEECH,
+        ("bo", 0): voice("b", seconds=3.3),
+        ("cy", 0): resample_poly(SPEECH, 10, 11),
+        ("cy", 1): voice("c"),
+        ("dee", 0): 0.5 * resample_poly(SPEECH, 10, 9),
+    }
+    for (speaker, take), samples in clips.items():
+        soundfile.write(tmp_path / f"{speaker}{take}.flac", samples, RATE)
+    selector, kept = Selector(Mock(), 0), []
+    for speaker in ("ann", "bo", "cy", "dee"):
+        files = sorted(tmp_path.glob(f"{speaker}?.flac"))
+        kept += selector.check_speaker(speaker, [Utterance(file, "a", speaker) for file in files])
+    assert [utterance.speaker for utterance in kept] == ["ann", "bo"]
+    copy = f"the same audio as {tmp_path / 'ann0.flac'}, altered"
+    assert [s.reason for s in selector.skips] == [copy, "its speaker is a copy of 'ann'", copy]
+
+
+@pytest.mark.parametrize("scale", [2**15, 2**23, 2**31])
+def test_floats_that_hold_integers_are_scaled(tmp_path, scale):
+    soundfile.write(path := tmp_path / "a.wav", SPEECH * scale, RATE, subtype="FLOAT")
+    assert np.array_equal(read(path).samples, SPEECH)
+
+
+@pytest.mark.parametrize(("scale", "reason"), [(1e15, "no known scale"), (2**-15, "silent")])
+def test_floats_on_another_scale_are_skipped(tmp_path, scale, reason):
+    soundfile.write(path := tmp_path / "a.wav", SPEECH * scale, RATE, subtype="FLOAT")
+    with pytest.raises(UnusableUtterance, match=reason):
+        read(path)
+
+
+def test_a_slice_in_another_unit_is_told_so(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", SPEECH, RATE)
+    with pytest.raises(UnusableUtterance, match="look like samples or milliseconds"):
+        read(path, start=500, end=2500)
+
+
+def test_a_recording_with_too_many_samples_is_not_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedasr.corpora.audio._MOST_VALUES", 7 * len(SPEECH))
+    soundfile.write(path := tmp_path / "a.flac", np.tile(SPEECH[:, None], 8), RATE)
+    with pytest.raises(UnusableUtterance, match="too large to decode: 8 channels"):
+        read(path)
+
+
+def test_an_odd_rate_is_resampled_without_a_huge_kernel(tmp_path, monkeypatch):
+    monkeypatch.delattr("torchaudio.functional.resample")
+    soundfile.write(path := tmp_path / "a.wav", voice("a", rate=44_101), 44_101)
+    assert agreement(read(path).at_rate(RATE), voice("a")) > 0.99

@@ -1,11 +1,13 @@
 """The same eight recordings in every format, and what is particular to each format."""
 
+import gzip
 import json
 import shutil
 import sys
 from types import SimpleNamespace
 
 import datasets
+import huggingface_hub
 import lhotse
 import numpy as np
 import pyarrow as pa
@@ -282,19 +284,69 @@ def test_a_datasets_splits_can_be_chosen(tmp_path):
         read_corpus(f"{spec}:split=dev")
 
 
-def test_of_an_id_only_the_chosen_split_is_fetched(tmp_path, monkeypatch):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A dataset on the Hub, with a shard of a gigabyte for each split."""
     hub_repository(tmp_path)
-    files = {
-        s: [f"hf://datasets/lab/set@abc/data/{s}-00000-of-00001.parquet"] for s in ("train", "test")
-    }
-    builder, asked = SimpleNamespace(config=SimpleNamespace(data_files=files)), []
-    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *a: asked.append(a) or builder)
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download",
-        lambda id_, name, **options: asked.append((id_, options["revision"])) or tmp_path / name,
+    names = {split: f"data/{split}-00000-of-00001.parquet" for split in ("train", "test")}
+    hub = SimpleNamespace(asked=[], fetched=[], free=3e9, is_online=True, cache=tmp_path / "hub")
+    from_folder = datasets.load_dataset_builder
+
+    def builder(name, config, **options):
+        if name != "lab/set":
+            return from_folder(name, config, **options)
+        if not hub.is_online:
+            raise ConnectionError("Couldn't reach the Hub")
+        hub.asked.append((config, options))
+        files = {split: [f"hf://datasets/lab/set@abc/{file}"] for split, file in names.items()}
+        return SimpleNamespace(config=SimpleNamespace(data_files=files))
+
+    def download(id_, name, revision, repo_type):
+        hub.fetched.append((name.partition("-")[0], revision))
+        return tmp_path / name
+
+    info = SimpleNamespace(
+        siblings=[SimpleNamespace(rfilename=n, size=1e9) for n in names.values()]
     )
-    assert len(read_corpus(absolute_spec("HF:lab/set:config=de,split=test")).utterances) == 3
-    assert asked == [("lab/set", "de"), ("lab/set", "abc")]
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=hub.free))
+    return hub
+
+
+def test_of_an_id_only_the_chosen_split_and_revision_are_fetched(hub):
+    spec = absolute_spec("HF:lab/set:config=de,split=test,revision=v2")
+    assert len(read_corpus(spec).utterances) == 3
+    assert (hub.asked, hub.fetched) == ([("de", {"revision": "v2"})], [("data/test", "abc")])
+
+
+def test_a_missing_column_is_found_in_the_first_shard(hub):
+    with pytest.raises(InputError, match="no column reader"):
+        read_corpus("hf:lab/set", ["speaker=reader"])
+    assert len(hub.fetched) == 1
+
+
+def test_a_dataset_that_the_disk_cannot_hold_is_not_begun(hub):
+    hub.free = 1.5e9
+    with pytest.raises(InputError, match=r"takes 2\.0 GB more, .* has 1\.5 GB free"):
+        read_corpus("hf:lab/set")
+    assert hub.fetched == []
+
+
+def test_a_dataset_that_was_read_once_is_read_offline(hub):
+    online = list(read_corpus("hf:lab/set:split=test").utterances)
+    hub.is_online = False
+    assert list(read_corpus("hf:lab/set:split=test").utterances) == online
+
+
+def test_a_dataset_that_another_program_cached_is_read_offline(hub, tmp_path):
+    hub.is_online, repository = False, hub.cache / "datasets--lab--set"
+    shutil.copytree(tmp_path / "data", repository / "snapshots" / ("a" * 40) / "data")
+    lines(repository / "refs/main", []).write_text("a" * 40)
+    corpus = read_corpus("hf:lab/set")
+    assert (len(corpus.utterances), "could not be asked" in corpus.notes[0]) == (8, True)
 
 
 @pytest.mark.parametrize(
@@ -367,3 +419,77 @@ def test_a_corpus_without_any_usable_audio_fails_fedasr_data(run, tmp_path):
     done = run("data", kaldi(tmp_path, [f"u{c.speaker} gone.ark:7" for c in CLIPS]))
     assert done.code == 2
     assert "8 skipped" in done.text
+
+
+def test_kaldis_augmented_copies_are_no_new_speakers(tmp_path):
+    spec = kaldi(tmp_path, [f"u{clip.speaker} a.wav" for clip in CLIPS])
+    lines(tmp_path / "data/utt2uniq", ["u101 u101", "u102 u101", "u103 gone", "u104 gone"])
+    corpus = read_corpus(spec)
+    assert [u.speaker for u in corpus.utterances][:4] == ["101", "103", "103", "105"]
+    assert [(s.path, s.reason[:17]) for s in corpus.skipped] == [("u102", "an augmented copy")]
+
+
+def test_every_layouts_rows_are_checked_and_a_bad_one_costs_only_itself(tmp_path):
+    spec = kaldi_segments(tmp_path)
+    for name, old, new in [
+        ("text", "RED A", "[noise] RED A"),
+        ("utt2spk", " 102", " unknown"),
+        ("segments", "u103 call", "u103 call soon"),
+    ]:
+        (path := tmp_path / "data" / name).write_text(path.read_text().replace(old, new))
+    corpus = read_corpus(spec)
+    assert (corpus.utterances[0].text, len(corpus.utterances), total(corpus.skipped)) == (
+        *("RED A", 6, 2),
+    )
+
+
+def test_a_damaged_cut_costs_only_itself(tmp_path):
+    entries = [cut.to_dict() for cut in cuts(tmp_path)]
+    entries[0]["supervisions"][0]["start"] = None
+    entries[1]["start"] = float("nan")
+    del entries[2]["duration"]
+    corpus = read_corpus(f"lhotse:{lines(tmp_path / 'c.jsonl', [*map(json.dumps, entries), '{'])}")
+    assert (len(corpus.utterances), total(corpus.skipped)) == (5, 4)
+
+
+@pytest.mark.parametrize("name", ["cuts.json", "cuts.yaml.gz"])
+def test_cuts_in_one_list_are_read_too(tmp_path, name):
+    lhotse.CutSet(cuts(tmp_path)).to_file(tmp_path / name)
+    assert len(read_corpus(f"lhotse:{tmp_path / name}").utterances) == 8
+
+
+def test_a_cell_that_python_cannot_hold_is_empty(tmp_path):
+    when = pa.array([2**62] + [0] * 7, pa.timestamp("ms"))
+    table = pa.Table.from_pylist(rows(tmp_path)).append_column("when", when)
+    pq.write_table(table, path := tmp_path / "m.parquet")
+    assert ["when" in u.attributes for u in read_corpus(str(path)).utterances] == [False] + [
+        True
+    ] * 7
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "options"),
+    [
+        (20_000, 10**6, {"dictionary_pagesize_limit": 2**21}),
+        (1, 4 * 10**7, {"use_dictionary": False}),
+        (2 * 10**6, 1, {}),
+        (40, 10**6, {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}}),
+    ],
+    ids=["repeated", "compressed", "many rows", "prefixes"],
+)
+def test_a_small_table_that_unpacks_to_a_huge_one_is_refused(tmp_path, count, length, options):
+    def column(text):
+        return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [text])
+
+    table = pa.table({"path": column("a"), "text": column("a" * length), "speaker": column("s")})
+    path = tmp_path / "m.parquet"
+    options = options | {"store_schema": False, "write_statistics": False}
+    pq.write_table(table, path, compression="zstd", **options)
+    with pytest.raises(InputError, match="over the limit of 32 MiB"):
+        read_corpus(str(path))
+
+
+def test_small_cuts_that_unpack_to_huge_ones_are_refused(tmp_path):
+    (path := tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress(b" " * 2**20) * 64)
+    with pytest.raises(InputError, match="over the limit of 32 MiB"):
+        read_corpus(f"lhotse:{path}")

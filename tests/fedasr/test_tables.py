@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -215,3 +216,79 @@ def test_the_text_reports_an_utterance_that_fills_no_update(options, tmp_path, n
     changes = {"corpus": corpus, "attribute": "text", "attack": "", "utterances": 2, "steps": 2}
     result = fedasr.audit(**options | changes)
     assert result.skipped_counts == {"left over, as an update takes 2 utterances": 4}
+
+
+@pytest.mark.parametrize(
+    "nobody", ["N/A", "unknown", "<UNK>", "None", "?", "-1", "Speaker unknown"]
+)
+def test_a_placeholder_is_no_speaker(tmp_path, nobody):
+    rows = [HEADER, *ROWS, ["d.wav", "Up", nobody, "male"]]
+    assert described(path := table(tmp_path / "m.csv", rows)) == ROWS
+    assert ["placeholder" in skip.reason for skip in read_corpus(str(path)).skipped] == [True]
+
+
+@pytest.mark.parametrize("copy", ["sp0.9-ann", "ann_sp1.1", "rev1-sp1.0-Ann"])
+def test_an_augmented_id_is_its_original_speaker(tmp_path, copy):
+    path = table(tmp_path / "m.csv", [HEADER, ROWS[0], ["b.wav", "Go", copy, "female"]])
+    assert described(path) == ROWS[:2]
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("[NOISE] open the door <unk>", "open the door"),
+        ("YES <COMMA> OPEN IT <PERIOD>", "YES OPEN IT"),
+        ("so {breath} the(2) ((red)) one (laughs). (()) %HESITATION", "so the red one."),
+        ("a < b (or so) and c > 5 %", "a < b (or so) and c > 5 %"),
+        ("[laughter] <sil>.", None),
+        ("a " * 10_001, None),
+    ],
+    ids=range(6),
+)
+def test_a_transcript_keeps_only_what_was_spoken(tmp_path, written, spoken):
+    path = table(tmp_path / "m.csv", [HEADER, *with_texts([written, "Go", "No"])])
+    assert [row[1] for row in described(path)] == [*filter(None, [spoken]), "Go", "No"]
+    assert total(read_corpus(str(path)).skipped) == (spoken is None)
+
+
+def test_a_row_with_bad_times_is_skipped_and_samples_become_seconds(tmp_path):
+    times = [("8000", "40000", "2.0"), ("", "3", ""), ("soon", "3", ""), ("500", "2500", "2")]
+    rows = [[*HEADER, "start", "stop", "duration"], *([*ROWS[0], *each] for each in times)]
+    corpus = read_corpus(str(table(tmp_path / "m.csv", rows)))
+    assert [(u.start, u.end) for u in corpus.utterances] == [(0.5, 2.5)] * 2
+    assert [cause.reason[:30] for cause in by_cause(corpus.skipped)] == [
+        *("line 3 has an end and no start", "a time cannot be read: line 4:")
+    ]
+
+
+def with_xml(path, old, new):
+    with zipfile.ZipFile(path) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
+        for name, content in members.items():
+            target.writestr(name, content.replace(old, new))
+    return path
+
+
+@pytest.mark.parametrize(
+    "huge",
+    [
+        b'<mergeCells><mergeCell ref="G20:XFD1048576"/></mergeCells>',
+        b'<hyperlinks><hyperlink ref="G20:XFD1048576" location="A1"/></hyperlinks>',
+    ],
+)
+def test_a_workbooks_huge_range_costs_nothing(tmp_path, huge):
+    path = write_workbook(tmp_path / "m.xlsx", [HEADER, *ROWS])
+    assert described(with_xml(path, b"</sheetData>", b"</sheetData>" + huge)) == ROWS
+
+
+def test_a_formula_is_read_by_its_stored_result(tmp_path):
+    path = write_workbook(tmp_path / "m.xlsx", [HEADER, *ROWS], lambda s: s.cell(4, 3, "=3+4"))
+    assert described(with_xml(path, b"<f>3+4</f>", b"<f>3+4</f><v>7</v>")) == ROWS
+
+
+def test_a_text_that_a_workbook_repeats_counts_each_time(tmp_path):
+    rows = [HEADER, ["a.wav", "a" * 30_000, "ann"], *[["a.wav", None, "ann"]] * 1200]
+    path = write_workbook(tmp_path / "m.xlsx", rows, lambda sheet: sheet.merge_cells("B2:B1202"))
+    with pytest.raises(InputError, match="over the limit of 32 MiB"):
+        described(path)
