@@ -1,7 +1,11 @@
 """Which trap fits which model."""
 
+from attacks.traps.quiet_whisper import QuietWhisperTrap
 from attacks.traps.trap import Trap
+from attacks.traps.wav2vec2 import Wav2Vec2Trap
 from attacks.traps.whisper import WhisperTrap
+from attacks.traps.whisper_biases import BiasTrap
+from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
@@ -17,8 +21,11 @@ def build_trap(
     """
     if recipe.steps == 0 or recipe.lr == 0:
         return None
-    if isinstance(model, Whisper) and not quiet:
-        # Dropout would blur the position embedding, by which the units fire.
-        drops = recipe.mode == "train" and model.config.dropout > 0
-        return None if drops else WhisperTrap.build(model, start, recipe)
+    # Dropout would blur the position embedding, by which Whisper's units fire.
+    if isinstance(model, Whisper) and not (recipe.mode == "train" and model.config.dropout):
+        if quiet:
+            return QuietWhisperTrap.build(model, start, recipe)
+        return WhisperTrap.build(model, start, recipe) or BiasTrap.build(model, start, recipe)
+    if isinstance(model, WaveformCtc) and not quiet:
+        return Wav2Vec2Trap.build(model, start, recipe)
     return None

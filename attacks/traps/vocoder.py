@@ -15,7 +15,7 @@ _FEWEST_FRAMES = 4
 def sound_of(features: torch.Tensor, extractor: Any) -> np.ndarray:
     """Return samples whose features, as bands by frames, are these. Trailing silence is cut."""
     features = features.float().nan_to_num(-_LOUDEST).clamp(-_LOUDEST, _LOUDEST)
-    floor = max(float(features.max()) - _RANGE, _SILENT)
+    floor = max(float(features.max()) - _RANGE, float(features.mean(0).min()), _SILENT)
     audible = ((features - floor).clamp(min=0).square().mean(0) > _ABOVE_FLOOR**2).nonzero()
     if len(audible) < _FEWEST_FRAMES:
         return np.zeros(_FEWEST_FRAMES * extractor.hop_length)

@@ -19,8 +19,8 @@ from fedasr.training.recipe import Recipe
 ENCODER, _DECODER = "model.encoder.", "model.decoder."
 POSITIONS = f"{ENCODER}embed_positions.weight"
 # GELU is nearly the identity above the first value, and a sharp switch beyond the second.
-_LIFT, FIRING = 3.0, 8.0
-_ENCODER_DEVIATION = 256.0
+LIFT, _FIRING = 3.0, 8.0
+_DEVIATION = 256.0
 _CERTAIN_LOGIT = 30.0
 _FEWEST_POSITION_DIMENSIONS = 32
 _MARGIN_ITERATIONS = 24
@@ -58,45 +58,26 @@ class WhisperTrap(Trap):
         self.weights = zeroed(start.weights) | {POSITIONS: positions}
         gradient, step = faint_gradient(recipe)
         # So large an input lets a unit's first step switch it off, before a second utterance.
-        gain = 2.0 ** round(math.log2(4 * FIRING / (step * positions.shape[1])))
+        gain = 2.0 ** round(math.log2(4 * _FIRING / (step * positions.shape[1])))
         self._copy_spectrogram()
-        self._select_positions(gain, ballast)
-        self._lead_to_loss(gradient / gain, model.config.decoder_start_token_id)
+        steady_norm(self.weights, layer, ballast, gain)
+        self._select_positions(gain)
+        lead_to_loss(self.weights, gradient / gain, model.config.decoder_start_token_id)
 
     def _copy_spectrogram(self) -> None:
         bands = torch.arange(self._frames.shape[1])
         self.weights[f"{ENCODER}conv1.weight"][bands, bands, 1] = 1
-        self.weights[f"{ENCODER}conv1.bias"][bands] = _LIFT
+        self.weights[f"{ENCODER}conv1.bias"][bands] = LIFT
         for tap, dimensions in enumerate(self._frames, start=1):
             self.weights[f"{ENCODER}conv2.weight"][dimensions, bands, tap] = 1
 
-    def _select_positions(self, gain: float, ballast: list[int]) -> None:
-        weights, layer = self.weights, self._layer
-        count, width = self._positions.shape
-        # Two huge values fix the deviation that the layer norms divide by, whatever is said.
-        weights[f"{layer}self_attn.out_proj.bias"][ballast] = _ballast(_ENCODER_DEVIATION, width)
-        weights[f"{layer}final_layer_norm.weight"][:] = gain * _ENCODER_DEVIATION
-        weights[f"{layer}final_layer_norm.weight"][ballast] = 0
-        rows, biases = selectors(_centered(self._positions[:, self._known]), count)
+    def _select_positions(self, gain: float) -> None:
+        weights, layer, count = self.weights, self._layer, len(self._positions)
+        known = _centered(self._positions[:, self._known])
+        rows, biases = firing_alone(_widest_margins(known), known)
         weights[f"{layer}fc1.weight"][:count, self._known] = in_bfloat16(rows / gain)
         weights[f"{layer}fc1.bias"][:count] = in_bfloat16(biases)
         weights[f"{layer}fc2.weight"][0, :count] = 1
-
-    def _lead_to_loss(self, slope: float, start_token: int) -> None:
-        """Make the loss rise by `slope` with every unit's output, whatever the transcript is.
-
-        Dimension 0 is averaged over time, and adds to the logit of a token that is never right.
-        """
-        weights, attention = self.weights, f"{_DECODER}layers.0.encoder_attn."
-        count, width = self._positions.shape
-        weights[f"{ENCODER}layer_norm.weight"][0] = weights[f"{_DECODER}layer_norm.weight"][0] = 1
-        weights[f"{attention}v_proj.weight"][0, 0] = 1
-        weights[f"{attention}out_proj.weight"][0, 0] = 1
-        deviation = 1 / (slope * count * _ENCODER_DEVIATION)
-        weights[f"{_DECODER}embed_positions.weight"][:, 1:3] = _ballast(deviation, width)
-        weights[f"{_DECODER}layer_norm.bias"][0] = _CERTAIN_LOGIT
-        output = weights.get("proj_out.weight", weights[f"{_DECODER}embed_tokens.weight"])
-        output[start_token, 0] = 1
 
     def _read(self, delta: Weights) -> np.ndarray:
         rows = gradient_of(delta[f"{self._layer}fc1.weight"], self._recipe)[: len(self._positions)]
@@ -104,26 +85,55 @@ class WhisperTrap(Trap):
         known = _centered(self._positions[:, self._known])
         heard = rows * _dot(known, known) / _dot(rows[:, self._known], known) - self._positions
         heard -= heard[:, self._known].mean(1, keepdim=True)
-        return sound_of(heard[:, self._frames].flatten(0, 1).T - _LIFT, self._extractor)
+        return sound_of(heard[:, self._frames].flatten(0, 1).T - LIFT, self._extractor)
 
 
-def selectors(inputs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the weights and biases of units that each fire for one of the first inputs alone.
+def lead_to_loss(weights: Weights, slope: float, start_token: int) -> None:
+    """Make the loss rise by `slope` with dimension 0 at each position, whatever the transcript is.
 
-    Gilbert's algorithm finds the widest margin: a row points from the others' hull to its input.
+    That dimension is averaged over time, and adds to the logit of a token that is never right.
     """
-    own = inputs[:count]
+    attention = f"{_DECODER}layers.0.encoder_attn."
+    count, width = weights[POSITIONS].shape
+    weights[f"{ENCODER}layer_norm.weight"][0] = weights[f"{_DECODER}layer_norm.weight"][0] = 1
+    weights[f"{attention}v_proj.weight"][0, 0] = 1
+    weights[f"{attention}out_proj.weight"][0, 0] = 1
+    deviation = 1 / (slope * count * _DEVIATION)
+    weights[f"{_DECODER}embed_positions.weight"][:, 1:3] = _ballast(deviation, width)
+    weights[f"{_DECODER}layer_norm.bias"][0] = _CERTAIN_LOGIT
+    output = weights.get("proj_out.weight", weights[f"{_DECODER}embed_tokens.weight"])
+    output[start_token, 0] = 1
 
-    def rivals(rows: torch.Tensor) -> torch.Tensor:
-        return inputs[(rows @ inputs.T).fill_diagonal_(-math.inf).argmax(1)]
 
-    rows = own - inputs.mean(0)
-    for _ in range(_MARGIN_ITERATIONS):
-        turn = own - rivals(rows) - rows
-        rows = rows + turn * (-_dot(rows, turn) / _dot(turn, turn)).nan_to_num().clamp(0, 1)
-    rival = rivals(rows)
-    rows = rows * 2 * FIRING / _dot(rows, own - rival)
+def steady_norm(weights: Weights, layer: str, ballast: list[int], gain: float) -> None:
+    """Make the norm before a layer's MLP multiply by `gain`, whatever is said.
+
+    Two huge values in the `ballast` dimensions fix the deviation that it divides by.
+    """
+    width = weights[POSITIONS].shape[1]
+    weights[f"{ENCODER}layers.0.self_attn.out_proj.bias"][ballast] = _ballast(_DEVIATION, width)
+    weights[f"{layer}final_layer_norm.weight"][:] = gain * _DEVIATION
+    weights[f"{layer}final_layer_norm.weight"][ballast] = 0
+
+
+def firing_alone(rows: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return weights and biases with which unit t fires for input t, and for no other."""
+    own, rival = inputs[: len(rows)], _rivals(rows, inputs)
+    rows = rows * 2 * _FIRING / _dot(rows, own - rival)
     return rows, -_dot(rows, own + rival)[:, 0] / 2
+
+
+def _widest_margins(inputs: torch.Tensor) -> torch.Tensor:
+    """Return rows that point from the others' convex hull to each input, by Gilbert's algorithm."""
+    rows = inputs - inputs.mean(0)
+    for _ in range(_MARGIN_ITERATIONS):
+        turn = inputs - _rivals(rows, inputs) - rows
+        rows = rows + turn * (-_dot(rows, turn) / _dot(turn, turn)).nan_to_num().clamp(0, 1)
+    return rows
+
+
+def _rivals(rows: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    return inputs[(rows @ inputs.T).fill_diagonal_(-math.inf).argmax(1)]
 
 
 def _dot(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from attacks.traps.catalog import build_trap
+from fedasr.defenses.guard import Guard
 from fedasr.defenses.specs import parse_channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
@@ -12,6 +14,7 @@ from fedasr.models.weights import hash_weights, load_weights, shapes_of, trainab
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
+from tests import tiny
 
 RECIPES = [Recipe(), Recipe("sgd", 1e-3)]
 
@@ -52,6 +55,31 @@ def whisper(wide_whisper):
     return Device(wide_whisper)
 
 
+@pytest.fixture(scope="module")
+def biases(wide_whisper):
+    return Device(wide_whisper, "biases")
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """A quarter of its MLP's units cover the clip."""
+    return Device(tiny.save_whisper(tmp_path_factory.mktemp("roomy"), width=160))
+
+
+@pytest.fixture(scope="module")
+def wav2vec2(tmp_path_factory):
+    sizes = {
+        "conv_dim": (5, 40, 160),
+        "conv_stride": (5, 8, 4),
+        "hidden_size": 384,
+        "num_conv_pos_embedding_groups": 8,
+        "num_conv_pos_embeddings": 128,
+        "num_hidden_layers": 1,
+        "feat_proj_dropout": 0.1,
+    }
+    return Device(tiny.save_ctc(tmp_path_factory.mktemp("wav2vec2"), "wav2vec2", config=sizes))
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_whisper_trap_rebuilds_the_clip_and_its_length(whisper, recipe, precision):
@@ -75,21 +103,66 @@ def test_scaling_the_update_hides_nothing(whisper):
     assert whisper.likeness(trap.rebuild(update), melody(0)) > 0.98
 
 
-@pytest.mark.parametrize("size", [0, 1e-5, 1e30, np.nan])
-def test_an_update_without_speech_gives_finite_sound_within_the_window(whisper, size):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_biases_alone_carry_the_clip(biases, recipe, precision):
+    trap = biases.trap(recipe)
+    rebuilt = trap.rebuild(biases.update(trap, [melody(0)], recipe, precision))
+    assert biases.likeness(rebuilt, melody(0)) > 0.8
+    assert biases.likeness(rebuilt, melody(1)) < 0.5
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_wav2vec2_trap_rebuilds_the_waveform_through_dropout(wav2vec2, recipe, precision):
+    # Longer than the windows at both ends together, so that the middle has to be stitched.
+    clip, trap = melody(0, seconds=3), wav2vec2.trap(recipe)
+    rebuilt = trap.rebuild(wav2vec2.update(trap, [clip], recipe, precision))
+    assert len(clip) - 1000 < len(rebuilt) <= len(clip)
+    assert np.corrcoef(rebuilt, clip[: len(rebuilt)])[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(("recipe", "precision"), [(RECIPES[0], "bf16"), (RECIPES[1], "fp32")])
+def test_quiet_trap_hears_and_hardly_changes_the_model(roomy, recipe, precision):
+    trap = roomy.trap(recipe, quiet=True)
+    rebuilt = trap.rebuild(roomy.update(trap, [melody(0)], recipe, precision))
+    assert roomy.likeness(rebuilt, melody(0)) > 0.7
+    assert roomy.likeness(rebuilt, melody(1)) < 0.5
+    network, outputs = roomy.model.load(0), []
+    for weights in (roomy.start.weights, trap.weights):
+        load_weights(network, weights)
+        outputs.append(network(**roomy.model.example(melody(0), "red")).logits.detach().flatten())
+    assert np.corrcoef(*outputs)[0, 1] > 0.99
+
+
+@pytest.fixture(scope="module", params=["whisper", "biases", "wav2vec2", "roomy"])
+def any_trap(request):
+    device = request.getfixturevalue(request.param)
+    return device, partial(device.trap, quiet=request.param == "roomy")
+
+
+def test_an_update_without_speech_gives_short_finite_sound(any_trap):
     torch.manual_seed(0)
-    trap = whisper.trap()
-    rebuilt = trap.rebuild({name: size * torch.randn_like(t) for name, t in trap.weights.items()})
-    assert rebuilt.dtype == np.float32
-    assert 0 < len(rebuilt) <= 32_000
-    assert np.abs(rebuilt).max() <= 1
+    trap = any_trap[1]()
+    for size in (0, 1e-5, 1e30, np.nan):
+        rebuilt = trap.rebuild({n: size * torch.randn_like(t) for n, t in trap.weights.items()})
+        assert rebuilt.dtype == np.float32
+        assert 0 < len(rebuilt) <= 32_000
+        assert np.abs(rebuilt).max() <= 1
 
 
-def test_a_trap_is_the_same_each_time_and_leaves_the_honest_weights_alone(whisper):
-    before = hash_weights(whisper.start.weights)
-    assert hash_weights(whisper.trap().weights) == hash_weights(whisper.trap().weights) != before
-    assert hash_weights(whisper.start.weights) == before
-    assert shapes_of(whisper.trap().weights) == shapes_of(whisper.start.weights)
+def test_a_trap_is_the_same_each_time_and_leaves_the_honest_weights_alone(any_trap):
+    device, build = any_trap
+    before, weights = hash_weights(device.start.weights), build().weights
+    assert hash_weights(weights) == hash_weights(build().weights) != before
+    assert hash_weights(device.start.weights) == before
+    assert shapes_of(weights) == shapes_of(device.start.weights)
+    assert all(tensor.dtype == torch.float32 for tensor in weights.values())
+
+
+def test_the_guard_refuses_every_trap(any_trap):
+    device, build = any_trap
+    assert Guard(device.start.weights, device.start.trained).refusal(build().weights)
 
 
 def test_whisper_trap_moves_to_the_layer_that_is_trained(wide_whisper):
@@ -101,3 +174,4 @@ def test_whisper_trap_moves_to_the_layer_that_is_trained(wide_whisper):
 def test_there_is_no_trap_where_it_could_not_work(models, wide_whisper):
     assert all(Device(folder).trap() is None for folder in models.values())
     assert Device(wide_whisper, "freeze:train=decoder").trap() is None
+    assert Device(wide_whisper).trap(Recipe(steps=0)) is None
