@@ -66,6 +66,7 @@ class Recorder:
         self._unheard: list[int] = []
         self._extras: set[str] = set()
         self._written: RunRecord | None = None
+        self._offered: Packed
         self._round, self._position, self._due, self._is_listening = 0, 0, 0, False
         self._forget_round()
 
@@ -115,7 +116,7 @@ class Recorder:
 
     def _forget_round(self) -> None:
         self._outbox, self._awaited = Outbox(), 0
-        self._offered: Packed = ()
+        self._offered = ()
         self._first: tuple[Packed, ReplyReader, str] | None = None
         self._sums: dict[Packed, list[Arrival]] = {}
         self._heard: list[tuple[str, UpdateFeatures]] = []

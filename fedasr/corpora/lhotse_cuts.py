@@ -59,7 +59,7 @@ def _skipping(name: str, skips: Skips) -> Iterator[None]:
 
 def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
     """Each cut's line, or its fields where the file is one list."""
-    opened = partial(gzip.open if path.suffix == ".gz" else open, path, "rb")
+    opened: Any = partial(gzip.open if path.suffix == ".gz" else open, path, "rb")
     try:
         with opened() as file:
             allowance = Allowance(path, math.inf)
