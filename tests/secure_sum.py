@@ -19,7 +19,6 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.server import LegacyContext
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
-from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 
 from tests.grid import DirectGrid
@@ -85,8 +84,3 @@ def legacy_round(grid, arrays, workflow):
     if (mean := context.state[MAIN_PARAMS_RECORD]) is start:
         return None
     return parameters_to_ndarrays(compat.arrayrecord_to_parameters(mean, True))
-
-
-def secure_round(app, arrays, clients, settings, run_config=None):
-    grid = fleet(app, clients, run_config=run_config)
-    return legacy_round(grid, arrays, SecAggPlusWorkflow(**settings))

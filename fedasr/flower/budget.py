@@ -41,7 +41,7 @@ def spend(privacy: LocalDp, context: Context) -> None:
 
 def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
     if (folder := own_folder(context)) is None:
-        stored = context.state.config_records.get(_STATE, {}).get("json")
+        stored = context.state.config_records.get(_STATE, ConfigRecord()).get("json")
         ledger = Ledger.model_validate_json(str(stored)) if stored else _opened(privacy, [])
         paid = _charged(ledger, privacy, context)
         if is_kept:

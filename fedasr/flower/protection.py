@@ -9,6 +9,7 @@ import math
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flwr.app import Context, Error, Message, MessageType, RecordDict
@@ -116,7 +117,8 @@ class Protection:
         """Always the same keys, which Flower's strategies insist on."""
         names = [name for name in self.allowed if _category(name) not in _OTHER_MESSAGES]
         metrics: Metrics = dict.fromkeys(names, math.nan) | {EXAMPLES: 1}
-        for record in (*content.metric_records.values(), *content.config_records.values()):
+        records: list[Any] = [*content.metric_records.values(), *content.config_records.values()]
+        for record in records:
             for key, value in record.items():
                 name = EXAMPLES if key == "num_examples" else key
                 if name in names and isinstance(value, int | float):

@@ -243,7 +243,8 @@ class MaskedSum:
                 total += self.masked[node] - _mask(secret, len(total))
             else:
                 total += _paired_masks(node, secret, self.masked, self.roster, len(total))
-        return dequantize([total / len(self.masked)], self.terms.reach, LEVELS)[0]
+        levels: np.ndarray = total / len(self.masked)
+        return dequantize([levels], self.terms.reach, LEVELS)[0]
 
 
 def _paired_masks(
