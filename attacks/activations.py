@@ -7,7 +7,8 @@ each input channel, an update therefore tells how strong the channels were and w
 import torch
 
 from attacks.attack import TensorUpdate
-from attacks.ridge import BalancedRidge, LinearRidge
+from attacks.featurizer import Featurizer
+from attacks.ridge import LinearRidge
 from fedasr.models.layout import MOST_CHANNELS
 
 _TINY = 1e-30
@@ -15,12 +16,7 @@ _EIGENVALUE_FLOOR = 0.1
 _CHANNELS_SAMPLED, _ABOVE_CHANCE = 128, 2
 
 
-class _RidgeAttack:
-    def classifier(self) -> BalancedRidge:
-        return BalancedRidge()
-
-
-class Channels(_RidgeAttack):
+class Channels(Featurizer):
     """The log energy of each input channel, relative to the others."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
@@ -31,7 +27,7 @@ class Channels(_RidgeAttack):
         return (log_energy - log_energy.mean()) * energy.any()
 
 
-class Gram(_RidgeAttack):
+class Gram(Featurizer):
     """Inner products between the input channels of the layers nearest the audio."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
@@ -41,7 +37,7 @@ class Gram(_RidgeAttack):
         return _upper_triangle(rows @ rows.T)
 
 
-class Vectors(_RidgeAttack):
+class Vectors(Featurizer):
     """The direction in which each bias, norm gain and low-rank adapter moved."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
@@ -50,7 +46,7 @@ class Vectors(_RidgeAttack):
         return torch.nn.functional.normalize(tensor.delta.flatten(), dim=0, eps=_TINY)
 
 
-class Signs(_RidgeAttack):
+class Signs(Featurizer):
     """How the signs of the input channels correlate, in the layers nearest the audio.
 
     Signs are what SGD and Adam have in common, so the optimizer and the step size drop out.
@@ -86,7 +82,7 @@ class DeepSigns(Signs):
         return _opens_feed_forward(tensor)
 
 
-class Cross:
+class Cross(Featurizer):
     """Products of different input channels, where `signs` and `deep-signs` read.
 
     Independent noise adds nothing to them on average, unlike to a channel's own energy or to a

@@ -1,24 +1,24 @@
 """The attacks by name."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
 from attacks.attack import Attack
 from attacks.centroid import Centroid, CentroidDelta
-from attacks.classifier import Classifier, SklearnClassifier
-from attacks.linear import BLOCK_BYTES, Linear, embed
-from attacks.ridge import BalancedRidge
+from attacks.featurizer import Featurizer, UsersAttack
+from attacks.linear import Linear
+from attacks.servers.server import Server
+from attacks.sound import Sound
 from attacks.transcript import LabelSet, Reading
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.plugins.loading import load_plugin
+from fedasr.plugins.objects import Choice
 from fedasr.storage.digests import digest
-from fedasr.storage.features import Features, load_features, stream_features
 
 # Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
 # and the old line stays: captures and attack files name it.
-FEATURIZERS: dict[str, type[Attack]] = {
+FEATURIZERS: dict[str, type[Featurizer]] = {
     "centroid.1": Centroid,
     "centroid-delta.1": CentroidDelta,
     "channels.1": Channels,
@@ -30,11 +30,14 @@ FEATURIZERS: dict[str, type[Attack]] = {
     "linear.1": Linear,
     "reading.1": Reading,
     "label-set.1": LabelSet,
+    "sound.1": Sound,
 }
 TEXT_ATTACKS = {"reading": ("reading.1",), "label-set": ("label-set.1",)}
+AUDIO_ATTACKS = {"sound": ("sound.1",)}
+_READ_OFF = TEXT_ATTACKS | AUDIO_ATTACKS
 ATTACKS: dict[str, tuple[str, ...]] = {
     # Later lines win, so an attack's name stands for its newest featurizer.
-    **{n: (id_,) for id_ in FEATURIZERS if (n := id_.partition(".")[0]) not in TEXT_ATTACKS},
+    **{n: (id_,) for id_ in FEATURIZERS if (n := id_.partition(".")[0]) not in _READ_OFF},
     "auto": ("channels.1", "vectors.1", "signs.1", "deep-signs.1"),
 }
 """Those on an attribute."""
@@ -43,87 +46,113 @@ SPEAKER_ATTACKS = {
     "voice": ("signs.1", "deep-signs.1"),
     **{name: ATTACKS[name] for name in ("cross", LINEAR)},
 }
-_BUILT_IN = ATTACKS | SPEAKER_ATTACKS | TEXT_ATTACKS
-
-_BYTES_AT_ONCE = 2**27
+FAMILIES: dict[str, Mapping[str, tuple[str, ...]]] = {
+    "attribute": ATTACKS,
+    "speaker": SPEAKER_ATTACKS,
+    "text": TEXT_ATTACKS,
+    "audio": AUDIO_ATTACKS,
+}
+"""The usual attacks of each kind of question."""
+_BUILT_IN: dict[Choice, tuple[str, ...]] = {
+    name: ids for family in FAMILIES.values() for name, ids in family.items()
+}
+_LEARNED = ("attribute", "speaker")
+"""These families take any features, and so each other's attacks and a user's own."""
 
 
 @dataclass(frozen=True)
 class AttackSuite:
     """The attacks of one audit. They share one pass over each update."""
 
-    featurizers: Mapping[str, Attack]
+    featurizers: Mapping[str, Featurizer]
     """By an id that changes when their features do."""
     members: Mapping[str, tuple[str, ...]]
     """For each attack's name, the ids of the featurizers that it draws on."""
 
-    def classifier(self, featurizer: str) -> Classifier:
-        chosen = self.featurizers[featurizer].classifier()
-        if chosen is None:
-            return BalancedRidge()
-        return chosen if isinstance(chosen, Classifier) else SklearnClassifier(chosen)
+    def of_server(self, server: Server) -> "AttackSuite":
+        return AttackSuite(
+            {id_: f.of_server(server) for id_, f in self.featurizers.items()}, self.members
+        )
 
-    def load(self, paths: Sequence[Path], featurizer: str) -> Features:
-        """A row for each file, as the classifier takes it. Whole updates are streamed."""
-        if not isinstance(self.featurizers[featurizer], Linear):
-            return load_features(paths)
-        blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
-        return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
+    def warnings(self, family: str) -> list[str]:
+        if absent := sorted(set(FAMILIES[family]) - {"auto", *self.members}):
+            return [f"Only some of the built-in attacks were run. {listing(absent)} may find more."]
+        return []
 
 
-def choose_attacks(names: Sequence[str]) -> AttackSuite:
-    """Every built-in attack on an attribute, where no name is given."""
+def serves(attack: Choice, family: str) -> bool:
+    owners = [each for each, attacks in FAMILIES.items() if attack in attacks] or _LEARNED
+    return family in owners or (family in _LEARNED and owners[0] in _LEARNED)
+
+
+def check_attacks(attacks: Sequence[Choice], family: str, question: str) -> None:
+    if odd := [name for name in spelled(attacks) if not serves(name, family)]:
+        raise InputError(f"The {question} cannot be attacked by {listing(odd)}.")
+
+
+def choose_attacks(names: Sequence[Choice], family: str = "attribute") -> AttackSuite:
+    """The family's usual attacks, where no name is given."""
     problems = Problems()
-    featurizers: dict[str, Attack] = {}
+    featurizers: dict[str, Featurizer] = {}
     members = {}
-    for name in spelled(names) or ATTACKS:
+    for name in spelled(names) or FAMILIES[family]:
         with problems.gather():
             parts = _built_in(_BUILT_IN[name]) if name in _BUILT_IN else _plugin(name)
             featurizers |= parts
-            members[name] = tuple(parts)
+            members[str(name)] = tuple(parts)
     problems.raise_any()
     return AttackSuite(featurizers, members)
 
 
-def stored_attacks(stored: Mapping[str, tuple[str, ...]], wanted: Sequence[str]) -> AttackSuite:
+def stored_attacks(
+    stored: Mapping[str, tuple[str, ...]], wanted: Sequence[Choice], family: str = "attribute"
+) -> AttackSuite:
     """Attacks for features in a file. Code that only the file names is never imported."""
-    names = spelled(wanted)
-    if absent := [name for name in names if name not in stored]:
+    kept, usual = {id_ for ids in stored.values() for id_ in ids}, FAMILIES[family]
+    # Such as `voice`, which reads features that are kept for other attacks.
+    stored = {n: ids for n, ids in usual.items() if n not in ATTACKS and kept >= {*ids}} | {
+        **stored
+    }
+    names = spelled(wanted) or [name for name in usual if name in stored]
+    if absent := [name for name in map(str, names) if name not in stored]:
         raise InputError(
             f"There are no features for the attack {absent[0]!r}. Choose from: {listing(stored)}."
         )
-    if not (names := names or [n for n in stored if n in _BUILT_IN and n not in TEXT_ATTACKS]):
+    if not names and family == "text":
+        raise InputError('This capture holds no text. Give PassiveAdversary attack="auto,text".')
+    if not names and family == "audio":
+        raise InputError(
+            "A passive server cannot rebuild the audio. `fedasr audit` simulates one that can."
+        )
+    if not names:
         raise InputError(f"Name one of its attacks with --attack: {listing(stored)}.")
-    featurizers: dict[str, Attack] = {}
+    featurizers: dict[str, Featurizer] = {}
     for name in names:
-        parts = _built_in(stored[name]) if name in _BUILT_IN else _plugin(name, stored[name])
-        if tuple(parts) != stored[name]:
+        ids = stored[str(name)]
+        parts = _built_in(ids) if name in _BUILT_IN else _plugin(name, ids)
+        if tuple(parts) != ids:
             raise InputError(f"The code of {name} has changed since its features were made.")
         featurizers |= parts
-    return AttackSuite(featurizers, {name: stored[name] for name in names})
+    return AttackSuite(featurizers, {name: stored[name] for name in map(str, names)})
 
 
-def are_built_in(featurizers: Iterable[str]) -> bool:
-    return all(id_ in FEATURIZERS for id_ in featurizers)
-
-
-def spelled(names: Sequence[str]) -> list[str]:
+def spelled(names: Sequence[Choice]) -> list[Choice]:
     """In any case, and with `text` for all attacks on the text."""
-    lowered = (name if ":" in name else name.lower() for name in names)
-    return [each for name in lowered for each in (TEXT_ATTACKS if name == "text" else [name])]
+    lowered = (name if ":" in str(name) else str(name).lower() for name in names)
+    return [each for name in lowered for each in ([*TEXT_ATTACKS] if name == "text" else [name])]
 
 
-def _built_in(ids: Sequence[str]) -> dict[str, Attack]:
+def _built_in(ids: Sequence[str]) -> dict[str, Featurizer]:
     return {id_: FEATURIZERS[id_]() for id_ in ids if id_ in FEATURIZERS}
 
 
-def _plugin(name: str, stored: Sequence[str] = ()) -> dict[str, Attack]:
-    if ":" not in name:
+def _plugin(choice: Choice, stored: Sequence[str] = ()) -> dict[str, Featurizer]:
+    if ":" not in (name := str(choice)):
         raise InputError(
             f"Unknown attack {name!r}. Choose from: {listing(_BUILT_IN)}, "
             "or MODULE:CLASS for your own."
         )
-    plugin = load_plugin(name)
+    plugin = load_plugin(choice)
     try:
         is_made = isinstance(plugin.value, Attack) and not isinstance(plugin.value, type)
         attack = plugin.value if is_made or not callable(plugin.value) else plugin.value()
@@ -134,4 +163,4 @@ def _plugin(name: str, stored: Sequence[str] = ()) -> dict[str, Attack]:
     if not isinstance(attack, Attack):
         raise InputError(f"Attack {name!r} needs the methods featurize(tensor) and classifier().")
     id_, of_version_1 = (f"custom.{digest(name, s)[:16]}" for s in (plugin.source, plugin.file))
-    return {of_version_1 if of_version_1 in stored else id_: attack}
+    return {of_version_1 if of_version_1 in stored else id_: UsersAttack(attack)}

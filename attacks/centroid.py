@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 from attacks.attack import TensorUpdate
 from attacks.classifier import Classifier, Shadows
+from attacks.featurizer import Featurizer
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.features import Features
 
@@ -24,7 +25,7 @@ def summarize(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([mean, (mean_square - mean**2).clamp(min=0).sqrt(), *flat.aminmax()])
 
 
-class Centroid:
+class Centroid(Featurizer):
     """Of W_s itself, as section 2.2 of the paper has it."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:

@@ -7,9 +7,8 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from attacks.attack import Attack, TensorUpdate
-from attacks.catalog import are_built_in
-from attacks.transcript import Reading
+from attacks.attack import TensorUpdate
+from attacks.featurizer import Featurizer
 from fedasr.errors import AuditError
 from fedasr.hardware.cores import map_tensors
 from fedasr.models.layout import Layout
@@ -23,7 +22,7 @@ class BadUpdate(ValueError):
 
 @torch.no_grad()
 def extract_features(
-    featurizers: Mapping[str, Attack],
+    featurizers: Mapping[str, Featurizer],
     layout: Layout,
     before: Weights,
     after: Weights,
@@ -46,7 +45,7 @@ def extract_features(
 
     # Neither a user's attack nor an open file is known to bear several threads.
     in_memory = isinstance(before, dict) and isinstance(after, dict)
-    if in_memory and are_built_in(featurizers):
+    if in_memory and all(each.is_built_in for each in featurizers.values()):
         found = map_tensors(read, {name: before[name] for name in names})
     else:
         found = {name: read(name) for name in names}
@@ -55,10 +54,10 @@ def extract_features(
         for id_ in featurizers
     }
     for id_, featurizer in featurizers.items():
-        if isinstance(featurizer, Reading):
-            tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
-            if (values := featurizer.featurize_whole(tensors, layout)) is not None:
-                parts[id_]["decoder"] = values.flatten()
+        tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
+        if (values := featurizer.featurize_whole(tensors, layout)) is not None:
+            # Stored features have this name, whichever tensors they are of.
+            parts[id_]["decoder"] = values.flatten()
     counts = torch.stack([changed for changed, _ in found.values()]).cpu().numpy()
     sizes = np.array([math.prod(layout.shapes[name]) for name in names])
     in_play = (counts > 0) | np.array([name in trained for name in names])
@@ -83,13 +82,13 @@ def _count_changed(delta: torch.Tensor) -> torch.Tensor:
     return torch.tensor(np.count_nonzero(delta.numpy() != 0))
 
 
-def _featurize(featurizer: Attack, tensor: TensorUpdate) -> torch.Tensor | None:
+def _featurize(featurizer: Featurizer, tensor: TensorUpdate) -> torch.Tensor | None:
     try:
         values = featurizer.featurize(tensor)
         return None if values is None else torch.as_tensor(values)
     except Exception as error:
         raise AuditError(
-            f"The attack {type(featurizer).__name__} failed on {tensor.name}: {error!r}"
+            f"The attack {featurizer.name} failed on {tensor.name}: {error!r}"
         ) from error
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -16,12 +15,10 @@ from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge, RidgeScorer, combine
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
-from fedasr.statistics.permutations import Attacker, Scorer, Tally
-from fedasr.statistics.splits import Split
+from fedasr.statistics.permutations import Attacker, Examiner, Scorer, Tally
+from fedasr.statistics.splits import Observations, Rows, Split
 from fedasr.storage.features import Features
 
-Rows = Sequence[tuple[int, str]]
-"""Samples, each with the key of an update that stands for it."""
 Loader = Callable[[Sequence[str], str], Features]
 """From keys and a featurizer's id to one row for each key."""
 
@@ -29,34 +26,6 @@ Loader = Callable[[Sequence[str], str], Features]
 _SCORE_NOISE = 0.25
 _TRIMMED_FROM = 2**24
 _EMPTY = "its features are empty: they are the same for every update"
-
-
-class Examiner(Protocol):
-    """What an attacker may ask of a question. It hands in scorers, and never gets a label."""
-
-    @property
-    def split(self) -> Split: ...
-
-    def with_fewer_shadows(self) -> dict[int, Split]: ...
-
-    def for_layers(self) -> Split: ...
-
-    def tally(self, study: Split | None = None) -> Tally: ...
-
-
-@dataclass(frozen=True)
-class Observations:
-    """What the server has of one round. A target's scores add up over all of its updates."""
-
-    targets: Rows
-    shadows: Sequence[Rows]
-    """For each channel that they went through, the one nearest the targets' first."""
-    like_targets: bool = True
-    """Whether that is the targets' own channel."""
-
-    @property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for rows in (self.targets, *self.shadows) for _, key in rows))
 
 
 class _Round:
@@ -184,7 +153,10 @@ class _Fitter:
             rows = np.flatnonzero(np.isin(samples, theirs))
             return rows, np.searchsorted(theirs, samples[rows])
 
-        classifier, (rows, positions) = self._attacks.classifier(id_), labeled(self._for_layers)
+        classifier, (rows, positions) = (
+            self._attacks.featurizers[id_].classifier(),
+            labeled(self._for_layers),
+        )
         scorer_of = classifier.variants(shadows.rows(rows), targets, self._layout)
         for layer in dict.fromkeys(filter(None, map(self._layout.layer_of, targets.widths))):
             yield layer, _Fit(scorer_of(layer, np.arange(len(rows))), positions)

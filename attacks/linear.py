@@ -6,17 +6,19 @@ rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight netw
 2016). That takes 1.65 bits a weight, and lets Gaussian noise count 1.11 times as much.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.linalg import lapack
 
 from attacks.attack import TensorUpdate
+from attacks.featurizer import Featurizer
 from attacks.ridge import LinearRidge
 from fedasr.hardware.cores import map_bounded
-from fedasr.storage.features import Features
+from fedasr.storage.features import Features, stream_features
 
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""
@@ -29,9 +31,12 @@ _LARGEST_SCALE = 1e12
 # Pieces of this many blocks stay in a CPU's cache.
 _BLOCKS_PACKED, _BLOCKS_MULTIPLIED = 1024, 16
 _LEAST_RESIDUAL = 1e-6
+_BYTES_AT_ONCE = 2**27
 
 
-class Linear:
+class Linear(Featurizer):
+    is_streamed = True
+
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
         values = tensor.delta.flatten()
         pieces = values.split(len(values) if values.is_cuda else _BLOCKS_PACKED * _BLOCK)
@@ -39,6 +44,13 @@ class Linear:
 
     def classifier(self) -> LinearRidge:
         return LinearRidge()
+
+    def load(self, paths: Sequence[Path]) -> Features:
+        blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
+        return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
+
+    def comparable(self, features: Features) -> Features:
+        return embed([features.values], len(features.values))
 
 
 def embed(spans: Iterable[np.ndarray], updates: int) -> Features:

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.optimize import nnls
 
 from attacks.catalog import AttackSuite
-from attacks.fitting import Loader, Observations
+from attacks.fitting import Loader
 from attacks.similarities import cosines_by_part, normalized
 from fedasr.models.layout import Layout
-from fedasr.statistics.splits import Fold
+from fedasr.statistics.splits import Fold, Observations
 from fedasr.storage.features import Features
 
 _SHRINKAGE = 0.3
@@ -39,7 +39,7 @@ def link_updates(
                     features.rows([row_of[shadow_keys[sample]] for sample in fold.shadows]),
                     features.rows([row_of[target_keys[sample]] for sample in fold.targets]),
                     layout,
-                    standardize=attacks.classifier(id_).standardizes,
+                    standardize=attacks.featurizers[id_].classifier().standardizes,
                 )
                 for fold, _ in folds
             ]

@@ -1,12 +1,11 @@
 """Attacks on what was said. They need no shadows, and their features are personal data."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
 from attacks.attack import TensorUpdate
+from attacks.featurizer import Featurizer, Tensors
 from fedasr.models.layout import DecoderInput, Layout
 
 CHOICES = 4
@@ -25,10 +24,8 @@ _USED_FROM = 0.2
 _BEST_FIT = 1e7
 _POSITIONS_SEARCHED, _UNUSED = 128, 16
 
-Tensors = Callable[[str], TensorUpdate]
 
-
-class LabelSet:
+class LabelSet(Featurizer):
     """For each label, how its row of the output layer moved against the others (Dang et al., 2021).
 
     Training pushes the rows of all labels that were not said the same way.
@@ -40,23 +37,14 @@ class LabelSet:
         rows = _unit(tensor.delta.flatten(1))
         return -(rows @ _unit(rows.mean(0))).half()
 
-    def classifier(self) -> None:
-        return None
 
-
-class Reading:
+class Reading(Featurizer):
     """The token at each position of the decoder's input, in order.
 
     A position's gradient is added both to its own embedding and to its token's, so the two rows
     move alike. Also, the first layer's gradient spans that layer's inputs, so a token and position
     can be tested against it, as in DAGER (2024). That test alone serves for frozen embeddings.
     """
-
-    def featurize(self, tensor: TensorUpdate) -> None:
-        return None
-
-    def classifier(self) -> None:
-        return None
 
     def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor | None:
         """Each id plus one, so that zero stands for no token."""
@@ -73,10 +61,11 @@ class Reading:
         choices[: len(ids)] = ids + 1
         return choices
 
-
-def choices_in(row: np.ndarray) -> list[list[int]]:
-    """From the features of `Reading`."""
-    return [(ids - 1).tolist() for ids in row.reshape(-1, CHOICES) if ids.any()]
+    def interpret(self, rows: np.ndarray) -> list[list[list[int]]]:
+        """For each update and position, the likeliest token ids."""
+        return [
+            [(ids - 1).tolist() for ids in row.reshape(-1, CHOICES) if ids.any()] for row in rows
+        ]
 
 
 class _Span:

@@ -1,7 +1,7 @@
 """The Flower ClientApp."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -9,11 +9,13 @@ from flwr.common.constant import ErrorCode
 
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import NODES, absolute_spec, read_corpora, read_corpus
+from fedasr.defenses.specs import restore_channel
 from fedasr.errors import InputError
 from fedasr.flower import messages
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory
 from fedasr.models.weights import Weights
-from fedasr.options.audit import AuditConfig
+from fedasr.options.base import Options
+from fedasr.options.studies import from_run_config
 from fedasr.planning.sources import Inventory, NodeReport
 from fedasr.training.task import failure_reason
 
@@ -24,7 +26,7 @@ class _Worker:
     """What a process keeps between messages, only to spare loading it again."""
 
     def __init__(self, context: Context) -> None:
-        self.config = AuditConfig.from_run_config(context.run_config)
+        self.config = from_run_config(context.run_config)
         self.corpora = _corpora(self.config, context.node_config)
         self.global_weights: dict[str, Weights] = {}
         self.last_sent: dict[str, ArrayRecord] = {}
@@ -60,14 +62,15 @@ def train(message: Message, context: Context) -> Message:
     if assignment.weights_hash not in worker.global_weights:
         if (sent := messages.weights_in(message)) is None:
             return _failure(message, messages.NEEDS_WEIGHTS)
-        worker.global_weights.clear()
+        # Two are kept, as a server that isolates sends two in turn.
+        worker.global_weights = dict(list(worker.global_weights.items())[-1:])
         worker.global_weights[assignment.weights_hash] = dict(sent)
         del sent
         message.content.array_records[messages.ARRAYS].clear()
     try:
-        for reply in worker.client.run(
-            assignment.task, worker.global_weights[assignment.weights_hash]
-        ):
+        layout = worker.client.model(assignment.model).layout
+        task = assignment.task(partial(restore_channel, layout=layout))
+        for reply in worker.client.run(task, worker.global_weights[assignment.weights_hash]):
             worker.last_sent[reply.key] = messages.as_shared_record(reply.weights)
     except Exception as error:
         return _failure(message, failure_reason(error))
@@ -83,7 +86,7 @@ def _worker(context: Context) -> _Worker:
     return _workers[key]
 
 
-def _corpora(config: AuditConfig, node_config: Mapping[str, object]) -> list[str]:
+def _corpora(config: Options, node_config: Mapping[str, object]) -> list[str]:
     if config.corpus != NODES:
         return config.corpora
     if "corpus" not in node_config:

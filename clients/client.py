@@ -10,13 +10,13 @@ import numpy as np
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance, Utterances
 from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import restore_channel
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.hardware.machine import detect_hardware, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
+from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
-from fedasr.options.audit import AuditConfig
+from fedasr.options.base import Options
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
@@ -27,15 +27,14 @@ _TRIM_EVERY = 16
 class SimulatedClient:
     """Nothing carries over from one speaker to the next: each starts from the weights sent."""
 
-    def __init__(self, config: AuditConfig, utterances: Iterable[Utterance]) -> None:
+    def __init__(self, config: Options, utterances: Iterable[Utterance]) -> None:
         prepare_process(config.threads)
         self._seed = config.seed
         self._hardware = detect_hardware(config.precision, config.device)
-        self._model = open_model(config.model, config.language)
+        self.model = cache(partial(open_model, language=config.language))
         self._utterances = Utterances.of(utterances)
         self._served = 0
-        self._channel = cache(partial(restore_channel, layout=self._model.layout))
-        self._loaded: tuple[Channel, Any] | None = None
+        self._loaded: tuple[tuple[Model, Channel], Any] | None = None
         self._given: Weights = {}
         self._uploaded: Weights = {}
 
@@ -52,35 +51,32 @@ class SimulatedClient:
             raise UnusableUtterance("the client's corpus does not have it")
         speech = [(read_audio(u), u.text) for u in found]
         content = [(audio.recording.digest, text) for audio, text in speech]
-        channels = {key: self._channel(spec) for key, spec in task.defenses.items()}
-        loaded = {stage.source for channel in channels.values() for stage in channel.stages}
-        if not loaded.issuperset(task.sources):
-            raise UnusableUtterance("its code for the defense is not the server's. Was it edited?")
 
         def generator(step: str) -> np.random.Generator:
-            return np.random.default_rng(int(digest(step, self._seed, task.round, content), 16))
+            facts = step, self._seed, task.round, content, *filter(None, [task.draw])
+            return np.random.default_rng(int(digest(*facts), 16))
 
-        model, shared = self._model, next(iter(channels.values()))
+        model, shared = self.model(task.model), next(iter(task.defenses.values()))
         rng, rate = generator("audio"), model.sample_rate
         examples = [
             model.example(shared.alter_audio(audio.at_rate(rate), rate, rng), text)
             for audio, text in speech
         ]
-        network = self.network(shared, global_weights)
+        network = self.network(model, shared, global_weights)
         seed = derive_seed(self._seed, task.round, content)
         loss = train(model, network, cycle(examples), task.recipe, self._hardware, seed)
         trained = trainable_weights(network)
-        for key, channel in channels.items():
+        for key, channel in task.defenses.items():
             sent = defended(channel, self._resident(global_weights), trained, generator("update"))
             yield Reply(key, sent, len(examples), loss)
 
-    def network(self, channel: Channel, weights: Weights) -> Any:
+    def network(self, model: Model, channel: Channel, weights: Weights) -> Any:
         """The network under this channel's defenses, with these weights."""
-        if self._loaded is None or self._loaded[0] != channel.on("model"):
+        if self._loaded is None or self._loaded[0] != (model, channel.on("model")):
             self._loaded = None
-            network = self._model.load(self._seed)
+            network = model.load(self._seed)
             channel.alter_model(network, self._seed)
-            self._loaded = channel.on("model"), network.to(self._hardware.device)
+            self._loaded = (model, channel.on("model")), network.to(self._hardware.device)
             self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
         network = self._loaded[1]
         load_weights(network, self._resident(weights))

@@ -1,177 +1,215 @@
-"""Running audits from Python, through either engine."""
+"""The front door for Python. Each function takes the options of the command of its name."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import inspect
+import textwrap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, TypeVar
 
-from experiments.calls import UNSET, AnyModel, Attacks, Call, Defenses, Names
-from experiments.launcher.launch import COMPONENTS, federation_for, on_cluster, run_app
-from fedasr.errors import InputError, Problems
-from fedasr.hardware.machine import trim_freed_memory
-from fedasr.options.audit import AuditConfig, ConfigError
-from fedasr.progress import Progress
-from fedasr.report.output import load_result
-from fedasr.results.findings import AnyFindings, Overview, SpeakerResult, TextResult
+from experiments.jobs import JOBS
+from experiments.launcher.display import ProgressBar
+from experiments.launcher.running import run_job
+from fedasr.errors import InputError, listing
+from fedasr.options.audit import EVALUATED, AuditConfig
+from fedasr.options.base import ConfigError, Folder, Options, Seed, Validated
+from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
+from fedasr.plugins.objects import choices
+from fedasr.progress import Progress, silent, staged
+from fedasr.report.output import write_report
 from fedasr.results.repeats import Repeats
 from fedasr.storage.files import Say, occupied, quiet
-from server.audit import run_audit
-from server.local_engine import LocalEngine
-from server.preparation import Audit
-from server.request import Request, prepare_request
-from server.rounds import is_stored
+from server.captures.evaluation import evaluate_capture
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
 
-_Config = AuditConfig | None
-_Answer = AnyFindings | Overview
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Work = Callable[[dict[str, Any], Progress, Say], Any]
+_SHARED_HELP = """
+    seeds: Run once with each, and return their mean and spread.
+    progress: Whether to show it, on standard error.
+
+Raises:
+    InputError: Before any training, with every problem that was found.
+    AuditError: If the run reaches no result.
+"""
 
 
-@overload
-def audit(
-    config: _Config = None, /, *, seeds: Sequence[int], **options: Any
-) -> Repeats[_Answer]: ...
-@overload
-def audit(
-    config: _Config = None, /, *, attribute: Literal["speaker"], **options: Any
-) -> SpeakerResult: ...
-@overload
-def audit(
-    config: _Config = None, /, *, attribute: Literal["text"], **options: Any
-) -> TextResult: ...
-@overload
-def audit(config: _Config = None, /, *, attribute: str, **options: Any) -> AnyFindings: ...
-@overload
-def audit(config: _Config = None, /, **options: Any) -> _Answer: ...
+def _taking(kind: type[Options], names: Collection[str] = ()) -> Callable[[_Function], _Function]:
+    """Put these options into a function's signature and help. They arrive as its `options`."""
+
+    def decorate(function: _Function) -> _Function:
+        *own, rest = inspect.signature(function).parameters.values()
+        taken = {"candidates", *(parameter.name for parameter in own)}
+        fields = {
+            n: f for n, f in kind.model_fields.items() if n in (names or [n]) and n not in taken
+        }
+        keywords = [
+            rest.replace(
+                name=name, kind=rest.KEYWORD_ONLY, default=... if f.is_required() else f.default
+            )
+            for name, f in fields.items()
+        ]
+        lines = textwrap.indent(
+            "\n".join(f"{n}: {f.description}" for n, f in fields.items()), "    "
+        )
+        function.__doc__ = f"{inspect.getdoc(function)}\n{lines}{_SHARED_HELP}"
+        function.__signature__ = inspect.Signature([*own, *keywords, rest])  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+@_taking(AuditConfig)
 def audit(
     config: AuditConfig | None = None,
     /,
     *,
-    corpus: str | Path = UNSET,
-    attribute: str = UNSET,
-    out: str | Path = UNSET,
-    classes: Names = UNSET,
-    where: Names = UNSET,
-    columns: Names = UNSET,
-    max_per_class: int | None = UNSET,
-    max_per_speaker: int | None = UNSET,
-    model: AnyModel = UNSET,
-    language: str = UNSET,
-    optimizer: str = UNSET,
-    lr: float | None = UNSET,
-    steps: int = UNSET,
-    utterances: int = UNSET,
-    defense: Defenses = UNSET,
-    rounds: int = UNSET,
-    cohort: int = UNSET,
-    attack: Attacks = UNSET,
-    engine: str = UNSET,
-    seed: int = UNSET,
     seeds: Sequence[int] | None = None,
     progress: bool = True,
     **options: Any,
-) -> _Answer | Repeats[_Answer]:
-    """Run an audit, write its files to `out`, and return its result.
+) -> Any:
+    """Find out what a server could infer from the updates of a corpus's speakers.
 
-    That is a `Result` for an attribute. For the speaker, the text, and an overview of all
-    questions, it has the fields that docs/python.md lists under its `kind`.
+        result = fedasr.audit(corpus="demo", attribute="gender", out="results/a")
+        print(result.verdict, result.best.ci95)
 
-    An argument that is left out takes its value from `config`, or else its default.
-
-    Your own model, defense or attack is an object, a class, or its name as `"MODULE:NAME"`. With
-    an object or a class, the audit runs in this process, and the store is not used.
+    It writes its files to `out`, and returns the result of the one question, or an overview of
+    all. Your own model, defense, attack or server is an object, a class, or `"MODULE:NAME"`.
 
     Args:
-        config: Any of the arguments, validated beforehand.
-        corpus: `"demo"`, a manifest's path, or a layout and a folder, as in `"saa:DIR"`. Required.
-        attribute: What the server tries to infer: `"speaker"`, `"text"`, `"gender"`, or any
-            column. Default: every question that the corpus allows, each in a folder of its name.
-        out: The folder for `result.json` and `report.html`. Required.
-        classes: The values to tell apart, as a list or as `"a,b"`. Default: all.
-        where: Filters on the corpus, such as `["gender=male", "age=18-44"]`.
-        columns: A manifest's own column names, such as `["text=sentence"]`.
-        max_per_class: At most so many speakers a class. Default: all.
-        max_per_speaker: At most so many utterances a speaker and class. Default: all.
-        model: A Hugging Face id, a folder, or a `Model` of your own. Default: Wav2Vec2-Base.
-        language: Of the transcripts. Default: `"en"`.
-        optimizer: The clients' `"adamw"` (default) or `"sgd"`.
-        lr: Their learning rate. Default: 1e-5, and 1e-3 for SGD.
-        steps: Their local steps, on one utterance each. Default: 1.
-        utterances: How many a client trains on for one update. Default: 1.
-        defense: A spec such as `"local-dp:epsilon=8"`, your own `Defense`, or a list of these,
-            which are applied in that order. Default: none.
-        rounds: Of federated averaging. Default: 1.
-        cohort: The server sees only the mean of so many updates. Default: 1.
-        attack: Names of attacks, or your own `Attack`. Default: all that are built in.
-        engine: `"flower"` (default), or `"local"` for this process.
-        seed: Fixes selection, splits and training. Default: 0.
-        seeds: Run once with each, and return their mean and spread.
-        progress: Whether to show it, on standard error.
-        **options: The other fields of `AuditConfig`: the attacker's shadows, the split, hardware.
-
-    Raises:
-        InputError: Before any training, with every problem that was found.
-        AuditError: If the run reaches no result.
+        config: Any of the options, validated beforehand.
     """
-    call = Call(locals(), config)
-    if defense is not UNSET:
-        call.options["defense"] = call.spec(defense)
-    return call.run(_audit)
-
-
-def _audit(options: Mapping[str, Any], progress: Progress, say: Say) -> _Answer:
-    request = prepare_options(options)
-    if "," in request.config.attribute:
+    given = (config.given if config else {}) | options
+    if "," in str(given.get("attribute")):
         raise InputError("Call audit() once for each attribute. The calls share their updates.")
-    (answer,) = run_request(request, progress, say)
-    return answer
+    return _call(_command(AuditConfig), given, seeds, progress, "seed" in options)
 
 
-def prepare_options(options: Mapping[str, Any]) -> Request:
-    """Faults in the options and in what they name come together."""
-    problems = Problems()
-    with problems.gather():
-        try:
-            config = AuditConfig(**options)
-        except ConfigError as error:
-            for problem in error.problems:
-                problems.add(problem)
-            if error.keys & {"corpus", "attribute", "out"}:
-                raise
-            config = AuditConfig(**{k: v for k, v in options.items() if k not in error.keys})
-        request = prepare_request(config)
-    problems.raise_any()
-    return request
+@_taking(TrainConfig)
+def train(*, seeds: Sequence[int] | None = None, progress: bool = True, **options: Any) -> Any:
+    """Train a model with speakers as devices, and watch its word error rate and its leakage.
 
+    It writes the model to `out/model`, and returns the result. The same call resumes.
 
-def run_request(request: Request, progress: Progress, say: Say) -> list[Any]:
-    """The result of each question that it names, or else the overview."""
-    config = request.config
-    with occupied(config.out, say):
-        results, is_local = _run(config, request.audits, progress, say)
-        if config.attribute:
-            return results
-        return [request.overview(results) if is_local else load_result(config.out)]
-
-
-def run_audits(config: AuditConfig, audits: Sequence[Audit], progress: Progress) -> list[Any]:
-    return _run(config, audits, progress, quiet)[0]
-
-
-def _run(
-    config: AuditConfig, audits: Sequence[Audit], progress: Progress, say: Say
-) -> tuple[list[Any], bool]:
-    """The results, and whether this process made them.
-
-    The one place that chooses an engine. Flower is started only if a client has to train.
+    Args:
     """
-    with ExitStack() as stack:
-        for folder in sorted(each.config.out for each in audits):
-            stack.enter_context(occupied(folder, say))
-        engine = LocalEngine(config)
-        # This machine's hardware says nothing of a cluster's, and it is part of each key.
-        if config.engine == "local" or (
-            not on_cluster() and all(is_stored(each, engine.hardware()) for each in audits)
-        ):
-            return [run_audit(each, engine, progress) for each in audits], True
-        trim_freed_memory()
-        run_app(COMPONENTS, config.to_run_config(), federation_for(config), progress)
-        return [load_result(each.config.out) for each in audits], False
+    return _call(_command(TrainConfig), options, seeds, progress, "seed" in options)
+
+
+@_taking(CompareConfig)
+def compare(
+    *, defense: Any = (), seeds: Sequence[int] | None = None, progress: bool = True, **options: Any
+) -> Any:
+    """Price defenses: what still leaks under each, and what it costs in word error rate.
+
+    Args:
+        defense: Those to compare: specs, or your own as objects or classes. A list in the list is
+            one defense of several steps. Undefended training is always priced.
+    """
+    given = options | {"candidates": defense if isinstance(defense, list | tuple) else [defense]}
+    return _call(_command(CompareConfig), given, seeds, progress, "seed" in options)
+
+
+@_taking(RecommendConfig)
+def recommend(*, seeds: Sequence[int] | None = None, progress: bool = True, **options: Any) -> Any:
+    """Find the cheapest recipe that provably keeps a deployment's speakers within a limit.
+
+    Args:
+    """
+    return _call(_command(RecommendConfig), options, seeds, progress, "seed" in options)
+
+
+@_taking(AuditConfig, EVALUATED)
+def evaluate(
+    capture: str | Path,
+    *,
+    labels: str | Path | None = None,
+    trainer: str | Callable[..., Any] | None = None,
+    seeds: Sequence[int] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Any:
+    """Give the verdict on what a `PassiveAdversary` captured. By default it is written there.
+
+    Args:
+        capture: The adversary's `out`.
+        labels: A table with the column `speaker` and one for the attribute. Only the attribute
+            `"speaker"` needs none.
+        trainer: A function of yours that trains a shadow, or `"MODULE:FUNCTION"`.
+    """
+    if odd := sorted(set(options) - set(EVALUATED)):
+        raise InputError(f"evaluate() has no option {listing(odd)}.")
+    folder, table = Path(capture).expanduser(), Path(labels).expanduser() if labels else None
+    function = next(iter(choices(trainer)), None)
+
+    def work(given: dict[str, Any], progress: Progress, say: Say) -> Any:
+        return evaluate_capture(folder, table, function, given, progress)
+
+    given = {key: value for key, value in options.items() if value is not None}
+    return _call(work, ({"out": folder} if seeds else {}) | given, seeds, progress, "seed" in given)
+
+
+def run_command(
+    kind: type[Options], options: Mapping[str, Any], progress: Progress, say: Say
+) -> Sequence[Any]:
+    """What the command line runs too. Faults in the options and in what they name come together."""
+    try:
+        config = kind(**options)
+    except ConfigError as error:
+        more: Sequence[str] = ()
+        if error.keys and not error.keys & {"corpus", "attribute", "out"}:
+            try:
+                with suppress(ConfigError):
+                    rest = kind(**{k: v for k, v in options.items() if k not in error.keys})
+                    with runtime_for(rest, LocalEngine(rest)) as runtime:
+                        JOBS[kind.command](rest, runtime)
+            except InputError as other:
+                more = other.problems
+        raise InputError(*error.problems, *more) from None
+    return run_job(JOBS[kind.command], config, progress, say)
+
+
+def _command(kind: type[Options]) -> _Work:
+    return lambda options, progress, say: run_command(kind, options, progress, say)[0]
+
+
+class _Seeds(Validated):
+    seeds: list[Seed]
+    out: Folder
+
+
+def _call(
+    work: _Work,
+    options: dict[str, Any],
+    seeds: Sequence[int] | None,
+    is_shown: bool,
+    has_seed: bool,
+) -> Any:
+    with _display(is_shown) as (progress, say):
+        if seeds is None:
+            return work(options, progress, say)
+        if has_seed:
+            raise InputError("Give seed or seeds, and not both.")
+        asked = _Seeds(seeds=seeds, **{key: options[key] for key in {"out"} & set(options)})
+        if len(set(asked.seeds)) < max(len(asked.seeds), 1):
+            raise InputError(f"seeds is {asked.seeds}. Give one or more, and each of them once.")
+        runs = {}
+        with occupied(asked.out, say):
+            for seed in asked.seeds:
+                own = options | {"seed": seed, "out": asked.out / f"seed-{seed}"}
+                runs[seed] = work(own, staged(progress, f"seed {seed}"), say)
+            repeats: Repeats[Any] = Repeats(runs=runs)
+            write_report(asked.out, repeats)
+        return repeats
+
+
+@contextmanager
+def _display(is_shown: bool) -> Iterator[tuple[Progress, Say]]:
+    if not isinstance(is_shown, bool):
+        raise InputError(f"progress is {is_shown!r}. It should be True or False.")
+    if is_shown:
+        with ProgressBar() as bar:
+            yield bar, bar.say
+    else:
+        yield silent, quiet

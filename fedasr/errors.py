@@ -1,6 +1,7 @@
 """The errors that users see."""
 
 import errno
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -97,3 +98,12 @@ def counted(number: int, noun: str) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Users' text without the characters that a terminal acts on, or that reverse a line."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
+        "\N{REPLACEMENT CHARACTER}",
+        text,
+    )

@@ -1,1 +1,1 @@
-"""The honest federation, and the wiring of one audit."""
+"""The simulated federation, and the audits and trainings that run on it."""

@@ -9,35 +9,42 @@ from flwr.app import Context
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
-from fedasr.errors import InputError, explain
+from fedasr.errors import InputError, explain, printable
 from fedasr.flower.engine_version import check_flower_engine
 from fedasr.hardware.machine import prepare_process, usable_cores
-from fedasr.options.audit import AuditConfig
+from fedasr.options.base import Options
+from fedasr.options.studies import from_run_config
 from fedasr.progress import Progress
-from fedasr.report.terminal import plain_console, print_overview, print_result
+from fedasr.report.terminal import Console
 from fedasr.storage.files import occupied
-from server.audit import run_audit
-from server.flower_engine import FlowerEngine
-from server.request import Request, prepare_request
+from server.engines.flower import FlowerEngine
+from server.federation.runtime import runtime_for
+from server.jobs import JOBS, Jobs
 from server.status import STATUS_FILE, Status
 
 _MOST_THREADS = 16
 
 
-def server_app(progress: Progress) -> ServerApp:
+def report_progress(done: int, due: int, stage: str = "") -> None:
+    Status(done=done, due=due, stage=stage).publish()
+    if done % max(due // 10, 1) == 0 or done == due:
+        log(INFO, "%s: %d of %d", stage, done, due)
+
+
+def server_app(jobs: Jobs = JOBS, progress: Progress = report_progress) -> ServerApp:
     made = ServerApp()
-    made.main()(partial(_main, progress=progress))
+    made.main()(partial(_main, jobs=jobs, progress=progress))
     return made
 
 
-def _main(grid: Grid, context: Context, progress: Progress) -> None:
+def _main(grid: Grid, context: Context, jobs: Jobs, progress: Progress) -> None:
     try:
         check_flower_engine()
-        _serve(grid, AuditConfig.from_run_config(context.run_config), progress)
+        _serve(grid, from_run_config(context.run_config), jobs, progress)
     except Exception as error:
         problems = explain(error) or [f"{type(error).__name__}: {error}"]
         for problem in problems:
-            log(ERROR, "%s", problem)
+            log(ERROR, "%s", printable(problem))
         state = "bad input" if isinstance(error, InputError) else "failed"
         Status.model_validate({"state": state, "problems": problems}).publish()
         # Flower marks a run as failed only if it raises.
@@ -45,37 +52,24 @@ def _main(grid: Grid, context: Context, progress: Progress) -> None:
     Status(state="done").publish()
 
 
-def _serve(grid: Grid, config: AuditConfig, progress: Progress) -> None:
+def _serve(grid: Grid, config: Options, jobs: Jobs, progress: Progress) -> None:
+    if config.command not in jobs:
+        raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
-    engine = FlowerEngine(config, grid)
+    engine, console, say = FlowerEngine(config, grid), Console(width=100), partial(log, INFO, "%s")
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()
-    request = prepare_request(config, engine.source())
-    # The launcher's process already holds the folder.
-    is_launched = STATUS_FILE in os.environ
-    with nullcontext() if is_launched else occupied(config.out, partial(log, INFO, "%s")):
-        _audit(request, engine, progress)
+    with runtime_for(config, engine, progress, say) as runtime:
+        job = jobs[config.command](config, runtime)
+        # The launcher's process already holds the folder.
+        with nullcontext() if STATUS_FILE in os.environ else occupied(config.out, say):
+            results = job.run()
+    with console.capture() as summary:
+        for result, folder in zip(results, job.folders, strict=True):
+            console.print_page(result.page(), folder)
+    log(INFO, "\n%s", summary.get())
 
 
-def _audit(request: Request, engine: FlowerEngine, progress: Progress) -> None:
-    results, console = [], plain_console(width=100)
-    for audit in request.audits:
-        results.append(run_audit(audit, engine, progress))
-        with console.capture() as summary:
-            print_result(results[-1], audit.config.out, console)
-        log(INFO, "\n%s", summary.get())
-    if overview := request.overview(results):
-        with console.capture() as summary:
-            print_overview(overview, request.config.out, console)
-        log(INFO, "\n%s", summary.get())
-
-
-def _progress(done: int, due: int, stage: str = "") -> None:
-    Status(done=done, due=due, stage=stage).publish()
-    if done % max(due // 10, 1) == 0 or done == due:
-        log(INFO, "%s: %d of %d", stage, done, due)
-
-
-app = server_app(_progress)
+app = server_app()

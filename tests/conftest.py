@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from experiments import cli
 from fedasr.plugins.loading import USER_DIRECTORY
-from fedasr.report import output
+from fedasr.report import figures
+from fedasr.report.page import Picture
 from tests import speech, tiny
 from tests.processes import flags
 
@@ -79,10 +80,9 @@ def options(models, manifest, tmp_path):
 
 @pytest.fixture
 def no_figures(monkeypatch, blank_figures):
-    """Drawing takes longer than a tiny audit. Only a study gets its page."""
-    page = SimpleNamespace(write=lambda folder: None)
-    for kind in ("audit", "speaker", "text", "overview"):
-        monkeypatch.setitem(output._PAGES, kind, lambda result: page)
+    """Drawing takes longer than a tiny audit, so only a study gets its figures."""
+    for name in ("intervals", "confusion", "roc", "lines", "by_round", "spectrograms"):
+        monkeypatch.setattr(figures, name, lambda *_: Picture("blank", "", lambda kind: b""))
 
 
 @pytest.fixture

@@ -7,21 +7,22 @@ import torch
 from torch.linalg import vector_norm
 
 from attacks.activations import looks_like_noise
-from attacks.attack import Attack
-from attacks.catalog import ATTACKS, LINEAR, are_built_in, choose_attacks
+from attacks.catalog import ATTACKS, LINEAR, choose_attacks
 from attacks.extraction import BadUpdate, extract_features, tensor_update
+from attacks.featurizer import Featurizer
 from attacks.live.capture import CapturedReply, Size
 from attacks.live.replies import ReadReply, ReplyReader
 from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends
 from fedasr.models.weights import LazyWeights, Weights
+from fedasr.plugins.objects import Choice
 from fedasr.storage.features import UpdateFeatures
 
 
 class Keeper:
     """Gives all updates of a run the same features."""
 
-    def __init__(self, names: Sequence[str], more: Mapping[str, Attack]) -> None:
+    def __init__(self, names: Sequence[Choice], more: Mapping[str, Featurizer]) -> None:
         """`names` are the attacks that the user chose. `more` are those of an attack file."""
         self._attacks, self._more, self._is_default = choose_attacks(names), more, not names
         self.settled: Layout | None = None
@@ -75,12 +76,12 @@ def sizes_of(reply: Weights, sent: Weights, sends: Sends) -> dict[str, Size]:
     return sizes
 
 
-def _reading_weights(featurizers: Mapping[str, Attack]) -> dict[str, Attack]:
+def _reading_weights(featurizers: Mapping[str, Featurizer]) -> dict[str, Featurizer]:
     """Those that may read W_s itself: the paper's attack, and a user's own."""
     return {
         id_: featurizer
         for id_, featurizer in featurizers.items()
-        if id_ in ATTACKS["centroid"] or not are_built_in([id_])
+        if id_ in ATTACKS["centroid"] or not featurizers[id_].is_built_in
     }
 
 

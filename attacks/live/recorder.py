@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from attacks.attack import Attack
-from attacks.attack_file import AttackFileHeader, FittedAttack
 from attacks.catalog import spelled
 from attacks.extraction import BadUpdate
 from attacks.live.alignment import Likeness, likeness_to, no_likeness
+from attacks.live.attack_file import AttackFileHeader, FittedAttack
 from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord, harmless
 from attacks.live.keeping import Keeper, sizes_of
 from attacks.live.replies import ReplyReader
@@ -23,7 +23,7 @@ from fedasr.models.model import Model
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import hash_weights
 from fedasr.options.lists import split_commas
-from fedasr.plugins.objects import named
+from fedasr.plugins.objects import Choice, choices
 from fedasr.report.tables import Cell, inference_table
 from fedasr.storage.features import UpdateFeatures
 from fedasr.storage.files import absolute_model, check_writable, write_private
@@ -50,10 +50,9 @@ class Recorder:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
         self._sends = parse_sends(sends)
-        with named(split_commas(attack) if isinstance(attack, str) else attack) as given:
-            names = spelled([name.strip() for name in given if name.strip()])
-            self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
-            self._keeper = Keeper(names, self._fitted.attacks.featurizers if self._fitted else {})
+        names = spelled(split_commas(attack) if isinstance(attack, str) else choices(attack))
+        self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
+        self._keeper = Keeper(names, self._fitted.attacks.featurizers if self._fitted else {})
         self._name = absolute_model(str(model)) if isinstance(model, str | Path) else None
         if model is None:
             self._stock = self._fitted.header.layout if self._fitted else Layout()
@@ -208,10 +207,10 @@ class Recorder:
             )
 
 
-def _load_fitted(path: Path, names: Sequence[str]) -> FittedAttack:
+def _load_fitted(path: Path, names: Sequence[Choice]) -> FittedAttack:
     """The names choose among its attacks, and may also name others for the capture."""
     fitted = AttackFileHeader.read(path).attacks
-    return FittedAttack.load(path, [name for name in names if name in fitted])
+    return FittedAttack.load(path, [name for name in names if str(name) in fitted])
 
 
 @contextmanager

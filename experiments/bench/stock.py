@@ -2,7 +2,7 @@
 
 import time
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -16,6 +16,7 @@ from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
 from fedasr.options.audit import AuditConfig
+from fedasr.options.studies import from_run_config
 from fedasr.planning.sources import Files
 from server.status import Status
 
@@ -64,7 +65,7 @@ client = ClientApp()
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    config = AuditConfig.from_run_config(context.run_config)
+    config = cast(AuditConfig, from_run_config(context.run_config))
     arrays = ArrayRecord(open_model(config.model, config.language).load(config.seed).state_dict())
     speakers = len(load(config, stock=True)[1])
     # One client first, to start the actor. The other contenders' first update is not timed either.
@@ -79,7 +80,7 @@ def main(grid: Grid, context: Context) -> None:
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    config = AuditConfig.from_run_config(context.run_config)
+    config = cast(AuditConfig, from_run_config(context.run_config))
     network, examples = load(config, stock=True)
     network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     network.to(detect_hardware("fp32", config.device).device)

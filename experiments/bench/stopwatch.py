@@ -5,7 +5,7 @@ import time
 import numpy as np
 from pydantic import BaseModel
 
-from server.inbox import TRAINING
+from server.federation.inbox import TRAINING
 
 PACE_FILE = "FEDASR_PACE_FILE"
 """The environment variable that says where a ServerApp leaves its pace."""

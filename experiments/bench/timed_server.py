@@ -16,4 +16,4 @@ def _tick(done: int, due: int, stage: str = "") -> None:
         write_private(Path(os.environ[PACE_FILE]), _watch.pace().model_dump_json())
 
 
-app = server_app(_tick)
+app = server_app(progress=_tick)

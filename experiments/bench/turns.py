@@ -15,9 +15,10 @@ from experiments.launcher.launch import COMPONENTS, federation_for, run_app
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
 from fedasr.options.audit import AuditConfig
 from fedasr.progress import silent
-from server.audit import run_audit
-from server.local_engine import LocalEngine
-from server.preparation import prepare
+from server.audit.audit import run_audit
+from server.audit.preparation import prepare
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
 
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 LOCAL, FLOWER = "local engine", "flower engine"
@@ -62,7 +63,8 @@ def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
     start, audit = time.perf_counter(), prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
     watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
-    run_audit(audit, LocalEngine(audit.config), watch)
+    with runtime_for(audit.config, LocalEngine(audit.config), watch) as runtime:
+        run_audit(audit, runtime)
     whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
     return {row: watch.pace().wall, **whole}
 

@@ -10,15 +10,18 @@ import typer
 from pydantic import BaseModel
 from typer.core import TyperCommand
 
-from fedasr import __version__
-from fedasr.errors import InputError, explain
-from fedasr.options.audit import AuditConfig, read_config_file
+from fedasr.errors import InputError, explain, printable
+from fedasr.options.audit import AuditConfig
+from fedasr.options.base import read_config_file
 from fedasr.options.lists import join_commas
+from fedasr.version import VERSION
 
 FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 
 Command = Callable[..., None]
-Options = dict[str, Any]
+Given = dict[str, Any]
+_HOW = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")
+"""These come last in the help."""
 
 
 class _PlainCommand(TyperCommand):
@@ -42,19 +45,19 @@ def application(*commands: Command) -> typer.Typer:
 
 
 def takes(
-    names: Collection[str],
-    own: type[BaseModel] | None = None,
+    kind: type[BaseModel],
+    names: Collection[str] = (),
+    without: Collection[str] = (),
     optional: Collection[str] = (),
+    of_audits: Collection[str] = (),
 ) -> Callable[[Command], Command]:
-    """Flags for these fields of the audit and the `own` ones, handed on as the first argument.
+    """Flags for these fields, by default all, which are handed on as the first argument.
 
     Values stay text here, so that the config can name all that is wrong with them at once.
     """
-    audits, owns = AuditConfig.model_fields, own.model_fields if own else {}
-    extends_audit = own is not None and issubclass(own, AuditConfig)
-    extras = [name for name in owns if not (extends_audit and name in audits)]
-    order = [*names, *extras] if extends_audit else [*extras, *names]
-    fields = {name: (audits | owns)[name] for name in order}
+    known = kind.model_fields | {name: AuditConfig.model_fields[name] for name in of_audits}
+    order = sorted(names or known, key=lambda name: (not known[name].is_required(), name in _HOW))
+    fields = {name: known[name] for name in order if name not in without}
     flags = [_flag(name, field, name in optional) for name, field in fields.items()]
     hint = "A TOML file with these options as keys. Flags override it."
     flags.append(_keyword("config", Annotated[Path | None, typer.Option(help=hint)]))
@@ -86,6 +89,9 @@ def takes(
 
 
 def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
+    if field.default is False:
+        switch = typer.Option(f"--{name.replace('_', '-')}", help=field.description)
+        return _keyword(name, Annotated[bool | None, switch])
     shown = not field.is_required() and field.default not in (None, (), "")
     is_list = isinstance(field.default, tuple)
     default = join_commas(field.default) if is_list else field.default
@@ -110,13 +116,13 @@ def _with_exit_codes(command: Command) -> Command:
         try:
             command(**arguments)
         except KeyboardInterrupt:
-            typer.echo("Stopped. Finished updates are stored: the same command resumes.", err=True)
+            typer.echo("Stopped. Finished updates are kept: the same command resumes.", err=True)
             raise typer.Exit(INTERRUPTED) from None
         except Exception as error:
             if not (problems := explain(error)):
                 raise
             for problem in problems:
-                typer.echo(f"Error: {problem}", err=True)
+                typer.echo(f"Error: {printable(problem)}", err=True)
             raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
 
     return guarded
@@ -124,7 +130,7 @@ def _with_exit_codes(command: Command) -> Command:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"fedasr {__version__}")
+        typer.echo(f"fedasr {VERSION}")
         raise typer.Exit
 
 

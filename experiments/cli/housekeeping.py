@@ -47,28 +47,34 @@ def data(
 
     from experiments.cli import datasets
     from fedasr.corpora.demo import demo_manifest
-    from fedasr.report.terminal import plain_console, print_skipped, print_table
+    from fedasr.report.terminal import Console
 
     if download:
         source = datasets.Download(url or datasets.RAVDESS.url, datasets.RAVDESS.checksum)
         count = datasets.download(source, download.expanduser().absolute())
         typer.echo(f"{count} files, under CC BY-NC-SA 4.0. Use --corpus ravdess:{download}")
         return
-    found, console = read_corpus(absolute_spec(corpus), split_commas(columns)), plain_console()
+    found, console = read_corpus(absolute_spec(corpus), split_commas(columns)), Console()
     table, skipped = datasets.summarize(found)
-    print_table(table, console)
+    console.print_table(table)
     for note in found.notes:
         console.print(f"Note: {note}")
     if found.synthetic:
         console.print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
-    print_skipped(skipped, console, most=_SKIPS_SHOWN)
+    console.print_skipped(skipped, most=_SKIPS_SHOWN)
 
 
-def report(folder: Annotated[Path, typer.Argument(help="A folder with a result.json.")]) -> None:
+def report(
+    folder: Annotated[Path, typer.Argument(help="A folder with a result.json.")],
+    show_speech: Annotated[
+        bool, typer.Option("--show-speech", help="Show what people said.")
+    ] = False,
+) -> None:
     """Draw the report, figures and tables again from a stored result."""
+    import fedasr.results.kinds  # noqa: F401
     from fedasr.report.output import redraw
 
-    redraw(folder)
+    redraw(folder, show_speech)
     typer.echo(f"Report: {folder / 'report.html'}")
 
 
@@ -79,7 +85,8 @@ def cache(
     store = cache_dir() / "store"
     size = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
     updates = sum(1 for _ in store.glob("*/updates/*/receipt.json"))
-    if clear and store.exists():
-        shutil.rmtree(store)
+    # The store may be a link to another disk, and stays one.
+    for part in store.glob("*") if clear else ():
+        shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
     contents = f"{store}: {counted(updates, 'update')}, {size / 1e6:,.1f} MB"
     typer.echo(f"Cleared {contents}" if clear else contents)

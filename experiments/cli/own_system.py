@@ -6,14 +6,10 @@ from typing import Annotated
 import typer
 
 from experiments.cli.auditing import FailOnLeak, show_results
-from experiments.cli.framework import Options, takes
-from fedasr.errors import InputError, counted
+from experiments.cli.framework import Given, takes
+from fedasr.errors import InputError, counted, printable
+from fedasr.options.audit import EVALUATED, FOR_OWN_SHADOWS, AuditConfig
 
-_SHADOW_OPTIONS = (
-    *("attribute", "out", "classes", "where", "columns", "max_per_class", "max_per_speaker"),
-    *("model", "language", "optimizer", "lr", "steps", "mode", "precision", "utterances"),
-    *("defense", "attack", "device", "threads", "seed"),
-)
 Trainer = Annotated[
     str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
 ]
@@ -21,9 +17,9 @@ _GLOBAL_HELP = "W_g: a .safetensors or .npz file, or a model folder."
 _SENDS = "weights, or differences (W_s - W_g)."
 
 
-@takes([*_SHADOW_OPTIONS, "shadow_corpus", "folds", "permutations"], optional=["attribute", "out"])
+@takes(AuditConfig, EVALUATED, optional=["attribute", "out"])
 def evaluate(
-    options: Options,
+    options: Given,
     capture: Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")],
     labels: Annotated[
         Path | None, typer.Option(help="A table with the columns speaker and ATTRIBUTE.")
@@ -32,26 +28,25 @@ def evaluate(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
-    from experiments.capture_audit import evaluate_capture
-    from experiments.cli.display import ProgressBar
+    from experiments.launcher.display import ProgressBar
+    from server.captures.evaluation import evaluate_capture
 
     with ProgressBar() as bar:
         result = evaluate_capture(capture, labels, trainer, options, bar)
     show_results([result], fail_on_leak)
 
 
-@takes(["corpus", *_SHADOW_OPTIONS])
+@takes(AuditConfig, ["corpus", *FOR_OWN_SHADOWS])
 def fit(
-    options: Options,
+    options: Given,
     global_file: Annotated[Path | None, typer.Option("--global", help=_GLOBAL_HELP)] = None,
     trainer: Trainer = None,
     sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
-    from experiments.cli.display import ProgressBar
+    from experiments.launcher.display import ProgressBar
     from experiments.studies.offline import fit_attack
     from fedasr.models.sends import parse_sends
-    from fedasr.options.audit import AuditConfig
 
     config = AuditConfig(**options)
     with ProgressBar() as bar:
@@ -74,11 +69,11 @@ def infer(
     sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:
     """Score saved updates with a fitted attack."""
-    from attacks.attack_file import FittedAttack
+    from attacks.live.attack_file import FittedAttack
     from experiments.studies import offline
     from fedasr.models.sends import parse_sends
-    from fedasr.options.audit import split_commas
-    from fedasr.report.terminal import plain_console, print_table
+    from fedasr.options.lists import split_commas
+    from fedasr.report.terminal import Console
     from fedasr.storage.files import write_private
 
     if out and out.suffix.lower() != ".csv":
@@ -86,7 +81,7 @@ def infer(
     fitted = FittedAttack.load(attack_file, split_commas(attack))
     table, warnings = offline.infer(fitted, global_file, updates, parse_sends(sends))
     for warning in warnings:
-        typer.echo(f"Warning: {warning}", err=True)
-    print_table(table, plain_console())
+        typer.echo(f"Warning: {printable(warning)}", err=True)
+    Console().print_table(table)
     if out:
         write_private(out.absolute(), table.to_csv())

@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
-from experiments.cli.framework import FAILED, Options, takes
-from experiments.studies.options import PASSED_ON, ReproduceConfig
+from experiments.cli.framework import FAILED, Given, takes
 from experiments.studies.paper.protocols import EXPERIMENTS
+from fedasr.options.audit import AuditConfig
+from fedasr.options.base import command_line
+from fedasr.options.studies import PASSED_ON, ReproduceConfig
 
 _FINETUNE_OPTIONS = (
     *("corpus", "attribute", "out", "classes", "where", "columns", "max_per_class"),
@@ -15,29 +17,30 @@ _FINETUNE_OPTIONS = (
 )
 
 
-@takes(_FINETUNE_OPTIONS)
+@takes(AuditConfig, _FINETUNE_OPTIONS)
 def finetune(
-    options: Options,
+    options: Given,
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
-    from experiments.cli.display import ProgressBar
+    from experiments.launcher.display import ProgressBar
     from experiments.studies import finetuning
     from fedasr.hardware.machine import keep_freed_memory
-    from fedasr.options.audit import AuditConfig
-    from fedasr.report.terminal import plain_console, print_skipped
+    from fedasr.report.terminal import Console
 
     keep_freed_memory()
     config = AuditConfig(**options)
     with ProgressBar("steps") as bar:
         provenance, skipped = finetuning.finetune(config, epochs, bar)
-    print_skipped(skipped, plain_console())
-    typer.echo(f"The model has heard {len(provenance.speakers)} speakers. Use --model {config.out}")
+    Console().print_skipped(skipped)
+    typer.echo(
+        f"The model was trained on {len(provenance.speakers)} speakers. Use --model {config.out}"
+    )
 
 
-@takes(PASSED_ON, own=ReproduceConfig)
+@takes(ReproduceConfig, of_audits=PASSED_ON)
 def reproduce(
-    options: Options,
+    options: Given,
     experiments: Annotated[
         list[str] | None, typer.Argument(help=f"Of {', '.join(EXPERIMENTS)}. Default: all.")
     ] = None,
@@ -46,14 +49,12 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.cli.display import ProgressBar
+    from experiments.launcher.display import ProgressBar
     from experiments.studies.paper.forecast import Forecast
     from experiments.studies.paper.reproduce import run_study
     from experiments.studies.paper.study import Study
     from fedasr.hardware.machine import keep_freed_memory
-    from fedasr.report.reproduction_page import reproduction_page
-    from fedasr.report.terminal import plain_console, print_page, print_table
-    from fedasr.report.wording import command_line
+    from fedasr.report.terminal import Console
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
@@ -63,42 +64,45 @@ def reproduce(
     for note in study.notes():
         typer.echo(f"Note: {note}", err=True)
     if dry_run:
-        print_table(Forecast(study).table(), plain_console())
+        Console().print_table(Forecast(study).table())
         return
     if options.get("engine") == "local":
         keep_freed_memory()
-    command = command_line(["fedasr", "reproduce", *names], options)
+    command = command_line(["fedasr", "reproduce", *names], options.items())
     with ProgressBar() as bar:
         reproduction = run_study(study, command, bar, bar.say)
-    print_page(reproduction_page(reproduction), config.out, plain_console())
+    Console().print_page(reproduction.page(), config.out)
     if not any(cell.audit for cell in reproduction.cells):
         raise typer.Exit(FAILED)
 
 
-@takes(["corpus", "out", "columns", "model", "language", "threads"], optional=["corpus", "out"])
+@takes(
+    AuditConfig,
+    ["corpus", "out", "columns", "model", "language", "threads"],
+    optional=["corpus", "out"],
+)
 def bench(
-    options: Options,
+    options: Given,
     clips: Annotated[int, typer.Option(min=4, max=200, help="Clips for each contender.")] = 6,
     passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
 ) -> None:
     """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
     from experiments.bench.benchmark import benchmark
-    from experiments.cli.display import ProgressBar
-    from fedasr.report.terminal import plain_console, print_table
+    from experiments.launcher.display import ProgressBar
+    from fedasr.report.terminal import Console
 
     with ProgressBar("runs") as bar:
         tables, conditions = benchmark(options, clips, passes, bar)
     for table in tables:
-        print_table(table, plain_console())
+        Console().print_table(table)
     typer.echo(conditions)
 
 
-@takes(["device", "precision", "threads"])
-def doctor(options: Options) -> None:
+@takes(AuditConfig, ["device", "precision", "threads"])
+def doctor(options: Given) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
     from experiments.doctor.checkup import examine
     from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
-    from fedasr.options.audit import AuditConfig
 
     config = AuditConfig(corpus="demo", out=".", **options)
     keep_freed_memory()

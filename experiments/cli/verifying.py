@@ -16,11 +16,11 @@ def verify(
     ] = None,
 ) -> None:
     """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
-    from fedasr.report.terminal import plain_console, print_page
-    from server.verification import verify_capture
+    from fedasr.report.terminal import Console
+    from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
     result = verify_capture(capture.expanduser(), defense, out)
-    print_page(result.page(), out, plain_console())
+    Console().print_page(result.page(), out)
     if not result.passed:
         raise typer.Exit(LEAK)

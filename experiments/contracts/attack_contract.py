@@ -11,12 +11,11 @@ from attacks.attack import Attack, TensorUpdate
 from attacks.catalog import AttackSuite, choose_attacks
 from attacks.classifier import Shadows
 from attacks.extraction import extract_features
-from experiments.calls import AnyModel
-from experiments.contracts.clauses import StandIn, enforce, opened, require
+from experiments.contracts.clauses import AnyModel, StandIn, enforce, opened, require
 from fedasr.errors import listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, weights_of
-from fedasr.plugins.objects import named
+from fedasr.plugins.objects import choices
 from fedasr.storage.features import Features
 
 _SHADOWS, _TARGETS = 16, 16
@@ -56,8 +55,7 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         AssertionError: With each clause that it breaks.
         InputError: If it is no attack at all.
     """
-    with named(attack) as names:
-        suite = choose_attacks(names)
+    suite = choose_attacks(choices(attack))
     recognizer = opened(model)
     clauses = (
         _it_leaves_the_update_alone,
@@ -111,10 +109,10 @@ def _it_finds_a_planted_difference(subject: _Subject) -> None:
         for sample, label in enumerate(labels):
             for id_, features in subject.features(subject.after(sample, 5.0 * label)).items():
                 features.save(paths[id_][sample])
-        for id_ in suite.featurizers:
-            loaded = suite.load(paths[id_], id_)
+        for id_, featurizer in suite.featurizers.items():
+            loaded = featurizer.load(paths[id_])
             taught = replace(Shadows.of(loaded.rows(shadows), shadows), like_targets=True)
-            scorer = suite.classifier(id_).prepare(taught, loaded.rows(targets))
+            scorer = featurizer.classifier().prepare(taught, loaded.rows(targets))
             (scores,) = scorer(np.eye(2)[labels[shadows]][None])
             right = int((scores.argmax(-1) == labels[targets]).sum())
             require(right >= _LEAST_RIGHT, f"it got {right} of {_TARGETS} targets right")

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from experiments.calls import AnyModel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
-from fedasr.plugins.objects import named
+from fedasr.plugins.objects import choices
 from fedasr.storage.files import absolute_model
 
 CPU = Hardware("cpu", "fp32")
 TEXT = "a red hall"
 
+AnyModel = str | os.PathLike[str] | Model | type[Model]
 _Subject = TypeVar("_Subject")
 _WIDTH, _HOP, _BYTES = 16, 320, 256
 
@@ -45,8 +45,7 @@ def require(holds: object, otherwise: str) -> None:
 def opened(model: AnyModel, language: str = "en") -> Model:
     if isinstance(model, str | os.PathLike):
         return open_model(absolute_model(os.fspath(model)), language)
-    with named(model) as (reference,):
-        return open_model(reference, language)
+    return open_model(choices(model)[0], language)
 
 
 def tone(rate: int, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:

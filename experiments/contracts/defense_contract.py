@@ -6,14 +6,22 @@ from itertools import repeat
 import numpy as np
 import torch
 
-from experiments.calls import AnyModel
-from experiments.contracts.clauses import CPU, TEXT, StandIn, enforce, opened, require, tone
+from experiments.contracts.clauses import (
+    CPU,
+    TEXT,
+    AnyModel,
+    StandIn,
+    enforce,
+    opened,
+    require,
+    tone,
+)
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite, hash_weights, trainable_weights
-from fedasr.plugins.objects import named
+from fedasr.options.base import spec_of
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
@@ -61,8 +69,7 @@ def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = S
         InputError: If it is no defense at all, or none for this model.
     """
     recognizer = opened(model)
-    with named(defense) as names:
-        channel = parse_channel(spec := "+".join(names), layout=recognizer.layout)
+    channel, spec = parse_channel(defense, layout=recognizer.layout), spec_of(defense)
     subject = _Subject(channel, recognizer)
     # That it does not fit this model is said once, and not by every clause.
     subject.start()

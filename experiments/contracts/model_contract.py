@@ -6,8 +6,7 @@ from itertools import repeat
 import numpy as np
 import torch
 
-from experiments.calls import AnyModel
-from experiments.contracts.clauses import CPU, TEXT, enforce, opened, require, tone
+from experiments.contracts.clauses import CPU, TEXT, AnyModel, enforce, opened, require, tone
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of

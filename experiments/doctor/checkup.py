@@ -18,7 +18,6 @@ from attacks.catalog import choose_attacks
 from attacks.extraction import extract_features
 from clients.client import defended
 from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_tiny
-from fedasr import __version__
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import first_line
@@ -29,6 +28,7 @@ from fedasr.models.weights import Weights, load_weights, on_device, trainable_we
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
+from fedasr.version import VERSION
 
 MODELS: dict[str, Callable[[Path], None]] = {
     "Wav2Vec2-Base": save_wav2vec2_base,
@@ -56,7 +56,7 @@ class Finding:
 
 def examine(hardware: Hardware) -> Iterator[Finding]:
     """Each finding as soon as it is made."""
-    yield Finding("fedasr", f"{__version__} on Python {platform.python_version()}")
+    yield Finding("fedasr", f"{VERSION} on Python {platform.python_version()}")
     for library, need in _LIBRARIES.items():
         try:
             yield Finding(library, version(library))

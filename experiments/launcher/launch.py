@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -18,18 +19,18 @@ import tomli_w
 import torch
 from huggingface_hub.constants import HF_HOME
 
-from fedasr import __version__
 from fedasr.errors import AuditError, InputError, counted
 from fedasr.flower.engine_version import check_flower_engine
 from fedasr.hardware.machine import detect_hardware, usable_cores
-from fedasr.options.audit import AuditConfig
+from fedasr.options.base import Options
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
 from fedasr.storage.files import cache_dir
+from fedasr.version import VERSION
 from server.status import NODE_COUNT, STATUS_FILE, Status
 
-COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
+COMPONENTS = {"serverapp": "experiments.serverapp:app", "clientapp": "clients.app:app"}
 
 _LOG_LINES_SHOWN = 15
 # Ray makes sockets far below this folder, and a socket's path may have 107 bytes.
@@ -67,6 +68,11 @@ def run_app(
 ) -> None:
     """Returns once the ServerApp has published that it is done, and raises otherwise."""
     check_flower_engine()
+    if not find_spec("ray"):
+        raise InputError(
+            "The flower engine needs Ray, which is not installed. Use --engine local, which gives "
+            "the same result, or run: pip install 'flwr[simulation]'"
+        )
     with _scratch() as scratch:
         _write_app(scratch / "app", components, run_config)
         status = _supervise(scratch, federation, progress)
@@ -84,7 +90,13 @@ def run_app(
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    parent = None if len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT else "/tmp"
+    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp")
+    short = (f for f in folders if len(f) <= _LONGEST_SCRATCH_PARENT and os.access(f, os.W_OK))
+    if (parent := next(short, None)) is None:
+        raise InputError(
+            f"Ray needs a temporary folder whose path has at most {_LONGEST_SCRATCH_PARENT} "
+            "characters. Set TMPDIR to one, or use --engine local."
+        )
     with tempfile.TemporaryDirectory(prefix="fedasr-", dir=parent) as name:
         yield Path(name)
 
@@ -93,7 +105,7 @@ def _write_app(folder: Path, components: Mapping[str, str], config: Mapping[str,
     """The code is installed, so the bundle is only a description."""
     app = {"publisher": "fedasr", "components": dict(components), "config": dict(config)}
     project = {
-        "project": {"name": "fedasr", "version": __version__},
+        "project": {"name": "fedasr", "version": VERSION},
         "tool": {"flwr": {"app": app}},
     }
     folder.mkdir()
@@ -137,7 +149,7 @@ _THREADS_A_WORKER, _BYTES_A_WORKER = 4, 8 * 2**30
 _CLUSTER_SECONDS = 120
 
 
-def federation_for(config: AuditConfig) -> Federation:
+def federation_for(config: Options) -> Federation:
     """Flower would run fewer workers than asked without a word, so that is refused here."""
     federation = _on_the_cluster(config) if on_cluster() else _on_this_machine(config)
     if federation.workers > _most_workers():
@@ -148,28 +160,27 @@ def federation_for(config: AuditConfig) -> Federation:
     return federation
 
 
-def _on_this_machine(config: AuditConfig) -> Federation:
+def _on_this_machine(config: Options) -> Federation:
     cores, share = usable_cores(), 0.0
     by_cores = cores // (config.threads or _THREADS_A_WORKER)
     workers = max(min(by_cores, psutil.virtual_memory().available // _BYTES_A_WORKER), 1)
     if detect_hardware(config.precision, config.device).device == "cuda":
         share, gpus = config.gpu_share, torch.cuda.device_count()
-        workers = gpus * int(1 / share)
+        workers = int(gpus / share)
         _refuse_more(config, workers, f"{counted(gpus, 'GPU')} at --gpu-share {share:g}")
     workers = config.workers or min(workers, _most_workers())
     # A spare node keeps the workers busy while a reply travels and the next task does.
     return Federation(workers + 1, workers, config.threads or max(cores // workers, 1), share)
 
 
-def _on_the_cluster(config: AuditConfig) -> Federation:
+def _on_the_cluster(config: Options) -> Federation:
     machines, threads = _cluster_machines(), config.threads or 2
     has_gpu = any(gpus for _, gpus in machines)
     if config.device == "cuda" and not has_gpu:
         raise InputError("device is 'cuda', but the Ray cluster has no GPU. Use cpu or auto.")
     share = config.gpu_share if has_gpu and config.device != "cpu" else 0.0
     room = sum(
-        int(min(cpus // threads, gpus * int(1 / share) if share else cpus))
-        for cpus, gpus in machines
+        int(min(cpus // threads, int(gpus / share) if share else cpus)) for cpus, gpus in machines
     )
     options = f"--threads {threads}" + (f" and --gpu-share {share:g}" if share else "")
     _refuse_more(config, room, f"the Ray cluster at {options}")
@@ -178,7 +189,7 @@ def _on_the_cluster(config: AuditConfig) -> Federation:
     return Federation(workers + (workers == room), workers, threads, share)
 
 
-def _refuse_more(config: AuditConfig, room: int, place: str) -> None:
+def _refuse_more(config: Options, room: int, place: str) -> None:
     if (asked := config.workers or 1) > room:
         raise InputError(
             f"There is room for {counted(room, 'worker')} on {place}, and not for {asked}. "

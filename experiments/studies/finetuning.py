@@ -1,8 +1,6 @@
 """Diverse fine-tuning: train W_g on speakers of every class, before any federation."""
 
 import logging
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +8,9 @@ from typing import Any
 
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns
-from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance, first_line
+from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, prepare_process
+from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
@@ -21,7 +20,7 @@ from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.planning.sources import Files
 from fedasr.progress import Progress
-from fedasr.questions.stratification import label_corpus, select_by_class
+from fedasr.questions.attribute.planning import label_corpus, select_by_class
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.storage.files import check_writable
 from fedasr.training.loop import train
@@ -57,9 +56,9 @@ def finetune(
     inputs = digest(hash_weights(weights_of(network)), model.settings_digest, said)
     provenance = _provenance(config, epochs, utterances, inputs)
     if not _is_done(config.out, provenance):
-        _check_room(config.out, network)
+        check_disk_for(config.out, weights_of(network))
         _train(config, epochs, model, network, utterances, progress)
-        _save(config.out, model, network, provenance)
+        save_model(config.out, model, network, {FILE_NAME: provenance.model_dump_json(indent=2)})
     return provenance, skipped
 
 
@@ -85,25 +84,15 @@ def _is_done(folder: Path, wanted: Provenance) -> bool:
     return False
 
 
-def _check_room(folder: Path, network: Any) -> None:
-    needed = sum(tensor.nbytes for tensor in weights_of(network).values())
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-    if free < needed:
-        raise InputError(
-            f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
-            f"{free / 1e6:,.0f} MB free."
-        )
-
-
 def _provenance(
     config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance], inputs: str
 ) -> Provenance:
-    earlier = read_provenance(config.model)
+    earlier = read_provenance(str(config.model))
     speakers = {utterance.speaker for utterance in utterances}
     recordings = {utterance.recording.digest for utterance in utterances}
     recipe = config.recipe
     return Provenance(
-        base_model=config.model,
+        base_model=str(config.model),
         speakers=sorted(speakers.union(earlier.speakers if earlier else ())),
         recordings=sorted(recordings.union(earlier.recordings if earlier else ())),
         settings={
@@ -148,20 +137,3 @@ def _train(
     except UnusableUtterance as error:
         raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
     progress(len(order), len(order))
-
-
-def _save(folder: Path, model: HuggingFaceModel, network: Any, provenance: Provenance) -> None:
-    """Whole or not at all: a model without its list of speakers would pass for untouched."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
-    try:
-        model.save(network.cpu(), draft)
-        (draft / FILE_NAME).write_text(provenance.model_dump_json(indent=2), encoding="utf-8")
-        draft.replace(folder)
-    except Exception as error:
-        # safetensors and tokenizers each report a full disk as an error of their own.
-        raise AuditError(
-            f"The model could not be written to {folder}: {first_line(error)}"
-        ) from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.extraction import BadUpdate, extract_features
+from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.live.replies import ReplyReader
 from fedasr.errors import InputError, Problems, counted
 from fedasr.models.families import open_model
@@ -15,18 +15,18 @@ from fedasr.models.sends import Sends
 from fedasr.models.weight_files import open_weights
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
+from fedasr.plugins.objects import Choice
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.skips import total
-from fedasr.storage.store import Store
-from server.preparation import prepare_attribute
-from server.shadows import ShadowTrainer, with_trainer
+from server.audit.preparation import prepare_attribute
+from server.captures.shadows import shadow_trainer, with_trainer
 
 
 def fit_attack(
     config: AuditConfig,
     global_file: Path | None,
-    trainer: str | None,
+    trainer: Choice | None,
     progress: Progress,
     sends: Sends = "weights",
 ) -> tuple[FittedAttack, int]:
@@ -50,17 +50,16 @@ def fit_attack(
     )
     if audit.channel.cohort > 1:
         raise InputError("Shadows are fitted one by one, so leave secure-agg out of --defense.")
-    plan, shadows = audit.plan, ShadowTrainer(audit, trainer, progress, sends)
-    if sent is None and trainer:
-        # A user's code loads a whole state_dict, with its buffers and both names of a tied tensor.
-        sent = audit.model.load(config.seed).state_dict()
-    elif sent is None:
-        sent = shadows.stock.weights
-    model, keys = shadows.train(shadows.reader(sent), range(len(plan.samples)))
-    stored = list(keys.values())
-    features = {id_: Store().features(stored, id_) for id_ in audit.attacks.featurizers}
+    with shadow_trainer(audit, trainer, sends, progress) as shadows:
+        if sent is None and trainer:
+            # A user's code loads a whole state_dict, with its buffers and tied tensors' two names.
+            sent = audit.model.load(config.seed).state_dict()
+        reader, plan = shadows.reader(sent or shadows.stock.weights), audit.plan
+        model, keys = shadows.train(reader, range(len(plan.samples)))
+        stored = list(keys.values())
+        features = {id_: shadows.store.features(stored, id_) for id_ in audit.attacks.featurizers}
     header = AttackFileHeader(
-        model="another network" if is_opaque else config.model,
+        model="another network" if is_opaque else str(config.model),
         attribute=config.attribute,
         classes=list(audit.question.classes),
         attacks=dict(audit.attacks.members),

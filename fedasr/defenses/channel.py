@@ -1,5 +1,6 @@
 """What becomes of an update on its way to the server: the client's defenses, then aggregation."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
@@ -27,7 +28,7 @@ class Stage:
     """With every option spelled out."""
     defense: Defense = field(compare=False)
     source: str = ""
-    """A digest of a user's own code, so that an edit is not answered from the store."""
+    """A digest of a user's own code. It is empty for a built-in defense."""
     muted: bool = False
     """It acts in training, but leaves the update alone."""
 
@@ -88,6 +89,19 @@ class Channel:
         """It takes no credit for sampling, as this server picks the clients."""
         proven = [defense for defense, flaw in self._claims() if not flaw]
         return min(proven, key=lambda defense: defense.epsilon).guarantee if proven else None
+
+    @property
+    def guarantee_alone(self) -> Guarantee | None:
+        """What is left of it where the server sees one device's reply, with one share of noise."""
+        if not (guarantee := self.guarantee) or guarantee.cohort == 1:
+            return guarantee
+        # It takes seconds to import, and most audits have no use for it.
+        from dp_accounting import get_epsilon_gaussian
+
+        separation = guarantee.separation * math.sqrt(guarantee.cohort)
+        epsilon = get_epsilon_gaussian(1 / separation, guarantee.delta)
+        terms = guarantee.model_dump(include={"delta", "updates"})
+        return LocalDp.model_construct(epsilon=epsilon, **terms).guarantee
 
     @property
     def void_claims(self) -> list[str]:

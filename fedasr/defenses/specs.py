@@ -19,7 +19,7 @@ from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.plugins.loading import load_plugin
-from fedasr.plugins.objects import OBJECT, named
+from fedasr.plugins.objects import Choice, Given, choices
 
 NONE = "none"
 BUILT_IN: dict[str, type[BuiltIn]] = {
@@ -38,7 +38,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
 
 
 def parse_channel(
-    spec: str,
+    spec: Any,
     *,
     cohort: int | None = None,
     updates: int | None = None,
@@ -46,12 +46,14 @@ def parse_channel(
 ) -> Channel:
     """The one parser of `--defense`, `--cohort` and `secure-agg`.
 
+    `spec` is text, a user's own defense, or a list of these in the order in which they act.
+
     A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
     neither, and takes the spec's word for them.
     """
     problems, stages = Problems(), []
     # Secure aggregation first, wherever it is written: the noise of the others depends on it.
-    for source in sorted(split_spec(spec), key=lambda source: _name(source) != "secure-agg"):
+    for source in sorted(split_spec(spec), key=lambda source: stage_name(source) != "secure-agg"):
         with problems.gather():
             stage = _stage(source, updates, cohort, layout)
             if not isinstance(stage.defense, SecureAggregation):
@@ -75,8 +77,7 @@ def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int
         spec: Such as `"lora:rank=4"`.
         seed: Fixes the tensors that are added.
     """
-    with named(spec) as names:
-        channel = parse_channel("+".join(names))
+    channel = parse_channel(spec)
     if other := [stage.spec for stage in channel.stages if not stage.acts_on("model")]:
         raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
     channel.alter_model(network, seed)
@@ -86,15 +87,17 @@ def restore_channel(spec: str, layout: Layout) -> Channel:
     """From `Channel.spec`, as a simulated client is sent it."""
     stages = (
         replace(_stage(part.removeprefix(MUTED), None, None, layout), muted=part.startswith(MUTED))
-        for part in split_spec(spec)
+        for part in map(str, split_spec(spec))
     )
     return Channel(tuple(stages))
 
 
-def split_spec(spec: str) -> list[str]:
-    """At each plus sign, other than the one in a number such as 1e+3."""
-    parts = (part.strip() for part in re.split(r"\+(?!\d)", spec))
-    return [part for part in parts if part.lower() not in ("", NONE)]
+def split_spec(spec: Any) -> list[Choice]:
+    """Text is split at each plus sign, other than the one in a number such as 1e+3."""
+    parts: list[Choice] = []
+    for each in choices(spec):
+        parts += map(str.strip, re.split(r"\+(?!\d)", each)) if isinstance(each, str) else [each]
+    return [part for part in parts if str(part).lower() not in ("", NONE)]
 
 
 def parse_options(text: str) -> dict[str, str]:
@@ -110,21 +113,22 @@ def parse_options(text: str) -> dict[str, str]:
     return options
 
 
-def _name(source: str) -> str:
-    return source.partition(":")[0].strip().lower().replace("_", "-")
+def stage_name(source: Choice) -> str:
+    return str(source).partition(":")[0].strip().lower().replace("_", "-")
 
 
-def _stage(source: str, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+def _stage(choice: Choice, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+    source = str(choice)
     head, _, rest = (piece.strip() for piece in source.partition(":"))
-    if (name := _name(source)) in BUILT_IN:
+    if (name := stage_name(source)) in BUILT_IN:
         return _built_in(name, parse_options(rest), updates, cohort, layout)
     attribute, _, options = rest.partition(":")
-    if not (attribute.isidentifier() or head == OBJECT):
+    if not (attribute.isidentifier() or head == "object"):
         raise InputError(
             f"Unknown defense {head!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for your "
             "own."
         )
-    plugin = load_plugin(f"{head}:{attribute}")
+    plugin = load_plugin(choice if isinstance(choice, Given) else f"{head}:{attribute}")
     factory = plugin.value
     if isinstance(factory, Defense) and not options:
         return Stage(source, factory, plugin.source)
@@ -158,6 +162,12 @@ def _built_in(
         raise InputError(f"Defense {name}: a speaker sends up to {updates} updates here.")
     if isinstance(defense, DistributedDp) and cohort and defense.cohort > cohort:
         raise InputError(f"Defense {name}: its noise needs --cohort {defense.cohort} or more.")
+    return stage_of(defense)
+
+
+def stage_of(defense: BuiltIn) -> Stage:
+    """Its spec has every option spelled out."""
+    name = next(name for name, kind in BUILT_IN.items() if kind is type(defense))
     settings = ",".join(f"{k}={v}" for k, v in defense.model_dump(exclude_none=True).items())
     return Stage(f"{name}:{settings}" if settings else name, defense)
 

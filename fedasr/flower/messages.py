@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,8 +14,11 @@ from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import TypeAdapter
 
+from fedasr.defenses.channel import Channel
+from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
+from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 
 _LONGEST_HEADER = 1024
@@ -89,9 +93,31 @@ _Note = TypeVar("_Note")
 
 @dataclass(frozen=True)
 class Assignment:
-    task: Task
+    """A `Task` as it travels, with its channels spelled out."""
+
+    utterances: tuple[str, ...]
+    model: str
+    recipe: Recipe
+    round: int
+    defenses: dict[str, str]
+    draw: int
+    sources: list[str]
+    """Digests of the user's own defenses, whose code has to be the server's."""
     weights_hash: str
     """W_g travels once to each process, and is named by its hash after that."""
+
+    @classmethod
+    def of(cls, task: Task, weights_hash: str) -> "Assignment":
+        specs = {key: channel.spec for key, channel in task.defenses.items()}
+        sources = [stage.source for channel in task.defenses.values() for stage in channel.stages]
+        work = task.utterances, str(task.model), task.recipe, task.round
+        return cls(*work, specs, task.draw, sources, weights_hash)
+
+    def task(self, restore: Callable[[str], Channel]) -> Task:
+        channels = {key: restore(spec) for key, spec in self.defenses.items()}
+        if [stage.source for each in channels.values() for stage in each.stages] != self.sources:
+            raise UnusableUtterance("its code for the defense is not the server's. Was it edited?")
+        return Task(self.utterances, self.model, self.recipe, self.round, channels, self.draw)
 
 
 def note(content: object) -> ConfigRecord:

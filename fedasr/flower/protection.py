@@ -25,7 +25,6 @@ from fedasr.flower.messages import EXAMPLES, model_key, weights_in
 from fedasr.flower.received import Received, twins_in
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights, all_finite
-from fedasr.plugins.objects import named
 
 Next = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Next], Message]
@@ -40,8 +39,7 @@ log = logging.getLogger("flwr").getChild("fedasr")
 
 def device_channel(spec: Spec) -> Channel:
     """Raises `InputError` for a spec that a mod could not honor."""
-    with named(spec) as names:
-        channel = parse_channel("+".join(names))
+    channel = parse_channel(spec)
     if not channel.stages:
         raise InputError("The spec names no defense, so the update would leave as it is.")
     if inside := channel.on("audio", "model").spec:

@@ -32,9 +32,9 @@ class Hardware:
         """Weights stay float32: one step is too small to survive rounding to bfloat16."""
         return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
 
-    def nearest(self) -> "Hardware":
+    def nearest(self, precision: Precision = "fp32") -> "Hardware":
         """What the server computes on. It may lack the GPU that its clients have."""
-        return detect_hardware("fp32", "auto" if self.device == "cuda" else "cpu")
+        return detect_hardware(precision, "auto" if self.device == "cuda" else "cpu")
 
 
 def detect_hardware(precision: Precision | Literal["auto"], device: str = "auto") -> Hardware:

@@ -16,24 +16,21 @@ from fedasr.models.model import Model
 from fedasr.models.moonshine import Moonshine
 from fedasr.models.whisper import Whisper
 from fedasr.plugins.loading import load_plugin
+from fedasr.plugins.objects import Choice, names_code
 
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 
 
-def open_model(name: str, language: str = "en") -> Model:
+def open_model(name: Choice, language: str = "en") -> Model:
     """A Hugging Face id, a folder, or MODULE:NAME. No weights are read here."""
     if not names_code(name):
-        return _checkpoint(name, language)
+        return _checkpoint(str(name), language)
     plugin = load_plugin(name)
-    model = as_model(plugin.value, name)
+    model = as_model(plugin.value, str(name))
     model._source = plugin.source
     if language != Model.language:
         model.language = language
     return model
-
-
-def names_code(name: str) -> bool:
-    return ":" in name and not Path(name).is_absolute()
 
 
 def as_model(value: Any, name: str) -> Model:

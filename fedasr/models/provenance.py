@@ -27,3 +27,15 @@ def read_provenance(model: str) -> Provenance | None:
     adapters = Path(model, CONFIG_NAME)
     path = Path(base_of(adapters) if adapters.is_file() else model, FILE_NAME)
     return read_record(path, Provenance) if path.is_file() else None
+
+
+class TrainedOn(BaseModel):
+    """It lies beside a model from `fedasr train`, as the model's own folder may be published."""
+
+    schema_version: Literal[1] = 1
+    speakers: list[str]
+
+
+def trained_speakers(model: str) -> set[str]:
+    path = Path(f"{model}.speakers.json")
+    return set(read_record(path, TrainedOn).speakers) if path.is_file() else set()

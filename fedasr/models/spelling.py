@@ -54,9 +54,10 @@ def check_alphabet(text: str, alphabet: Collection[str]) -> None:
 def check_spelled(text: str, decoded: str) -> None:
     """A tokenizer turns what it does not know into `<unk>` or nothing, without a word."""
     if letters_of(text) != letters_of(decoded):
-        raise UnusableUtterance(
-            f"the model cannot spell the transcript: its labels read {decoded.strip()[:60]!r}"
-        )
+        # Single letters only, as this reason is shown and the sentence is personal data.
+        lost = sorted(set(letters_of(text)) - set(letters_of(decoded)))[:10]
+        how = f"its labels lack {' '.join(lost)}" if lost else "its labels read otherwise"
+        raise UnusableUtterance(f"the model cannot spell the transcript: {how}")
 
 
 def letters_of(text: str) -> str:

@@ -99,9 +99,11 @@ class RunningMean:
         self._sums: dict[str, torch.Tensor] = {}
         self.total_weight = 0.0
 
-    def add(self, weights: Weights, weight: float) -> None:
+    def add(self, weights: Weights, weight: float, sent: Weights | None = None) -> None:
+        """`sent` is what these weights were trained from, if that is not the common start."""
+
         def added(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            start = self._start[name]
+            start = (sent or self._start)[name]
             delta = tensor.to(start.device) - start
             if name in self._sums:
                 return self._sums[name].add_(delta, alpha=weight)

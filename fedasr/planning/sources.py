@@ -38,7 +38,8 @@ class Source(Protocol):
 class Files:
     """Reads a corpus once for all the questions of a request, and a recording once for good."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store | None = None) -> None:
+        self._store = store or Store()
         self._corpora: dict[tuple[str, ...], Corpus] = {}
         self._file_digests: dict[Path, str] = {}
 
@@ -52,7 +53,7 @@ class Files:
             audio = read_audio(utterance)
             return AudioSummary(audio.recording, audio.spectrum().tolist(), audio.fingerprint())
 
-        return Store().remembered(self._key(utterance), AudioSummary, summarize)
+        return self._store.remembered(self._key(utterance), AudioSummary, summarize)
 
     def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
         return read_audio(one).sounds_like(read_audio(other))

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from fedasr.errors import InputError, first_line
-from fedasr.plugins.objects import OBJECT, lent_object
+from fedasr.plugins.objects import Choice, Given
 from fedasr.plugins.packages import PACKAGES, ROOT, packages_of
 from fedasr.storage.digests import digest
 
@@ -37,11 +37,16 @@ class Plugin:
     """A digest of its own file alone, by which version 1 of the formats knows it."""
 
 
-def load_plugin(reference: str) -> Plugin:
+def load_plugin(reference: Choice) -> Plugin:
     """Code that was edited since this process imported it is run anew."""
+    if isinstance(reference, Given):
+        return Plugin(reference.value, digest(reference.name), digest(reference.name))
     module, _, attribute = reference.partition(":")
-    if module == OBJECT:
-        return Plugin(lent_object(reference), digest(reference), digest(reference))
+    if module == "object":
+        raise InputError(
+            f"{reference!r} stood for a Python object in the call that was given it. Pass the "
+            "object again, or put it in a module and name it as MODULE:NAME."
+        )
     if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
         raise InputError(f"{reference!r} is in no file. Pass the object itself, and not its name.")
     directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())

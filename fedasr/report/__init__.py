@@ -1,1 +1,1 @@
-"""Results for people: in the terminal, as a page, and as figures and tables."""
+"""What any result is shown with: pages, figures, tables and the terminal."""

@@ -14,8 +14,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from fedasr.errors import printable
 from fedasr.report.page import Picture
-from fedasr.results.findings import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -133,6 +133,11 @@ def lines(
         return _picture(name, title, axes)
 
 
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
+    """For each point, whether no other is at least as low on both axes and lower on one."""
+    return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
+
+
 def tradeoff(
     name: str,
     title: str,
@@ -161,6 +166,39 @@ def tradeoff(
         axes.set(xlabel=f"{metric} (%)", ylabel="Best attack", ylim=(None, 1.02))
         _legend(axes)
         return _picture(name, title, axes)
+
+
+def spectrograms(name: str, panels: Mapping[str, np.ndarray]) -> Picture:
+    """Side by side. Each is (band, frame), with a frame every 10 ms."""
+    with _styled():
+        row = Figure(figsize=(9, 2.8), layout="constrained").subplots(1, len(panels), sharey=True)
+        for axes, (title, levels) in zip(row, panels.items(), strict=True):
+            extent = (0, levels.shape[1] / 100, 0, len(levels))
+            axes.imshow(levels, origin="lower", aspect="auto", cmap="magma", extent=extent)
+            axes.set(title=title, xlabel="Seconds")
+        row[0].set_ylabel("Mel band")
+        return Picture(name, f"Spectrograms. {'; '.join(panels)}.", partial(_render, row[0].figure))
+
+
+def by_round(
+    wer: Mapping[int, float], leakage: Mapping[str, Mapping[int, float]], metric: str = "WER"
+) -> Picture:
+    """The error rate and each question's leakage against the round, on one axis of percent."""
+    with _drawing(6.4, 3.8) as axes:
+        series = {f"{metric} on held-out speakers": wer} if wer else {}
+        series |= {f"leakage: {name}": values for name, values in leakage.items()}
+        for number, (label, values) in enumerate(series.items()):
+            style = {"color": "black", "lw": 2.5} if values is wer else _line(number)
+            percent = [100 * value for value in values.values()]
+            marker = _MARKERS[number % len(_MARKERS)]
+            axes.plot(list(values), percent, marker=marker, label=label, clip_on=False, **style)
+        axes.axhline(50, color=_GRAY, linestyle=":", label="guessing between two")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(
+            xlabel="Round", ylabel="Percent", ylim=(0, max(102, 102 * max(wer.values(), default=0)))
+        )
+        _legend(axes)
+        return _picture("by-round", "Round by round", axes)
 
 
 def cost_curve(
@@ -234,7 +272,7 @@ def _drawing(width: float, height: float) -> Iterator[Any]:
 
 
 def _picture(name: str, title: str, axes: Any) -> Picture:
-    axes.figure.suptitle(title, fontsize=11, x=0.01, ha="left", wrap=True)
+    axes.figure.suptitle(printable(title), fontsize=11, x=0.01, ha="left", wrap=True)
     return Picture(name, title, partial(_render, axes.figure))
 
 
@@ -252,7 +290,7 @@ def _legend(axes: Any) -> None:
     figure = axes.figure
     width, height = figure.get_size_inches()
     entries = {line.get_label(): line for line in axes.lines if line.get_label()[:6] != "_child"}
-    labels = [textwrap.wrap(label, int((width - _KEY) / _LETTER)) for label in entries]
+    labels = [textwrap.wrap(printable(label), int((width - _KEY) / _LETTER)) for label in entries]
     longest = max(len(line) for label in labels for line in label)
     columns = max(int(width / (_KEY + _LETTER * longest)), 1)
     texts = ["\n".join(label) for label in labels]
@@ -270,5 +308,5 @@ def _line(number: int) -> dict[str, str]:
 
 def _short(label: str) -> str:
     """Long names tend to differ at their ends."""
-    half = (_LONGEST_LABEL - 3) // 2
+    label, half = printable(label), (_LONGEST_LABEL - 3) // 2
     return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}...{label[-half:]}"

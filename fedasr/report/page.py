@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from fedasr.errors import printable
 from fedasr.report.tables import Table
 from fedasr.storage.files import write_private
 
@@ -27,7 +28,7 @@ _TEMPLATE = """\
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
-      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+      content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
 <title>{{ page.title }}</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -77,6 +78,10 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 {% if section.text %}<p>{{ section.text }}</p>{% endif %}
 {% if section.figures %}<div class="figures">
 {% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
+{% endfor %}</div>{% endif %}
+{% if section.players %}<div class="figures">
+{% for player in section.players %}<label>{{ player.label }}<br>
+<audio controls src="{{ player.uri(folder) }}"></audio></label>
 {% endfor %}</div>{% endif %}
 {% for table in section.tables.values() %}<div class="scroll"><table>
 <tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
@@ -140,6 +145,21 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Player:
+    label: str
+    file: str
+    """A WAV file, from the page's folder."""
+
+    def uri(self, folder: Path) -> str:
+        path = (folder / self.file).resolve()
+        # A result is data, and must not make the page take in a file from elsewhere.
+        sound = (
+            path.read_bytes() if path.is_file() and path.is_relative_to(folder.resolve()) else b""
+        )
+        return "data:audio/wav;base64," + base64.b64encode(sound).decode()
+
+
+@dataclass(frozen=True)
 class Card:
     """One question in a line, with a link to its own page."""
 
@@ -162,6 +182,7 @@ class Section:
     in_terminal: bool = False
     """And in a notebook: it is more than detail."""
     cards: Sequence[Card] = ()
+    players: Sequence[Player] = ()
 
 
 @dataclass(frozen=True)
@@ -172,7 +193,12 @@ class Page:
     verdict: str = ""
 
     def write(self, folder: Path) -> None:
-        write_private(folder / PAGE_FILE, _compiled(_TEMPLATE).render(page=self))
+        write_private(folder / PAGE_FILE, _compiled(_TEMPLATE).render(page=self, folder=folder))
+        # A table or a figure that is no longer shown may hold what people said.
+        shown = {name for s in self.sections for name in (*s.tables, *(f.name for f in s.figures))}
+        for file in [*folder.glob("tables/examples.*"), *folder.glob("figures/spectrograms-*")]:
+            if file.stem not in shown:
+                file.unlink()
         for section in self.sections:
             for figure in section.figures:
                 figure.write(folder / "figures")
@@ -189,4 +215,8 @@ class Page:
 
 @cache
 def _compiled(template: str) -> jinja2.Template:
-    return jinja2.Environment(autoescape=True).from_string(template)
+    return jinja2.Environment(autoescape=True, finalize=_shown).from_string(template)
+
+
+def _shown(value: object) -> object:
+    return printable(value) if type(value) is str else value

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedasr.errors import printable
+
 Cell = str | int | float
 
 _LATEX = str.maketrans(
@@ -32,6 +34,14 @@ _LATEX = str.maketrans(
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+
+    def __post_init__(self) -> None:
+        """Users and their clients choose ids and labels, and any table may be printed."""
+        header, *rows = (
+            [printable(cell) if isinstance(cell, str) else cell for cell in row]
+            for row in (self.header, *self.rows)
+        )
+        vars(self).update(header=header, rows=rows)
 
     @property
     def text_rows(self) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """The permutation test for questions whose answer is a matching: whose update, or whose text."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from scipy.special import ndtr, ndtri
 
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.permutations import p_value
+from fedasr.statistics.scores import PickResult
 from fedasr.statistics.verdict import AttackStatistics, judge
 
 _Name = TypeVar("_Name")
@@ -64,6 +66,46 @@ def judge_matchers(
             "causes": causes,
         }
     return judged
+
+
+def pick_among_sentences(
+    matches: Mapping[str, np.ndarray],
+    speakers: Sequence[str],
+    said: Sequence[str],
+    draws: tuple[int, int],
+    doubts: Sequence[str],
+    bound: float | None,
+) -> dict[str, PickResult]:
+    """Judge how well each update matches its own sentence, against those of the others.
+
+    Under the null, speakers with equally many samples trade them. `draws` is the number of
+    permutations, and their seed.
+    """
+    samples, by_count = defaultdict(list), defaultdict(list)
+    for position, speaker in enumerate(speakers):
+        samples[speaker].append(position)
+    for positions in samples.values():
+        by_count[len(positions)].append(positions)
+    sentences = np.array(said)
+    firsts = np.unique(sentences, return_index=True)[1]
+    wrong = (sentences[:, None] != sentences) & np.isin(np.arange(len(sentences)), firsts)
+    matchers, picked = {}, {}
+    for name, scores in matches.items():
+        scores = scores.round(9)
+        # A sentence's share includes its tie with itself, which this takes out.
+        shares = np.array([share_beaten(row, row[firsts]) for row in scores])
+        wins = 0.5 + (shares - 0.5) * len(firsts) / max(len(firsts) - 1, 1)
+        causes = [] if scores.any() else ["it finds nothing to read in these updates"]
+        causes = causes if len(firsts) > 1 else ["everyone says the same text"]
+        matchers[name] = Matcher(wins, float(wins.diagonal().mean()), [*causes, *doubts])
+        picked[name] = float(top1(scores, wrong).mean())
+    groups = [np.array(group) for group in by_count.values()]
+    columns = shuffles(groups, len(sentences), *draws)
+    judged = judge_matchers(matchers, columns, len(samples), bound)
+    return {
+        name: PickResult(**judged[name], top1=rate, top1_ci95=interval(rate, len(samples)))
+        for name, rate in picked.items()
+    }
 
 
 def share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import roc_curve
 
-from fedasr.results.findings import AttackResult
 from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
+from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import Split, majority
 from fedasr.statistics.verdict import AttackStatistics, judge
 
@@ -112,6 +112,19 @@ class Tally:
             aucs.append(metrics.auc(truth, scores.astype(float)))
         true_scores = self._scores[:, :, 0].T.astype(float)
         return Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs))
+
+
+class Examiner(Protocol):
+    """What an attacker may ask of a question. It hands in scorers, and never gets a label."""
+
+    @property
+    def split(self) -> Split: ...
+
+    def with_fewer_shadows(self) -> dict[int, Split]: ...
+
+    def for_layers(self) -> Split: ...
+
+    def tally(self, study: Split | None = None) -> Tally: ...
 
 
 class PermutationTest:

@@ -91,6 +91,12 @@ def given_sides(speakers: np.ndarray, is_target: np.ndarray) -> Split:
     return Split(speakers, (_fold(is_target),), is_target.astype(int))
 
 
+def everyone_a_target(speakers: np.ndarray) -> Split:
+    """Nothing is fitted. All count as shadows only so that the ceiling has clean updates."""
+    everyone = np.arange(len(speakers))
+    return Split(speakers, (Fold(everyone, everyone),), 0 * everyone)
+
+
 def _fold(is_target: np.ndarray) -> Fold:
     return Fold(np.flatnonzero(~is_target), np.flatnonzero(is_target))
 
@@ -134,3 +140,22 @@ def draw_cohorts(split: Split, size: int, seed: int, round_: int) -> list[list[i
                 min(drawn, key=lambda c: (own in split.speakers[c], len(c))).append(sample)
         cohorts += drawn
     return cohorts
+
+
+Rows = Sequence[tuple[int, str]]
+"""Samples, each with the key of an update that stands for it."""
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What the server has of one round. A target's scores add up over all of its updates."""
+
+    targets: Rows
+    shadows: Sequence[Rows]
+    """For each channel that they went through, the one nearest the targets' first."""
+    like_targets: bool = True
+    """Whether that is the targets' own channel."""
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for rows in (self.targets, *self.shadows) for _, key in rows))

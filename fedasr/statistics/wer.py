@@ -1,8 +1,9 @@
 """Word error rates, with uncertainty that counts speakers."""
 
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import jiwer
@@ -102,18 +103,24 @@ def speech_digest(utterances: Sequence[Utterance]) -> str:
 
 
 @torch.no_grad()
+def transcripts(
+    network: Any, model: Model, recordings: Iterable[np.ndarray], hardware: Hardware
+) -> list[str]:
+    network.eval()
+    texts, remaining = [], iter(recordings)
+    while batch := list(islice(remaining, _BATCH)):
+        with hardware.autocast():
+            texts += model.transcribe(network, batch)
+    return texts
+
+
 def word_errors(
     network: Any, model: Model, utterances: Sequence[Utterance], hardware: Hardware
 ) -> WordErrors:
-    network.eval()
-    transcripts = []
-    for start in range(0, len(utterances), _BATCH):
-        some = utterances[start : start + _BATCH]
-        batch = [read_audio(utterance).at_rate(model.sample_rate) for utterance in some]
-        with hardware.autocast():
-            transcripts += model.transcribe(network, batch)
+    recordings = (read_audio(utterance).at_rate(model.sample_rate) for utterance in utterances)
+    decoded = transcripts(network, model, recordings, hardware)
     speakers, texts = [u.speaker for u in utterances], [u.text for u in utterances]
-    return count_errors(speakers, texts, transcripts, model.language, model.spellings)
+    return count_errors(speakers, texts, decoded, model.language, model.spellings)
 
 
 def count_errors(

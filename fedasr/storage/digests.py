@@ -4,8 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from functools import cache
-
-from fedasr.plugins.packages import ROOT
+from pathlib import Path
 
 
 def digest(*parts: object) -> str:
@@ -16,7 +15,8 @@ def digest(*parts: object) -> str:
 @cache
 def code_digest() -> str:
     """Of the packages that decide a result."""
-    files = (f for name in ("attacks", "fedasr", "server") for f in (ROOT / name).rglob("*.py"))
+    root = Path(__file__).parents[2]
+    files = (f for name in ("attacks", "fedasr", "server") for f in (root / name).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 

@@ -22,7 +22,6 @@ _Record = TypeVar("_Record", bound=BaseModel)
 Say = Callable[[str], None]
 
 _POLL_SECONDS = 0.2
-_scratch_stores: list[Path] = []
 
 
 def quiet(text: str) -> None:
@@ -33,23 +32,6 @@ def cache_dir() -> Path:
     """The root of the feature store and the demo corpus."""
     chosen = os.environ.get("FEDASR_CACHE") or platformdirs.user_cache_dir("fedasr")
     return Path(chosen).expanduser().absolute()
-
-
-def store_dir() -> Path:
-    return _scratch_stores[-1] if _scratch_stores else cache_dir() / "store"
-
-
-@contextmanager
-def scratch_store() -> Iterator[None]:
-    """Meanwhile the store is a new one. It lies in the real one, so that clearing finds it."""
-    check_writable(store_dir(), "The store (FEDASR_CACHE)")
-    make_private_folder(store_dir())
-    with tempfile.TemporaryDirectory(prefix="scratch-", dir=store_dir()) as folder:
-        _scratch_stores.append(Path(folder))
-        try:
-            yield
-        finally:
-            _scratch_stores.remove(Path(folder))
 
 
 def make_private_folder(path: Path) -> list[Path]:

@@ -1,20 +1,17 @@
 """The feature store: each update is computed once, and found again by its content."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-import safetensors.numpy
 from pydantic import BaseModel, TypeAdapter
 
 from fedasr.storage.features import Features, UpdateFeatures, checksum, is_intact, load_features
-from fedasr.storage.files import store_dir, write_private
-
-if TYPE_CHECKING:
-    from fedasr.models.weights import Weights
+from fedasr.storage.files import cache_dir, check_writable, make_private_folder, write_private
 
 _VERSION = "v1"
 _Record = TypeVar("_Record")
@@ -31,8 +28,17 @@ class UpdateNotes:
 class Store:
     """Each entry has a checksum that also covers its key. One that fails it counts as absent."""
 
-    def __init__(self) -> None:
-        self.root = store_dir() / _VERSION
+    def __init__(self, root: Path | None = None) -> None:
+        """By default it is the one that all of this user's runs share."""
+        self.root = root or cache_dir() / "store" / _VERSION
+
+    @contextmanager
+    def scratch(self) -> Iterator["Store"]:
+        """An empty store for a while. It lies in this one, so that clearing finds what is left."""
+        check_writable(self.root, "The store (FEDASR_CACHE)")
+        make_private_folder(self.root)
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.root) as folder:
+            yield Store(Path(folder))
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
         return self.notes(key) is not None and all(
@@ -52,24 +58,6 @@ class Store:
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
         """Of entries that `has` has checked."""
         return load_features([self.features_path(key, featurizer) for key in keys])
-
-    def put_aggregate(self, key: str, weights: "Weights") -> None:
-        arrays = {name: tensor.cpu().contiguous().numpy() for name, tensor in weights.items()}
-        content = safetensors.numpy.save(arrays, {"checksum": checksum(arrays, {"key": key})})
-        write_private(self._aggregate_path(key), content)
-
-    def aggregate(self, key: str) -> "Weights | None":
-        # Here, as a repeated command reads the store without it.
-        import torch
-
-        with (
-            suppress(OSError, TypeError, ValueError, safetensors.SafetensorError),
-            safetensors.safe_open(self._aggregate_path(key), "numpy") as file,
-        ):
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if file.metadata() == {"checksum": checksum(arrays, {"key": key})}:
-                return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return None
 
     def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:
         """A slow measurement, such as the word errors of a trained model, made only once."""
@@ -94,8 +82,8 @@ class Store:
     def _notes_path(self, key: str) -> Path:
         return self.root / "updates" / key / "receipt.json"
 
-    def _aggregate_path(self, key: str) -> Path:
-        return self.root / "aggregates" / f"{key}.safetensors"
+    def tensors_path(self, key: str) -> Path:
+        return self.root / "tensors" / f"{key}.safetensors"
 
 
 class _Sealed(BaseModel):

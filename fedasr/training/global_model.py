@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from fedasr.defenses.channel import Channel
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
-from fedasr.models.weights import LazyWeights, Weights, hash_weights, shapes_of, weights_of
+from fedasr.models.weights import (
+    Weights,
+    hash_weights,
+    load_weights,
+    on_device,
+    shapes_of,
+    weights_of,
+)
+from fedasr.storage.digests import digest
 
 
 @dataclass(frozen=True)
@@ -15,6 +24,8 @@ class GlobalModel:
     layout: Layout
     trained: frozenset[str]
     """The tensors that clients send back."""
+    origin: str = ""
+    """The hash of an earlier W_g, from which only the trained tensors differ."""
 
     @classmethod
     def build(cls, model: Model, channel: Channel, seed: int) -> "GlobalModel":
@@ -28,11 +39,31 @@ class GlobalModel:
 
     @cached_property
     def hash(self) -> str:
-        return hash_weights(self.weights)
+        if not self.origin:
+            return hash_weights(self.weights)
+        trained = {name: t for name, t in self.weights.items() if name in self.trained}
+        return digest(self.origin, hash_weights(trained))
 
-    def hash_after(self, aggregate: Weights) -> str:
-        """That of `moved_to(aggregate)`, without a second model in memory."""
-        return hash_weights(LazyWeights(self.weights, lambda n: aggregate.get(n, self.weights[n])))
+    def moved_to(self, trained: Weights) -> "GlobalModel":
+        """With new values for the trained tensors."""
+        return replace(self, weights={**self.weights, **trained}, origin=self.origin or self.hash)
 
-    def moved_to(self, aggregate: Weights) -> "GlobalModel":
-        return replace(self, weights={**self.weights, **aggregate})
+    def network(self, model: Model, channel: Channel, seed: int) -> Any:
+        """A new network with these weights."""
+        network = model.load(seed)
+        channel.alter_model(network, seed)
+        load_weights(network, self.weights)
+        return network
+
+
+class Resident:
+    """W_g on the device that computes. It is uploaded again only when another one is asked for."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._held: tuple[GlobalModel, Weights] | None = None
+
+    def __call__(self, model: GlobalModel) -> Weights:
+        if not self._held or self._held[0] is not model:
+            self._held = model, on_device(model.weights, self.device)
+        return self._held[1]

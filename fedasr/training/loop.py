@@ -25,7 +25,7 @@ def train(
     hardware: Hardware,
     seed: int,
 ) -> float:
-    """Fine-tune in place, one example a step, and return the loss before the first step."""
+    """Fine-tune in place, one batch a step, and return the loss before the first step."""
     network.train(recipe.mode == "train")
     network.zero_grad()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -34,12 +34,19 @@ def train(
             with torch.no_grad():
                 return _loss(model, network, next(iter(examples)), hardware).item()
         # A network of unknown make may read a weight again after its gradient has appeared.
-        if recipe.steps == 1 and isinstance(model, HuggingFaceModel):
+        if recipe.steps == recipe.batch_size == 1 and isinstance(model, HuggingFaceModel):
             with _stepping_in_backward(parameters, recipe):
                 return _backward(_loss(model, network, next(iter(examples)), hardware))
-        optimizer, losses = _optimizer(parameters, recipe), []
-        for example in islice(examples, recipe.steps):
-            losses.append(_backward(_loss(model, network, example, hardware)))
+        optimizer, losses, remaining = _optimizer(parameters, recipe), [], iter(examples)
+        start = [parameter.detach().clone() for parameter in parameters if recipe.proximal]
+        for _ in range(recipe.steps):
+            # One example at a time, so that a batch needs neither padding nor more memory.
+            batch = islice(remaining, recipe.batch_size)
+            shares = (_loss(model, network, each, hardware) / recipe.batch_size for each in batch)
+            losses.append(sum(map(_backward, shares)))
+            for parameter, anchor in zip(parameters, start, strict=False):
+                pull = recipe.proximal * (parameter.detach() - anchor)
+                parameter.grad = pull if parameter.grad is None else parameter.grad.add_(pull)
             optimizer.step()
             network.zero_grad()
         return losses[0]

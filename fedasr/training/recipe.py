@@ -16,3 +16,6 @@ class Recipe:
     steps: int = 1
     mode: Mode = "train"
     """`train` has dropout, layer drop and SpecAugment on; `eval` has them off."""
+    batch_size: int = 1
+    proximal: float = 0.0
+    """FedProx's mu: the loss gains mu / 2 times the squared distance from W_g."""

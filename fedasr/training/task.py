@@ -1,9 +1,11 @@
 """What the server asks of a client, and what it gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from fedasr.defenses.channel import Channel
 from fedasr.errors import OUT_OF_MEMORY, UnusableUtterance, first_line, is_out_of_memory
 from fedasr.models.weights import Weights
+from fedasr.plugins.objects import Choice
 from fedasr.training.recipe import Recipe
 
 
@@ -13,12 +15,13 @@ class Task:
 
     utterances: tuple[str, ...]
     """Their handles."""
+    model: Choice
     recipe: Recipe
     round: int
-    defenses: dict[str, str]
-    """For each reply that is due, its key and its defense. These differ only after training."""
-    sources: list[str] = field(default_factory=list)
-    """Digests of the user's own defenses, under which the replies will be filed."""
+    defenses: dict[str, Channel]
+    """For each reply that is due, its key and its channel. These differ only after training."""
+    draw: int = 0
+    """Another number gives other noise."""
 
 
 @dataclass(frozen=True)

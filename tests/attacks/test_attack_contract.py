@@ -12,9 +12,9 @@ from attacks.extraction import extract_features
 from attacks.fitting import Observations, fit_attacks
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
-from fedasr.questions.attribute import AttributeQuestion
-from fedasr.questions.labels import Labeling
-from fedasr.results.findings import ADAPTIVE
+from fedasr.planning.labels import Labeling
+from fedasr.questions.attribute.question import AttributeQuestion
+from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.splits import k_fold
 
 LABELS = np.arange(24) % 2

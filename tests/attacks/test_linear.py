@@ -12,8 +12,8 @@ from attacks.fitting import Observations, fit_attacks
 from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
 from fedasr.models.layout import Layout
-from fedasr.questions.attribute import AttributeQuestion
-from fedasr.questions.labels import Labeling
+from fedasr.planning.labels import Labeling
+from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.statistics.splits import draw_cohorts, k_fold
 from fedasr.storage.features import Features
 

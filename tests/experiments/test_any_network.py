@@ -21,11 +21,11 @@ from fedasr.models.layers import infer_layout
 from fedasr.models.layout import FRONT_END, Layout
 from fedasr.models.weights import shapes_of, weights_of
 from fedasr.progress import silent
-from server.audit import run_audit
-from server.flower_engine import FlowerEngine
-from server.preparation import prepare
+from server.audit.preparation import prepare
+from server.engines.flower import FlowerEngine
 from tests import speech
 from tests.grid import DirectGrid
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures", "example_plugins")
 
@@ -268,7 +268,7 @@ class TestOwnModel:
         monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
         config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})
         engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config()))
-        flower = run_audit(prepare(config), engine, silent)
+        flower = audited(prepare(config), engine, silent)
         assert flower.run.aggregate_hash == local.run.aggregate_hash is not None
         assert flower.attacks == local.attacks
 

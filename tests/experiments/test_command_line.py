@@ -14,6 +14,7 @@ import fedasr
 from clients.client import SimulatedClient
 from experiments.cli import datasets
 from experiments.launcher.launch import COMPONENTS
+from fedasr.options.studies import from_run_config
 from fedasr.plugins.packages import ROOT
 from tests import speech
 
@@ -133,10 +134,10 @@ def test_flwr_run_takes_every_key_of_the_config():
     app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
     assert {key.replace("-", "_") for key in app["config"]} == set(fedasr.AuditConfig.model_fields)
     assert app["components"] == COMPONENTS
-    config = fedasr.AuditConfig.from_run_config(app["config"] | {"classes": "a,b", "lr": 0.5})
-    assert fedasr.AuditConfig.from_run_config(config.to_run_config()) == config
+    config = from_run_config(app["config"] | {"classes": "a,b", "lr": 0.5})
+    assert from_run_config(config.to_run_config()) == config
     with pytest.raises(fedasr.InputError, match="Unknown config key 'epochs'"):
-        fedasr.AuditConfig.from_run_config(app["config"] | {"epochs": 1})
+        from_run_config(app["config"] | {"epochs": 1})
 
 
 def test_every_option_is_documented():

@@ -3,12 +3,12 @@ import json
 import pytest
 
 import clients.client
+import fedasr
 from experiments.studies.compare.candidates import cheapest, parse_candidates
-from experiments.studies.compare.utility import split_for_utility
-from experiments.studies.options import CompareConfig
 from fedasr.errors import InputError
-from fedasr.report.output import load_result
-from fedasr.results.findings import pareto_front
+from fedasr.options.studies import CompareConfig
+from fedasr.planning.held_out import split_for_utility
+from fedasr.report.figures import pareto_front
 from fedasr.statistics.wer import WordErrors
 from tests import speech, tones
 
@@ -38,7 +38,7 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
     stored = json.loads((options["out"] / "result.json").read_text())
     assert [entry["spec"] for entry in stored["defenses"]] == specs
     assert all({"wer", "verdict", "attacks"} <= set(entry) for entry in stored["defenses"])
-    comparison = load_result(options["out"])
+    comparison = fedasr.Result.load(options["out"])
     private, compressed, summed = comparison.defenses
     assert comparison.undefended.verdict == compressed.verdict == "leaks" != private.verdict
     assert compressed.bytes_sent == pytest.approx(comparison.undefended.bytes_sent / 32, abs=1)
@@ -59,7 +59,7 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
     specs = ["local-dp:epsilon=8,norm=10", "secure-agg:cohort=2+distributed-dp:epsilon=1+topk"]
     options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1", "limit": 0.25}
     assert run("compare", *defenses(*specs), **options).code == 0
-    comparison = load_result(options["out"])
+    comparison = fedasr.Result.load(options["out"])
     measured, void = comparison.defenses
     assert (measured.meets_limit, round(measured.audits["gender"].bound, 2)) == (True, 0.8)
     assert (void.epsilon, void.audits["gender"].bound) == (None, None)
@@ -75,7 +75,7 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     for _ in range(2):
         assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
         assert len(calls) == 24 + 4 * (2 * 2)
-    assert load_result(options["out"]).headline.startswith("No defense")
+    assert fedasr.Result.load(options["out"]).headline.startswith("No defense")
 
 
 def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
@@ -93,7 +93,7 @@ def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
         ).code
         == 0
     )
-    plain, tuned = (entry.audits["gender"] for entry in load_result(options["out"]).defenses)
+    plain, tuned = (entry.audits["gender"] for entry in fedasr.Result.load(options["out"]).defenses)
     assert plain.model_hash != tuned.model_hash
     assert tuned.stale_attacks
 
@@ -155,7 +155,7 @@ def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp
         spec = f"secure-agg:cohort={cohort}+distributed-dp:epsilon=1,norm=0.1"
         done = run("compare", "--defense", spec, **options, **size, optimizer="sgd", lr=1)
         assert done.code == 0, done.text
-        return load_result(options["out"])
+        return fedasr.Result.load(options["out"])
 
     small, large = priced(4), priced(500, devices=5000, per_round=500, deployed_rounds=200)
     assert large.defenses[0].wer < large.untrained.value / 2 < small.defenses[0].wer

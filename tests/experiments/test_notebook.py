@@ -5,7 +5,7 @@ from nbclient import NotebookClient
 
 import fedasr
 from fedasr.plugins.packages import ROOT
-from fedasr.storage.files import store_dir
+from fedasr.storage.store import Store
 
 NOTEBOOK = ROOT / "docs" / "examples" / "own_defense.ipynb"
 
@@ -34,4 +34,4 @@ def test_it_compares_code_from_its_cells_over_three_seeds(models, manifest, tmp_
     for comparison in fedasr.Result.load(out).runs.values():
         assert "object:Drift" in comparison.undefended.attacks
     assert (out / "figures" / "tradeoff-1.pdf").read_bytes().startswith(b"%PDF")
-    assert not list(store_dir().iterdir())
+    assert not list(Store().root.glob("**/updates"))

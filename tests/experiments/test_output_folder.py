@@ -6,17 +6,26 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from pydantic import TypeAdapter
 
 import fedasr
 from experiments.studies.paper import reproduce
-from fedasr.report.output import load_result, read_result, write_report
+from fedasr.options.studies import from_run_config
+from fedasr.report.output import write_report
+from fedasr.report.report import Nested, Report
 from fedasr.report.tables import Table
 from fedasr.storage.files import occupied
-from server import request
-from server.audit import run_audit
-from server.local_engine import LocalEngine
+from server.audit import request
+from server.engines.local import LocalEngine
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
+
+
+def read(path):
+    return TypeAdapter(Nested[Report]).validate_json(path.read_bytes())
+
+
 STORED = Path(__file__).parent.parent / "releases" / "0.1.0"
 
 
@@ -26,7 +35,7 @@ def everything(options, pairs):
 
 
 def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
-    result, start = read_result(STORED / "audit.json"), threading.Barrier(4)
+    result, start = read(STORED / "audit.json"), threading.Barrier(4)
 
     def write(number):
         own = result.model_copy(update={"headline": f"writer-{number}"})
@@ -35,7 +44,9 @@ def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
-    writers = {load_result(path.parent).headline: path.parent for path in tmp_path.rglob("*.json")}
+    writers = {
+        fedasr.Result.load(path.parent).headline: path.parent for path in tmp_path.rglob("*.json")
+    }
     assert len(writers) == 4
     for writer, folder in writers.items():
         assert all(writer in (folder / n).read_text() for n in ("predictions.csv", "report.html"))
@@ -44,14 +55,14 @@ def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
 def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkeypatch):
     waits, out = threading.Event(), options["out"]
     monkeypatch.setattr(
-        "experiments.cli.display.ProgressBar.say",
+        "experiments.launcher.display.ProgressBar.say",
         lambda bar, text: "Another run" in text and waits.set(),
     )
     with ThreadPoolExecutor(1) as pool, occupied(out):
         second = pool.submit(fedasr.audit, **options, max_per_class=2)
         assert waits.wait(120)
         assert not (out / "result.json").exists()
-    assert second.result() == load_result(out)
+    assert second.result() == fedasr.Result.load(out)
 
 
 def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
@@ -59,7 +70,9 @@ def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
     for defense in defenses:
         fedasr.audit(**everything, defense=defense)
     for folder, defense in zip([out / "earlier" / "1", out], defenses, strict=True):
-        linked = [load_result(folder / name) for name in load_result(folder).questions]
+        linked = [
+            fedasr.Result.load(folder / name) for name in fedasr.Result.load(folder).questions
+        ]
         assert {result.config["defense"] for result in linked} == {defense}
     assert "looks at each update" in (out / "earlier" / "1" / "report.html").read_text()
     page = (out / "report.html").read_text()
@@ -69,9 +82,9 @@ def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
 
 def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatch):
     def server_app(components, run_config, federation, progress):
-        config = fedasr.AuditConfig.from_run_config(run_config)
+        config = from_run_config(run_config)
         asked = request.prepare_request(config)
-        asked.overview([run_audit(each, LocalEngine(config), progress) for each in asked.audits])
+        asked.overview([audited(each, LocalEngine(config), progress) for each in asked.audits])
 
     written = []
     monkeypatch.setattr("experiments.api.run_app", server_app)
@@ -79,7 +92,7 @@ def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatc
     overview = fedasr.audit(**everything | {"engine": "flower"})
     assert (overview.kind, len(written)) == ("overview", 1)
     by_question = {row["attribute"]: row for row in overview.rows()}
-    assert by_question["speaker"]["eer"] == load_result(everything["out"] / "speaker").eer
+    assert by_question["speaker"]["eer"] == fedasr.Result.load(everything["out"] / "speaker").eer
 
 
 @pytest.mark.parametrize(
@@ -98,7 +111,7 @@ def test_a_bad_option_is_refused_and_not_listed_as_untested(everything, change, 
 
 
 def test_a_reproduction_keeps_a_cell_that_it_runs_again_with_another_outcome(tmp_path, monkeypatch):
-    first = read_result(STORED / "reproduction.json")
+    first = read(STORED / "reproduction.json")
     cell = next(cell for cell in first.cells if cell.audit)
     other = cell.model_copy(update={"audit": cell.audit.model_copy(update={"n_targets": 999})})
     step = SimpleNamespace(experiment="", protocol=cell, model="")
@@ -107,5 +120,5 @@ def test_a_reproduction_keeps_a_cell_that_it_runs_again_with_another_outcome(tmp
         monkeypatch.setattr(reproduce, "_cell", lambda *_, outcome=outcome: outcome)
         reproduce.run_study(study, f"command {archives}", None, print)
         assert len(list(tmp_path.glob("earlier/*"))) == archives
-    assert load_result(tmp_path / "earlier" / "1").cells == [cell]
-    assert load_result(tmp_path).cells == [other]
+    assert fedasr.Result.load(tmp_path / "earlier" / "1").cells == [cell]
+    assert fedasr.Result.load(tmp_path).cells == [other]

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from experiments.studies.options import ReproduceConfig
+import fedasr
 from experiments.studies.paper.protocols import EXPERIMENTS
 from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Study
-from fedasr.report.output import load_result
-from fedasr.report.reproduction_page import t_interval
+from fedasr.options.studies import ReproduceConfig
+from fedasr.results.reproduction import t_interval
 from tests import speech
 
 PAPERS_TEN = [
@@ -93,7 +93,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
 
     done = run("reproduce", **options)
     assert (done.code, done.text.count("Guessing gives 0.50.")) == (0, 3)
-    cells = load_result(options["out"]).cells
+    cells = fedasr.Result.load(options["out"]).cells
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
     by_task = {cell.task: cell for cell in cells if cell.audit}

@@ -13,13 +13,16 @@ import safetensors.numpy
 
 import fedasr
 from experiments.launcher.supervisor import free_port
-from experiments.studies.compare.federation import Federation
+from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses import privacy
 from fedasr.defenses.specs import parse_channel
-from fedasr.planning.plan import Sample
+from fedasr.models.families import open_model
+from fedasr.planning.plan import Sample, Selector
 from fedasr.training.recipe import Recipe
-from server.verification import verify_capture
+from server.captures.verification import verify_capture
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for, single_update
 from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, services
 from tests.secure_sum import fleet
@@ -59,11 +62,14 @@ def simulated(options, models):
     """W_g, and the mean of the clipped updates as fedasr's own clients make them."""
     audit = fedasr.AuditConfig(**options | {"model": models["whisper"], "precision": "fp32"})
     speech = read_corpus(audit.corpus).utterances[:DEVICES]
-    federation, channel = Federation(audit, [speech]), parse_channel(f"{TRAINS}+clip:norm={NORM}")
-    weights = federation.start(channel).weights
-    updates = [
-        federation.update(channel, Recipe("sgd", 0.01), Sample((u,)), weights) for u in speech
-    ]
+    with runtime_for(audit, LocalEngine(audit)) as runtime:
+        channel = parse_channel(f"{TRAINS}+clip:norm={NORM}")
+        start = Pricing(audit, runtime).conditions(channel, Recipe("sgd", 0.01))
+        checked = [
+            Selector(open_model(audit.model), 0).check_speaker(u.speaker, [u]) for u in speech
+        ]
+        updates = [single_update(runtime.engine, start, Sample(tuple(own))) for own in checked]
+    weights = start.sent.weights
     mean = {name: sum(each[name] for each in updates).numpy() / DEVICES for name in updates[0]}
     return SimpleNamespace(start=[weights[name].numpy() for name in mean], mean=mean)
 

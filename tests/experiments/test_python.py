@@ -9,8 +9,7 @@ import pytest
 
 import fedasr
 from experiments.contracts.clauses import StandIn
-from fedasr.plugins.objects import NOTE
-from fedasr.storage.files import store_dir
+from fedasr.storage.store import Store
 from tests import tones
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -58,8 +57,8 @@ def test_objects_run_with_the_default_engine_and_never_meet_the_store(options, c
         outcomes.append((result.verdict, result.run.stored))
     assert outcomes == [("leaks", 0), ("inconclusive", 0)]
     assert list(result.attacks) == ["gram", "object:Norms"]
-    assert (NOTE in result.warnings, NOTE in capsys.readouterr().err) == (True, True)
-    assert not list(store_dir().iterdir())
+    assert "takes no update from the store" in capsys.readouterr().err
+    assert not list(Store().root.glob("**/updates"))
 
 
 def test_a_model_that_is_defined_anew_is_audited_anew(small):

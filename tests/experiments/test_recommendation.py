@@ -10,9 +10,7 @@ from scipy.stats import norm
 
 import clients.client
 import fedasr
-from experiments.studies.compare.federation import Federation, Training
-from experiments.studies.compare.utility import split_for_utility
-from experiments.studies.options import RecommendConfig
+from experiments.studies.pricing import Pricing, Training
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.kinds import KINDS
 from experiments.studies.recommend.recommend import prepare_study
@@ -22,10 +20,13 @@ from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.errors import InputError
+from fedasr.options.studies import RecommendConfig
+from fedasr.planning.held_out import split_for_utility
 from fedasr.progress import silent
-from fedasr.report.output import load_result
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.recipe import Recipe
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
 from tests import tones
 
 LARGE = {"devices": 5000, "per_round": 500, "rounds": 200}
@@ -84,7 +85,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(run, asked, 
 def test_a_small_deployment_is_told_how_large_it_would_have_to_be(run, asked, blank_figures):
     small = {"devices": 4, "per_round": 2, "limit": 0.01, "train": "biases"}
     assert run("recommend", **asked | small).code == 0
-    result = load_result(asked["out"])
+    result = fedasr.Result.load(asked["out"])
     assert result.recommended is None
     assert f"and has one is {result.smallest_deployment}" in result.headline
     larger = [trial for trial in result.curve if trial.deployment.per_round > 2]
@@ -96,7 +97,7 @@ def test_where_training_gains_nothing_no_deployment_is_named(
 ):
     changes = {"model": models["wav2vec2"], "corpus": manifest, "simulated_updates": 8}
     assert run("recommend", **asked | changes).code == 0
-    result = load_result(asked["out"])
+    result = fedasr.Result.load(asked["out"])
     assert (result.recommended, result.smallest_deployment) == (None, None)
     assert "even undefended training gains nothing" in result.headline
 
@@ -172,12 +173,12 @@ def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, round
     split = split_for_utility(config, None)
     channel = parse_channel("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
     server = ServerRule(rate=1).stretched(200, rounds)
-    training = Training(channel, Recipe(steps=0), split.rounds(rounds, 2, 1), server)
-    federation = Federation(config, split.training)
-    weights, _ = federation._train(training.at_scale(Deployment(**LARGE)), silent)
-    moved = torch.cat(
-        [(t - federation.start(channel).weights[n]).flatten() for n, t in weights.items()]
-    )
+    training = Training(channel, Recipe(steps=0), split.turns(2, 1), rounds, server)
+    training = training.at_scale(Deployment(**LARGE))
+    with runtime_for(config, LocalEngine(config)) as runtime:
+        start = (pricing := Pricing(config, runtime)).conditions(training.channel, training.recipe)
+        final, _ = pricing._train(start, training, silent)
+    moved = torch.cat([(t - start.sent.weights[n]).flatten() for n, t in final.weights.items()])
     in_a_sum = 3.7306 * math.sqrt(20)
     assert moved.std().item() == pytest.approx(in_a_sum / 500 * math.sqrt(200), rel=0.03)
 

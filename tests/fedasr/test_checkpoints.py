@@ -25,7 +25,7 @@ from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
-from server.preparation import prepare
+from server.audit.preparation import prepare
 from tests import speech, tiny
 from tests.speech import voice
 

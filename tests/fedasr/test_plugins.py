@@ -13,9 +13,9 @@ from attacks.catalog import stored_attacks
 from fedasr.plugins.loading import load_plugin
 from fedasr.progress import silent
 from fedasr.storage.digests import digest
-from server.audit import run_audit
-from server.local_engine import LocalEngine
-from server.preparation import prepare
+from server.audit.preparation import prepare
+from server.engines.local import LocalEngine
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -110,7 +110,7 @@ def test_an_edit_during_an_audit_stores_nothing_under_the_old_code(options, writ
     audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale"))
     write("mine.py", DEFENSE.format(setting="FACTOR = 0"))
     with pytest.raises(fedasr.AuditError, match="Was it edited"):
-        run_audit(audit, LocalEngine(audit.config), silent)
+        audited(audit, LocalEngine(audit.config), silent)
 
 
 def test_what_0_1_0_stored_for_a_plugin_is_not_trusted(options, write, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 
 from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.storage.store import Store
+from fedasr.storage.tensors import load_tensors, save_tensors
 
 FEATURES = Features(np.arange(1, 6, dtype=np.float32)[None], {"a": 2, "b": 3})
 
@@ -29,9 +30,11 @@ KINDS = {
     "updates/{}/gram.1.safetensors": (put_update, has_update),
     "updates/{}/receipt.json": (put_update, has_update),
     "measurements/{}.json": (has_measurement, has_measurement),
-    "aggregates/{}.safetensors": (
-        lambda store, key: store.put_aggregate(key, {"w": torch.ones(2), "s": torch.tensor(2.0)}),
-        lambda store, key: store.aggregate(key) is not None,
+    "tensors/{}.safetensors": (
+        lambda store, key: save_tensors(
+            store.tensors_path(key), key, {"w": torch.ones(2), "s": torch.tensor(2.0)}, "n"
+        ),
+        lambda store, key: load_tensors(store.tensors_path(key), key) is not None,
     ),
 }
 
@@ -62,10 +65,10 @@ def test_an_entry_under_another_key_counts_as_absent(file):
     assert (has(store, "mine"), has(store, "other")) == (False, True)
 
 
-def test_a_stored_aggregate_keeps_its_shapes():
+def test_stored_tensors_keep_their_shapes():
     weights = {"matrix": torch.arange(6.0).view(2, 3).T, "scalar": torch.tensor(2.0)}
-    Store().put_aggregate("key", weights)
-    torch.testing.assert_close(Store().aggregate("key"), weights, atol=0, rtol=0)
+    save_tensors(path := Store().tensors_path("key"), "key", weights)
+    torch.testing.assert_close(load_tensors(path, "key")[0], weights, atol=0, rtol=0)
 
 
 def test_features_without_a_checksum_open_from_a_capture_but_are_not_trusted_in_the_store():

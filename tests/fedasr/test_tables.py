@@ -13,6 +13,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.values import attributes_from
 from fedasr.errors import InputError, Skipped
 from fedasr.options.lists import join_commas, split_commas
+from fedasr.options.studies import from_run_config
 from fedasr.skips import MOST_LISTED, Skips, by_cause, total
 from tests.speech import read_rows, write_manifest, write_table, write_workbook
 
@@ -165,7 +166,7 @@ def test_a_class_with_a_comma_can_be_named_in_every_way_in(run, options, tmp_pat
         assert list(fedasr.Result.load(options["out"]).classes) == accents[:2]
 
     config = fedasr.AuditConfig(**options, classes=accents[:2], where=["accents!=coast, islands"])
-    assert fedasr.AuditConfig.from_run_config(config.to_run_config()) == config
+    assert from_run_config(config.to_run_config()) == config
     result = fedasr.audit(**options, where=config.where)
     assert sorted(result.classes) == [accents[0], accents[2]]
     assert """--where '"accents!=coast, islands"'""" in result.command

@@ -1,24 +1,23 @@
 """Tables and figures in each of their formats."""
 
-import io
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rich.console import Console
 
 from fedasr.report import figures
 from fedasr.report.tables import Table
-from fedasr.report.terminal import print_table
+from fedasr.report.terminal import Console
 
 SPEC = "secure-agg:cohort=16+distributed-dp:epsilon=8,norm=0.01+freeze:train=encoder.layers."
 
 
 def printed(table, width):
-    console = Console(file=io.StringIO(), width=width)
-    print_table(table, console)
-    return console.file.getvalue()
+    console = Console(width=width)
+    with console.capture() as text:
+        console.print_table(table)
+    return text.get()
 
 
 def test_a_wide_table_goes_on_below_and_leaves_its_notes_readable():
@@ -27,8 +26,7 @@ def test_a_wide_table_goes_on_below_and_leaves_its_notes_readable():
     note = "reduced: english (12), spanish (12); 6 shadows each"
     rows = [["gender", model, *scores, note] for model in ("wav2vec2-base-960h", "whisper-small")]
     lines = printed(Table(header, rows), 80).splitlines()
-    noted = [line.split()[1] for line in lines if "reduced: english (12), spanish" in line]
-    assert noted == ["wav2vec2-base-960h", "whisper-small"]
+    assert [line.split()[0] for line in lines if "english (12), spanish" in line] == ["gender"] * 2
 
 
 @given(

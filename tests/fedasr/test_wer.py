@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedasr.questions.text import TextQuestion
+from fedasr.questions.text.question import TextQuestion
 from fedasr.statistics.wer import WordErrors, count_errors, words_of
 
 

@@ -11,15 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
+from attacks.adversary import Adversary
 from fedasr.errors import InputError
-from fedasr.options.audit import AuditConfig, read_config_file
-from fedasr.progress import silent
+from fedasr.options.audit import AuditConfig
+from fedasr.options.base import read_config_file
 from fedasr.statistics.splits import k_fold
 from fedasr.storage.digests import derive_seed
-from server.findings import ask, load_stored
-from server.local_engine import LocalEngine
-from server.preparation import prepare_attribute
-from server.rounds import run_rounds
+from server.audit.listener import Listener
+from server.audit.preparation import prepare_attribute
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
+from tests.measurements.scoring import scored
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,17 @@ def draw_labels(config: AuditConfig, draws: int) -> list[Draw]:
     speakers, question = audit.plan.split.speakers, audit.question
     if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.channel.cohort > 1:
         raise InputError("This check takes one update a speaker, split=kfold and no cohort.")
-    seen = run_rounds(audit, LocalEngine(config), silent).observations()
-    load = cache(lambda keys, featurizer: load_stored(audit.attacks, keys, featurizer))
+    with runtime_for(config, LocalEngine(config)) as runtime:
+        seen = Listener(audit, runtime).listen().observations()
+    load = cache(Adversary(audit.attacks, seen, runtime.store.features_path, None).load)
 
     def draw(seed: int) -> Draw:
         labels = np.random.default_rng(seed).permutation(question.labels)
         split = k_fold(labels, speakers, config.folds, seed)
         shuffled = replace(question, labels=labels, split=split, seed=seed)
         layout = audit.model.layout
-        answer = ask(shuffled, audit.attacks, seen, lambda k, f: load(tuple(k), f), layout, [])
-        results = [each for by_name in answer.results.values() for each in by_name.values()]
+        answer = scored(shuffled, audit.attacks, seen, lambda k, f: load(tuple(k), f), layout)
+        results = [each for by_name in answer.values() for each in by_name.values()]
         return Draw(
             any(each.verdict == "leaks" for each in results),
             float(np.mean([each.ci95[0] <= question.chance <= each.ci95[1] for each in results])),

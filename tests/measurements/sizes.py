@@ -13,16 +13,15 @@ import torch
 
 from attacks.attack import TensorUpdate
 from attacks.catalog import choose_attacks
-from attacks.fitting import Observations
 from attacks.linear import Linear, embed
 from fedasr.models.layout import Layout
-from fedasr.questions.attribute import AttributeQuestion
-from fedasr.questions.labels import Labeling
-from fedasr.results.findings import ADAPTIVE, AttackResult
-from fedasr.statistics.splits import hold_out, k_fold, leave_one_speaker_out
+from fedasr.planning.labels import Labeling
+from fedasr.questions.attribute.question import AttributeQuestion
+from fedasr.statistics.scores import ADAPTIVE, AttackResult
+from fedasr.statistics.splits import Observations, hold_out, k_fold, leave_one_speaker_out
 from fedasr.storage.digests import derive_seed
 from fedasr.storage.features import Features
-from server.findings import ask
+from tests.measurements.scoring import scored
 
 # About what each attack reads of a tiny model.
 _WIDTHS = {f"encoder.layers.{layer}.weight": 160 for layer in range(2)}
@@ -57,7 +56,7 @@ def fit_made_up(
 
     rows = list(enumerate(speakers.tolist()))
     seen = {ADAPTIVE: [Observations(rows, [rows])]}
-    return ask(question, attacks, seen, load, Layout(), []).results[ADAPTIVE]
+    return scored(question, attacks, seen, load, Layout())[ADAPTIVE]
 
 
 def main(updates: int, split: str, names: Sequence[str]) -> None:

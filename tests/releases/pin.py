@@ -11,17 +11,17 @@ import safetensors
 import torch
 
 import fedasr
-from attacks.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.catalog import FEATURIZERS, choose_attacks
+from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.live.capture import Capture, CapturedReply, RunRecord
 from experiments.studies.finetuning import finetune
-from experiments.studies.options import ReproduceConfig
 from experiments.studies.paper.reproduce import run_study
 from experiments.studies.paper.study import Study
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.budget import FOLDER_KEY, spend
 from fedasr.models.layout import Layout
 from fedasr.models.provenance import FILE_NAME
+from fedasr.options.studies import ReproduceConfig
 from fedasr.progress import silent
 from fedasr.storage.features import Features, UpdateFeatures
 from fedasr.storage.files import quiet

@@ -21,7 +21,6 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import UnusableUtterance
 from fedasr.flower.budget import spend
 from fedasr.models.provenance import read_provenance
-from fedasr.report.output import load_result
 from tests import speech
 
 HERE = Path(__file__).parent
@@ -96,7 +95,7 @@ def test_this_version_is_pinned_with_a_result_of_each_kind():
 @in_each_release(*KINDS)
 def test_a_result_opens_whole_and_draws_its_report(stored, run, tmp_path, blank_figures):
     shutil.copy(stored, tmp_path / "result.json")
-    result = load_result(tmp_path)
+    result = fedasr.Result.load(tmp_path)
     assert holds(result.model_dump(mode="json"), json.loads(stored.read_text()))
     assert run("report", tmp_path).code == 0
     body = 'class="card' if result.kind == "overview" else "<table>"

@@ -171,14 +171,14 @@ def test_stale_shadows_come_from_an_earlier_audit_if_it_trained_alike(
 
 def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
     expected, guesses = fedasr.audit(**options), (options["out"] / "predictions.csv").read_text()
-    monkeypatch.setattr("server.findings.fit_attacks", lambda *_: 1 / 0)
+    monkeypatch.setattr("attacks.adversary.fit_attacks", lambda *_: 1 / 0)
     assert outcome(fedasr.audit(**options)) == outcome(expected)
     assert (options["out"] / "predictions.csv").read_text() == guesses
     changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "gram"}
     for key, value in changes.items():
         with pytest.raises(ZeroDivisionError):
             fedasr.audit(**options | {key: value})
-    monkeypatch.setattr("server.findings.code_digest", lambda: "a later release")
+    monkeypatch.setattr("attacks.adversary.code_digest", lambda: "a later release")
     with pytest.raises(ZeroDivisionError):
         fedasr.audit(**options)
 
@@ -231,7 +231,7 @@ def test_the_store_and_the_results_are_private(options, tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in paths)
 
 
-def test_an_edited_plugin_is_not_answered_with_old_features(options, tmp_path, monkeypatch):
+def test_a_users_attack_is_never_answered_from_the_store(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "class A:\n def featurize(s, t): return t.delta.sum()\n def classifier(s): pass\n"
     options |= {"attack": "attacks:A", "max_per_class": 2}
@@ -239,7 +239,7 @@ def test_an_edited_plugin_is_not_answered_with_old_features(options, tmp_path, m
     for text in (source, source, source + "# edited"):
         (tmp_path / "attacks.py").write_text(text)
         trained.append(fedasr.audit(**options).run.trained)
-    assert trained == [4, 0, 4]
+    assert trained == [4, 4, 4]
 
 
 def test_a_real_checkpoint_trains_and_is_read(options):

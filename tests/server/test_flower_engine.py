@@ -11,14 +11,14 @@ import fedasr
 from attacks.live.wiretap import Wiretap
 from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
 from fedasr.progress import silent
-from server.audit import run_audit
-from server.flower_engine import FlowerEngine
-from server.inbox import Inbox
-from server.preparation import prepare
+from server.audit.preparation import prepare
+from server.engines.flower import FlowerEngine
+from server.federation.inbox import Inbox
 from server.status import NODE_COUNT
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -29,7 +29,7 @@ def through_flower(options, monkeypatch, tmp_path):
         monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
         config = fedasr.AuditConfig(**options | changes | {"out": tmp_path / "by-flower"})
         audit.grid = DirectGrid(client, 2, config.to_run_config())
-        return run_audit(prepare(config), FlowerEngine(config, audit.grid), silent)
+        return audited(prepare(config), FlowerEngine(config, audit.grid), silent)
 
     return audit
 
@@ -43,7 +43,7 @@ def through_flower(options, monkeypatch, tmp_path):
 def test_both_engines_predict_the_same(
     options, through_flower, tmp_path, example_plugins, monkeypatch, change
 ):
-    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 16)
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     change = {"max_per_class": 3, "attack": "gram"} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run
@@ -151,5 +151,5 @@ def test_every_node_that_the_launcher_started_is_used(options, monkeypatch):
     monkeypatch.setenv(NODE_COUNT, "12")
     config = fedasr.AuditConfig(**options | {"max_per_class": 6})
     grid = DirectGrid(clients.app.app, 12, config.to_run_config())
-    run_audit(prepare(config), FlowerEngine(config, grid), silent)
+    audited(prepare(config), FlowerEngine(config, grid), silent)
     assert grid.most_in_flight == 12

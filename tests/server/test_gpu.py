@@ -25,15 +25,15 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import train
 from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
-from server.audit import run_audit
-from server.flower_engine import FlowerEngine
-from server.inbox import TRAINING
-from server.local_engine import LocalEngine
-from server.preparation import prepare
+from server.audit.preparation import prepare
+from server.engines.flower import FlowerEngine
+from server.engines.local import LocalEngine
+from server.federation.inbox import TRAINING
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.gpu import pretend_gpu
 from tests.grid import DirectGrid
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -140,7 +140,7 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
     """Under Flower, an update comes down from its client and goes up to the server, once each."""
     options |= {"max_per_class": 4, "folds": 2, "mode": "eval", "precision": "fp32"}
     options |= {"attack": "gram", "defense": "secure-agg:cohort=2+distributed-dp:epsilon=1e6"}
-    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 3)
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 3)
     expected = fedasr.audit(**options), speech.read_rows(options["out"] / "predictions.csv")
     config, read, spent = fedasr.AuditConfig(**options | {"out": tmp_path / "gpu"}), [], Counter()
 
@@ -152,10 +152,10 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
         if stage == TRAINING:
             spent.update(gpu.spent())
 
-    monkeypatch.setattr("server.inbox.extract_features", reading)
+    monkeypatch.setattr("server.federation.inbox.extract_features", reading)
     audit, grid = prepare(config), DirectGrid(clients.app.app, 2, config.to_run_config())
     with pretend_gpu() as gpu:
-        result = run_audit(
+        result = audited(
             audit,
             LocalEngine(config) if engine == "local" else FlowerEngine(config, grid),
             progress,
@@ -190,7 +190,7 @@ def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypa
         return extract_features(featurizers, layout, before, after, trained)
 
     monkeypatch.setattr("clients.client.train", training)
-    monkeypatch.setattr("server.inbox.extract_features", reading)
+    monkeypatch.setattr("server.federation.inbox.extract_features", reading)
     with pretend_gpu():
         result = fedasr.audit(**options)
     assert (result.run.trained, result.run.failed) == (11, 1)

@@ -11,10 +11,10 @@ from torchaudio.functional import resample
 
 import clients.client
 import fedasr
+from attacks.adversary import Adversary
 from fedasr.defenses.privacy import LocalDp
-from server.findings import load_stored
-from server.preparation import prepare
-from server.rounds import run_rounds
+from server.audit.listener import Listener
+from server.audit.preparation import prepare
 from tests import speech
 from tests.measurements.random_labels import draw_labels
 
@@ -166,21 +166,21 @@ def test_a_speaker_who_is_in_one_sum_twice_has_no_guarantee(options, tmp_path):
 def test_a_score_above_the_proven_bound_is_called_chance(options, monkeypatch):
     """The attack is handed the shadows' clean updates for its targets: luck without end."""
 
-    def lucky(attacks, keys, featurizer):
-        return load_stored(attacks, [clean.get(key, key) for key in keys], featurizer)
+    def lucky(self, keys, featurizer):
+        return load(self, [clean.get(key, key) for key in keys], featurizer)
 
-    def noting(*args):
-        received = run_rounds(*args)
+    def noting(self):
+        received = listen(self)
         clean.update({key: received.clearest[s] for s, key in received.targets[0].items()})
         return received
 
-    clean = {}
-    monkeypatch.setattr("server.audit.run_rounds", noting)
-    monkeypatch.setattr("server.findings.load_stored", lucky)
+    clean, load, listen = {}, Adversary.load, Listener.listen
+    monkeypatch.setattr(Listener, "listen", noting)
+    monkeypatch.setattr(Adversary, "load", lucky)
     result = fedasr.audit(**options, defense="local-dp:epsilon=1")
     assert result.best.balanced_accuracy > 0.85
     assert (result.best.p_value < 0.05, result.verdict) == (True, "inconclusive")
-    assert "The score above that is chance" in result.headline
+    assert "The score above that is luck" in result.headline
 
 
 def test_the_noise_is_independent_across_speakers_and_rounds(options, monkeypatch):

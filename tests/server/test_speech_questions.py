@@ -6,22 +6,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import attacks.adversary
 import clients.app
 import clients.client
 import fedasr
-import server.inbox
-import server.speech_findings
+import server.federation.inbox
 from attacks.linking import link_plain
 from fedasr.models.families import open_model
 from fedasr.progress import silent
-from fedasr.questions.speaker import SpeakerQuestion
-from fedasr.questions.text import TextQuestion
-from fedasr.report.output import load_result
-from server.audit import run_audit
-from server.flower_engine import FlowerEngine
-from server.preparation import prepare
+from fedasr.questions.speaker.question import SpeakerQuestion
+from fedasr.questions.text.question import TextQuestion
+from server.audit.preparation import prepare
+from server.engines.flower import FlowerEngine
 from tests import speech
 from tests.grid import DirectGrid
+from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -135,12 +134,12 @@ def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, 
 )
 def test_both_engines_agree_under_a_channel(asking, tmp_path, monkeypatch, question, channel):
     asking |= channel | {"attribute": question, "max_per_class": 6}
-    monkeypatch.setattr("server.ceiling._MOST_DRAWS", 16)
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     local = fedasr.audit(**asking)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     config = fedasr.AuditConfig(**asking)
     grid = DirectGrid(clients.app.app, 2, config.to_run_config())
-    assert run_audit(prepare(config), FlowerEngine(config, grid), silent) == local
+    assert audited(prepare(config), FlowerEngine(config, grid), silent) == local
     if "defense" in channel:
         assert (local.verdict, round(local.bound, 3)) == ("inconclusive", 0.553)
         assert "55% on a choice between two" in local.headline
@@ -151,29 +150,29 @@ def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):
     specs = ["--defense", "local-dp:epsilon=1", "--defense", "freeze:train=encoder"]
     done = run("compare", *specs, attribute="text,speaker", **asking | quick)
     assert done.code == 0, done.text
-    comparison = load_result(asking["out"])
+    comparison = fedasr.Result.load(asking["out"])
     assert [audit.verdict for audit in comparison.undefended.audits.values()] == ["leaks"] * 2
     assert [defense.meets_limit for defense in comparison.defenses] == [True, False]
 
 
 def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypatch):
-    handed, link = [], server.speech_findings.link_updates
-    extract = server.inbox.extract_features
+    handed, link = [], attacks.adversary.link_updates
+    extract = server.federation.inbox.extract_features
 
-    def linking(attacks, rounds, load, layout, folds):
+    def linking(suite, rounds, load, layout, folds):
         # Each fold is told its shadows' speakers, who are the other fold's targets.
         for fold, speakers in folds:
             assert not set(speakers) & set(truth.split.speakers[fold.targets])
         handed.append((rounds, [fold for fold, _ in folds]))
-        return link(attacks, rounds, load, layout, folds)
+        return link(suite, rounds, load, layout, folds)
 
     def extracting(featurizers, layout, before, after, trained):
         handed.append((featurizers, layout, list(before), list(after), trained))
         return extract(featurizers, layout, before, after, trained)
 
     truth = prepare(fedasr.AuditConfig(**asking, attribute="speaker")).question
-    monkeypatch.setattr(server.speech_findings, "link_updates", linking)
-    monkeypatch.setattr(server.inbox, "extract_features", extracting)
+    monkeypatch.setattr(attacks.adversary, "link_updates", linking)
+    monkeypatch.setattr(server.federation.inbox, "extract_features", extracting)
     fedasr.audit(**asking)
     seen, rows = pickle.dumps(handed), speech.read_rows(pairs)
     assert len(handed) == 48 + 1

@@ -17,7 +17,7 @@ from attacks.live.capture import Capture
 from experiments.cli.framework import application
 from experiments.cli.verifying import verify
 from fedasr.defenses.specs import parse_channel
-from server.verification import verify_capture
+from server.captures.verification import verify_capture
 from tests import secure_sum
 from tests.fedasr.test_mod import legacy_app
 from tests.federation import as_sum, drawn, gradient, plus, reply_with, sent_in

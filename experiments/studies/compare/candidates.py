@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from fedasr.defenses.specs import NONE, parse_channel, parse_options, split_spec
 from fedasr.errors import InputError, Problems
-from fedasr.report.wording import LEGIBLE
-from fedasr.results.findings import DefenseResult, Findings, TextResult
+from fedasr.options.base import spec_of
+from fedasr.plugins.objects import Choice
+from fedasr.questions.catalog import question_named
+from fedasr.questions.findings import DISTINGUISHABLE, Findings
+from fedasr.results.comparison import DefenseResult
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import absolute_model
 
@@ -22,7 +26,8 @@ _SWEEP = re.compile(rf"(?<==)({_NUMBER}(?:\|{_NUMBER})+)", re.IGNORECASE)
 class Candidate:
     spec: str
     """As the user wrote it."""
-    channel: str = ""
+    steps: tuple[Choice, ...] = ()
+    """The defenses of its channel."""
     model: str | None = None
     """A fine-tuned W_g."""
 
@@ -30,37 +35,43 @@ class Candidate:
 UNDEFENDED = Candidate(NONE)
 
 
-def parse_candidates(specs: Sequence[str]) -> list[Candidate]:
-    sweeps = [_choices(spec) for spec in dict.fromkeys(map(str.strip, specs))]
+def parse_candidates(given: Sequence[str | tuple[Choice, ...]]) -> list[Candidate]:
+    if not given:
+        raise InputError('Name the defenses to compare, as in defense=["clip", "topk"].')
+    sweeps = [
+        _choices(each.strip()) if isinstance(each, str) else [[each]]
+        for each in dict.fromkeys(given)
+    ]
     # Counted before any is spelled out: eight sweeps of ten would fill the memory.
-    if (count := sum(math.prod(map(len, choices)) for choices in sweeps)) > MOST_CANDIDATES:
+    if (count := sum(math.prod(map(len, pieces)) for pieces in sweeps)) > MOST_CANDIDATES:
         raise InputError(f"That is {count:,} defenses, over the limit of {MOST_CANDIDATES}.")
     problems, candidates = Problems(), []
-    for spec in dict.fromkeys("".join(one) for choices in sweeps for one in product(*choices)):
+    settings: Iterable[Any] = (one for pieces in sweeps for one in product(*pieces))
+    for one in dict.fromkeys("".join(s) if isinstance(s[0], str) else s[0] for s in settings):
         with problems.gather():
-            candidates.append(_candidate(spec))
+            candidates.append(_candidate(one))
     problems.raise_any()
     return candidates
 
 
-def _choices(spec: str) -> list[list[str]]:
+def _choices(spec: str) -> list[list[Any]]:
     """For each piece of a spec, what may stand there."""
     pieces = enumerate(_SWEEP.split(spec))
     return [list(dict.fromkeys(text.split("|"))) if i % 2 else [text] for i, text in pieces]
 
 
-def _candidate(spec: str) -> Candidate:
+def _candidate(spec: str | tuple[Choice, ...]) -> Candidate:
     channel, model = [], None
     for part in split_spec(spec):
-        name, _, text = part.partition(":")
+        name, _, text = str(part).partition(":")
         if name.strip().lower() != "finetuned":
             channel.append(part)
         elif list(options := parse_options(text)) == ["model"]:
             model = absolute_model(options["model"])
         else:
             raise InputError("Write it as in finetuned:model=DIR.")
-    parse_channel("+".join(channel), cohort=1)
-    return Candidate(spec, "+".join(channel), model)
+    parse_channel(channel, cohort=1)
+    return Candidate(spec_of(spec), tuple(channel), model)
 
 
 def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
@@ -69,18 +80,17 @@ def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
     def is_measured(audit: Findings) -> bool:
         kinds = (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
         # An attack that finds nothing to read has measured nothing.
-        is_blind = isinstance(audit, TextResult) and audit.verdict == "inconclusive"
+        is_blind = (
+            not question_named(audit.attribute).learns_from_shadows
+            and audit.verdict == "inconclusive"
+        )
         return not (audit.doubts or is_blind) and all(
             attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
             for attacks in kinds
             for attack in attacks.values()
         )
 
-    return all(_is_proven(audit, limit) or is_measured(audit) for audit in audits)
-
-
-def _is_proven(audit: Findings, limit: float) -> bool:
-    return audit.bound is not None and audit.bound <= audit.chance + limit
+    return all(audit.is_proven(limit) or is_measured(audit) for audit in audits)
 
 
 def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
@@ -113,8 +123,8 @@ def conclusion(
 
 def _grounds(result: DefenseResult, limit: float) -> str:
     audits = result.audits.values()
-    if all(_is_proven(audit, limit) for audit in audits):
+    if all(audit.is_proven(limit) for audit in audits):
         return f" For {result.spec} the limit is proven."
-    if any((audit.ceiling or 0) >= LEGIBLE for audit in audits):
-        return f" Under {result.spec} the update is still legible, and only these attacks failed."
+    if any((audit.ceiling or 0) >= DISTINGUISHABLE for audit in audits):
+        return f" Under {result.spec} the speech still gets through, and only these attacks failed."
     return f" For {result.spec} the limit is measured on these attacks, and not proven."

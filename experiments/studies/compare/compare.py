@@ -1,12 +1,10 @@
 """A comparison: an audit and a federated training for each defense."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from experiments.api import run_audits
 from experiments.studies.compare.candidates import (
     UNDEFENDED,
     Candidate,
@@ -15,37 +13,39 @@ from experiments.studies.compare.candidates import (
     meets_limit,
     parse_candidates,
 )
-from experiments.studies.compare.federation import (
-    Federation,
+from experiments.studies.pricing import (
     Measured,
+    Pricing,
     Training,
     without_device_noise,
 )
-from experiments.studies.compare.utility import (
-    Rounds,
-    UtilitySplit,
-    most_updates,
-    split_for_utility,
-)
-from experiments.studies.options import CompareConfig
 from fedasr.corpora.reading import check_columns
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.channel import Channel, Stage
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.privacy import DistributedDp
-from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, Problems, counted
+from fedasr.defenses.specs import parse_channel, stage_of
+from fedasr.errors import InputError, Problems, counted, listing
+from fedasr.models.layout import Layout
+from fedasr.options.studies import CompareConfig
+from fedasr.planning.held_out import (
+    Turns,
+    UtilitySplit,
+    split_for_utility,
+)
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.progress import Progress, staged
-from fedasr.questions.attribute import AttributeQuestion
+from fedasr.plugins.objects import Choice
+from fedasr.progress import staged
+from fedasr.questions.attribute.question import AttributeQuestion
+from fedasr.report.figures import pareto_front
 from fedasr.report.output import write_report
-from fedasr.report.wording import command_line
-from fedasr.results.findings import Comparison, DefenseResult, Wer, pareto_front
-from fedasr.statistics.verdict import overall
+from fedasr.results.comparison import Comparison, DefenseResult, Wer
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.files import Say, check_writable, folder_name, occupied
-from server.preparation import Audit
-from server.request import prepare_request
-from server.rounds import train_together
+from fedasr.storage.files import check_writable, folder_name
+from server.audit.audit import run_audit
+from server.audit.listener import train_together
+from server.audit.preparation import Audit
+from server.audit.request import prepare_request
+from server.federation.runtime import Job, Runtime
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Arm:
     audits: list[Audit]
 
     @property
-    def model(self) -> str:
+    def model(self) -> Choice:
         return self.audits[0].config.model
 
 
@@ -70,20 +70,23 @@ class _Price:
     values_sent: int
 
 
-def compare_defenses(
-    config: CompareConfig, specs: Sequence[str], progress: Progress, say: Say
-) -> Comparison:
+def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
     problems = Problems()
+    if odd := config.changed("cohort", "stale_model"):
+        problems.add(
+            f"In a comparison, each defense sets {listing(odd)}: write secure-agg:cohort=N or "
+            "finetuned:model=DIR."
+        )
     with problems.gather():
         check_writable(config.out, "The output folder")
     with problems.gather():
-        check_columns(config.columns, [*config.corpora, config.utility_corpus])
+        check_columns(config.columns, config.corpora)
     with problems.gather():
-        candidates = parse_candidates(specs)
+        candidates = parse_candidates(config.candidates)
     with problems.gather():
         deployment = config.deployment
     with problems.gather():
-        plain = prepare_request(config.audit())
+        plain = prepare_request(config.audit(), runtime.source)
     problems.raise_any()
     models = [candidate.model for candidate in candidates if candidate.model]
     split = split_for_utility(config.for_utility(), config.test_utterances, models)
@@ -92,38 +95,41 @@ def compare_defenses(
             f"--clients-per-round can be {len(split.training)} at most here, as each is a speaker "
             "who really trains. To price larger rounds, give --devices and --per-round."
         )
-    rounds = split.rounds(config.training_rounds, config.clients_per_round, config.utterances)
-    updates = deployment.updates if deployment else most_updates(rounds)
+    turns = split.turns(config.clients_per_round, config.utterances)
+    updates = deployment.updates if deployment else turns.most_updates(config.training_rounds)
     updates = max(updates, *(audit.updates_a_speaker for audit in plain.audits))
     arms = []
     defended = [c for c in candidates if replace(c, spec=UNDEFENDED.spec) != UNDEFENDED]
     for candidate in [UNDEFENDED, *defended]:
         with problems.gather():
-            arms.append(_arm(config, candidate, updates))
+            arms.append(_arm(config, candidate, updates, plain.audits[0].model.layout, runtime))
     problems.raise_any()
-    with occupied(config.out, say):
+
+    def run() -> list[Comparison]:
         # First, as a model that cannot decode has to show before any training.
-        untrained = Federation(config.for_utility(), []).untrained(split.test)
-        if config.engine == "local":
-            say("Training for the audits.")
-            train_together([audit for arm in arms for audit in arm.audits], progress)
+        untrained = Pricing(config, runtime).untrained(split.test)
+        runtime.say("Training for the audits.")
+        train_together([audit for arm in arms for audit in arm.audits], runtime)
         measured = []
         for arm in arms:
-            say(f"Auditing and pricing: {arm.candidate.spec}")
-            results = [run_audits(a.config, [a], progress)[0] for a in arm.audits]
-            audits = {result.attribute: result for result in results}
-            measured.append((audits, _price(config, arm, split, rounds, progress)))
-        comparison = _summary(config, specs, split, arms, measured, untrained)
+            runtime.say(f"Auditing and pricing: {arm.candidate.spec}")
+            audits = {audit.config.attribute: run_audit(audit, runtime) for audit in arm.audits}
+            measured.append((audits, _price(config, arm, split, turns, runtime)))
+        comparison = _summary(config, split, arms, measured, untrained)
         comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
         if len(arms) == len(candidates):
             comparison.defenses.insert(0, comparison.undefended)
         write_report(config.out, comparison)
-    return comparison
+        return [comparison]
+
+    return Job(run, [config.out])
 
 
-def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
+def _arm(
+    config: CompareConfig, candidate: Candidate, updates: int, layout: Layout, runtime: Runtime
+) -> _Arm:
     """The audit and the training get the same noise: enough for the one with more updates."""
-    channel = audited = parse_channel(candidate.channel, updates=updates, cohort=1)
+    channel = audited = parse_channel(candidate.steps, updates=updates, cohort=1, layout=layout)
     if deployment := config.deployment:
         without_device_noise(channel)
         if channel.cohort > deployment.per_round:
@@ -141,7 +147,7 @@ def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
         stale_model=candidate.model and config.model,
         out=config.out / "audits" / folder_name(candidate.spec),
     )
-    audits = prepare_request(audit).audits
+    audits = prepare_request(audit, runtime.source, audited).audits
     if channel.on("model").stages:
         # Whether it fits the model shows only here, and has to show before any training.
         audits[0].global_model()
@@ -150,31 +156,33 @@ def _arm(config: CompareConfig, candidate: Candidate, updates: int) -> _Arm:
 
 def _with_sums_of(channel: Channel, cohort: int) -> Channel:
     """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
-    stages = (
-        re.sub(r"cohort=\d+", f"cohort={min(cohort, stage.defense.cohort)}", stage.spec)
-        if isinstance(stage.defense, DistributedDp)
-        else stage.spec
-        for stage in channel.stages
-    )
-    return parse_channel("+".join(stages), cohort=cohort)
+
+    def smaller(stage: Stage) -> Stage:
+        if not isinstance(shared := stage.defense, DistributedDp):
+            return stage
+        return stage_of(shared.model_copy(update={"cohort": min(cohort, shared.cohort)}))
+
+    return Channel(tuple(map(smaller, channel.stages)), cohort)
 
 
 def _price(
-    config: CompareConfig, arm: _Arm, split: UtilitySplit, rounds: Rounds, progress: Progress
+    config: CompareConfig, arm: _Arm, split: UtilitySplit, turns: Turns, runtime: Runtime
 ) -> _Price:
     """The rate scales the mean update on the server, so it does not alter what leaks."""
-    federation = Federation(config.for_utility(model=arm.model), split.training)
+    pricing = Pricing(config.but(model=arm.model), runtime)
 
-    def measure(rate: float, heard: Sequence[CheckedUtterance]) -> Measured:
-        training = Training(arm.channel, config.recipe, rounds, ServerRule(rate=rate))
+    def measure(rate: float, tested: Sequence[CheckedUtterance]) -> Measured:
+        training = Training(
+            arm.channel, config.recipe, turns, config.training_rounds, ServerRule(rate=rate)
+        )
         if deployment := config.deployment:
             training = training.at_scale(deployment)
-        return federation.measure(training, heard, staged(progress, f"rounds at rate {rate:g}"))
+        return pricing.measure(training, tested, staged(runtime.progress, f"at rate {rate:g}"))
 
     scores = {rate: measure(rate, split.validation).errors.rate for rate in config.server_rates}
     best = min(scores, key=scores.__getitem__)
     test = measure(best, split.test)
-    values = federation.values_sent(arm.channel)
+    values = pricing.values_sent(arm.channel)
     return _Price(best, scores, test.errors, test.failed_updates, values)
 
 
@@ -198,7 +206,6 @@ def _priced(config: CompareConfig, arms: Sequence[_Arm]) -> str:
 
 def _summary(
     config: CompareConfig,
-    specs: Sequence[str],
     split: UtilitySplit,
     arms: Sequence[_Arm],
     measured: Sequence[tuple[dict[str, Any], _Price]],
@@ -220,7 +227,6 @@ def _summary(
             "free. Try more --training-rounds, other --server-rates or another --utility-corpus."
         )
     synthetic = any(audit.synthetic for audit in results[0].audits.values())
-    options = config.model_dump(exclude_defaults=True)
     sentences = [conclusion(winners, results, untrained, config.limit), _priced(config, arms)]
     return Comparison(
         headline=" ".join(sentences + ["The voices are synthetic."] * synthetic),
@@ -236,9 +242,7 @@ def _summary(
         test_words=sum(reference.words),
         warnings=warnings,
         config=config.model_dump(mode="json"),
-        command=command_line(
-            ["fedasr", "compare"], options, *({"defense": spec} for spec in specs)
-        ),
+        command=config.command_line(),
     )
 
 
@@ -254,10 +258,7 @@ def _result(
     guarantee = arm.channel.guarantee if holds else None
     return DefenseResult(
         spec=arm.candidate.spec,
-        verdict=overall([audit.verdict for audit in audits.values()]),
-        attacks=next(iter(audits.values())).attacks,
         audits=audits,
-        wer=trained.test.rate,
         wer_detail=_wer(trained.test, reference),
         wer_by_class=_by_class(trained.test, reference, groups),
         server_rate=trained.server_rate,

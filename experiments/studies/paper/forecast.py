@@ -10,18 +10,21 @@ from attacks.extraction import extract_features
 from clients.client import SimulatedClient
 from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Step, Study
+from fedasr.defenses.channel import Channel
 from fedasr.errors import InputError
-from fedasr.hardware.machine import detect_hardware
 from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files
-from fedasr.questions.stratification import label_corpus, select_by_class
+from fedasr.questions.attribute.planning import label_corpus, select_by_class
 from fedasr.report.tables import Cell, Table
-from fedasr.results.findings import ADAPTIVE
+from fedasr.statistics.scores import ADAPTIVE
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Task
-from server.preparation import Audit
-from server.rounds import missing
-from server.schedule import Upload, schedule_round
+from server.audit.listener import Listener
+from server.audit.preparation import Audit
+from server.audit.schedule import schedule_round
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
+from server.federation.uploads import Upload
 
 
 class Forecast:
@@ -51,18 +54,17 @@ class Forecast:
         awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
         audit = study.prepare(step, step.is_finetuned and not awaits_model)
         config, samples = audit.config, audit.plan.samples
-        hardware = detect_hardware(config.precision, config.device)
-        model = audit.global_model()
-        schedule = schedule_round(audit, model, hardware, 1)
-        if awaits_model:
-            count = len(samples) + self._finetuning_steps(step, audit)
-            stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
-            count += self._count(missing(stale, audit.attacks))
-        else:
-            uploads = (upload for _, some in schedule.by_model for upload in some)
-            count = self._count(missing(uploads, audit.attacks))
+        with runtime_for(config, LocalEngine(config)) as runtime:
+            listener = Listener(audit, runtime)
+            schedule = schedule_round(audit, listener.first_round)
+            if awaits_model:
+                count = len(samples) + self._finetuning_steps(step, audit)
+                stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
+                count += self._count(listener.missing(stale))
+            else:
+                count = self._count(listener.missing(schedule.uploads))
         if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
-            self._seconds_a_step[key] = _time_one_step(audit, model)
+            self._seconds_a_step[key] = _time_one_step(audit, listener.first_round.conditions.sent)
         seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
         note = shortfall(step.protocol, audit)
         return count, seconds, note and f"reduced: {note}"
@@ -90,9 +92,15 @@ def _time_one_step(audit: Audit, model: GlobalModel) -> float:
     )
     utterance = firsts[len(firsts) // 2]
     client = SimulatedClient(audit.config, [utterance])
-    client.network(audit.channel, model.weights)
+    client.network(client.model(audit.config.model), audit.channel, model.weights)
     start = time.perf_counter()
-    task = Task((utterance.handle,), replace(audit.config.recipe, steps=1), 1, {"forecast": ""})
+    task = Task(
+        (utterance.handle,),
+        audit.config.model,
+        replace(audit.config.recipe, steps=1),
+        1,
+        {"": Channel()},
+    )
     (reply,) = client.run(task, model.weights)
     extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
     return time.perf_counter() - start

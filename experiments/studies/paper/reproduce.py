@@ -7,7 +7,7 @@ import numpy as np
 
 from attacks.centroid import NearestCentroid
 from attacks.fitting import fit_plain
-from experiments.api import run_audits
+from experiments.launcher.running import run_job
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
 from experiments.studies.paper.study import Step, Study
@@ -16,21 +16,25 @@ from fedasr.errors import InputError, counted
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
+from fedasr.planning.labels import Labeling
 from fedasr.planning.plan import Selector, in_turns
-from fedasr.progress import Progress, silent
-from fedasr.questions.attribute import AttributeQuestion
-from fedasr.questions.labels import Labeling
-from fedasr.report.output import is_same, load_result, set_aside, write_report
-from fedasr.results.findings import RESULT_FILE, AttackResult, Result
+from fedasr.progress import Progress
+from fedasr.questions.attribute.question import AttributeQuestion
+from fedasr.questions.attribute.result import Result
+from fedasr.report.output import is_same, set_aside, write_report
+from fedasr.report.report import RESULT_FILE
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import digest, speaker_order
-from fedasr.storage.files import Say, occupied, write_private
+from fedasr.storage.files import Say, occupied, quiet, write_private
 from fedasr.storage.store import Store
-from server.local_engine import LocalEngine
-from server.preparation import Audit
-from server.rounds import run_rounds
+from server.audit.listener import Listener
+from server.audit.preparation import Audit
+from server.audit.request import audit_job
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
 
 
 def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
@@ -77,7 +81,7 @@ def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> st
 
 def _earlier(study: Study) -> Reproduction:
     with suppress(InputError):
-        if isinstance(earlier := load_result(study.config.out), Reproduction):
+        if isinstance(earlier := Result.load(study.config.out), Reproduction):
             return earlier
     set_aside(study.config.out)
     return Reproduction(cells=[], commands=[], machine=describe_machine())
@@ -97,7 +101,7 @@ def _cell(
             if step.is_finetuned:
                 finetune(study.finetuning(step.model), study.config.epochs, progress)
             audit = study.prepare(step, step.is_finetuned)
-            done[key] = audit, run_audits(audit.config, [audit], progress)[0]
+            done[key] = audit, run_job(audit_job, audit.config, progress, quiet)[0]
     except InputError as error:
         cell.note = error.problems[0]
         return cell
@@ -125,8 +129,9 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
     (featurizer,) = first.attacks.members[PAPERS_ATTACK]
 
     def features(audit: Audit) -> np.ndarray:
-        keys = run_rounds(replace(audit, plan=first.plan), LocalEngine(config), silent).targets[0]
-        return Store().features([keys[sample] for sample in range(len(labels))], featurizer).values
+        with runtime_for(config, LocalEngine(config)) as runtime:
+            keys = Listener(replace(audit, plan=first.plan), runtime).listen().targets[0]
+            return runtime.store.features([keys[s] for s in range(len(labels))], featurizer).values
 
     one, other = features(first), features(second)
     variants = {"one load": one, "a load for each class": np.where(labels[:, None], one, other)}
@@ -138,17 +143,18 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
 
 def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
     """From the audit's stale model to its model."""
-    config = audit.config
+    config, store = audit.config, Store()
     hardware = detect_hardware(config.precision, config.device)
     selector = Selector(audit.model, config.seed)
-    utterances = in_turns(selector.by_speaker(read_corpus(corpus).utterances))[:most]
+    speech = in_turns(selector.by_speaker(read_corpus(corpus).utterances))
+    utterances = [utterance for utterance in speech if not utterance.cut][:most]
     if not (utterances and audit.stale_model):
         return None
 
     def measure(model: Model) -> WordErrors:
         network = model.load(config.seed).to(hardware.device)
         key = digest(hash_weights(weights_of(network)), speech_digest(utterances), repr(hardware))
-        return Store().remembered(
+        return store.remembered(
             key, WordErrors, lambda: word_errors(network, model, utterances, hardware)
         )
 

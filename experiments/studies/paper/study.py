@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from experiments.studies.options import ReproduceConfig
 from experiments.studies.paper import protocols
 from experiments.studies.paper.protocols import Protocol
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, listing
 from fedasr.options.audit import AuditConfig
+from fedasr.options.studies import ReproduceConfig
 from fedasr.storage.files import absolute_model, check_writable, folder_name
-from server.preparation import Audit, prepare_attribute
+from server.audit.preparation import Audit, prepare_attribute
 
 
 @dataclass(frozen=True)

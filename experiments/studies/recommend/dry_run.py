@@ -30,8 +30,9 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     ]
     sentences = [
         f"For {deployment}, each device sends at most {counted(guarantee.updates, 'update')}. "
-        f"Epsilon {guarantee.epsilon:g} at delta {guarantee.delta:g} then keeps any choice between "
-        f"two at {guarantee.bound(0.5):.1%}.",
+        f"At epsilon {guarantee.epsilon:g} and delta {guarantee.delta:g}, no attack then answers a "
+        f"yes-or-no question about one person rightly more than {guarantee.bound(0.5):.1%} of the "
+        "time, if both answers were equally likely.",
         f"To be tried: {listing(kinds)}. What is already in the store is not run again.",
         *study.warnings,
     ]

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from experiments.studies.compare.utility import UtilitySplit, split_for_utility
-from experiments.studies.options import RecommendConfig
 from experiments.studies.recommend.costs import (
     by_group,
     cost_of,
@@ -29,14 +27,17 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems, counted
 from fedasr.flower.secagg import secagg_settings
 from fedasr.models.families import open_model
+from fedasr.options.studies import RecommendConfig
+from fedasr.planning.held_out import UtilitySplit, split_for_utility
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.progress import Progress, staged
+from fedasr.progress import staged
 from fedasr.report.output import write_report
-from fedasr.report.recommendation_page import headline
-from fedasr.report.wording import SYNTHETIC, command_line
-from fedasr.results.recommendation import Recommendation, Recommended, Trial
+from fedasr.report.wording import SYNTHETIC
+from fedasr.results.recipes import Recommended, Trial
+from fedasr.results.recommendation import Recommendation, headline
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.files import Say, cache_dir, check_writable, occupied
+from fedasr.storage.files import cache_dir, check_writable
+from server.federation.runtime import Job, Runtime
 
 SMALLER_STEPS, LARGER_STEPS = (1 / 16, 1 / 4), tuple(4**power for power in range(1, 8))
 """Factors on the deployment's devices."""
@@ -64,36 +65,37 @@ def prepare_study(config: RecommendConfig) -> Study:
     with problems.gather():
         _ = config.deployment
     with problems.gather():
-        audit = config.audit()
-        check_columns(audit.columns, audit.corpora)
-        model = open_model(audit.model, audit.language)
+        check_columns(config.columns, config.corpora)
+        model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
-    split = split_for_utility(audit, config.test_utterances)
+    split = split_for_utility(config, config.test_utterances)
     study = Study(config, split, [], [], list(split.warnings))
     for name in dict.fromkeys(config.train):
         with _if_it_fits(study, name):
             if name == SUBSPACE:
-                study.public.extend(public_speech(config.public_corpus, audit, model, split))
+                study.public.extend(public_speech(config.public_corpus, config, model, split))
             else:
-                study.kinds.append(KINDS[name](model.layout))
+                study.kinds.append(KINDS[name])
     return study
 
 
-def recommend_recipe(config: RecommendConfig, progress: Progress, say: Say) -> Recommendation:
+def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
     study = prepare_study(config)
-    with occupied(config.out, say):
-        recommendation = _recommend(study, progress, say)
-        write_report(config.out, recommendation)
-    return recommendation
+
+    def run() -> list[Recommendation]:
+        write_report(config.out, recommendation := _recommend(study, runtime))
+        return [recommendation]
+
+    return Job(run, [config.out])
 
 
-def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
+def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     config, split, deployment = study.config, study.split, study.config.deployment
-    search = Search(config, split, progress)
+    search, say = Search(config, split, runtime), runtime.say
     say("Decoding without any training.")
-    untrained = search.federation.untrained(split.test)
-    candidates = _candidates(study, search, progress)
+    untrained = search.pricing.untrained(split.test)
+    candidates = _candidates(study, search)
 
     say("Searching, on the validation speakers.")
     plain = search.undefended()
@@ -114,7 +116,9 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
     curve = _curve(search, best, plain, is_worth, reference.is_clear)
     larger = (trial for trial in curve if trial.deployment.per_round > deployment.per_round)
     smallest = next((trial.deployment for trial in larger if trial.cost.is_clear), None)
-    sums = attack_sums(search.federation, split, deployment, staged(progress, "attacking the sums"))
+    sums = attack_sums(
+        search.pricing, split, deployment, staged(runtime.progress, "attacking the sums")
+    )
 
     recommendation = Recommendation(
         headline="",
@@ -139,7 +143,7 @@ def _recommend(study: Study, progress: Progress, say: Say) -> Recommendation:
         test_words=sum(untrained.words),
         warnings=[*study.warnings, *_doubts(search, check, plain)],
         config=config.model_dump(mode="json"),
-        command=command_line(["fedasr", "recommend"], config.model_dump(exclude_defaults=True)),
+        command=config.command_line(),
     )
     recommendation.headline = headline(recommendation) + f" {SYNTHETIC}" * split.synthetic
     return recommendation
@@ -151,21 +155,19 @@ def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        asked = study.config.model_fields_set
-        if "train" in asked or (kind == SUBSPACE and "public_corpus" in asked):
+        if study.config.given.keys() & {"train", *["public_corpus"] * (kind == SUBSPACE)}:
             raise
         study.warnings.append(f"Not tried: {kind}. {error}")
 
 
-def _candidates(study: Study, search: Search, progress: Progress) -> list[Candidate]:
+def _candidates(study: Study, search: Search) -> list[Candidate]:
     candidates = []
     for kind in study.kinds:
         with _if_it_fits(study, kind.trains):
             candidates.append(search.candidate(kind))
     if study.public:
         with _if_it_fits(study, SUBSPACE):
-            fitting = staged(progress, "fitting a subspace to public speech")
-            kind = subspace_kind(study.config.audit(), study.public, fitting)
+            kind = subspace_kind(study.config, study.public, search.pricing)
             candidates.append(search.candidate(kind))
     return candidates or [search.candidate(EVERY_WEIGHT)]
 
@@ -222,7 +224,7 @@ def _recommended(
         delta=guarantee.delta,
         updates_per_device=guarantee.updates,
         noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
-        trained_weights=search.federation.values_sent(parse_channel(best.kind.spec)),
+        trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
         client=recipe,
         server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
         secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)

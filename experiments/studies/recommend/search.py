@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from experiments.studies.compare.federation import Federation, Training
-from experiments.studies.compare.utility import UtilitySplit
-from experiments.studies.options import RecommendConfig
+from experiments.studies.pricing import Pricing, Training
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
 from fedasr.defenses.channel import Channel
@@ -19,12 +17,14 @@ from fedasr.defenses.guarantee import epsilon_for
 from fedasr.defenses.privacy import LocalDp, length
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance
+from fedasr.options.studies import RecommendConfig
+from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.progress import Progress, staged
-from fedasr.results.recommendation import Trial
+from fedasr.progress import staged
+from fedasr.results.recipes import Trial
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.store import Store
 from fedasr.training.recipe import Recipe
+from server.federation.runtime import Runtime, single_update
 
 SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
@@ -79,9 +79,9 @@ def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, l
 
 
 class Search:
-    def __init__(self, config: RecommendConfig, split: UtilitySplit, progress: Progress) -> None:
-        self._config, self._split, self._progress = config, split, progress
-        self.federation = Federation(config.audit(), split.training)
+    def __init__(self, config: RecommendConfig, split: UtilitySplit, runtime: Runtime) -> None:
+        self._config, self._split, self._runtime = config, split, runtime
+        self.pricing = Pricing(config, runtime)
         self.size = Size.of(config, split)
         self.trials: dict[tuple[Candidate, int], Trial] = {}
         self.failed_updates = 0
@@ -89,23 +89,24 @@ class Search:
     @cached_property
     def untrained(self) -> WordErrors:
         """On the validation speakers, and capped as a trial's errors are."""
-        return self.federation.untrained(self._split.validation).capped()
+        return self.pricing.untrained(self._split.validation).capped()
 
     def candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
-        channel, probe = self._channel(kind.spec), Recipe("sgd", lr=1.0)
-        (samples,) = self._split.rounds(1, PROBES, utterances=1)
+        probe = self.pricing.conditions(self._channel(kind.spec), Recipe("sgd", lr=1.0))
+        samples = self._split.turns(PROBES, utterances=1).round(1)
 
         def measure() -> float:
-            weights, lengths = self.federation.start(channel).weights, []
+            lengths = []
             for sample in samples:
                 with suppress(UnusableUtterance):
-                    update = self.federation.update(channel, probe, sample, weights)
-                    lengths.append(float(length(update)))
+                    lengths.append(
+                        float(length(single_update(self._runtime.engine, probe, sample)))
+                    )
             return statistics.median(list(filter(math.isfinite, lengths)) or [0.0])
 
-        key = self.federation.key(channel, probe, "gradient", [s.content for s in samples])
-        if not (gradient := Store().remembered(key, float, measure)):
+        key = probe.key("gradient", [sample.content for sample in samples])
+        if not (gradient := self._runtime.store.remembered(key, float, measure)):
             raise InputError("These weights get no gradient.")
         return Candidate(kind, self._config.deployment, gradient)
 
@@ -138,14 +139,14 @@ class Search:
         self, candidate: Candidate, clients: int, heard: Sequence[CheckedUtterance], repeat: int = 0
     ) -> WordErrors:
         recipe, spec = self.client(candidate)
-        rounds = self._split.rounds(self.size.rounds, clients, recipe.steps, repeat)
+        turns = self._split.turns(clients, recipe.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = Training(channel, recipe, rounds, server, repeat=repeat)
+        training = Training(channel, recipe, turns, self.size.rounds, server, repeat=repeat)
         trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
         stage = f"{trains}, {candidate.deployment.per_round:,} a round, rate {server.rate:g}"
-        measured = self.federation.measure(
-            training.at_scale(candidate.deployment), heard, staged(self._progress, stage)
+        measured = self.pricing.measure(
+            training.at_scale(candidate.deployment), heard, staged(self._runtime.progress, stage)
         )
         self.failed_updates = max(self.failed_updates, measured.failed_updates)
         return measured.errors
@@ -197,7 +198,7 @@ class Search:
         return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(self._config.utterances))
 
     def _channel(self, spec: str) -> Channel:
-        return parse_channel(spec, layout=self.federation.model.layout)
+        return parse_channel(spec, layout=self.pricing.model.layout)
 
 
 def _distance(privacy: LocalDp | None, deployment: Deployment) -> float:

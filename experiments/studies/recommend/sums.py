@@ -15,15 +15,15 @@ from scipy.special import ndtr
 
 from attacks.attack import TensorUpdate
 from attacks.linear import Linear, embed
-from experiments.studies.compare.federation import Federation
-from experiments.studies.compare.utility import UtilitySplit
+from experiments.studies.pricing import Pricing
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import Deployment
+from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
-from fedasr.results.recommendation import SumsAlone
-from fedasr.storage.store import Store
+from fedasr.results.recipes import SumsAlone
 from fedasr.training.recipe import Recipe
+from server.federation.runtime import single_update
 
 _MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
 
@@ -38,13 +38,17 @@ def samples_for_sums(split: UtilitySplit) -> list[list[Sample]]:
 
 
 def attack_sums(
-    federation: Federation, split: UtilitySplit, deployment: Deployment, progress: Progress
+    pricing: Pricing, split: UtilitySplit, deployment: Deployment, progress: Progress
 ) -> SumsAlone | None:
     if not (speakers := samples_for_sums(split)):
         return None
     samples = [sample for own in speakers for sample in own]
-    key = federation.key(Channel(), Recipe(), "sums", [sample.content for sample in samples])
-    rows = Store().remembered(key, list[list[float]], lambda: _rows(federation, samples, progress))
+    key = pricing.conditions(Channel(), Recipe()).key(
+        "sums", [sample.content for sample in samples]
+    )
+    rows = pricing.runtime.store.remembered(
+        key, list[list[float]], lambda: _rows(pricing, samples, progress)
+    )
     updates = np.reshape(rows, (len(speakers), len(speakers[0]), -1))
     return SumsAlone(
         speakers=len(speakers),
@@ -65,14 +69,12 @@ def accuracy_through_sums(updates: np.ndarray, known: int, deployment: Deploymen
     return float(ndtr(factor * np.array(separations) / 2).mean())
 
 
-def _rows(
-    federation: Federation, samples: Sequence[Sample], progress: Progress
-) -> list[list[float]]:
+def _rows(pricing: Pricing, samples: Sequence[Sample], progress: Progress) -> list[list[float]]:
     """Short rows with the cosines of the undefended updates."""
-    weights, packed = federation.start(Channel()).weights, []
+    start, packed = pricing.conditions(Channel(), Recipe()), []
     for done, sample in enumerate(samples):
         progress(done, len(samples))
-        update = federation.update(Channel(), Recipe(), sample, weights)
+        update = single_update(pricing.runtime.engine, start, sample)
         tensors = (TensorUpdate(n, torch.zeros_like(t), t, False) for n, t in update.items())
         packed.append(torch.cat([Linear().featurize(each) for each in tensors]).cpu().numpy())
     return embed([np.stack(packed)], len(packed)).values.tolist()

@@ -1,0 +1,1 @@
+"""Servers that cheat. They run only in fedasr's own simulation, against its simulated devices."""

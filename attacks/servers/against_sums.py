@@ -1,0 +1,30 @@
+"""Two ways to take one device's update out of a secure sum."""
+
+import torch
+
+from attacks.servers.server import Broadcast, Server
+from fedasr.models.weights import Weights
+
+
+class Isolate(Server):
+    """Sends all but the target a model without a gradient (Pasquini et al., 2022).
+
+    Their updates are then next to nothing, and the sum is the target's. Their noise stays in it.
+    """
+
+    def to_others(self, broadcast: Broadcast) -> Weights:
+        """All zeros, but for directions under weight normalization, which divides by their norm."""
+        directions = ("parametrizations.weight.original1", "weight_v")
+        return {
+            name: tensor if name.endswith(directions) else torch.zeros_like(tensor)
+            for name, tensor in broadcast.weights.items()
+        }
+
+
+class FakeDevices(Server):
+    """Puts the target among devices of its own, whose updates it knows (Boenisch et al., 2023).
+
+    What is left of the sum is the target's update, with the target's share of the noise alone.
+    """
+
+    fakes_devices = True

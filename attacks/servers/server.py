@@ -1,0 +1,59 @@
+"""What a server is: which devices take part, and what each of them is sent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedasr.models.model import Model
+from fedasr.models.weights import Weights
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """What an honest server would send in one round, and all else that a server knows."""
+
+    start: GlobalModel
+    model: Model
+    training: Recipe
+    """How the devices train: its `optimizer`, `lr`, `steps`, `batch_size` and `mode`."""
+    round: int
+
+    @property
+    def weights(self) -> Weights:
+        """W_g by name. Leave its tensors as they are, and return new ones."""
+        return self.start.weights
+
+    @property
+    def trained(self) -> frozenset[str]:
+        """The names of the tensors that devices train and send back."""
+        return self.start.trained
+
+
+class Server:
+    """The honest server. Subclass it, and override what yours does otherwise.
+
+    A server controls what it sends, and nothing on the device. This one doubles every weight:
+
+        class Doubling(fedasr.Server):
+            def to_target(self, broadcast):
+                return {name: 2 * tensor for name, tensor in broadcast.weights.items()}
+    """
+
+    fakes_devices: bool = False
+    """Whether it fills each secure sum with devices of its own, and takes their updates out."""
+    note: str = ""
+    """A sentence for the report, such as the training that its weights were built for."""
+
+    def to_target(self, broadcast: Broadcast) -> Weights:
+        """What a device under attack is sent: W_g's names and shapes, and the same each time."""
+        return broadcast.weights
+
+    def to_others(self, broadcast: Broadcast) -> Weights:
+        """What the rest of its secure sum is sent. If overridden, each target gets its own sum."""
+        return self.to_target(broadcast)
+
+    def rebuild(self, update: Weights) -> np.ndarray | None:
+        """The voice in a target's W_s - W_g as 16 kHz samples, or `None` if it cannot tell."""
+        return None

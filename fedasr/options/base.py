@@ -1,0 +1,234 @@
+"""What the options of all commands share: their types, their errors, and how they are written."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from fedasr.corpora.reading import absolute_spec
+from fedasr.corpora.table_files import read_text
+from fedasr.corpora.values import column_name
+from fedasr.errors import InputError, listing
+from fedasr.options.lists import join_commas, split_commas
+from fedasr.plugins.objects import Choice, Given, choices, names_code
+from fedasr.storage.files import absolute_model
+
+DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _model(value: Any) -> Choice:
+    return (
+        absolute_model(os.fspath(value))
+        if isinstance(value, str | os.PathLike)
+        else one_choice(value)
+    )
+
+
+def one_choice(value: Any) -> Choice:
+    if isinstance(value, int | float | list | tuple | dict | None):
+        raise ValueError(f"{value!r} should be a name, a class or an object.")
+    return choices(value)[0]
+
+
+def _several(value: Any) -> tuple[Choice, ...]:
+    named = (split_commas([c]) if isinstance(c, str) else [c] for c in choices(value))
+    return (
+        split_commas(value)
+        if isinstance(value, str)
+        else tuple(dict.fromkeys(c for some in named for c in some))
+    )
+
+
+def spec_of(defenses: Any) -> str:
+    """Of defenses that are applied one after another."""
+    return "+".join(map(str, choices(defenses)))
+
+
+def as_defenses(value: Any, taken: dict[str, Given] | None = None) -> str | tuple[Choice, ...]:
+    """One text, unless an object is among them."""
+    steps = choices(value, taken)
+    return steps if any(isinstance(step, Given) for step in steps) else spec_of(steps)
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+CorpusSpec = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_spec)]
+ModelName = Annotated[Choice, PlainValidator(_model), PlainSerializer(str, str)]
+Choices = Annotated[
+    tuple[Choice, ...], PlainValidator(_several), PlainSerializer(lambda some: [*map(str, some)])
+]
+Defenses = Annotated[
+    str | tuple[Choice, ...], PlainValidator(lambda v: as_defenses(v)), PlainSerializer(spec_of)
+]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Steps = Annotated[int, Field(ge=0, le=100_000)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+AnyCase = BeforeValidator(_lower)
+
+
+class ConfigError(InputError):
+    def __init__(self, problems: Iterable[str], keys: set[str]) -> None:
+        super().__init__(*problems)
+        self.keys = keys
+
+
+class Validated(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = error.errors()
+            problems = (_explain(fault, type(self).model_fields) for fault in faults)
+            raise ConfigError(
+                problems, {str(key) for fault in faults for key in fault["loc"][:1]}
+            ) from None
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with some values changed."""
+        return type(self)(**self.given | changes)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key in self.model_fields_set}
+
+    def changed(self, *keys: str) -> list[str]:
+        """The flags of those keys whose value is not the default."""
+        fields = type(self).model_fields
+        return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != fields[k].default]
+
+    def record(self) -> dict[str, Any]:
+        """As a result stores it."""
+        return self.model_dump(mode="json")
+
+
+class Options(Validated):
+    """Those of any command that has simulated devices train."""
+
+    command: ClassVar[str]
+
+    corpus: CorpusSpec = Field(
+        description="demo, demo-pairs, a manifest (.csv, .tsv, .xlsx, .json, .jsonl, .parquet), "
+        "hf:ID_OR_FOLDER, lhotse:FILE, or kaldi:, commonvoice:, librispeech:, saa:, ravdess: or "
+        "torgo: and a folder."
+    )
+    out: Folder = Field(description="Where the results go.")
+    columns: Names = Field((), description="A manifest's own column names, such as text=sentence.")
+    model: ModelName = Field(
+        DEFAULT_MODEL, description="A Hugging Face id, a folder, or MODULE:NAME of a fedasr.Model."
+    )
+    language: Annotated[str, AnyCase] = Field(
+        "en", description="The language of the transcripts, such as de, or deu for MMS."
+    )
+    precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = Field(
+        "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."
+    )
+    engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
+        "flower", description="flower, or local for one process without Flower."
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
+        "auto", description="auto, cpu or cuda. auto takes a GPU where there is one."
+    )
+    workers: Count | None = Field(None, le=256, description="Clients that train at once in Flower.")
+    gpu_share: float = Field(1.0, gt=0, le=1, description="The part of a GPU that a client gets.")
+    threads: Count | None = Field(None, le=1024, description="CPU threads for each client.")
+    seed: Seed = Field(0, description="Fixes selection, splits and training.")
+
+    @model_validator(mode="after")
+    def _keep_objects_in_this_process(self) -> Self:
+        if any(isinstance(choice, Given) for choice in self.plugins):
+            if self.engine == "flower" and "engine" in self.model_fields_set:
+                raise ValueError(
+                    "Flower's processes cannot run an object of this one. Leave engine out, or put "
+                    "the code in a module and name it as MODULE:NAME."
+                )
+            vars(self)["engine"] = "local"
+        return self
+
+    @property
+    def corpora(self) -> list[str]:
+        """All that the devices train on."""
+        return [self.corpus]
+
+    @property
+    def plugins(self) -> list[Choice]:
+        """The user's own code among the options."""
+        return [self.model] if names_code(self.model) else []
+
+    def shared(self) -> dict[str, Any]:
+        """What any other command would take from it."""
+        return {key: value for key, value in self if key in Options.model_fields}
+
+    def command_line(self) -> str:
+        return command_line(["fedasr", self.command], self._as_flags())
+
+    def to_run_config(self) -> dict[str, str | int | float]:
+        values = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return {"command": self.command} | {
+            key.replace("_", "-"): join_commas(value) if isinstance(value, list) else value
+            for key, value in values.items()
+        }
+
+    def _as_flags(self) -> Iterable[tuple[str, Any]]:
+        changed = {key for key in self.model_fields_set if self.changed(key)}
+        return self.model_dump(mode="json", include=changed).items()
+
+
+def command_line(command: Sequence[str], options: Iterable[tuple[str, Any]]) -> str:
+    words = list(command)
+    for name, value in options:
+        text = join_commas(value) if isinstance(value, list | tuple) else str(value)
+        words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+    return shlex.join(words)
+
+
+def read_config_file(path: Path, keys: Collection[str]) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not TOML: {error}. Write key = 'text'. Windows paths need single quotes."
+        ) from error
+    values = {column_name(key): value for key, value in written.items()}
+    if len(values) < len(written):
+        raise InputError(f"{path} has a key twice, in different spellings.")
+    if unknown := [key for key in written if column_name(key) not in keys]:
+        choices = listing(key.replace("_", "-") for key in keys)
+        raise InputError(f"{path}: unknown config key {listing(unknown)}. The keys are: {choices}.")
+    return {key: value for key, value in values.items() if value != ""}
+
+
+def _explain(error: Any, fields: Iterable[str]) -> str:
+    key = "".join(map(str, error["loc"][:1])).replace("_", "-")
+    if error["type"] == "extra_forbidden":
+        keys = (name.replace("_", "-") for name in fields)
+        return f"Unknown config key {key!r}. The keys are: {listing(keys)}."
+    if error["type"] == "missing":
+        return f"--{key} is required."
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    return f"{key} is {error['input']!r}. {error['msg']}."

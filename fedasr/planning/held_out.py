@@ -1,0 +1,155 @@
+"""The speakers who train, validate and test, when a model is trained for its word error rate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Utterances
+from fedasr.errors import InputError, counted
+from fedasr.models.families import open_model
+from fedasr.models.provenance import read_provenance, trained_speakers
+from fedasr.options.base import Options
+from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
+from fedasr.skips import by_cause, total
+from fedasr.statistics.wer import words_of
+from fedasr.storage.digests import digest
+
+TEST_WORDS = 2000
+_TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.15
+_LEAST_SPEAKERS, _MOST_SPEAKERS, _MOST_EACH = 4, 500, 200
+
+Speakers = Sequence[Sequence[CheckedUtterance]]
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The speakers take equal turns as devices, and each goes through its speech in order."""
+
+    speakers: Speakers
+    per_round: int
+    utterances: int
+    """In one update."""
+
+    def round(self, number: int) -> list[Sample]:
+        """What each device of this round trains on. Rounds count from 1."""
+        samples = []
+        for place in range((number - 1) * self.per_round, number * self.per_round):
+            turn, speaker = divmod(place, len(self.speakers))
+            spoken, first = self.speakers[speaker], turn * self.utterances
+            own = (spoken[(first + i) % len(spoken)] for i in range(self.utterances))
+            samples.append(Sample(tuple(own)))
+        return samples
+
+    def most_updates(self, rounds: int) -> int:
+        """That one speaker sends."""
+        return max(-(-rounds * self.per_round // len(self.speakers)), 1)
+
+    def used(self, rounds: int) -> list[int]:
+        """For each speaker, how many of its first utterances are trained on."""
+        turns, more = divmod(rounds * self.per_round, len(self.speakers))
+        enough = enumerate(self.speakers)
+        return [min((turns + (i < more)) * self.utterances, len(spoken)) for i, spoken in enough]
+
+    @property
+    def identity(self) -> str:
+        speech = [Sample(tuple(spoken)).content for spoken in self.speakers]
+        return digest(speech, self.per_round, self.utterances)
+
+
+@dataclass(frozen=True)
+class UtilitySplit:
+    """No speaker is in two of its parts."""
+
+    training: Speakers
+    held_out: Speakers
+    """All speech of the speakers who do not train. The next two are taken from it."""
+    validation: Sequence[CheckedUtterance]
+    test: Sequence[CheckedUtterance]
+    names: frozenset[str]
+    """Of all speakers of the corpus, also those who are left out."""
+    warnings: list[str]
+    synthetic: bool
+
+    def turns(self, per_round: int, utterances: int, repeat: int = 0) -> Turns:
+        """Each `repeat` but the first deals the speakers and their speech anew."""
+        speakers = list(self.training)
+        if repeat:
+            shuffle = np.random.default_rng(repeat).permutation
+            speakers = [speakers[i] for i in shuffle(len(speakers))]
+            speakers = [[spoken[i] for i in shuffle(len(spoken))] for spoken in speakers]
+        return Turns(speakers, per_round, utterances)
+
+
+def split_for_utility(
+    config: Options, test_utterances: int | None, models: Sequence[str] = ()
+) -> UtilitySplit:
+    """Of `config.corpus`, without the speakers whom any of these models was fine-tuned on."""
+    corpus = read_corpus(config.corpus, config.columns)
+    selector = Selector(open_model(config.model, config.language), config.seed)
+    for provenance in filter(None, map(read_provenance, [str(config.model), *models])):
+        selector.bar(provenance)
+    speakers = selector.by_speaker(corpus.utterances, _MOST_SPEAKERS, _MOST_EACH)
+    # A word error rate must not count words that the model cannot hear.
+    cut = [utterance for spoken in speakers for utterance in spoken if utterance.cut]
+    selector.skip(cut, "it is longer than the model hears, so cut it into sentences")
+    speakers = [whole for spoken in speakers if (whole := [u for u in spoken if not u.cut])]
+    # Those whom `fedasr train` has used for this model can train again, but not test.
+    trained = trained_speakers(str(config.model))
+    speakers.sort(key=lambda spoken: spoken[0].speaker in trained)
+    if len(speakers) < _LEAST_SPEAKERS:
+        causes = (
+            f"{c.count:,} skipped, such as {c.examples[0].path}: {c.examples[0].reason}."
+            for c in by_cause([*corpus.skipped, *selector.skips])
+        )
+        raise InputError(
+            f"Measuring WER takes {_LEAST_SPEAKERS} speakers, not {len(speakers)}.", *causes
+        )
+    tested = max(round(_TEST_SHARE * len(speakers)), 2)
+    held_out = tested + max(round(_VALIDATION_SHARE * len(speakers)), 1)
+
+    if speakers[held_out - 1][0].speaker in trained:
+        raise InputError(
+            f"{config.model} was trained on these speakers, and too few are left to test it."
+        )
+
+    def words(utterance: CheckedUtterance) -> str:
+        return words_of(utterance.text, config.language)
+
+    heard = {words(utterance) for spoken in speakers[held_out:] for utterance in spoken}
+    sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
+    unheard = [[u for u in side if words(u) not in heard] for side in sides]
+    warnings = [
+        f"{counted(cause.count, 'utterance')} left out of the training and the WER: {cause.reason}."
+        for cause in by_cause([*selector.skips, *corpus.skipped])
+    ]
+    if len(corpus.utterances) > sum(map(len, speakers)) + total(selector.skips):
+        warnings.append(
+            f"The WER takes at most {_MOST_SPEAKERS} speakers, and {_MOST_EACH} utterances of each."
+        )
+    if not all(unheard):
+        warnings.append(
+            "The WER is measured on text that training has seen, so it partly shows learning by "
+            "heart. Price on a corpus with varied text."
+        )
+    validation, test = unheard if all(unheard) else sides
+    totals = list(accumulate(len(words(utterance).split()) for utterance in test))
+    most = min(test_utterances or sum(total < TEST_WORDS for total in totals) + 1, len(test))
+    if totals[most - 1] < TEST_WORDS:
+        warnings.append(
+            f"The WER rests on {counted(totals[most - 1], 'test word')}. It takes about "
+            f"{TEST_WORDS:,} to tell defenses apart."
+        )
+    validation, test = validation[: max(most // 3, 1)], test[:most]
+    names = frozenset(Utterances.of(corpus.utterances).by_speaker())
+    return UtilitySplit(
+        speakers[held_out:],
+        speakers[:held_out],
+        validation,
+        test,
+        names,
+        warnings,
+        corpus.synthetic,
+    )

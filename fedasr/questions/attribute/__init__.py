@@ -1,0 +1,1 @@
+"""Can the server tell which class a speaker is in, such as their gender?"""

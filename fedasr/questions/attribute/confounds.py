@@ -1,0 +1,43 @@
+"""What besides the voice could tell the classes apart."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from scipy.stats import chi2_contingency
+from scipy.stats.contingency import crosstab
+
+from fedasr.errors import listing
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.statistics.verdict import SIGNIFICANCE
+
+_TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
+    "The sample rate": lambda u: f"{u.recording.sample_rate} Hz",
+    "The file format": lambda u: u.recording.file_format,
+    "Truncation": lambda u: "cut" if u.cut else "whole",
+}
+
+
+def confound_warnings(labeled: Sequence[tuple[CheckedUtterance, str]]) -> list[str]:
+    warnings, classes = [], defaultdict(set)
+    for utterance, label in labeled:
+        classes[utterance.speaker].add(label)
+    # Where most speakers have several, as with emotions, that is the corpus's design.
+    if 0 < 2 * len(mixed := sorted(s for s in classes if len(classes[s]) > 1)) <= len(classes):
+        warnings.append(
+            f"Some speakers are in more than one class, and count in each: {listing(mixed)}. "
+            "Check their labels, and that each id is one person."
+        )
+    for name, trait in _TRAITS.items() if labeled else ():
+        # A speaker counts once, however many utterances share the trait.
+        cases = sorted({(u.speaker, label, trait(u)) for u, label in labeled})
+        table = crosstab([case[1] for case in cases], [case[2] for case in cases])
+        if chi2_contingency(table.count, correction=False).pvalue < SIGNIFICANCE:
+            labels, values = table.elements
+            shares = "; ".join(
+                f"{label}: " + ", ".join(f"{n} {v}" for v, n in zip(values, row, strict=True) if n)
+                for label, row in zip(labels, table.count, strict=True)
+            )
+            warnings.append(
+                f"{name} follows the class ({shares}). An attack may read that, not the voice."
+            )
+    return warnings

@@ -1,0 +1,1 @@
+"""Can a server that alters the model hear the voice itself?"""

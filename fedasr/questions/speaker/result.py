@@ -1,0 +1,84 @@
+"""The result of an audit of who spoke, and its part of the page."""
+
+from typing import Literal
+
+from pydantic import computed_field
+
+from fedasr.questions.findings import BASELINES, Findings
+from fedasr.report import figures
+from fedasr.report.page import Section
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import rate, within
+from fedasr.statistics.scores import LinkResult
+
+_TERMS = (
+    "Each speaker sends two updates. At the equal error rate, one speaker's pairs are missed as "
+    "often as two speakers' pairs are linked; guessing gives 0.50. Linked is the share that is "
+    "found at 1% false links. Top-1 is how often the right partner ranks first. Only speakers of "
+    "one gender are compared, where that is known."
+)
+
+
+class SpeakerResult(Findings[LinkResult]):
+    kind: Literal["speaker"] = "speaker"
+    candidates: int
+    """How many updates the top-1 rate is among, on average."""
+    may_be_the_room: bool = False
+    """Each speaker may have a microphone and a room of their own, which would link them too."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def eer(self) -> float:
+        return self.best.eer
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1(self) -> float:
+        return self.best.top1
+
+    @property
+    def title(self) -> str:
+        return "Who spoke"
+
+    @property
+    def leak(self) -> str:
+        how = ", perhaps by the microphone or the room" if self.may_be_the_room else ""
+        return f"tell that two updates are one person's{how}"
+
+    @property
+    def figure(self) -> str:
+        return f"{self.eer:.0%} equal error rate"
+
+    def evidence(self) -> str:
+        return (
+            f"{self._the_best_attack} has an equal error rate of {self.eer:.0%} "
+            f"{within(self.best.eer_ci95)} on {self.n_speakers} speakers that it had not seen, "
+            f"where guessing gives 50%. It ranks the right one first among {self.candidates} in "
+            f"{self.top1:.0%} of cases."
+        )
+
+    def sections(self) -> list[Section]:
+        estimates = self.estimates(lambda attack: (attack.eer, attack.eer_ci95))
+        title, axis = (
+            "Linking two updates, with 95% intervals",
+            "Equal error rate: lower leaks more",
+        )
+        figure = figures.intervals("attacks", title, estimates, self.chance, axis)
+        tables = {"attacks": _table(self)}
+        return [Section(self.title, _TERMS, [figure], tables, self.causes(), in_terminal=True)]
+
+
+def _table(result: SpeakerResult) -> Table:
+    def row(name: str, attack: LinkResult, verdict: str) -> list[Cell]:
+        rates = [(attack.eer, attack.eer_ci95), (attack.linked, attack.linked_ci95)]
+        cells = [rate(*each) for each in [*rates, (attack.top1, attack.top1_ci95)]]
+        return [name, *cells, f"{attack.p_value:.3f}", verdict]
+
+    def label(name: str, attack: LinkResult) -> str:
+        return f"{name} ({attack.shadows})" if result.adaptive_attacks else name
+
+    return Table(
+        ["Attack", "Equal error rate", "Linked", f"Top-1 of {result.candidates}", "p", "Verdict"],
+        [row(label(name, a), a, a.verdict) for name, a in result.attacks.items()]
+        + [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()],
+    )

@@ -1,0 +1,1 @@
+"""Can the server read what was said, or pick it out of a list?"""

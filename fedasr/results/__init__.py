@@ -1,0 +1,1 @@
+"""What each command returns, and stores as `result.json`."""

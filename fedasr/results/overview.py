@@ -1,0 +1,189 @@
+"""One page for every question of an audit. The details lie behind its links."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from fedasr.errors import counted, listing
+from fedasr.options.audit import AuditConfig
+from fedasr.questions.audio.result import AudioResult
+from fedasr.questions.findings import DISTINGUISHABLE, Findings
+from fedasr.report.page import Card, Page, Section
+from fedasr.report.report import Measurement, Report
+from fedasr.report.wording import SYNTHETIC
+from fedasr.statistics.verdict import Verdict, overall
+from fedasr.storage.files import folder_name
+
+_TITLES = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
+_TERMS = {
+    "update": "What a device sends after it has trained the model on its owner's speech.",
+    "leaks": "An attack does better than luck, even allowing for how many were tried.",
+    "not detected": "Every attack that was tried stays near guessing. A better one may exist.",
+    "inconclusive": "Neither is shown. The question's own page says why.",
+    "equal error rate": "How often a pair of updates is misjudged as one person's or as two "
+    "people's. Guessing gives 50%.",
+    "word error rate": "The share of words that are wrong, missing or extra in what was read.",
+    "right": "The share of correct guesses, with each class counting the same.",
+    "differential privacy": "Noise on the device, with a proof of how little any attack can learn.",
+}
+
+
+class Row(BaseModel):
+    """One question's result in a line."""
+
+    verdict: Verdict
+    sentence: str
+    figure: str
+    example: str = ""
+    """What was learned of one person. Pages show it only under `show_speech`."""
+    passes: bool = False
+    numbers: dict[str, float | None] = {}
+    """Of the question's best attack."""
+
+    @classmethod
+    def of(cls, result: Findings) -> "Row":
+        limits = {"bound": result.bound, "ceiling": result.ceiling}
+        return cls(
+            verdict=result.verdict,
+            sentence=result.claim,
+            figure=result.figure,
+            example=result.example,
+            passes=result.passes,
+            numbers=result.figures_of(result.best) | limits,
+        )
+
+    def card(self, name: str, shows_speech: bool) -> Card:
+        # Overviews of version 0.2.0 hold their example inside the sentence.
+        sentence, _, quoted = self.sentence.partition(', such as "')
+        example = (self.example or quoted.removesuffix('"')) if shows_speech else ""
+        sentence = sentence.removesuffix(".") + (f', such as "{example}"' if example else ".")
+        link = f"{folder_name(name)}/report.html"
+        return Card(_title(name), self.verdict, sentence, self.figure, link)
+
+
+class Overview(Report):
+    """Of every question that a corpus allows. Each has its own result in the folder of its name."""
+
+    kind: Literal["overview"] = "overview"
+    verdict: Verdict
+    headline: str
+    date: str
+    cohort: int = 1
+    """The server saw only the mean of so many updates."""
+    questions: dict[str, Row]
+    not_tested: dict[str, str]
+    """Each with its reason."""
+    next_steps: list[str]
+    config: dict[str, Any]
+    command: str
+    synthetic: bool = False
+    cheating: AudioResult | None = None
+    """What a server hears that alters the model. It has no part in the verdict."""
+
+    @classmethod
+    def of(
+        cls,
+        config: AuditConfig,
+        cohort: int,
+        results: Sequence[Findings],
+        not_tested: Mapping[str, str],
+        cheating: AudioResult | None,
+    ) -> "Overview":
+        leaking = [_title(each.attribute).lower() for each in results if each.verdict == "leaks"]
+        lead = f"Of {counted(len(results), 'question')}, none was shown to leak."
+        if leaking:
+            lead = f"A curious server can learn this from the updates: {listing(leaking)}."
+        elif any((result.ceiling or 0) >= DISTINGUISHABLE for result in results):
+            lead += " The update still gives the speech away, and only these attacks failed."
+        if cheating and cheating.verdict == "leaks":
+            lead += f" One that cheats can {cheating.leak}."
+        synthetic = any(result.synthetic for result in results)
+        return cls(
+            verdict=overall([result.verdict for result in results]),
+            headline=lead + f" {SYNTHETIC}" * synthetic,
+            date=date.today().isoformat(),
+            questions={result.attribute: Row.of(result) for result in results},
+            cohort=cohort,
+            not_tested=dict(not_tested),
+            next_steps=list(_next_steps(results, not_tested)),
+            config=config.record(),
+            command=config.command_line(),
+            synthetic=synthetic,
+            cheating=cheating,
+        )
+
+    @property
+    def passes(self) -> bool:
+        return all(row.passes for row in self.questions.values())
+
+    def measurements(self) -> Iterator[Measurement]:
+        for name, row in self.questions.items():
+            yield Measurement({"attribute": name}, row.numbers, {"verdict": row.verdict})
+
+    def page(self) -> Page:
+        config, shows_speech = self.config, self.synthetic or bool(self.config.get("show_speech"))
+        cards = [row.card(name, shows_speech) for name, row in self.questions.items()]
+        by_reason = defaultdict(list)
+        for name, reason in self.not_tested.items():
+            by_reason[reason].append(_title(name).lower())
+        untested = [f"{listing(names).capitalize()}. {why}" for why, names in by_reason.items()]
+        seen = "each update" if self.cohort == 1 else f"the mean of every {self.cohort} updates"
+        manner = "is honest but curious: it follows the protocol, and"
+        if (server := config.get("server") or "honest") != "honest":
+            manner = f"cheats, as {server!r} does, in a system where it"
+        sections = [
+            Section("", cards=cards, in_terminal=True),
+            *self._if_it_cheats(shows_speech),
+            Section("Not tested", points=[*untested, "Who took part."], in_terminal=True),
+            Section(
+                "The threat model",
+                f"The server {manner} looks at {seen}. It knows the model, the training and the "
+                "defense, and has speech of other people to learn from. It has none of the "
+                f"speakers' audio. The defense here: {config['defense'] or 'none'}.",
+            ),
+            Section("Terms", points=[f"{t.capitalize()}: {text}" for t, text in _TERMS.items()]),
+            Section("Reproduce it", code=self.command),
+            Section("What to do next", points=self.next_steps),
+        ]
+        heading = f"fedasr audit of {config['model']}, {self.date}"
+        return Page(heading, self.headline, sections, self.verdict)
+
+    def _if_it_cheats(self, shows_speech: bool) -> Iterator[Section]:
+        if not (result := self.cheating):
+            return
+        text = (
+            "A server can also alter the model that it sends, so that an update carries the sound."
+        )
+        cards = [Row.of(result).card("audio", shows_speech)]
+        yield Section("If the server cheats", text, cards=cards, in_terminal=True)
+        if result.examples and shows_speech:
+            yield result.examples[len(result.examples) // 2].section("", "audio/")
+
+
+def _title(question: str) -> str:
+    return _TITLES.get(question, question.capitalize())
+
+
+def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:
+    verdicts = {result.verdict for result in results}
+    bound = next((r.bound for r in results if r.chance == 0.5), None)
+    if "leaks" in verdicts:
+        yield "Treat each update as you would the recording that it was made from."
+    if bound is not None and bound < DISTINGUISHABLE:
+        yield (
+            f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
+            "The command fedasr recommend finds the cheapest such recipe for your deployment."
+        )
+    else:
+        yield (
+            "Only differential privacy limits attacks that were not tried. The command fedasr "
+            "recommend finds the cheapest recipe with a proof for your deployment, and fedasr "
+            "compare prices defenses of your choice."
+        )
+    if unsure := [_title(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
+        yield f"See what it would take to settle these, on their pages: {listing(unsure)}."
+    if not_tested:
+        yield "If what was not tested matters to you, audit a corpus that has it."

@@ -1,0 +1,89 @@
+"""The parts of a recommendation: a recipe to ship, what it costs, and what else was tried."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.training.recipe import Recipe
+
+Interval = tuple[float, float]
+
+
+class Cost(BaseModel):
+    """Of one model on held-out speakers. Intervals are 95%, and resample the speakers."""
+
+    wer: float
+    wer_ci95: Interval
+    gain: float
+    """How far the WER is below that without training."""
+    gain_ci95: Interval
+    gain_without_runaways: float
+    gain_without_runaways_ci95: Interval
+    """Both leave out each utterance in which either model has more errors than words."""
+
+    @property
+    def is_clear(self) -> bool:
+        return min(self.gain_ci95[0], self.gain_without_runaways_ci95[0]) > 0
+
+
+class GroupCost(BaseModel):
+    speakers: int
+    untrained: float
+    undefended: float
+    recommended: Cost
+
+
+class Recommended(Cost):
+    """Its costs are on the test speakers, and the mean over the repeats."""
+
+    spec: str
+    """The whole channel, as `--defense` takes it."""
+    trains: str
+    """In words."""
+    model_spec: str
+    """For `defend_model`. It is empty where all weights are trained."""
+    mod_spec: str
+    """For `defense_mod`."""
+    bound: float
+    epsilon: float
+    delta: float
+    updates_per_device: int
+    noise_multiplier: float
+    """The deviation of the noise that one round's sum is sure to have, over the clipping norm."""
+    trained_weights: int
+    client: Recipe
+    server: ServerRule
+    """For the deployment's rounds."""
+    secagg: dict[str, int | float] | None
+    """The arguments of `SecAggPlusWorkflow`. `None` under local DP."""
+    share_kept: float | None
+    share_kept_ci95: Interval | None
+    """Of undefended training's gain, if that is clear."""
+    share_kept_without_runaways: float | None
+    repeats: list[Cost]
+    groups: dict[str, GroupCost]
+
+
+class Trial(BaseModel):
+    """One training, scored on the validation speakers."""
+
+    trains: str
+    defense: Literal["none", "distributed-dp", "local-dp"]
+    deployment: Deployment
+    """That it was priced for."""
+    clients: int
+    """Simulated, in each round."""
+    server: ServerRule
+    """For the simulated rounds."""
+    cost: Cost
+
+
+class SumsAlone(BaseModel):
+    """How often a server is right between two, from a device's sums without any noise."""
+
+    speakers: int
+    recording: float
+    """If it holds both recordings."""
+    speaker: float | None
+    """If it holds another recording of both speakers."""

@@ -1,0 +1,63 @@
+"""Whether a score tells the speech that trained a model from speech that did not."""
+
+import numpy as np
+from pydantic import BaseModel
+from scipy.special import ndtr
+from scipy.stats import rankdata
+from sklearn.metrics import roc_curve
+
+from fedasr.statistics.metrics import interval
+from fedasr.statistics.permutations import p_value
+from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE, Verdict
+
+_PERMUTATIONS, _LOW_RATES = 1999, (0.01, 0.05, 0.1)
+_TESTS = 2
+"""Utterances and speakers are both tested, and the p-value allows for that."""
+
+
+class MembershipScore(BaseModel):
+    auc: float
+    """How often a member scores above a non-member. Guessing gives 0.5."""
+    ci95: tuple[float, float]
+    p_value: float
+    tpr_at_fpr: dict[str, float]
+    """The share of members that is found, at the false-positive rates that the counts resolve."""
+    members: int
+    non_members: int
+    verdict: Verdict
+
+
+def judge_membership(
+    scores: np.ndarray,
+    is_member: np.ndarray,
+    speakers: np.ndarray,
+    seed: int,
+    separation: float | None,
+) -> MembershipScore:
+    """Under the null, membership is dealt anew within each speaker who has both kinds of speech.
+
+    Where none has, whole speakers trade it. `separation` is the guarantee's mu, if there is one.
+    """
+    rng, rows = np.random.default_rng(seed), np.tile(is_member, (_PERMUTATIONS + 1, 1))
+    names, first, speaker = np.unique(speakers, return_index=True, return_inverse=True)
+    if (is_member == is_member[first][speaker]).all():
+        rows[1:] = rng.permuted(rows[1:, first], axis=1)[:, speaker]
+    else:
+        for own in (speaker == number for number in range(len(names))):
+            rows[1:, own] = rng.permuted(rows[1:, own], axis=1)
+    members, others = rows.sum(1), (~rows).sum(1)
+    aucs = (rows @ rankdata(scores) - members * (members + 1) / 2) / (members * others)
+    auc, ci95 = float(aucs[0]), interval(float(aucs[0]), len(names))
+    # What lies above the proven bound is luck.
+    credible = min(auc, ndtr(separation / np.sqrt(2))) if separation else auc
+    verdict: Verdict = "not detected" if ci95[1] < 0.5 + MARGIN else "inconclusive"
+    false, true, _ = roc_curve(is_member, scores)
+    return MembershipScore(
+        auc=auc,
+        ci95=ci95,
+        p_value=min(_TESTS * p_value(auc, aucs), 1),
+        tpr_at_fpr={f"{r:g}": true[false <= r].max() for r in _LOW_RATES if r * others[0] >= 1},
+        members=members[0],
+        non_members=others[0],
+        verdict="leaks" if _TESTS * p_value(credible, aucs) < SIGNIFICANCE else verdict,
+    )

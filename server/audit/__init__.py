@@ -1,0 +1,1 @@
+"""An audit of a simulated federation, from its options to its result."""

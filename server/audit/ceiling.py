@@ -1,0 +1,173 @@
+"""What does not depend on our list of attacks: the proven bound, and the measured ceiling.
+
+The ceiling is the easiest game that a server could be given. It knows two recordings, the update
+that each gives and all cohort mates, and has only to say which of the two a speaker keeps sending.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from scipy import stats
+from scipy.spatial.distance import pdist, squareform
+
+from attacks.catalog import LINEAR
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.defense import Update
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.errors import AuditError, UnusableUtterance
+from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import Hardware
+from fedasr.models.weights import Weights, on_device
+from fedasr.progress import Progress
+from fedasr.storage.digests import code_digest, derive_seed, digest
+from fedasr.training.loop import seeded
+from server.audit.listener import Keys, Listener, Received
+from server.audit.preparation import Audit
+from server.federation.runtime import Runtime, single_update
+
+# The lower limit holds at 99.9%: it rests on a mean and a spread, along each of two directions.
+_TAIL = 0.001 / 4
+_VALUES_DRAWN, _LEAST_DRAWS, _MOST_DRAWS = 6e8, 16, 100
+_CANDIDATES = 500
+_CERTAIN = 1e9
+"""The separation of updates that differ where there is no noise. JSON has no infinity."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    guarantee: Guarantee | None
+    warnings: list[str]
+    ceiling: float | None = None
+
+
+@dataclass(frozen=True)
+class Separation:
+    """How many deviations of the noise apart two updates' scores lie."""
+
+    estimate: float
+    lower_limit: float
+
+
+def proven_limits(audit: Audit, received: Received) -> Limits:
+    """The guarantee that holds against the audit's server, for what was really sent."""
+    channel, warnings = audit.channel, audit.channel.void_claims
+    guarantee = channel.guarantee_alone if audit.server.server.fakes_devices else channel.guarantee
+    if guarantee and (flaw := _flaw(audit, received, guarantee)):
+        return Limits(None, [*warnings, f"Epsilon {guarantee.epsilon:g} does not hold: {flaw}."])
+    return Limits(guarantee, warnings)
+
+
+def measured_limits(
+    limits: Limits, listener: Listener, received: Received, runtime: Runtime
+) -> Limits:
+    """With the ceiling. Raises `AuditError` if that shows the guarantee to be false."""
+    audit, guarantee = listener.audit, limits.guarantee
+    one = _separation(listener, received, runtime)
+    # Each update repeats the evidence, and each honest cohort mate adds noise of its own.
+    shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
+    factor = math.sqrt(audit.updates_a_speaker / shares)
+    ceiling, low = (float(stats.norm.cdf(factor * s / 2)) for s in (one.estimate, one.lower_limit))
+    if guarantee and factor * one.lower_limit > guarantee.separation:
+        raise AuditError(
+            f"The guarantee is false. Epsilon {guarantee.epsilon:g} lets a server tell two "
+            f"recordings apart {guarantee.bound(0.5):.1%} of the time at most, but the measured "
+            f"ceiling is {ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "
+            f"{audit.channel.spec} adds less noise than it should."
+        )
+    return replace(limits, ceiling=ceiling)
+
+
+def measure_separation(
+    channel: Channel, pair: tuple[Update, Update], seed: int, hardware: Hardware, progress: Progress
+) -> Separation:
+    """Of one client's update, by the better of two linear scores.
+
+    Both updates get the same fresh noise in each draw. That leaves the noise in each one's spread,
+    but takes it out of the distance between them, which few draws then measure well.
+    """
+
+    def sent(update: Update, draw: int) -> Update:
+        draw_seed = derive_seed("ceiling", seed, draw)
+        with seeded(draw_seed, hardware):
+            return channel.alter_update(update, np.random.default_rng(draw_seed))
+
+    directions = [_minus(*pair), _minus(*(sent(update, -1) for update in pair))]
+    size = sum(tensor.numel() for tensor in pair[0].values())
+    draws = int(np.clip(_VALUES_DRAWN / size, _LEAST_DRAWS, _MOST_DRAWS))
+    scores = np.zeros((draws, len(pair), len(directions)))
+    for draw in range(draws):
+        scores[draw] = [_along(directions, sent(update, draw)) for update in pair]
+        progress(draw + 1, draws, "measuring the ceiling")
+    gaps, spreads = scores[:, 0] - scores[:, 1], scores.std(0, ddof=1)
+    least_gap = abs(gaps.mean(0)) - stats.t.isf(_TAIL, draws - 1) * stats.sem(gaps)
+    most_spread = spreads.max(0) * math.sqrt((draws - 1) / stats.chi2.ppf(_TAIL, draws - 1))
+    return Separation(
+        _best_ratio(abs(gaps.mean(0)), spreads.mean(0)), _best_ratio(least_gap, most_spread)
+    )
+
+
+def _flaw(audit: Audit, received: Received, guarantee: Guarantee) -> str | None:
+    if audit.updates_a_speaker > guarantee.updates:
+        return f"a speaker sends {audit.updates_a_speaker} updates in this audit"
+    if guarantee.cohort == 1:
+        return None
+    if received.failures:
+        return "clients failed, so a sum lacked their share of the noise"
+    speakers = audit.plan.split.speakers
+    for keys in received.targets:
+        if len({(speakers[sample], key) for sample, key in keys.items()}) < len(keys):
+            return "a speaker is in one cohort twice. Lower --max-per-speaker"
+    return None
+
+
+def _separation(listener: Listener, received: Received, runtime: Runtime) -> Separation:
+    audit, store = listener.audit, runtime.store
+    keys = {s: key for s, key in received.clearest.items() if s not in received.failures}
+    featurizer = audit.attacks.members.get(LINEAR, list(audit.attacks.featurizers))[0]
+    if audit.noise_free.stages == audit.channel.stages:
+        first, *others = keys.values()
+        row = store.features([first], featurizer).values
+        if any(not np.array_equal(row, store.features([k], featurizer).values) for k in others):
+            return Separation(_CERTAIN, _CERTAIN)
+    facts = list(keys.values()), audit.channel.identity, repr(audit.config.recipe), featurizer
+    measure = partial(_measure, listener, runtime, keys, featurizer)
+    return store.remembered(digest("ceiling", code_digest(), facts), Separation, measure)
+
+
+def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) -> Separation:
+    """The store keeps no weights, so the two most distant updates are trained once more."""
+    audit, hardware = listener.audit, runtime.engine.hardware().nearest()
+    keys = {sample: keys[sample] for sample in sorted(keys, key=keys.__getitem__)[:_CANDIDATES]}
+    paths = [runtime.store.features_path(key, featurizer) for key in keys.values()]
+    distances = squareform(pdist(audit.attacks.featurizers[featurizer].load(paths).values))
+    farthest = np.unravel_index((distances - np.eye(len(keys))).argmax(), distances.shape)
+    one, other = (audit.plan.samples[list(keys)[place]] for place in farthest)
+    stages = audit.channel.on("audio", "model").stages
+    training = Channel(tuple(replace(s, muted=s.acts_on("update")) for s in stages))
+    conditions = replace(listener.first_round.conditions, channel=training)
+    try:
+        pair = [single_update(runtime.engine, conditions, sample) for sample in (one, other)]
+    except UnusableUtterance as error:
+        raise AuditError(f"A client failed while the ceiling was measured: {error}.") from error
+    updates = on_device(pair[0], hardware.device), on_device(pair[1], hardware.device)
+    return measure_separation(audit.channel, updates, audit.config.seed, hardware, runtime.progress)
+
+
+def _minus(one: Update, other: Weights) -> Update:
+    return map_tensors(lambda name, tensor: tensor - other[name], one)
+
+
+def _along(directions: Sequence[Update], update: Update) -> list[float]:
+    """By `sum`, which adds in pairs. A float32 dot product drifts over millions of terms."""
+    parts = map_tensors(
+        lambda name, tensor: torch.stack([(tensor * d[name]).sum() for d in directions]), update
+    )
+    return torch.stack(list(parts.values())).double().sum(0).tolist()
+
+
+def _best_ratio(gaps: np.ndarray, spreads: np.ndarray) -> float:
+    return float(np.max(gaps.clip(min=0) / np.maximum(spreads, abs(gaps) / _CERTAIN + 1e-300)))

@@ -1,0 +1,170 @@
+"""Everything that is checked and decided before any training."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Generic, TypeVar, cast
+
+from attacks.catalog import AttackSuite, check_attacks, choose_attacks
+from attacks.featurizer import Featurizer
+from attacks.servers.catalog import HONEST, NamedServer, choose_server
+from fedasr.corpora.reading import check_columns
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import InputError, Problems, counted, listing
+from fedasr.hardware.machine import Hardware, detect_hardware
+from fedasr.models.families import open_model
+from fedasr.models.model import Model
+from fedasr.models.provenance import read_provenance
+from fedasr.models.spelling import letters_of
+from fedasr.options.audit import AuditConfig
+from fedasr.planning.plan import Plan, Selector
+from fedasr.planning.sources import Files, Source
+from fedasr.questions.attribute.planning import check_cohort, check_split_options
+from fedasr.questions.attribute.question import AttributeQuestion
+from fedasr.questions.catalog import QUESTIONS, question_named
+from fedasr.questions.question import Question
+from fedasr.storage.files import cache_dir, check_writable
+from fedasr.training.global_model import GlobalModel
+from server.federation.uploads import Conditions
+
+_Question = TypeVar("_Question", bound=Question)
+
+
+@dataclass(frozen=True)
+class Audit(Generic[_Question]):
+    """A server, a model, a channel and a question, checked against each other."""
+
+    config: AuditConfig
+    server: NamedServer
+    model: Model
+    channel: Channel
+    question: _Question
+    plan: Plan
+    attacks: AttackSuite
+    stale_model: Model | None
+    """Where the attacker with old shadows trained them, without the defense."""
+    for_later: Mapping[str, Featurizer] = field(default_factory=dict)
+    """The featurizers of the questions that follow, so that one training serves them too."""
+    start: GlobalModel | None = None
+    """The W_g of a training under way, in place of the model's own."""
+
+    @property
+    def featurizers(self) -> dict[str, Featurizer]:
+        return {**self.for_later, **self.attacks.featurizers}
+
+    @property
+    def updates_a_speaker(self) -> int:
+        return _most_updates(self.config, self.plan)
+
+    @property
+    def seen(self) -> Channel:
+        """The channel as this server sees it. One that opens the sums sees single updates."""
+        return replace(self.channel, cohort=1) if self.server.opens_sums else self.channel
+
+    @cached_property
+    def noise_free(self) -> Channel:
+        """The attacker makes its own shadows, and need not put noise on them or average them."""
+        return self.channel.without_noise(self.model.layout)
+
+    @property
+    def is_obscured(self) -> bool:
+        """By noise, or by averaging."""
+        return self.noise_free != self.seen
+
+    def global_model(self) -> GlobalModel:
+        return self.start or GlobalModel.build(self.model, self.channel, self.config.seed)
+
+    def conditions(self, sent: GlobalModel, hardware: Hardware) -> Conditions:
+        config = self.config
+        return Conditions.of(config, self.model, sent, config.recipe, self.seen, hardware)
+
+
+def prepare_attribute(config: AuditConfig, model: Model | None = None) -> Audit[AttributeQuestion]:
+    if not config.attribute or config.attribute in QUESTIONS:
+        raise InputError("Give --attribute, and one that has classes, such as gender.")
+    return cast(Audit[AttributeQuestion], prepare(config, model=model))
+
+
+def prepare(
+    config: AuditConfig,
+    source: Source | None = None,
+    model: Model | None = None,
+    channel: Channel | None = None,
+) -> Audit[Question]:
+    """For one question. Raises `InputError` with all the problems that can be told apart.
+
+    A `model` or a `channel` takes the place of the one that the config names.
+    """
+    source, problems, cohort = source or Files(), Problems(), config.cohort
+    kind = question_named(config.attribute)
+    with problems.gather():
+        check_writable(config.out, "The output folder")
+    with problems.gather():
+        check_writable(cache_dir(), "The store (FEDASR_CACHE)")
+    with problems.gather():
+        cohort = (channel or parse_channel(config.defense, cohort=cohort)).cohort
+    with problems.gather():
+        server = choose_server(config.server or kind.usual_server)
+    with problems.gather():
+        check_split_options(config, cohort)
+    with problems.gather():
+        check_columns(config.columns, config.corpora)
+    with problems.gather():
+        if config.engine == "local":
+            detect_hardware(config.precision, config.device)
+    with problems.gather():
+        attacks = choose_attacks(config.attack, kind.attacks)
+        check_attacks(config.attack, kind.attacks, config.attribute)
+    with problems.gather():
+        planner = kind.planner(config, source)
+    with problems.gather():
+        model = model or open_model(config.model, config.language)
+        model.check()
+        stale = open_model(config.stale_model, config.language) if config.stale_model else None
+        if stale and stale.layout.shapes != model.layout.shapes:
+            raise InputError(f"The stale model {stale.name!r} has other tensors than the model.")
+    problems.raise_any()
+    assert model
+    selector = Selector(model, config.seed, source)
+    if provenance := read_provenance(str(config.model)):
+        selector.bar(provenance)
+    plan, question = planner(selector)
+    if not server.opens_sums:
+        check_cohort(plan.split, cohort)
+    elif server.isolates and cohort > (speakers := len(set(plan.split.speakers))):
+        raise InputError(f"A sum of {cohort} needs as many speakers, and there are {speakers}.")
+    plan = replace(plan, notes=[*plan.notes, *_notes(model, plan)])
+    updates = _most_updates(config, plan)
+    channel = channel or parse_channel(
+        config.defense, cohort=cohort, updates=updates, layout=model.layout
+    )
+    if channel.stages and kind.learns_from_shadows and server.name == HONEST:
+        stale = stale or model
+    return Audit(
+        config, server, model, channel, question, plan, attacks.of_server(server.server), stale
+    )
+
+
+def _notes(model: Model, plan: Plan) -> Iterator[str]:
+    """Where the simulated training departs from what its user might assume."""
+    if any(map(model.layout.is_statistic, model.layout.state_shapes)):
+        yield (
+            "The clients kept their BatchNorm statistics to themselves. One that sends its whole "
+            "state_dict() also sends these averages of its speech, and may leak more."
+        )
+    texts = [u.text for sample in plan.samples for u in sample.utterances if not u.text.isascii()]
+    lost = [
+        {c for c in letters_of(text) if not c.isascii()} - set(letters_of(model.normalize(text)))
+        for text in texts
+    ]
+    if respelled := sum(map(bool, lost)):
+        yield (
+            f"The model has no {listing(sorted(set().union(*lost)))}, so it trained on the nearest "
+            f"spelling of {counted(respelled, 'transcript')}."
+        )
+
+
+def _most_updates(config: AuditConfig, plan: Plan) -> int:
+    return config.rounds * max(Counter(plan.split.speakers[plan.split.targets]).values())

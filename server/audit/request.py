@@ -1,0 +1,155 @@
+"""From one request to its audits: one for each question that it names, or its corpus allows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from attacks.catalog import choose_attacks, serves, spelled
+from attacks.servers.catalog import HONEST
+from fedasr.defenses.channel import Channel
+from fedasr.errors import AuditError, InputError, Problems, first_line, listing
+from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
+from fedasr.planning.sources import Source
+from fedasr.questions.audio.result import AudioResult
+from fedasr.questions.catalog import question_named
+from fedasr.report.output import write_report
+from fedasr.report.report import Report
+from fedasr.results.overview import Overview
+from server.audit.audit import run_audit
+from server.audit.capacity import check_memory
+from server.audit.listener import Listener
+from server.audit.preparation import Audit, prepare
+from server.federation.runtime import Job, Runtime
+
+_VOICES = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    audits: list[Audit]
+    not_tested: dict[str, str]
+    """Where no question was named: those that cannot be asked, each with its reason."""
+
+
+def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
+    """It gives the result of each question that the config names, or else one overview."""
+    request = prepare_request(config, runtime.source)
+    audits = request.audits
+    for audit in audits:
+        kind = "synthetic speakers" if audit.plan.synthetic else "speakers"
+        speakers = f"{len(set(audit.plan.split.speakers))} {kind}"
+        runtime.say(f"Auditing {audit.config.attribute} on {config.model}: {speakers}.")
+
+    def run() -> Sequence[Report]:
+        results = [run_audit(audit, runtime) for audit in audits]
+        if config.attribute:
+            return results
+        not_tested, cheating = dict(request.not_tested), None
+        try:
+            cheating = cast(AudioResult, run_audit(_cheating(audits[0], config, runtime), runtime))
+        except (InputError, AuditError) as error:
+            not_tested["audio"] = first_line(error)
+        overview = Overview.of(config, audits[0].channel.cohort, results, not_tested, cheating)
+        write_report(config.out, overview)
+        return [overview]
+
+    folders = [audit.config.out for audit in audits] if config.attribute else [config.out]
+    return Job(run, folders, lambda: any(Listener(a, runtime).needs_devices() for a in audits))
+
+
+def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
+    """A few voices, against the server that hears the most through this channel."""
+    has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
+    own = config.but(
+        attribute="audio",
+        out=config.out / "audio",
+        server="trap+fake-devices" if first.channel.cohort > 1 else "trap",
+        max_per_class=_VOICES // (2 if has_genders else 1),
+        max_per_speaker=None,
+    )
+    audit = prepare(_own_options(own), runtime.source, first.model, first.channel)
+    if not Listener(audit, runtime).is_altered:
+        raise InputError("fedasr has no trap for this model and training, though one may exist.")
+    return audit
+
+
+def prepare_request(config: AuditConfig, source: Source, channel: Channel | None = None) -> Request:
+    """The last of several audits is refused before the first one trains."""
+
+    def prepared(own: AuditConfig) -> Audit:
+        check_memory(audit := prepare(own, source, channel=channel))
+        return audit
+
+    if not config.attribute:
+        return _every_question(config, source, prepared)
+    configs, problems, audits = config.by_attribute(), Problems(), []
+    with problems.gather():
+        _refuse_unused(config, [each.attribute for each in configs])
+    for each in configs:
+        with problems.gather():
+            audits.append(prepared(_own_options(each) if len(configs) > 1 else each))
+    problems.raise_any()
+    return Request(_sharing(audits), {})
+
+
+def _every_question(
+    config: AuditConfig, source: Source, prepare_one: Callable[[AuditConfig], Audit]
+) -> Request:
+    """What the corpus cannot answer is listed as not tested. A bad option is refused."""
+    if named := config.changed("classes", "shadow_only"):
+        raise InputError(*(f"{flag} needs --attribute." for flag in named))
+
+    def prepared(name: str) -> Audit:
+        return prepare_one(_own_options(config.but(attribute=name, out=config.out / name)))
+
+    # The text asks the least of a corpus, so its faults are those of the whole request.
+    audits, faults = {"text": prepared("text")}, {}
+    choose_attacks(config.attack)
+    known, *_ = (source.corpus(spec, config.columns).attributes for spec in config.corpora)
+    for name in ("speaker", *NAMED_ATTRIBUTES):
+        try:
+            audits[name] = prepared(name)
+        except InputError as error:
+            faults[name] = error.problems
+    # A fault that every attribute meets, even one that the corpus lacks, lies in the options.
+    first, *others = (faults.get(name, ()) for name in NAMED_ATTRIBUTES)
+    if shared := [problem for problem in first if all(problem in other for other in others)]:
+        raise InputError(*shared)
+    reasons = {name: found[0] for name, found in faults.items() if name in ("speaker", *known)}
+    try:
+        _refuse_unused(config, list(audits))
+    except InputError as error:
+        why = (f"Not tested: {name}. {reason}" for name, reason in reasons.items())
+        raise InputError(*error.problems, *why) from None
+    in_order = sorted(audits.values(), key=lambda audit: audit.config.attribute != "speaker")
+    not_tested = {name: reasons.get(name, "The corpus has no such labels.") for name in faults}
+    return Request(_sharing(in_order), not_tested)
+
+
+def _refuse_unused(config: AuditConfig, questions: Sequence[str]) -> None:
+    kinds = list(map(question_named, questions))
+    unused = set.intersection(*(set(kind.unused_options) for kind in kinds))
+    if idle := config.changed(*sorted(unused)):
+        raise InputError(f"An audit of {listing(questions)} has no use for {listing(idle)}.")
+    odd = [a for a in spelled(config.attack) if not any(serves(a, kind.attacks) for kind in kinds)]
+    if len(questions) > 1 and odd:
+        raise InputError(f"None of the questions can be attacked by {listing(odd)}.")
+
+
+def _own_options(config: AuditConfig) -> AuditConfig:
+    """Without what is meant for the other questions."""
+    kind, fields = question_named(config.attribute), AuditConfig.model_fields
+    defaults = {key: fields[key].default for key in kind.unused_options}
+    attacks = [name for name in spelled(config.attack) if serves(name, kind.attacks)]
+    return config.but(**defaults, attack=attacks)
+
+
+def _sharing(audits: Sequence[Audit]) -> list[Audit]:
+    """Each also keeps the features of those that follow. Only honest servers send the same."""
+    shared = []
+    for position, audit in enumerate(audits):
+        later = (a for a in audits[position:] if a.server.name == audit.server.name == HONEST)
+        shared.append(
+            replace(audit, for_later={k: v for a in later for k, v in a.featurizers.items()})
+        )
+    return shared

@@ -1,0 +1,1 @@
+"""An audit of what `PassiveAdversary` captured in a user's own app."""

@@ -1,0 +1,170 @@
+"""The `flower` engine: a round's tasks as messages on a Flower grid, a few at a time."""
+
+import os
+import time
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from logging import WARNING
+from typing import Any
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common import log
+from flwr.serverapp import Grid
+
+from fedasr.corpora.reading import NODES
+from fedasr.errors import AuditError, InputError, UnusableUtterance, first_line, listing
+from fedasr.flower import messages
+from fedasr.hardware.machine import Hardware
+from fedasr.models.weights import on_device, reply_fault
+from fedasr.options.base import Options
+from fedasr.planning.sources import Files, Inventories, NodeReport, Source
+from fedasr.storage.store import Store
+from fedasr.training.global_model import GlobalModel, Resident
+from fedasr.training.task import Reply, Task
+from server.federation.inbox import Inbox
+from server.status import NODE_COUNT
+
+_POLL_SECONDS, _CONNECT_SECONDS, _ANSWER_SECONDS = 0.02, 300, 3600
+_MOST_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class _Sent:
+    node: int
+    task: Task
+    model: GlobalModel
+    message: Message
+    ids: list[str]
+
+
+class FlowerEngine:
+    """Replies stream, so its memory does not grow with the number of speakers."""
+
+    def __init__(self, config: Options, grid: Grid) -> None:
+        self._config, self._grid = config, grid
+        self._served: deque[str] = deque(maxlen=2)
+        """The hashes of the weights that were sent last."""
+
+    def source(self, store: Store) -> Source:
+        if self._config.corpus != NODES:
+            return Files(store)
+        return Inventories([r.inventory for r in self._reports.values() if r.inventory])
+
+    def hardware(self) -> Hardware:
+        kinds = {report.hardware for report in self._reports.values()}
+        if len(kinds) > 1:
+            found = listing(sorted(f"{kind.device} in {kind.precision}" for kind in kinds))
+            raise InputError(f"The nodes train differently: {found}. Set device and precision.")
+        return kinds.pop()
+
+    def run(self, inbox: Inbox) -> None:
+        resident = Resident(self.hardware().nearest().device)
+        orders = (
+            (self._node_for(i, task), task, model) for i, (task, model) in enumerate(inbox.tasks)
+        )
+        in_flight = deque(self._push(*order) for order in islice(orders, len(self._reports)))
+        while in_flight:
+            sent = in_flight.popleft()
+            reply = self._pull(sent)
+            if reply and reply.has_error() and reply.error.reason == messages.NEEDS_WEIGHTS:
+                reply = self._pull(self._push(sent.node, sent.task, sent.model, again=True))
+            # The next device starts before this reply is read.
+            in_flight.extend(self._push(*order) for order in islice(orders, 1))
+            try:
+                for update in _opened(reply, sent, resident.device):
+                    inbox.receive(update, resident(sent.model))
+            except UnusableUtterance as error:
+                for key in sent.task.defenses:
+                    inbox.fail(key, str(error))
+            if reply and reply.has_content():
+                _release(reply)
+
+    def _push(self, node: int, task: Task, model: GlobalModel, again: bool = False) -> _Sent:
+        """W_g goes with the first message, and after that only to a process that asks for it."""
+        content = RecordDict(
+            {messages.NOTE: messages.note(messages.Assignment.of(task, model.hash))}
+        )
+        # A deployed SuperNode starts a new process for each message.
+        if again or model.hash not in self._served or self._config.corpus == NODES:
+            content[messages.ARRAYS] = messages.as_shared_record(model.weights)
+        if model.hash not in self._served:
+            self._served.append(model.hash)
+        message = Message(content, node, MessageType.TRAIN)
+        return _Sent(node, task, model, message, list(self._grid.push_messages([message])))
+
+    def _pull(self, sent: _Sent) -> Message | None:
+        start = time.monotonic()
+        while sent.ids and time.monotonic() - start < _ANSWER_SECONDS:
+            if replies := list(self._grid.pull_messages(sent.ids)):
+                _release(sent.message)
+                return replies[0]
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _node_for(self, position: int, task: Task) -> int:
+        nodes = list(self._reports)
+        for node, report in self._reports.items():
+            if report.inventory and task.utterances[0] in report.inventory.measured:
+                return node
+        return nodes[position % len(nodes)]
+
+    @cached_property
+    def _reports(self) -> dict[int, NodeReport]:
+        """From the nodes that take part."""
+        nodes = self._connected()
+        queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
+        replies = list(self._grid.send_and_receive(queries, timeout=_ANSWER_SECONDS))
+        if reasons := [reply.error.reason for reply in replies if reply.has_error()]:
+            raise AuditError(f"A node could not start: {reasons[0]}")
+        if len(replies) < len(nodes):
+            raise AuditError(f"Only {len(replies)} of {len(nodes)} nodes answered.")
+        return {r.metadata.src_node_id: messages.read_note(r, NodeReport) for r in replies}
+
+    def _connected(self) -> list[int]:
+        workers, deployed = self._config.workers, self._config.corpus == NODES
+        launched = int(os.environ.get(NODE_COUNT, 0))
+        needed = (workers or 1) if deployed else launched or 1
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while len(list(self._grid.get_node_ids())) < needed:
+            if time.monotonic() > deadline:
+                raise AuditError(f"Fewer than {needed} nodes connected in {_CONNECT_SECONDS} s.")
+            time.sleep(0.1)
+        if not launched:
+            # Nodes register one after the other.
+            time.sleep(0.3)
+        nodes = sorted(self._grid.get_node_ids())
+        most = len(nodes) if deployed else launched or (workers + 1 if workers else _MOST_IN_FLIGHT)
+        if most < len(nodes):
+            log(WARNING, "Using %d of %d nodes. Set workers for more.", most, len(nodes))
+        return nodes[:most]
+
+
+def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply]:
+    """Raises `UnusableUtterance` with the reason why the reply cannot be used."""
+    if reply is None:
+        raise UnusableUtterance("its node did not answer")
+    if reply.has_error():
+        reason = " ".join((reply.error.reason or "").split())[:300]
+        raise UnusableUtterance(reason or "its node gave no reason")
+    records = reply.content.array_records
+    if set(records) != set(sent.task.defenses):
+        raise UnusableUtterance("the reply does not hold the updates that were asked for")
+    try:
+        updates = {key: on_device(messages.as_views(each), device) for key, each in records.items()}
+    except (ValueError, TypeError) as error:
+        cause = f"the reply holds something other than weights: {first_line(error)}"
+        raise UnusableUtterance(cause) from error
+    for weights in updates.values():
+        if fault := reply_fault(weights, sent.model.weights, sent.model.trained):
+            raise UnusableUtterance(fault)
+    metrics: Any = reply.content.metric_records[messages.METRICS]
+    examples, loss = metrics[messages.EXAMPLES], metrics[messages.LOSS]
+    return [Reply(key, weights, examples, loss) for key, weights in updates.items()]
+
+
+def _release(message: Message) -> None:
+    """Flower's threads hold on to their last message, and with it to a whole model."""
+    for record in message.content.array_records.values():
+        record.clear()

@@ -1,0 +1,95 @@
+"""The `local` engine: the same client and adversary code, in this process and without Flower."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpora
+from fedasr.corpora.utterances import Utterance
+from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware, detect_hardware
+from fedasr.models.weights import Weights, first_not_finite
+from fedasr.options.base import Options
+from fedasr.planning.sources import Files, Source
+from fedasr.storage.store import Store
+from fedasr.training.global_model import GlobalModel, Resident
+from fedasr.training.task import Reply, Task, failure_reason
+from server.federation.inbox import Inbox
+
+
+@dataclass(frozen=True)
+class _Failure:
+    key: str
+    reason: str
+
+
+_Outcome = tuple[Reply, Weights] | _Failure
+"""A reply comes with the weights that it was trained from."""
+
+
+class LocalEngine:
+    def __init__(self, config: Options, speech: Iterable[Utterance] | None = None) -> None:
+        """`speech` takes the place of the config's corpora."""
+        self._config, self._speech = config, speech
+
+    def source(self, store: Store) -> Source:
+        return Files(store)
+
+    def hardware(self) -> Hardware:
+        return detect_hardware(self._config.precision, self._config.device)
+
+    def run(self, inbox: Inbox) -> None:
+        device = self.hardware().device
+        replies = _replies(self._client, inbox.tasks, Resident(device))
+        # A CPU's cores are all busy as it is. A user's attack may draw from the client's generator.
+        if device == "cuda" and all(f.is_built_in for f in inbox.wanted.featurizers.values()):
+            replies = _one_ahead(replies)
+        for reply in replies:
+            if isinstance(reply, _Failure):
+                inbox.fail(reply.key, reply.reason)
+            else:
+                inbox.receive(*reply)
+
+    @cached_property
+    def _client(self) -> SimulatedClient:
+        config = self._config
+        return SimulatedClient(config, self._speech or read_corpora(config.corpora, config.columns))
+
+
+def _replies(
+    client: SimulatedClient, tasks: Iterable[tuple[Task, GlobalModel]], resident: Resident
+) -> Iterator[_Outcome]:
+    """A generator, so that only the client's own errors count as its failure."""
+    for task, model in tasks:
+        due, sent = list(task.defenses), resident(model)
+        try:
+            for reply in client.run(task, sent):
+                if first_not_finite(reply.weights):
+                    raise UnusableUtterance("the update is not finite")
+                due.remove(reply.key)
+                yield reply, sent
+        except Exception as error:
+            yield from (_Failure(key, failure_reason(error)) for key in due)
+
+
+def _one_ahead(replies: Iterator[_Outcome]) -> Iterator[_Outcome]:
+    """The client makes the next reply on its GPU while the caller reads this one."""
+    gpu = torch.cuda.current_device()
+
+    def next_reply() -> _Outcome | None:
+        with torch.cuda.device(gpu):
+            if not isinstance(outcome := next(replies, None), tuple):
+                return outcome
+            # The network's own weights, which the next task overwrites.
+            reply, sent = outcome
+            return replace(reply, weights={n: t.clone() for n, t in reply.weights.items()}), sent
+
+    with ThreadPoolExecutor(1) as client:
+        coming = client.submit(next_reply)
+        while (reply := coming.result()) is not None:
+            coming = client.submit(next_reply)
+            yield reply

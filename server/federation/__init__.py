@@ -1,0 +1,1 @@
+"""The one loop over rounds, and what travels in it."""

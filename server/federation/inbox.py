@@ -1,0 +1,110 @@
+"""Where a round's replies arrive. They join their sums, are shown to the adversary, and go."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from attacks.extraction import BadUpdate, extract_features
+from attacks.featurizer import Featurizer
+from fedasr.models.weights import RunningMean, Weights, on_device
+from fedasr.progress import Progress, silent
+from fedasr.storage.store import Store
+from fedasr.training.task import Reply
+from server.federation.uploads import Upload, tasks_for
+
+TRAINING = "training updates"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The uploads whose features the adversary wants in the store."""
+
+    uploads: Sequence[Upload] = ()
+    featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
+    store: Store | None = None
+
+
+class Inbox:
+    """The replies that are due. An engine runs its `tasks`, and fills it."""
+
+    def __init__(
+        self, wanted: Wanted, averaged: Sequence[Upload] = (), progress: Progress = silent
+    ) -> None:
+        """`averaged` are the uploads whose mean the strategy needs."""
+        self.wanted, self._progress = wanted, progress
+        self._open = {upload.key: upload for upload in wanted.uploads}
+        # The averaged come in their own order, so that their mean repeats exactly. Sums are next,
+        # so that their parts come in a row and few are open at once.
+        first = [self._open.get(upload.key, upload) for upload in averaged]
+        parts = [part for u in first for part in (u.parts if u.key in self._open else u.members)]
+        rest = sorted(wanted.uploads, key=lambda upload: len(upload.parts) == 1)
+        self.tasks = tasks_for([*parts, *(part for upload in rest for part in upload.parts)])
+        self.failures: dict[str, str] = {}
+        """Reasons, by the key of an upload or of a device's update."""
+        self.mean: RunningMean | None = None
+        self.replies = 0
+        """How many updates are in the mean."""
+        self._averaged = {member.key for upload in averaged for member in upload.members}
+        self._losses: dict[str, list[float | None]] = defaultdict(list)
+        self._sums: dict[str, RunningMean] = {}
+        self._holders = defaultdict(list)
+        for upload in self._open.values():
+            for part in upload.parts:
+                self._holders[part.key].append(upload)
+
+    def receive(self, reply: Reply, sent: Weights) -> None:
+        """`sent` is what that device started from, on the device where features are computed."""
+        if reply.key in self._averaged:
+            self.mean = self.mean or RunningMean(sent)
+            self.mean.add(reply.weights, reply.examples)
+            self.replies += 1
+        for upload in self._holders[reply.key]:
+            if upload.key in self._open:
+                self._add(upload, reply, sent)
+
+    def fail(self, key: str, reason: str) -> None:
+        """A device's failure is that of its whole cohort."""
+        self.failures[key] = reason
+        for upload in self._holders[key]:
+            if upload.key in self._open:
+                self.failures[upload.key] = reason
+                self._close(upload)
+
+    def _add(self, upload: Upload, reply: Reply, sent: Weights) -> None:
+        if len(upload.parts) == 1:
+            self._read(upload, sent, reply.weights, reply.loss)
+            return
+        # Secure aggregation, simulated as ideal: the attacks get only the sum.
+        total, losses = self._sums.setdefault(upload.key, RunningMean({})), self._losses[upload.key]
+        if any(mate.key == reply.key for mate in upload.mates):
+            # Mostly zeros, which would fill the memory while the target is yet to come.
+            moved = {n: t for n, t in reply.weights.items() if not torch.equal(t, sent[n])}
+            total.add(moved, 1, sent)
+            losses.append(None)
+        else:
+            total.add(reply.weights, 1, sent)
+            losses.append(reply.loss)
+        if len(losses) == len(upload.parts):
+            start = on_device(upload.conditions.sent.weights, next(iter(sent.values())).device)
+            scale = len(upload.parts) / len(upload.samples)
+            after = {name: t.mul_(scale).add_(start[name]) for name, t in total.change().items()}
+            self._read(upload, start, after, sum(filter(None, losses)) / len(upload.samples))
+
+    def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
+        model, featurizers = upload.conditions.sent, self.wanted.featurizers
+        assert self.wanted.store
+        try:
+            features = extract_features(featurizers, model.layout, before, after, model.trained)
+        except BadUpdate as error:
+            self.failures[upload.key] = str(error)
+        else:
+            self.wanted.store.put(upload.key, features, loss)
+        self._close(upload)
+
+    def _close(self, upload: Upload) -> None:
+        del self._open[upload.key]
+        self._sums.pop(upload.key, None)
+        due = len(self.wanted.uploads)
+        self._progress(due - len(self._open), due, TRAINING)

@@ -1,0 +1,81 @@
+"""What a command is handed to do its work with, and what it hands back before it starts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fedasr.defenses.defense import Update
+from fedasr.errors import UnusableUtterance
+from fedasr.hardware.machine import Hardware
+from fedasr.options.base import Options
+from fedasr.planning.plan import Sample
+from fedasr.planning.sources import Source
+from fedasr.progress import Progress, silent
+from fedasr.report.report import Report
+from fedasr.storage.files import Say, quiet
+from fedasr.storage.store import Store
+from server.federation.inbox import Inbox, Wanted
+from server.federation.uploads import Conditions, Upload
+
+_NOT_STORED = (
+    "Your own code may read files or settings that the store cannot watch. So this run takes no "
+    "update from the store, and leaves none there."
+)
+
+
+class Engine(Protocol):
+    def source(self, store: Store) -> Source:
+        """Where a plan learns about the devices' speech."""
+
+    def hardware(self) -> Hardware:
+        """What the devices train on."""
+
+    def run(self, inbox: Inbox) -> None:
+        """Deliver or fail every reply that is due."""
+
+
+def single_update(engine: Engine, conditions: Conditions, sample: Sample) -> Update:
+    """W_s - W_g of one device outside of any round. Raises `UnusableUtterance`."""
+    engine.run(inbox := Inbox(Wanted(), [Upload(conditions, (sample,))]))
+    if inbox.mean is None:
+        raise UnusableUtterance(next(iter(inbox.failures.values())))
+    return inbox.mean.change()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    engine: Engine
+    store: Store
+    source: Source
+    progress: Progress = silent
+    say: Say = quiet
+
+
+@contextmanager
+def runtime_for(
+    config: Options,
+    engine: Engine,
+    progress: Progress = silent,
+    say: Say = quiet,
+    has_own_code: bool = False,
+) -> Iterator[Runtime]:
+    """The one place that decides which store a command gets."""
+    shared = Store()
+    if has_own_code := has_own_code or bool(config.plugins):
+        say(_NOT_STORED)
+    with shared.scratch() if has_own_code else nullcontext(shared) as store:
+        yield Runtime(engine, store, engine.source(shared), progress, say)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command whose options are all checked. Nothing has been trained or written yet."""
+
+    run: Callable[[], Sequence[Report]]
+    """Writes the results, and returns them."""
+    folders: Sequence[Path]
+    """Of those results."""
+    needs_devices: Callable[[], bool] = lambda: True
+    """Not so where the store has every update, and Flower need not be started."""

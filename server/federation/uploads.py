@@ -1,0 +1,107 @@
+"""What devices send to the server, and the keys that name it by its content."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
+from importlib.metadata import version
+
+from fedasr.defenses.channel import Channel
+from fedasr.hardware.machine import Hardware
+from fedasr.models.model import Model
+from fedasr.options.base import Options
+from fedasr.planning.plan import Sample
+from fedasr.plugins.objects import Choice
+from fedasr.storage.digests import digest
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.recipe import Recipe
+from fedasr.training.task import Task
+
+# Raise it whenever the same inputs would train to other weights.
+_TRAINING_VERSION = 2
+
+
+@cache
+def training_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("numpy", "torch", "torchaudio", "transformers")}
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    """All that decides an update, apart from the speech."""
+
+    sent: GlobalModel
+    """What the device is sent."""
+    model: Choice
+    model_settings: str
+    recipe: Recipe
+    channel: Channel
+    hardware: Hardware
+    seed: int
+    round: int = 1
+    draw: int = 0
+    """Another number gives other noise."""
+
+    @classmethod
+    def of(
+        cls,
+        config: Options,
+        model: Model,
+        sent: GlobalModel,
+        recipe: Recipe,
+        channel: Channel,
+        hardware: Hardware,
+    ) -> "Conditions":
+        return cls(
+            sent, config.model, model.settings_digest, recipe, channel, hardware, config.seed
+        )
+
+    def key(self, *content: object) -> str:
+        facts = self.sent.hash, self.model_settings, asdict(self.recipe), asdict(self.hardware)
+        chance = self.seed, self.round, self.draw
+        return digest(
+            _TRAINING_VERSION, training_versions(), facts, chance, self.channel.identity, content
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Upload:
+    """What reaches the server: one speaker's update, or the mean of a cohort's."""
+
+    conditions: Conditions
+    samples: tuple[Sample, ...]
+    mates: tuple["Upload", ...] = ()
+    """Updates from other weights, which a server that isolates cannot keep out of the sum."""
+
+    @cached_property
+    def key(self) -> str:
+        content = [sample.content for sample in self.samples]
+        return self.conditions.key(content, [mate.key for mate in self.mates])
+
+    @cached_property
+    def members(self) -> list["Upload"]:
+        """What its own speakers send, before any aggregation."""
+        return [Upload(self.conditions, (sample,)) for sample in self.samples]
+
+    @property
+    def parts(self) -> list["Upload"]:
+        """All single updates that are in it."""
+        return [*self.mates, *self.members]
+
+
+def in_key_order(uploads: Iterable[Upload]) -> list[Upload]:
+    """Each once. Keys are hashes of content, so this order owes nothing to a label."""
+    by_key = {upload.key: upload for upload in uploads}
+    return [by_key[key] for key in sorted(by_key)]
+
+
+def tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
+    """One training for all single updates that differ only in what is done after it."""
+    tasks: dict[str, tuple[Task, GlobalModel]] = {}
+    for update in updates:
+        given, (sample,) = update.conditions, update.samples
+        training = replace(given, channel=given.channel.on("audio", "model"))
+        handles = tuple(utterance.handle for utterance in sample.utterances)
+        task = Task(handles, given.model, given.recipe, given.round, {}, given.draw)
+        task, _ = tasks.setdefault(training.key(sample.content), (task, given.sent))
+        task.defenses[update.key] = given.channel
+    return list(tasks.values())

@@ -1,0 +1,21 @@
+"""FedAvg (McMahan et al., 2017), and FedProx (Li et al., 2020), whose server does the same."""
+
+from dataclasses import replace
+
+from fedasr.defenses.defense import Update
+from fedasr.training.recipe import Recipe
+from server.strategies.strategy import Strategy
+
+
+class FedAvg(Strategy):
+    def step(self, mean: Update, number: int) -> Update:
+        return {name: tensor.mul_(self.rate(number)) for name, tensor in mean.items()}
+
+
+class FedProx(FedAvg):
+    """Each device is pulled back toward W_g. That has an effect from its second step on."""
+
+    mu = 0.01
+
+    def instruct(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, proximal=self.mu)

@@ -1,0 +1,76 @@
+"""Whose speech trained a model? The attacker has the first and the last W_g, and the recordings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedasr.planning.held_out import Speakers, Turns
+from fedasr.planning.plan import CheckedUtterance, in_turns
+from fedasr.results.training import Membership
+from fedasr.statistics.membership import MembershipScore, judge_membership
+from fedasr.storage.digests import digest
+
+_HELD_BACK = 0.2
+_MOST_SPEAKERS, _MOST_EACH = 100, 3
+"""Of the members and of the others, so many speakers are scored, on so many utterances a kind."""
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """Each speaker's utterances in a random order, so that what is never trained on is random."""
+
+    trainable: Speakers
+    held_back: Speakers
+
+    @classmethod
+    def of(cls, speakers: Speakers, seed: int) -> "Dealt":
+        dealt = [sorted(own, key=lambda u: digest(seed, u.recording.digest)) for own in speakers]
+        ends = [len(own) - (len(own) > 1) * max(round(_HELD_BACK * len(own)), 1) for own in dealt]
+        pairs = list(zip(dealt, ends, strict=True))
+        return cls([own[:end] for own, end in pairs], [own[end:] for own, end in pairs])
+
+
+def find_members(
+    dealt: Dealt,
+    turns: Turns,
+    rounds: int,
+    strangers: Speakers,
+    losses: Callable[[Sequence[CheckedUtterance]], tuple[np.ndarray, np.ndarray]],
+    seed: int,
+    separation: float | None,
+) -> Membership:
+    """An utterance scores high if its loss fell. `losses` gives them before and after training."""
+    # Without any round, those who would have been first stand in.
+    used = turns.used(rounds or turns.most_updates(1) * len(turns.speakers))
+    members, unused = [], []
+    for own, back, count in list(zip(dealt.trainable, dealt.held_back, used, strict=True))[
+        :_MOST_SPEAKERS
+    ]:
+        if count:
+            others = [*back, *own[count:]][: min(count, _MOST_EACH)]
+            members.append(own[: len(others) or _MOST_EACH][:count])
+            unused.append(others)
+    shuffled = Dealt.of(strangers[:_MOST_SPEAKERS], seed)
+    outsiders = [
+        [*a, *b][: len(members[0])]
+        for a, b in zip(shuffled.held_back, shuffled.trainable, strict=True)
+    ]
+    groups = [in_turns(group) for group in (members, unused, outsiders)]
+    speech = [utterance for group in groups for utterance in group]
+    before, after = losses(speech)
+    scores = np.nan_to_num((before - after) / (abs(before) + abs(after) + 1e-12))
+    kind = np.repeat(["member", "unused", "outsider"], list(map(len, groups)))
+    speakers = np.array([utterance.speaker for utterance in speech])
+
+    def judged(values: np.ndarray, rows: np.ndarray) -> MembershipScore:
+        return judge_membership(
+            values[rows], kind[rows] == "member", speakers[rows], seed, separation
+        )
+
+    # A speaker's other utterances are the fairest non-members, where there are any.
+    utterances = judged(scores, np.flatnonzero(kind != ("outsider" if groups[1] else "unused")))
+    known = kind != "unused"
+    means = np.array([scores[known & (speakers == speaker)].mean() for speaker in speakers])
+    firsts = np.flatnonzero(known)[np.unique(speakers[known], return_index=True)[1]]
+    return Membership.of(utterances, judged(means, firsts))

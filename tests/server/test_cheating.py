@@ -1,0 +1,139 @@
+"""Servers that cheat, and the question of the sound."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import clients.app
+import fedasr
+from attacks.adversary import Adversary
+from attacks.servers.catalog import SERVERS
+from fedasr.defenses.specs import parse_channel
+from server.audit.preparation import prepare
+from server.engines.flower import FlowerEngine
+from tests import speech, tiny
+from tests.grid import DirectGrid
+from tests.running import audited
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture(scope="module")
+def trappable(tmp_path_factory):
+    return tiny.save_whisper(tmp_path_factory.mktemp("trappable"), width=128)
+
+
+@pytest.fixture
+def listening(options, pairs, trappable):
+    chosen = {"corpus": pairs, "model": trappable, "attribute": "audio", "attack": ""}
+    return options | chosen | {"max_per_class": 4}
+
+
+@pytest.mark.parametrize("server", ["isolate", "fake-devices", "my_server:Silencing"])
+def test_a_secure_sum_alone_hides_nothing(options, example_plugins, server):
+    options |= {"attack": "gram", "max_per_class": 6}
+    plain = fedasr.audit(**options)
+    opened = fedasr.audit(**options, cohort=8, server=server)
+    assert (opened.server, opened.verdict, opened.ceiling) == (server, "leaks", 1)
+    assert opened.best.balanced_accuracy == plain.best.balanced_accuracy
+
+
+def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+    options |= {"attack": "gram", "max_per_class": 3, "server": "isolate", "cohort": 3}
+    options["defense"] = "distributed-dp:epsilon=1e5,norm=0.01"
+    fedasr.audit(**options)
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
+    config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})
+    audited(
+        prepare(config),
+        FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config())),
+    )
+    one, other = (speech.read_rows(out / "predictions.csv") for out in (options["out"], config.out))
+    assert one == other
+
+
+def test_the_bound_is_the_one_that_holds_against_the_server(options, monkeypatch):
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+    options |= {"attack": "gram", "max_per_class": 3, "cohort": 4}
+    spec = "distributed-dp:epsilon=1,norm=1e-4,cohort=4"
+    isolated, faked = (
+        fedasr.audit(**options, defense=spec, server=s) for s in ("isolate", "fake-devices")
+    )
+    # mu is 0.268 at epsilon 1, and twice that with a quarter of the noise's variance.
+    assert (isolated.bound, faked.bound) == pytest.approx((0.5533, 0.6057), abs=2e-4)
+    assert (faked.guarantee.cohort, isolated.ceiling < faked.ceiling < faked.bound) == (1, True)
+
+
+def test_one_device_of_the_readmes_recipe_has_epsilon_220():
+    spec = "distributed-dp:epsilon=3.24,updates=20,cohort=500"
+    assert parse_channel(spec).guarantee_alone.epsilon == pytest.approx(220, rel=0.01)
+
+
+@pytest.mark.parametrize("name", [*SERVERS, "my_server:Silencing"])
+def test_every_server_keeps_the_contract(name, trappable, example_plugins):
+    fedasr.check_server(name, **({"model": trappable} if name == "trap" else {}))
+
+
+def test_the_contract_names_what_a_server_breaks():
+    class Sloppy(fedasr.Server):
+        def to_target(self, broadcast):
+            return {
+                n: t.add_(np.random.default_rng().normal()) for n, t in broadcast.weights.items()
+            }
+
+    with pytest.raises(
+        AssertionError, match=r"(?s)leaves the broadcast alone.*same model each time"
+    ):
+        fedasr.check_server(Sloppy)
+
+
+def test_a_server_that_sends_no_model_is_refused(options):
+    class Short(fedasr.Server):
+        def to_target(self, broadcast):
+            return {"w": torch.ones(1)}
+
+    with pytest.raises(fedasr.InputError, match="does not give a model"):
+        fedasr.audit(**options, server=Short)
+
+
+def test_a_trap_rebuilds_the_sound_which_is_played_only_on_request(listening, run):
+    result, out = fedasr.audit(**listening), listening["out"]
+    assert (result.kind, result.server, result.verdict) == ("audio", "trap", "leaks")
+    assert result.correlation > max(0.9, result.correlation_other)
+    sounds = list(out.glob("sound/*.wav"))
+    assert {(soundfile.info(f).samplerate, f.stat().st_mode & 0o77) for f in sounds} == {
+        (16_000, 0)
+    }
+    assert len(sounds) == 2 * result.n_speakers == 16
+    hidden = (out / "report.html").read_text()
+    assert not any(word in hidden for word in ("<audio", *(clip.said for clip in result.examples)))
+    assert run("report", out, "--show-speech").code == 0
+    assert (out / "report.html").read_text().count("data:audio/wav;base64,UklG") == 6
+
+
+def test_shuffled_sounds_do_not_leak(listening, monkeypatch):
+    read = Adversary.read
+    monkeypatch.setattr(Adversary, "read", lambda self, targets: read(self, np.roll(targets, 1)))
+    assert fedasr.audit(**listening).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "change", [{"server": "honest"}, {"defense": "local-dp:epsilon=1"}], ids=str
+)
+def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, change, monkeypatch):
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+    assert fedasr.audit(**listening | change | {"max_per_class": 3}).verdict == "inconclusive"
+
+
+def test_a_model_without_a_trap_is_never_cleared(options, models):
+    result = fedasr.audit(**options | {"model": models["hubert"]}, server="quiet-trap")
+    assert any("no way to alter this model" in doubt for doubt in result.doubts)
+
+
+def test_the_overview_says_what_a_server_hears_that_cheats(listening):
+    quick = {"attribute": "", "attack": "gram", "show_speech": True}
+    overview = fedasr.audit(**listening | quick)
+    assert (overview.cheating.verdict, "audio" in overview.questions) == ("leaks", False)
+    assert (listening["out"] / "report.html").read_text().count("data:audio/wav;base64,UklG") == 2
