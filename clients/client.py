@@ -1,12 +1,13 @@
 """A client that stands for many simulated speakers, and trains for one of them at a time."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
+from clients.guarding import SimulatedGuard
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance, Utterances
 from fedasr.defenses.channel import Channel
@@ -32,6 +33,7 @@ class SimulatedClient:
         self._seed = config.seed
         self._hardware = detect_hardware(config.precision, config.device)
         self.model = cache(partial(open_model, language=config.language))
+        self._guard = lru_cache(maxsize=1)(SimulatedGuard)
         self._utterances = Utterances.of(utterances)
         self._served = 0
         self._loaded: tuple[tuple[Model, Channel], Any] | None = None
@@ -46,6 +48,9 @@ class SimulatedClient:
         self._served += 1
         if self._served % _TRIM_EVERY == 0:
             trim_freed_memory()
+        model, shared = self.model(task.model), next(iter(task.defenses.values()))
+        for settings in filter(None, (channel.guard for channel in task.defenses.values())):
+            self._guard(settings, model, shared.on("model"), self._seed).check(global_weights)
         found = [u for u in map(self._utterances.find, task.utterances) if u]
         if len(found) < len(task.utterances):
             raise UnusableUtterance("the client's corpus does not have it")
@@ -56,7 +61,6 @@ class SimulatedClient:
             facts = step, self._seed, task.round, content, *filter(None, [task.draw])
             return np.random.default_rng(int(digest(*facts), 16))
 
-        model, shared = self.model(task.model), next(iter(task.defenses.values()))
         rng, rate = generator("audio"), model.sample_rate
         examples = [
             model.example(shared.alter_audio(audio.at_rate(rate), rate, rng), text)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from experiments.contracts.model_contract import check_model as check_model
     from experiments.contracts.server_contract import check_server as check_server
     from fedasr.defenses.defense import Defense as Defense
+    from fedasr.defenses.guard import Guard as Guard
     from fedasr.defenses.specs import defend_model as defend_model
     from fedasr.errors import AuditError as AuditError
     from fedasr.errors import InputError as InputError
@@ -47,6 +48,7 @@ _NAMES = {
     "experiments.contracts.model_contract": ["check_model"],
     "experiments.contracts.server_contract": ["check_server"],
     "fedasr.defenses.defense": ["Defense"],
+    "fedasr.defenses.guard": ["Guard"],
     "fedasr.defenses.specs": ["defend_model"],
     "fedasr.errors": ["AuditError", "InputError"],
     "fedasr.flower.mod": ["defense_mod"],

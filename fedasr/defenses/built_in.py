@@ -9,6 +9,7 @@ from fedasr.defenses.defense import Defense
 from fedasr.models.layout import Layout
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+REFUSED = "the device's guard refused the weights"
 
 
 @dataclass(frozen=True)
@@ -34,5 +35,19 @@ class BuiltIn(BaseModel, Defense):
     def model_post_init(self, layout: Layout | None, /) -> None:
         self._layout = layout or Layout()
 
+    def spelled(self, name: str) -> str:
+        """Its spec under this name, with every option."""
+        settings = ",".join(f"{k}={v}" for k, v in self.model_dump(exclude_none=True).items())
+        return f"{name}:{settings}" if settings else name
+
     def encoding(self, before: Encoding) -> Encoding:
         return before
+
+
+class Guarding(BuiltIn):
+    """Checks W_g and leaves the update alone, so it is the channel's `guard` and not a stage."""
+
+    drift: Positive = 0.5
+    """How far one unit's weights may move from the shipped ones, as a share of their size."""
+    corpus: str = "demo-pairs"
+    """Public speech that the model must still recognize, or `none`."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedasr.defenses.built_in import BuiltIn, Encoding
+from fedasr.defenses.built_in import BuiltIn, Encoding, Guarding
 from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.privacy import DistributedDp, LocalDp
@@ -68,15 +68,18 @@ class Channel:
     stages: tuple[Stage, ...] = ()
     cohort: int = 1
     """The server sees only the mean of so many speakers' updates."""
+    guard: Guarding | None = field(default=None, compare=False)
+    """It decides whether a device trains, and has no part in what it then sends."""
 
     @property
     def spec(self) -> str:
         """Of what a client does."""
-        return "+".join(map(str, self.stages))
+        return "+".join(spec for spec, _ in self.identity)
 
     @property
     def identity(self) -> list[tuple[str, str]]:
-        return [(str(stage), stage.source) for stage in self.stages]
+        guards = [(self.guard.spelled("guard"), "")] if self.guard else []
+        return [(str(stage), stage.source) for stage in self.stages] + guards
 
     @property
     def privacy(self) -> LocalDp | None:

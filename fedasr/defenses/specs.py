@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedasr.defenses.built_in import BuiltIn
+from fedasr.defenses.built_in import BuiltIn, Guarding
 from fedasr.defenses.channel import MUTED, Channel, Stage
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.defense import Defense
@@ -34,6 +34,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "lora": Lora,
     "subspace": Subspace,
     "perturb": Perturb,
+    "guard": Guarding,
 }
 
 
@@ -63,7 +64,7 @@ def parse_channel(
             else:
                 problems.add(f"{stage.spec} contradicts the cohort of {cohort}. Give one of them.")
     problems.raise_any()
-    return Channel(tuple(stages), cohort or 1)
+    return _channel(stages, cohort or 1)
 
 
 def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int = 0) -> None:
@@ -78,18 +79,27 @@ def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int
         seed: Fixes the tensors that are added.
     """
     channel = parse_channel(spec)
-    if other := [stage.spec for stage in channel.stages if not stage.acts_on("model")]:
+    other = [stage.spec for stage in channel.stages if not stage.acts_on("model")]
+    if other := other + ["guard"] * bool(channel.guard):
         raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
     channel.alter_model(network, seed)
 
 
 def restore_channel(spec: str, layout: Layout) -> Channel:
     """From `Channel.spec`, as a simulated client is sent it."""
-    stages = (
+    stages = [
         replace(_stage(part.removeprefix(MUTED), None, None, layout), muted=part.startswith(MUTED))
         for part in map(str, split_spec(spec))
-    )
-    return Channel(tuple(stages))
+    ]
+    return _channel(stages, 1)
+
+
+def _channel(stages: list[Stage], cohort: int) -> Channel:
+    guards = [stage.defense for stage in stages if isinstance(stage.defense, Guarding)]
+    if len(guards) > 1:
+        raise InputError("A device has one guard. Give it once.")
+    rest = tuple(stage for stage in stages if not isinstance(stage.defense, Guarding))
+    return Channel(rest, cohort, *guards)
 
 
 def split_spec(spec: Any) -> list[Choice]:
@@ -168,8 +178,7 @@ def _built_in(
 def stage_of(defense: BuiltIn) -> Stage:
     """Its spec has every option spelled out."""
     name = next(name for name, kind in BUILT_IN.items() if kind is type(defense))
-    settings = ",".join(f"{k}={v}" for k, v in defense.model_dump(exclude_none=True).items())
-    return Stage(f"{name}:{settings}" if settings else name, defense)
+    return Stage(defense.spelled(name), defense)
 
 
 def _typed(value: str) -> Any:

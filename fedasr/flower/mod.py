@@ -8,6 +8,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.compression import TopK
+from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import COARSEST_STEP, Clip
 from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.flower.budget import spend
@@ -20,6 +21,7 @@ from fedasr.flower.protection import (
     Protection,
     Spec,
     arrays_in,
+    check_guard,
     device_channel,
     is_for_training,
     secret_generator,
@@ -33,7 +35,9 @@ from fedasr.models.weights import Weights
 _LEGACY_MODEL = "fitins.parameters"
 
 
-def defense_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = ()) -> Mod:
+def defense_mod(
+    spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = (), guard: Guard | None = None
+) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that defends each update. List it last.
 
     Under `local-dp` or `distributed-dp`, nothing that depends on the speech leaves but the noisy
@@ -45,6 +49,7 @@ def defense_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] 
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
         allow: What else may leave, outside the guarantee: metrics of training by name, such as
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
+        guard: Checks the weights before the client trains. A refusal spends no budget.
     """
     channel, sends = device_channel(spec), parse_sends(sends)
     if channel.cohort > 1:
@@ -63,6 +68,7 @@ def defense_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] 
         if protocol is not None and Key.STAGE in protocol:
             return withheld(message, f"SecAgg+ would hide it from this mod. {LIST_IT_LAST}")
         try:
+            check_guard(guard, message)
             if not protection:
                 return _defended(channel, sends, message, context, call_next)
             if round_check:

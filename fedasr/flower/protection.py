@@ -16,8 +16,10 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from randomgen import ChaCha
 
+from fedasr.defenses.built_in import REFUSED
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Defense, Update
+from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance
@@ -40,6 +42,8 @@ log = logging.getLogger("flwr").getChild("fedasr")
 def device_channel(spec: Spec) -> Channel:
     """Raises `InputError` for a spec that a mod could not honor."""
     channel = parse_channel(spec)
+    if channel.guard:
+        raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
     if not channel.stages:
         raise InputError("The spec names no defense, so the update would leave as it is.")
     if inside := channel.on("audio", "model").spec:
@@ -47,6 +51,15 @@ def device_channel(spec: Spec) -> Channel:
     if channel.void_claims:
         raise InputError(*channel.void_claims)
     return channel
+
+
+def check_guard(guard: Guard | None, message: Message) -> None:
+    """Raises if the client must not train on this message's weights."""
+    # The client might read another record than the one that was checked.
+    if guard and len(message.content.array_records) > 1:
+        raise UnusableUtterance(f"{REFUSED}: the message holds several array records")
+    if guard and (why := guard.refusal(weights_in(message) or {})):
+        raise UnusableUtterance(f"{REFUSED}: {why}")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from cryptography.fernet import InvalidToken
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
+from fedasr.defenses.guard import Guard
 from fedasr.errors import UnusableUtterance, first_line
 from fedasr.flower.budget import check_budget, own_folder, spend
 from fedasr.flower.messages import METRICS
@@ -15,6 +16,7 @@ from fedasr.flower.protection import (
     Next,
     Protection,
     Spec,
+    check_guard,
     device_channel,
     is_for_training,
     withheld,
@@ -26,7 +28,9 @@ from fedasr.storage.files import lock_in, write_private
 _STATE = "fedasr-member"
 
 
-def secure_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = ()) -> Mod:
+def secure_mod(
+    spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = (), guard: Guard | None = None
+) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that sends each update only into a secure sum.
 
     It clips the update, adds the noise, pays in the device's ledger, and masks the result. Nothing
@@ -37,6 +41,7 @@ def secure_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] =
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
         allow: What else may leave, outside the guarantee: metrics of training by name, such as
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
+        guard: Checks the weights before the client trains. A refusal spends no budget.
     """
     protection = Protection.of(device_channel(spec), sends, allow)
     terms = Terms.of(protection.channel)
@@ -45,7 +50,7 @@ def secure_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] =
         if not is_for_training(message):
             return protection.answer_other(message, context, call_next)
         try:
-            content = _answer(protection, terms, message, context, call_next)
+            content = _answer(protection, terms, guard, message, context, call_next)
         except InvalidToken:
             return withheld(message, "a letter from another device was altered")
         except ValueError as error:
@@ -56,7 +61,12 @@ def secure_mod(spec: Spec, *, sends: Sends = "weights", allow: Collection[str] =
 
 
 def _answer(
-    protection: Protection, terms: Terms, message: Message, context: Context, call_next: Next
+    protection: Protection,
+    terms: Terms,
+    guard: Guard | None,
+    message: Message,
+    context: Context,
+    call_next: Next,
 ) -> RecordDict:
     # Put back only on success: a refusal ends the round, and its keys are gone.
     stored = context.state.pop(_STATE, None)
@@ -86,6 +96,7 @@ def _answer(
             answer.letters = member.share(asked.roster)
         case "mask":
             member.join(asked.letters)
+            check_guard(guard, message)
             received = protection.admit(message)
             update, metrics = protection.train(received, message, context, call_next)
             noisy = protection.noisy(update)

@@ -14,6 +14,7 @@ from fedasr.questions.findings import DISTINGUISHABLE, Findings
 from fedasr.report.page import Card, Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.wording import SYNTHETIC
+from fedasr.results.stopped import Stopped
 from fedasr.statistics.verdict import Verdict, overall
 from fedasr.storage.files import folder_name
 
@@ -80,7 +81,7 @@ class Overview(Report):
     config: dict[str, Any]
     command: str
     synthetic: bool = False
-    cheating: AudioResult | None = None
+    cheating: AudioResult | Stopped | None = None
     """What a server hears that alters the model. It has no part in the verdict."""
 
     @classmethod
@@ -90,7 +91,7 @@ class Overview(Report):
         cohort: int,
         results: Sequence[Findings],
         not_tested: Mapping[str, str],
-        cheating: AudioResult | None,
+        cheating: AudioResult | Stopped | None,
     ) -> "Overview":
         leaking = [_title(each.attribute).lower() for each in results if each.verdict == "leaks"]
         lead = f"Of {counted(len(results), 'question')}, none was shown to leak."
@@ -98,7 +99,7 @@ class Overview(Report):
             lead = f"A curious server can learn this from the updates: {listing(leaking)}."
         elif any((result.ceiling or 0) >= DISTINGUISHABLE for result in results):
             lead += " The update still gives the speech away, and only these attacks failed."
-        if cheating and cheating.verdict == "leaks":
+        if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
             lead += f" One that cheats can {cheating.leak}."
         synthetic = any(result.synthetic for result in results)
         return cls(
@@ -157,9 +158,12 @@ class Overview(Report):
         text = (
             "A server can also alter the model that it sends, so that an update carries the sound."
         )
-        cards = [Row.of(result).card("audio", shows_speech)]
-        yield Section("If the server cheats", text, cards=cards, in_terminal=True)
-        if result.examples and shows_speech:
+        if isinstance(result, Stopped):
+            card = result.card(_title("audio"), "audio/report.html")
+        else:
+            card = Row.of(result).card("audio", shows_speech)
+        yield Section("If the server cheats", text, cards=[card], in_terminal=True)
+        if isinstance(result, AudioResult) and result.examples and shows_speech:
             yield result.examples[len(result.examples) // 2].section("", "audio/")
 
 

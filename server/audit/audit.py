@@ -11,17 +11,34 @@ from fedasr.questions.evidence import Circumstances, Evidence, count_by_class
 from fedasr.questions.findings import Findings
 from fedasr.questions.question import Answer, Question
 from fedasr.report.output import write_report
+from fedasr.results.stopped import Stopped
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.store import Store
 from server import doubts
 from server.audit.ceiling import Limits, measured_limits, proven_limits
-from server.audit.listener import Listener, Received
+from server.audit.listener import Listener, Received, StoppedByGuard
 from server.audit.preparation import Audit
 from server.federation.runtime import Runtime
 
 
 def run_audit(audit: Audit, runtime: Runtime) -> Findings:
     return written(answer_audit(audit, runtime), audit.config.out)
+
+
+def run_or_stop(audit: Audit, runtime: Runtime) -> Findings | Stopped:
+    """As `run_audit`, but it is a result too if the devices' guard stops the server."""
+    try:
+        return run_audit(audit, runtime)
+    except StoppedByGuard as stop:
+        result = Stopped(
+            headline=str(stop),
+            server=audit.server.name,
+            reason=stop.reason,
+            config=audit.config.record(),
+            command=audit.config.command_line(),
+        )
+        write_report(audit.config.out, result)
+        return result
 
 
 def answer_audit(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> Answer:

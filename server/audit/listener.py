@@ -8,6 +8,7 @@ from itertools import chain, cycle
 
 from pydantic import BaseModel
 
+from fedasr.defenses.built_in import REFUSED
 from fedasr.errors import AuditError
 from fedasr.questions.evidence import Run
 from fedasr.statistics.scores import ADAPTIVE, NOISE_FREE
@@ -25,6 +26,17 @@ from server.federation.uploads import Upload, in_key_order
 
 Keys = dict[int, str]
 """The store's key for each sample."""
+
+
+class StoppedByGuard(AuditError):
+    """Every target refused the weights of the first round."""
+
+    def __init__(self, server: str, reason: str) -> None:
+        super().__init__(
+            f"The devices' guard stopped this server ({server}): no target sent an update. Another "
+            "server may get past a guard, and only differential privacy proves anything."
+        )
+        self.reason = reason
 
 
 class Received(BaseModel):
@@ -79,7 +91,14 @@ class Listener(Observer):
 
     @cached_property
     def first_round(self) -> Round:
-        return self.federation.round(1, self.federation.start.sent)
+        return self._as_first(self.federation.round(1, self.federation.start.sent))
+
+    def _as_first(self, round_: Round) -> Round:
+        """A guard accepts the shipped weights, so those updates are stored as without one."""
+        given = round_.conditions
+        if round_.others or given.sent.hash != self.federation.start.sent.hash:
+            return round_
+        return Round(replace(given, channel=replace(given.channel, guard=None)))
 
     @property
     def is_altered(self) -> bool:
@@ -125,7 +144,7 @@ class Listener(Observer):
     def wants(self, round_: Round) -> Wanted:
         audit, conditions = self.audit, round_.conditions
         if conditions.round == 1:
-            self.first_round = round_
+            self.first_round = round_ = self._as_first(round_)
         self._schedule = schedule_round(audit, round_)
         due = self.missing(uploads := self._schedule.uploads)
         self.received.run.stored += len(uploads) - len(due)
@@ -137,6 +156,11 @@ class Listener(Observer):
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         received, schedule, failures = self.received, self._schedule, inbox.failures
+        reasons = [failures.get(upload.key, "") for upload in schedule.targets.values()]
+        if all(reason.startswith(REFUSED) for reason in reasons):
+            if number == 1:
+                raise StoppedByGuard(self.audit.server.name, reasons[0])
+            raise AuditError(f"In round {number}, {reasons[0]}. Give --rounds {number - 1}.")
         if not inbox.replies and number < self.audit.config.rounds:
             raise AuditError(f"Every client failed. The first: {next(iter(failures.values()))}.")
         received.targets.append(_keys(schedule.targets))
@@ -162,7 +186,8 @@ class Listener(Observer):
         sides = list(map(_keys, schedule_round(self.audit, self.first_round).sides))
         split, server = self.audit.plan.split, self.audit.server.name
         cohorts = self.audit.channel.cohort, split.blocks.tolist(), split.speakers.tolist()
-        return digest("rounds", sides, self.audit.config.rounds, cohorts, server)
+        guard = repr(self.audit.channel.guard)
+        return digest("rounds", sides, self.audit.config.rounds, cohorts, server, guard)
 
 
 def train_together(audits: Sequence[Audit], runtime: Runtime) -> None:

@@ -12,10 +12,12 @@ from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
 from fedasr.questions.audio.result import AudioResult
 from fedasr.questions.catalog import question_named
+from fedasr.questions.findings import Findings
 from fedasr.report.output import write_report
 from fedasr.report.report import Report
 from fedasr.results.overview import Overview
-from server.audit.audit import run_audit
+from fedasr.results.stopped import Stopped
+from server.audit.audit import run_or_stop
 from server.audit.capacity import check_memory
 from server.audit.listener import Listener
 from server.audit.preparation import Audit, prepare
@@ -41,12 +43,19 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         runtime.say(f"Auditing {audit.config.attribute} on {config.model}: {speakers}.")
 
     def run() -> Sequence[Report]:
-        results = [run_audit(audit, runtime) for audit in audits]
+        outcomes = [run_or_stop(audit, runtime) for audit in audits]
         if config.attribute:
-            return results
+            return outcomes
+        # A guard's answer is the same whatever the question.
+        if isinstance(outcomes[0], Stopped):
+            whole = {"config": config.record(), "command": config.command_line()}
+            write_report(config.out, stopped := outcomes[0].model_copy(update=whole))
+            return [stopped]
+        results = cast(list[Findings], outcomes)
         not_tested, cheating = dict(request.not_tested), None
         try:
-            cheating = cast(AudioResult, run_audit(_cheating(audits[0], config, runtime), runtime))
+            own = _cheating(audits[0], config, runtime)
+            cheating = cast(AudioResult | Stopped, run_or_stop(own, runtime))
         except (InputError, AuditError) as error:
             not_tested["audio"] = first_line(error)
         overview = Overview.of(config, audits[0].channel.cohort, results, not_tested, cheating)

@@ -84,8 +84,8 @@ def through_mod(mod, before, after, context=None):
 
 class TestContract:
     def test_it_covers_every_defense(self):
-        # A subspace needs a file, and has its own tests.
-        others = {"secure-agg", "subspace"}
+        # These have their own tests.
+        others = {"secure-agg", "subspace", "guard"}
         assert {spec.partition(":")[0] for spec in EVERY} | others == set(BUILT_IN)
 
     @pytest.mark.parametrize("spec", EVERY)

@@ -141,3 +141,21 @@ def test_a_users_network_takes_the_defenses_that_act_on_a_model():
     assert [n for n, p in network.named_parameters() if p.requires_grad] == ["b.weight", "b.bias"]
     with pytest.raises(InputError, match="Give it to defense_mod"):
         defend_model(network, "clip")
+
+
+@pytest.mark.parametrize("spec", ["clip", "local-dp:epsilon=1"])
+def test_a_guards_refusal_comes_before_the_client_and_spends_nothing(spec):
+    mod = fedasr.defense_mod(spec, guard=fedasr.Guard(ZERO, ZERO))
+    app, context = stepping_app(mod), Context(1, 1, {}, RecordDict(), {})
+    far, decoy = record(w=np.ones(9, "f")), record(w=np.zeros(9))
+    for content in ({"arrays": far}, {"arrays": far, "decoy": decoy}):
+        reply = app(Message(RecordDict(content), 1, "train"), context)
+        assert "the device's guard refused the weights" in reply.error.reason
+    assert app(Message(RecordDict({"arrays": ArrayRecord(ZERO)}), 1, "train"), context).content
+
+
+def test_a_guard_in_a_mods_spec_is_not_silently_left_out():
+    with pytest.raises(InputError, match="guard=fedasr"):
+        fedasr.defense_mod("clip+guard")
+    with pytest.raises(InputError, match="guard does not act on a model"):
+        defend_model(torch.nn.Linear(2, 2), "biases+guard")
