@@ -24,6 +24,8 @@ class CapturedSpeakers:
 
     ids: list[str]
     labels: list[str]
+    starts: list[str]
+    """For each, a name for the weights that its first update started from."""
     rounds: dict[int, list[tuple[int, str]]]
     """For each round, positions among the speakers, each with the key of an update."""
     unused: list[Skipped]
@@ -51,6 +53,7 @@ class Posed:
     sources: list[str]
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ def _answer(
         replies.circumstances(command),
     )
     circumstances.skipped += posed.skipped
+    circumstances.doubts += posed.doubts
     circumstances.warnings += [*posed.warnings, *attacks.warnings(posed.question.attacks)]
     if in_store:
         unused = (("not used", s.label) for s in circumstances.skipped for _ in range(s.count))

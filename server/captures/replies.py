@@ -64,6 +64,7 @@ class CapturedReplies:
         usable = {speaker_key(id_) for e in entries.values() if not e.failure for id_ in e.ids}
         left_out = {*left_out, *(self._past_the_cap(usable, labels) if is_capped else ())}
         samples: dict[str, int] = {}
+        starts: dict[str, str] = {}
         updates, failed = Counter[str](), []
         for key, entry in entries.items():
             for id_ in entry.ids:
@@ -81,6 +82,7 @@ class CapturedReplies:
                 else:
                     position = samples.setdefault(speaker, len(samples))
                     self.chosen.setdefault(entry.round, []).append((position, key))
+                    starts.setdefault(speaker, entry.sent or f"round {entry.round}")
                     self._used.append((entry, label))
                     updates[speaker] += 1
         self._failed[:0] = failed
@@ -93,9 +95,8 @@ class CapturedReplies:
                 f"Too few speakers: none has a label, such as {self._unlabeled[0].path}. The table "
                 "must use the ids that identify= gave."
             )
-        return CapturedSpeakers(
-            list(samples), [str(labels[s]) for s in samples], self.chosen, unused
-        )
+        classes = [str(labels[speaker]) for speaker in samples]
+        return CapturedSpeakers(list(samples), classes, list(starts.values()), self.chosen, unused)
 
     def circumstances(self, command: str) -> Circumstances:
         capture, entries = self.capture, [entry for entry, _ in self._used]

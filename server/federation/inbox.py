@@ -8,7 +8,7 @@ import torch
 
 from attacks.extraction import BadUpdate, extract_features
 from attacks.featurizer import Featurizer
-from fedasr.models.weights import RunningMean, Weights, on_device
+from fedasr.models.weights import RunningMean, Weights
 from fedasr.progress import Progress, silent
 from fedasr.storage.store import Store
 from fedasr.training.task import Reply
@@ -24,6 +24,14 @@ class Wanted:
     uploads: Sequence[Upload] = ()
     featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
     store: Store | None = None
+
+
+@dataclass
+class _Sum:
+    mean: RunningMean = field(default_factory=lambda: RunningMean({}))
+    start: Weights = field(default_factory=dict)
+    """What its own speakers were sent."""
+    loss: float = 0.0
 
 
 class Inbox:
@@ -47,8 +55,7 @@ class Inbox:
         self.replies = 0
         """How many updates are in the mean."""
         self._averaged = {member.key for upload in averaged for member in upload.members}
-        self._losses: dict[str, list[float | None]] = defaultdict(list)
-        self._sums: dict[str, RunningMean] = {}
+        self._sums: dict[str, _Sum] = {}
         self._holders = defaultdict(list)
         for upload in self._open.values():
             for part in upload.parts:
@@ -77,20 +84,18 @@ class Inbox:
             self._read(upload, sent, reply.weights, reply.loss)
             return
         # Secure aggregation, simulated as ideal: the attacks get only the sum.
-        total, losses = self._sums.setdefault(upload.key, RunningMean({})), self._losses[upload.key]
+        total = self._sums.setdefault(upload.key, _Sum())
         if any(mate.key == reply.key for mate in upload.mates):
             # Mostly zeros, which would fill the memory while the target is yet to come.
             moved = {n: t for n, t in reply.weights.items() if not torch.equal(t, sent[n])}
-            total.add(moved, 1, sent)
-            losses.append(None)
+            total.mean.add(moved, 1, sent)
         else:
-            total.add(reply.weights, 1, sent)
-            losses.append(reply.loss)
-        if len(losses) == len(upload.parts):
-            start = on_device(upload.conditions.sent.weights, next(iter(sent.values())).device)
-            scale = len(upload.parts) / len(upload.samples)
-            after = {name: t.mul_(scale).add_(start[name]) for name, t in total.change().items()}
-            self._read(upload, start, after, sum(filter(None, losses)) / len(upload.samples))
+            total.mean.add(reply.weights, 1, sent)
+            total.start, total.loss = sent, total.loss + (reply.loss or 0) / len(upload.samples)
+        if total.mean.total_weight == len(upload.parts):
+            scale, start = len(upload.parts) / len(upload.samples), total.start
+            after = {n: t.mul_(scale).add_(start[n]) for n, t in total.mean.change().items()}
+            self._read(upload, start, after, total.loss)
 
     def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
         model, featurizers = upload.conditions.sent, self.wanted.featurizers

@@ -6,10 +6,12 @@ import fedasr
 from fedasr.plugins.packages import ROOT
 
 
-def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_path, monkeypatch):
+def test_the_tutorials_commands_lead_to_what_it_says(
+    run, models, pairs, tmp_path, monkeypatch, blank_figures
+):
     """With a tiny model, and in one process: other tests start Flower."""
-    monkeypatch.chdir(shutil.copytree(manifest.parent, tmp_path / "mine"))
-    shutil.move("manifest.csv", "clips.csv")
+    monkeypatch.chdir(shutil.copytree(pairs.parent, tmp_path / "mine"))
+    shutil.move(pairs.name, "clips.csv")
     page = (ROOT / "docs" / "tutorial.md").read_text()
     for line in re.findall(r"^fedasr (.+)", page, re.MULTILINE):
         words = shlex.split(line.replace("openai/whisper-tiny", models["whisper"]))
@@ -17,7 +19,7 @@ def test_the_tutorials_commands_lead_to_what_it_says(run, models, manifest, tmp_
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
-    assert list(fedasr.Result.load("all").questions) == ["text", "gender"]
+    assert list(fedasr.Result.load("all").questions) == ["speaker", "text", "gender"]
     assert "No attack can exceed 55%" in private.headline
 
 

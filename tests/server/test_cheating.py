@@ -12,21 +12,16 @@ from attacks.servers.catalog import SERVERS
 from fedasr.defenses.specs import parse_channel
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
-from tests import speech, tiny
+from tests import speech
 from tests.grid import DirectGrid
 from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
-@pytest.fixture(scope="module")
-def trappable(tmp_path_factory):
-    return tiny.save_whisper(tmp_path_factory.mktemp("trappable"), width=128)
-
-
 @pytest.fixture
-def listening(options, pairs, trappable):
-    chosen = {"corpus": pairs, "model": trappable, "attribute": "audio", "attack": ""}
+def listening(options, pairs, wide_whisper):
+    chosen = {"corpus": pairs, "model": wide_whisper, "attribute": "audio", "attack": ""}
     return options | chosen | {"max_per_class": 4}
 
 
@@ -72,8 +67,8 @@ def test_one_device_of_the_readmes_recipe_has_epsilon_220():
 
 
 @pytest.mark.parametrize("name", [*SERVERS, "my_server:Silencing"])
-def test_every_server_keeps_the_contract(name, trappable, example_plugins):
-    fedasr.check_server(name, **({"model": trappable} if name == "trap" else {}))
+def test_every_server_keeps_the_contract(name, wide_whisper, example_plugins):
+    fedasr.check_server(name, **({"model": wide_whisper} if name == "trap" else {}))
 
 
 def test_the_contract_names_what_a_server_breaks():
@@ -101,7 +96,8 @@ def test_a_server_that_sends_no_model_is_refused(options):
 def test_a_trap_rebuilds_the_sound_which_is_played_only_on_request(listening, run):
     result, out = fedasr.audit(**listening), listening["out"]
     assert (result.kind, result.server, result.verdict) == ("audio", "trap", "leaks")
-    assert result.correlation > max(0.9, result.correlation_other)
+    # This small model takes in only 16 bands.
+    assert result.correlation > result.correlation_other + 0.4
     sounds = list(out.glob("sound/*.wav"))
     assert {(soundfile.info(f).samplerate, f.stat().st_mode & 0o77) for f in sounds} == {
         (16_000, 0)

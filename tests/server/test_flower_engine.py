@@ -8,11 +8,11 @@ from flwr.app import Array, Error, Message
 
 import clients.app
 import fedasr
-from attacks.live.wiretap import Wiretap
 from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
 from fedasr.progress import silent
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
+from server.federation import inbox
 from server.federation.inbox import Inbox
 from server.status import NODE_COUNT
 from tests import speech
@@ -54,7 +54,7 @@ def test_both_engines_predict_the_same(
 
 
 def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manifest, monkeypatch):
-    seen, push, overhear = [], DirectGrid.push_messages, Wiretap._overhear
+    seen, push, extract = [], DirectGrid.push_messages, inbox.extract_features
 
     def noting(messages):
         for message in messages:
@@ -63,8 +63,12 @@ def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manif
             seen.append((arrays, dict(content.metric_records), dict(content.config_records)))
             yield message
 
+    def reading(featurizers, layout, before, after, trained):
+        seen.append(({"before": list(before), "after": list(after)}, layout, trained))
+        return extract(featurizers, layout, before, after, trained)
+
     monkeypatch.setattr(DirectGrid, "push_messages", lambda self, sent: push(self, noting(sent)))
-    monkeypatch.setattr(Wiretap, "_overhear", lambda self, replies: overhear(self, noting(replies)))
+    monkeypatch.setattr(inbox, "extract_features", reading)
     result = through_flower()
     assert len(seen) == 2 + 2 * 24
     rows = speech.read_rows(manifest)

@@ -49,12 +49,13 @@ def two_updates(options, spec="", recipe=None):
     """What the second one spends, its weights and W_g."""
     config, utterances = fedasr.AuditConfig(**options), read_corpus(options["corpus"]).utterances
     model = open_model(config.model)
-    start = GlobalModel.build(model, parse_channel(spec, layout=model.layout), config.seed)
+    channel = parse_channel(spec, layout=model.layout)
+    start = GlobalModel.build(model, channel, config.seed)
     with pretend_gpu() as gpu:
         client = SimulatedClient(config, utterances)
         for utterance in utterances[:2]:
             gpu.spent()
-            task = Task((utterance.handle,), recipe or Recipe(), 1, {"": spec})
+            task = Task((utterance.handle,), config.model, recipe or Recipe(), 1, {"": channel})
             (reply,) = client.run(task, start.weights)
         assert all(tensor.is_cuda for tensor in reply.weights.values())
         return gpu.spent(), on_device(reply.weights, "cpu"), start
@@ -102,7 +103,8 @@ def test_a_client_starts_from_a_tensor_that_was_replaced_in_the_same_mapping(opt
         client = SimulatedClient(config, [])
         for value in (1.0, 2.0):
             weights["lm_head.bias"] = torch.full((32,), value)
-            assert client.network(Channel(), weights).lm_head.bias[0].item() == value
+            network = client.network(client.model(config.model), Channel(), weights)
+            assert network.lm_head.bias[0].item() == value
 
 
 @pytest.mark.parametrize(("model", "waits"), [("wav2vec2", 4), ("whisper", 24)])

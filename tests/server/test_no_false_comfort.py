@@ -97,12 +97,12 @@ def test_each_utterance_is_trained_once_for_all_kinds_of_shadows(options, monkey
     assert (len(calls), result.run.trained) == (24 + for_the_ceiling, 3 * 24)
 
 
-def test_what_is_not_in_the_voice_is_not_detected_though_the_update_is_legible(options, crowd):
+def test_what_is_not_in_the_voice_is_not_detected_though_updates_can_be_told_apart(options, crowd):
     result = fedasr.audit(
         **options | {"corpus": crowd, "attribute": "die", "attack": "gram,linear"}
     )
     assert (result.verdict, result.bound, result.ceiling) == ("not detected", None, 1)
-    assert "still legible, and only these attacks failed" in result.headline
+    assert "still gives the speech away, and only these attacks failed" in result.headline
 
 
 def test_under_epsilon_one_only_an_audit_with_linear_is_not_detected(options, crowd):

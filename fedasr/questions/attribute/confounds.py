@@ -17,6 +17,11 @@ _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
 }
 
 
+def follows(traits: Sequence[str], labels: Sequence[str]) -> bool:
+    """Whether the trait differs between the classes by more than luck would make it."""
+    return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < SIGNIFICANCE)
+
+
 def confound_warnings(labeled: Sequence[tuple[CheckedUtterance, str]]) -> list[str]:
     warnings, classes = [], defaultdict(set)
     for utterance, label in labeled:
@@ -30,8 +35,9 @@ def confound_warnings(labeled: Sequence[tuple[CheckedUtterance, str]]) -> list[s
     for name, trait in _TRAITS.items() if labeled else ():
         # A speaker counts once, however many utterances share the trait.
         cases = sorted({(u.speaker, label, trait(u)) for u, label in labeled})
-        table = crosstab([case[1] for case in cases], [case[2] for case in cases])
-        if chi2_contingency(table.count, correction=False).pvalue < SIGNIFICANCE:
+        _, theirs, traits = zip(*cases, strict=True)
+        if follows(traits, theirs):
+            table = crosstab(theirs, traits)
             labels, values = table.elements
             shares = "; ".join(
                 f"{label}: " + ", ".join(f"{n} {v}" for v, n in zip(values, row, strict=True) if n)

@@ -13,7 +13,7 @@ from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
-from fedasr.questions.attribute.confounds import confound_warnings
+from fedasr.questions.attribute.confounds import confound_warnings, follows
 from fedasr.questions.attribute.planning import open_corpora, plan_attribute
 from fedasr.questions.attribute.result import ClassCount, Result
 from fedasr.questions.baselines import baseline_features
@@ -92,8 +92,18 @@ class AttributeQuestion(Question):
         rounds = list(speakers.rounds.values())
         if any(len(dict(rows)) < len(speakers.ids) for rows in rounds):
             rounds = [[row for rows in rounds for row in rows]]
+        doubts = []
+        if follows(speakers.starts, speakers.labels):
+            # An update gives away the weights that it started from, which is no leak of the voice.
+            starts = np.unique(speakers.starts, return_inverse=True)[1]
+            split = replace(split, blocks=split.blocks * len(starts) + starts)
+            doubts = [
+                "the classes were sent different weights, so only speakers who were sent the same "
+                "can show a leak"
+            ]
         question = cls(labeling, indices, split, config.permutations, config.seed)
-        return Posed(question, [Observations(rows, [rows]) for rows in rounds], speakers.ids)
+        seen = [Observations(rows, [rows]) for rows in rounds]
+        return Posed(question, seen, speakers.ids, doubts=doubts)
 
     @property
     def classes(self) -> tuple[str, ...]:
