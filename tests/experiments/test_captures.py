@@ -19,6 +19,7 @@ import fedasr
 from attacks.live.capture import Capture
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.specs import parse_channel
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.storage.features import Features
@@ -45,7 +46,8 @@ def system(models, tmp_path_factory):
 
     @cache
     def update(number):
-        task = Task((utterances[number].handle,), Recipe(lr=1e-3), 1, {"reply": ""})
+        handles = (utterances[number].handle,)
+        task = Task(handles, config.model, Recipe(lr=1e-3), 1, {"reply": parse_channel("")})
         (reply,) = client.run(task, start)
         return start | {name: tensor.clone() for name, tensor in reply.weights.items()}
 

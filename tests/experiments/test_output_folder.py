@@ -13,11 +13,10 @@ from experiments.studies.paper import reproduce
 from fedasr.options.studies import from_run_config
 from fedasr.report.output import write_report
 from fedasr.report.report import Nested, Report
-from fedasr.report.tables import Table
 from fedasr.storage.files import occupied
 from server.audit import request
 from server.engines.local import LocalEngine
-from tests.running import audited
+from server.federation.runtime import runtime_for
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -40,7 +39,7 @@ def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
     def write(number):
         own = result.model_copy(update={"headline": f"writer-{number}"})
         start.wait()
-        write_report(tmp_path, own, Table(["by"], [[own.headline]]))
+        write_report(tmp_path, own, {"predictions.csv": own.headline})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
@@ -83,11 +82,11 @@ def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
 def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatch):
     def server_app(components, run_config, federation, progress):
         config = from_run_config(run_config)
-        asked = request.prepare_request(config)
-        asked.overview([audited(each, LocalEngine(config), progress) for each in asked.audits])
+        with runtime_for(config, LocalEngine(config), progress) as runtime:
+            request.audit_job(config, runtime).run()
 
     written = []
-    monkeypatch.setattr("experiments.api.run_app", server_app)
+    monkeypatch.setattr("experiments.launcher.running.run_app", server_app)
     monkeypatch.setattr(request, "write_report", lambda *a: written.append(write_report(*a)))
     overview = fedasr.audit(**everything | {"engine": "flower"})
     assert (overview.kind, len(written)) == ("overview", 1)

@@ -38,7 +38,8 @@ def clients(options):
         start = GlobalModel.build(open_model(config.model), parse_channel(spec), 0)
 
         def update(number, weights):
-            task = Task((utterances[number].handle,), Recipe(lr=1e-3), 1, {"reply": spec})
+            handles = (utterances[number].handle,)
+            task = Task(handles, config.model, Recipe(lr=1e-3), 1, {"reply": parse_channel(spec)})
             (reply,) = client.run(task, {**start.weights, **weights})
             return {name: tensor.clone() for name, tensor in reply.weights.items()}
 

@@ -63,13 +63,12 @@ def started_training(options, tmp_path, **popen):
 
 
 def test_the_command_survives_every_way_of_being_stopped(options, by_local_engine, tmp_path):
-    """From a folder with a `server.py` of the user's own, and with their attack and defense."""
+    """From a folder with a `server.py` of the user's own."""
     folder = shutil.copytree(EXAMPLES, tmp_path / "mine")
     for name in ("server.py", "clients.py", "experiments.py"):
         (folder / name).write_text("raise RuntimeError('the wrong module')")
     corpus = speech.write_manifest(tmp_path / "corpus", speakers=40)
     options |= {"engine": "flower", "corpus": corpus, "split": "holdout", "workers": 1}
-    options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
 
     for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         command, family = started_training(options, tmp_path, cwd=folder)
@@ -86,9 +85,14 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
     assert (command.returncode, "Verdict: leaks" in output) == (0, True), output
     assert not alive(family)
     assert fedasr.Result.load(options["out"]).run.stored >= 6
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        assert predictions(options["out"]) == by_local_engine()
+    assert predictions(options["out"]) == by_local_engine()
+
+
+def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
+    fedasr.audit(**options | {"engine": "flower", "workers": 1})
+    assert predictions(options["out"]) == by_local_engine()
 
 
 def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_path):
@@ -99,10 +103,8 @@ def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_pa
     worker.kill()
     output = command.communicate(timeout=PATIENCE)[0]
     assert "Traceback" not in output
-    assert (command.returncode, "clients failed" in output or "client failed" in output) in {
-        (1, True),
-        (0, True),
-    }
+    assert (command.returncode, "clients failed" in output) == (1, True), output
+    assert not (options["out"] / "result.json").exists()
     assert fedasr.audit(**options | {"engine": "local"}).run.stored >= 3
 
 
@@ -114,6 +116,17 @@ def test_plain_flwr_run_ends_with_the_verdict(options, by_local_engine):
     assert "Verdict: leaks" in log, log
     assert f"Result: {options['out']}/result.json" in log
     assert predictions(options["out"]) == by_local_engine()
+
+
+def test_plain_flwr_run_trains_the_model_that_the_local_engine_does(options, pairs, tmp_path):
+    config = {key: options[key] for key in ("model", "threads")}
+    config |= {"corpus": pairs, "attribute": "none", "rounds": 2, "per_round": 2}
+    with services() as running:
+        running.superlink("--simulation")
+        log = running.flwr_run(ROOT, config | {"command": "train", "out": tmp_path / "flower"})
+    assert f"Result: {tmp_path}/flower/result.json" in log, log
+    local = fedasr.train(**config, engine="local", out=tmp_path / "local")
+    assert fedasr.Result.load(tmp_path / "flower").model_hash == local.model_hash
 
 
 def test_a_ray_cluster_trains_on_its_worker(options, by_local_engine, monkeypatch):

@@ -65,7 +65,8 @@ def client(options):
         config = fedasr.AuditConfig(**options | {"model": model})
         start = GlobalModel.build(open_model(model), parse_channel(spec), config.seed)
         utterance = read_corpus(config.corpus).utterances[0]
-        task = Task((utterance.handle,), Recipe(steps=steps, mode="eval"), round_, {"reply": spec})
+        recipe = Recipe(steps=steps, mode="eval")
+        task = Task((utterance.handle,), model, recipe, round_, {"reply": parse_channel(spec)})
         before = start.hash
         (reply,) = SimulatedClient(config, [utterance]).run(task, start.weights)
         assert hash_weights(start.weights) == before

@@ -26,9 +26,10 @@ QUIET = {
     "scenario", [Scenario(24, 1, 0.5), Scenario(24, 5, 0.25), Scenario(24, 5, 0.5, exceptions=1)]
 )
 def test_false_alarms_are_rare_and_intervals_cover(scenario):
-    """A small version of `python -m experiments.calibration`, with bounds for 60 trials."""
-    without, with_signal = (simulate(scenario, signal, trials=60) for signal in (False, True))
-    assert max(rates.alarms for rates in without.values()) <= 0.12
+    """A small version of `python -m tests.measurements.calibration`."""
+    without, with_signal = simulate(scenario, False, trials=150), simulate(scenario, True, 40)
+    assert 0 < np.mean([rates.alarms for rates in without.values()]) <= 0.05
+    assert max(rates.alarms for rates in without.values()) <= 0.07
     assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
     assert all(with_signal[name].alarms > without[name].alarms + 0.05 for name in without)
 

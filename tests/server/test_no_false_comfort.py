@@ -202,8 +202,8 @@ def test_random_labels_on_real_updates_rarely_leak(options):
     config = fedasr.AuditConfig(
         **options | {"attack": "linear,cross"}, defense=LIGHT_NOISE, folds=3
     )
-    draws = draw_labels(config, 60)
-    assert np.mean([draw.is_alarm for draw in draws]) <= 0.12
+    draws = draw_labels(config, 100)
+    assert np.mean([draw.is_alarm for draw in draws]) <= 0.06
     assert np.mean([draw.coverage for draw in draws]) >= 0.93
 
 

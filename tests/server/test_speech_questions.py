@@ -1,7 +1,6 @@
 """Who spoke, and what was said."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +15,8 @@ from fedasr.models.families import open_model
 from fedasr.progress import silent
 from fedasr.questions.speaker.question import SpeakerQuestion
 from fedasr.questions.text.question import TextQuestion
+from fedasr.statistics.matching import pick_among_sentences
+from fedasr.statistics.splits import everyone_a_target
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from tests import speech
@@ -179,6 +180,10 @@ def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypa
     assert not [row for row in rows if any(row[k].encode() in seen for k in ("text", "speaker"))]
 
 
+def drawing(permutations, seed):
+    return fedasr.AuditConfig(corpus="-", out="-", permutations=permutations, seed=seed)
+
+
 def test_shuffled_speakers_rarely_leak():
     """The updates do come in pairs, but not the ones that the ids say."""
     alarms = []
@@ -190,9 +195,9 @@ def test_shuffled_speakers_rarely_leak():
         for gender in (0, 1):
             values[genders == gender] = rng.permutation(values[genders == gender])
         ids = [str(sample // 2) for sample in range(48)]
-        question = SpeakerQuestion.of(ids, genders.astype(str), ["a", "b"] * 24, 199, seed)
+        question = SpeakerQuestion.of(ids, genders.astype(str), ["a", "b"] * 24, drawing(199, seed))
         forms = dict(enumerate(zip(*link_plain(values, question.folds), strict=True)))
-        alarms.append(any(r.verdict == "leaks" for r in question.answer(forms, []).values()))
+        alarms.append(any(r.verdict == "leaks" for r in question.score(forms, []).values()))
     assert 0 < np.mean(alarms) <= 0.08
 
 
@@ -201,24 +206,29 @@ def test_shuffled_transcripts_rarely_leak(models, pairs):
     rows, alarms = speech.read_rows(pairs), []
     texts = np.array([row["text"] for row in rows]).reshape(-1, 2)
     speakers, model = [row["speaker"] for row in rows], open_model(models["whisper"])
-    question = TextQuestion.of(speakers, texts.reshape(-1, 1), model, 199, 0)
+    split = everyone_a_target(np.array(speakers))
+    question = TextQuestion(split, texts.reshape(-1, 1), model, 199, 0)
     matches = question.match_words(texts.flatten())
-    assert question.answer({"": matches}, [])[""].verdict == "leaks"
+
+    def verdict(matches, seed):
+        scores = pick_among_sentences({"": matches}, speakers, question.said, (199, seed), [], None)
+        return scores[""].verdict
+
+    assert verdict(matches, 0) == "leaks"
     for seed in range(200):
         order = np.random.default_rng(seed).permutation(np.arange(48).reshape(-1, 2)).flatten()
-        answer = replace(question, seed=seed).answer({"": matches[order]}, [])
-        alarms.append(answer[""].verdict == "leaks")
+        alarms.append(verdict(matches[order], seed) == "leaks")
     assert 0 < np.mean(alarms) <= 0.08
 
 
 def test_the_rates_match_a_case_worked_by_hand():
     """In each half, three speakers' pairs beat all others, and the fourth's loses to all."""
     question = SpeakerQuestion.of(
-        [str(n // 2) for n in range(16)], [""] * 16, ["a", "b"] * 8, 99, 0
+        [str(n // 2) for n in range(16)], [""] * 16, ["a", "b"] * 8, drawing(99, 0)
     )
     links = []
     for fold in question.split.folds:
         speakers = question.split.speakers[fold.targets]
         links.append((speakers[:, None] == speakers) * np.where(speakers == speakers[0], -1.0, 1))
-    result = question.answer({"": links}, [])[""]
+    result = question.score({"": links}, [])[""]
     assert (result.eer, result.linked, result.top1) == (0.25, 0.75, 0.75)
