@@ -246,10 +246,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
         scope = f"{terms.unit} with {counted(terms.updates, 'update')}"
         if bound >= _NO_BOUND:
             return f"The guarantee of {level}, for {scope}, is too weak to rule out any attack."
-        return (
-            f"No attack can exceed {bound:.0%}, where guessing gives {self.chance:.0%}: that is "
-            f"proven at {level}, for {scope}."
-        )
+        task = " on a choice between two" * (self.chance == 0.5)
+        return f"No attack can exceed {bound:.0%}{task}: that is proven at {level}, for {scope}."
 
     def _other_explanations(self) -> Iterator[str]:
         best = self.best.balanced_accuracy

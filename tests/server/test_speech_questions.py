@@ -95,7 +95,8 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
     assert (done.code, len(calls)) == (3, 48)
     overview = fedasr.Result.load(asking["out"])
     assert list(overview.questions) == ["speaker", "text", "gender"]
-    assert set(overview.not_tested) == {"age", "accent", "emotion", "dysarthria"}
+    assert set(overview.not_tested) == {"age", "accent", "emotion", "dysarthria", "audio"}
+    assert "no trap for this model" in overview.not_tested["audio"]
     kinds = [fedasr.Result.load(asking["out"] / name).kind for name in overview.questions]
     assert kinds == ["speaker", "text", "audit"]
     assert "Not tested: Age, accent, emotion, dysarthria." in done.text
