@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from functools import cache
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -271,3 +272,43 @@ def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, t
         ["voice", "cross"],
         24,
     )
+
+
+def test_a_capture_of_several_rounds_gives_the_leakage_of_each(system, capture, evaluate):
+    def stops_learning(number, weights):
+        return with_noise(call, system.start) if (call := next(calls)) >= 24 else weights
+
+    calls = count()
+    result = evaluate(capture(stops_learning, num_rounds=2, attack="gram"))
+    first, second = (each.leakage["gender"] for each in result.rounds)
+    assert [each.round for each in result.rounds] == [1, 2]
+    assert first > 0.9 > 0.75 > second
+
+
+def test_weights_that_were_sent_by_class_are_no_leak(system, evaluate, tmp_path):
+    """The die is not in the speech. The server knew it, and each update shows what was sent."""
+    die = [row["die"] for row in speech.read_rows(system.labels)]
+    sent = {side: with_noise(n, system.start) for n, side in enumerate(sorted(set(die)))}
+
+    class ByClass(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            for node in grid.get_node_ids():
+                yield Message(
+                    RecordDict({"arrays": ArrayRecord(sent[die[node - 1]])}), node, "train"
+                )
+
+    def client(message, context):
+        start, own = sent[die[context.node_id - 1]], system.update(context.node_id - 1)
+        arrays = {n: t + own[n] - system.start[n] + (t - system.start[n]) for n, t in start.items()}
+        content = {"arrays": ArrayRecord(arrays), "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    fedasr.PassiveAdversary(
+        ByClass(fraction_evaluate=0),
+        model=system.model,
+        out=tmp_path / "capture",
+        attack="gram",
+        identify=lambda reply: f"speaker{reply.metadata.src_node_id - 1}",
+    ).start(DirectGrid(client, nodes=48), ArrayRecord(system.start), num_rounds=1)
+    result = evaluate(Capture.latest(tmp_path / "capture").folder, "die")
+    assert (result.best.balanced_accuracy > 0.9, result.verdict) == (True, "inconclusive")

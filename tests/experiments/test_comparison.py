@@ -1,16 +1,23 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+import clients.app
 import clients.client
 import fedasr
+from experiments.jobs import JOBS
 from experiments.studies.compare.candidates import cheapest, parse_candidates
 from fedasr.errors import InputError
-from fedasr.options.studies import CompareConfig
+from fedasr.options.studies import CompareConfig, from_run_config
 from fedasr.planning.held_out import split_for_utility
 from fedasr.report.figures import pareto_front
 from fedasr.statistics.wer import WordErrors
+from server.engines.flower import FlowerEngine
+from server.federation.runtime import runtime_for
 from tests import speech, tones
+from tests.grid import DirectGrid
 
 QUICK = {
     "training_rounds": 2,
@@ -164,3 +171,41 @@ def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp
     assert large.defenses[0].audits["gender"].guarantee.updates == 20
     refused = run("compare", "--defense", "clip", **options, clients_per_round=500)
     assert (refused.code, "--per-round" in refused.text) == (2, True)
+
+
+def test_a_limit_that_anything_meets_is_refused(run, options):
+    refused = run("compare", "--defense", "clip", limit=0.5, **options)
+    assert (refused.code, "limit" in refused.text, "0.499" in refused.text) == (2, True, True)
+
+
+def test_audio_that_the_model_cannot_hear_whole_is_in_no_word_error_rate(models, tmp_path):
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, speakers=8, utterances=2))
+    for row in rows[::2]:
+        speech.write_voice(tmp_path / row["path"], seconds=31)
+    split = split_for_utility(CompareConfig(corpus=corpus, model=models["whisper"], out="-"), None)
+    used = [u for spoken in (*split.training, *split.held_out) for u in spoken]
+    assert sorted(Path(u.path).name for u in used) == sorted(
+        Path(r["path"]).name for r in rows[1::2]
+    )
+    assert split.warnings[0].startswith("8 utterances left out of the training and the WER")
+
+
+def test_with_every_path_wrong_the_cause_is_named(options, tmp_path):
+    corpus = shutil.copy(options["corpus"], tmp_path)
+    with pytest.raises(InputError, match=r"24 skipped, such as .*\.wav"):
+        split_for_utility(CompareConfig(**options | {"corpus": corpus}), None)
+
+
+def test_both_engines_price_a_defense_alike(options, tmp_path, monkeypatch, no_figures):
+    def server_app(components, run_config, federation, progress):
+        config = from_run_config(run_config)
+        engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, run_config))
+        with runtime_for(config, engine, progress) as runtime:
+            JOBS[config.command](config, runtime).run()
+
+    options |= QUICK | {"defense": "quantize", "max_per_class": 3, "server_rates": "1"}
+    local = fedasr.compare(**options)
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
+    monkeypatch.setattr("experiments.launcher.running.run_app", server_app)
+    flower = fedasr.compare(**options | {"engine": "flower", "out": tmp_path / "by-flower"})
+    assert (flower.config["engine"], flower.rows()) == ("flower", local.rows())

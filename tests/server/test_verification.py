@@ -10,12 +10,9 @@ from flwr.client.mod import secaggplus_mod
 from flwr.server import strategy as legacy
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
-from typer.testing import CliRunner
 
 import fedasr
 from attacks.live.capture import Capture
-from experiments.cli.framework import application
-from experiments.cli.verifying import verify
 from fedasr.defenses.specs import parse_channel
 from server.captures.verification import verify_capture
 from tests import secure_sum
@@ -216,10 +213,9 @@ def test_what_was_not_heard_does_not_pass(capture, faults):
         (f"{LOCAL}+topk", 2, "cannot be measured after topk"),
     ],
 )
-def test_the_command_exits_with_its_finding(capture, tmp_path, spec, code, said):
-    words = ["verify", str(capture()), "--defense", spec, "--out", str(tmp_path / "out")]
-    done = CliRunner().invoke(application(verify), words)
-    assert (done.exit_code, said in done.output) == (code, True), done.output
+def test_the_command_exits_with_its_finding(capture, run, tmp_path, spec, code, said):
+    done = run("verify", capture(), defense=spec, out=tmp_path / "out")
+    assert (done.code, said in done.text) == (code, True), done.text
     if code != 2:
         stored = json.loads((tmp_path / "out/result.json").read_text())
         assert (stored["kind"], stored["passed"]) == ("verification", code == 0)
