@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import site
 import subprocess
 import sys
@@ -33,6 +34,7 @@ from server.status import NODE_COUNT, STATUS_FILE, Status
 COMPONENTS = {"serverapp": "experiments.serverapp:app", "clientapp": "clients.app:app"}
 
 _LOG_LINES_SHOWN = 15
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 # Ray makes sockets far below this folder, and a socket's path may have 107 bytes.
 _LONGEST_SCRATCH_PARENT = 20
 
@@ -81,10 +83,13 @@ def run_app(
         if status.state == "failed":
             raise AuditError("\n".join(status.problems))
         if status.state != "done":
-            lines = (scratch / "log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            lines = (scratch / "log").read_text(errors="replace").splitlines()
+            # Flower ends with pages of its own tracebacks, and the cause comes before them.
+            causes = dict.fromkeys(filter(_EXCEPTION.match, lines))
+            shown = list(causes)[:_LOG_LINES_SHOWN] or lines[-_LOG_LINES_SHOWN:]
             raise AuditError(
                 "Flower stopped before the end. Finished updates are stored, so the same command "
-                "resumes. Its log ends with:\n" + "\n".join(lines)
+                "resumes. Its log says:\n" + "\n".join(shown)
             )
 
 
