@@ -6,6 +6,12 @@ from attacks.servers.server import Broadcast, Server
 from fedasr.models.weights import Weights
 
 
+def silenced(weights: Weights) -> dict[str, torch.Tensor]:
+    """All zeros, but for directions under weight normalization, which divides by their norm."""
+    directions = ("parametrizations.weight.original1", "weight_v")
+    return {n: t if n.endswith(directions) else torch.zeros_like(t) for n, t in weights.items()}
+
+
 class Isolate(Server):
     """Sends all but the target a model without a gradient (Pasquini et al., 2022).
 
@@ -13,12 +19,7 @@ class Isolate(Server):
     """
 
     def to_others(self, broadcast: Broadcast) -> Weights:
-        """All zeros, but for directions under weight normalization, which divides by their norm."""
-        directions = ("parametrizations.weight.original1", "weight_v")
-        return {
-            name: tensor if name.endswith(directions) else torch.zeros_like(tensor)
-            for name, tensor in broadcast.weights.items()
-        }
+        return silenced(broadcast.weights)
 
 
 class FakeDevices(Server):

@@ -2,10 +2,12 @@
 
 The ceiling is the easiest game that a server could be given. It knows two recordings, the update
 that each gives and all cohort mates, and has only to say which of the two a speaker keeps sending.
+A server that alters W_g may also build it for those two.
 """
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,19 +17,24 @@ from scipy import stats
 from scipy.spatial.distance import pdist, squareform
 
 from attacks.catalog import LINEAR
+from attacks.servers.opposing import opposing, probing
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.privacy import LocalDp, length
 from fedasr.errors import AuditError, UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import Weights, on_device
+from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
 from fedasr.storage.digests import code_digest, derive_seed, digest
+from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
 from server.audit.listener import Keys, Listener, Received
 from server.audit.preparation import Audit
-from server.federation.runtime import Runtime, single_update
+from server.federation.runtime import Engine, Runtime, single_update
+from server.federation.uploads import Conditions
 
 # The lower limit holds at 99.9%: it rests on a mean and a spread, along each of two directions.
 _TAIL = 0.001 / 4
@@ -35,6 +42,8 @@ _VALUES_DRAWN, _LEAST_DRAWS, _MOST_DRAWS = 6e8, 16, 100
 _CANDIDATES = 500
 _CERTAIN = 1e9
 """The separation of updates that differ where there is no noise. JSON has no infinity."""
+
+Pair = list[Update]
 
 
 @dataclass(frozen=True)
@@ -82,9 +91,9 @@ def measured_limits(
 
 
 def measure_separation(
-    channel: Channel, pair: tuple[Update, Update], seed: int, hardware: Hardware, progress: Progress
+    channel: Channel, pairs: Sequence[Pair], seed: int, hardware: Hardware, progress: Progress
 ) -> Separation:
-    """Of one client's update, by the better of two linear scores.
+    """Of the pair that the channel leaves farthest apart, by the better of two linear scores.
 
     Both updates get the same fresh noise in each draw. That leaves the noise in each one's spread,
     but takes it out of the distance between them, which few draws then measure well.
@@ -95,7 +104,9 @@ def measure_separation(
         with seeded(draw_seed, hardware):
             return channel.alter_update(update, np.random.default_rng(draw_seed))
 
-    directions = [_minus(*pair), _minus(*(sent(update, -1) for update in pair))]
+    apart = ((pair, _minus(*(sent(update, -1) for update in pair))) for pair in pairs)
+    pair, difference = max(apart, key=lambda each: float(length(each[1])))
+    directions = [_minus(*pair), difference]
     size = sum(tensor.numel() for tensor in pair[0].values())
     draws = int(np.clip(_VALUES_DRAWN / size, _LEAST_DRAWS, _MOST_DRAWS))
     scores = np.zeros((draws, len(pair), len(directions)))
@@ -105,9 +116,16 @@ def measure_separation(
     gaps, spreads = scores[:, 0] - scores[:, 1], scores.std(0, ddof=1)
     least_gap = abs(gaps.mean(0)) - stats.t.isf(_TAIL, draws - 1) * stats.sem(gaps)
     most_spread = spreads.max(0) * math.sqrt((draws - 1) / stats.chi2.ppf(_TAIL, draws - 1))
-    return Separation(
-        _best_ratio(abs(gaps.mean(0)), spreads.mean(0)), _best_ratio(least_gap, most_spread)
-    )
+    estimate = _best_ratio(abs(gaps.mean(0)), spreads.mean(0))
+    lower_limit, stages = _best_ratio(least_gap, most_spread), channel.on("update").stages
+    if stages and isinstance(stages[-1].defense, LocalDp) and not any(s.source for s in stages):
+        # This noise is alike in all directions, so every value measures it. Its lower limit is then
+        # so close that it serves as the estimate, which luck would else put above the bound.
+        noise = float(length(_minus(sent(pair[0], -1), sent(pair[0], -2))))
+        most = noise / math.sqrt(2 * stats.chi2.ppf(_TAIL, size))
+        estimate = _best_ratio(least_gap, most * np.array([float(length(d)) for d in directions]))
+        lower_limit = max(lower_limit, estimate)
+    return Separation(estimate, lower_limit)
 
 
 def _flaw(audit: Audit, received: Received, guarantee: Guarantee) -> str | None:
@@ -133,7 +151,8 @@ def _separation(listener: Listener, received: Received, runtime: Runtime) -> Sep
         row = store.features([first], featurizer).values
         if any(not np.array_equal(row, store.features([k], featurizer).values) for k in others):
             return Separation(_CERTAIN, _CERTAIN)
-    facts = list(keys.values()), audit.channel.identity, repr(audit.config.recipe), featurizer
+    terms = audit.channel.identity, repr(audit.config.recipe), audit.server.alters
+    facts = list(keys.values()), terms, featurizer
     measure = partial(_measure, listener, runtime, keys, featurizer)
     return store.remembered(digest("ceiling", code_digest(), facts), Separation, measure)
 
@@ -147,14 +166,36 @@ def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) 
     farthest = np.unravel_index((distances - np.eye(len(keys))).argmax(), distances.shape)
     one, other = (audit.plan.samples[list(keys)[place]] for place in farthest)
     stages = audit.channel.on("audio", "model").stages
-    training = Channel(tuple(replace(s, muted=s.acts_on("update")) for s in stages))
+    muted = tuple(replace(s, muted=s.acts_on("update")) for s in stages)
+    training = Channel(muted, guard=audit.channel.guard)
     conditions = replace(listener.first_round.conditions, channel=training)
     try:
-        pair = [single_update(runtime.engine, conditions, sample) for sample in (one, other)]
+        pairs = [_updates(runtime.engine, conditions, [one, other])]
     except UnusableUtterance as error:
         raise AuditError(f"A client failed while the ceiling was measured: {error}.") from error
-    updates = on_device(pair[0], hardware.device), on_device(pair[1], hardware.device)
-    return measure_separation(audit.channel, updates, audit.config.seed, hardware, runtime.progress)
+    if audit.server.alters:
+        # Devices may refuse these weights, or fail on them.
+        with suppress(UnusableUtterance):
+            conditions = replace(listener.federation.start, channel=training)
+            pairs.append(_opposed(audit, runtime.engine, conditions, one))
+    return measure_separation(audit.channel, pairs, audit.config.seed, hardware, runtime.progress)
+
+
+def _opposed(audit: Audit, engine: Engine, conditions: Conditions, one: Sample) -> Pair:
+    """The updates of this recording and one of another sentence, from weights built for them."""
+    said = one.utterances[0].text
+    samples = [one, max(audit.plan.samples, key=lambda other: other.utterances[0].text != said)]
+    # The server knows both recordings, so it can train on them as it likes.
+    whole = probing(GlobalModel.build(audit.model, Channel(), conditions.seed))
+    step = replace(conditions.recipe, optimizer="sgd", lr=1.0, steps=1, mode="eval")
+    probe = replace(conditions, sent=whole, recipe=step, channel=Channel())
+    sent = opposing(conditions.sent, _updates(engine, probe, samples), conditions.recipe)
+    return _updates(engine, replace(conditions, sent=sent), samples)
+
+
+def _updates(engine: Engine, conditions: Conditions, samples: Sequence[Sample]) -> Pair:
+    device = engine.hardware().nearest().device
+    return [on_device(single_update(engine, conditions, sample), device) for sample in samples]
 
 
 def _minus(one: Update, other: Weights) -> Update:

@@ -1,0 +1,43 @@
+"""The bound, checked from both sides."""
+
+import math
+
+import pytest
+from scipy.stats import norm
+
+import fedasr
+from fedasr.defenses.privacy import LocalDp
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def cheating(options, pairs, monkeypatch):
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+    few = {"max_per_class": 3, "max_per_speaker": 1}
+    return options | few | {"corpus": pairs, "attack": "gram", "server": "trap"}
+
+
+@pytest.mark.parametrize("family", ["whisper", "wav2vec2"])
+@pytest.mark.parametrize(
+    ("optimizer", "terms"),
+    [("sgd", "epsilon=1"), ("sgd", "epsilon=8,norm=100"), ("adamw", "epsilon=8,norm=1e-4")],
+)
+def test_a_server_that_cheats_nearly_reaches_the_bound(cheating, models, family, optimizer, terms):
+    own = {"model": models[family], "optimizer": optimizer, "defense": f"local-dp:{terms}"}
+    result = fedasr.audit(**cheating | own)
+    print(family, optimizer, terms, result.ceiling, result.bound)
+    assert result.bound - 0.03 < result.ceiling < result.bound
+
+
+def test_one_step_of_adam_cannot_fill_a_large_norm(cheating):
+    result = fedasr.audit(**cheating, defense="local-dp:epsilon=8,norm=1")
+    longest = 1e-5 * math.sqrt(20_000)
+    assert 0.5 < result.ceiling < norm.cdf(longest * result.guarantee.separation / 2)
+
+
+def test_a_tenth_too_little_noise_is_caught(cheating, monkeypatch):
+    deviation = LocalDp.deviation.fget
+    monkeypatch.setattr(LocalDp, "deviation", property(lambda self: 0.9 * deviation(self)))
+    with pytest.raises(fedasr.AuditError, match="The guarantee is false"):
+        fedasr.audit(**cheating, optimizer="sgd", defense="local-dp:epsilon=1")
