@@ -15,7 +15,7 @@ from attacks.live.recorder import Attacks, Recorder
 from attacks.live.traffic import Arrival, arrays_in, excuse_in, extras_in, is_sum, pack, telling
 from attacks.live.wiretap import Wiretap, overheard
 from fedasr.errors import InputError
-from fedasr.flower.secure_aggregation import SecureAggregation, _is_flowers_own
+from fedasr.flower.secure_aggregation import SecureAggregation, is_flowers_own
 from fedasr.models.model import Model
 from fedasr.models.sends import Sends
 
@@ -108,7 +108,7 @@ class PassiveAdversary(Wiretap):
         node, identify = str(reply.metadata.src_node_id), partial(self._identify, reply)
         excuse = excuse_in(reply.error) if reply.has_error() else ""
         self._recorder.note_extras(extras_in(reply, is_update=True))
-        are_weights = is_sum(reply) and _is_flowers_own(self.strategy)
+        are_weights = is_sum(reply) and is_flowers_own(self.strategy)
         arrival = Arrival(node, identify, arrays_in(reply), is_sum(reply), excuse, are_weights)
         self._recorder.hear(arrival)
 

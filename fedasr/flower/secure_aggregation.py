@@ -99,7 +99,7 @@ class _Round:
         messages: Iterable[Message],
         timeout: float | None,
     ) -> None:
-        self._terms, self._wants_weights = owner._terms, _is_flowers_own(owner.strategy)
+        self._terms, self._wants_weights = owner._terms, is_flowers_own(owner.strategy)
         self._grid, self._timeout = grid, timeout
         self._asked = {message.metadata.dst_node_id: message for message in messages}
         self._lost: dict[int, Error] = {}
@@ -221,8 +221,8 @@ def _as_arrays(start: Received, mean: np.ndarray, sends: Sends) -> ArrayRecord:
     return as_record(start.arrays(update, sends, {name: t.dtype for name, t in like.items()}))
 
 
-def _is_flowers_own(strategy: Strategy) -> bool:
+def is_flowers_own(strategy: Strategy) -> bool:
     """Those take replies for weights. A wrapper counts as what it wraps."""
     if isinstance(inner := getattr(strategy, "strategy", None), Strategy):
-        return _is_flowers_own(inner)
+        return is_flowers_own(inner)
     return type(strategy).aggregate_train.__module__.startswith("flwr.")
