@@ -5,17 +5,19 @@ from typing import Any, Literal
 
 from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.privacy import LEVELS
 from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report, ends
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import unit
+from fedasr.results.app_lines import app_lines
 from fedasr.results.recipes import Cost, Interval, Recommended, SumsAlone, Trial
 
 _SENTENCES = 100
 _NOT_COVERED = [
-    "Who took part, and any metrics that a device sends. Keep the loss out of them.",
+    "Who took part, when a reply came, and whatever you let pass with the mod's allow=.",
     "A server that can fake devices. With enough of its own in a round, it takes the sum apart.",
     "A person with several devices, and a device that takes part in another training.",
     "What the model learns of people in general, and what a server knew beforehand. The bound is "
@@ -171,18 +173,16 @@ def _proof(result: Recommendation, recipe: Recommended) -> Section:
 
 
 def _assumed(deployment: Deployment, recipe: Recommended) -> Iterator[str]:
-    yield "the server follows the protocol, and nobody resets a device's count of its updates."
+    yield "the server follows the protocol, and nobody resets a device's ledger."
     if recipe.secagg:
         yield (
             f"in a round, {_at_most(deployment.dropouts)} of the devices drop out, and "
             f"{_at_most(deployment.colluding)} collude with the server; both are options. With "
-            "more dropouts the round is given up, and the others' updates are spent."
+            "more dropouts the round is given up, which costs no budget unless it was nearly done."
         )
-        steps = recipe.secagg["quantization_range"]
         yield (
-            "secure aggregation shows only the sum. Flower 1.42 draws each mask from a 32-bit "
-            "seed, which a determined server could search, so have that reviewed. It also rounds "
-            f"each value to one of {steps:,} levels, which the proof does not allow for."
+            "secure aggregation shows only the sum. Its code has had no outside review, and rounds "
+            f"each value to one of {LEVELS:,} levels, which the proof does not allow for."
         )
     yield _EXACT[0].lower() + _EXACT[1:]
 
@@ -284,30 +284,12 @@ def _method(result: Recommendation) -> Section:
 
 
 def _lines(deployment: Deployment, recipe: Recommended) -> Section:
-    mod = f'fedasr.defense_mod({recipe.mod_spec!r}, sends="differences")'
-    lines = []
-    if recipe.model_spec:
-        lines += [
-            "# On the server and on each device. Send only what then requires a gradient.",
-            f"fedasr.defend_model(model, {recipe.model_spec!r})",
-            "",
-        ]
-    lines += [
-        f"# On each device, which returns W_s - W_g after SGD at rate {recipe.client.lr:g}.",
-        f"defense = {mod}",
-        f"app = ClientApp(client_fn, mods=[{'secaggplus_mod, ' if recipe.secagg else ''}defense])",
-        "",
-        f"# On the server: {deployment.per_round} devices a round, taking equal turns.",
-    ]
-    if recipe.secagg:
-        settings = ", ".join(f"{key}={value!r}" for key, value in recipe.secagg.items())
-        lines.append(f"workflow = DefaultWorkflow(fit_workflow=SecAggPlusWorkflow({settings}))")
-    lines += [
-        f"rate = {recipe.server.rate:g} * (1 - (server_round - 1) / {deployment.rounds})",
-        "weights = [w + rate * step for w, step in zip(weights, mean_update)]",
-    ]
-    text = "docs/examples/private_app in fedasr's source is a whole app that runs this result."
-    return Section("The lines for a Flower app", text, code="\n".join(lines))
+    text = (
+        f"Each device trains by SGD at rate {recipe.client.lr:g}. docs/examples/private_app in "
+        "fedasr's source is a whole app that runs this result."
+    )
+    code = app_lines(deployment, recipe.model_spec, recipe.mod_spec, recipe.server.rate)
+    return Section("The lines for a Flower app", text, code=code)
 
 
 def _tried(result: Recommendation) -> Section:

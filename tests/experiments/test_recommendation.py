@@ -119,6 +119,7 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     done = run("recommend", "--dry-run", **asked)
     assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
     assert "at most 20 updates" in done.text
+    assert "app = ClientApp(mods=[fedasr.secure_mod(SPEC)])\n" in done.text
 
 
 def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(asked, monkeypatch):

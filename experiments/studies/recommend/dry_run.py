@@ -6,6 +6,7 @@ from experiments.studies.recommend.sums import samples_for_sums
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
 from fedasr.report.tables import Table
+from fedasr.results.app_lines import app_lines
 
 
 def forecast(study: Study) -> tuple[list[str], Table]:
@@ -35,5 +36,8 @@ def forecast(study: Study) -> tuple[list[str], Table]:
         "time, if both answers were equally likely.",
         f"To be tried: {listing(kinds)}. What is already in the store is not run again.",
         *study.warnings,
+        "These lines turn such a recipe on. The norm and the server's rate are placeholders: they "
+        "come from the search, as do the devices' rate and the choice of what is trained.",
+        app_lines(deployment, "biases", spec, rate=1.0),
     ]
     return sentences, Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)
