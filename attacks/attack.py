@@ -11,7 +11,10 @@ from fedasr.models.layout import Layout
 
 @dataclass(frozen=True)
 class TensorUpdate:
-    """One tensor of one reply. Its values are shared with the other attacks: do not change them."""
+    """One tensor of one reply. Its values are shared with the other attacks: do not change them.
+
+    They are on the GPU where an audit has one, so call `.cpu()` before handing them to NumPy.
+    """
 
     name: str
     before: torch.Tensor

@@ -1,7 +1,7 @@
 """A pretend GPU. Its tensors lie in main memory, but behave as CUDA's do toward the others.
 
-It refuses to mix devices, and counts what would make a real one wait. It does not imitate
-autocast, CUDA's rounding or its random numbers.
+It refuses to mix devices, and counts what would make a real one wait or round to TF32. It does not
+imitate autocast, CUDA's rounding or its random numbers.
 """
 
 import weakref
@@ -47,7 +47,10 @@ class PretendGpu(TorchFunctionMode):
         self._storages, self._counts = weakref.WeakSet(), Counter()
 
     def spent(self):
-        """Since the last call: `uploads`, `downloads`, the `bytes` of both, and other `waits`."""
+        """Since the last call: `uploads`, `downloads`, the `bytes` of both, and other `waits`.
+
+        Also the convolutions that cuDNN would run in `tf32`, and the `plans` of its attention.
+        """
         counts, self._counts = self._counts, Counter()
         return counts
 
@@ -61,6 +64,8 @@ class PretendGpu(TorchFunctionMode):
         inputs = _tensors(args, kwargs)
         there = self._device_of(name, inputs[:1] if name.startswith("new_") else inputs)
         self._counts["waits"] += there and name in _WAITING
+        if there and torch.backends.cudnn.enabled:
+            self._as_cudnn(name, args)
         if kwargs.get("device") is not None and (there := _is_gpu(kwargs["device"])):
             kwargs["device"] = "cpu"
         if getattr(kwargs.get("generator"), "on_gpu", there) != there:
@@ -69,6 +74,14 @@ class PretendGpu(TorchFunctionMode):
         if there and name in ("tensor", "as_tensor", "new_tensor") and not self.holds(result):
             result = self._carried(result, True)
         return self._placed(result, there)
+
+    def _as_cudnn(self, name, args):
+        if name in ("conv1d", "conv2d"):
+            self._counts["tf32"] += torch.backends.cudnn.allow_tf32
+        if name == "scaled_dot_product_attention":
+            self._counts["plans"] += torch.backends.cuda.cudnn_sdp_enabled()
+        if name in ("lstm", "gru") and torch.is_grad_enabled() and not args[6]:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
     def _device_of(self, name, inputs):
         there = any(map(self.holds, inputs))
@@ -157,6 +170,7 @@ def pretend_gpu():
         "torch.cuda.device": lambda index: gpu,
         "torch.cuda.get_rng_state": lambda device: None,
         "torch.cuda.set_rng_state": lambda state, device: None,
+        "torch.nn.RNNBase.flatten_parameters": lambda layer: None,
         "torch.Generator": _Generator,
     }
     with ExitStack() as stack:

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import soundfile
 
-from experiments.bench.turns import BARE, DEFAULT, METHODS, SCRIPT, STOCK, WHOLE, Seconds
+from experiments.bench.turns import BARE, DEFAULT, METHODS, SCRIPT, STOCK, TRAININGS, WHOLE, Seconds
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.errors import AuditError, InputError
@@ -38,7 +38,7 @@ _REPEATED = "default attacks, repeated: the whole command"
 def benchmark(
     options: Mapping[str, Any], n_clips: int, passes: int, progress: Progress
 ) -> tuple[list[Table], str]:
-    """For updates and for whole audits, and a sentence on the conditions. Also written to `out`."""
+    """Measure updates, whole audits and training, and say under which conditions."""
     seconds, peaks = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -65,18 +65,26 @@ def benchmark(
         return [row, median[row], spread, *(median[row] / median[other] for other in yardsticks)]
 
     whole = [*WHOLE.values(), _REPEATED]
-    table = Table(
-        ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"],
-        [
-            [*cells(row, BARE, SCRIPT, STOCK), max(peaks[row]) / 1e9 if row in peaks else ""]
-            for row in seconds
-            if row not in whole
-        ],
-    )
-    audits = Table(
-        ["Whole audit", "Seconds", "Range", "x undefended"], [cells(row, whole[0]) for row in whole]
-    )
-    hardware, lengths = detect_hardware("auto"), [clip.recording.seconds for clip in clips]
+    tables = {
+        "bench": Table(
+            ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"],
+            [
+                [*cells(row, BARE, SCRIPT, STOCK), max(peaks[row]) / 1e9 if row in peaks else ""]
+                for row in seconds
+                if row not in (*whole, *TRAININGS)
+            ],
+        ),
+        "audits": Table(
+            ["Whole audit", "Seconds", "Range", "x undefended"],
+            [cells(row, whole[0]) for row in whole],
+        ),
+        "training": Table(
+            ["One update of fedasr train", "Seconds", "Range", "x all weights"],
+            [cells(row, next(iter(TRAININGS))) for row in TRAININGS],
+        ),
+    }
+    hardware = detect_hardware(config.precision, config.device)
+    lengths = [clip.recording.seconds for clip in clips]
     conditions = (
         f"{config.model}, {len(clips)} clips of {min(lengths):.1f} to {max(lengths):.1f} s, median "
         f"of {passes} turns. {describe_machine()}; {hardware.device} in {hardware.precision}, but "
@@ -84,11 +92,11 @@ def benchmark(
         f"--attack {_ATTACKS}."
     )
     if "out" in options:
-        write_private(config.out / "bench.csv", table.to_csv())
-        write_private(config.out / "audits.csv", audits.to_csv())
-        page = f"{table.to_markdown()}\n{audits.to_markdown()}\n{conditions}\n"
-        write_private(config.out / "bench.md", page)
-    return [table, audits], conditions
+        for name, table in tables.items():
+            write_private(config.out / f"{name}.csv", table.to_csv())
+        parts = [*(table.to_markdown() for table in tables.values()), conditions, ""]
+        write_private(config.out / "bench.md", "\n".join(parts))
+    return list(tables.values()), conditions
 
 
 def _choose_clips(config: AuditConfig, count: int) -> list[CheckedUtterance]:

@@ -15,6 +15,7 @@ from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
+from fedasr.models.weights import on_device
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import from_run_config
 from fedasr.planning.sources import Files
@@ -32,16 +33,17 @@ def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:
 
 
 def bare_pass(network: Any, example: Example, hardware: Hardware) -> None:
-    with hardware.autocast():
-        loss = network(**{k: v.to(hardware.device) for k, v in example.items()}).loss
-    loss.backward()
+    with hardware.kernels(network):
+        with hardware.autocast():
+            loss = network(**on_device(example, hardware.device)).loss
+        loss.backward()
     network.zero_grad()
     loss.item()
 
 
 def plain_step(network: Any, example: Example, lr: float) -> None:
     optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0)
-    network(**{k: v.to(network.device) for k, v in example.items()}).loss.backward()
+    network(**on_device(example, network.device)).loss.backward()
     optimizer.step()
 
 

@@ -12,13 +12,18 @@ from pathlib import Path
 from experiments.bench import stock
 from experiments.bench.stopwatch import PACE_FILE, Pace, Stopwatch
 from experiments.launcher.launch import COMPONENTS, federation_for, run_app
+from fedasr.errors import AuditError
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
+from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.progress import silent
+from fedasr.training.task import Reply
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
+from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import runtime_for
+from server.federation.uploads import Upload
 
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 LOCAL, FLOWER = "local engine", "flower engine"
@@ -26,6 +31,8 @@ DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attac
 SERIAL, SERVER = "flower's server, CPU that cannot overlap", "flower's server, all CPU"
 WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
 """The turns whose whole audit is timed too."""
+TRAININGS = {"all weights": "", "biases only": "biases"}
+"""The defense of each."""
 TIMED_SERVER = "experiments.bench.timed_server:app"
 
 Seconds = dict[str, float]
@@ -69,6 +76,25 @@ def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
     return {row: watch.pace().wall, **whole}
 
 
+def _training(row: str, config: AuditConfig) -> Seconds:
+    """One round as `fedasr train` runs it: each update joins the mean, and no attack reads it."""
+    keep_freed_memory()
+    audit, watch = prepare(config.but(defense=TRAININGS[row])), Stopwatch()
+    engine = LocalEngine(audit.config)
+    conditions = audit.conditions(audit.global_model(), engine.hardware())
+
+    class TimedInbox(Inbox):
+        def receive(self, reply: Reply, sent: Weights) -> None:
+            super().receive(reply, sent)
+            watch(self.replies, len(self.tasks))
+
+        def fail(self, key: str, reason: str) -> None:
+            raise AuditError(f"An update failed: {reason}.")
+
+    engine.run(TimedInbox(Wanted(), [Upload(conditions, (each,)) for each in audit.plan.samples]))
+    return {row: watch.pace().wall}
+
+
 def _flower(config: AuditConfig) -> Seconds:
     os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
     components = COMPONENTS | {"serverapp": TIMED_SERVER}
@@ -83,6 +109,7 @@ METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
     LOCAL: partial(_local, LOCAL),
     DEFAULT: partial(_local, DEFAULT, attack=""),
     PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),
+    **{row: partial(_training, row) for row in TRAININGS},
     STOCK: _stock_flower,
     FLOWER: _flower,
 }

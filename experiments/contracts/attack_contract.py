@@ -13,8 +13,9 @@ from attacks.classifier import Shadows
 from attacks.extraction import extract_features
 from experiments.contracts.clauses import AnyModel, StandIn, enforce, opened, require
 from fedasr.errors import listing
+from fedasr.hardware.machine import detect_hardware
 from fedasr.models.layout import Layout
-from fedasr.models.weights import Weights, weights_of
+from fedasr.models.weights import Weights, on_device, weights_of
 from fedasr.plugins.objects import choices
 from fedasr.storage.features import Features
 
@@ -61,6 +62,7 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         _it_leaves_the_update_alone,
         _its_features_repeat,
         _every_update_has_equally_many_features,
+        _it_reads_tensors_on_a_gpu,
         _it_finds_a_planted_difference,
     )
     enforce(
@@ -96,6 +98,12 @@ def _every_update_has_equally_many_features(subject: _Subject) -> None:
         for other in others:
             odd = dict(features.widths.items() ^ other[id_].widths.items())
             require(not odd, f"their number varies for {next(iter(odd), '')}")
+
+
+def _it_reads_tensors_on_a_gpu(subject: _Subject) -> None:
+    if detect_hardware("fp32").device == "cuda":
+        there = replace(subject, before=on_device(subject.before, "cuda"))
+        there.features(on_device(subject.after(0), "cuda"))
 
 
 def _it_finds_a_planted_difference(subject: _Subject) -> None:

@@ -19,6 +19,7 @@ from experiments.contracts.clauses import (
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.specs import parse_channel
+from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite, hash_weights, trainable_weights
 from fedasr.options.base import spec_of
@@ -46,13 +47,12 @@ class _Subject:
     def heard(self, samples: np.ndarray) -> np.ndarray:
         return self.channel.alter_audio(samples, self.model.sample_rate, np.random.default_rng(0))
 
-    def sent(self) -> Update:
+    def sent(self, hardware: Hardware = CPU) -> Update:
         """What a client sends after one step."""
-        network = self.model.load(0)
-        self.channel.alter_model(network, 0)
+        network = self.start().network(self.model, self.channel, 0).to(hardware.device)
         before = {name: tensor.clone() for name, tensor in trainable_weights(network).items()}
         example = self.model.example(self.heard(tone(self.model.sample_rate)), TEXT)
-        train(self.model, network, repeat(example), Recipe(mode="eval"), CPU, 0)
+        train(self.model, network, repeat(example), Recipe(mode="eval"), hardware, 0)
         return self.defended({n: t - before[n] for n, t in trainable_weights(network).items()})
 
 
@@ -79,6 +79,7 @@ def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = S
         _any_finite_update_stays_finite_and_float32,
         _all_its_randomness_comes_from_rng,
         _a_client_trains_under_it_and_sends_something_else,
+        _it_works_on_a_gpu,
     )
     enforce(spec, subject, clauses)
 
@@ -131,3 +132,8 @@ def _a_client_trains_under_it_and_sends_something_else(subject: _Subject) -> Non
     acts = hash_weights(subject.defended(large)) != hash_weights(large)
     require(all_finite(sent.values()), "the update is not finite")
     require(acts or hash_weights(sent) != hash_weights(plain), "it changes nothing")
+
+
+def _it_works_on_a_gpu(subject: _Subject) -> None:
+    if (gpu := detect_hardware("fp32")).device == "cuda":
+        require(all(t.is_cuda for t in subject.sent(gpu).values()), "the update left the GPU")

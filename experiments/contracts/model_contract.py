@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from experiments.contracts.clauses import CPU, TEXT, AnyModel, enforce, opened, require, tone
-from fedasr.hardware.machine import Hardware
+from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
+from fedasr.statistics.wer import transcripts
 from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 
@@ -29,7 +30,7 @@ class _Subject:
 
 
 def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> None:
-    """Test a model against what audits rely on, on the CPU.
+    """Test a model against what audits rely on, on the CPU and on a GPU if there is one.
 
     Args:
         model: An object, a class, or a name as `--model` takes it.
@@ -49,6 +50,7 @@ def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> N
         _training_lowers_its_loss,
         _a_seed_repeats_an_update_in_float32_and_in_bfloat16,
         _a_transcript_does_not_depend_on_its_batch,
+        _it_works_on_a_gpu,
     )
     enforce(recognizer.name, _Subject(recognizer, text), clauses)
 
@@ -127,3 +129,12 @@ def _a_transcript_does_not_depend_on_its_batch(subject: _Subject) -> None:
     require(together == alone, f"{alone} became {together}")
     with _HALF.autocast():
         model.transcribe(network, recordings[:1])
+
+
+def _it_works_on_a_gpu(subject: _Subject) -> None:
+    if (gpu := detect_hardware("auto")).device == "cuda":
+        model, network = subject.model, subject.model.load(0).to(gpu.device)
+        for recipe in (Recipe(), Recipe(mode="eval")):
+            train(model, network, [subject.example()], recipe, gpu, 0)
+        if type(model).transcribe is not Model.transcribe:
+            transcripts(network, model, [subject.recording()], gpu)

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -21,12 +22,13 @@ from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_ti
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import first_line
-from fedasr.hardware.machine import Hardware, describe_machine
+from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
+from fedasr.models.model import Example
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.loop import train
+from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 from fedasr.version import VERSION
 
@@ -45,6 +47,8 @@ _SECONDS, _TEXT = 3.5, "kids are talking by the door"
 _COMPARED = Recipe("sgd", lr=1.0, mode="eval")
 _LEAST_COSINE, _LOSS_WITHIN = {"fp32": 0.99, "bf16": 0.9}, 0.02
 _SECONDS_TIMED = 1.5
+# Rounding to float32 stays well below this, and to TF32 well above.
+_MOST_ERROR = 3e-5
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ def examine(hardware: Hardware) -> Iterator[Finding]:
     free = psutil.virtual_memory().available / 2**30
     yield Finding("machine", f"{describe_machine()}, {free:.0f} GiB of it free")
     yield Finding("device", f"{_describe(hardware)}, in {hardware.precision}")
+    yield from _kernels(hardware)
     for name, save in MODELS.items():
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -79,20 +84,48 @@ def _describe(hardware: Hardware) -> str:
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
         card = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
         return f"{card}, {free:.0f} of {total:.0f} GiB free"
-    unused = "a GPU is left unused" if torch.cuda.is_available() else "PyTorch finds no GPU"
+    unused = "a GPU is left unused" if has_gpu() else "PyTorch finds no GPU that it was built for"
     return f"CPU ({unused}), threads: {torch.get_num_threads()}"
 
 
+def _kernels(hardware: Hardware) -> Iterator[Finding]:
+    """By default, cuDNN rounds a convolution to TF32 and cannot train an LSTM in eval mode."""
+
+    def gradient(layer: torch.nn.Module, signal: torch.Tensor) -> torch.Tensor:
+        with hardware.kernels(layer.eval()):
+            loss = layer(signal)[0].square().sum()
+            return torch.autograd.grad(loss, next(layer.parameters()))[0].cpu()
+
+    with seeded(0, hardware):
+        layers = {"convolution": torch.nn.Conv1d(256, 256, 3), "LSTM": torch.nn.LSTM(64, 16)}
+        signal = torch.randn(4, 256, 64)
+    for name, layer in layers.items():
+        exact = gradient(deepcopy(layer).double(), signal.double())
+        try:
+            found = gradient(layer.to(hardware.device), signal.to(hardware.device))
+        except RuntimeError as fault:
+            yield Finding(name, first_line(fault), is_fault=True)
+        else:
+            error = float((found - exact).norm() / exact.norm())
+            text = f"in fp32 and eval mode, its gradient is off by {error:.0e} of its length"
+            yield Finding(name, text, is_fault=not error < _MOST_ERROR)
+
+
 class _Patient:
-    """One random model, and a clip of noise for it to train on."""
+    """One random model, and clips of noise for it to train on."""
 
     def __init__(self, name: str, folder: str, hardware: Hardware) -> None:
         self._name, self._hardware, self._model = name, hardware, open_model(folder)
         self._start = GlobalModel.build(self._model, Channel(), 0)
         self._network = self._model.load(0)
         self._rng = np.random.default_rng(0)
-        clip = self._rng.uniform(-0.1, 0.1, int(_SECONDS * self._model.sample_rate))
-        self._example = self._model.example(clip.astype(np.float32), _TEXT)
+        self._example = self._new_example()
+
+    def _new_example(self) -> Example:
+        """Each has lengths of its own, as in a corpus: some kernels plan anew for each length."""
+        seconds = self._rng.uniform(_SECONDS - 1, _SECONDS + 1)
+        clip = self._rng.uniform(-0.1, 0.1, int(seconds * self._model.sample_rate))
+        return self._model.example(clip.astype(np.float32), _TEXT[self._rng.integers(12) :])
 
     def findings(self) -> Iterator[Finding]:
         expected, expected_loss = self._step(Hardware("cpu", "fp32"))
@@ -127,7 +160,7 @@ class _Patient:
 
         def update(seed: int) -> None:
             load_weights(self._network, before)
-            train(self._model, self._network, [self._example], Recipe(), self._hardware, seed)
+            train(self._model, self._network, [self._new_example()], Recipe(), self._hardware, seed)
             if attacks:
                 sent = defended(channel, before, trainable_weights(self._network), self._rng)
                 extract_features(featurizers, self._start.layout, before, sent)

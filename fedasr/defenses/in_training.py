@@ -11,6 +11,9 @@ from fedasr.defenses.built_in import BuiltIn
 from fedasr.errors import InputError, first_line, listing
 from fedasr.models.layout import FRONT_END
 
+# What architectures call the projections of their queries and values.
+_USUAL_TARGETS = ("q_proj|v_proj", "linear_q|linear_v", "query_proj|value_proj")
+
 
 class Freeze(BuiltIn):
     train: str = ""
@@ -44,14 +47,17 @@ class Biases(BuiltIn):
 
 class Lora(BuiltIn):
     rank: int = Field(8, ge=1, le=256)
-    targets: str = "q_proj|v_proj"
-    """The modules that get an adapter."""
+    targets: str = _USUAL_TARGETS[0]
+    """The modules that get an adapter. The default also finds these under their other names."""
 
     def alter_model(self, network: Any) -> None:
         # peft takes seconds to import, and most audits have no use for it.
         import peft
 
-        modules = [part.strip() for part in self.targets.split("|")]
+        names = {name.rpartition(".")[2] for name, _ in network.named_modules()}
+        usual = _USUAL_TARGETS if self.targets == _USUAL_TARGETS[0] else ()
+        targets = next((each for each in usual if set(each.split("|")) <= names), self.targets)
+        modules = [part.strip() for part in targets.split("|")]
         _check_targets(network, modules)
         config = peft.LoraConfig(r=self.rank, lora_alpha=2 * self.rank, target_modules=modules)
         try:

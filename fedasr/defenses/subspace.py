@@ -17,11 +17,14 @@ from pydantic import AfterValidator
 from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.defense import Update
 from fedasr.errors import InputError, first_line
+from fedasr.models.weights import hash_weights
 
 Bases = Mapping[str, torch.Tensor]
 """Named for a linear layer, with ".U" or ".V" at the end."""
 
-_FORMAT = {"fedasr-subspace": "1"}
+# Its value in a file's metadata is a checksum of the tensors, or "1" in the first format.
+_FORMAT = "fedasr-subspace"
+_MOST_COSINE = 3e-4
 # Each side is scaled by this power of a direction's energy. Evening them out in full would spend
 # the clipping norm on weak directions, and not at all would drown those in noise.
 _POWER = -0.25
@@ -69,16 +72,17 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
 
 
 def bases_file(bases: Bases) -> bytes:
-    return safetensors.torch.save({n: t.cpu().contiguous() for n, t in bases.items()}, _FORMAT)
+    tensors = {name: bases[name].cpu().contiguous() for name in sorted(bases)}
+    return safetensors.torch.save(tensors, {_FORMAT: hash_weights(tensors)})
 
 
 def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            if file.metadata() != _FORMAT:
+            if not (checksum := (file.metadata() or {}).get(_FORMAT)):
                 raise ValueError("it has another format")
-        tensors = safetensors.torch.load_file(path)
-        if not all(tensor.ndim == 2 and tensor.isfinite().all() for tensor in tensors.values()):
+            tensors = {name: file.get_tensor(name).float() for name in sorted(file.keys())}
+        if not (_are_orthogonal(tensors) if checksum == "1" else checksum == hash_weights(tensors)):
             raise ValueError("it is damaged")
         names = sorted({key.rpartition(".")[0] for key in tensors})
         return {name: (tensors[f"{name}.U"], tensors[f"{name}.V"]) for name in names}
@@ -86,6 +90,17 @@ def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         raise InputError(
             f"{path} is no subspace from `fedasr recommend`: {first_line(error)}"
         ) from error
+
+
+def _are_orthogonal(bases: Bases) -> bool:
+    """Eigenvectors are, and damage to a file without a checksum hardly ever leaves them so."""
+    for name, matrix in bases.items():
+        if matrix.ndim != 2:
+            return False
+        rows = torch.nn.functional.normalize(matrix.T if name.endswith(".U") else matrix)
+        if not torch.allclose(rows @ rows.T, torch.eye(len(rows)), atol=_MOST_COSINE):
+            return False
+    return True
 
 
 def _strongest(moment: torch.Tensor, count: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedasr.errors import InputError, counted
 
@@ -21,6 +22,8 @@ Precision = Literal["fp32", "bf16"]
 # oneDNN keeps a compiled kernel for each input length, which grows by gigabytes over a corpus.
 _KERNEL_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# cuDNN's attention is left out, as it makes a new plan for each length of recording.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,19 @@ class Hardware:
         """Weights stay float32: one step is too small to survive rounding to bfloat16."""
         return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
 
+    @contextmanager
+    def kernels(self, network: torch.nn.Module) -> Iterator[None]:
+        """Choose a GPU's kernels for this network's forward and backward passes."""
+        with ExitStack() as choices:
+            if self.device == "cuda":
+                # cuDNN has no backward pass for a recurrent layer in eval mode.
+                recurrent = (m for m in network.modules() if isinstance(m, torch.nn.RNNBase))
+                is_usable = all(layer.training for layer in recurrent)
+                # TF32 would round the convolutions, whose updates the attacks read, to 10 bits.
+                choices.enter_context(torch.backends.cudnn.flags(is_usable, allow_tf32=False))
+                choices.enter_context(sdpa_kernel(_ATTENTION))
+            yield
+
     def nearest(self, precision: Precision = "fp32") -> "Hardware":
         """What the server computes on. It may lack the GPU that its clients have."""
         return detect_hardware(precision, "auto" if self.device == "cuda" else "cpu")
@@ -41,14 +57,26 @@ def detect_hardware(precision: Precision | Literal["auto"], device: str = "auto"
     """The GPU where there is one, and bfloat16 where the device computes it natively."""
     cuda = device != "cpu" and has_gpu()
     if device == "cuda" and not cuda:
-        raise InputError("device is 'cuda', but PyTorch finds no GPU. Use cpu or auto.")
+        raise InputError(
+            "device is 'cuda', but PyTorch finds no GPU that it was built for. Use cpu or auto."
+        )
     if precision == "auto":
         precision = "bf16" if _has_native_bf16(cuda) else "fp32"
     return Hardware("cuda" if cuda else "cpu", precision)
 
 
 def has_gpu() -> bool:
-    return torch.cuda.is_available()
+    """Whether there is one that this build of PyTorch has code for. It warns of any other."""
+    if not torch.cuda.is_available():
+        return False
+    major, minor = torch.cuda.get_device_capability()
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Compiled code runs on the later cards of its generation, and PTX on all later ones.
+    return not built or any(
+        (int(generation), int(step)) <= (major, minor)
+        and (kind == "compute" or int(generation) == major)
+        for kind, generation, step in built
+    )
 
 
 def keep_freed_memory() -> None:

@@ -37,7 +37,9 @@ def lean_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, head, frame, channel) and returns (batch, frame, head, channel)."""
-    if query.is_cuda or not dropout or attention_mask is not None or module.is_causal:
+    # A mask, or a bias such as that of relative positions.
+    alters_scores = any(map(torch.is_tensor, (attention_mask, *options.values())))
+    if query.is_cuda or not dropout or alters_scores or module.is_causal:
         return AttentionInterface()["sdpa"](
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options
         )

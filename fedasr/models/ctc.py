@@ -1,10 +1,11 @@
 """Models trained with CTC: Wav2Vec2, HuBERT and MMS on waveforms, w2v-BERT and Parakeet on mels."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,6 +22,9 @@ from fedasr.models.weight_files import open_checkpoint_files
 
 # Longer recordings keep only each layer's input for the backward pass.
 _SECONDS_KEPT_WHOLE = 15
+_MARKER = re.compile(r"<.+>|\[.+\]|_?")
+# An alphabet may have a few digraphs. A vocabulary with a larger share of them is of phonemes.
+_MOST_DIGRAPHS = 1 / 8
 
 
 class Ctc(HuggingFaceModel):
@@ -30,8 +34,10 @@ class Ctc(HuggingFaceModel):
         "ctc_loss_reduction": "mean",
         "ctc_zero_infinity": False,
     }
-    longest_seconds = 120
-    input_names: ClassVar[tuple[str, ...]]
+
+    @property
+    def longest_seconds(self) -> float:  # type: ignore[override]
+        return 40 if self._relates_all_frames else 120
 
     @abstractmethod
     def input_length(self, samples: int) -> int:
@@ -50,7 +56,7 @@ class Ctc(HuggingFaceModel):
         return processor
 
     def check(self) -> None:
-        _ = self.processor, self._language_weights
+        _ = self.processor, self._language_weights, self._blank
 
     def choose_language(self, network: Any) -> None:
         if self._language_weights:
@@ -68,25 +74,35 @@ class Ctc(HuggingFaceModel):
 
     def prepare(self, network: Any) -> None:
         use_lean_attention(network)
+        network.config.pad_token_id = self._blank
 
     def normalize(self, text: str) -> str:
+        if self._phonemes:
+            if not self._vocabulary.keys() >= set(text.split()):
+                raise UnusableUtterance(
+                    "the model's vocabulary is of phonemes, such as "
+                    f"{' '.join(self._phonemes[:3])}, so a transcript must list those, with spaces"
+                )
+            return super().normalize(text)
         spelled = spell(text, self._alphabet, "en" if self.language == "eng" else self.language)
         check_alphabet(spelled, self._alphabet)
         return spelled if self._has_spaces else spelled.replace(" ", "")
 
     def encode(self, text: str) -> list[int]:
+        if self._phonemes:
+            return [self._vocabulary[phoneme] for phoneme in text.split()]
         # The tokenizer turns each space into its delimiter, even if the space has a label.
         if " " in self._vocabulary and self._delimiter not in self._vocabulary:
             return [self._vocabulary[letter] for letter in text]
         return self.processor.tokenizer(text, add_special_tokens=False).input_ids
 
     def decode(self, labels: Sequence[int]) -> str:
+        if self._phonemes:
+            return " ".join(self.processor.tokenizer.convert_ids_to_tokens(labels))
         return self.processor.tokenizer.decode(labels, group_tokens=False)
 
     def labels(self, text: str, seconds: float) -> list[int]:
         labels = super().labels(text, seconds)
-        if max(labels) >= self._outputs:
-            raise UnusableUtterance("the tokenizer has labels that the model has no output for")
         # CTC needs a frame for each token, and a blank between repeats.
         needed = len(labels) + sum(a == b for a, b in pairwise(labels))
         if needed > self._frames(max(round(seconds * self.sample_rate), self.least_samples)):
@@ -99,22 +115,12 @@ class Ctc(HuggingFaceModel):
         """Time masking fails on fewer frames than one mask, so shorter audio is padded."""
 
     def inputs(self, samples: np.ndarray) -> Example:
-        samples = np.pad(samples, (0, max(self.least_samples - len(samples), 0)))
-        extractor = self.processor.feature_extractor
-        # Some extractors compute with torch, and must not take on a caller's precision.
-        with torch.autocast("cpu", enabled=False):
-            batch = extractor(
-                samples,
-                sampling_rate=self.sample_rate,
-                return_attention_mask=True,
-                return_tensors="pt",
-            )
-        return {name: batch[name] for name in self.input_names}
+        return super().inputs(np.pad(samples, (0, max(self.least_samples - len(samples), 0))))
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         heard = example[self.input_names[0]]
         is_long = heard.shape[1] > self.input_length(_SECONDS_KEPT_WHOLE * self.sample_rate)
-        if is_long and heard.is_cpu:
+        if is_long and (heard.is_cpu or self._relates_all_frames):
             with recomputing(network):
                 return network(**example).loss
         return network(**example).loss
@@ -123,9 +129,8 @@ class Ctc(HuggingFaceModel):
         # One at a time: padding changes what Wav2Vec2-Base hears.
         batches = (self.inputs(samples) for samples in recordings)
         outputs = (network(**{k: v.to(network.device) for k, v in b.items()}) for b in batches)
-        return [
-            self.processor.tokenizer.decode(out.logits[0].argmax(-1).tolist()) for out in outputs
-        ]
+        paths = (groupby(out.logits[0].argmax(-1).tolist()) for out in outputs)
+        return [self.decode([id_ for id_, _ in path if id_ != self._blank]) for path in paths]
 
     def _frames(self, samples: int) -> int:
         length = torch.tensor(self.input_length(samples))
@@ -133,15 +138,45 @@ class Ctc(HuggingFaceModel):
             return int(self.skeleton._get_subsampling_output_length(length))
         return int(self.skeleton._get_feat_extract_output_lengths(length))
 
-    @cached_property
+    @property
+    def _relates_all_frames(self) -> bool:
+        """Relative positions take memory for each pair of frames: in w2v-BERT, 9 GB at 120 s."""
+        positions = getattr(self.config, "position_embeddings_type", None)
+        is_relative = positions in ("relative", "relative_key")
+        return is_relative or self.config.model_type in ("wavlm", "sew-d")
+
+    @property
     def _outputs(self) -> int:
-        if self._language_weights:
-            return self.skeleton.lm_head.out_features
-        return self.config.vocab_size
+        return self.skeleton.lm_head.out_features if self._language_weights else super()._outputs
+
+    @cached_property
+    def _blank(self) -> int:
+        """The loss takes the config's, which is often left at 0 even if that is a letter."""
+        stated, own = self.config.pad_token_id, self.processor.tokenizer.pad_token_id
+        token = next((t for t, id_ in self._vocabulary.items() if id_ == stated), "")
+        if stated in range(self._outputs) and _MARKER.fullmatch(token):
+            return own if self._language_weights else stated
+        if own not in range(self._outputs):
+            raise InputError(
+                f"Model {self.name!r} has no label for CTC's blank: its config's pad_token_id, "
+                f"{stated}, is that of {token!r}, and it has no output for its tokenizer's, {own}."
+            )
+        return own
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
         return {t: i for t, i in self.processor.tokenizer.get_vocab().items() if i < self._outputs}
+
+    @cached_property
+    def _phonemes(self) -> list[str]:
+        """Those that are written with several letters. An alphabet has none."""
+        spoken = [token for token in self._vocabulary if not _MARKER.fullmatch(token)]
+        longer = [token for token in spoken if sum(map(str.isalpha, token)) > 1]
+        return [] if self._is_subwords or len(longer) <= _MOST_DIGRAPHS * len(spoken) else longer
+
+    @property
+    def _is_subwords(self) -> bool:
+        return not hasattr(self.processor.tokenizer, "word_delimiter_token")
 
     @property
     def _delimiter(self) -> str:
@@ -155,8 +190,7 @@ class Ctc(HuggingFaceModel):
     @cached_property
     def _has_spaces(self) -> bool:
         """The vocabulary of a script without spaces may have no label for one."""
-        is_subwords = not hasattr(self.processor.tokenizer, "word_delimiter_token")
-        return is_subwords or not self._vocabulary.keys().isdisjoint([self._delimiter, " "])
+        return self._is_subwords or not self._vocabulary.keys().isdisjoint([self._delimiter, " "])
 
     def _language_among(self, known: Collection[str]) -> str:
         """MMS has a vocabulary for each language, under a code of three letters."""
@@ -181,13 +215,14 @@ class Ctc(HuggingFaceModel):
         with reading(self.name):
             found = next(filter(None, (find_file(self.base or self.name, f) for f in files)), None)
         if not found:
-            raise InputError(f"Model {self.name!r} has no {files[0]} for its language {language}.")
+            raise InputError(
+                f"Model {self.name!r} has no {files[0]} for its language {language}. "
+                f"It was saved with --language {self._saved_language}."
+            )
         return found
 
 
 class WaveformCtc(Ctc):
-    input_names = ("input_values",)
-
     @staticmethod
     def accepts(config: Any) -> bool:
         return hasattr(config, "conv_stride") and hasattr(config, "ctc_loss_reduction")

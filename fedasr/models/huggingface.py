@@ -11,12 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import logging
 
-from fedasr.errors import InputError, counted, first_line
+from fedasr.errors import InputError, UnusableUtterance, counted, first_line
 from fedasr.models.adapters import CONFIG_NAME, add_adapters
 from fedasr.models.layout import Layout
 from fedasr.models.model import Example, Model
@@ -43,6 +44,8 @@ class HuggingFaceModel(Model):
     auto_class: ClassVar[str]
     """The name of the transformers class that builds the network."""
     config_overrides: ClassVar[dict[str, Any]] = {}
+    input_names: ClassVar[tuple[str, ...]] = ("input_values",)
+    """What the network takes of the feature extractor's output."""
 
     def __init__(self, name: str, language: str, config: Any, base: str | None = None) -> None:
         """With a `base`, which the config is of, `name` holds only PEFT adapters for it."""
@@ -86,6 +89,24 @@ class HuggingFaceModel(Model):
     @cached_property
     def sample_rate(self) -> int:  # type: ignore[override]
         return self.processor.feature_extractor.sampling_rate
+
+    def labels(self, text: str, seconds: float) -> list[int]:
+        labels = super().labels(text, seconds)
+        if max(labels) >= self._outputs:
+            raise UnusableUtterance("the tokenizer has labels that the model has no output for")
+        return labels
+
+    def inputs(self, samples: np.ndarray) -> Example:
+        has_mask = "attention_mask" in self.input_names
+        # Some extractors compute with torch, and must not take on a caller's precision.
+        with torch.autocast("cpu", enabled=False):
+            batch = self.processor.feature_extractor(
+                samples,
+                sampling_rate=self.sample_rate,
+                return_attention_mask=has_mask,
+                return_tensors="pt",
+            )
+        return {name: batch[name] for name in self.input_names}
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         return network(**example).loss
@@ -166,6 +187,10 @@ class HuggingFaceModel(Model):
         labels = _SPELLING_VERSION, self.processor.tokenizer.get_vocab(), self.language
         adapters = find_file(self.name, CONFIG_NAME) if self.base else None
         return config | overrides, inputs, labels, adapters and adapters.read_text("utf-8")
+
+    @property
+    def _outputs(self) -> int:
+        return self.config.vocab_size
 
     @property
     def _auto_class(self) -> Any:

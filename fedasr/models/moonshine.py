@@ -38,12 +38,6 @@ class Moonshine(HuggingFaceModel):
     def decode(self, labels: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(labels, skip_special_tokens=True)
 
-    def inputs(self, samples: np.ndarray) -> Example:
-        batch = self.processor.feature_extractor(
-            samples, sampling_rate=self.sample_rate, return_tensors="pt"
-        )
-        return {"input_values": batch.input_values}
-
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         # The library's own loss needs a padding token, which Moonshine's configs may lack.
         labels = example["labels"]

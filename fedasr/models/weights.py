@@ -43,17 +43,14 @@ def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def load_weights(network: torch.nn.Module, weights: Weights) -> None:
     own = weights_of(network)
-    map_tensors(lambda name, tensor: own[name].copy_(tensor), _only(weights, own))
+    given = LazyWeights(own, weights.__getitem__)
+    tensors = dict(given) if isinstance(weights, dict) else given
+    map_tensors(lambda name, tensor: own[name].copy_(tensor), tensors)
 
 
 def on_device(weights: Weights, device: str | torch.device) -> dict[str, torch.Tensor]:
     """Tensors that are there already are not copied."""
     return {name: tensor.to(device) for name, tensor in weights.items()}
-
-
-def _only(weights: Weights, names: Iterable[str]) -> Weights:
-    chosen = LazyWeights(names, weights.__getitem__)
-    return dict(chosen) if isinstance(weights, dict) else chosen
 
 
 def shapes_of(weights: Weights) -> Shapes:

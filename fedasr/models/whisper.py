@@ -11,14 +11,14 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.decoding import Cap
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
-from fedasr.models.model import Example
 from fedasr.models.spelling import without_shouting
 
-_FIRST_MULTILINGUAL_VOCABULARY = 51865
+_FIRST_MULTILINGUAL_VOCABULARY, _END_OF_ENGLISH_TEXT = 51865, 50256
 
 
 class Whisper(HuggingFaceModel):
     auto_class = "AutoModelForSpeechSeq2Seq"
+    input_names = ("input_features",)
 
     @cached_property
     def processor(self) -> Processor:
@@ -33,7 +33,9 @@ class Whisper(HuggingFaceModel):
 
     @property
     def _prompt(self) -> dict[str, str]:
-        multilingual = self.config.vocab_size >= _FIRST_MULTILINGUAL_VOCABULARY
+        # Added tokens can make an English vocabulary as large as a multilingual one.
+        is_large = self.config.vocab_size >= _FIRST_MULTILINGUAL_VOCABULARY
+        multilingual = is_large and self.config.eos_token_id != _END_OF_ENGLISH_TEXT
         return {"language": self.language, "task": "transcribe"} if multilingual else {}
 
     @property
@@ -81,23 +83,21 @@ class Whisper(HuggingFaceModel):
         return labels
 
     def decode(self, labels: Sequence[int]) -> str:
-        tokenizer = self.processor.tokenizer
-        # The ids from the end of the text on are markers, and no transcript holds one.
-        words = [id_ for id_ in labels if id_ < tokenizer.eos_token_id]
-        return tokenizer.decode(words, clean_up_tokenization_spaces=False)
+        words = list(filter(self._is_text, labels))
+        return self.processor.tokenizer.decode(words, clean_up_tokenization_spaces=False)
 
-    def inputs(self, samples: np.ndarray) -> Example:
-        # The extractor computes with torch, and must not take on a caller's precision.
-        with torch.autocast("cpu", enabled=False):
-            batch = self.processor.feature_extractor(
-                samples, sampling_rate=self.sample_rate, return_tensors="pt"
-            )
-        return {"input_features": batch.input_features}
+    def _is_text(self, id_: int) -> bool:
+        """The ids from the end of the text on are markers, but for those that fine-tuning added."""
+        return id_ < self.processor.tokenizer.eos_token_id or id_ in self._added_text
+
+    @cached_property
+    def _added_text(self) -> frozenset[int]:
+        added = self.processor.tokenizer.added_tokens_decoder.items()
+        return frozenset(i for i, t in added if not (t.special or t.content.startswith("<|")))
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
-        tokenizer = self.processor.tokenizer
         spectrograms = torch.cat([self.inputs(samples)["input_features"] for samples in recordings])
-        prefix = len(tokenizer.prefix_tokens)
+        prefix = len(self.processor.tokenizer.prefix_tokens)
         caps = [Cap.of(len(samples) / self.sample_rate, self.language) for samples in recordings]
         longest = max(cap.tokens for cap in caps)
         with quietly():
@@ -107,17 +107,15 @@ class Whisper(HuggingFaceModel):
                 force_unique_generate_call=True,
                 **self._prompt,
             )
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return [
-            tokenizer.decode(tokens[: prefix + cap.tokens], **options)[: cap.letters]
+            self.decode(tokens[: prefix + cap.tokens])[: cap.letters]
             for tokens, cap in zip(sequences.tolist(), caps, strict=True)
         ]
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:
-        tokenizer = self.processor.tokenizer
-        words = ([id_ for id_ in ids if id_ < tokenizer.eos_token_id] for ids in choices)
-        tokens = [ids[0] for ids in list(words)[len(tokenizer.prefix_tokens) :] if ids]
-        return self.decode(tokens).strip()
+        spoken = choices[len(self.processor.tokenizer.prefix_tokens) :]
+        words = (list(filter(self._is_text, ids)) for ids in spoken)
+        return self.decode([ids[0] for ids in words if ids]).strip()
 
     def cuts(self, seconds: float) -> bool:
         return seconds > self.processor.feature_extractor.chunk_length

@@ -19,7 +19,7 @@ from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.storage.digests import digest
 
-SCORING_VERSION = 2
+SCORING_VERSION = 3
 """In the keys of stored word errors. Raise it when the same speech would be scored otherwise."""
 _RESAMPLES, _BATCH = 2000, 16
 _ENGLISH = ("en", "eng", "english")
@@ -27,6 +27,20 @@ _NOT_LATIN = regex.compile(r"[^\P{L}\p{Latin}\p{Common}]")
 _NO_LETTER, _INVISIBLE = regex.compile(r"[^\p{L}\p{M}\p{N}]"), regex.compile(r"\p{Cf}")
 _SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _UNSPACED = regex.compile("|".join(rf"\p{{scx={script}}}" for script in _SCRIPTS))
+_APOSTROPHE = regex.compile(
+    r"\u2019|(?<=\p{L})[`\xb4\u02b9\u02bb\u02bc\u2018\u201b\u2032](?=\p{L})"
+)
+_TAG = regex.compile(r"<[^<>]*>|\[[^\[\]]*\]")
+_THOUSANDS = regex.compile(r"(?<!\d)(?!0)\d{1,3}(?:(?:,\d\d)*[.,' \u066c]\d{3})+(?!\d)")
+# Most writers leave these out: the vowel points of three scripts, the tatweel, and Cyrillic stress.
+_OPTIONAL = regex.compile(
+    r"(?<=[\p{Arabic}\p{Hebrew}\p{Syriac}\u0640]\p{Mn}*)\p{Mn}|\u0640|(?<=\p{Cyrillic})\u0301"
+)
+# Letters that are typed for each other: forms of alef, Persian yeh and kaf, Russian yo, cedillas.
+_VARIANTS = str.maketrans(
+    "\u0622\u0623\u0625\u0671\u06cc\u06a9\u0451\u015f\u0163",
+    "\u0627\u0627\u0627\u0627\u064a\u0643\u0435\u0219\u021b",
+)
 
 
 @dataclass(frozen=True)
@@ -81,20 +95,23 @@ def words_of(text: str, language: str = "en", spellings: Mapping[str, str] | Non
 
     English goes through Whisper's normalizer, with its table of British `spellings`.
     """
-    text = unicodedata.normalize("NFKC", text)
+    text = unicodedata.normalize("NFKC", _APOSTROPHE.sub("'", text))
     if language.partition("-")[0] in _ENGLISH and not _NOT_LATIN.search(text):
-        normalizer = EnglishTextNormalizer(spellings or {})
-        return " ".join(normalizer(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")).split())
+        return " ".join(EnglishTextNormalizer(spellings or {})(text).split())
     # Whisper's basic normalizer drops combining marks, and with them the vowels of many scripts.
-    text = _NO_LETTER.sub(" ", _INVISIBLE.sub("", _digits_read_out(text, language)).lower())
-    return " ".join(_UNSPACED.sub(r" \g<0> ", text).split())
+    text = _THOUSANDS.sub(lambda n: regex.sub(r"\D", "", n[0]), _TAG.sub("", text))
+    text = regex.sub(r"\d{1,15}", lambda n: _read_out(n[0], language), text)
+    if language.startswith(("tr", "tur", "az")):
+        text = text.replace("I", "\u0131").replace("\u0130", "i")
+    text = _OPTIONAL.sub("", _INVISIBLE.sub("", text)).casefold().translate(_VARIANTS)
+    return " ".join(_UNSPACED.sub(r" \g<0> ", _NO_LETTER.sub(" ", text)).split())
 
 
-def _digits_read_out(text: str, language: str) -> str:
+def _read_out(digits: str, language: str) -> str:
     try:
-        return regex.sub(r"\d{1,15}", lambda n: f" {num2words(int(n[0]), lang=language)} ", text)
+        return f" {num2words(int(digits), lang=language)} "
     except (NotImplementedError, OverflowError):
-        return text
+        return "".join(str(int(digit)) for digit in digits)
 
 
 def speech_digest(utterances: Sequence[Utterance]) -> str:
@@ -109,7 +126,7 @@ def transcripts(
     network.eval()
     texts, remaining = [], iter(recordings)
     while batch := list(islice(remaining, _BATCH)):
-        with hardware.autocast():
+        with hardware.kernels(network), hardware.autocast():
             texts += model.transcribe(network, batch)
     return texts
 

@@ -29,7 +29,7 @@ def train(
     network.train(recipe.mode == "train")
     network.zero_grad()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    with seeded(seed, hardware):
+    with seeded(seed, hardware), hardware.kernels(network):
         if recipe.steps == 0:
             with torch.no_grad():
                 return _loss(model, network, next(iter(examples)), hardware).item()

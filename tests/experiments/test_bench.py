@@ -1,18 +1,25 @@
+import io
 import json
 import pkgutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from flwr.supercore.object_ref import validate
 
 import fedasr
 from experiments.bench import benchmark, stock, stopwatch, turns
 from experiments.bench.benchmark import peak_memory
+from fedasr.models.weights import RunningMean
 from fedasr.plugins.packages import ROOT
+from server.federation.inbox import TRAINING
+from server.status import Status
 from tests import speech
+from tests.grid import DirectGrid
 
 
 @pytest.mark.parametrize("reference", [*stock.COMPONENTS.values(), turns.TIMED_SERVER])
@@ -20,44 +27,65 @@ def test_flower_finds_the_benchmarks_apps(reference):
     assert validate(reference, project_dir=ROOT) == (True, None)
 
 
-@pytest.mark.parametrize(
-    ("method", "trainer"),
-    [
-        (turns.BARE, "experiments.bench.stock.bare_pass"),
-        (turns.SCRIPT, "experiments.bench.stock.plain_update"),
-        (turns.PRIVATE, "clients.client.train"),
-    ],
-)
-def test_a_turn_is_timed_from_the_end_of_its_first_update(
-    method, trainer, options, monkeypatch, capsys, no_figures
+def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
+    ends = [100, 102, 106]
+    clocks = {c: iter(ends).__next__ for c in ("perf_counter", "thread_time", "process_time")}
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(**clocks))
+    watch = stopwatch.Stopwatch(steps_an_update=2)
+    for done in range(7):
+        watch(done, 6, TRAINING)
+        watch(done, 6, "fitting")
+    assert watch.pace().wall == 3
+
+
+def test_each_contender_trains_on_every_clip(
+    models, manifest, run, tmp_path, monkeypatch, no_figures
 ):
-    """On a clock by which the first training takes 100 s and each other one 2 s."""
-    work, done = pkgutil.resolve_name(trainer), []
-    monkeypatch.setattr(trainer, lambda *args: done.append(1) or work(*args))
-    clock = dict.fromkeys(
-        ["perf_counter", "thread_time", "process_time"], lambda: 98 + 2 * len(done)
-    )
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(**clock))
-    turns.main(method, fedasr.AuditConfig(**options, max_per_class=3))
-    assert json.loads(capsys.readouterr().out)[method] == 2
+    """All in this process, where Flower's nodes are function calls."""
+    passes, seconds, backward = [], {}, torch.Tensor.backward
 
+    def run_app(components, run_config, federation, progress):
+        server, client = (pkgutil.resolve_name(components[a]) for a in ("serverapp", "clientapp"))
+        monkeypatch.setattr(Status, "publish", lambda status: progress(status.done, status.due))
+        grid = DirectGrid(client, federation.nodes, run_config)
+        server(grid, grid.contexts[1])
 
-def test_the_tables_set_medians_against_each_other(models, manifest, run, tmp_path, monkeypatch):
-    names = [*turns.METHODS, *turns.WHOLE.values()]
-    seconds = {name: [n, 9 * n, 2 * n] for n, name in enumerate(names, start=1)}
+    def run_module(name, module, store):
+        monkeypatch.setenv("FEDASR_CACHE", str(store))
+        passes.clear()
+        with redirect_stdout(io.StringIO()) as output:
+            turns.main(module[1], fedasr.AuditConfig.model_validate_json(module[2]))
+        assert len(passes) >= 4, name
+        seconds.update(json.loads(output.getvalue()))
+        return output.getvalue(), 2e9
 
-    def take_turn(method, *_):
-        return {row: seconds[row].pop() for row in (method, turns.WHOLE.get(method)) if row}, 1e9
-
-    monkeypatch.setattr(benchmark, "_take_turn", take_turn)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: passes.append(backward(loss)))
+    monkeypatch.setattr(turns, "run_app", run_app)
+    monkeypatch.setenv(stopwatch.PACE_FILE, "")
+    monkeypatch.setattr(benchmark, "_run", run_module)
     monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
     options = {"corpus": manifest, "model": models["wav2vec2"], "out": tmp_path / "out"}
-    assert run("bench", clips=4, passes=3, **options).code == 0
-    last = speech.read_rows(tmp_path / "out/bench.csv")[-1]
-    assert (last["Contender"], last["Range"]) == ("flower engine", "7.00-63.00")
-    assert [float(last[f"x {other}"]) for other in ("bare", "script", "stock")] == [7, 3.5, 7 / 6]
-    audits = speech.read_rows(tmp_path / "out/audits.csv")
-    assert [float(row["x undefended"]) for row in audits] == [1, 9 / 8, 1 / 4]
+    done = run("bench", clips=4, passes=1, threads=1, **options)
+    assert done.code == 0, done.text
+    assert seconds.keys() >= turns.METHODS.keys()
+    for file, row, column, yardstick in [
+        ("bench", turns.FLOWER, "x bare", turns.BARE),
+        ("bench", turns.LOCAL, "x stock", turns.STOCK),
+        ("audits", "default attacks, local-dp", "x undefended", "default attacks"),
+        ("training", "biases only", "x all weights", "all weights"),
+    ]:
+        rows = speech.read_rows(tmp_path / f"out/{file}.csv")
+        (ratio,) = (float(cells[column]) for cells in rows if row in cells.values())
+        assert ratio == pytest.approx(seconds[row] / seconds[yardstick])
+
+
+def test_the_row_of_biases_sends_only_vectors(options, monkeypatch):
+    sent = set()
+    monkeypatch.setattr(
+        RunningMean, "add", lambda _, weights, n: sent.update(t.ndim for t in weights.values())
+    )
+    turns.METHODS["biases only"](fedasr.AuditConfig(**options, max_per_class=2))
+    assert sent == {1}
 
 
 def test_peak_memory_counts_a_child_of_a_child(monkeypatch):

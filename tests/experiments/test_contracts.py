@@ -7,6 +7,7 @@ from sklearn.dummy import DummyClassifier
 
 import fedasr
 from experiments.contracts.clauses import StandIn
+from tests.gpu import pretend_gpu
 
 
 class Norms:
@@ -33,11 +34,40 @@ def randomized(network):
     return network
 
 
+def loss_with_a_cpu_tensor(model, network, example):
+    return StandIn.loss(model, network, example) + network.head.bias @ torch.zeros(256)
+
+
 def test_the_examples_and_a_model_that_cannot_transcribe_pass(example_plugins):
     assert fedasr.check_attack("my_attack:RowNorms") is None
     assert fedasr.check_attack(Norms()) is None
     assert fedasr.check_defense("my_defense:Drop:share=0.9") is None
     assert fedasr.check_model(StandIn) is None
+
+
+def test_they_pass_on_a_gpu_too(example_plugins):
+    with pretend_gpu() as gpu:
+        for check, subject in [
+            (fedasr.check_attack, "my_attack:RowNorms"),
+            (fedasr.check_defense, "my_defense:Drop"),
+            (fedasr.check_model, "my_model:TinyConformer"),
+        ]:
+            check(subject)
+            assert gpu.spent()["uploads"]
+
+
+@pytest.mark.parametrize(
+    ("check", "subject"),
+    [
+        ("attack", altered(Norms, featurize=lambda _, t: np.abs(t.delta.numpy()).sum())),
+        ("defense", altered(fedasr.Defense, **on_update(lambda d: d + torch.ones(d.shape)))),
+        ("defense", altered(fedasr.Defense, **on_update(lambda d: 2 * d.cpu()))),
+        ("model", altered(StandIn, loss=loss_with_a_cpu_tensor)),
+    ],
+)
+def test_code_that_works_only_on_a_cpu_is_named_where_there_is_a_gpu(check, subject):
+    with pretend_gpu(), pytest.raises(AssertionError, match=r"that\n- it [a-z ]+ on a gpu: .*$"):
+        getattr(fedasr, f"check_{check}")(subject)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import torch
 
 from experiments.doctor import checkup, random_models
+from fedasr.hardware.machine import Hardware
+from tests.gpu import pretend_gpu
 
 SMALL = {
     "Wav2Vec2": partial(
@@ -48,6 +52,36 @@ def test_a_device_that_trains_otherwise_is_a_fault(run, monkeypatch):
     )
     done = run("doctor", device="cpu", precision="bf16")
     assert (done.code, done.text.count("FAULT")) == (1, 2), done.text
+
+
+def test_each_timed_update_has_another_length(run, monkeypatch):
+    train, lengths = checkup.train, []
+
+    def noting(model, network, examples, recipe, *rest):
+        if recipe.mode == "train":
+            lengths.append(examples[0]["input_values"].shape[1])
+        return train(model, network, examples, recipe, *rest)
+
+    monkeypatch.setattr(checkup, "train", noting)
+    monkeypatch.setattr(checkup, "MODELS", {"Wav2Vec2": SMALL["Wav2Vec2"]})
+    assert run("doctor", device="cpu").code == 0
+    assert len(set(lengths)) == len(lengths) == 6
+
+
+def test_rounding_to_tf32_and_an_lstm_that_cannot_train_are_faults(monkeypatch):
+    def faults():
+        with pretend_gpu():
+            return {f.subject for f in checkup._kernels(Hardware("cuda", "fp32")) if f.is_fault}
+
+    def in_tf32(layer, signal, weight, bias):
+        if signal.is_cuda:
+            signal = signal.half().float()
+        return torch.conv1d(signal, weight, bias)
+
+    assert faults() == set()
+    monkeypatch.setattr(Hardware, "kernels", lambda *_: nullcontext())
+    monkeypatch.setattr(torch.nn.Conv1d, "_conv_forward", in_tf32)
+    assert faults() == {"convolution", "LSTM"}
 
 
 def test_it_imports_without_flower_ray_or_an_audio_library():

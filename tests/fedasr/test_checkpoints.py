@@ -109,6 +109,7 @@ class TestPickledWeights:
         for converter in ("auto_conversion", "Thread"):
             monkeypatch.setattr(library, converter, lambda *_, **__: started.append(1))
         model = open_model(str(folder))
+        model.check()
         model.name = "someone/hubert"
         assert (hash_weights(weights_of(model.load(0))), started) == (weights_hash(folder), [])
 
@@ -181,6 +182,71 @@ class TestVocabularies:
         assert model.layout.shapes == shapes_of(weights)
         assert model.loss(model.load(0), model.example(voice("a"), "да")).isfinite()
 
+    def test_mms_is_saved_in_its_language(self, tmp_path):
+        config = {"adapter_attn_dim": 4, "do_stable_layer_norm": True}
+        folder = tiny.save_ctc(tmp_path, "wav2vec2", LANGUAGES, config, target_lang="eng")
+        english = open_model(folder).load(0)._get_adapters()
+        russian = {name: t.detach()[:31] + 1 for name, t in english.items()}
+        safetensors.torch.save_file(russian, tmp_path / "adapter.rus.safetensors")
+        model = open_model(folder, "rus")
+        model.save(model.load(0), tmp_path / "saved")
+        again = open_model(str(tmp_path / "saved"), "rus")
+        assert again.labels("да нет", 5) == model.labels("да нет", 5)
+        assert hash_weights(weights_of(again.load(0))) == hash_weights(weights_of(model.load(0)))
+        assert again.layout.shapes == model.layout.shapes
+        with pytest.raises(InputError, match="--language rus"):
+            open_model(str(tmp_path / "saved")).check()
+
+    @pytest.mark.parametrize(
+        ("tokens", "stated", "blank"),
+        [
+            ("a b | <unk> <pad>", 0, 4),
+            ("| a b <unk> <pad>", 0, 4),
+            ("a b | <unk> <pad>", None, 4),
+            ("<s> <pad> | a b", 0, 0),
+            ("_ <unk> | a b", 0, 0),
+        ],
+    )
+    def test_the_blank_is_never_a_letter(self, tmp_path, tokens, stated, blank):
+        vocabulary = {token: id_ for id_, token in enumerate(tokens.split())}
+        config = {"vocab_size": 5, "pad_token_id": stated}
+        model = open_model(tiny.save_ctc(tmp_path, "wav2vec2", vocabulary, config))
+        network, example = model.load(0).eval(), model.example(voice("a"), "a b")
+        scores = network(example["input_values"]).logits.log_softmax(-1).transpose(0, 1)
+        loss = torch.nn.functional.ctc_loss(scores, example["labels"], [len(scores)], [3], blank)
+        assert model.loss(network, example).item() == pytest.approx(loss.item())
+        network.lm_head.bias.data[blank] = 99
+        assert model.transcribe(network, [voice("a")]) == [""]
+
+    def test_one_without_a_blank_is_refused(self, tmp_path):
+        folder = tiny.save_ctc(tmp_path, "wav2vec2", {"a": 0, "<pad>": 1}, {"vocab_size": 1})
+        with pytest.raises(InputError, match=r"0, is that of 'a'.* 1\."):
+            open_model(folder).check()
+
+    def test_one_of_phonemes_takes_each_as_a_label(self, tmp_path):
+        vocabulary = tiny.vocabulary_of(["hh", "ah", "l", "ow", "w", "er", "d"])
+        model = open_model(tiny.save_ctc(tmp_path, "wav2vec2", vocabulary))
+        assert model.labels("hh ah l ow w er l d", 5) == [5, 6, 7, 8, 9, 10, 7, 11]
+        assert model.decode([5, 6, 7]) == "hh ah l"
+        with pytest.raises(UnusableUtterance, match="phonemes, such as ah er hh"):
+            model.labels("lwd", 5)
+
+    def test_whisper_spells_with_letters_that_were_added(self, models, tmp_path):
+        folder = copy_of(models["whisper"], tmp_path, vocab_size=261)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens(list("ሰላም"))
+        tokenizer.save_pretrained(folder)
+        model = open_model(folder)
+        labels = model.labels("ላሰ", 1)
+        assert (labels[-3:], model.decode(labels)) == ([260, 259, 256], " ላሰ")
+        assert model.text_of([[257], *([id_] for id_ in labels)]) == "ላሰ"
+        with pytest.raises(UnusableUtterance, match="no output for"):
+            model.labels("ም", 1)
+
+    def test_added_letters_do_not_make_whisper_multilingual(self, models, tmp_path):
+        folder = copy_of(models["whisper"], tmp_path, vocab_size=51_870, eos_token_id=50_256)
+        assert open_model(folder).labels("a", 1) == open_model(models["whisper"]).labels("a", 1)
+
     def test_a_language_model_is_not_needed(self, models, tmp_path):
         for path in Path(copy_of(models["wav2vec2"], tmp_path)).glob("*_config.json"):
             path.write_text(path.read_text().replace("2Processor", "2ProcessorWithLM"))
@@ -203,7 +269,7 @@ class TestVocabularies:
             open_model(models["wav2vec2"]).labels(text, 9)
 
     def test_a_tokenizer_that_loses_a_letter_is_caught(self, tmp_path):
-        with pytest.raises(UnusableUtterance, match="its labels read 'caf'"):
+        with pytest.raises(UnusableUtterance, match="its labels lack é"):
             open_model(tiny.save_moonshine(tmp_path)).labels("café", 9)
 
 
@@ -293,6 +359,19 @@ def test_a_recording_that_would_not_fit_is_skipped_before_training(options, tmp_
 def test_an_adapter_that_would_never_train_is_refused(tmp_path, spec, cause):
     with pytest.raises(InputError, match=cause):
         trained(open_model(tiny.save_ctc(tmp_path, "wavlm")), spec)
+
+
+def test_plain_lora_finds_the_queries_and_values_of_w2v_bert(tmp_path):
+    after = trained(open_model(tiny.save_w2v_bert(tmp_path)), "lora", mode="eval")
+    moved = {name.split(".")[-4] for name, t in after.items() if "lora_B" in name and t.any()}
+    assert moved == {"linear_q", "linear_v"}
+
+
+def test_a_model_with_relative_positions_takes_shorter_recordings(tmp_path):
+    model = open_model(tiny.save_w2v_bert(tmp_path))
+    model.check_length(40)
+    with pytest.raises(UnusableUtterance, match="longer than the 40 s"):
+        model.check_length(41)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -3,20 +3,23 @@
 from contextlib import suppress
 
 import pytest
+import torch
 
 import fedasr
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
+from fedasr.models import attention, ctc
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
-from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
-from fedasr.training.loop import train
+from fedasr.models.weights import all_finite, hash_weights, shapes_of, trainable_weights, weights_of
+from fedasr.training.loop import seeded, train
 from fedasr.training.recipe import Recipe
 from tests import tiny
 from tests.speech import voice
 
 OWN = "my_model:TinyConformer"
 NAMES = ["wav2vec2", "hubert", "whisper", "w2v_bert", "parakeet", "moonshine", OWN]
+RELATIVES = ["wav2vec2-conformer", "wavlm", "data2vec-audio", "unispeech-sat"]
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +69,44 @@ def test_it_trains_with_dropout_and_in_bfloat16(model, seconds):
     train(model, network, [example], Recipe(), Hardware("cpu", "bf16"), 0)
     assert hash_weights(weights_of(network)) != start
     assert all_finite(weights_of(network).values())
+
+
+def without_dropout(config):
+    """That of attention is all but zero, so that it still takes the way of training."""
+    for name in config.to_dict():
+        if "drop" in name:
+            setattr(config, name, 1e-9 if name == "attention_dropout" else 0.0)
+    for name in config.sub_configs:
+        without_dropout(getattr(config, name))
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.parametrize("name", [*NAMES[:-1], *RELATIVES])
+def test_in_train_mode_it_has_the_stock_loss_and_gradients(
+    name, is_long, every, tmp_path, monkeypatch
+):
+    folder = tiny.save_ctc(tmp_path, name) if name in RELATIVES else every.get(name)
+    model = open_model(folder or pytest.skip("a library of its is not installed"))
+    without_dropout(model.config)
+    if name == "moonshine":
+        model.config.pad_token_id = 0
+    if is_long:
+        monkeypatch.setattr(ctc, "_SECONDS_KEPT_WHOLE", 0)
+        monkeypatch.setattr(attention, "_LONG", 0)
+    ours, stock = model.load(0), model.load(0, stock=True).train()
+    # Fresh weights are so small that attention is even, whatever is added to its scores.
+    with seeded(0, cpu := Hardware("cpu", "fp32")):
+        for own, other in zip(weights_of(ours).values(), weights_of(stock).values(), strict=True):
+            other.copy_(own.add_(0.1 * torch.randn_like(own)))
+    example, trained = model.example(voice("a"), "a"), trainable_weights(ours)
+    loss = train(model, ours, [example], Recipe("sgd", lr=1.0), cpu, 0)
+    with seeded(0, cpu):
+        (expected := stock(**example).loss).backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    for key, after in trained.items():
+        before = stock.get_parameter(key)
+        gradient = torch.zeros_like(before) if before.grad is None else before.grad
+        assert (before - after - gradient).norm() <= 1e-3 * gradient.norm() + 1e-4, key
 
 
 def test_a_recordings_transcript_does_not_depend_on_its_batch(model):

@@ -25,12 +25,36 @@ from fedasr.statistics.wer import WordErrors, count_errors, words_of
         ("en", "दिन", "दीन", 1, "WER"),
         ("hi", "अच्छा दिन।", "अच्छा दिन", 0, "WER"),
         ("de", "2 schöne Tage", "zwei schone Tage!", 1 / 3, "WER"),
+        ("de", "25", "2,5", 2, "WER"),
+        ("ru", "мой", "мои", 1, "WER"),
         ("fr", "e\N{COMBINING ACUTE ACCENT}te\N{COMBINING ACUTE ACCENT}", "Été", 0, "WER"),
     ],
 )
 def test_errors_are_counted_as_the_language_is_written(language, said, heard, rate, metric):
     errors = count_errors(["a"], [said], [heard], language)
     assert (errors.rate, errors.metric) == (pytest.approx(rate), metric)
+
+
+@pytest.mark.parametrize(
+    ("language", "said", "heard"),
+    [
+        ("ar", "ذَهَبَ الوَلَدُ إِلَى السُّوقِ", "ذهب الولد إلى السوق"),
+        ("ar", "أكل الولـــد ٣", "اكل الولد 3"),
+        ("he", "שָׁלוֹם", "שלום"),
+        ("fa", "کتابی", "كتابي"),
+        ("ru", "ёлка больша\N{COMBINING ACUTE ACCENT}я", "елка большая"),
+        ("tr", "İşte ışık", "işte IŞIK"),  # noqa: RUF001
+        ("de", "Das Rad kostet 2.400 Euro", "Das Rad kostet 2400 Euro"),
+        ("de", "[noise] mach die tür auf <unk>", "Mach die Tür auf."),
+        ("de", "die Straße (links)", "DIE STRASSE LINKS"),
+        ("fr", "1\N{NARROW NO-BREAK SPACE}200 000 d\u02bceau", "1200000 d'eau"),
+        ("hi", "1,00,000 लोग", "१००००० लोग"),
+        *(("en", f"i don{sign}t know", "I don't know") for sign in "\u2018\u02bc`\xb4"),
+        ("en", "she said \u2018stop\u2019", "she said stop"),
+    ],
+)
+def test_another_spelling_is_no_error(language, said, heard):
+    assert count_errors(["a"], [said], [heard], language).errors == [0]
 
 
 def test_british_spelling_is_no_error_where_the_model_has_a_table():

@@ -1,0 +1,32 @@
+import pytest
+import safetensors.torch
+import torch
+
+import fedasr
+from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.errors import InputError
+
+
+def without_a_checksum(bases):
+    """As release 0.2.0 wrote it."""
+    tensors = {name: tensor.contiguous() for name, tensor in bases.items()}
+    return safetensors.torch.save(tensors, {"fedasr-subspace": "1"})
+
+
+@pytest.mark.parametrize("write", [bases_file, without_a_checksum])
+def test_a_file_opens_whole_and_is_refused_with_a_thousand_bytes_zeroed(write, tmp_path):
+    gradient = torch.randn(384, 96, generator=torch.Generator().manual_seed(0))
+    bases, path = fit_bases([{"0": gradient}], 64), tmp_path / "bases"
+
+    def opened(content):
+        path.write_bytes(content)
+        network = torch.nn.Sequential(torch.nn.Linear(96, 384))
+        fedasr.defend_model(network, f"subspace:file={in_spec(path)}")
+        return network[0]
+
+    layer = opened(whole := write(bases))
+    assert layer.lora_out.weight.equal(bases["0.U"])
+    assert layer.lora_in.weight.equal(bases["0.V"])
+    for start in [*range(0, len(whole) - 1000, 2999), len(whole) - 1000]:
+        with pytest.raises(InputError, match="no subspace"):
+            opened(whole[:start] + bytes(1000) + whole[start + 1000 :])
