@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from fedasr.questions.text.question import TextQuestion
@@ -68,6 +69,7 @@ def test_a_runaway_has_more_errors_than_words():
 def test_a_text_that_was_read_is_scored_in_characters_too():
     said = ["今天天气很好", "我们明天再见"]
     model = SimpleNamespace(language="zh")
-    question = TextQuestion.of(["a", "b"], [[text] for text in said], model, 999, 0)
+    split = SimpleNamespace(speakers=np.array(["a", "b"]), targets=np.arange(2))
+    question = TextQuestion(split, [[text] for text in said], model, 999, 0)
     scores = question.score_reading(["今天天汽很好", said[1]])
     assert (scores["wer"], scores["metric"]) == (1 / 12, "CER")
