@@ -283,7 +283,10 @@ class TestOwnModel:
                 "class Mine(Base):\n def encode(self, t): return [{}[t[0]]]",
                 "cannot spell.*KeyError",
             ),
-            ("class Mine(Base):\n def encode(self, t): return [5]", "its labels read 'c'"),
+            (
+                "class Mine(Base):\n def encode(self, t): return [5]",
+                "cannot spell the transcript: its labels lack",
+            ),
             ("class Mine(Base):\n longest_seconds = 0.5", "longer than the 0.5 s"),
         ],
     )

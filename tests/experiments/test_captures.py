@@ -263,7 +263,7 @@ def test_a_capture_holds_text_only_when_asked_to(capture, evaluate, system, run)
 
 
 def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, tmp_path):
-    assert "heard in two rounds" in run("evaluate", capture(), attribute="speaker").text
+    assert "replied in two rounds" in run("evaluate", capture(), attribute="speaker").text
     folder = capture(num_rounds=2)
     assert run("evaluate", folder, "--fail-on-leak", attribute="speaker").code == 3
     result = fedasr.Result.load(folder)

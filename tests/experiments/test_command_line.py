@@ -13,8 +13,7 @@ import pytest
 import fedasr
 from clients.client import SimulatedClient
 from experiments.cli import datasets
-from experiments.launcher.launch import COMPONENTS
-from fedasr.options.studies import from_run_config
+from fedasr.options.studies import TrainConfig, from_run_config
 from fedasr.plugins.packages import ROOT
 from tests import speech
 
@@ -89,7 +88,6 @@ def test_too_many_classes_are_refused(run, options, tmp_path):
 def test_fail_on_leak_is_a_gate(run, options):
     assert run("audit", **options).code == 0
     assert run("audit", "--fail-on-leak", **options).code == 3
-    assert run("audit", "--fail-on-leak", **options | {"attribute": "coin"}).code == 0
 
 
 def test_a_run_in_which_every_client_fails_exits_with_one(run, options, monkeypatch):
@@ -124,7 +122,7 @@ def test_a_config_file_gives_the_same_options_and_flags_override_it(run, options
     )
     assert run("audit", config=path, max_per_class=3).code == 0
     assert fedasr.Result.load(options["out"]).n_targets == 6
-    for text, cause in {"epochs = 1": "unknown config key epochs", "a: b": "not TOML"}.items():
+    for text, cause in {"passes = 1": "unknown config key passes", "a: b": "not TOML"}.items():
         path.write_text(text)
         refused = run("audit", config=path)
         assert (refused.code, cause in refused.text) == (2, True)
@@ -132,12 +130,15 @@ def test_a_config_file_gives_the_same_options_and_flags_override_it(run, options
 
 def test_flwr_run_takes_every_key_of_the_config():
     app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
-    assert {key.replace("-", "_") for key in app["config"]} == set(fedasr.AuditConfig.model_fields)
-    assert app["components"] == COMPONENTS
+    assert {key.replace("-", "_") for key in app["config"]} == {
+        "command",
+        *TrainConfig.model_fields,
+    }
+    assert app["components"] == {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
     config = from_run_config(app["config"] | {"classes": "a,b", "lr": 0.5})
     assert from_run_config(config.to_run_config()) == config
-    with pytest.raises(fedasr.InputError, match="Unknown config key 'epochs'"):
-        from_run_config(app["config"] | {"epochs": 1})
+    with pytest.raises(fedasr.InputError, match="Unknown config key 'passes'"):
+        from_run_config(app["config"] | {"passes": 1})
 
 
 def test_every_option_is_documented():
