@@ -108,7 +108,7 @@ def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
 def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path):
     corpus = speech.write_manifest(tmp_path / "more", utterances=2)
     split = split_for_utility(CompareConfig(**options | {"corpus": corpus}), None)
-    rounds = split.rounds(count=8, clients=4, utterances=1)
+    rounds = map(split.turns(per_round=4, utterances=1).round, range(1, 9))
     trained = [u for samples in rounds for sample in samples for u in sample.utterances]
     speakers = [{u.speaker for u in part} for part in (trained, split.validation, split.test)]
     assert sum(map(len, speakers)) == len(set.union(*speakers))
