@@ -49,7 +49,7 @@ def defense_mod(
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
         allow: What else may leave, outside the guarantee: metrics of training by name, such as
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
-        guard: Checks the weights before the client trains. A refusal spends no budget.
+        guard: Checks the weights before the client sees them. A refusal spends no budget.
     """
     channel, sends = device_channel(spec), parse_sends(sends)
     if channel.cohort > 1:
@@ -59,16 +59,16 @@ def defense_mod(
     round_check = RoundCheck() if needs_sum else None
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
-        if not is_for_training(message):
-            if protection:
-                return protection.answer_other(message, context, call_next)
-            return call_next(message, context)
         # `secaggplus_mod` takes the stage out of this record before it calls on.
         protocol = message.content.config_records.get(RECORD_KEY_CONFIGS)
         if protocol is not None and Key.STAGE in protocol:
             return withheld(message, f"SecAgg+ would hide it from this mod. {LIST_IT_LAST}")
         try:
             check_guard(guard, message)
+            if not is_for_training(message):
+                if protection:
+                    return protection.answer_other(message, context, call_next)
+                return call_next(message, context)
             if not protection:
                 return _defended(channel, sends, message, context, call_next)
             if round_check:

@@ -23,7 +23,7 @@ from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.flower.messages import EXAMPLES, model_key, weights_in
+from fedasr.flower.messages import EXAMPLES, as_weights, model_key, weights_in
 from fedasr.flower.received import Received, twins_in
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights, all_finite
@@ -54,12 +54,10 @@ def device_channel(spec: Spec) -> Channel:
 
 
 def check_guard(guard: Guard | None, message: Message) -> None:
-    """Raises if the client must not train on this message's weights."""
-    # The client might read another record than the one that was checked.
-    if guard and len(message.content.array_records) > 1:
-        raise UnusableUtterance(f"{REFUSED}: the message holds several array records")
-    if guard and (why := guard.refusal(weights_in(message) or {})):
-        raise UnusableUtterance(f"{REFUSED}: {why}")
+    """Checks all arrays in any message: a client may load those and train on them later."""
+    for record in message.content.array_records.values():
+        if guard and (why := guard.refusal(as_weights(record))):
+            raise UnusableUtterance(f"{REFUSED}: {why}")
 
 
 @dataclass(frozen=True)

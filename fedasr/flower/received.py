@@ -22,9 +22,9 @@ class Received:
     @classmethod
     def of(cls, weights: Weights, twins: dict[str, str], statistics: bool = False) -> "Received":
         """Counters are no part of an update, and BatchNorm's `statistics` only if asked for."""
-        kept_back = {*twins, *(() if statistics else _running_statistics(weights))}
-        floats = (name for name, t in weights.items() if t.is_floating_point() and t.numel())
-        if not (names := [name for name in floats if name not in kept_back]):
+        counters = _counters(weights)
+        kept_back = {*twins, *counters, *(() if statistics else _statistics(weights, counters))}
+        if not (names := [n for n, t in weights.items() if t.numel() and n not in kept_back]):
             raise UnusableUtterance("the server sent no weights")
         return cls(weights, names, twins)
 
@@ -76,12 +76,26 @@ def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
         raise UnusableUtterance(cause)
 
 
-def _running_statistics(arrays: Weights) -> set[str]:
+def _counters(arrays: Weights) -> set[str]:
+    """Arrays of whole numbers. After a round, Flower's strategies send those as float64."""
+    types = {name: tensor.dtype for name, tensor in arrays.items()}
+    found = {name for name, dtype in types.items() if not dtype.is_floating_point}
+    if {torch.float16, torch.float32} & {*types.values()}:
+        for name in (name for name, dtype in types.items() if dtype == torch.float64):
+            tensor = arrays[name]
+            # Weights may start as all zeros or all ones.
+            is_filled = tensor.ndim and (tensor == tensor.flatten()[:1]).all()
+            if not is_filled and torch.allclose(tensor, tensor.round(), rtol=1e-12, atol=0):
+                found.add(name)
+    return found
+
+
+def _statistics(arrays: Weights, counters: set[str]) -> set[str]:
     """BatchNorm's. In a list without names, they are the two vectors before each counter."""
     names = list(arrays)
     found = set(filter(Layout.is_statistic, names))
     for mean, variance, counter in zip(names, names[1:], names[2:], strict=False):
-        is_counter = arrays[counter].ndim == 0 and not arrays[counter].is_floating_point()
+        is_counter = arrays[counter].ndim == 0 and counter in counters
         are_vectors = arrays[mean].ndim == 1 and arrays[mean].shape == arrays[variance].shape
         if counter.isdigit() and is_counter and are_vectors:
             found |= {mean, variance}

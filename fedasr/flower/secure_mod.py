@@ -41,16 +41,17 @@ def secure_mod(
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
         allow: What else may leave, outside the guarantee: metrics of training by name, such as
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
-        guard: Checks the weights before the client trains. A refusal spends no budget.
+        guard: Checks the weights before the client sees them. A refusal spends no budget.
     """
     protection = Protection.of(device_channel(spec), sends, allow)
     terms = Terms.of(protection.channel)
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
-        if not is_for_training(message):
-            return protection.answer_other(message, context, call_next)
         try:
-            content = _answer(protection, terms, guard, message, context, call_next)
+            check_guard(guard, message)
+            if not is_for_training(message):
+                return protection.answer_other(message, context, call_next)
+            content = _answer(protection, terms, message, context, call_next)
         except InvalidToken:
             return withheld(message, "a letter from another device was altered")
         except ValueError as error:
@@ -61,12 +62,7 @@ def secure_mod(
 
 
 def _answer(
-    protection: Protection,
-    terms: Terms,
-    guard: Guard | None,
-    message: Message,
-    context: Context,
-    call_next: Next,
+    protection: Protection, terms: Terms, message: Message, context: Context, call_next: Next
 ) -> RecordDict:
     # Put back only on success: a refusal ends the round, and its keys are gone.
     stored = context.state.pop(_STATE, None)
@@ -96,7 +92,6 @@ def _answer(
             answer.letters = member.share(asked.roster)
         case "mask":
             member.join(asked.letters)
-            check_guard(guard, message)
             received = protection.admit(message)
             update, metrics = protection.train(received, message, context, call_next)
             noisy = protection.noisy(update)

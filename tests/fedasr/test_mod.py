@@ -148,8 +148,8 @@ def test_a_guards_refusal_comes_before_the_client_and_spends_nothing(spec):
     mod = fedasr.defense_mod(spec, guard=fedasr.Guard(ZERO, ZERO))
     app, context = stepping_app(mod), Context(1, 1, {}, RecordDict(), {})
     far, decoy = record(w=np.ones(9, "f")), record(w=np.zeros(9))
-    for content in ({"arrays": far}, {"arrays": far, "decoy": decoy}):
-        reply = app(Message(RecordDict(content), 1, "train"), context)
+    for kind, others in (("train", {}), ("train", {"decoy": decoy}), ("evaluate", {})):
+        reply = app(Message(RecordDict({"arrays": far, **others}), 1, kind), context)
         assert "the device's guard refused the weights" in reply.error.reason
     assert app(Message(RecordDict({"arrays": ArrayRecord(ZERO)}), 1, "train"), context).content
 

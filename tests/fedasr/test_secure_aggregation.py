@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg, Strategy
 
 import fedasr
@@ -136,3 +138,29 @@ def test_both_lines_refuse_a_spec_without_a_guarantee(spec):
         fedasr.secure_mod(spec)
     with pytest.raises(fedasr.InputError):
         fedasr.SecureAggregation(FedAvg(), spec)
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_integer_buffers_take_no_part_after_fedavg_has_made_floats_of_them(is_summed):
+    spec = FAINT if is_summed else "local-dp:epsilon=1e9,norm=0.1,updates=2"
+    app = ClientApp(mods=[(fedasr.secure_mod if is_summed else fedasr.defense_mod)(spec)])
+
+    @app.train()
+    def train(message, context):
+        sent = {name: array.numpy() for name, array in message.content["arrays"].items()}
+        moved = {name: sent[name] + 0.01 for name in ("w", "bias")}
+        arrays = record(**moved, steps=sent["steps"].astype(int) + 50, ids=np.arange(9))
+        return Message(RecordDict({"arrays": arrays}), reply_to=message)
+
+    strategy = fedasr.SecureAggregation(FedAvg(), spec) if is_summed else FedAvg()
+    start = record(w=START, bias=np.zeros(2), steps=np.array(7), ids=np.arange(9))
+    w, bias, steps, ids = strategy.start(fleet(app, 3), start, 2).arrays.to_numpy_ndarrays()
+    assert [*(w - START), *bias] == pytest.approx([0.02] * 8, abs=1e-4)
+    assert [steps, *ids] == pytest.approx([7, *range(9)], abs=1e-12)
+
+
+def test_a_guards_refusal_halts_the_round_and_costs_no_budget():
+    grid = devices(3, guard=fedasr.Guard({"w": torch.from_numpy(START)}, ["w"]))
+    assert trained(grid, strategy=(strategy := Listening()), rounds=3, start=START + 9) is None
+    assert "the device's guard refused the weights" in strategy.replies[1].error.reason
+    assert trained(grid, rounds=2) == pytest.approx(0.004, abs=3e-5)

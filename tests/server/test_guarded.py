@@ -78,3 +78,8 @@ def test_a_training_counts_the_updates_that_were_refused(options, pairs, checks,
     warnings = fedasr.train(**options | quick | own).warnings
     assert [int(w.split()[0]) for w in warnings if f"updates failed: {REFUSED}" in w] == refused
     assert len(checks) == (2 if refused else 3)
+
+
+def test_a_stop_is_reported_under_several_seeds(options):
+    stops = fedasr.audit(**options, server="isolate", cohort=3, defense=GUARD, seeds=[0, 1])
+    assert [run.kind for run in stops.runs.values()] == ["stopped", "stopped"]
