@@ -39,23 +39,19 @@ Seconds = dict[str, float]
 """By the name of a row."""
 
 
-def _bare(config: AuditConfig) -> Seconds:
-    keep_freed_memory()
+def _plain(row: str, config: AuditConfig) -> Seconds:
+    if row == BARE:
+        keep_freed_memory()
     hardware, watch = detect_hardware(config.precision, config.device), Stopwatch()
-    network, examples = stock.load(config, stock=False)
+    network, examples = stock.load(config, stock=row == SCRIPT)
+    network.to(hardware.device)
     for done, example in enumerate(examples, start=1):
-        stock.bare_pass(network.to(hardware.device), example, hardware)
+        if row == BARE:
+            stock.bare_pass(network, example, hardware)
+        else:
+            stock.plain_update(network, example, config.recipe.lr)
         watch(done, len(examples))
-    return {BARE: watch.pace().wall}
-
-
-def _script(config: AuditConfig) -> Seconds:
-    (network, examples), watch = stock.load(config, stock=True), Stopwatch()
-    network.to(detect_hardware("fp32", config.device).device)
-    for done, example in enumerate(examples, start=1):
-        stock.plain_update(network, example, config.recipe.lr)
-        watch(done, len(examples))
-    return {SCRIPT: watch.pace().wall}
+    return {row: watch.pace().wall}
 
 
 def _stock_flower(config: AuditConfig) -> Seconds:
@@ -104,8 +100,7 @@ def _flower(config: AuditConfig) -> Seconds:
 
 
 METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
-    BARE: _bare,
-    SCRIPT: _script,
+    **{row: partial(_plain, row) for row in (BARE, SCRIPT)},
     LOCAL: partial(_local, LOCAL),
     DEFAULT: partial(_local, DEFAULT, attack=""),
     PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),

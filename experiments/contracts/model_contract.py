@@ -76,10 +76,8 @@ def _its_layout_is_that_of_its_network(subject: _Subject) -> None:
 
 
 def _its_labels_decode_back_to_the_transcript(subject: _Subject) -> None:
-    model = subject.model
-    spelled = model.decode(model.labels(subject.text, seconds=1)).casefold().split()
-    expected = model.normalize(subject.text).casefold().split()
-    require("".join(spelled) == "".join(expected), f"they read {' '.join(spelled)!r}")
+    """`labels` raises where they do not."""
+    subject.model.labels(subject.text, seconds=1)
 
 
 @torch.no_grad()

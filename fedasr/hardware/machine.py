@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -38,14 +38,16 @@ class Hardware:
     @contextmanager
     def kernels(self, network: torch.nn.Module) -> Iterator[None]:
         """Choose a GPU's kernels for this network's forward and backward passes."""
-        with ExitStack() as choices:
-            if self.device == "cuda":
-                # cuDNN has no backward pass for a recurrent layer in eval mode.
-                recurrent = (m for m in network.modules() if isinstance(m, torch.nn.RNNBase))
-                is_usable = all(layer.training for layer in recurrent)
-                # TF32 would round the convolutions, whose updates the attacks read, to 10 bits.
-                choices.enter_context(torch.backends.cudnn.flags(is_usable, allow_tf32=False))
-                choices.enter_context(sdpa_kernel(_ATTENTION))
+        if self.device == "cpu":
+            yield
+            return
+        cudnn = torch.backends.cudnn
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        recurrent = (m for m in network.modules() if isinstance(m, torch.nn.RNNBase))
+        is_usable = cudnn.enabled and all(layer.training for layer in recurrent)
+        # TF32 would round the convolutions, whose updates the attacks read, to 10 bits.
+        flags = cudnn.flags(is_usable, deterministic=cudnn.deterministic, allow_tf32=False)
+        with flags, sdpa_kernel(_ATTENTION):
             yield
 
     def nearest(self, precision: Precision = "fp32") -> "Hardware":

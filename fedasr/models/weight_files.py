@@ -2,10 +2,10 @@
 
 import json
 import pickle
-import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import safetensors
@@ -18,16 +18,7 @@ from fedasr.models.weights import LazyWeights, Weights
 ORDER = "order"
 """A safetensors file sorts its names. Metadata under this key restores their order."""
 
-
-_DAMAGE = (
-    OSError,
-    ValueError,
-    TypeError,
-    EOFError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    SafetensorError,
-)
+_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, BadZipFile, SafetensorError)
 
 
 def open_weights(path: Path) -> Weights:
