@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
@@ -96,13 +97,15 @@ class Whisper(HuggingFaceModel):
         return frozenset(i for i, t in added if not (t.special or t.content.startswith("<|")))
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
-        spectrograms = torch.cat([self.inputs(samples)["input_features"] for samples in recordings])
+        spectrograms = (self.inputs(each)["input_features"] for each in recordings)
+        encoded = [network.get_encoder()(each.to(network.device))[0] for each in spectrograms]
         prefix = len(self.processor.tokenizer.prefix_tokens)
         caps = [Cap.of(len(samples) / self.sample_rate, self.language) for samples in recordings]
         longest = max(cap.tokens for cap in caps)
-        with quietly():
+        # In bfloat16, a CPU attends from one token four times as slowly.
+        with quietly(), torch.autocast("cpu", enabled=False):
             sequences = network.generate(
-                spectrograms.to(network.device),
+                encoder_outputs=BaseModelOutput(cast(Any, torch.cat(encoded).float())),
                 max_new_tokens=min(longest + 1, self.config.max_target_positions - prefix),
                 force_unique_generate_call=True,
                 **self._prompt,

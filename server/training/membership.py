@@ -12,7 +12,7 @@ from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.storage.digests import digest
 
 _HELD_BACK = 0.2
-_MOST_SPEAKERS, _MOST_EACH = 100, 3
+_MOST_SPEAKERS, _MOST_EACH = 50, 2
 """Of the members and of the others, so many speakers are scored, on so many utterances a kind."""
 
 
