@@ -81,8 +81,12 @@ def options(models, manifest, tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch, blank_figures):
     """Drawing takes longer than a tiny audit, so only a study gets its figures."""
+
+    def blank(name, *_):
+        return Picture(name if isinstance(name, str) else "blank", "", lambda kind: b"")
+
     for name in ("intervals", "confusion", "roc", "lines", "by_round", "spectrograms"):
-        monkeypatch.setattr(figures, name, lambda *_: Picture("blank", "", lambda kind: b""))
+        monkeypatch.setattr(figures, name, blank)
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def reproduce(
 
 @takes(
     AuditConfig,
-    ["corpus", "out", "columns", "model", "language", "threads"],
+    ["corpus", "out", "columns", "model", "language", "precision", "device", "threads"],
     optional=["corpus", "out"],
 )
 def bench(

@@ -113,7 +113,3 @@ class RunningMean:
         """The mean's difference from W_g, built in the memory of the sums."""
         sums, self._sums = self._sums, {}
         return {name: total.div_(self.total_weight) for name, total in sums.items()}
-
-    def finish(self) -> dict[str, torch.Tensor]:
-        """The mean of the tensors that were sent."""
-        return {name: change.add_(self._start[name]) for name, change in self.change().items()}

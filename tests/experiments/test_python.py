@@ -140,7 +140,7 @@ def test_one_seed_has_no_spread(small):
         ("audit", {"defense": "object:Scale"}, "Pass the object again"),
         ("compare", {}, "Name the defenses"),
         ("compare", {"defense": "clip", "cohort": 2}, "secure-agg:cohort=N"),
-        ("compare", {"defense": "clip", "epochs": 2}, "Unknown config key 'epochs'"),
+        ("compare", {"defense": "clip", "passes": 2}, "Unknown config key 'passes'"),
     ],
 )
 def test_a_bad_call_is_refused_before_it_trains(options, function, change, cause):

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -12,11 +13,10 @@ import clients.client
 import fedasr
 from experiments.studies.pricing import Pricing, Training
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.kinds import KINDS
-from experiments.studies.recommend.recommend import prepare_study
 from experiments.studies.recommend.search import Search, privacy_spec
 from experiments.studies.recommend.sums import accuracy_through_sums
 from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.in_training import Biases
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
 from fedasr.errors import InputError
@@ -52,7 +52,11 @@ def trainings(monkeypatch):
     return calls
 
 
-def test_a_recipe_is_proven_priced_and_found_again_without_training(run, asked, trainings):
+def test_a_recipe_is_proven_priced_and_found_again_without_training(
+    run, asked, trainings, monkeypatch
+):
+    # As for a published checkpoint. Nothing is stored of a user's own model.
+    monkeypatch.setattr(RecommendConfig, "plugins", [])
     done = run("recommend", **asked, repeats=2)
     assert done.code == 0, done.text
     result = json.loads((asked["out"] / "result.json").read_text())
@@ -111,7 +115,7 @@ def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no
 
     monkeypatch.setattr(Search, "errors", noting)
     assert run("recommend", **asked | {"simulated_updates": 8}).code == 0
-    test = {u.speaker for u in split_for_utility(RecommendConfig(**asked).audit(), None).test}
+    test = {u.speaker for u in split_for_utility(RecommendConfig(**asked), None).test}
     assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False]
 
 
@@ -122,15 +126,19 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     assert "app = ClientApp(mods=[fedasr.secure_mod(SPEC)])\n" in done.text
 
 
-def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(asked, monkeypatch):
-    def unfit(layout):
+def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(
+    asked, monkeypatch, no_figures
+):
+    def unfit(self, network):
         raise InputError("No biases.")
 
-    monkeypatch.setitem(KINDS, "biases", unfit)
-    study = prepare_study(RecommendConfig(**asked))
-    assert (study.kinds, study.warnings[-1]) == ([], "Not tried: biases. No biases.")
+    monkeypatch.setattr(Biases, "alter_model", unfit)
+    asked |= {"simulated_updates": 8}
+    assert any(
+        re.match("Not tried: biases.*No biases", w) for w in fedasr.recommend(**asked).warnings
+    )
     with pytest.raises(InputError, match="No biases"):
-        prepare_study(RecommendConfig(**asked, train="biases,subspace"))
+        fedasr.recommend(**asked, train="biases")
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_the_running_mean_is_the_weighted_mean():
     mean = RunningMean({"w": torch.tensor([1.0, 1.0])})
     mean.add({"w": torch.tensor([2.0, 1.0])}, 1)
     mean.add({"w": torch.tensor([6.0, 5.0])}, 3)
-    assert mean.finish()["w"].tolist() == [5.0, 4.0]
+    assert mean.change()["w"].tolist() == [4.0, 3.0]
 
 
 def test_training_and_features_import_without_flower_or_audio_libraries():

@@ -94,7 +94,7 @@ def test_sharing_the_cores_changes_no_feature_and_no_mean():
         mean = RunningMean(before)
         mean.add(after, 2)
         features = extract_features(featurizers, layout, before, after).features.values()
-        outcomes.append([*(each.values for each in features), *mean.finish().values()])
+        outcomes.append([*(each.values for each in features), *mean.change().values()])
         assert torch.get_num_threads() == threads
     assert all(np.array_equal(*pair) for pair in zip(*outcomes, strict=True))
     with pytest.raises(BadUpdate, match="w2 is not finite"):
