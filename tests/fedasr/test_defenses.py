@@ -85,8 +85,8 @@ def through_mod(mod, before, after, context=None):
 
 class TestContract:
     def test_it_covers_every_defense(self):
-        # These have their own tests.
-        others = {"secure-agg", "subspace", "guard"}
+        # These have their own tests. Biases leave no matrix for gram and signs to read.
+        others = {"secure-agg", "subspace", "guard", "biases"}
         assert {spec.partition(":")[0] for spec in EVERY} | others == set(BUILT_IN)
 
     @pytest.mark.parametrize("spec", EVERY)
