@@ -62,7 +62,7 @@ def without_device_noise(channel: Channel) -> tuple[Channel, float]:
         return channel, 0.0
     clip = Stage(f"clip:norm={privacy.norm}", Clip(norm=privacy.norm))
     stages = tuple(clip if stage.defense is privacy else stage for stage in channel.stages)
-    return Channel(stages), privacy.deviation
+    return Channel(stages, guard=channel.guard), privacy.deviation
 
 
 class _WithNoise(Strategy):

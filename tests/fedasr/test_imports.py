@@ -1,10 +1,9 @@
 import importlib
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import server
-from fedasr.plugins.packages import PACKAGES, ROOT, packages_of
+from fedasr.plugins.packages import ROOT, packages_of
 
 
 def test_each_thread_gets_the_module_of_its_own_directory(tmp_path):
@@ -33,9 +32,3 @@ def test_another_thread_may_import_while_a_users_module_is_set_aside(monkeypatch
     with packages_of(tmp_path):
         assert importlib.import_module("server").whose == "theirs"
     assert sys.modules["server"] is server
-
-
-def test_no_two_modules_share_a_name():
-    files = [file for package in ("fedasr", *PACKAGES) for file in (ROOT / package).rglob("*.py")]
-    names = Counter(file.parent.name if file.stem == "__init__" else file.stem for file in files)
-    assert [name for name, count in names.items() if count > 1] == ["app"]

@@ -162,7 +162,7 @@ def _with_sums_of(channel: Channel, cohort: int) -> Channel:
             return stage
         return stage_of(shared.model_copy(update={"cohort": min(cohort, shared.cohort)}))
 
-    return Channel(tuple(map(smaller, channel.stages)), cohort)
+    return replace(channel, stages=tuple(map(smaller, channel.stages)), cohort=cohort)
 
 
 def _price(
