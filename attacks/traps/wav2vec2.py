@@ -115,9 +115,9 @@ class Wav2Vec2Trap(Trap):
         direction = in_bfloat16(kernel.flatten(0, 1) * size)
         # This unit never fires. It gives every tap a norm of 1, whatever the others hold.
         direction[0, 0] = -1
-        self.weights[_DIRECTION] = direction
+        self.weights[_DIRECTION][:] = direction
         self.weights[_LENGTH][:] = _SHARP / (size * _LOUD)
-        self.weights[f"{_KERNEL}bias"] = in_bfloat16(bias.flatten() * _SHARP)
+        self.weights[f"{_KERNEL}bias"][:] = in_bfloat16(bias.flatten() * _SHARP)
 
     def _read(self, delta: Weights) -> np.ndarray:
         windows = gradient_of(delta[_DIRECTION], self._recipe).unflatten(0, self._channels.shape)
@@ -133,8 +133,8 @@ class Wav2Vec2Trap(Trap):
         kept = copies.nonzero()[:, 0][: self._longest]
         if not len(kept):
             return np.zeros(self._hop)
-        samples = np.interp(np.arange(min(kept[-1], self._longest)), kept, (total / copies)[kept])
-        return _VOLUME * samples
+        times = np.arange(min(int(kept[-1]), self._longest))
+        return _VOLUME * np.interp(times, kept.numpy(), (total / copies)[kept].numpy())
 
 
 def _stitched(windows: torch.Tensor) -> torch.Tensor:
