@@ -68,7 +68,7 @@ class SimulatedClient:
         ]
         network = self.network(model, shared, global_weights)
         seed = derive_seed(self._seed, task.round, content)
-        loss = train(model, network, cycle(examples), task.recipe, self._hardware, seed)
+        loss = train(model, network, cycle(examples), task.local_training, self._hardware, seed)
         trained = trainable_weights(network)
         for key, channel in task.defenses.items():
             sent = defended(channel, self._resident(global_weights), trained, generator("update"))

@@ -12,7 +12,7 @@ from attacks.servers.against_sums import silenced
 from fedasr.defenses.defense import Update
 from fedasr.models.layout import FRONT_END
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 _LOUD, _FAINT = 1e3, 1e-12
 """Sizes of that number. Under the faint one, Adam leaves the embeddings, which differ, unmoved."""
@@ -28,10 +28,10 @@ def probing(start: GlobalModel) -> GlobalModel:
     return replace(start, weights=silenced(start.weights) | ones, origin="")
 
 
-def opposing(start: GlobalModel, probed: list[Update], recipe: Recipe) -> GlobalModel:
+def opposing(start: GlobalModel, probed: list[Update], training: LocalTraining) -> GlobalModel:
     """`probed` holds the updates of both recordings after one step of SGD from `probing`."""
     weights, layout = silenced(start.weights), start.layout
-    is_faint = recipe.optimizer == "adamw" and any(map(layout.is_output, start.trained))
+    is_faint = training.optimizer == "adamw" and any(map(layout.is_output, start.trained))
     size = _FAINT if is_faint else _LOUD
     for name, tensor in start.weights.items():
         bias = name.removesuffix("weight") + "bias"

@@ -7,7 +7,7 @@ import numpy as np
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Broadcast:
 
     start: GlobalModel
     model: Model
-    training: Recipe
+    training: LocalTraining
     """How the devices train: its `optimizer`, `lr`, `steps`, `batch_size` and `mode`."""
     round: int
 

@@ -9,23 +9,23 @@ from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 
 def build_trap(
-    model: Model, start: GlobalModel, recipe: Recipe, quiet: bool = False
+    model: Model, start: GlobalModel, training: LocalTraining, quiet: bool = False
 ) -> Trap | None:
     """Return the trap for this model and training, or None, which does not mean that none exists.
 
     A `quiet` trap leaves a model that still recognizes speech.
     """
-    if recipe.steps == 0 or recipe.lr == 0:
+    if training.steps == 0 or training.lr == 0:
         return None
     # Dropout would blur the position embedding, by which Whisper's units fire.
-    if isinstance(model, Whisper) and not (recipe.mode == "train" and model.config.dropout):
+    if isinstance(model, Whisper) and not (training.mode == "train" and model.config.dropout):
         if quiet:
-            return QuietWhisperTrap.build(model, start, recipe)
-        return WhisperTrap.build(model, start, recipe) or BiasTrap.build(model, start, recipe)
+            return QuietWhisperTrap.build(model, start, training)
+        return WhisperTrap.build(model, start, training) or BiasTrap.build(model, start, training)
     if isinstance(model, WaveformCtc) and not quiet:
-        return Wav2Vec2Trap.build(model, start, recipe)
+        return Wav2Vec2Trap.build(model, start, training)
     return None

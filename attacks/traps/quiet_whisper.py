@@ -18,7 +18,7 @@ from attacks.traps.whisper import ENCODER, firing_alone
 from fedasr.models.weights import Weights, load_weights, weights_of
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 _MLP = f"{ENCODER}layers.0.fc1."
 _POSITIONS_A_SECOND = 50
@@ -35,20 +35,22 @@ _FLOOR, _STILL, _EDGE = -0.65, 0.025, 4
 
 class QuietWhisperTrap(Trap):
     @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, recipe: Recipe) -> Trap | None:
+    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config
         is_trained = {f"{_MLP}weight", f"{_MLP}bias"} <= start.trained
         units = min(int(_SHARE_OF_UNITS * config.encoder_ffn_dim), config.max_source_positions)
         fits = is_trained and config.d_model >= 4 * config.num_mel_bins
-        return cls(model, start, recipe, units) if fits else None
+        return cls(model, start, training, units) if fits else None
 
     @torch.no_grad()
-    def __init__(self, model: Whisper, start: GlobalModel, recipe: Recipe, units: int) -> None:
+    def __init__(
+        self, model: Whisper, start: GlobalModel, training: LocalTraining, units: int
+    ) -> None:
         self.built_for = (
             "The trap was built for one step on one utterance, without dropout or added noise. "
             f"It hears the first {units / _POSITIONS_A_SECOND:.1f} s."
         )
-        self._recipe, self._extractor = recipe, model.processor.feature_extractor
+        self._recipe, self._extractor = training, model.processor.feature_extractor
         network = model.load(0)
         load_weights(network, start.weights)
         encoder, probes = network.get_encoder(), babble(self._extractor, _PROBES, 2 * units)

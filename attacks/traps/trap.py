@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedasr.models.weights import Weights
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 ADAM_EPSILON = 1e-8
 _FAINT = 1 / 30
@@ -30,20 +30,20 @@ class Trap(ABC):
         """Return the samples at any volume."""
 
 
-def faint_gradient(recipe: Recipe) -> tuple[float, float]:
+def faint_gradient(training: LocalTraining) -> tuple[float, float]:
     """Return a gradient that the optimizer does not flatten to its sign, and the step for it.
 
     Adam's first step is lr g / (|g| + epsilon), so it keeps the size of a gradient below epsilon.
     """
-    if recipe.optimizer == "sgd":
-        return _SGD_STEP / recipe.lr, _SGD_STEP
-    return _FAINT * ADAM_EPSILON, _FAINT * recipe.lr
+    if training.optimizer == "sgd":
+        return _SGD_STEP / training.lr, _SGD_STEP
+    return _FAINT * ADAM_EPSILON, _FAINT * training.lr
 
 
-def gradient_of(change: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+def gradient_of(change: torch.Tensor, training: LocalTraining) -> torch.Tensor:
     """Return what a tensor's change says of its gradient, up to a common factor."""
-    steps = change.cpu().double().nan_to_num(0, 0, 0) / -(recipe.lr * max(recipe.steps, 1))
-    return steps if recipe.optimizer == "sgd" else steps / (1 - steps.abs()).clamp(min=1e-3)
+    steps = change.cpu().double().nan_to_num(0, 0, 0) / -(training.lr * max(training.steps, 1))
+    return steps if training.optimizer == "sgd" else steps / (1 - steps.abs()).clamp(min=1e-3)
 
 
 def zeroed(weights: Weights) -> dict[str, torch.Tensor]:

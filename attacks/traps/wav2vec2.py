@@ -16,7 +16,7 @@ from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, z
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.weights import Weights
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 _FEATURES, _PROJECTION = "wav2vec2.feature_extractor.conv_layers.", "wav2vec2.feature_projection."
 _KERNEL = "wav2vec2.encoder.pos_conv_embed.conv."
@@ -41,7 +41,7 @@ class Wav2Vec2Trap(Trap):
     )
 
     @classmethod
-    def build(cls, model: WaveformCtc, start: GlobalModel, recipe: Recipe) -> Trap | None:
+    def build(cls, model: WaveformCtc, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config
         if _DIRECTION not in start.trained or config.feat_extract_norm != "group":
             return None
@@ -53,11 +53,11 @@ class Wav2Vec2Trap(Trap):
             and config.num_conv_pos_embeddings >= _PATTERN_TAPS
             and not config.add_adapter
         )
-        return cls(model, start, recipe) if fits else None
+        return cls(model, start, training) if fits else None
 
-    def __init__(self, model: WaveformCtc, start: GlobalModel, recipe: Recipe) -> None:
+    def __init__(self, model: WaveformCtc, start: GlobalModel, training: LocalTraining) -> None:
         config = model.config
-        self._recipe, self._hop = recipe, math.prod(config.conv_stride)
+        self._recipe, self._hop = training, math.prod(config.conv_stride)
         self._longest = int(model.longest_seconds * model.sample_rate)
         self._channels = torch.arange(config.hidden_size).view(
             config.num_conv_pos_embedding_groups, -1
@@ -71,7 +71,7 @@ class Wav2Vec2Trap(Trap):
         for name, tensor in self.weights.items():
             tensor.fill_(name.endswith("layer_norm.weight"))
         self._copy_waveform(config.conv_stride, config.layer_norm_eps)
-        gradient, step = faint_gradient(recipe)
+        gradient, step = faint_gradient(training)
         # Speech peaks at ten deviations, and a direction as small as a step survives rounding.
         gradient, step = gradient / 10, step / 10
         self._set_units(config.num_conv_pos_embeddings, step)

@@ -14,7 +14,7 @@ from attacks.traps.vocoder import sound_of
 from fedasr.models.weights import Weights
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 ENCODER, _DECODER = "model.encoder.", "model.decoder."
 POSITIONS = f"{ENCODER}embed_positions.weight"
@@ -33,7 +33,7 @@ class WhisperTrap(Trap):
     )
 
     @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, recipe: Recipe) -> Trap | None:
+    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config
         layers = [f"{ENCODER}layers.{index}." for index in range(config.encoder_layers)]
         trained = [layer for layer in layers if f"{layer}fc1.weight" in start.trained]
@@ -41,10 +41,12 @@ class WhisperTrap(Trap):
             config.encoder_ffn_dim >= config.max_source_positions
             and config.d_model >= 2 * config.num_mel_bins + _FEWEST_POSITION_DIMENSIONS
         )
-        return cls(model, start, recipe, trained[0]) if trained and fits else None
+        return cls(model, start, training, trained[0]) if trained and fits else None
 
-    def __init__(self, model: Whisper, start: GlobalModel, recipe: Recipe, layer: str) -> None:
-        self._recipe, self._layer = recipe, layer
+    def __init__(
+        self, model: Whisper, start: GlobalModel, training: LocalTraining, layer: str
+    ) -> None:
+        self._recipe, self._layer = training, layer
         self._extractor = model.processor.feature_extractor
         positions = start.weights[POSITIONS].cpu()
         self._positions = positions.double()
@@ -56,7 +58,7 @@ class WhisperTrap(Trap):
         ballast = [int(sines[-bands - 1]), int(cosines[-bands - 1])]
 
         self.weights = zeroed(start.weights) | {POSITIONS: positions}
-        gradient, step = faint_gradient(recipe)
+        gradient, step = faint_gradient(training)
         # So large an input lets a unit's first step switch it off, before a second utterance.
         gain = 2.0 ** round(math.log2(4 * _FIRING / (step * positions.shape[1])))
         self._copy_spectrogram()

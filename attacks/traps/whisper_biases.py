@@ -14,7 +14,7 @@ from attacks.traps.whisper import ENCODER, LIFT, POSITIONS, lead_to_loss, steady
 from fedasr.models.weights import Weights
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 _MOST_BANDS, _FRAMES_A_SLOT, _FEWEST_SLOTS = 32, 4, 25
 # Dimension 0 leads to the loss. The zero shows what the layer norm subtracts.
@@ -26,7 +26,7 @@ _BEND = 1.55
 
 class BiasTrap(Trap):
     @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, recipe: Recipe) -> Trap | None:
+    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config
         layers = [f"{ENCODER}layers.{index}." for index in range(config.encoder_layers)]
         layers = [layer for layer in layers if f"{layer}fc1.bias" in start.trained]
@@ -36,13 +36,15 @@ class BiasTrap(Trap):
             config.d_model - _FIRST_BAND - bands,
             2 * config.max_source_positions // _FRAMES_A_SLOT,
         )
-        return cls(model, start, recipe, layers, (slots, bands)) if slots >= _FEWEST_SLOTS else None
+        return (
+            cls(model, start, training, layers, (slots, bands)) if slots >= _FEWEST_SLOTS else None
+        )
 
     def __init__(
         self,
         model: Whisper,
         start: GlobalModel,
-        recipe: Recipe,
+        training: LocalTraining,
         layers: list[str],
         grid: tuple[int, int],
     ) -> None:
@@ -52,7 +54,7 @@ class BiasTrap(Trap):
             "a device that accepts new frozen weights. "
             f"It hears the first {slots * _FRAMES_A_SLOT / 100:.1f} s."
         )
-        self._recipe, self._layers, self._grid = recipe, layers, grid
+        self._recipe, self._layers, self._grid = training, layers, grid
         self._extractor = model.processor.feature_extractor
         self.weights = weights = zeroed(start.weights)
 
@@ -76,7 +78,7 @@ class BiasTrap(Trap):
             steady_norm(weights, layer, _BALLAST, gain=1)
             weights[f"{layer}fc1.weight"].copy_(share)
             weights[f"{layer}fc2.weight"][0] = share.any(1)
-        slope = min(faint_gradient(recipe)[0], _STEEPEST)
+        slope = min(faint_gradient(training)[0], _STEEPEST)
         lead_to_loss(weights, slope, config.decoder_start_token_id)
 
     def _read(self, delta: Weights) -> np.ndarray:

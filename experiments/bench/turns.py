@@ -49,7 +49,7 @@ def _plain(row: str, config: AuditConfig) -> Seconds:
         if row == BARE:
             stock.bare_pass(network, example, hardware)
         else:
-            stock.plain_update(network, example, config.recipe.lr)
+            stock.plain_update(network, example, config.local_training.lr)
         watch(done, len(examples))
     return {row: watch.pace().wall}
 

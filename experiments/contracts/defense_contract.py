@@ -24,8 +24,8 @@ from fedasr.models.model import Model
 from fedasr.models.weights import all_finite, hash_weights, trainable_weights
 from fedasr.options.base import spec_of
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Subject:
         network = self.start().network(self.model, self.channel, 0).to(hardware.device)
         before = {name: tensor.clone() for name, tensor in trainable_weights(network).items()}
         example = self.model.example(self.heard(tone(self.model.sample_rate)), TEXT)
-        train(self.model, network, repeat(example), Recipe(mode="eval"), hardware, 0)
+        train(self.model, network, repeat(example), LocalTraining(mode="eval"), hardware, 0)
         return self.defended({n: t - before[n] for n, t in trainable_weights(network).items()})
 
 

@@ -11,8 +11,8 @@ from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
 from fedasr.statistics.wer import transcripts
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.recipe import Recipe
 
 _HALF = Hardware("cpu", "bf16")
 
@@ -93,7 +93,7 @@ def _its_loss_depends_on_the_audio_and_the_text(subject: _Subject) -> None:
 
 def _training_lowers_its_loss(subject: _Subject) -> None:
     model, network, example = subject.model, subject.model.load(0), subject.example()
-    before = train(model, network, repeat(example), Recipe(steps=3, mode="eval"), CPU, 0)
+    before = train(model, network, repeat(example), LocalTraining(steps=3, mode="eval"), CPU, 0)
     after = model.loss(network, example).item()
     require(after < before, f"it went from {before:g} to {after:g}")
 
@@ -105,7 +105,7 @@ def _a_seed_repeats_an_update_in_float32_and_in_bfloat16(subject: _Subject) -> N
         networks = [model.load(0), model.load(0)]
         start = hash_weights(weights_of(networks[0]))
         for network in networks:
-            train(model, network, [subject.example()], Recipe(), hardware, 0)
+            train(model, network, [subject.example()], LocalTraining(), hardware, 0)
         first, again = map(weights_of, networks)
         where = f"in {hardware.precision}"
         require(all_finite(first.values()), f"the weights are not finite {where}")
@@ -132,7 +132,7 @@ def _a_transcript_does_not_depend_on_its_batch(subject: _Subject) -> None:
 def _it_works_on_a_gpu(subject: _Subject) -> None:
     if (gpu := detect_hardware("auto")).device == "cuda":
         model, network = subject.model, subject.model.load(0).to(gpu.device)
-        for recipe in (Recipe(), Recipe(mode="eval")):
-            train(model, network, [subject.example()], recipe, gpu, 0)
+        for training in (LocalTraining(), LocalTraining(mode="eval")):
+            train(model, network, [subject.example()], training, gpu, 0)
         if type(model).transcribe is not Model.transcribe:
             transcripts(network, model, [subject.recording()], gpu)

@@ -21,8 +21,8 @@ from fedasr.defenses.channel import Channel
 from fedasr.models.weights import Weights, all_finite, hash_weights, trainable_weights
 from fedasr.plugins.objects import choices
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,12 @@ class _Subject:
     def update(self, sent: GlobalModel) -> Weights:
         model, network = self.broadcast.model, sent.network(self.broadcast.model, Channel(), 0)
         train(
-            model, network, cycle([model.example(tone(model.sample_rate), TEXT)]), Recipe(), CPU, 0
+            model,
+            network,
+            cycle([model.example(tone(model.sample_rate), TEXT)]),
+            LocalTraining(),
+            CPU,
+            0,
         )
         return {name: t - sent.weights[name] for name, t in trainable_weights(network).items()}
 
@@ -54,7 +59,9 @@ def check_server(server: str | Server | type[Server], *, model: AnyModel = Stand
         InputError: If it is no server at all.
     """
     named, recognizer = choose_server(choices(server)[0]), opened(model)
-    broadcast = Broadcast(GlobalModel.build(recognizer, Channel(), 0), recognizer, Recipe(), 1)
+    broadcast = Broadcast(
+        GlobalModel.build(recognizer, Channel(), 0), recognizer, LocalTraining(), 1
+    )
     clauses = (
         _it_leaves_the_broadcast_alone,
         _it_sends_the_same_model_each_time,

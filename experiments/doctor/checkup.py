@@ -28,8 +28,8 @@ from fedasr.models.layout import Layout
 from fedasr.models.model import Example
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.recipe import Recipe
 from fedasr.version import VERSION
 
 MODELS: dict[str, Callable[[Path], None]] = {
@@ -44,7 +44,7 @@ _LIBRARIES = {
 }
 _SECONDS, _TEXT = 3.5, "kids are talking by the door"
 # Devices draw dropout differently, and Adam's signs would magnify rounding.
-_COMPARED = Recipe("sgd", lr=1.0, mode="eval")
+_COMPARED = LocalTraining("sgd", lr=1.0, mode="eval")
 _LEAST_COSINE, _LOSS_WITHIN = {"fp32": 0.99, "bf16": 0.9}, 0.02
 _SECONDS_TIMED = 1.5
 # Rounding to float32 stays well below this, and to TF32 well above.
@@ -160,7 +160,14 @@ class _Patient:
 
         def update(seed: int) -> None:
             load_weights(self._network, before)
-            train(self._model, self._network, [self._new_example()], Recipe(), self._hardware, seed)
+            train(
+                self._model,
+                self._network,
+                [self._new_example()],
+                LocalTraining(),
+                self._hardware,
+                seed,
+            )
             if attacks:
                 sent = defended(channel, before, trainable_weights(self._network), self._rng)
                 extract_features(featurizers, self._start.layout, before, sent)

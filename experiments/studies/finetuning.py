@@ -90,15 +90,15 @@ def _provenance(
     earlier = read_provenance(str(config.model))
     speakers = {utterance.speaker for utterance in utterances}
     recordings = {utterance.recording.digest for utterance in utterances}
-    recipe = config.recipe
+    training = config.local_training
     return Provenance(
         base_model=str(config.model),
         speakers=sorted(speakers.union(earlier.speakers if earlier else ())),
         recordings=sorted(recordings.union(earlier.recordings if earlier else ())),
         settings={
-            "optimizer": recipe.optimizer,
-            "lr": recipe.lr,
-            "mode": recipe.mode,
+            "optimizer": training.optimizer,
+            "lr": training.lr,
+            "mode": training.mode,
             "epochs": epochs,
             "seed": config.seed,
         },
@@ -131,9 +131,9 @@ def _train(
             samples = read_audio(utterance).at_rate(model.sample_rate)
             yield model.example(samples, utterance.text)
 
-    recipe = replace(config.recipe, steps=len(order))
+    training = replace(config.local_training, steps=len(order))
     try:
-        train(model, network, examples(), recipe, hardware, derive_seed(config.seed, "finetune"))
+        train(model, network, examples(), training, hardware, derive_seed(config.seed, "finetune"))
     except UnusableUtterance as error:
         raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
     progress(len(order), len(order))

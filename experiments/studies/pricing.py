@@ -18,7 +18,7 @@ from fedasr.progress import Progress
 from fedasr.statistics.wer import SCORING_VERSION, WordErrors, word_errors
 from fedasr.storage.digests import derive_seed
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.federation.inbox import Inbox
 from server.federation.loop import Federation, Observer, taking_turns
 from server.federation.runtime import Runtime
@@ -31,7 +31,7 @@ from server.strategies.strategy import Strategy
 @dataclass(frozen=True)
 class Training:
     channel: Channel
-    recipe: Recipe
+    local_training: LocalTraining
     turns: Turns
     rounds: int
     server: ServerRule
@@ -99,7 +99,7 @@ class Pricing:
         self._start: tuple[Channel, GlobalModel] | None = None
         self._trained: dict[str, tuple[GlobalModel, int]] = {}
 
-    def conditions(self, channel: Channel, recipe: Recipe) -> Conditions:
+    def conditions(self, channel: Channel, local_training: LocalTraining) -> Conditions:
         """Of a device in the first round."""
         if self._start is None or self._start[0] != channel.on("model"):
             self._start = (
@@ -107,14 +107,16 @@ class Pricing:
                 GlobalModel.build(self.model, channel, self._config.seed),
             )
         hardware = self.runtime.engine.hardware()
-        return Conditions.of(self._config, self.model, self._start[1], recipe, channel, hardware)
+        return Conditions.of(
+            self._config, self.model, self._start[1], local_training, channel, hardware
+        )
 
     def values_sent(self, channel: Channel) -> int:
-        start = self.conditions(channel, Recipe()).sent
+        start = self.conditions(channel, LocalTraining()).sent
         return sum(start.weights[name].numel() for name in start.trained)
 
     def untrained(self, tested: Sequence[CheckedUtterance]) -> WordErrors:
-        start = self.conditions(Channel(), Recipe())
+        start = self.conditions(Channel(), LocalTraining())
         key = start.key(_spoken(tested))
         return self.runtime.store.remembered(
             key, WordErrors, lambda: self._decode(start, start.sent, tested)
@@ -124,7 +126,7 @@ class Pricing:
         self, training: Training, tested: Sequence[CheckedUtterance], progress: Progress
     ) -> Measured:
         """The last few models are kept, so that the best of them is not trained again to test."""
-        start, rule = self.conditions(training.channel, training.recipe), training.server
+        start, rule = self.conditions(training.channel, training.local_training), training.server
         name = start.key(
             training.turns.identity,
             training.rounds,

@@ -18,7 +18,7 @@ from fedasr.defenses.channel import Channel
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 
 _LONGEST_HEADER = 1024
@@ -97,7 +97,7 @@ class Assignment:
 
     utterances: tuple[str, ...]
     model: str
-    recipe: Recipe
+    local_training: LocalTraining
     round: int
     defenses: dict[str, str]
     draw: int
@@ -110,14 +110,16 @@ class Assignment:
     def of(cls, task: Task, weights_hash: str) -> "Assignment":
         specs = {key: channel.spec for key, channel in task.defenses.items()}
         sources = [stage.source for channel in task.defenses.values() for stage in channel.stages]
-        work = task.utterances, str(task.model), task.recipe, task.round
+        work = task.utterances, str(task.model), task.local_training, task.round
         return cls(*work, specs, task.draw, sources, weights_hash)
 
     def task(self, restore: Callable[[str], Channel]) -> Task:
         channels = {key: restore(spec) for key, spec in self.defenses.items()}
         if [stage.source for each in channels.values() for stage in each.stages] != self.sources:
             raise UnusableUtterance("its code for the defense is not the server's. Was it edited?")
-        return Task(self.utterances, self.model, self.recipe, self.round, channels, self.draw)
+        return Task(
+            self.utterances, self.model, self.local_training, self.round, channels, self.draw
+        )
 
 
 def note(content: object) -> ConfigRecord:

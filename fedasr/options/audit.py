@@ -23,7 +23,7 @@ from fedasr.options.base import (
 )
 from fedasr.plugins.objects import Choice, choices, names_code
 from fedasr.storage.files import folder_name
-from fedasr.training.recipe import DEFAULT_LEARNING_RATES, Mode, Optimizer, Recipe
+from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining, Mode, Optimizer
 
 NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
 """What an audit asks about where no question is named."""
@@ -187,17 +187,17 @@ class AuditConfig(Options):
             raise InputError(f"An audit of {self.attribute} has no use for {listing(idle)} here.")
 
     def record(self) -> dict[str, Any]:
-        return super().record() | {"lr": self.recipe.lr}
+        return super().record() | {"lr": self.local_training.lr}
 
     @property
-    def recipe(self) -> Recipe:
+    def local_training(self) -> LocalTraining:
         lr = self.lr or DEFAULT_LEARNING_RATES[self.optimizer]
-        return Recipe(self.optimizer, lr, self.steps, self.mode, self.batch_size)
+        return LocalTraining(self.optimizer, lr, self.steps, self.mode, self.batch_size)
 
     @property
-    def shadow_recipe(self) -> Recipe:
+    def shadow_training(self) -> LocalTraining:
         """The attacker's guess: right, except where the config says otherwise."""
-        guess = self.recipe
+        guess = self.local_training
         if self.shadow_optimizer and self.shadow_optimizer != guess.optimizer:
             lr = DEFAULT_LEARNING_RATES[self.shadow_optimizer]
             guess = replace(guess, optimizer=self.shadow_optimizer, lr=lr)

@@ -24,7 +24,7 @@ from fedasr.options.base import (
 )
 from fedasr.options.lists import split_commas
 from fedasr.plugins.objects import Choice, Given
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 Devices = Annotated[int, Field(ge=1, le=10**10)]
 Rounds = Annotated[int, Field(ge=1, le=10**6)]
@@ -79,9 +79,9 @@ class TrainConfig(_Study):
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
 
     @property
-    def recipe(self) -> Recipe:
+    def local_training(self) -> LocalTraining:
         """An audit's default rate is the paper's, which trains too slowly."""
-        return self.audit().recipe
+        return self.audit().local_training
 
     def audit(self, **changes: object) -> AuditConfig:
         lr = self.lr or (5e-5 if self.optimizer == "adamw" else None)

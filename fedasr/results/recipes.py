@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedasr.defenses.deployment import Deployment, ServerRule
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 Interval = tuple[float, float]
 
@@ -52,7 +52,7 @@ class Recommended(Cost):
     noise_multiplier: float
     """The deviation of the noise that one round's sum is sure to have, over the clipping norm."""
     trained_weights: int
-    client: Recipe
+    client: LocalTraining
     server: ServerRule
     """For the deployment's rounds."""
     secagg: dict[str, int | float] | None

@@ -204,7 +204,7 @@ def _unseen(cells: Sequence[PaperCell]) -> Section:
 
 def _sensitivity(cells: Sequence[PaperCell]) -> Section:
     factors = Table(
-        ["Recipe", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"],
+        ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"],
         [
             [
                 cell.task,

@@ -12,7 +12,7 @@ from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 _ADAM_EPSILON = 1e-8
 
@@ -21,31 +21,31 @@ def train(
     model: Model,
     network: Any,
     examples: Iterable[Example],
-    recipe: Recipe,
+    training: LocalTraining,
     hardware: Hardware,
     seed: int,
 ) -> float:
     """Fine-tune in place, one batch a step, and return the loss before the first step."""
-    network.train(recipe.mode == "train")
+    network.train(training.mode == "train")
     network.zero_grad()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     with seeded(seed, hardware), hardware.kernels(network):
-        if recipe.steps == 0:
+        if training.steps == 0:
             with torch.no_grad():
                 return _loss(model, network, next(iter(examples)), hardware).item()
         # A network of unknown make may read a weight again after its gradient has appeared.
-        if recipe.steps == recipe.batch_size == 1 and isinstance(model, HuggingFaceModel):
-            with _stepping_in_backward(parameters, recipe):
+        if training.steps == training.batch_size == 1 and isinstance(model, HuggingFaceModel):
+            with _stepping_in_backward(parameters, training):
                 return _backward(_loss(model, network, next(iter(examples)), hardware))
-        optimizer, losses, remaining = _optimizer(parameters, recipe), [], iter(examples)
-        start = [parameter.detach().clone() for parameter in parameters if recipe.proximal]
-        for _ in range(recipe.steps):
+        optimizer, losses, remaining = _optimizer(parameters, training), [], iter(examples)
+        start = [parameter.detach().clone() for parameter in parameters if training.proximal]
+        for _ in range(training.steps):
             # One example at a time, so that a batch needs neither padding nor more memory.
-            batch = islice(remaining, recipe.batch_size)
-            shares = (_loss(model, network, each, hardware) / recipe.batch_size for each in batch)
+            batch = islice(remaining, training.batch_size)
+            shares = (_loss(model, network, each, hardware) / training.batch_size for each in batch)
             losses.append(sum(map(_backward, shares)))
             for parameter, anchor in zip(parameters, start, strict=False):
-                pull = recipe.proximal * (parameter.detach() - anchor)
+                pull = training.proximal * (parameter.detach() - anchor)
                 parameter.grad = pull if parameter.grad is None else parameter.grad.add_(pull)
             optimizer.step()
             network.zero_grad()
@@ -67,25 +67,27 @@ def _loss(model: Model, network: Any, example: Example, hardware: Hardware) -> t
     return loss
 
 
-def _optimizer(parameters: list[torch.Tensor], recipe: Recipe) -> torch.optim.Optimizer:
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(parameters, recipe.lr)
-    return torch.optim.AdamW(parameters, recipe.lr, eps=_ADAM_EPSILON, weight_decay=0, fused=True)
+def _optimizer(parameters: list[torch.Tensor], training: LocalTraining) -> torch.optim.Optimizer:
+    if training.optimizer == "sgd":
+        return torch.optim.SGD(parameters, training.lr)
+    return torch.optim.AdamW(parameters, training.lr, eps=_ADAM_EPSILON, weight_decay=0, fused=True)
 
 
 @contextmanager
-def _stepping_in_backward(parameters: list[torch.Tensor], recipe: Recipe) -> Iterator[None]:
+def _stepping_in_backward(
+    parameters: list[torch.Tensor], training: LocalTraining
+) -> Iterator[None]:
     """A single step needs no optimizer state, so each gradient is applied as it appears."""
 
     @torch.no_grad()
     def step(parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         assert gradient is not None
-        if recipe.optimizer == "sgd":
-            parameter.add_(gradient, alpha=-recipe.lr)
+        if training.optimizer == "sgd":
+            parameter.add_(gradient, alpha=-training.lr)
         else:
             # After bias correction, Adam's first moments are g and g^2.
-            parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-recipe.lr)
+            parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-training.lr)
 
     with ExitStack() as hooks:
         for parameter in parameters:

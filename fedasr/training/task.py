@@ -6,7 +6,7 @@ from fedasr.defenses.channel import Channel
 from fedasr.errors import OUT_OF_MEMORY, UnusableUtterance, first_line, is_out_of_memory
 from fedasr.models.weights import Weights
 from fedasr.plugins.objects import Choice
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Task:
     utterances: tuple[str, ...]
     """Their handles."""
     model: Choice
-    recipe: Recipe
+    local_training: LocalTraining
     round: int
     defenses: dict[str, Channel]
     """For each reply that is due, its key and its channel. These differ only after training."""

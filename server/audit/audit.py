@@ -127,7 +127,7 @@ def _doubts(listener: Listener, received: Received) -> Iterator[str]:
     config, targets = audit.config, set(audit.plan.split.targets)
     if server.alters and not listener.is_altered:
         yield f"the server {server.name} found no way to alter this model for this training"
-    if config.shadow_recipe != config.recipe:
+    if config.shadow_training != config.local_training:
         yield "its shadows were trained otherwise than the targets"
     if config.shadow_corpus:
         yield doubts.OTHER_CORPUS

@@ -151,7 +151,7 @@ def _separation(listener: Listener, received: Received, runtime: Runtime) -> Sep
         row = store.features([first], featurizer).values
         if any(not np.array_equal(row, store.features([k], featurizer).values) for k in others):
             return Separation(_CERTAIN, _CERTAIN)
-    terms = audit.channel.identity, repr(audit.config.recipe), audit.server.alters
+    terms = audit.channel.identity, repr(audit.config.local_training), audit.server.alters
     facts = list(keys.values()), terms, featurizer
     measure = partial(_measure, listener, runtime, keys, featurizer)
     return store.remembered(digest("ceiling", code_digest(), facts), Separation, measure)
@@ -187,9 +187,9 @@ def _opposed(audit: Audit, engine: Engine, conditions: Conditions, one: Sample) 
     samples = [one, max(audit.plan.samples, key=lambda other: other.utterances[0].text != said)]
     # The server knows both recordings, so it can train on them as it likes.
     whole = probing(GlobalModel.build(audit.model, Channel(), conditions.seed))
-    step = replace(conditions.recipe, optimizer="sgd", lr=1.0, steps=1, mode="eval")
-    probe = replace(conditions, sent=whole, recipe=step, channel=Channel())
-    sent = opposing(conditions.sent, _updates(engine, probe, samples), conditions.recipe)
+    step = replace(conditions.local_training, optimizer="sgd", lr=1.0, steps=1, mode="eval")
+    probe = replace(conditions, sent=whole, local_training=step, channel=Channel())
+    sent = opposing(conditions.sent, _updates(engine, probe, samples), conditions.local_training)
     return _updates(engine, replace(conditions, sent=sent), samples)
 
 

@@ -78,7 +78,7 @@ class Audit(Generic[_Question]):
 
     def conditions(self, sent: GlobalModel, hardware: Hardware) -> Conditions:
         config = self.config
-        return Conditions.of(config, self.model, sent, config.recipe, self.seen, hardware)
+        return Conditions.of(config, self.model, sent, config.local_training, self.seen, hardware)
 
 
 def prepare_attribute(config: AuditConfig, model: Model | None = None) -> Audit[AttributeQuestion]:

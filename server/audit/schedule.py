@@ -36,7 +36,7 @@ class Schedule:
 
 def schedule_round(audit: Audit, round_: Round) -> Schedule:
     split, conditions = audit.plan.split, round_.conditions
-    guess = replace(conditions, recipe=audit.config.shadow_recipe)
+    guess = replace(conditions, local_training=audit.config.shadow_training)
     # Under secure aggregation, the attacker can also study its own shadows one by one.
     channels = dict.fromkeys([guess.channel, replace(guess.channel, cohort=1)])
     adaptive = [replace(guess, channel=channel) for channel in channels]

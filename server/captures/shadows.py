@@ -1,4 +1,4 @@
-"""Shadows for a W_g of the user's own, trained by our recipe or by their code."""
+"""Shadows for a W_g of the user's own, trained by our code or by theirs."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -212,7 +212,7 @@ def with_shadows(
 
 
 def with_trainer(config: AuditConfig) -> AuditConfig:
-    """The user's code does the training, so options of our own recipe would do nothing."""
+    """The user's code does the training, so our own options for it would do nothing."""
     steps = () if config.steps == config.utterances else ("steps",)
     if idle := config.changed(
         "optimizer", "lr", "mode", "precision", "defense", "batch_size", *steps

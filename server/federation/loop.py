@@ -88,9 +88,9 @@ class Federation:
         return model
 
     def round(self, number: int, model: GlobalModel) -> Round:
-        recipe = self.strategy.instruct(self.start.recipe)
-        sent, others = self.server.sends(Broadcast(model, self.model, recipe, number))
-        return Round(replace(self.start, sent=sent, recipe=recipe, round=number), others)
+        training = self.strategy.instruct(self.start.local_training)
+        sent, others = self.server.sends(Broadcast(model, self.model, training, number))
+        return Round(replace(self.start, sent=sent, local_training=training, round=number), others)
 
     def _resume(self, observers: Sequence[Observer]) -> tuple[int, GlobalModel]:
         if not (saved := self.checkpoint and self.checkpoint.load()):

@@ -13,7 +13,7 @@ from fedasr.planning.plan import Sample
 from fedasr.plugins.objects import Choice
 from fedasr.storage.digests import digest
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 
 # Raise it whenever the same inputs would train to other weights.
@@ -33,7 +33,7 @@ class Conditions:
     """What the device is sent."""
     model: Choice
     model_settings: str
-    recipe: Recipe
+    local_training: LocalTraining
     channel: Channel
     hardware: Hardware
     seed: int
@@ -47,16 +47,27 @@ class Conditions:
         config: Options,
         model: Model,
         sent: GlobalModel,
-        recipe: Recipe,
+        local_training: LocalTraining,
         channel: Channel,
         hardware: Hardware,
     ) -> "Conditions":
         return cls(
-            sent, config.model, model.settings_digest, recipe, channel, hardware, config.seed
+            sent,
+            config.model,
+            model.settings_digest,
+            local_training,
+            channel,
+            hardware,
+            config.seed,
         )
 
     def key(self, *content: object) -> str:
-        facts = self.sent.hash, self.model_settings, asdict(self.recipe), asdict(self.hardware)
+        facts = (
+            self.sent.hash,
+            self.model_settings,
+            asdict(self.local_training),
+            asdict(self.hardware),
+        )
         chance = self.seed, self.round, self.draw
         return digest(
             _TRAINING_VERSION, training_versions(), facts, chance, self.channel.identity, content
@@ -101,7 +112,7 @@ def tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
         given, (sample,) = update.conditions, update.samples
         training = replace(given, channel=given.channel.on("audio", "model"))
         handles = tuple(utterance.handle for utterance in sample.utterances)
-        task = Task(handles, given.model, given.recipe, given.round, {}, given.draw)
+        task = Task(handles, given.model, given.local_training, given.round, {}, given.draw)
         task, _ = tasks.setdefault(training.key(sample.content), (task, given.sent))
         task.defenses[update.key] = given.channel
     return list(tasks.values())

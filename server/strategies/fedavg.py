@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fedasr.defenses.defense import Update
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.strategies.strategy import Strategy
 
 
@@ -17,5 +17,5 @@ class FedProx(FedAvg):
 
     mu = 0.01
 
-    def instruct(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, proximal=self.mu)
+    def instruct(self, training: LocalTraining) -> LocalTraining:
+        return replace(training, proximal=self.mu)

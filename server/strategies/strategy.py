@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from fedasr.defenses.defense import Update
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 
 
 class Strategy(ABC):
@@ -18,9 +18,9 @@ class Strategy(ABC):
         self.state: dict[str, torch.Tensor] = {}
         """All that it carries from round to round. A checkpoint keeps it."""
 
-    def instruct(self, recipe: Recipe) -> Recipe:
+    def instruct(self, training: LocalTraining) -> LocalTraining:
         """How the devices are told to train."""
-        return recipe
+        return training
 
     @abstractmethod
     def step(self, mean: Update, number: int) -> Update:

@@ -172,7 +172,9 @@ class _Run:
     def _start(self) -> Conditions:
         config, hardware = self.config, self.runtime.engine.hardware()
         start = GlobalModel.build(self.model, self.channel, config.seed)
-        return Conditions.of(config, self.model, start, config.recipe, self.channel, hardware)
+        return Conditions.of(
+            config, self.model, start, config.local_training, self.channel, hardware
+        )
 
     @cached_property
     def _inputs(self) -> str:
@@ -197,7 +199,7 @@ class _Run:
         model, hardware = self.model, self._start.hardware.nearest(self._start.hardware.precision)
         network = weights.network(model, self.channel, self.config.seed).to(hardware.device)
         scoring, losses = (
-            replace(self.config.recipe, steps=0, mode="eval"),
+            replace(self.config.local_training, steps=0, mode="eval"),
             np.full(len(speech), np.nan),
         )
         for done, utterance in enumerate(speech):

@@ -12,11 +12,11 @@ from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, load_weights, shapes_of, trainable_weights
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from tests import tiny
 
-RECIPES = [Recipe(), Recipe("sgd", 1e-3)]
+TRAININGS = [LocalTraining(), LocalTraining("sgd", 1e-3)]
 
 
 def melody(seed, seconds=1.2):
@@ -33,15 +33,15 @@ class Device:
         self.channel = parse_channel(defense, layout=self.model.layout)
         self.start = GlobalModel.build(self.model, self.channel, 0)
 
-    def trap(self, recipe=RECIPES[0], **options):
-        return build_trap(self.model, self.start, recipe, **options)
+    def trap(self, training=TRAININGS[0], **options):
+        return build_trap(self.model, self.start, training, **options)
 
-    def update(self, trap, clips, recipe=RECIPES[0], precision="fp32"):
+    def update(self, trap, clips, training=TRAININGS[0], precision="fp32"):
         network = self.model.load(0)
         self.channel.alter_model(network, 0)
         load_weights(network, trap.weights)
         examples = cycle([self.model.example(clip, "red green") for clip in clips])
-        train(self.model, network, examples, recipe, Hardware("cpu", precision), 0)
+        train(self.model, network, examples, training, Hardware("cpu", precision), 0)
         return {name: t - trap.weights[name] for name, t in trainable_weights(network).items()}
 
     def likeness(self, rebuilt, true):
@@ -81,19 +81,19 @@ def wav2vec2(tmp_path_factory):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_whisper_trap_rebuilds_the_clip_and_its_length(whisper, recipe, precision):
-    trap = whisper.trap(recipe)
-    rebuilt = trap.rebuild(whisper.update(trap, [melody(0)], recipe, precision))
+@pytest.mark.parametrize("training", TRAININGS)
+def test_whisper_trap_rebuilds_the_clip_and_its_length(whisper, training, precision):
+    trap = whisper.trap(training)
+    rebuilt = trap.rebuild(whisper.update(trap, [melody(0)], training, precision))
     assert whisper.likeness(rebuilt, melody(0)) > 0.98
     assert whisper.likeness(rebuilt, melody(1)) < 0.5
     assert abs(len(rebuilt) - len(melody(0))) < 500
 
 
-@pytest.mark.parametrize("recipe", [Recipe(steps=4), Recipe("sgd", 1e-3, steps=4)])
-def test_whisper_trap_hears_the_first_of_several_utterances(whisper, recipe):
-    trap = whisper.trap(recipe)
-    rebuilt = trap.rebuild(whisper.update(trap, [melody(0), melody(1)], recipe))
+@pytest.mark.parametrize("training", [LocalTraining(steps=4), LocalTraining("sgd", 1e-3, steps=4)])
+def test_whisper_trap_hears_the_first_of_several_utterances(whisper, training):
+    trap = whisper.trap(training)
+    rebuilt = trap.rebuild(whisper.update(trap, [melody(0), melody(1)], training))
     assert whisper.likeness(rebuilt, melody(0)) > 0.98
 
 
@@ -104,28 +104,30 @@ def test_scaling_the_update_hides_nothing(whisper):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_biases_alone_carry_the_clip(biases, recipe, precision):
-    trap = biases.trap(recipe)
-    rebuilt = trap.rebuild(biases.update(trap, [melody(0)], recipe, precision))
+@pytest.mark.parametrize("training", TRAININGS)
+def test_biases_alone_carry_the_clip(biases, training, precision):
+    trap = biases.trap(training)
+    rebuilt = trap.rebuild(biases.update(trap, [melody(0)], training, precision))
     assert biases.likeness(rebuilt, melody(0)) > 0.8
     assert biases.likeness(rebuilt, melody(1)) < 0.5
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_wav2vec2_trap_rebuilds_the_waveform_through_dropout(wav2vec2, recipe, precision):
+@pytest.mark.parametrize("training", TRAININGS)
+def test_wav2vec2_trap_rebuilds_the_waveform_through_dropout(wav2vec2, training, precision):
     # Longer than the windows at both ends together, so that the middle has to be stitched.
-    clip, trap = melody(0, seconds=3), wav2vec2.trap(recipe)
-    rebuilt = trap.rebuild(wav2vec2.update(trap, [clip], recipe, precision))
+    clip, trap = melody(0, seconds=3), wav2vec2.trap(training)
+    rebuilt = trap.rebuild(wav2vec2.update(trap, [clip], training, precision))
     assert len(clip) - 1000 < len(rebuilt) <= len(clip)
     assert np.corrcoef(rebuilt, clip[: len(rebuilt)])[0, 1] > 0.9
 
 
-@pytest.mark.parametrize(("recipe", "precision"), [(RECIPES[0], "bf16"), (RECIPES[1], "fp32")])
-def test_quiet_trap_hears_and_hardly_changes_the_model(roomy, recipe, precision):
-    trap = roomy.trap(recipe, quiet=True)
-    rebuilt = trap.rebuild(roomy.update(trap, [melody(0)], recipe, precision))
+@pytest.mark.parametrize(
+    ("training", "precision"), [(TRAININGS[0], "bf16"), (TRAININGS[1], "fp32")]
+)
+def test_quiet_trap_hears_and_hardly_changes_the_model(roomy, training, precision):
+    trap = roomy.trap(training, quiet=True)
+    rebuilt = trap.rebuild(roomy.update(trap, [melody(0)], training, precision))
     assert roomy.likeness(rebuilt, melody(0)) > 0.7
     assert roomy.likeness(rebuilt, melody(1)) < 0.5
     network, outputs = roomy.model.load(0), []
@@ -174,4 +176,4 @@ def test_whisper_trap_moves_to_the_layer_that_is_trained(wide_whisper):
 def test_there_is_no_trap_where_it_could_not_work(models, wide_whisper):
     assert all(Device(folder).trap() is None for folder in models.values())
     assert Device(wide_whisper, "freeze:train=decoder").trap() is None
-    assert Device(wide_whisper).trap(Recipe(steps=0)) is None
+    assert Device(wide_whisper).trap(LocalTraining(steps=0)) is None

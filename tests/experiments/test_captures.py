@@ -24,7 +24,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.storage.features import Features
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 from tests import speech
 from tests.grid import DirectGrid
@@ -48,7 +48,7 @@ def system(models, tmp_path_factory):
     @cache
     def update(number):
         handles = (utterances[number].handle,)
-        task = Task(handles, config.model, Recipe(lr=1e-3), 1, {"reply": parse_channel("")})
+        task = Task(handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_channel("")})
         (reply,) = client.run(task, start)
         return start | {name: tensor.clone() for name, tensor in reply.weights.items()}
 

@@ -41,10 +41,10 @@ def test_it_compares_and_times_each_model(run):
 def test_a_device_that_trains_otherwise_is_a_fault(run, monkeypatch):
     train = checkup.train
 
-    def faulty(model, network, examples, recipe, hardware, seed):
+    def faulty(model, network, examples, training, hardware, seed):
         if hardware.precision == "bf16":
             examples = [{**examples[0], "labels": examples[0]["labels"] * 0 + 7}]
-        return train(model, network, examples, recipe, hardware, seed)
+        return train(model, network, examples, training, hardware, seed)
 
     monkeypatch.setattr(checkup, "train", faulty)
     monkeypatch.setattr(
@@ -57,10 +57,10 @@ def test_a_device_that_trains_otherwise_is_a_fault(run, monkeypatch):
 def test_each_timed_update_has_another_length(run, monkeypatch):
     train, lengths = checkup.train, []
 
-    def noting(model, network, examples, recipe, *rest):
-        if recipe.mode == "train":
+    def noting(model, network, examples, training, *rest):
+        if training.mode == "train":
             lengths.append(examples[0]["input_values"].shape[1])
-        return train(model, network, examples, recipe, *rest)
+        return train(model, network, examples, training, *rest)
 
     monkeypatch.setattr(checkup, "train", noting)
     monkeypatch.setattr(checkup, "MODELS", {"Wav2Vec2": SMALL["Wav2Vec2"]})

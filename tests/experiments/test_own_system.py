@@ -19,7 +19,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 from tests import speech
 from tests.grid import DirectGrid
@@ -39,7 +39,9 @@ def clients(options):
 
         def update(number, weights):
             handles = (utterances[number].handle,)
-            task = Task(handles, config.model, Recipe(lr=1e-3), 1, {"reply": parse_channel(spec)})
+            task = Task(
+                handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_channel(spec)}
+            )
             (reply,) = client.run(task, {**start.weights, **weights})
             return {name: tensor.clone() for name, tensor in reply.weights.items()}
 

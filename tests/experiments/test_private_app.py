@@ -19,7 +19,7 @@ from fedasr.defenses import privacy
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.families import open_model
 from fedasr.planning.plan import Sample, Selector
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.captures.verification import verify_capture
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for, single_update
@@ -64,7 +64,7 @@ def simulated(options, models):
     speech = read_corpus(audit.corpus).utterances[:DEVICES]
     with runtime_for(audit, LocalEngine(audit)) as runtime:
         channel = parse_channel(f"{TRAINS}+clip:norm={NORM}")
-        start = Pricing(audit, runtime).conditions(channel, Recipe("sgd", 0.01))
+        start = Pricing(audit, runtime).conditions(channel, LocalTraining("sgd", 0.01))
         checked = [
             Selector(open_model(audit.model), 0).check_speaker(u.speaker, [u]) for u in speech
         ]

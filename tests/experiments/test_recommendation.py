@@ -24,7 +24,7 @@ from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import split_for_utility
 from fedasr.progress import silent
 from fedasr.statistics.wer import WordErrors
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from tests import tones
@@ -182,10 +182,12 @@ def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, round
     split = split_for_utility(config, None)
     channel = parse_channel("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
     server = ServerRule(rate=1).stretched(200, rounds)
-    training = Training(channel, Recipe(steps=0), split.turns(2, 1), rounds, server)
+    training = Training(channel, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
     training = training.at_scale(Deployment(**LARGE))
     with runtime_for(config, LocalEngine(config)) as runtime:
-        start = (pricing := Pricing(config, runtime)).conditions(training.channel, training.recipe)
+        start = (pricing := Pricing(config, runtime)).conditions(
+            training.channel, training.local_training
+        )
         final, _ = pricing._train(start, training, silent)
     moved = torch.cat([(t - start.sent.weights[n]).flatten() for n, t in final.weights.items()])
     in_a_sum = 3.7306 * math.sqrt(20)

@@ -23,8 +23,8 @@ from fedasr.models.families import open_model
 from fedasr.models.weight_files import open_weights
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from server.audit.preparation import prepare
 from tests import speech, tiny
 from tests.speech import voice
@@ -37,11 +37,11 @@ def weights_hash(name, seed=0):
     return hash_weights(weights_of(open_model(str(name)).load(seed)))
 
 
-def trained(model, spec="", precision="fp32", **recipe):
+def trained(model, spec="", precision="fp32", **training):
     network = model.load(0)
     parse_channel(spec, layout=model.layout).alter_model(network, 0)
     example, hardware = model.example(voice("a"), "a"), Hardware("cpu", precision)
-    train(model, network, [example] * 2, Recipe(**recipe), hardware, 0)
+    train(model, network, [example] * 2, LocalTraining(**training), hardware, 0)
     return weights_of(network)
 
 

@@ -20,7 +20,7 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights
 from fedasr.plugins.loading import load_plugin
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 
 ON_UPDATE = [
@@ -65,8 +65,8 @@ def client(options):
         config = fedasr.AuditConfig(**options | {"model": model})
         start = GlobalModel.build(open_model(model), parse_channel(spec), config.seed)
         utterance = read_corpus(config.corpus).utterances[0]
-        recipe = Recipe(steps=steps, mode="eval")
-        task = Task((utterance.handle,), model, recipe, round_, {"reply": parse_channel(spec)})
+        training = LocalTraining(steps=steps, mode="eval")
+        task = Task((utterance.handle,), model, training, round_, {"reply": parse_channel(spec)})
         before = start.hash
         (reply,) = SimulatedClient(config, [utterance]).run(task, start.weights)
         assert hash_weights(start.weights) == before

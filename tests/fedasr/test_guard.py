@@ -6,8 +6,8 @@ from fedasr.errors import InputError
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.weights import trainable_weights, weights_of
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from tests.speech import voice
 
 SPEECH = [(voice("public"), "red green")]
@@ -75,7 +75,7 @@ def test_honest_training_with_noise_is_accepted(models, family):
     network = model.load(0)
     guard = Guard(weights_of(network), trainable_weights(network), model, SPEECH)
     private = [model.example(voice(number), "blue gray") for number in range(20)]
-    train(model, network, private, Recipe(lr=1e-4, steps=20), Hardware("cpu", "fp32"), 0)
+    train(model, network, private, LocalTraining(lr=1e-4, steps=20), Hardware("cpu", "fp32"), 0)
     torch.manual_seed(0)
     for tensor in trainable_weights(network).values():
         tensor += 1e-3 * torch.randn_like(tensor)

@@ -9,8 +9,8 @@ from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models import ctc
 from fedasr.models.families import open_model
 from fedasr.statistics.wer import transcripts
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from tests import tiny
 from tests.gpu import pretend_gpu
 from tests.speech import voice
@@ -46,7 +46,7 @@ def test_cudnn_neither_rounds_to_tf32_nor_plans_attention(models, family):
     model = open_model(models[family])
     network, example = model.load(0), model.example(voice("a"), "a")
     with pretend_gpu() as gpu:
-        train(model, network.to("cuda"), [example], Recipe(), GPU, 0)
+        train(model, network.to("cuda"), [example], LocalTraining(), GPU, 0)
         transcripts(network, model, [voice("a")], GPU)
         assert not {"tf32", "plans"} & set(+gpu.spent())
         model.loss(network, {name: tensor.to("cuda") for name, tensor in example.items()})
@@ -62,7 +62,7 @@ def test_a_recurrent_network_trains_in_eval_mode(kind):
     model, network = Recurrent(), kind(960, 2)
     example, start = model.example(voice("a"), "a"), network.bias_ih_l0.detach().clone()
     with pretend_gpu():
-        train(model, network.to("cuda"), [example], Recipe(mode="eval"), GPU, 0)
+        train(model, network.to("cuda"), [example], LocalTraining(mode="eval"), GPU, 0)
     assert not network.bias_ih_l0.equal(start)
 
 
@@ -75,5 +75,5 @@ def test_relative_positions_of_a_long_recording_are_recomputed(tmp_path, monkeyp
         lambda forward, *args, **kwargs: recomputed.append(1) or forward(*args, **kwargs),
     )
     with pretend_gpu():
-        train(model, network.to("cuda"), [example], Recipe(mode="eval"), GPU, 0)
+        train(model, network.to("cuda"), [example], LocalTraining(mode="eval"), GPU, 0)
     assert len(recomputed) == model.config.num_hidden_layers

@@ -12,8 +12,8 @@ from fedasr.models import attention, ctc
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, trainable_weights, weights_of
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.recipe import Recipe
 from tests import tiny
 from tests.speech import voice
 
@@ -66,7 +66,7 @@ def test_it_refuses_an_empty_transcript(model):
 def test_it_trains_with_dropout_and_in_bfloat16(model, seconds):
     network, example = model.load(0), model.example(voice("a", seconds=seconds), "a")
     start = hash_weights(weights_of(network))
-    train(model, network, [example], Recipe(), Hardware("cpu", "bf16"), 0)
+    train(model, network, [example], LocalTraining(), Hardware("cpu", "bf16"), 0)
     assert hash_weights(weights_of(network)) != start
     assert all_finite(weights_of(network).values())
 
@@ -99,7 +99,7 @@ def test_in_train_mode_it_has_the_stock_loss_and_gradients(
         for own, other in zip(weights_of(ours).values(), weights_of(stock).values(), strict=True):
             other.copy_(own.add_(0.1 * torch.randn_like(own)))
     example, trained = model.example(voice("a"), "a"), trainable_weights(ours)
-    loss = train(model, ours, [example], Recipe("sgd", lr=1.0), cpu, 0)
+    loss = train(model, ours, [example], LocalTraining("sgd", lr=1.0), cpu, 0)
     with seeded(0, cpu):
         (expected := stock(**example).loss).backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)

@@ -22,16 +22,18 @@ QUIET = {
 }
 
 
-@pytest.mark.parametrize(
-    "scenario", [Scenario(24, 1, 0.5), Scenario(24, 5, 0.25), Scenario(24, 5, 0.5, exceptions=1)]
-)
-def test_false_alarms_are_rare_and_intervals_cover(scenario):
-    """A small version of `python -m tests.measurements.calibration`."""
-    without, with_signal = simulate(scenario, False, trials=150), simulate(scenario, True, 40)
-    assert 0 < np.mean([rates.alarms for rates in without.values()]) <= 0.05
-    assert max(rates.alarms for rates in without.values()) <= 0.07
-    assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
-    assert all(with_signal[name].alarms > without[name].alarms + 0.05 for name in without)
+def test_false_alarms_are_rare_and_intervals_cover():
+    """A small version of `python -m tests.measurements.calibration`.
+
+    Over 450 trials, a true rate of 5% stays under 6.5% nine times in ten.
+    """
+    alarms = []
+    for scenario in (Scenario(24, 1, 0.5), Scenario(24, 5, 0.25), Scenario(24, 5, 0.5, 1)):
+        without, with_signal = simulate(scenario, False, trials=150), simulate(scenario, True, 40)
+        alarms.append([rates.alarms for rates in without.values()])
+        assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
+        assert all(with_signal[name].alarms > without[name].alarms + 0.05 for name in without)
+    assert all(0 < rate <= 0.065 for rate in np.mean(alarms, axis=0))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.attention import lean_attention
 from fedasr.models.families import open_model
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.recipe import Recipe
 from fedasr.training.task import failure_reason
 from tests.speech import voice
 
@@ -25,45 +25,47 @@ def checkpoint(request, models):
     return open_model(models[request.param])
 
 
-def trained(checkpoint, recipe, seed=0, hardware=CPU, samples=None):
+def trained(checkpoint, training, seed=0, hardware=CPU, samples=None):
     network = checkpoint.load(0).to(hardware.device)
     example = checkpoint.example(voice("a") if samples is None else samples, "a")
-    train(checkpoint, network, repeat(example), recipe, hardware, seed)
+    train(checkpoint, network, repeat(example), training, hardware, seed)
     return weights_of(network.cpu())
 
 
 def test_zero_steps_give_a_zero_update(checkpoint):
     start = hash_weights(weights_of(checkpoint.load(0)))
-    assert hash_weights(trained(checkpoint, Recipe(steps=0))) == start
-    assert hash_weights(trained(checkpoint, Recipe(steps=1))) != start
+    assert hash_weights(trained(checkpoint, LocalTraining(steps=0))) == start
+    assert hash_weights(trained(checkpoint, LocalTraining(steps=1))) != start
 
 
 def test_the_seed_alone_decides_the_global_model_and_the_update(models):
     checkpoint = open_model(models["wav2vec2"])
     first, again, other = (hash_weights(weights_of(checkpoint.load(seed))) for seed in (0, 0, 1))
     assert first == again != other
-    first, again, other = (hash_weights(trained(checkpoint, Recipe(), seed)) for seed in (0, 0, 1))
+    first, again, other = (
+        hash_weights(trained(checkpoint, LocalTraining(), seed)) for seed in (0, 0, 1)
+    )
     assert first == again != other
 
 
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_the_fast_step_is_within_a_thousandth_of_stock_pytorch(checkpoint, optimizer, steps):
-    recipe = Recipe(optimizer, 1e-3, steps, "eval")
+    training = LocalTraining(optimizer, 1e-3, steps, "eval")
     network = checkpoint.load(0, stock=True).eval()
     start = deepcopy(weights_of(network))
     trainable = [
         p for name, p in network.named_parameters() if "encoder.embed_positions" not in name
     ]
     kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer]
-    stock = kind(trainable, recipe.lr, weight_decay=0)
+    stock = kind(trainable, training.lr, weight_decay=0)
     for _ in range(steps):
         network(**checkpoint.example(voice("a"), "a")).loss.backward()
         stock.step()
         stock.zero_grad()
     ours, theirs = (
         torch.cat([(weights[name] - start[name]).flatten() for name in start])
-        for weights in (trained(checkpoint, recipe), weights_of(network))
+        for weights in (trained(checkpoint, training), weights_of(network))
     )
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
@@ -93,13 +95,15 @@ def test_training_leaves_the_callers_random_state_alone(models):
     with seeded(5, CPU):
         expected = torch.rand(1)
     with seeded(5, CPU):
-        trained(checkpoint, Recipe())
+        trained(checkpoint, LocalTraining())
         assert torch.rand(1) == expected
 
 
 @pytest.mark.parametrize("samples", [voice("a", seconds=0.1), (99 * voice("a")).clip(-1, 1)])
 def test_short_and_clipped_audio_trains(checkpoint, samples):
-    assert all(t.isfinite().all() for t in trained(checkpoint, Recipe(), samples=samples).values())
+    assert all(
+        t.isfinite().all() for t in trained(checkpoint, LocalTraining(), samples=samples).values()
+    )
 
 
 def test_ctc_text_is_spelled_in_the_models_alphabet(models):
@@ -157,6 +161,6 @@ def test_asking_for_a_missing_gpu_is_refused():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_cuda_trains_as_the_cpu_does(checkpoint):
-    recipe = Recipe("sgd", 1e-3, 1, "eval")
-    on_gpu = trained(checkpoint, recipe, hardware=Hardware("cuda", "fp32"))
-    torch.testing.assert_close(on_gpu, trained(checkpoint, recipe), atol=1e-4, rtol=1e-3)
+    training = LocalTraining("sgd", 1e-3, 1, "eval")
+    on_gpu = trained(checkpoint, training, hardware=Hardware("cuda", "fp32"))
+    torch.testing.assert_close(on_gpu, trained(checkpoint, training), atol=1e-4, rtol=1e-3)

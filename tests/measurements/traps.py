@@ -25,11 +25,11 @@ from fedasr.models.weights import load_weights, trainable_weights
 from fedasr.statistics.sound import SAMPLE_RATE, correlation, intelligibility
 from fedasr.statistics.wer import count_errors
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
-SGD, BF16 = Recipe("sgd", 1e-3), Hardware("cpu", "bf16")
+SGD, BF16 = LocalTraining("sgd", 1e-3), Hardware("cpu", "bf16")
 CLIPS_A_SPEAKER = 6
 
 
@@ -37,7 +37,7 @@ CLIPS_A_SPEAKER = 6
 class Row:
     label: str
     model: str = WHISPER
-    recipe: Recipe = field(default_factory=Recipe)
+    training: LocalTraining = field(default_factory=LocalTraining)
     defense: str = ""
     precision: str = "bf16"
     utterances: int = 1
@@ -49,11 +49,11 @@ class Row:
 
 
 ROWS = [
-    Row("Default recipe", takes=2),
-    Row("SGD at 1e-3", recipe=SGD, takes=2),
+    Row("Default training", takes=2),
+    Row("SGD at 1e-3", local_training=SGD, takes=2),
     Row("fp32", precision="fp32"),
-    Row("3 steps", recipe=Recipe(steps=3)),
-    Row("3 steps on 3 utterances (the first)", recipe=Recipe(steps=3), utterances=3),
+    Row("3 steps", local_training=LocalTraining(steps=3)),
+    Row("3 steps on 3 utterances (the first)", local_training=LocalTraining(steps=3), utterances=3),
     *(
         Row(f"`{spec}`", defense=spec)
         for spec in (
@@ -63,8 +63,8 @@ ROWS = [
     ),
     Row("Quiet trap", quiet=True, takes=2),
     Row("Quiet trap, shrunk to pass the guard", quiet=True, shrunk=True),
-    Row("Wav2Vec2-Base, default recipe", WAV2VEC2, takes=2),
-    Row("Wav2Vec2-Base, eval mode, SGD", WAV2VEC2, Recipe("sgd", 1e-3, mode="eval")),
+    Row("Wav2Vec2-Base, default training", WAV2VEC2, takes=2),
+    Row("Wav2Vec2-Base, eval mode, SGD", WAV2VEC2, LocalTraining("sgd", 1e-3, mode="eval")),
 ]
 
 
@@ -100,7 +100,7 @@ def measure(row, speakers, public, recording_wer):
     model, honest = opened(row.model)
     channel = parse_channel(row.defense, layout=model.layout)
     start = GlobalModel.build(model, channel, 0)
-    if not (trap := build_trap(model, start, row.recipe, row.quiet)):
+    if not (trap := build_trap(model, start, row.local_training, row.quiet)):
         return [row.label, "", "no trap", "", "", "", ""]
     weights = dict(shrunk(trap.weights, start)) if row.shrunk else trap.weights
     network, pairs = model.load(0), []
@@ -109,7 +109,7 @@ def measure(row, speakers, public, recording_wer):
     for seed, clips in enumerate(turns):
         load_weights(network, weights)
         examples = cycle([model.example(*clip) for clip in clips])
-        train(model, network, examples, row.recipe, Hardware("cpu", row.precision), seed)
+        train(model, network, examples, row.local_training, Hardware("cpu", row.precision), seed)
         update = {name: t - weights[name] for name, t in trainable_weights(network).items()}
         if channel.on("update").stages:
             update = channel.alter_update(update, np.random.default_rng(seed))
@@ -129,7 +129,7 @@ def measure(row, speakers, public, recording_wer):
 def describe_quiet_model(speakers, public):
     model, honest = opened(WHISPER)
     start = GlobalModel.build(model, parse_channel(""), 0)
-    altered, weights = model.load(0), build_trap(model, start, Recipe(), quiet=True).weights
+    altered, weights = model.load(0), build_trap(model, start, LocalTraining(), quiet=True).weights
     load_weights(altered, weights)
     rates = []
     for network in (honest, altered):

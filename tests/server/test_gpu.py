@@ -22,8 +22,8 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, on_device, trainable_weights
 from fedasr.statistics.wer import word_errors
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from fedasr.training.task import Task
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
@@ -45,7 +45,7 @@ def assert_within(spent, budget):
     assert {kind: spent[kind] for kind in budget if spent[kind] > budget[kind]} == {}
 
 
-def two_updates(options, spec="", recipe=None):
+def two_updates(options, spec="", local_training=None):
     """What the second one spends, its weights and W_g."""
     config, utterances = fedasr.AuditConfig(**options), read_corpus(options["corpus"]).utterances
     model = open_model(config.model)
@@ -55,7 +55,13 @@ def two_updates(options, spec="", recipe=None):
         client = SimulatedClient(config, utterances)
         for utterance in utterances[:2]:
             gpu.spent()
-            task = Task((utterance.handle,), config.model, recipe or Recipe(), 1, {"": channel})
+            task = Task(
+                (utterance.handle,),
+                config.model,
+                local_training or LocalTraining(),
+                1,
+                {"": channel},
+            )
             (reply,) = client.run(task, start.weights)
         assert all(tensor.is_cuda for tensor in reply.weights.values())
         return gpu.spent(), on_device(reply.weights, "cpu"), start
@@ -75,11 +81,15 @@ def test_the_pretend_gpu_refuses_what_cuda_would_and_counts_its_waits():
         assert +gpu.spent() == Counter(uploads=1, downloads=1, bytes=20, waits=1)
 
 
-@pytest.mark.parametrize("recipe", [Recipe(), Recipe("sgd", 1e-3), Recipe(steps=2)], ids=str)
+@pytest.mark.parametrize(
+    "training", [LocalTraining(), LocalTraining("sgd", 1e-3), LocalTraining(steps=2)], ids=str
+)
 @pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
-def test_training_uploads_no_weights_after_the_first_update(options, models, model, recipe):
-    spent, after, start = two_updates(options | {"model": models[model]}, recipe=recipe)
-    assert_within(spent, {kind: most * recipe.steps for kind, most in A_STEP.items()})
+def test_training_uploads_no_weights_after_the_first_update(options, models, model, local_training):
+    spent, after, start = two_updates(
+        options | {"model": models[model]}, local_training=local_training
+    )
+    assert_within(spent, {kind: most * local_training.steps for kind, most in A_STEP.items()})
     assert any(not torch.equal(after[name], start.weights[name]) for name in after)
 
 

@@ -1,6 +1,7 @@
 """Who spoke, and what was said."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
     assert "no trap for this model" in overview.not_tested["audio"]
     kinds = [fedasr.Result.load(asking["out"] / name).kind for name in overview.questions]
     assert kinds == ["speaker", "text", "audit"]
-    assert "Not tested: Age, accent, emotion, dysarthria." in done.text
+    assert "Age, accent, emotion, dysarthria. The corpus has no such labels." in done.text
 
 
 def test_a_corpus_without_pairs_or_labels_is_audited_for_its_text(asking, manifest, run, tmp_path):
@@ -182,7 +183,7 @@ def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypa
 
 
 def drawing(permutations, seed):
-    return fedasr.AuditConfig(corpus="-", out="-", permutations=permutations, seed=seed)
+    return SimpleNamespace(permutations=permutations, seed=seed)
 
 
 def test_shuffled_speakers_rarely_leak():

@@ -20,8 +20,8 @@ from fedasr.planning.held_out import split_for_utility
 from fedasr.statistics.membership import judge_membership
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from fedasr.training.recipe import Recipe
 from server.engines.flower import FlowerEngine
 from server.federation.checkpoint import Checkpoint
 from server.federation.runtime import runtime_for
@@ -158,7 +158,9 @@ def test_a_strategy_steps_as_flowers_does(name):
         arrays = theirs.aggregate_train(number, replies)[0]
         weights = {"w": weights["w"] + ours.step(mean.change(), number)["w"]}
         np.testing.assert_allclose(weights["w"], arrays["w"].numpy(), rtol=0, atol=1e-9)
-    assert ours.instruct(Recipe()).proximal == message.content["config"].get("proximal-mu", 0)
+    assert ours.instruct(LocalTraining()).proximal == message.content["config"].get(
+        "proximal-mu", 0
+    )
 
 
 def test_batches_and_the_proximal_term_follow_their_formulas(models):
@@ -167,7 +169,7 @@ def test_batches_and_the_proximal_term_follow_their_formulas(models):
         model.example(rng.normal(size=8000).astype("f") / 9, t) for t in ("a", "be", "sea", "d")
     ]
     ours, plain = model.load(0), model.load(0).eval()
-    train(model, ours, examples, Recipe("sgd", 0.01, 2, "eval", 2, proximal=5), CPU, 0)
+    train(model, ours, examples, LocalTraining("sgd", 0.01, 2, "eval", 2, proximal=5), CPU, 0)
     start, optimizer = (
         [p.detach().clone() for p in plain.parameters()],
         torch.optim.SGD(plain.parameters(), 0.01),

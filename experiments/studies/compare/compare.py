@@ -173,7 +173,7 @@ def _price(
 
     def measure(rate: float, tested: Sequence[CheckedUtterance]) -> Measured:
         training = Training(
-            arm.channel, config.recipe, turns, config.training_rounds, ServerRule(rate=rate)
+            arm.channel, config.local_training, turns, config.training_rounds, ServerRule(rate=rate)
         )
         if deployment := config.deployment:
             training = training.at_scale(deployment)

@@ -97,7 +97,7 @@ def _time_one_step(audit: Audit, model: GlobalModel) -> float:
     task = Task(
         (utterance.handle,),
         audit.config.model,
-        replace(audit.config.recipe, steps=1),
+        replace(audit.config.local_training, steps=1),
         1,
         {"": Channel()},
     )

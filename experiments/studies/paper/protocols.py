@@ -64,9 +64,9 @@ TABLE_1 = (
 LAYERS = (AGE, CALM_ANGRY, DYSARTHRIA)
 
 # What the paper leaves open. Both readings of its features, W_s and the difference, are attacks.
-BASE_RECIPE, OTHER_SEED = "AdamW, 1e-5, 1 step, train mode", "another seed"
+BASE_TRAINING, OTHER_SEED = "AdamW, 1e-5, 1 step, train mode", "another seed"
 _FACTORS: dict[str, dict[str, Any]] = {
-    BASE_RECIPE: {},
+    BASE_TRAINING: {},
     "SGD, 1e-3": {"optimizer": "sgd"},
     "learning rate 1e-6": {"lr": 1e-6},
     "learning rate 1e-4": {"lr": 1e-4},

@@ -111,7 +111,7 @@ def _cell(
     if step.experiment == "diverse-finetuning" and study.config.wer_corpus:
         cell.wer = wer_change(audit, study.config.wer_corpus, study.config.wer_utterances)
     if protocol.task == protocols.OTHER_SEED:
-        cell.demonstration = loading_trap(done[f"{step.model} {protocols.BASE_RECIPE}"][0], audit)
+        cell.demonstration = loading_trap(done[f"{step.model} {protocols.BASE_TRAINING}"][0], audit)
     return cell
 
 

@@ -19,14 +19,14 @@ from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.storage.files import write_private
 from fedasr.storage.tensors import load_tensors, save_tensors
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import single_update
 
 SUBSPACE = "subspace"
 _PUBLIC_UTTERANCES, _RANK = 48, 64
 # At this rate, an update is the gradient itself.
-_GRADIENT = Recipe("sgd", lr=1.0, mode="eval")
+_GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
 
 
 @dataclass(frozen=True)

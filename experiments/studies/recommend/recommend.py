@@ -201,7 +201,7 @@ def _recommended(
     undefended: WordErrors,
     untrained: WordErrors,
 ) -> Recommended:
-    deployment, (recipe, mod_spec) = best.deployment, search.client(best)
+    deployment, (client, mod_spec) = best.deployment, search.client(best)
     privacy = parse_channel(mod_spec).privacy
     assert privacy
     guarantee, is_summed = privacy.guarantee, deployment.cohort > 1
@@ -225,7 +225,7 @@ def _recommended(
         updates_per_device=guarantee.updates,
         noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
         trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
-        client=recipe,
+        client=client,
         server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
         secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
         if is_summed

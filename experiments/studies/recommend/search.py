@@ -23,7 +23,7 @@ from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import staged
 from fedasr.results.recipes import Trial
 from fedasr.statistics.wer import WordErrors
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import Runtime, single_update
 
 SMALLER = 4
@@ -93,7 +93,7 @@ class Search:
 
     def candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
-        probe = self.pricing.conditions(self._channel(kind.spec), Recipe("sgd", lr=1.0))
+        probe = self.pricing.conditions(self._channel(kind.spec), LocalTraining("sgd", lr=1.0))
         samples = self._split.turns(PROBES, utterances=1).round(1)
 
         def measure() -> float:
@@ -110,17 +110,17 @@ class Search:
             raise InputError("These weights get no gradient.")
         return Candidate(kind, self._config.deployment, gradient)
 
-    def client(self, candidate: Candidate) -> tuple[Recipe, str]:
+    def client(self, candidate: Candidate) -> tuple[LocalTraining, str]:
         """How a device trains, and the defense of its update."""
         steps = self._config.utterances
         if candidate.gradient is None:
-            return Recipe("sgd", 1e-3, steps), ""
+            return LocalTraining("sgd", 1e-3, steps), ""
         lr = _rounded(_LOSS_STEP / candidate.gradient**2)
         norm = self._norm(candidate.gradient)
         if candidate.noise == "none":
-            return Recipe("sgd", lr, steps), f"clip:norm={norm:g}"
+            return LocalTraining("sgd", lr, steps), f"clip:norm={norm:g}"
         spec = privacy_spec(self._config, candidate.deployment, norm, candidate.noise == "local")
-        return Recipe("sgd", lr, steps), spec
+        return LocalTraining("sgd", lr, steps), spec
 
     def server(self, candidate: Candidate, clients: int) -> ServerRule:
         """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
@@ -138,11 +138,11 @@ class Search:
     def errors(
         self, candidate: Candidate, clients: int, heard: Sequence[CheckedUtterance], repeat: int = 0
     ) -> WordErrors:
-        recipe, spec = self.client(candidate)
-        turns = self._split.turns(clients, recipe.steps, repeat)
+        client, spec = self.client(candidate)
+        turns = self._split.turns(clients, client.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = Training(channel, recipe, turns, self.size.rounds, server, repeat=repeat)
+        training = Training(channel, client, turns, self.size.rounds, server, repeat=repeat)
         trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
         stage = f"{trains}, {candidate.deployment.per_round:,} a round, rate {server.rate:g}"
         measured = self.pricing.measure(

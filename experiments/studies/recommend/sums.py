@@ -22,7 +22,7 @@ from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
 from fedasr.results.recipes import SumsAlone
-from fedasr.training.recipe import Recipe
+from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import single_update
 
 _MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
@@ -43,7 +43,7 @@ def attack_sums(
     if not (speakers := samples_for_sums(split)):
         return None
     samples = [sample for own in speakers for sample in own]
-    key = pricing.conditions(Channel(), Recipe()).key(
+    key = pricing.conditions(Channel(), LocalTraining()).key(
         "sums", [sample.content for sample in samples]
     )
     rows = pricing.runtime.store.remembered(
@@ -71,7 +71,7 @@ def accuracy_through_sums(updates: np.ndarray, known: int, deployment: Deploymen
 
 def _rows(pricing: Pricing, samples: Sequence[Sample], progress: Progress) -> list[list[float]]:
     """Short rows with the cosines of the undefended updates."""
-    start, packed = pricing.conditions(Channel(), Recipe()), []
+    start, packed = pricing.conditions(Channel(), LocalTraining()), []
     for done, sample in enumerate(samples):
         progress(done, len(samples))
         update = single_update(pricing.runtime.engine, start, sample)

@@ -10,7 +10,7 @@ DEFAULT_LEARNING_RATES: dict[Optimizer, float] = {"adamw": 1e-5, "sgd": 1e-3}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LocalTraining:
     optimizer: Optimizer = "adamw"
     lr: float = DEFAULT_LEARNING_RATES["adamw"]
     steps: int = 1
