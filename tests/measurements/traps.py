@@ -50,10 +50,10 @@ class Row:
 
 ROWS = [
     Row("Default training", takes=2),
-    Row("SGD at 1e-3", local_training=SGD, takes=2),
+    Row("SGD at 1e-3", training=SGD, takes=2),
     Row("fp32", precision="fp32"),
-    Row("3 steps", local_training=LocalTraining(steps=3)),
-    Row("3 steps on 3 utterances (the first)", local_training=LocalTraining(steps=3), utterances=3),
+    Row("3 steps", training=LocalTraining(steps=3)),
+    Row("3 steps on 3 utterances (the first)", training=LocalTraining(steps=3), utterances=3),
     *(
         Row(f"`{spec}`", defense=spec)
         for spec in (
@@ -100,7 +100,7 @@ def measure(row, speakers, public, recording_wer):
     model, honest = opened(row.model)
     channel = parse_channel(row.defense, layout=model.layout)
     start = GlobalModel.build(model, channel, 0)
-    if not (trap := build_trap(model, start, row.local_training, row.quiet)):
+    if not (trap := build_trap(model, start, row.training, row.quiet)):
         return [row.label, "", "no trap", "", "", "", ""]
     weights = dict(shrunk(trap.weights, start)) if row.shrunk else trap.weights
     network, pairs = model.load(0), []
@@ -109,7 +109,7 @@ def measure(row, speakers, public, recording_wer):
     for seed, clips in enumerate(turns):
         load_weights(network, weights)
         examples = cycle([model.example(*clip) for clip in clips])
-        train(model, network, examples, row.local_training, Hardware("cpu", row.precision), seed)
+        train(model, network, examples, row.training, Hardware("cpu", row.precision), seed)
         update = {name: t - weights[name] for name, t in trainable_weights(network).items()}
         if channel.on("update").stages:
             update = channel.alter_update(update, np.random.default_rng(seed))

@@ -45,7 +45,7 @@ def assert_within(spent, budget):
     assert {kind: spent[kind] for kind in budget if spent[kind] > budget[kind]} == {}
 
 
-def two_updates(options, spec="", local_training=None):
+def two_updates(options, spec="", training=None):
     """What the second one spends, its weights and W_g."""
     config, utterances = fedasr.AuditConfig(**options), read_corpus(options["corpus"]).utterances
     model = open_model(config.model)
@@ -58,7 +58,7 @@ def two_updates(options, spec="", local_training=None):
             task = Task(
                 (utterance.handle,),
                 config.model,
-                local_training or LocalTraining(),
+                training or LocalTraining(),
                 1,
                 {"": channel},
             )
@@ -85,11 +85,9 @@ def test_the_pretend_gpu_refuses_what_cuda_would_and_counts_its_waits():
     "training", [LocalTraining(), LocalTraining("sgd", 1e-3), LocalTraining(steps=2)], ids=str
 )
 @pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
-def test_training_uploads_no_weights_after_the_first_update(options, models, model, local_training):
-    spent, after, start = two_updates(
-        options | {"model": models[model]}, local_training=local_training
-    )
-    assert_within(spent, {kind: most * local_training.steps for kind, most in A_STEP.items()})
+def test_training_uploads_no_weights_after_the_first_update(options, models, model, training):
+    spent, after, start = two_updates(options | {"model": models[model]}, training=training)
+    assert_within(spent, {kind: most * training.steps for kind, most in A_STEP.items()})
     assert any(not torch.equal(after[name], start.weights[name]) for name in after)
 
 
