@@ -1,11 +1,13 @@
 """A federation at its real size, and what that size means for the noise."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from fedasr.errors import counted
+
+_MOST_HALTED = 0.01
 
 
 class Deployment(BaseModel):
@@ -15,8 +17,9 @@ class Deployment(BaseModel):
     per_round: int
     rounds: int
     dropouts: float = 0.0
+    """The chance that a device is lost in a round."""
     colluding: float = 0.0
-    """Both are shares of a round's devices."""
+    """The share of a round's devices that side with the server."""
 
     @property
     def updates(self) -> int:
@@ -24,10 +27,26 @@ class Deployment(BaseModel):
         return -(-self.rounds * self.per_round // self.devices)
 
     @property
+    def quorum(self) -> int:
+        """So many devices arrive in 99% of rounds. With fewer, a secure sum is given up."""
+        return int(self._arrivals.ppf(_MOST_HALTED))
+
+    @property
+    def halted(self) -> float:
+        """The share of rounds that miss the quorum. They may spend budget, and teach nothing."""
+        return float(self._arrivals.cdf(self.quorum - 1))
+
+    @property
+    def _arrivals(self) -> Any:
+        # Imported late, as `--help` needs this module.
+        from scipy.stats import binom
+
+        return binom(self.per_round, 1 - self.dropouts)
+
+    @property
     def cohort(self) -> int:
         """The devices whose noise is sure to be in a sum, and secret. One's own always is."""
-        honest = self.per_round * (1 - self.dropouts - self.colluding)
-        return max(math.floor(honest + 1e-9), 1)
+        return max(math.floor(self.quorum - self.per_round * self.colluding + 1e-9), 1)
 
     def noise_in_mean(self, deviation: float, rounds: int) -> float:
         """What to add to each mean of so many simulated rounds, if each device adds `deviation`.
@@ -35,7 +54,7 @@ class Deployment(BaseModel):
         The mean over all of those rounds then has the noise of the mean over the deployment's.
         """
         in_a_round = deviation / math.sqrt(self.per_round * (1 - self.dropouts))
-        return in_a_round * math.sqrt(rounds / self.rounds)
+        return in_a_round * math.sqrt(rounds / (self.rounds * (1 - self.halted)))
 
     def scaled(self, factor: float) -> "Deployment":
         """More or fewer devices, each of which takes part as often as before."""

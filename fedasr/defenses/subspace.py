@@ -71,6 +71,11 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
     return bases
 
 
+def narrowed(bases: Bases, rank: int) -> Bases:
+    """Only the strongest directions of each layer, which come last."""
+    return {n: t[:, -rank:] if n.endswith(".U") else t[-rank:] for n, t in bases.items()}
+
+
 def bases_file(bases: Bases) -> bytes:
     tensors = {name: bases[name].cpu().contiguous() for name in sorted(bases)}
     return safetensors.torch.save(tensors, {_FORMAT: hash_weights(tensors)})

@@ -164,7 +164,9 @@ class RecommendConfig(Options):
     limit: float = Field(
         0.15, ge=0.001, le=0.499, description="How far above one half any attack may be right."
     )
-    dropouts: Share = Field(0.0, description="The share of a round's devices that may drop out.")
+    dropouts: Share = Field(
+        0.1, description="The share of a round's devices that is lost, on average."
+    )
     colluding: Share = Field(0.0, description="The share that may collude with the server.")
     utterances: Count = Field(
         1, le=1000, description="How many utterances a device trains on for one update."
@@ -175,12 +177,13 @@ class RecommendConfig(Options):
         description="What to try training: biases, subspace, adapters, encoder, decoder, all.",
     )
     public_corpus: CorpusSpec = Field(
-        "demo-pairs", description="Speech of other speakers, from which to take the subspace."
+        "demo-pairs",
+        description="Other speakers' speech: for the subspaces, and to price training on it alone.",
     )
     simulated_updates: int = Field(
         256, ge=4, le=10**6, description="In each final training. The search takes a quarter."
     )
-    repeats: Count = Field(1, le=20, description="Seeds of the recipe's final training.")
+    repeats: Count = Field(1, le=20, description="Seeds of each recipe's final training.")
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
 
     @property

@@ -5,12 +5,12 @@ import math
 from fedasr.defenses.deployment import Deployment
 
 
-def app_lines(deployment: Deployment, model_spec: str, spec: str, rate: float) -> str:
+def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
     """`spec` defends the update, and `rate` is the server's in the first round."""
-    is_summed = "distributed-dp" in spec
+    is_summed = cohort > 1
     if is_summed and deployment.colluding:
         # Devices that side with the server count toward a sum, and add no secret noise.
-        fewest = math.ceil(deployment.per_round * (1 - deployment.dropouts) - 1e-9)
+        fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
         spec = f"secure-agg:cohort={fewest}+{spec}"
     lines = [
         "# On the server and on each device. Send only what then requires a gradient.",

@@ -1,5 +1,6 @@
 """The parts of a recommendation: a recipe to ship, what it costs, and what else was tried."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel
@@ -63,6 +64,13 @@ class Recommended(Cost):
     share_kept_without_runaways: float | None
     repeats: list[Cost]
     groups: dict[str, GroupCost]
+    deployment: Deployment | None = None
+    """It has fewer rounds than were asked for where each turn takes more utterances."""
+
+    @property
+    def cohort(self) -> int:
+        """So many devices' noise makes up the guarantee."""
+        return int(found[1]) if (found := re.search(r"cohort=(\d+)", self.mod_spec)) else 1
 
 
 class Trial(BaseModel):
@@ -74,6 +82,8 @@ class Trial(BaseModel):
     """That it was priced for."""
     clients: int
     """Simulated, in each round."""
+    utterances: int | None = None
+    """In one update."""
     server: ServerRule
     """For the simulated rounds."""
     cost: Cost

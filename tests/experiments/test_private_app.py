@@ -143,6 +143,18 @@ def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, 
     assert [finding in check for check in failed_checks(tmp_path)] == [True] * bool(fault)
 
 
+def test_the_recipe_for_any_server_needs_no_sum_and_is_verified(app, config, tmp_path, monkeypatch):
+    spec, result = f"local-dp:epsilon=3,norm={NORM},updates=20", app / "recommendation.json"
+    stored = json.loads(result.read_text())
+    stored["recommended_untrusted"] = stored.pop("recommended") | {"mod_spec": spec}
+    result.write_text(json.dumps(stored))
+    code = (app / "recipe.py").read_text()
+    (app / "recipe.py").write_text(code.replace('= "recommended"', '= "recommended_untrusted"'))
+    run_here(app, config, monkeypatch)
+    verified = verify_capture(tmp_path / "capture", spec, tmp_path / "verified")
+    assert (verified.passed, verified.summed) == (True, False)
+
+
 LOSING_ONE = """
 from flwr.app import Error, Message
 import device

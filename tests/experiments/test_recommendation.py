@@ -23,6 +23,7 @@ from fedasr.errors import InputError
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import split_for_utility
 from fedasr.progress import silent
+from fedasr.results.recommendation import headline
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
@@ -66,7 +67,19 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert recipe["bound"] == pytest.approx(norm.cdf(math.sqrt(20) / recipe["noise_multiplier"]))
     assert parse_channel(recipe["spec"]).guarantee.epsilon == recipe["epsilon"]
     assert max(recipe["wer"], result["wer_undefended"]) < result["wer_untrained"]
-    assert {trial["trains"][:6] for trial in result["trials"]} == {"all we", "biases", "a subs"}
+    tried = {trial["trains"][:6] for trial in result["trials"]}
+    assert tried == {"all we", "biases", "a subs", "a few "}
+    assert {trial["utterances"] for trial in result["trials"]} == {1, 4}
+    untrusted = result["recommended_untrusted"]
+    channel = parse_channel(untrusted["spec"])
+    assert (channel.cohort, untrusted["secagg"], recipe["mod_spec"][-11:]) == (
+        1,
+        None,
+        ",cohort=434",
+    )
+    assert 0.649 < channel.guarantee_alone.bound(0.5) == untrusted["bound"] <= 0.65
+    assert untrusted["updates_per_device"] * 5000 >= untrusted["deployment"]["rounds"] * 500
+    assert max(untrusted["wer"], result["wer_public"]) < result["wer_untrained"]
     assert {trial["defense"] for trial in result["trials"]} == {
         "none",
         "distributed-dp",
@@ -78,7 +91,11 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     )
     assert [trial["clients"] for trial in result["check"]] == [1, 4]
     page = (asked["out"] / "report.html").read_text()
-    assert all(words in page for words in ("fake devices", recipe["mod_spec"], "Extrapolated"))
+    assert all(words in page for words in ("no limit", recipe["mod_spec"], untrusted["mod_spec"]))
+    stored = fedasr.Result.load(asked["out"])
+    for public, advises in [(0.0, True), (stored.wer_untrained, False), (None, False)]:
+        said = headline(stored.model_copy(update={"wer_public": public}))
+        assert said.startswith("Collect nothing") == advises
 
     trainings.clear()
     assert run("recommend", **asked, repeats=2).code == 0
@@ -116,13 +133,14 @@ def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no
     monkeypatch.setattr(Search, "errors", noting)
     assert run("recommend", **asked | {"simulated_updates": 8}).code == 0
     test = {u.speaker for u in split_for_utility(RecommendConfig(**asked), None).test}
-    assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False]
+    assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False, False]
 
 
 def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     done = run("recommend", "--dry-run", **asked)
     assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
     assert "at most 20 updates" in done.text
+    assert "app = ClientApp(mods=[fedasr.defense_mod(SPEC)])\n" in done.text
     assert "app = ClientApp(mods=[fedasr.secure_mod(SPEC)])\n" in done.text
 
 
@@ -174,6 +192,13 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     assert privacy.updates * sizes["devices"] >= rounds * per_round
     in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
+
+
+def test_a_fleet_that_loses_a_tenth_by_chance_finishes_its_rounds():
+    deployment = RecommendConfig(corpus="demo", out="out", **LARGE).deployment
+    arrivals = (np.random.default_rng(0).random((20_000, 500)) > 0.1).sum(1)
+    assert np.mean(arrivals < deployment.cohort) == pytest.approx(deployment.halted, abs=0.002)
+    assert (deployment.cohort, round(deployment.halted, 3)) == (434, 0.009)
 
 
 @pytest.mark.parametrize("rounds", [2, 8])

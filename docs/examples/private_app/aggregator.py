@@ -58,5 +58,6 @@ def main(grid: Grid, context: Context) -> None:
         out.mkdir(parents=True, exist_ok=True)
         save_file(arrays.to_torch_state_dict(), out / f"round-{server_round}.safetensors")
 
-    strategy = fedasr.SecureAggregation(strategy, RECIPE.spec)
+    if RECIPE.is_summed:
+        strategy = fedasr.SecureAggregation(strategy, RECIPE.spec)
     strategy.start(grid, ArrayRecord(trained()), num_rounds=rounds, evaluate_fn=save)

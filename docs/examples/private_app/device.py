@@ -13,7 +13,8 @@ from torchaudio.functional import resample
 
 import fedasr
 
-app = ClientApp(mods=[fedasr.secure_mod(RECIPE.spec)])
+mod = fedasr.secure_mod if RECIPE.is_summed else fedasr.defense_mod
+app = ClientApp(mods=[mod(RECIPE.spec)])
 
 
 @app.train()

@@ -13,6 +13,8 @@ import torch
 import fedasr
 
 SAMPLE_RATE = 16_000
+CHOICE = "recommended"
+"""Or "recommended_untrusted", for the recipe that holds whatever the server does."""
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,28 @@ class Recipe:
     model: str = "openai/whisper-tiny"
     language: str = "en"
     model_spec: str = "biases"
-    # A cohort of 3 is for a trial. With 500 devices a round, of which 50 may be lost, it is 450.
+    # A cohort of 3 is for a trial. With 500 devices a round, of which a tenth is lost, it is 434.
     spec: str = "distributed-dp:epsilon=3.24,norm=0.0035,updates=20,cohort=3"
     lr: float = 0.002
     steps: int = 1
     server_rate: float = 16.0
 
+    @property
+    def is_summed(self) -> bool:
+        return "distributed-dp" in self.spec
+
     @classmethod
     def recommended(cls, path: Path) -> "Recipe":
         """Reads the `result.json` of `fedasr recommend`."""
         result = json.loads(path.read_bytes())
-        recommended, deployment = result["recommended"], result["deployment"]
+        recommended, deployment = result[CHOICE], result["deployment"]
         if not recommended:
             raise ValueError(f"{path} recommends no recipe.")
         spec = recommended["mod_spec"]
-        if deployment["colluding"]:
+        if deployment["colluding"] and recommended["secagg"]:
             # Devices that side with the server count toward a sum, and add no secret noise.
-            fewest = math.ceil(deployment["per_round"] * (1 - deployment["dropouts"]) - 1e-9)
+            fewest = int(spec.rpartition("cohort=")[2])
+            fewest += math.ceil(deployment["per_round"] * deployment["colluding"] - 1e-9)
             spec = f"secure-agg:cohort={fewest}+{spec}"
         return cls(
             model=result["config"]["model"],

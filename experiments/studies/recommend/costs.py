@@ -58,32 +58,32 @@ def without_runaways(*models: WordErrors) -> list[WordErrors]:
 
 
 def by_group(
-    heard: Sequence[CheckedUtterance],
+    tested: Sequence[CheckedUtterance],
     defended: Sequence[WordErrors],
     undefended: WordErrors,
     untrained: WordErrors,
 ) -> dict[str, GroupCost]:
     return {
         name: GroupCost(
-            speakers=len({heard[row].speaker for row in rows}),
+            speakers=len({tested[row].speaker for row in rows}),
             untrained=untrained.of(rows).rate,
             undefended=undefended.of(rows).rate,
             recommended=cost_of([errors.of(rows) for errors in defended], untrained.of(rows)),
         )
-        for name, rows in _groups(heard).items()
+        for name, rows in _groups(tested).items()
     }
 
 
-def _groups(heard: Sequence[CheckedUtterance]) -> dict[str, list[int]]:
+def _groups(tested: Sequence[CheckedUtterance]) -> dict[str, list[int]]:
     """The largest few of each attribute. Ages go by decade."""
     groups = {}
     for attribute in _GROUPED_BY:
         rows = defaultdict(list)
-        for row, utterance in enumerate(heard):
+        for row, utterance in enumerate(tested):
             if value := utterance.attributes.get(attribute):
                 is_years = attribute == "age" and value.replace(".", "", 1).isdecimal()
                 rows[f"{int(float(value)) // 10}0s" if is_years else value].append(row)
-        sizes = {value: len({heard[row].speaker for row in rows[value]}) for value in rows}
+        sizes = {value: len({tested[row].speaker for row in rows[value]}) for value in rows}
         for value in sorted(sorted(rows, key=sizes.__getitem__)[-_MOST_GROUPS:]):
             if sizes[value] >= _LEAST_SPEAKERS:
                 groups[f"{attribute}: {value}"] = rows[value]

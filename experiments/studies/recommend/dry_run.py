@@ -1,5 +1,6 @@
 """What a recommendation will prove and train, said before it starts."""
 
+from experiments.studies.recommend.kinds import FITTED_ON
 from experiments.studies.recommend.recommend import SMALLER_STEPS, Study
 from experiments.studies.recommend.search import MOST_RATES, PROBES, Size, privacy_spec
 from experiments.studies.recommend.sums import samples_for_sums
@@ -7,6 +8,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
 from fedasr.report.tables import Table
 from fedasr.results.app_lines import app_lines
+from fedasr.results.recipe_pages import TITLES
 
 
 def forecast(study: Study) -> tuple[list[str], Table]:
@@ -15,18 +17,22 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     spec = privacy_spec(config, deployment, norm=1.0, local=False)
     guarantee, size = parse_channel(spec).guarantee, Size.of(config, split)
     assert guarantee
-    kinds = [kind.trains for kind in study.kinds] + ["a subspace"] * bool(study.public)
+    kinds = [kind.trains for kind in study.kinds] + [
+        "a subspace",
+        "a few hundred directions",
+    ] * study.tries_subspace
     small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
 
-    def row(stage: str, trainings: int, updates: int, heard: int) -> list[str | int]:
-        return [stage, trainings, trainings * updates * config.utterances, trainings * heard]
+    def row(stage: str, trainings: int, updates: int, decoded: int) -> list[str | int]:
+        return [stage, trainings, trainings * updates * config.utterances, trainings * decoded]
 
-    probes = len(study.public) + PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
+    probes = len(study.public[:FITTED_ON]) * study.tries_subspace
+    probes += PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
     validation, test = len(split.validation), len(split.test)
     rows: list[list[str | int]] = [
         ["preparation", 0, probes, 2 * validation + test],
-        row("search, at most", 3 * MOST_RATES + len(kinds), small, validation),
-        row("confirmation", 1 + config.repeats, large, test),
+        row("search, at most", 4 * MOST_RATES + len(kinds), small, validation),
+        row("confirmation", 1 + 2 * config.repeats + study.prices_public, large, test),
         row("other deployments, at least", len(SMALLER_STEPS), small, validation),
     ]
     sentences = [
@@ -36,8 +42,11 @@ def forecast(study: Study) -> tuple[list[str], Table]:
         "time, if both answers were equally likely.",
         f"To be tried: {listing(kinds)}. What is already in the store is not run again.",
         *study.warnings,
-        "These lines turn such a recipe on. The norm and the server's rate are placeholders: they "
+        "These lines turn such recipes on. The norm and the server's rate are placeholders: they "
         "come from the search, as do the devices' rate and the choice of what is trained.",
-        app_lines(deployment, "biases", spec, rate=1.0),
+        f"{TITLES['recommended']}:",
+        app_lines(deployment, "biases", spec, guarantee.cohort, rate=1.0),
+        f"{TITLES['recommended_untrusted']}:",
+        app_lines(deployment, "biases", privacy_spec(config, deployment, 1.0, True), 1, rate=1.0),
     ]
     return sentences, Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)

@@ -1,5 +1,6 @@
 """The kinds of recipe: which weights a device trains."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Update
-from fedasr.defenses.subspace import Bases, bases_file, fit_bases, in_spec
+from fedasr.defenses.subspace import Bases, bases_file, fit_bases, in_spec, narrowed
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.models.model import Model
@@ -24,7 +25,11 @@ from server.engines.local import LocalEngine
 from server.federation.runtime import single_update
 
 SUBSPACE = "subspace"
-_PUBLIC_UTTERANCES, _RANK = 48, 64
+_PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
+FITTED_ON = 48
+"""So many public utterances give the subspaces."""
+_FEW_WEIGHTS = 600
+"""Under local DP, the noise of 5,000 devices' mean is as long as an update at about this many."""
 # At this rate, an update is the gradient itself.
 _GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
 
@@ -53,7 +58,7 @@ def public_speech(
 ) -> list[CheckedUtterance]:
     """The subspace is sent to everyone, so it must owe nothing to the speakers it is to protect."""
     corpus, selector = read_corpus(spec), Selector(model, config.seed)
-    speech = selector.by_speaker(corpus.utterances, _PUBLIC_UTTERANCES, _PUBLIC_UTTERANCES // 4)
+    speech = selector.by_speaker(corpus.utterances, _PUBLIC_SPEAKERS, _PUBLIC_EACH)
     held = [*(u for spoken in split.training for u in spoken), *split.validation, *split.test]
     digests = {utterance.recording.digest for utterance in held}
     shared = {
@@ -68,11 +73,14 @@ def public_speech(
         )
     if not speech:
         raise InputError(f"The model can train on nothing in the public corpus {spec}.")
-    return in_turns(speech)[:_PUBLIC_UTTERANCES]
+    return in_turns(speech)
 
 
-def subspace_kind(config: Options, speech: Sequence[CheckedUtterance], pricing: Pricing) -> Kind:
-    """The server makes it by itself. Its file goes to `config.out`, named by what it is from."""
+def subspace_kinds(
+    config: Options, public: Sequence[CheckedUtterance], pricing: Pricing
+) -> tuple[Kind, Kind]:
+    """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
+    speech = public[:FITTED_ON]
     engine, start = LocalEngine(config, speech), pricing.conditions(Channel(), _GRADIENT)
     samples, layout = [Sample((utterance,)) for utterance in speech], pricing.model.layout
     key = start.key(_RANK, [sample.content for sample in samples])
@@ -96,6 +104,11 @@ def subspace_kind(config: Options, speech: Sequence[CheckedUtterance], pricing: 
     if not tensors:
         raise InputError("The model trains no linear layer to take a subspace of.")
     save_tensors(stored, key, tensors)
-    path = Path(config.out, f"subspace-{key[:8]}.safetensors")
-    write_private(path, bases_file(tensors))
-    return Kind("a subspace from public speech", f"{SUBSPACE}:file={in_spec(path)}")
+
+    def kind(trains: str, rank: int) -> Kind:
+        path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
+        write_private(path, bases_file(narrowed(tensors, rank)))
+        return Kind(f"{trains} from public speech", f"{SUBSPACE}:file={in_spec(path)}")
+
+    few = max(round(math.sqrt(_FEW_WEIGHTS / (len(tensors) / 2))), 1)
+    return kind("a subspace", _RANK), kind("a few hundred directions", few)

@@ -1,4 +1,4 @@
-"""From a deployment and a limit to the recipe to ship."""
+"""From a deployment and a limit to two recipes: for an honest server, and for any."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from experiments.studies.recommend.kinds import (
     SUBSPACE,
     Kind,
     public_speech,
-    subspace_kind,
+    subspace_kinds,
 )
 from experiments.studies.recommend.search import Candidate, Search
 from experiments.studies.recommend.sums import attack_sums
@@ -52,8 +52,17 @@ class Study:
     split: UtilitySplit
     kinds: list[Kind]
     public: list[CheckedUtterance]
-    """The speech for a subspace, if one is to be tried."""
+    """Its speech, if there is a use for it."""
     warnings: list[str]
+
+    @property
+    def tries_subspace(self) -> bool:
+        return bool(self.public) and SUBSPACE in self.config.train
+
+    @property
+    def prices_public(self) -> bool:
+        """The default is synthetic speech, on which nobody would train."""
+        return "public_corpus" in self.config.given
 
 
 def prepare_study(config: RecommendConfig) -> Study:
@@ -71,12 +80,10 @@ def prepare_study(config: RecommendConfig) -> Study:
     problems.raise_any()
     split = split_for_utility(config, config.test_utterances)
     study = Study(config, split, [], [], list(split.warnings))
-    for name in dict.fromkeys(config.train):
-        with _if_it_fits(study, name):
-            if name == SUBSPACE:
-                study.public.extend(public_speech(config.public_corpus, config, model, split))
-            else:
-                study.kinds.append(KINDS[name])
+    study.kinds.extend(KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE)
+    if SUBSPACE in config.train or study.prices_public:
+        with _if_it_fits(study, SUBSPACE):
+            study.public.extend(public_speech(config.public_corpus, config, model, split))
     return study
 
 
@@ -95,21 +102,23 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     search, say = Search(config, split, runtime), runtime.say
     say("Decoding without any training.")
     untrained = search.pricing.untrained(split.test)
-    candidates = _candidates(study, search)
+    candidates, narrow = _candidates(study, search)
 
     say("Searching, on the validation speakers.")
     plain = search.undefended()
     best = search.tuned(search.best(candidates))
-    if deployment.cohort > 1:
-        search.trial(replace(best, noise="local"))
+    untrusting = search.untrusting([best, *narrow])
     trials = list(search.trials.values())
 
     say("Confirming in a larger simulation, on the test speakers.")
     clients = search.size.clients
     undefended = search.errors(plain, clients, split.test)
     check = [search.trial(best), search.trial(best, clients)]
-    defended = [search.errors(best, clients, split.test, n) for n in range(config.repeats)]
-    is_worth = cost_of(defended, untrained).is_clear
+    recommended, untrusted = (
+        _confirmed(study, search, each, undefended, untrained) for each in (best, untrusting)
+    )
+    public = search.public_errors(plain, study.public) if study.prices_public else None
+    is_worth = recommended is not None
 
     say("Pricing other deployments.")
     reference = cost_of([undefended], untrained)
@@ -128,9 +137,9 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         wer_untrained=untrained.rate,
         wer_undefended=reference.wer,
         undefended=reference,
-        recommended=_recommended(search, best, split.test, defended, undefended, untrained)
-        if is_worth
-        else None,
+        wer_public=public.rate if public else None,
+        recommended=recommended,
+        recommended_untrusted=untrusted,
         smallest_deployment=None if is_worth else smallest,
         trials=trials,
         curve=curve,
@@ -160,16 +169,18 @@ def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
         study.warnings.append(f"Not tried: {kind}. {error}")
 
 
-def _candidates(study: Study, search: Search) -> list[Candidate]:
-    candidates = []
+def _candidates(study: Study, search: Search) -> tuple[list[Candidate], list[Candidate]]:
+    """Those for any noise, and those that only the far larger noise of local DP calls for."""
+    candidates, narrow = [], []
     for kind in study.kinds:
         with _if_it_fits(study, kind.trains):
             candidates.append(search.candidate(kind))
-    if study.public:
+    if study.tries_subspace:
         with _if_it_fits(study, SUBSPACE):
-            kind = subspace_kind(study.config, study.public, search.pricing)
-            candidates.append(search.candidate(kind))
-    return candidates or [search.candidate(EVERY_WEIGHT)]
+            wide, few = subspace_kinds(study.config, study.public, search.pricing)
+            candidates.append(search.candidate(wide))
+            narrow.append(search.candidate(few))
+    return candidates or [search.candidate(EVERY_WEIGHT)], narrow
 
 
 def _curve(
@@ -193,28 +204,28 @@ def _curve(
     return list({trial.deployment: trial for trial in curve}.values())
 
 
-def _recommended(
-    search: Search,
-    best: Candidate,
-    heard: Sequence[CheckedUtterance],
-    defended: Sequence[WordErrors],
-    undefended: WordErrors,
-    untrained: WordErrors,
-) -> Recommended:
+def _confirmed(
+    study: Study, search: Search, best: Candidate, undefended: WordErrors, untrained: WordErrors
+) -> Recommended | None:
+    """The recipe, if its gain on the test speakers is clear."""
+    tested, repeats = study.split.test, range(study.config.repeats)
+    defended = [search.errors(best, search.size.clients, tested, n) for n in repeats]
+    if not (cost := cost_of(defended, untrained)).is_clear:
+        return None
     deployment, (client, mod_spec) = best.deployment, search.client(best)
     privacy = parse_channel(mod_spec).privacy
     assert privacy
-    guarantee, is_summed = privacy.guarantee, deployment.cohort > 1
-    devices, dropouts = deployment.per_round, deployment.dropouts
+    guarantee, is_summed = privacy.guarantee, privacy.guarantee.cohort > 1
+    devices, dropouts = deployment.per_round, 1 - deployment.quorum / deployment.per_round
     models = pooled(defended), *(pooled([e] * len(defended)) for e in (undefended, untrained))
     share, interval = share_kept(*models)
     calm_share, calm_interval = share_kept(*without_runaways(*models))
     server = search.server(best, search.size.clients).stretched(
-        search.size.rounds, deployment.rounds
+        search.rounds(best), deployment.rounds
     )
     summing = f"secure-agg:cohort={devices}" if is_summed else ""
     return Recommended(
-        **cost_of(defended, untrained).model_dump(),
+        **cost.model_dump(),
         spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
         trains=best.kind.trains,
         model_spec=best.kind.spec,
@@ -234,7 +245,8 @@ def _recommended(
         share_kept_ci95=interval,
         share_kept_without_runaways=calm_share if calm_interval else None,
         repeats=[cost_of([errors], untrained) for errors in defended],
-        groups=by_group(heard, defended, undefended, untrained),
+        groups=by_group(tested, defended, undefended, untrained),
+        deployment=deployment,
     )
 
 

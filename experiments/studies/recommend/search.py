@@ -1,4 +1,4 @@
-"""Trying recipes in a small simulation. Only the validation speakers are heard here."""
+"""Trying recipes in a small simulation. Only the validation speakers are scored here."""
 
 import math
 import statistics
@@ -24,11 +24,12 @@ from fedasr.progress import staged
 from fedasr.results.recipes import Trial
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
+from server.engines.local import LocalEngine
 from server.federation.runtime import Runtime, single_update
 
 SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
-PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
+PROBES, MOST_RATES, _RATE_STEP, _TURN = 8, 4, 2.5, 4
 # Where a search starts: all steps together, times the length of a gradient. That product means the
 # same for any choice of weights. It holds up to this noise in the mean, and from so many rounds.
 _DISTANCE, _DISTANCE_NOISE, _DISTANCE_ROUNDS = 40.0, 1.6e-3, 64
@@ -47,6 +48,13 @@ class Candidate:
     noise: Literal["none", "shared", "local"] = "shared"
     boost: float = 1.0
     """A factor on the server's rate."""
+    turn: int = 1
+    """A factor on the utterances of one update. The rounds are so many times fewer."""
+
+    def in_larger_turns(self) -> "Candidate":
+        """The noise in the end is the same, but a clipped update holds more of what all share."""
+        fewer = self.deployment.model_copy(update={"rounds": self.deployment.rounds // _TURN})
+        return replace(self, deployment=fewer, turn=_TURN)
 
 
 @dataclass(frozen=True)
@@ -112,11 +120,11 @@ class Search:
 
     def client(self, candidate: Candidate) -> tuple[LocalTraining, str]:
         """How a device trains, and the defense of its update."""
-        steps = self._config.utterances
+        steps = self._config.utterances * candidate.turn
         if candidate.gradient is None:
             return LocalTraining("sgd", 1e-3, steps), ""
         lr = _rounded(_LOSS_STEP / candidate.gradient**2)
-        norm = self._norm(candidate.gradient)
+        norm = _norm(candidate.gradient, steps)
         if candidate.noise == "none":
             return LocalTraining("sgd", lr, steps), f"clip:norm={norm:g}"
         spec = privacy_spec(self._config, candidate.deployment, norm, candidate.noise == "local")
@@ -128,41 +136,63 @@ class Search:
         # On one client's update, Adam steps by its signs, and bears far less than on a mean.
         whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
         if gradient := candidate.gradient:
-            privacy = parse_channel(self.client(candidate)[1]).privacy
-            rate = _distance(privacy, candidate.deployment) / gradient / self._norm(gradient)
+            client, spec = self.client(candidate)
+            distance = _distance(parse_channel(spec).privacy, candidate.deployment)
+            rate = distance / gradient / _norm(gradient, client.steps)
             whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
-        rule = whole.stretched(1, self.size.rounds)
+        rule = whole.stretched(1, self.rounds(candidate))
         rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
         return rule.model_copy(update={"rate": _rounded(rate)})
 
+    def rounds(self, candidate: Candidate) -> int:
+        """That are simulated."""
+        return self.size.rounds // candidate.turn
+
     def errors(
-        self, candidate: Candidate, clients: int, heard: Sequence[CheckedUtterance], repeat: int = 0
+        self,
+        candidate: Candidate,
+        clients: int,
+        tested: Sequence[CheckedUtterance],
+        repeat: int = 0,
     ) -> WordErrors:
+        training = self._training(candidate, clients, repeat)
+        trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
+        stage = (
+            f"{trains}, {candidate.deployment.per_round:,} a round, rate {training.server.rate:g}"
+        )
+        measured = self.pricing.measure(training, tested, staged(self._runtime.progress, stage))
+        self.failed_updates = max(self.failed_updates, measured.failed_updates)
+        return measured.errors
+
+    def public_errors(self, plain: Candidate, public: Sequence[CheckedUtterance]) -> WordErrors:
+        """On the test speakers, after the server has trained by itself as `plain` does."""
+        training = self._training(plain, self.size.clients, repeat=0)
+        training = replace(training, turns=replace(training.turns, speakers=[[u] for u in public]))
+        alone = replace(self._runtime, engine=LocalEngine(self._config, public))
+        progress = staged(self._runtime.progress, "public speech alone")
+        return Pricing(self._config, alone).measure(training, self._split.test, progress).errors
+
+    def _training(self, candidate: Candidate, clients: int, repeat: int) -> Training:
         client, spec = self.client(candidate)
         turns = self._split.turns(clients, client.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = Training(channel, client, turns, self.size.rounds, server, repeat=repeat)
-        trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
-        stage = f"{trains}, {candidate.deployment.per_round:,} a round, rate {server.rate:g}"
-        measured = self.pricing.measure(
-            training.at_scale(candidate.deployment), heard, staged(self._runtime.progress, stage)
-        )
-        self.failed_updates = max(self.failed_updates, measured.failed_updates)
-        return measured.errors
+        training = Training(channel, client, turns, self.rounds(candidate), server, repeat=repeat)
+        return training.at_scale(candidate.deployment)
 
     def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
         """On so few words one runaway would decide, so the errors are capped."""
-        clients, heard = clients or self.size.searching_clients, self._split.validation
+        clients, tested = clients or self.size.searching_clients, self._split.validation
         if (candidate, clients) not in self.trials:
-            errors = self.errors(candidate, clients, heard).capped()
-            defense = self.client(candidate)[1].partition(":")[0]
+            errors = self.errors(candidate, clients, tested).capped()
+            client, spec = self.client(candidate)
             self.trials[candidate, clients] = Trial.model_validate(
                 {
                     "trains": candidate.kind.trains,
-                    "defense": "none" if candidate.noise == "none" else defense,
+                    "defense": "none" if candidate.noise == "none" else spec.partition(":")[0],
                     "deployment": candidate.deployment,
                     "clients": clients,
+                    "utterances": client.steps,
                     "server": self.server(candidate, clients),
                     "cost": cost_of([errors], self.untrained),
                 }
@@ -194,11 +224,19 @@ class Search:
             tried.append(self.tuned(replace(self.candidate(EVERY_WEIGHT), noise="none")))
         return self.best(tried)
 
-    def _norm(self, gradient: float) -> float:
-        return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(self._config.utterances))
+    def untrusting(self, candidates: Sequence[Candidate]) -> Candidate:
+        """The best of these under local DP, also in larger turns."""
+        best = self.best([replace(each, noise="local", boost=1.0) for each in candidates])
+        if min(best.deployment.updates, self.size.rounds) >= _TURN:
+            best = self.best([best, best.in_larger_turns()])
+        return self.tuned(best)
 
     def _channel(self, spec: str) -> Channel:
         return parse_channel(spec, layout=self.pricing.model.layout)
+
+
+def _norm(gradient: float, steps: int) -> float:
+    return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(steps))
 
 
 def _distance(privacy: LocalDp | None, deployment: Deployment) -> float:

@@ -1,0 +1,136 @@
+"""What a recommendation says of its recipes: whom each trusts, what it proves, and its lines."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from scipy.special import ndtr, ndtri
+
+from fedasr.defenses.deployment import Deployment
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.privacy import LEVELS
+from fedasr.errors import counted
+from fedasr.report.page import Section
+from fedasr.report.tables import Cell, Table
+from fedasr.results.app_lines import app_lines
+from fedasr.results.recipes import Recommended
+
+TITLES = {
+    "recommended": "If the server follows the protocol",
+    "recommended_untrusted": "Whatever the server does",
+}
+
+_SENTENCES, _NO_BOUND = 100, 0.995
+_NOT_COVERED = [
+    "who took part, when a reply came, and whatever you let pass with the mod's allow=.",
+    "a person with several devices, and a device that takes part in another training.",
+    "what the model learns of people in general, and what a server knew beforehand. The bound is "
+    "on guesses, and sets no floor under the error rate of a text that is read.",
+    "the speech on which the recipes, their rates and their clipping norms were chosen.",
+]
+
+
+def protection_of(recipe: Recommended) -> str:
+    return "secure aggregation with distributed DP" if recipe.cohort > 1 else "local DP"
+
+
+def choice_section(recipes: Mapping[str, Recommended]) -> Section:
+    def limits(recipe: Recommended) -> list[str]:
+        # Among fake devices, a real one has only its own share of the noise.
+        alone = ndtr(math.sqrt(recipe.cohort) * ndtri(recipe.bound))
+        bounds = recipe.bound, alone, recipe.bound
+        return [f"{b:.1%} at most" if b < _NO_BOUND else "no limit" for b in bounds]
+
+    holders = (
+        "A server that follows the protocol",
+        "A server that alters the model or fakes devices",
+        "Whoever gets the final model from an honest server",
+    )
+    rows: list[list[Cell]] = list(
+        map(list, zip(holders, *map(limits, recipes.values()), strict=True))
+    )
+    return Section(
+        "Whom do you trust?",
+        "A secure sum lets the devices share the noise, which costs the model less. But a server "
+        "that fills a round with devices of its own takes that sum apart. Under local DP each "
+        "device adds all of the noise itself, and needs no honest server, model or neighbor. The "
+        "table says how often each party can answer a yes-or-no question about one person, by any "
+        "method, where guessing gives 50%. `fedasr audit --server` and `fedasr train` measure what "
+        "real attacks reach.",
+        tables={"trust": Table(["Who", *(f"Recipe: {TITLES[n].lower()}" for n in recipes)], rows)},
+        in_terminal=True,
+    )
+
+
+def proof_section(recipes: Mapping[str, Recommended], deployment: Deployment) -> Section:
+    """The recipes have one epsilon."""
+    recipe = next(iter(recipes.values()))
+    terms = Guarantee(epsilon=recipe.epsilon, delta=recipe.delta, updates=1, cohort=1, assumes=[])
+    rows: list[list[Cell]] = [
+        [
+            "An attribute",
+            f"A guess between two classes, such as genders, is right {recipe.bound:.1%} of the "
+            "time at most. Guessing gives 50%.",
+        ],
+        [
+            "Identity",
+            f"Asked whether a device is a given person's, a server errs at least "
+            f"{1 - recipe.bound:.1%} of the time at the equal error rate. Guessing gives 50%.",
+        ],
+        [
+            "What was said",
+            f"From a list of {_SENTENCES} equally likely sentences, it picks the right one "
+            f"{terms.bound(1 / _SENTENCES):.1%} of the time at most. Guessing gives "
+            f"{1 / _SENTENCES:.0%}.",
+        ],
+    ]
+    return Section(
+        "What is proven",
+        f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
+        "of its speech and all of its updates. No credit is taken for sampling, as the server "
+        "picks the devices. These limits hold for every attack on the updates, tried or not.",
+        tables={"bounds": Table(["Question", "Limit"], rows)},
+        points=[*_assumed(recipe, deployment), *(f"Not covered: {text}" for text in _NOT_COVERED)],
+        in_terminal=True,
+    )
+
+
+def _assumed(recipe: Recommended, deployment: Deployment) -> Iterator[str]:
+    yield (
+        "Assumed: nobody resets a device's ledger, and the noise is exactly Gaussian. A device "
+        "draws it from ChaCha20, but in floating point, which the proof does not allow for."
+    )
+    if recipe.cohort > 1:
+        colluding = f"at most {deployment.colluding:.0%}" if deployment.colluding else "none"
+        yield (
+            f"Assumed for the secure sum: there are no fake devices, and {colluding} of a round's "
+            "devices side with the server. Its code has had no outside review, and rounds each "
+            f"value to one of {LEVELS:,} levels, which the proof does not allow for."
+        )
+
+
+def recipe_section(name: str, recipe: Recommended, asked: Deployment) -> Section:
+    client, deployment = recipe.client, recipe.deployment or asked
+    noise = f"noise of {recipe.noise_multiplier:.3g} times the clipping norm"
+    points = [
+        f"Train {recipe.trains}, {recipe.trained_weights:,} weights, for "
+        f"{counted(deployment.rounds, 'round')}.",
+        f"A device takes {counted(client.steps, 'step')} of SGD at rate {client.lr:g}, on one "
+        f"utterance each, and clips its update. It sends "
+        f"{counted(recipe.updates_per_device, 'update')} at most, and counts them itself.",
+        f"Each device adds a share of the noise, so that any {recipe.cohort:,} make {noise}."
+        if recipe.cohort > 1
+        else f"Each device adds {noise}. A lost device holds up nobody.",
+        f"The server adds the mean update times {recipe.server.rate:g} in the first round. That "
+        "rate falls in a straight line toward zero.",
+    ]
+    # Version 0.2.0 left no margin for chance losses, and stored no deployment with its recipe.
+    if recipe.cohort > 1 and recipe.deployment and deployment.dropouts:
+        points.append(
+            f"If each device is lost with a chance of {deployment.dropouts:.0%}, "
+            f"{deployment.halted:.1%} of the rounds have fewer than {deployment.quorum:,} and are "
+            "given up. They count toward the rounds and the budget, and are in the price."
+        )
+    code = app_lines(
+        deployment, recipe.model_spec, recipe.mod_spec, recipe.cohort, recipe.server.rate
+    )
+    return Section(f"The recipe: {TITLES[name].lower()}", points=points, code=code)
