@@ -29,12 +29,13 @@ NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
 """What an audit asks about where no question is named."""
 FOR_ATTRIBUTES = (
     *("classes", "shadow_corpus", "split", "folds", "holdout", "shadows_per_class", "shadow_only"),
+    "longest",
 )
 FOR_SHADOWS = ("shadow_optimizer", "shadow_lr", "shadow_steps", "stale_model")
 FOR_OWN_SHADOWS = (
     *("attribute", "out", "classes", "where", "columns", "max_per_class", "max_per_speaker"),
     *("model", "language", "optimizer", "lr", "steps", "mode", "precision", "utterances"),
-    *("batch_size", "epochs", "defense", "attack", "device", "threads", "seed"),
+    *("longest", "batch_size", "epochs", "defense", "attack", "device", "threads", "seed"),
 )
 """What `fit` takes, beside its corpus."""
 EVALUATED = (*FOR_OWN_SHADOWS, "shadow_corpus", "folds", "permutations", "show_speech")
@@ -74,8 +75,9 @@ class AuditConfig(Options):
     )
     max_per_class: Count | None = Field(None, description="Use at most this many speakers a class.")
     max_per_speaker: Count | None = Field(
-        None, description="Use at most this many utterances a speaker and class, longest first."
+        None, description="Use at most this many utterances a speaker and class."
     )
+    longest: bool = Field(False, description="Take the longest of them, and not random ones.")
 
     optimizer: Annotated[Optimizer, AnyCase] = Field("adamw", description="adamw or sgd.")
     lr: Rate | None = Field(None, description="Learning rate: 1e-5 for adamw, 1e-3 for sgd.")

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, computed_field
+from pydantic import computed_field
 
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted, listing
 from fedasr.questions.evidence import Circumstances
+from fedasr.questions.rounds import RoundResult, rounds_section
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Details, Measurement, Report, ends
@@ -25,30 +26,13 @@ BASELINES = {
     "loss": "loss alone",
     "audio": "audio itself",
 }
-_NOT_THE_VOICE = ("duration", "transcript", "loss")
+NOT_THE_VOICE = ("duration", "transcript", "loss")
 _AS_WELL_WITHIN, _NEARLY_WITHIN = 0.02, 0.1
 DISTINGUISHABLE = 0.95
 """The ceiling from which two speakers' updates count as easy to tell apart."""
 _NO_BOUND = 0.995
 
 _Score = TypeVar("_Score", bound=Score)
-
-
-class RoundResult(BaseModel):
-    """What was measured at one round of a training or a capture."""
-
-    round: int
-    wer: float | None = None
-    """On held-out speakers. A capture has none."""
-    leakage: dict[str, float]
-    """By question, the balanced accuracy of the best attack on one round's updates."""
-    verdicts: dict[str, Verdict]
-
-    @classmethod
-    def of(cls, number: int, results: "Sequence[Findings]", wer: float | None = None) -> Self:
-        leakage = {each.attribute: each.best.balanced_accuracy for each in results}
-        verdicts = {each.attribute: each.verdict for each in results}
-        return cls(round=number, wer=wer, leakage=leakage, verdicts=verdicts)
 
 
 class Findings(Circumstances, Report, Generic[_Score]):
@@ -154,6 +138,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
     def claim(self) -> str:
         """The verdict as one plain sentence."""
         server = "The server" if self.server == "honest" else "A server that cheats"
+        if lacking := self._speakers_lacking:
+            return f"Too few speakers to tell whether {self.subject} leaks: add about {lacking}."
         return {
             "leaks": f"{server} can {self.leak}.",
             "not detected": f"No leak of {self.subject} was detected.",
@@ -196,7 +182,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
         for name, attack in self.attacks.items():
             for cause in attack.causes:
                 attacks[cause].append(name)
-        return [f"Inconclusive for {listing(names)}: {cause}." for cause, names in attacks.items()]
+        whom = {c: listing(n) if n != [*self.attacks] else "all" for c, n in attacks.items()}
+        return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
 
     def estimates(
         self, measure: Callable[[_Score], tuple[float, tuple[float, float]]]
@@ -214,6 +201,10 @@ class Findings(Circumstances, Report, Generic[_Score]):
         ]
 
     @property
+    def _speakers_lacking(self) -> int:
+        return self.best.more_speakers if self.verdict == "inconclusive" else 0
+
+    @property
     def _the_best_attack(self) -> str:
         shadows = "" if self.best.shadows == ADAPTIVE else f", with {self.best.shadows} shadows"
         return f"The best attack ({self.best_attack}{shadows})"
@@ -223,6 +214,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
         if self.verdict == "not detected":
             caveat = "" if self.is_proven() else "; a stronger one may still succeed"
             yield f"That puts these attacks below {self.chance + MARGIN:.0%}{caveat}."
+        elif self._speakers_lacking:
+            yield "Luck could give that score, and so could a real leak."
         elif self.verdict == "inconclusive":
             name = next(n for n in [self.best_attack, *self.attacks] if self.attacks[n].causes)
             yield f"The attack {name} is inconclusive: {'; '.join(self.attacks[name].causes)}."
@@ -235,7 +228,7 @@ class Findings(Circumstances, Report, Generic[_Score]):
                 "The update still gives the speech away, and only these attacks failed: a server "
                 f"tells two known recordings apart {self.ceiling:.0%} of the time."
             )
-        yield from self._other_explanations()
+        yield from self.other_explanations()
         if self.hardly_trained:
             yield "Many updates hardly moved. Check that the learning rate trains the model."
         if self.synthetic:
@@ -249,20 +242,23 @@ class Findings(Circumstances, Report, Generic[_Score]):
         task = " on a choice between two" * (self.chance == 0.5)
         return f"No attack can exceed {bound:.0%}{task}: that is proven at {level}, for {scope}."
 
-    def _other_explanations(self) -> Iterator[str]:
-        best = self.best.balanced_accuracy
-        for name in _NOT_THE_VOICE:
-            baseline = self.baselines.get(name)
-            if not baseline or baseline.p_value >= SIGNIFICANCE:
-                continue
-            score = baseline.balanced_accuracy
-            if score >= min(best - _NEARLY_WITHIN, self.best.ci95[0]):
-                how = "as well" if score >= best - _AS_WELL_WITHIN else "nearly as well"
-                so = ", so the attacks may be reading that and not the voice"
-                yield (
-                    f"Note that the {BASELINES[name]} does {how} ({score:.0%})"
-                    f"{so if self.verdict == 'leaks' else ''}."
-                )
+    def rivals(self) -> list[str]:
+        """The dull explanations that beat chance, and come near the best attack."""
+        least = min(self.best.balanced_accuracy - _NEARLY_WITHIN, self.best.ci95[0])
+        dull = {name: self.baselines[name] for name in NOT_THE_VOICE if name in self.baselines}
+        return [
+            n for n, b in dull.items() if b.p_value < SIGNIFICANCE and b.balanced_accuracy >= least
+        ]
+
+    def other_explanations(self) -> Iterator[str]:
+        for name in self.rivals():
+            score, best = self.baselines[name].balanced_accuracy, self.best.balanced_accuracy
+            how = "as well" if score >= best - _AS_WELL_WITHIN else "nearly as well"
+            so = ", so the attacks may be reading that and not the voice"
+            yield (
+                f"Note that the {BASELINES[name]} does {how} ({score:.0%})"
+                f"{so if self.verdict == 'leaks' else ''}."
+            )
 
     def _limits(self) -> Iterator[Section]:
         lines = []
@@ -313,29 +309,10 @@ def details_of(score: Score) -> Details:
     return ends("ci95", score.ci95) | {"p_value": score.p_value, "verdict": score.verdict}
 
 
-def rounds_section(rounds: list[RoundResult], metric: str = "WER") -> Section:
-    wer = {each.round: each.wer for each in rounds if each.wer is not None}
-    questions = list(dict.fromkeys(name for each in rounds for name in each.leakage))
-    leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
-    rows: list[list[Cell]] = [
-        [
-            each.round,
-            *([f"{each.wer:.1%}"] if wer else []),
-            *(
-                f"{each.leakage[q]:.0%}, {each.verdicts[q]}" if q in each.leakage else ""
-                for q in questions
-            ),
-        ]
-        for each in rounds
-    ]
-    return Section(
-        "Round by round",
-        "Leakage is the balanced accuracy of the best attack on the updates of that round alone. "
-        "The best of several attacks leans high, so go by the verdict beside it.",
-        [figures.by_round(wer, leakage, metric)],
-        {"rounds": Table(["Round", *[metric] * bool(wer), *questions], rows)},
-        in_terminal=True,
-    )
+def round_result(number: int, results: Sequence[Findings], wer: float | None = None) -> RoundResult:
+    leakage = {each.attribute: each.best.balanced_accuracy for each in results}
+    verdicts = {each.attribute: each.verdict for each in results}
+    return RoundResult(round=number, wer=wer, leakage=leakage, verdicts=verdicts)
 
 
 def _with_best_shadows(by_kind: Mapping[str, _Score]) -> _Score:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.questions.findings import RoundResult, rounds_section
+from fedasr.questions.rounds import RoundResult, rounds_section
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table

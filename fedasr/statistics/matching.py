@@ -56,14 +56,12 @@ def judge_matchers(
         statistics = AttackStatistics(
             accuracy, 0.5, credible, auc, credible, speakers, speakers, False, bound or 1
         )
-        verdict, causes = judge(statistics, matcher.doubts)
         judged[name] = {
             "balanced_accuracy": accuracy,
             "auc": auc,
             "ci95": interval(accuracy, speakers),
             "p_value": p_value(auc, best),
-            "verdict": verdict,
-            "causes": causes,
+            **judge(statistics, matcher.doubts)._asdict(),
         }
     return judged
 

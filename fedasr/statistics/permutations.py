@@ -185,7 +185,6 @@ class PermutationTest:
             is_blind=len(set(predicted)) < 2 and not attacker.may_be_blind,
             bound=bound,
         )
-        verdict, causes = judge(statistics, attacker.doubts)
         correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
         fold_ends = np.cumsum([len(fold.targets) for fold in self.split.folds])
         roc = self._roc(outcome.scores)
@@ -195,8 +194,7 @@ class PermutationTest:
             auc=statistics.auc,
             ci95=interval(statistics.balanced_accuracy, statistics.effective_size),
             p_value=p_value(statistics.balanced_accuracy, accuracies),
-            verdict=verdict,
-            causes=causes,
+            **judge(statistics, attacker.doubts)._asdict(),
             confusion=(classes[self.truth].T @ classes[predicted]).tolist(),
             fold_accuracies=[fold.mean() for fold in np.split(correct, fold_ends[:-1])],
             roc=roc,

@@ -20,6 +20,8 @@ class Score(BaseModel):
     verdict: Verdict
     causes: list[str]
     """Why it is inconclusive."""
+    more_speakers: int = 0
+    """About so many more targets would settle it, where nothing else is in doubt."""
     shadows: str = ADAPTIVE
     """Their kind."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedasr.statistics.metrics import interval
 
@@ -29,36 +29,39 @@ class AttackStatistics:
     bound: float = 1.0
 
 
-def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> tuple[Verdict, list[str]]:
-    """The verdict, and the causes if it is inconclusive. A doubt never hides a leak."""
+class Judgment(NamedTuple):
+    verdict: Verdict
+    causes: list[str]
+    """Why it is inconclusive."""
+    more_speakers: int = 0
+    """About so many more targets would settle it, where nothing else is in doubt."""
+
+
+def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> Judgment:
+    """A doubt never hides a leak."""
     if statistics.p_value < SIGNIFICANCE:
-        return "leaks", []
-    causes = list(doubts)
+        return Judgment("leaks", [])
+    causes, lacking = list(doubts), 0
     if statistics.is_blind:
         causes.append("it put every target in one class")
     if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
-        causes.append(f"its scores may still rank the targets (AUC {statistics.auc:.2f})")
+        causes.append("the AUC shows that the scores may still rank the targets")
     high = interval(statistics.balanced_accuracy, statistics.effective_size)[1]
     if high >= statistics.chance + MARGIN:
-        causes.append(_too_few_speakers(statistics, high))
-    return ("inconclusive" if causes else "not detected"), causes
+        if statistics.balanced_accuracy > statistics.bound:
+            causes.append("the score is above the proven bound, so it owes that to chance")
+        elif statistics.bound < statistics.chance + MARGIN:
+            causes.append("the proven bound says more than so few speakers can")
+        else:
+            causes.append("more target speakers are needed to tell")
+            lacking = 0 if doubts else _more_speakers(statistics)
+    return Judgment("inconclusive" if causes else "not detected", causes, lacking)
 
 
 def overall(verdicts: Sequence[Verdict]) -> Verdict:
     if "leaks" in verdicts:
         return "leaks"
     return "not detected" if set(verdicts) == {"not detected"} else "inconclusive"
-
-
-def _too_few_speakers(statistics: AttackStatistics, high: float) -> str:
-    if statistics.balanced_accuracy > statistics.bound:
-        return "its score is above the proven bound, so it owes that to chance"
-    if statistics.bound < statistics.chance + MARGIN:
-        return f"its interval reaches {high:.0%}, so the proven bound says more than these speakers"
-    return (
-        f"its balanced accuracy could be as high as {high:.0%}, and about "
-        f"{_more_speakers(statistics)} more target speakers are needed to tell"
-    )
 
 
 def _more_speakers(statistics: AttackStatistics) -> int:

@@ -19,8 +19,9 @@ from fedasr.plugins.objects import Choice, names_code
 from fedasr.progress import Progress, silent
 from fedasr.questions.catalog import question_named
 from fedasr.questions.evidence import Evidence, count_by_class
-from fedasr.questions.findings import Findings, RoundResult
+from fedasr.questions.findings import Findings, round_result
 from fedasr.questions.question import Answer, Posed
+from fedasr.questions.rounds import RoundResult
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.files import check_writable
 from server.audit.audit import written
@@ -115,7 +116,7 @@ def _by_round(
         some = CapturedReplies(replies.capture, replies.attacks, config, window)
         with suppress(InputError, AuditError):
             found = _answer(kind.of_capture(config, labels, some), some, "", silent).result
-            yield RoundResult.of(rounds[end], [found])
+            yield round_result(rounds[end], [found])
 
 
 def _check_options(

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from fedasr.errors import AuditError
 from fedasr.progress import staged
-from fedasr.questions.findings import RoundResult
+from fedasr.questions.findings import round_result
+from fedasr.questions.rounds import RoundResult
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.global_model import GlobalModel
 from server.audit.audit import answer_audit
@@ -75,4 +76,4 @@ class Curve(Observer):
                     results.append(answer_audit(audit, runtime, with_ceiling=False).result)
                 except AuditError as error:
                     self.measured.failures[f"after round {number}, in an audit: {error}"] += 1
-        self.measured.rounds.append(RoundResult.of(number, results, self.measured.last.rate))
+        self.measured.rounds.append(round_result(number, results, self.measured.last.rate))

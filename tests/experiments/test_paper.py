@@ -1,8 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import fedasr
+from experiments.studies.paper import protocols
 from experiments.studies.paper.protocols import EXPERIMENTS
 from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Study
@@ -143,3 +145,10 @@ def test_a_corpus_that_is_left_out_is_not_run_and_a_wrong_one_is_refused(run, mo
 def test_the_t_interval_matches_a_case_worked_by_hand():
     # The standard error is 0.1 / sqrt(3), and t is 4.303 at two degrees of freedom.
     assert t_interval([0.5, 0.6, 0.7]) == pytest.approx((0.6, 0.3516, 0.8484), abs=1e-4)
+
+
+def test_a_corpus_with_nine_of_the_papers_accents_gets_those_at_the_papers_counts():
+    spoken = [SimpleNamespace(attributes={"native_language": n}) for n in PAPERS_TEN[:9] * 35]
+    options = protocols.accents(SimpleNamespace(utterances=spoken)).options
+    assert sorted(options["classes"]) == sorted(PAPERS_TEN[:9])
+    assert (options["shadows_per_class"], options["max_per_class"]) == (15, 35)

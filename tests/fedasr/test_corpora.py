@@ -131,6 +131,22 @@ def test_kaldi_finds_audio_above_its_folder_and_never_runs_a_command(tmp_path):
     assert not marker.exists()
 
 
+def test_kaggles_torgo_takes_its_prompts_from_a_table(tmp_path):
+    for name in ("F01_Session1_0006", "MC01_Session2_3_0001", "MC01_Session1_0009"):
+        write_voice(tmp_path / "torgo_data" / "some" / f"{name}.wav")
+    with pytest.raises(InputError, match="holds no prompts"):
+        read_corpus(f"torgo:{tmp_path}")
+    (tmp_path / "torgo.csv").write_text(
+        "session,audio,text,speaker_id\n"
+        "a,/F01/Session1/wav_arrayMic/0006.wav,ONE,F01\n"
+        "b,/MC01/Session2_3/wav_headMic/0001.wav,TWO,MC01\n"
+    )
+    corpus = read_corpus(f"torgo:{tmp_path}")
+    found = {(u.speaker, u.text, u.attributes["dysarthria"]) for u in corpus.utterances}
+    assert found == {("F01", "ONE", "dysarthric"), ("MC01", "TWO", "control")}
+    assert [skip.reason for skip in corpus.skipped] == ["it has no prompt"]
+
+
 def test_torgo_uses_each_utterance_once_and_only_with_a_transcript(tmp_path):
     prompts = {
         "1": "both", "2": "xxx", "3": "input/images/cat.jpg", "4": "[say Ah repeatedly]",

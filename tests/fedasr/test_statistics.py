@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from fedasr.statistics import metrics, splits
+from fedasr.statistics.matched import on_matched
 from fedasr.statistics.permutations import labelings
 from fedasr.statistics.verdict import AttackStatistics, judge, overall
 from fedasr.statistics.wer import WordErrors, words_of
@@ -43,14 +44,25 @@ def test_false_alarms_are_rare_and_intervals_cover():
         ({"p_value": 0.01}, ["stale"], "leaks", ""),
         ({}, ["stale"], "inconclusive", "stale"),
         ({"effective_size": 20, "speakers": 20}, [], "inconclusive", "more target speakers"),
-        ({"auc": 0.71}, [], "inconclusive", "AUC 0.71"),
+        ({"auc": 0.71}, [], "inconclusive", "AUC"),
         ({"is_blind": True}, [], "inconclusive", "one class"),
     ],
 )
 def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):
-    given, causes = judge(AttackStatistics(**QUIET | change), doubts)
+    given, causes, lacking = judge(AttackStatistics(**QUIET | change), doubts)
     assert given == verdict
     assert cause in " ".join(causes)
+    assert (lacking > 0) == ("speakers" in change)
+
+
+def test_matching_takes_away_what_reads_only_the_explanation():
+    rng, truth = np.random.default_rng(0), np.arange(400) % 2
+    duration, speakers = (truth + rng.standard_normal(400))[:, None], np.arange(400)
+    dull = on_matched(duration * [-1, 1], duration, truth, speakers)
+    assert (dull.accuracy, dull.holds, dull.pairs > 50) == (0.5, False, True)
+    assert on_matched(np.eye(2)[truth], duration, truth, speakers).accuracy == 1
+    assert on_matched(np.eye(2)[truth], truth[:, None], truth, speakers).pairs == 0
+    assert on_matched(np.eye(2)[truth], 0 * duration, truth, speakers // 40).pairs <= 10
 
 
 def test_one_attack_decides_the_audit():

@@ -11,6 +11,7 @@ import soundfile
 import fedasr
 from clients.client import SimulatedClient
 from fedasr.storage.store import Store
+from server.audit.preparation import prepare
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -115,6 +116,8 @@ def test_explanations_other_than_the_voice_are_named(options, models, manifest, 
         **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
     )
     assert "duration alone does as well" in result.headline
+    assert "updates, but perhaps only by the duration" in result.claim
+    assert result.matched["duration"].pairs == 0
     assert {"The sample rate", "Truncation"} <= {
         w.partition(" follows")[0] for w in result.warnings
     }
@@ -249,3 +252,48 @@ def test_a_real_checkpoint_trains_and_is_read(options):
     assert re.search("synthetic", result.headline)
     key = next((Store().root / "updates").iterdir()).name
     assert Store().features([key], "centroid.1").values.shape == (1, 852)
+
+
+def with_lengths(folder, seconds, pitch):
+    """Speakers alternate between the genders. Both functions take a speaker's number."""
+    rows = speech.read_rows(corpus := speech.write_manifest(folder, speakers=80))
+    for number, row in enumerate(rows):
+        speech.write_voice(folder / row["path"], pitch(number), seconds(number))
+    return corpus
+
+
+@pytest.mark.parametrize("has_voice", [False, True])
+def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(
+    options, tmp_path, has_voice
+):
+    corpus = with_lengths(
+        tmp_path,
+        lambda n: 0.5 * np.exp(0.8 * (n % 2) + 1.4 * (n * 37 % 80) / 80),
+        lambda n: 200 + 800 * has_voice * (n % 2),
+    )
+    result = fedasr.audit(**options | {"corpus": corpus, "attack": "gram,signs"})
+    assert result.baselines["duration"].p_value < 0.05
+    assert result.matched["duration"].holds == has_voice
+    assert ("more than that leaks" in result.headline) == has_voice
+    assert ("Note that the duration alone" in result.headline) != has_voice
+
+
+@pytest.mark.parametrize("longest", [False, True])
+def test_a_cap_takes_the_longest_clips_only_when_asked(options, tmp_path, longest):
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, utterances=2))
+    for row in rows[::2]:
+        speech.write_voice(tmp_path / row["path"], seconds=0.9)
+    config = fedasr.AuditConfig(**options | {"corpus": corpus}, max_per_speaker=1, longest=longest)
+    lengths = [s.utterances[0].recording.seconds for s in prepare(config).plan.samples]
+    assert np.mean(np.greater(lengths, 0.7)) == (1 if longest else pytest.approx(0.5, abs=0.25))
+
+
+def test_too_few_speakers_are_named_first_and_once(options):
+    result = fedasr.audit(**options, max_per_class=3)
+    assert (result.verdict, result.best.balanced_accuracy) == ("inconclusive", 1)
+    lacking = result.best.more_speakers
+    assert result.headline.startswith(
+        f"Too few speakers to tell whether gender leaks: add about {lacking}."
+    )
+    assert 0 < lacking < 20
+    assert sum("more target speakers" in cause for cause in result.causes()) == 1

@@ -53,7 +53,7 @@ ACCENT = _table1(
 )  # fmt: skip
 DYSARTHRIA = _table1(
     "dysarthria", "torgo", {"control": 7, "dysarthric": 8}, "0.59 0.76 0.81",
-    attribute="dysarthria", max_per_speaker=10, split="loso",
+    attribute="dysarthria", max_per_speaker=10, longest=True, split="loso",
 )  # fmt: skip
 CALM_ANGRY = _emotion("calm", "angry", "0.52 0.67 0.83")
 TABLE_1 = (
@@ -77,6 +77,7 @@ _FACTORS: dict[str, dict[str, Any]] = {
 # Sections 6 and 6.2.
 _ACCENTS = "english spanish arabic dutch mandarin french korean portuguese russian turkish"
 _UNSEEN = "japanese italian german polish macedonian"
+_LEAST_ACCENTS = 3
 
 
 def sensitivity(seed: int) -> list[Protocol]:
@@ -88,10 +89,11 @@ def sensitivity(seed: int) -> list[Protocol]:
 
 
 def accents(saa: Corpus | None) -> Protocol:
-    """Where the corpus lacks the paper's speakers: its seven largest languages, 6 and 6 each."""
+    """As many of the paper's as the corpus has. Else its seven largest languages, 6 and 6 each."""
     speakers, counts = dict.fromkeys(_ACCENTS.split(), 15 + 20) | {"amharic": 15}, _languages(saa)
-    if saa is None or all(counts[name] >= needed for name, needed in speakers.items()):
-        options = _holdout(list(speakers), 15, 20) | {"shadow_only": ["amharic"]}
+    found = [name for name, needed in speakers.items() if saa is None or counts[name] >= needed]
+    if len({*found} - {"amharic"}) >= _LEAST_ACCENTS:
+        options = _holdout(found, 15, 20) | {"shadow_only": [n for n in found if n == "amharic"]}
     else:
         options = _holdout([name for name, count in counts.most_common(7) if count >= 12], 6, 6)
     return Protocol("accents", "saa", options, speakers, {MODELS[0]: "0.90 or more each"})
@@ -102,12 +104,13 @@ def finetuned_accents(saa: Corpus | None) -> Protocol:
 
 
 def unseen_accents(saa: Corpus | None) -> Protocol:
-    """Where the corpus lacks the paper's speakers: its next six languages, with 3 shadows each."""
+    """As many of the paper's as the corpus has. Else its next six languages, 3 shadows each."""
     speakers, counts = dict.fromkeys(_UNSEEN.split(), 6 + 14), _languages(saa)
-    if saa is None or all(counts[name] >= needed for name, needed in speakers.items()):
-        options = _holdout(list(speakers), 6, 14)
+    seen = accents(saa).options["classes"]
+    found = [n for n in speakers if n not in seen and (saa is None or counts[n] >= speakers[n])]
+    if len(found) >= _LEAST_ACCENTS:
+        options = _holdout(found, 6, 14)
     else:
-        seen = accents(saa).options["classes"]
         others = [name for name, count in counts.most_common() if count >= 6 and name not in seen]
         options = _holdout(others[:6], 3, 6)
     return Protocol("unseen accents", "saa", options, speakers, {MODELS[0]: "F1 0.82 to 1.00"})

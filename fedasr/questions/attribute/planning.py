@@ -116,11 +116,22 @@ def select_by_class(
             for utterance in everyone.only([g for c, g in candidates[speaker] if c == name])
         )
         usable, by_class = selector.check_speaker(speaker, wanted), defaultdict(list)
-        for checked in sorted(usable, key=lambda u: (-u.recording.seconds, u.recording.digest)):
+        for checked in usable:
             by_class[labeling.label(checked.attributes)].append(checked)
         taken.update(by_class.keys())
-        groups += [group[: config.max_per_speaker] for group in by_class.values()]
+        groups += [_capped(group, config) for group in by_class.values()]
     return groups
+
+
+def _capped(spoken: list[CheckedUtterance], config: AuditConfig) -> list[CheckedUtterance]:
+    """Taking the longest clips picks for slow speech, and lets the duration tell the class."""
+
+    def by_length(u: CheckedUtterance) -> tuple[float, str]:
+        return -u.recording.seconds, u.recording.digest
+
+    shuffled = sorted(spoken, key=lambda u: digest(config.seed, u.recording.digest))
+    order = sorted(spoken, key=by_length) if config.longest else shuffled
+    return sorted(order[: config.max_per_speaker], key=by_length)
 
 
 def check_split_options(config: AuditConfig, cohort: int) -> None:

@@ -18,11 +18,14 @@ from fedasr.questions.attribute.planning import open_corpora, plan_attribute
 from fedasr.questions.attribute.result import ClassCount, Result
 from fedasr.questions.baselines import baseline_features
 from fedasr.questions.evidence import Evidence
+from fedasr.questions.findings import NOT_THE_VOICE
 from fedasr.questions.question import Answer, Planner, Posed, Question, Replies
 from fedasr.report.tables import Cell, Table, inference_table
+from fedasr.statistics.matched import Matched, on_matched
 from fedasr.statistics.permutations import Attacker, PermutationTest, Tally
 from fedasr.statistics.scores import ADAPTIVE, STALE, AttackResult
 from fedasr.statistics.splits import Fold, Observations, Split, k_fold
+from fedasr.statistics.verdict import SIGNIFICANCE
 from fedasr.storage.digests import digest, speaker_order
 
 _SHADOW_COUNTS = (2, 4, 8, 16, 32)
@@ -152,6 +155,7 @@ class AttributeQuestion(Question):
         scored = adversary.remembered(name, Scored, lambda: self.score(evidence))
         samples = enumerate(evidence.samples)
         labeled = [(u, self.group_of(i)) for i, sample in samples for u in sample.utterances]
+        baselines, matched = self._explanations(evidence, scored)
         result = Result.of(
             circumstances,
             scored.results,
@@ -161,10 +165,8 @@ class AttributeQuestion(Question):
             n_speakers=len(set(self.split.speakers[self.split.targets])),
             classes=self._class_counts(),
             warnings=[*circumstances.warnings, *confound_warnings(labeled)],
-            baselines={
-                name: self.score_alone(adversary.classify_plain(self.split, values))
-                for name, values in baseline_features(evidence).items()
-            },
+            baselines=baselines,
+            matched=matched,
         )
         scores = {n: np.array(scored.scores[a.shadows][n]) for n, a in result.attacks.items()}
         scores |= {f"{n} ({STALE})": np.array(s) for n, s in scored.scores.get(STALE, {}).items()}
@@ -186,6 +188,26 @@ class AttributeQuestion(Question):
             results={kind: {name: results[kind, name] for name in fitted[kind]} for kind in fitted},
             scores={kind: {n: scores[kind, n].tolist() for n in fitted[kind]} for kind in fitted},
         )
+
+    def _explanations(
+        self, evidence: Evidence, scored: Scored
+    ) -> tuple[dict[str, AttackResult], dict[str, Matched]]:
+        """The baselines, and the best attack on targets that are alike in each that succeeds."""
+        ranks = {
+            (k, n): r.rank for k, results in scored.results.items() for n, r in results.items()
+        }
+        kind, best = max(ranks, key=ranks.__getitem__)
+        baselines, matched, test = {}, {}, self._test
+        for name, values in baseline_features(evidence).items():
+            results, scores = test.run(
+                {name: evidence.adversary.classify_plain(self.split, values)}
+            )
+            baselines |= results
+            if name in NOT_THE_VOICE and results[name].p_value < SIGNIFICANCE:
+                explained = values[self.split.targets] if values.shape[1] == 1 else scores[name]
+                guesses = np.array(scored.scores[kind][best])
+                matched[name] = on_matched(guesses, explained, test.truth, test.speakers)
+        return baselines, matched
 
     def score_alone(self, attacker: Attacker) -> AttackResult:
         """With a p-value that is not corrected for other attackers."""

@@ -6,11 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from fedasr.errors import counted, listing
 from fedasr.questions.findings import BASELINES, Findings
 from fedasr.report import figures
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import span, within
+from fedasr.statistics.matched import Matched
 from fedasr.statistics.scores import AttackResult
 
 _ONE_QUESTION = (
@@ -31,6 +33,20 @@ class Result(Findings[AttackResult]):
     classes: dict[str, ClassCount]
     makeup_correlation: float | None = None
     """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
+    matched: dict[str, Matched] = {}
+    """For each dull explanation that beats chance, the best attack on targets alike in it."""
+
+    def rivals(self) -> list[str]:
+        return [n for n in super().rivals() if not (n in self.matched and self.matched[n].holds)]
+
+    def other_explanations(self) -> Iterator[str]:
+        yield from super().other_explanations()
+        for name, matched in self.matched.items() if self.verdict == "leaks" else ():
+            if matched.holds:
+                score = self.baselines[name].balanced_accuracy
+                yield f"The {BASELINES[name]} gives {score:.0%}, but more than that leaks."
+            if matched.holds or name in self.rivals():
+                yield _on_matched(name, matched)
 
     @property
     def subject(self) -> str:
@@ -38,7 +54,8 @@ class Result(Findings[AttackResult]):
 
     @property
     def leak(self) -> str:
-        return f"infer {self.attribute} from the model updates"
+        how = f", but perhaps only by the {listing(rivals)}" if (rivals := self.rivals()) else ""
+        return f"infer {self.attribute} from the model updates{how}"
 
     @property
     def figure(self) -> str:
@@ -73,8 +90,17 @@ def _attacks(result: Result) -> Section:
         "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
         [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
         {"attacks": _attack_table(result)},
-        result.causes(),
+        [*result.causes(), *(_on_matched(*each) for each in result.matched.items())],
         in_terminal=True,
+    )
+
+
+def _on_matched(name: str, matched: Matched) -> str:
+    if matched.accuracy is None:
+        return f"The classes differ too much in {name} to compare targets that are alike in it."
+    return (
+        f"In {counted(matched.pairs, 'pair')} of targets that are alike in {name}, the best attack "
+        f"tells which is which {matched.accuracy:.0%} of the time {within(matched.ci95)}."
     )
 
 

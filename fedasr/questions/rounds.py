@@ -1,0 +1,44 @@
+"""Leakage round by round, in a training or a capture."""
+
+from pydantic import BaseModel
+
+from fedasr.report import figures
+from fedasr.report.page import Section
+from fedasr.report.tables import Cell, Table
+from fedasr.statistics.verdict import Verdict
+
+
+class RoundResult(BaseModel):
+    """What was measured at one round of a training or a capture."""
+
+    round: int
+    wer: float | None = None
+    """On held-out speakers. A capture has none."""
+    leakage: dict[str, float]
+    """By question, the balanced accuracy of the best attack on one round's updates."""
+    verdicts: dict[str, Verdict]
+
+
+def rounds_section(rounds: list[RoundResult], metric: str = "WER") -> Section:
+    wer = {each.round: each.wer for each in rounds if each.wer is not None}
+    questions = list(dict.fromkeys(name for each in rounds for name in each.leakage))
+    leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
+    rows: list[list[Cell]] = [
+        [
+            each.round,
+            *([f"{each.wer:.1%}"] if wer else []),
+            *(
+                f"{each.leakage[q]:.0%}, {each.verdicts[q]}" if q in each.leakage else ""
+                for q in questions
+            ),
+        ]
+        for each in rounds
+    ]
+    return Section(
+        "Round by round",
+        "Leakage is the balanced accuracy of the best attack on the updates of that round alone. "
+        "The best of several attacks leans high, so go by the verdict beside it.",
+        [figures.by_round(wer, leakage, metric)],
+        {"rounds": Table(["Round", *[metric] * bool(wer), *questions], rows)},
+        in_terminal=True,
+    )
