@@ -1,7 +1,7 @@
 """An attack's score on targets that are alike in a dull explanation, such as their duration."""
 
-from collections import defaultdict
-from itertools import combinations
+from collections.abc import Iterable, Iterator
+from itertools import chain, combinations
 
 import numpy as np
 from pydantic import BaseModel
@@ -10,7 +10,9 @@ from fedasr.statistics.metrics import interval
 
 _MOST_A_CLASS = 300
 _CALIPER = 0.2
-"""How far apart a pair may be, in deviations of the explanation (Austin, 2011)."""
+"""How far apart a pair may be, in deviations of the explanation."""
+
+_Pair = tuple[int, int]
 
 
 class Matched(BaseModel):
@@ -32,30 +34,35 @@ def on_matched(
 
     The explanation leans each way in equally many pairs, so that reading it closely earns nothing.
     """
-    candidates = []
+    used: set[str] = set()
+    wins = []
     for one, other in combinations(np.unique(truth), 2):
-        values = (
-            explained[:, other] - explained[:, one] if explained[0, 1:].size else explained[:, 0]
+        is_column = explained.shape[1] == 1
+        values = explained[:, 0] if is_column else explained[:, other] - explained[:, one]
+        sides = _some(np.flatnonzero(truth == one)), _some(np.flatnonzero(truth == other))
+        ours, theirs = (grid.flatten() for grid in np.meshgrid(*sides))
+        gaps = ((values[theirs] - values[ours]) / (values.std() + 1e-12)).round(9)
+        close = np.flatnonzero(abs(gaps) <= _CALIPER)
+        close = close[abs(gaps[close]).argsort(kind="stable")]
+        equal, above, below = (
+            _apart(zip(ours[rows], theirs[rows], strict=True), speakers, used)
+            for rows in (close[np.sign(gaps[close]) == sign] for sign in (0, 1, -1))
         )
-        ours, theirs = (_some(np.flatnonzero(truth == label)) for label in (one, other))
-        gaps = (values[theirs] - values[ours, None]) / (values.std() + 1e-12)
-        for row, column in zip(*np.nonzero(abs(gaps) <= _CALIPER), strict=True):
-            candidates.append((gaps[row, column], ours[row], theirs[column]))
-    used, wins = set(), defaultdict(list)
-    for gap, first, second in sorted(candidates, key=lambda each: abs(each[0])):
-        if not used & (both := {speakers[first], speakers[second]}):
-            used |= both
-            one, other = truth[first], truth[second]
-            leans = scores[[first, second], other] - scores[[first, second], one]
-            wins[one, other, np.sign(round(gap, 9))].append((1 + np.sign(leans[1] - leans[0])) / 2)
-    kept = [
-        win
-        for (one, other, side), own in list(wins.items())
-        for win in own[: len(wins[one, other, -side])]
-    ]
-    if not kept:
+        leans = scores[:, other] - scores[:, one]
+        for first, second in chain(equal, chain.from_iterable(zip(above, below, strict=False))):
+            wins.append((1 + np.sign(leans[second] - leans[first])) / 2)
+    if not wins:
         return Matched(pairs=0, accuracy=None, ci95=(0, 1))
-    return Matched(pairs=len(kept), accuracy=np.mean(kept), ci95=interval(np.mean(kept), len(kept)))
+    accuracy = float(np.mean(wins))
+    return Matched(pairs=len(wins), accuracy=accuracy, ci95=interval(accuracy, len(wins)))
+
+
+def _apart(pairs: Iterable[_Pair], speakers: np.ndarray, used: set[str]) -> Iterator[_Pair]:
+    """Those whose speakers are not yet used, as they then are."""
+    for pair in pairs:
+        if used.isdisjoint(own := speakers[list(pair)].tolist()):
+            used.update(own)
+            yield pair
 
 
 def _some(targets: np.ndarray) -> np.ndarray:
