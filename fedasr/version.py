@@ -3,7 +3,7 @@
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 _LIBRARIES = ("flwr", "numpy", "scikit-learn", "torch", "torchaudio", "transformers")
 
 

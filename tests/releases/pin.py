@@ -25,6 +25,7 @@ from fedasr.options.studies import ReproduceConfig
 from fedasr.progress import silent
 from fedasr.storage.features import Features, UpdateFeatures
 from fedasr.storage.files import quiet
+from server.captures.verification import verify_capture
 from tests import speech, tiny, tones
 from tests.releases.test_formats import BUDGETED, MATRIX, SHAPES, featurize
 from tests.releases.test_surface import offered
@@ -45,6 +46,14 @@ def results(scratch):
         fedasr.Result.load(scratch / "out" / name) for name in ("gender", "speaker", "text")
     )
     yield fedasr.audit(**gender, seeds=[0, 1])
+    yield fedasr.train(**gender, rounds=2, per_round=2, test_utterances=3)
+    (scratch / "wide").mkdir()
+    wide = tiny.save_whisper(scratch / "wide", width=128)
+    sound = small | {"model": wide, "attribute": "audio", "attack": "", "max_per_class": 1}
+    yield fedasr.audit(**sound)
+    yield fedasr.audit(**sound, defense="guard:corpus=none")
+    write_capture(scratch / "verified")
+    yield verify_capture(scratch / "verified", BUDGETED, scratch / "out")
     yield fedasr.compare(**gender, **training, defense="local-dp:epsilon=1", server_rates=[1])
     sung = {"corpus": tones.write_corpus(scratch / "tones"), "model": "tests.tones:Recognizer"}
     deployment = {"devices": 5000, "per_round": 500, "rounds": 200}

@@ -35,6 +35,10 @@ KINDS = (
     "recommendation",
     "reproduction",
     "repeats",
+    "training",
+    "audio",
+    "stopped",
+    "verification",
 )
 MATRIX, VECTOR = "encoder.layers.0.dense.weight", "encoder.layers.0.dense.bias"
 SHAPES = {MATRIX: (12, 5), VECTOR: (12,)}
