@@ -4,6 +4,7 @@ Binary files are spelled out, here or in a release's folder, and not written by 
 follow its own changes.
 """
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -102,6 +103,9 @@ def test_a_result_opens_whole_and_draws_its_report(stored, run, tmp_path, blank_
     result = fedasr.Result.load(tmp_path)
     assert holds(result.model_dump(mode="json"), json.loads(stored.read_text()))
     assert run("report", tmp_path).code == 0
+    if result.kind in ("stopped", "verification"):
+        assert html.escape(result.headline[:30]) in (tmp_path / "report.html").read_text()
+        return
     body = 'class="card' if result.kind == "overview" else "<table>"
     assert body in (tmp_path / "report.html").read_text()
     assert "<table>" in result._repr_html_()

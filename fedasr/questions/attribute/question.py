@@ -197,7 +197,8 @@ class AttributeQuestion(Question):
             (k, n): r.rank for k, results in scored.results.items() for n, r in results.items()
         }
         kind, best = max(ranks, key=ranks.__getitem__)
-        baselines, matched, test = {}, {}, self._test
+        baselines: dict[str, AttackResult] = {}
+        matched, test = {}, self._test
         for name, values in baseline_features(evidence).items():
             results, scores = test.run(
                 {name: evidence.adversary.classify_plain(self.split, values)}
