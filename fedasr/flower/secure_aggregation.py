@@ -16,6 +16,7 @@ from fedasr.flower.messages import as_record, as_weights, model_key
 from fedasr.flower.protection import Spec, device_channel, is_for_training, log
 from fedasr.flower.received import Received, twins_in
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
+from fedasr.flower.wrapper import Wrapper
 from fedasr.models.sends import Sends
 from fedasr.models.weights import shapes_of
 
@@ -25,7 +26,7 @@ _TIMEOUT = 3600.0
 """As in Flower's `Strategy.start`."""
 
 
-class SecureAggregation(Strategy):
+class SecureAggregation(Wrapper):
     """Wraps a strategy, so that it sees only the mean of each round. Devices run `secure_mod`.
 
     The strategy gets one reply for each device in the sum, all with the same mean, and an error
@@ -60,19 +61,6 @@ class SecureAggregation(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         return self.strategy.aggregate_train(server_round, self._round.finish(replies))
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, replies)
-
-    def summary(self) -> None:
-        self.strategy.summary()
 
 
 class _SummingGrid:
