@@ -1,5 +1,6 @@
 """What a defense costs: a small federation with a deployment's noise, and its word errors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -47,6 +48,8 @@ class Training:
         """
         channel, deviation = without_device_noise(self.channel)
         noise = deployment.noise_in_mean(deviation, self.rounds)
+        if (guarantee := self.channel.guarantee) and guarantee.cohort > 1:
+            noise /= math.sqrt(max(1 - deployment.halted, 1 / deployment.rounds))
         return replace(self, channel=channel, noise=noise)
 
 

@@ -28,8 +28,8 @@ class Deployment(BaseModel):
 
     @property
     def quorum(self) -> int:
-        """So many devices arrive in 99% of rounds. With fewer, a secure sum is given up."""
-        return int(self._arrivals.ppf(_MOST_HALTED))
+        """The fewest in a secure sum: as many as arrive in 99% of rounds, and a majority."""
+        return max(int(self._arrivals.ppf(_MOST_HALTED)), self.per_round // 2 + 1)
 
     @property
     def halted(self) -> float:
@@ -54,7 +54,7 @@ class Deployment(BaseModel):
         The mean over all of those rounds then has the noise of the mean over the deployment's.
         """
         in_a_round = deviation / math.sqrt(self.per_round * (1 - self.dropouts))
-        return in_a_round * math.sqrt(rounds / (self.rounds * (1 - self.halted)))
+        return in_a_round * math.sqrt(rounds / self.rounds)
 
     def scaled(self, factor: float) -> "Deployment":
         """More or fewer devices, each of which takes part as often as before."""

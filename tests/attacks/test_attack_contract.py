@@ -9,13 +9,14 @@ import torch
 import fedasr
 from attacks.catalog import ATTACKS, choose_attacks
 from attacks.extraction import extract_features
-from attacks.fitting import Observations, fit_attacks
+from attacks.fitting import Observations
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.planning.labels import Labeling
 from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.splits import k_fold
+from tests.measurements.scoring import scored
 
 LABELS = np.arange(24) % 2
 EVERY = [*ATTACKS, "my_attack:RowNorms"]
@@ -58,12 +59,12 @@ def test_an_audit_finds_a_planted_difference_and_a_targets_label_does_not_move_i
             features.save(tmp_path / str(sample) / id_)
 
     def load(keys, id_):
-        return attacks.load([tmp_path / key / id_ for key in keys], id_)
+        return attacks.featurizers[id_].load([tmp_path / key / id_ for key in keys])
 
     def answer(question):
         rows = [(sample, str(sample)) for sample in range(24)]
-        attackers = fit_attacks(attacks, [Observations(rows, [rows])], load, model.layout, question)
-        return question.answer({ADAPTIVE: attackers})
+        seen = {ADAPTIVE: [Observations(rows, [rows])]}
+        return scored(question, attacks, seen, load, model.layout)
 
     split = k_fold(LABELS, np.arange(24).astype(str), 3, 0)
     question = AttributeQuestion(Labeling("side", "side", ("a", "b")), LABELS, split, 19, 0)

@@ -50,7 +50,7 @@ def test_rounding_lets_gaussian_noise_count_a_ninth_more():
 def test_streamed_rows_have_the_cosines_of_the_tensors_that_all_updates_share(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("attacks.catalog._BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("attacks.linear._BYTES_AT_ONCE", 1000)
     updates = np.random.default_rng(0).choice([-1.0, 1.0, 1.0], (4, 3, 3200))
     updates[3] = 0
     for number, tensors in enumerate(updates):
@@ -59,7 +59,7 @@ def test_streamed_rows_have_the_cosines_of_the_tensors_that_all_updates_share(
             del parts["a"]
         widths = {name: len(part) for name, part in parts.items()}
         Features(np.concatenate(list(parts.values()))[None], widths).save(tmp_path / str(number))
-    rows = choose_attacks(["linear"]).load([tmp_path / str(n) for n in range(4)], "linear.1").values
+    rows = Linear().load([tmp_path / str(n) for n in range(4)]).values
     shared = updates[:, 1:].reshape(4, -1)
     np.testing.assert_allclose(rows @ rows.T, shared @ shared.T / 6400, atol=1e-6)
 

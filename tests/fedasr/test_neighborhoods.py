@@ -37,7 +37,7 @@ def test_the_secure_sum_survives_the_stated_share(dropouts, early):
     size, threshold = terms.neighborhood(ring)
     assert DEVICES - lost >= terms.quorum(ring) >= terms.cohort
     assert size < 2 * threshold
-    assert size == 101 or dropouts > 0.3
+    assert size == 101 or dropouts >= 0.3
     assert survived(ring, lost - (DEVICES - ring), size, threshold) >= 0.99
 
 

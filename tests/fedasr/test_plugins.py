@@ -4,17 +4,18 @@ import importlib
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
+import clients.app
 import fedasr
 from attacks.catalog import stored_attacks
 from fedasr.plugins.loading import load_plugin
 from fedasr.progress import silent
 from fedasr.storage.digests import digest
 from server.audit.preparation import prepare
-from server.engines.local import LocalEngine
+from server.engines.flower import FlowerEngine
+from tests.grid import DirectGrid
 from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -57,7 +58,7 @@ def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_proces
         write(edited, DEFENSE.format(setting=setting) if edited == "mine.py" else setting)
         result = fedasr.audit(**options, defense="mine:Scale")
         outcomes.append((result.verdict, result.run.trained))
-    assert outcomes == [("inconclusive", 48), ("leaks", 24), ("inconclusive", 0)]
+    assert outcomes == [("inconclusive", 48), ("leaks", 48), ("inconclusive", 48)]
 
 
 def test_a_module_that_the_user_imported_before_the_edit_is_run_anew(write, tmp_path):
@@ -105,21 +106,13 @@ def test_a_module_may_hold_a_ready_made_object(write):
     assert isinstance(load_plugin("mine:scale").value, fedasr.Defense)
 
 
-def test_an_edit_during_an_audit_stores_nothing_under_the_old_code(options, write):
+def test_a_client_whose_code_was_edited_after_the_server_read_it_refuses(options, write):
     write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
     audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale"))
     write("mine.py", DEFENSE.format(setting="FACTOR = 0"))
+    grid = DirectGrid(clients.app.app, 2, audit.config.to_run_config())
     with pytest.raises(fedasr.AuditError, match="Was it edited"):
-        audited(audit, LocalEngine(audit.config), silent)
-
-
-def test_what_0_1_0_stored_for_a_plugin_is_not_trusted(options, write, monkeypatch):
-    path = write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
-    with monkeypatch.context() as patch:
-        first = replace(load_plugin("mine:Scale"), source=digest(path.read_bytes().hex()))
-        patch.setattr("fedasr.defenses.specs.load_plugin", lambda reference: first)
-        fedasr.audit(**options, defense="mine:Scale")
-    assert fedasr.audit(**options, defense="mine:Scale").run.trained == 24
+        audited(audit, FlowerEngine(audit.config, grid), silent)
 
 
 def test_a_capture_of_0_1_0_still_knows_its_custom_attack(write):

@@ -1,6 +1,7 @@
 """Manifests as people save them, and tables of Common Voice's size."""
 
 import json
+import re
 import tracemalloc
 import zipfile
 
@@ -199,7 +200,7 @@ def test_rows_without_a_label_are_counted_and_not_listed(run, options, tmp_path)
     assert result["skipped_counts"] == {"its gender is not given": 20_000}
     assert result["incidents"] == {"skipped before training": {"no class": 20_000}}
     assert len(result["skipped"]) == MOST_LISTED
-    assert "20,000 in all: its gender is not given" in done.text
+    assert re.search("its gender is not given +20,?000", done.text)
     assert 0 < (options["out"] / "report.html").read_text().count("common_voice_en_") < 10
 
 

@@ -46,7 +46,7 @@ def draw_labels(config: AuditConfig, draws: int) -> list[Draw]:
         shuffled = replace(question, labels=labels, split=split, seed=seed)
         layout = audit.model.layout
         answer = scored(shuffled, audit.attacks, seen, lambda k, f: load(tuple(k), f), layout)
-        results = [each for by_name in answer.values() for each in by_name.values()]
+        results = [each for by_name in answer.results.values() for each in by_name.values()]
         return Draw(
             any(each.verdict == "leaks" for each in results),
             float(np.mean([each.ci95[0] <= question.chance <= each.ci95[1] for each in results])),

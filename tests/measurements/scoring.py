@@ -12,6 +12,4 @@ def scored(question, attacks, seen, load, layout):
             return load(keys, featurizer)
 
     circumstances = Circumstances(config={}, command="", model_hash="")
-    return question.score(
-        Evidence(InMemory(attacks, seen, None, layout), circumstances, [])
-    ).results
+    return question.score(Evidence(InMemory(attacks, seen, None, layout), circumstances, []))

@@ -104,7 +104,7 @@ def test_a_result_opens_whole_and_draws_its_report(stored, run, tmp_path, blank_
     assert holds(result.model_dump(mode="json"), json.loads(stored.read_text()))
     assert run("report", tmp_path).code == 0
     if result.kind in ("stopped", "verification"):
-        assert html.escape(result.headline[:30]) in (tmp_path / "report.html").read_text()
+        assert result.headline in html.unescape((tmp_path / "report.html").read_text())
         return
     body = 'class="card' if result.kind == "overview" else "<table>"
     assert body in (tmp_path / "report.html").read_text()

@@ -74,7 +74,7 @@ class Result(Findings[AttackResult]):
         return [*super().cautions(), f"Scores and cohorts' makeup correlate at {correlation:.2f}."]
 
     def sections(self) -> list[Section]:
-        classes = Section("Who took part", tables={"classes": _class_table(self)})
+        classes = Section("Who took part", tables={"classes": _class_table(self)}, in_terminal=True)
         untested = Section("Not tested here", _ONE_QUESTION, in_terminal=True)
         return [_attacks(self), _best(self), *_studies(self), classes, untested]
 
