@@ -56,7 +56,7 @@ def fit_made_up(
 
     rows = list(enumerate(speakers.tolist()))
     seen = {ADAPTIVE: [Observations(rows, [rows])]}
-    return scored(question, attacks, seen, load, Layout())[ADAPTIVE]
+    return scored(question, attacks, seen, load, Layout()).results[ADAPTIVE]
 
 
 def main(updates: int, split: str, names: Sequence[str]) -> None:
