@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -39,7 +40,7 @@ from server.federation.uploads import Conditions
 # The lower limit holds at 99.9%: it rests on a mean and a spread, along each of two directions.
 _TAIL = 0.001 / 4
 _VALUES_DRAWN, _LEAST_DRAWS, _MOST_DRAWS = 6e8, 16, 100
-_CANDIDATES = 500
+_CANDIDATES, _PAIRS_TRIED, _OPPOSITE = 500, 5, -0.9
 _CERTAIN = 1e9
 """The separation of updates that differ where there is no noise. JSON has no infinity."""
 
@@ -177,14 +178,28 @@ def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) 
         # Devices may refuse these weights, or fail on them.
         with suppress(UnusableUtterance):
             conditions = replace(listener.federation.start, channel=training)
-            pairs.append(_opposed(audit, runtime.engine, conditions, one))
+            pairs.append(_most_opposed(audit, runtime.engine, conditions))
     return measure_separation(audit.channel, pairs, audit.config.seed, hardware, runtime.progress)
 
 
-def _opposed(audit: Audit, engine: Engine, conditions: Conditions, one: Sample) -> Pair:
-    """The updates of this recording and one of another sentence, from weights built for them."""
-    said = one.utterances[0].text
-    samples = [one, max(audit.plan.samples, key=lambda other: other.utterances[0].text != said)]
+def _most_opposed(audit: Audit, engine: Engine, conditions: Conditions) -> Pair:
+    """Layer drop and dropout fall otherwise on each recording, so the server tries a few."""
+    least, best = math.inf, []
+    for first, second in pairwise(audit.plan.samples[: _PAIRS_TRIED + 1]):
+        others = [second, *audit.plan.samples]
+        said = first.utterances[0].text
+        other = max(others, key=lambda each: each.utterances[0].text != said)
+        pair = _opposed(audit, engine, conditions, [first, other])
+        cosine = _along(pair[:1], pair[1])[0] / (math.prod(float(length(u)) for u in pair) + 1e-300)
+        if not best or cosine < least:
+            least, best = cosine, pair
+        if least < _OPPOSITE:
+            break
+    return best
+
+
+def _opposed(audit: Audit, engine: Engine, conditions: Conditions, samples: list[Sample]) -> Pair:
+    """The updates of two recordings, from weights that were built for them."""
     # The server knows both recordings, so it can train on them as it likes.
     whole = probing(GlobalModel.build(audit.model, Channel(), conditions.seed))
     step = replace(conditions.local_training, optimizer="sgd", lr=1.0, steps=1, mode="eval")

@@ -26,7 +26,6 @@ def cheating(options, pairs, monkeypatch):
 def test_a_server_that_cheats_nearly_reaches_the_bound(cheating, models, family, optimizer, terms):
     own = {"model": models[family], "optimizer": optimizer, "defense": f"local-dp:{terms}"}
     result = fedasr.audit(**cheating | own)
-    print(family, optimizer, terms, result.ceiling, result.bound)
     assert result.bound - 0.03 < result.ceiling < result.bound
 
 
