@@ -54,8 +54,8 @@ def choice_section(recipes: Mapping[str, Recommended]) -> Section:
         "that fills a round with devices of its own takes that sum apart. Under local DP each "
         "device adds all of the noise itself, and needs no honest server, model or neighbor. The "
         "table says how often each party can answer a yes-or-no question about one person, by any "
-        "method, where guessing gives 50%. `fedasr audit --server` and `fedasr train` measure what "
-        "real attacks reach.",
+        "method, where guessing gives 50%. The commands fedasr audit and fedasr train measure "
+        "what real attacks reach.",
         tables={"trust": Table(["Who", *(f"Recipe: {TITLES[n].lower()}" for n in recipes)], rows)},
         in_terminal=True,
     )
@@ -133,4 +133,6 @@ def recipe_section(name: str, recipe: Recommended, asked: Deployment) -> Section
     code = app_lines(
         deployment, recipe.model_spec, recipe.mod_spec, recipe.cohort, recipe.server.rate
     )
-    return Section(f"The recipe: {TITLES[name].lower()}", points=points, code=code)
+    return Section(
+        f"The recipe: {TITLES[name].lower()}", points=points, code=code, in_terminal=True
+    )

@@ -300,10 +300,10 @@ class TestWhispersLanguages:
         model = open_model("openai/whisper-tiny", language)
         tokens = [model.config.decoder_start_token_id, *model.labels(text, 4)]
 
-        def generate(_, max_new_tokens, **__):
+        def generate(max_new_tokens, **_):
             return torch.tensor([tokens[: 4 + max_new_tokens]])
 
-        network = SimpleNamespace(generate=generate, device="cpu")
+        network = SimpleNamespace(generate=generate, device="cpu", get_encoder=torch.nn.Identity)
         (heard,) = model.transcribe(network, [voice("a", seconds=4)])
         assert (heard.strip() == text) == is_whole
         assert language != "en" or len(heard.split()) == 30
