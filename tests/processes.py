@@ -78,7 +78,7 @@ class Services:
         def literal(value):
             return str(value).lower() if isinstance(value, int) else f"'{value}'"
 
-        pairs = " ".join(f"{key}={literal(value)}" for key, value in config.items())
+        pairs = " ".join(f"{key.replace('_', '-')}={literal(v)}" for key, v in config.items())
         command = ["flwr", "run", ".", "-c", pairs, "--stream", *options]
         done = subprocess.run(
             command, cwd=app, env=self.environment, capture_output=True, text=True, timeout=PATIENCE
