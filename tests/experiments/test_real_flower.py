@@ -91,6 +91,7 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
 def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
+    options |= {"split": "holdout", "max_per_class": 4}
     fedasr.audit(**options | {"engine": "flower", "workers": 1})
     assert predictions(options["out"]) == by_local_engine()
 
