@@ -184,7 +184,8 @@ def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) 
 
 def _most_opposed(audit: Audit, engine: Engine, conditions: Conditions) -> Pair:
     """Layer drop and dropout fall otherwise on each recording, so the server tries a few."""
-    least, best = math.inf, []
+    best: Pair = []
+    least = math.inf
     for first, second in pairwise(audit.plan.samples[: _PAIRS_TRIED + 1]):
         others = [second, *audit.plan.samples]
         said = first.utterances[0].text
