@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint pytest install
+.PHONY: demo test test-slow lint pytest install
 
 demo: install
 	$(BIN)/fedasr audit --corpus demo-pairs --model openai/whisper-tiny --out results/demo
@@ -17,7 +17,10 @@ lint: install
 # Tests of real Flower mostly wait, so two cores serve three workers. An idle one takes over what
 # is queued behind such a test.
 pytest: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 install: .venv/installed
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,12 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     torch.set_num_threads(1)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _spare_the_collector():
+    """The libraries' million objects would otherwise be searched again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -59,6 +59,7 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
     assert (options["out"] / "figures" / "tradeoff-2.svg").exists()
 
 
+@pytest.mark.slow
 def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_shown(
     run, options, tmp_path, no_figures
 ):

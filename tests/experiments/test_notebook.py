@@ -10,6 +10,7 @@ from fedasr.storage.store import Store
 NOTEBOOK = ROOT / "docs" / "examples" / "own_defense.ipynb"
 
 
+@pytest.mark.slow
 def test_it_compares_code_from_its_cells_over_three_seeds(models, manifest, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))

@@ -229,6 +229,7 @@ def train(message, context):
 }
 
 
+@pytest.mark.slow
 def test_a_node_that_is_restarted_finds_its_budget_spent(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     (app := tmp_path / "app").mkdir()

@@ -130,6 +130,7 @@ def test_plain_flwr_run_trains_the_model_that_the_local_engine_does(options, pai
     assert fedasr.Result.load(tmp_path / "flower").model_hash == local.model_hash
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_trains_on_its_worker(options, by_local_engine, monkeypatch):
     with services() as running:
         cluster, told = running.start(sys.executable, "-c", CLUSTER), running.scratch / "address"
@@ -144,6 +145,7 @@ def test_a_ray_cluster_trains_on_its_worker(options, by_local_engine, monkeypatc
     assert predictions(options["out"]) == by_local_engine(**changes)
 
 
+@pytest.mark.slow
 def test_deployed_nodes_train_on_audio_that_only_they_hold(options, tmp_path):
     config = {key: value for key, value in options.items() if key != "engine"}
     with services() as running:
@@ -168,6 +170,7 @@ def test_deployed_nodes_train_on_audio_that_only_they_hold(options, tmp_path):
     assert speakers == {"north0", "north1", "south0", "south1"}
 
 
+@pytest.mark.slow
 def test_the_example_app_trains_the_same_and_gets_a_verdict(
     models, manifest, run, tmp_path, monkeypatch
 ):

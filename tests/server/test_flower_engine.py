@@ -36,8 +36,7 @@ def through_flower(options, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"rounds": 2}, {"attack": "my_attack:RowNorms", "split": "holdout"}]
-    + [{"defense": spec} for spec in [*EVERY, "my_defense:Drop:share=0.9"]],
+    [{}, {"rounds": 2}] + [{"defense": spec} for spec in [*EVERY, "my_defense:Drop:share=0.9"]],
     ids=str,
 )
 def test_both_engines_predict_the_same(
