@@ -16,7 +16,8 @@ from fedasr.models.weights import Weights, load_weights
 
 # A tensor that ships near zero, as biases and adapters do, counts as having values of this size.
 _LEAST_MATRIX_SIZE, _LEAST_VECTOR_SIZE = 0.02, 1.0
-_LOSS_RISE = 1.0
+# Honest training on other accents has raised it by over 1. A Whisper that knows nothing has 11.
+_LOSS_RISE = 3.0
 
 
 class Guard:

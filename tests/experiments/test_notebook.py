@@ -1,6 +1,7 @@
 """The example notebook, in a real kernel."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 import fedasr
