@@ -1,15 +1,27 @@
 """The guard of a simulated device, which shipped with the config's model."""
 
-from fedasr.corpora.audio import read_audio
+from fedasr.corpora.audio import Audio, read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.built_in import REFUSED, Guarding
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.guard import Guard
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, trainable_weights, weights_of
 
 _CLIPS = 4
+
+
+def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
+    """What a guard tests the model on. Raises `InputError` if that cannot be read."""
+    if not settings or settings.corpus == "none":
+        return []
+    public = read_corpus(settings.corpus).utterances
+    spread = range(0, len(public), len(public) // _CLIPS or 1)[:_CLIPS]
+    try:
+        return [(read_audio(public[i]), public[i].text) for i in spread]
+    except UnusableUtterance as error:
+        raise InputError(f"The guard cannot use a clip of {settings.corpus}: {error}.") from error
 
 
 class SimulatedGuard:
@@ -18,10 +30,8 @@ class SimulatedGuard:
     def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
         network = model.load(seed)
         channel.alter_model(network, seed)
-        public = read_corpus(settings.corpus).utterances if settings.corpus != "none" else []
-        spread = range(0, len(public), len(public) // _CLIPS or 1)[:_CLIPS]
         speech = [
-            (read_audio(public[i]).at_rate(model.sample_rate), public[i].text) for i in spread
+            (audio.at_rate(model.sample_rate), text) for audio, text in public_clips(settings)
         ]
         self._guard = Guard(
             weights_of(network),

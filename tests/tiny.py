@@ -1,6 +1,7 @@
 """Small randomly initialized checkpoints of each architecture."""
 
 import json
+import shutil
 import string
 
 import torch
@@ -128,4 +129,11 @@ def save_whisper(folder, width=16):
     torch.manual_seed(0)
     with quietly():
         tf.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    return str(folder)
+
+
+def copy_of(model, folder, **config):
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
     return str(folder)

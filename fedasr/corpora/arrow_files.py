@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,13 +17,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fedasr.corpora.arrow_sizes import decompressed_bytes
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.limits import Allowance
 from fedasr.corpora.utterances import Entry
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
-_DAMAGE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowSerializationError, OSError)
+_DAMAGE = (
+    pa.ArrowInvalid,
+    pa.ArrowNotImplementedError,
+    pa.ArrowSerializationError,
+    OSError,
+    struct.error,
+)
 _ROWS_AT_ONCE, _BYTES_AT_ONCE, _BYTES_A_VALUE = 8192, 2**27, 8
 
 
@@ -147,14 +155,16 @@ def _parquet(
 
 def _unpacked_size(column: Any) -> int:
     if not pa.types.is_dictionary(column.type):
-        return column.nbytes
+        # A column of nulls or of runs takes no room, however many rows it has.
+        return max(column.nbytes, _BYTES_A_VALUE * len(column))
     with suppress(pa.ArrowNotImplementedError):
         return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
     return _BYTES_A_VALUE * len(column)
 
 
 def _mapped(path: Path) -> Any:
-    """Copies nothing."""
+    """Copies nothing, unless the file is compressed."""
+    Allowance(path).take(decompressed_bytes(path))
     return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
 

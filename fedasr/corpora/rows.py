@@ -28,14 +28,19 @@ _NOT_SPOKEN = re.compile(
 
 def checked_row(text: str, speaker: str) -> tuple[str, str]:
     """Returns the words that were spoken and who spoke them, or raises `UnusableUtterance`."""
-    if len(text) > _LONGEST_TEXT:
-        raise UnusableUtterance(f"its transcript has over {_LONGEST_TEXT:,} characters")
     if not (person := _person(speaker)):
         raise UnusableUtterance(f"its speaker {tidy(speaker)!r} is a placeholder, and no person")
+    return spoken_words(text), person
+
+
+def spoken_words(text: str) -> str:
+    """The transcript without tags such as `[noise]`."""
+    if len(text) > _LONGEST_TEXT:
+        raise UnusableUtterance(f"its transcript has over {_LONGEST_TEXT:,} characters")
     words, tags = _NOT_SPOKEN.subn(" ", text)
     if tags and not re.search(r"\w", words):
         raise UnusableUtterance("its transcript has only tags, and no spoken word")
-    return re.sub(r" (?=[,.?!])", "", tidy(words)) if tags else text, person
+    return re.sub(r" (?=[,.?!])", "", tidy(words)) if tags else text
 
 
 @lru_cache(maxsize=256)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedasr.corpora.rows import spoken_words
 from fedasr.corpora.table_files import parse_columns, read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
 from fedasr.corpora.values import attributes_from, tidy
-from fedasr.errors import InputError
+from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import apply_filters, speaker_key
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
@@ -60,7 +61,7 @@ def described(labels: Path, config: AuditConfig) -> tuple[list[Utterance], set[s
     rows = [
         Utterance(
             labels,
-            tidy(row.cells.get("text", "")),
+            _spoken(row.cells["text"], labels, row.line) if "text" in required else "",
             speaker_key(row.cells["speaker"]),
             attributes_from(row.cells),
         )
@@ -69,6 +70,13 @@ def described(labels: Path, config: AuditConfig) -> tuple[list[Utterance], set[s
     ]
     kept = list(apply_filters(rows, config.where)) if config.where else rows
     return kept, {row.speaker for row in rows} - {row.speaker for row in kept}
+
+
+def _spoken(text: str, labels: Path, line: int) -> str:
+    try:
+        return tidy(spoken_words(text))
+    except UnusableUtterance as error:
+        raise InputError(f"{labels}, line {line}: {error}.") from error
 
 
 def what_sets_apart(utterances: Sequence[Utterance]) -> tuple[_Content, str | None]:

@@ -74,7 +74,7 @@ class Findings(Circumstances, Report, Generic[_Score]):
             adaptive_attacks=dict(by_kind[ADAPTIVE]) if len(by_kind) > 1 else {},
             **dict(circumstances) | own,
         )
-        result.headline = " ".join(result._sentences())
+        result.headline = " ".join([result.claim, result.advice, *result._grounds()])
         return result
 
     @computed_field  # type: ignore[prop-decorator]
@@ -138,13 +138,33 @@ class Findings(Circumstances, Report, Generic[_Score]):
     def claim(self) -> str:
         """The verdict as one plain sentence."""
         server = "The server" if self.server == "honest" else "A server that cheats"
-        if lacking := self._speakers_lacking:
+        if lacking := self.speakers_lacking:
             return f"Too few speakers to tell whether {self.subject} leaks: add about {lacking}."
         return {
             "leaks": f"{server} can {self.leak}.",
             "not detected": f"No leak of {self.subject} was detected.",
             "inconclusive": f"This audit cannot tell whether {self.subject} leaks.",
         }[self.verdict]
+
+    @property
+    def advice(self) -> str:
+        """What to do about the verdict, as one plain sentence."""
+        if self.is_proven():
+            return "Rely on the proof, and check with `fedasr verify` that your app adds the noise."
+        if self.speakers_lacking:
+            return "Until then, treat it as if it leaks."
+        noise = "differential privacy" if self.server == "honest" else "local DP"
+        remedy = "lower epsilon" if self.guarantee else f"turn on {noise}"
+        return {
+            "leaks": f"To stop that, {remedy}: `fedasr recommend` finds a recipe for your devices.",
+            "not detected": f"For a guarantee against better attacks, {remedy}.",
+            "inconclusive": "Treat it as if it leaks, until the cause below is removed.",
+        }[self.verdict]
+
+    @property
+    def speakers_lacking(self) -> int:
+        """About so many more would settle the verdict, where nothing else is in doubt."""
+        return self.best.more_speakers if self.verdict == "inconclusive" else 0
 
     def figures_of(self, score: Score) -> dict[str, float | None]:
         return score.figures
@@ -157,7 +177,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
         title += ", synthetic voices" if self.synthetic else ""
         scores, *details = self.sections()
         sections = [scores, *self._limits(), *self._by_round(), *details, self._data()]
-        return Page(title, self.headline, [*sections, self._rerun()], self.verdict)
+        lead, grounds = f"{self.claim} {self.advice}", " ".join(self._grounds())
+        return Page(title, lead, [*sections, self._rerun()], self.verdict, grounds)
 
     def measurements(self) -> Iterator[Measurement]:
         roles = {"attack": self.attacks, "stale": self.stale_attacks, "baseline": self.baselines}
@@ -182,7 +203,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
         for name, attack in self.attacks.items():
             for cause in attack.causes:
                 attacks[cause].append(name)
-        whom = {c: listing(n) if n != [*self.attacks] else "all" for c, n in attacks.items()}
+        everyone = [*self.attacks]
+        whom = {c: listing(n) if n != everyone else "every attack" for c, n in attacks.items()}
         return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
 
     def estimates(
@@ -201,20 +223,16 @@ class Findings(Circumstances, Report, Generic[_Score]):
         ]
 
     @property
-    def _speakers_lacking(self) -> int:
-        return self.best.more_speakers if self.verdict == "inconclusive" else 0
-
-    @property
     def _the_best_attack(self) -> str:
         shadows = "" if self.best.shadows == ADAPTIVE else f", with {self.best.shadows} shadows"
         return f"The best attack ({self.best_attack}{shadows})"
 
-    def _sentences(self) -> Iterator[str]:
-        yield from (self.claim, self.evidence())
+    def _grounds(self) -> Iterator[str]:
+        yield self.evidence()
         if self.verdict == "not detected":
             caveat = "" if self.is_proven() else "; a stronger one may still succeed"
             yield f"That puts these attacks below {self.chance + MARGIN:.0%}{caveat}."
-        elif self._speakers_lacking:
+        elif self.speakers_lacking:
             yield "Luck could give that score, and so could a real leak."
         elif self.verdict == "inconclusive":
             name = next(n for n in [self.best_attack, *self.attacks] if self.attacks[n].causes)
@@ -251,14 +269,16 @@ class Findings(Circumstances, Report, Generic[_Score]):
         ]
 
     def other_explanations(self) -> Iterator[str]:
-        for name in self.rivals():
-            score, best = self.baselines[name].balanced_accuracy, self.best.balanced_accuracy
-            how = "as well" if score >= best - _AS_WELL_WITHIN else "nearly as well"
-            so = ", so the attacks may be reading that and not the voice"
-            yield (
-                f"Note that the {BASELINES[name]} does {how} ({score:.0%})"
-                f"{so if self.verdict == 'leaks' else ''}."
-            )
+        best = self.best.balanced_accuracy
+        scores = {name: self.baselines[name].balanced_accuracy for name in self.rivals()}
+        rivals = [
+            f"the {BASELINES[name]} does {'nearly ' * (score < best - _AS_WELL_WITHIN)}as well "
+            f"({score:.0%})"
+            for name, score in scores.items()
+        ]
+        so = ", so the attacks may be reading that and not the voice" * (self.verdict == "leaks")
+        if rivals:
+            yield f"Note that {' and '.join(rivals)}{so}."
 
     def _limits(self) -> Iterator[Section]:
         lines = []

@@ -85,7 +85,8 @@ class Report(BaseModel):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """IPython would otherwise print, and a notebook save, every field."""
-        printer.text(self.page().lead)
+        page = self.page()
+        printer.text(f"{page.lead} {page.grounds}".strip())
 
 
 def _of_its_kind(stored: Any) -> Report:

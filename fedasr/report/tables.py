@@ -34,6 +34,8 @@ _LATEX = str.maketrans(
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    caption: str = ""
+    """Where it is empty, the table's files take the title of its section."""
 
     def __post_init__(self) -> None:
         """Users and their clients choose ids and labels, and any table may be printed."""
@@ -41,7 +43,7 @@ class Table:
             [printable(cell) if isinstance(cell, str) else cell for cell in row]
             for row in (self.header, *self.rows)
         )
-        vars(self).update(header=header, rows=rows)
+        vars(self).update(header=header, rows=rows, caption=printable(self.caption))
 
     @property
     def text_rows(self) -> list[list[str]]:
@@ -55,17 +57,20 @@ class Table:
     def to_markdown(self) -> str:
         lines = [[_plain(cell) for cell in row] for row in [self.header, *self.text_rows]]
         lines.insert(1, ["---"] * len(self.header))
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"{table}\nTable: {_plain(self.caption)}\n" if self.caption else table
 
     def to_latex(self) -> str:
-        """A `tabular` that needs no package."""
+        """A `tabular` that needs no package, inside a `table` if it has a caption."""
         header, *rows = (
             " & ".join(map(_typeset, row)) + r" \\" for row in [self.header, *self.text_rows]
         )
         begin = r"\begin{tabular}{" + "l" * len(self.header) + "}"
-        return "\n".join(
-            [begin, r"\hline", header, r"\hline", *rows, r"\hline", "\\end{tabular}\n"]
-        )
+        lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        if self.caption:
+            caption = rf"\caption{{{_typeset(self.caption)}}}"
+            lines = [r"\begin{table}", r"\centering", caption, *lines, r"\end{table}"]
+        return "\n".join([*lines, ""])
 
 
 def _typeset(text: str) -> str:

@@ -73,6 +73,8 @@ class Console(rich.console.Console):
                 rows = [[c.title, c.verdict, c.sentence, c.figure] for c in section.cards]
                 self.print_table(Table(["Question", "Verdict", "Finding", "Figure"], rows))
             for table in section.tables.values():
+                if table.caption:
+                    self.print(f"\n{table.caption}")
                 self.print_table(table)
             for line in filter(None, [section.text, *section.points]):
                 self.print(line)
@@ -83,7 +85,7 @@ class Console(rich.console.Console):
             self.print(
                 Text.assemble("Verdict: ", (page.verdict, _STYLES.get(page.verdict, "bold")))
             )
-        self.print(page.lead)
+        self.print("\n\n".join(filter(None, [page.lead, page.grounds])))
         self.print(f"Report: {folder / PAGE_FILE}\nResult: {folder / RESULT_FILE}", soft_wrap=True)
 
 

@@ -1,8 +1,27 @@
 """Numbers and commands as the reports write them."""
 
+import re
+from pathlib import Path
+
 from fedasr.statistics.scores import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
+_DEFENSES = {
+    "none": "no defense",
+    "clip": "clipping",
+    "local-dp": "local DP",
+    "distributed-dp": "distributed DP",
+    "secure-agg": "secure sum",
+    "topk": "largest values only",
+    "quantize": "quantization",
+    "freeze": "frozen layers",
+    "biases": "biases only",
+    "lora": "LoRA",
+    "subspace": "subspace",
+    "perturb": "altered voice",
+    "guard": "guard",
+    "finetuned": "fine-tuned model",
+}
 
 
 def span(interval: tuple[float, float]) -> str:
@@ -24,3 +43,17 @@ def within(interval: tuple[float, float]) -> str:
 def unit(metric: str) -> str:
     """What an error rate counts."""
     return "character" if metric == "CER" else "word"
+
+
+def in_words(spec: str) -> str:
+    """A defense as a reader would name it: `local-dp:epsilon=1` is "local DP (epsilon 1)"."""
+
+    def worded(stage: str) -> str:
+        name, _, options = stage.strip().partition(":")
+        if name.lower() not in _DEFENSES:
+            return stage
+        pairs = (option.partition("=") for option in options.split(",") if option)
+        settings = [Path(v).name if k in ("model", "file") else f"{k} {v}" for k, _, v in pairs]
+        return _DEFENSES[name.lower()] + (f" ({', '.join(settings)})" if settings else "")
+
+    return " + ".join(map(worded, re.split(r"\+(?!\d)", spec)))

@@ -11,7 +11,7 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Report, ends
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import unit, with_interval
+from fedasr.report.wording import in_words, unit, with_interval
 from fedasr.statistics.verdict import Verdict, overall
 
 _NO_TRAINING = "no training"
@@ -58,6 +58,10 @@ class DefenseResult(BaseModel):
     @property
     def wer(self) -> float:
         return self.wer_detail.value
+
+    @property
+    def label(self) -> str:
+        return in_words(self.spec)
 
     @property
     def leakage(self) -> float:
@@ -119,7 +123,7 @@ def _page(comparison: Comparison) -> Page:
     sections = [
         Section(
             f"Leakage against {word} error rate",
-            "Lower and further left is better. The front joins the defenses that no other beats on "
+            "Lower and further left is better. The line joins the defenses that no other beats on "
             "both counts. Bars are 95% intervals.",
             [
                 _tradeoff(comparison, rows, name, number)
@@ -154,7 +158,7 @@ def _page(comparison: Comparison) -> Page:
 def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, number: int) -> Picture:
     points = [
         figures.TradeoffPoint(
-            row.spec, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95
+            row.label, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95
         )
         for row in rows
         for best in [row.audits[name].best]
@@ -174,17 +178,17 @@ def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
         [
             "Defense",
             "Attribute",
-            "Best",
-            "Attack",
-            "Shadows",
-            "Stale",
+            "Best score",
+            "Its attack",
+            "Its shadows",
+            "With stale shadows",
             "Bound",
             "Ceiling",
             "Verdict",
         ],
         [
             [
-                row.spec,
+                row.label,
                 name,
                 with_interval(audit.best),
                 audit.best_attack,
@@ -217,7 +221,7 @@ def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Table:
         [[_NO_TRAINING, f"{100 * untrained.value:.1f}", _change(untrained), "", "", "", "", ""]]
         + [
             [
-                row.spec,
+                row.label,
                 f"{100 * row.wer:.1f}",
                 _change(row.wer_detail) if row is not rows[0] else "",
                 f"{row.server_rate:g}",
@@ -238,7 +242,7 @@ def _by_class(comparison: Comparison, rows: list[DefenseResult]) -> Table:
     return Table(
         ["Defense", *comparison.untrained_by_class],
         [[_NO_TRAINING, *cells(comparison.untrained_by_class)]]
-        + [[row.spec, *cells(row.wer_by_class)] for row in rows],
+        + [[row.label, *cells(row.wer_by_class)] for row in rows],
     )
 
 

@@ -19,17 +19,6 @@ from fedasr.statistics.verdict import Verdict, overall
 from fedasr.storage.files import folder_name
 
 _TITLES = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
-_TERMS = {
-    "update": "What a device sends after it has trained the model on its owner's speech.",
-    "leaks": "An attack does better than luck, even allowing for how many were tried.",
-    "not detected": "Every attack that was tried stays near guessing. A better one may exist.",
-    "inconclusive": "Neither is shown. The question's own page says why.",
-    "equal error rate": "How often a pair of updates is misjudged as one person's or as two "
-    "people's. Guessing gives 50%.",
-    "word error rate": "The share of words that are wrong, missing or extra in what was read.",
-    "right": "The share of correct guesses, with each class counting the same.",
-    "differential privacy": "Noise on the device, with a proof of how little any attack can learn.",
-}
 
 
 class Row(BaseModel):
@@ -93,14 +82,9 @@ class Overview(Report):
         not_tested: Mapping[str, str],
         cheating: AudioResult | Stopped | None,
     ) -> "Overview":
-        leaking = [_title(each.attribute).lower() for each in results if each.verdict == "leaks"]
-        lead = f"Of {counted(len(results), 'question')}, none was shown to leak."
-        if leaking:
-            lead = f"A curious server can learn this from the updates: {listing(leaking)}."
-        elif any((result.ceiling or 0) >= DISTINGUISHABLE for result in results):
-            lead += " The update still gives the speech away, and only these attacks failed."
+        lead = _finding(results)
         if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
-            lead += f" One that cheats can {cheating.leak}."
+            lead += f" A server that cheats can {cheating.leak}."
         synthetic = any(result.synthetic for result in results)
         return cls(
             verdict=overall([result.verdict for result in results]),
@@ -138,16 +122,19 @@ class Overview(Report):
         sections = [
             Section("", cards=cards, in_terminal=True),
             *self._if_it_cheats(shows_speech),
-            Section("Not tested", points=[*untested, "Who took part."], in_terminal=True),
+            Section("What to do next", points=self.next_steps),
+            Section(
+                "Not tested",
+                points=[*untested, "Whether a given person took part."],
+                in_terminal=True,
+            ),
             Section(
                 "The threat model",
                 f"The server {manner} looks at {seen}. It knows the model, the training and the "
                 "defense, and has speech of other people to learn from. It has none of the "
                 f"speakers' audio. The defense here: {config['defense'] or 'none'}.",
             ),
-            Section("Terms", points=[f"{t.capitalize()}: {text}" for t, text in _TERMS.items()]),
             Section("Reproduce it", code=self.command),
-            Section("What to do next", points=self.next_steps),
         ]
         heading = f"fedasr audit of {config['model']}, {self.date}"
         return Page(heading, self.headline, sections, self.verdict)
@@ -169,6 +156,21 @@ class Overview(Report):
 
 def _title(question: str) -> str:
     return _TITLES.get(question, question.capitalize())
+
+
+def _finding(results: Sequence[Findings]) -> str:
+    """What was found, and what to do."""
+    if leaks := [each for each in results if each.verdict == "leaks"]:
+        learned = listing(_title(each.attribute).lower() for each in leaks)
+        return f"A curious server can learn this from the updates: {learned}. {leaks[0].advice}"
+    weakest = max(results, key=lambda each: (not each.passes, each.speakers_lacking))
+    found = f"Of {counted(len(results), 'question')}, none was shown to leak."
+    if weakest.speakers_lacking:
+        found = f"Too few speakers to tell what leaks: add about {weakest.speakers_lacking}."
+    found += f" {weakest.advice if weakest.passes else 'Treat the updates as if they leak.'}"
+    if any((result.ceiling or 0) >= DISTINGUISHABLE for result in results):
+        found += " The update still gives the speech away, and only these attacks failed."
+    return found
 
 
 def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:

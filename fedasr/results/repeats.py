@@ -13,7 +13,7 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Record, Report
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC
+from fedasr.report.wording import SYNTHETIC, in_words
 from fedasr.results.comparison import Comparison
 from fedasr.statistics.verdict import Verdict
 
@@ -111,7 +111,7 @@ def _page(spreads: Sequence[Spread], runs: Mapping[int, Any]) -> Page:
     if any(audit.synthetic for audit in _audits(first)):
         lead += f" {SYNTHETIC}"
     title = f"fedasr over {counted(len(runs), 'seed')}: {first.config['model']}"
-    return Page(title, lead, [s for s in sections if s.points or s.tables or s.code])
+    return Page(title, lead, sections)
 
 
 def _tally(verdicts: Counter[str]) -> str:
@@ -132,7 +132,7 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
     header = [headings.get(name, name.replace("_", " ").capitalize()) for name in names + shown]
     rows: list[list[Cell]] = [
         [
-            *(spread.names.get(name, "") for name in names),
+            *(_label(name, spread.names.get(name, "")) for name in names),
             *(cell(spread, figure) for figure in shown),
             _tally(spread.verdicts),
         ]
@@ -141,6 +141,10 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
     if any(spread.verdicts for spread in spreads):
         return Table([*header, "Verdicts"], rows)
     return Table(header, [row[:-1] for row in rows])
+
+
+def _label(column: str, name: str) -> str:
+    return in_words(name) if column == "defense" else name
 
 
 def _pictures(runs: Sequence[object], spreads: Sequence[Spread]) -> Iterator[Picture]:
@@ -161,7 +165,7 @@ def _pictures(runs: Sequence[object], spreads: Sequence[Spread]) -> Iterator[Pic
         for number, audit in enumerate(comparisons[0].undefended.audits.values(), start=1):
             points = [
                 figures.TradeoffPoint(
-                    s.names["defense"],
+                    in_words(s.names["defense"]),
                     s.mean("wer"),
                     reach(s, "wer"),
                     s.mean(_ACCURACY),

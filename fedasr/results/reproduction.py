@@ -12,14 +12,16 @@ from scipy.stats import sem, t
 from fedasr.errors import counted
 from fedasr.questions.attribute.result import Result
 from fedasr.report import figures
-from fedasr.report.page import Page, Picture, Section
+from fedasr.report.page import PAGE_FILE, Card, Page, Picture, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import with_interval
 from fedasr.statistics.scores import AttackResult
+from fedasr.storage.files import folder_name
 
 PAPERS_ATTACK = "centroid"
 _LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
+_SCORES = "Our scores are balanced accuracies, with 95% intervals that count target speakers."
 
 
 class WerChange(BaseModel):
@@ -73,15 +75,20 @@ def _page(reproduction: Reproduction) -> Page:
     warnings = _warnings(reproduction.cells)
     hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
     sections += [
+        Section("Each audit in a sentence", cards=_cards(reproduction.cells)),
         Section("Warnings", "" if warnings else "There are none.", points=warnings),
         Section(
             "Reproduce it",
-            f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}. "
-            "Each audit has a report of its own under audits/.",
+            f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}.",
             code="\n".join(reproduction.commands),
         ),
     ]
     return Page("fedasr: the paper's experiments", _lead(reproduction.cells), sections)
+
+
+def audit_folder(model: str, task: str) -> str:
+    """From the reproduction's own folder."""
+    return f"audits/{folder_name(f'{Path(model).name} {task}')}"
 
 
 def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
@@ -98,9 +105,18 @@ def _lead(cells: Sequence[PaperCell]) -> str:
     leaks = sum(audit.verdict == "leaks" for audit in audits)
     return (
         f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}, and the paper's own "
-        f"attack finds that in {by_paper}. Of {counted(len(cells), 'cell')}, "
-        f"{counts['full']} ran in full, {counts['reduced']} reduced, {counts['not run']} not."
+        f"attack finds that in {by_paper}. Of {counted(len(cells), 'row')} in the tables, "
+        f"{counts['full']} ran with the paper's speakers, {counts['reduced']} ran with fewer, and "
+        f"{counts['not run']} did not run."
     )
+
+
+def _cards(cells: Sequence[PaperCell]) -> list[Card]:
+    links = {f"{audit_folder(c.model, c.task)}/{PAGE_FILE}": (c, a) for c, a in _audits(cells)}
+    return [
+        Card(f"{cell.task}, {_name(cell)}", audit.verdict, audit.claim, audit.figure, link)
+        for link, (cell, audit) in links.items()
+    ]
 
 
 def _warnings(cells: Sequence[PaperCell]) -> list[str]:
@@ -124,8 +140,7 @@ def _table1(cells: Sequence[PaperCell]) -> Section:
     models = enumerate(dict.fromkeys(cell.model for cell, _ in _audits(cells)), start=1)
     return Section(
         "Table 1",
-        "Ours are balanced accuracies with 95% intervals that count target speakers. Figure 1's "
-        "t-intervals treat folds as independent, which they are not.",
+        f"{_SCORES} Figure 1's t-intervals treat folds as independent, which they are not.",
         [*(_against_paper(cells, model, number) for number, model in models), *pictures],
         {"table1": _overview(cells)},
         in_terminal=True,
@@ -155,13 +170,13 @@ def _layers(cells: Sequence[PaperCell]) -> Section:
         whole = {task: attack.balanced_accuracy for task, attack in attacks.items()}
         title = f"Figure 2 with the {name} attack; dashed: the whole model"
         pictures.append(figures.lines(f"figure-2-{name}", title, series, 0.5, "Layer", whole))
-    return Section("Leakage by layer", figures=pictures, tables={"layers": _overview(cells)})
+    return Section("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
 
 
 def _accents(cells: Sequence[PaperCell]) -> Section:
     pictures = [p for c, a in _audits(cells) for p in _matrices(c, "3a", a, a.attacks, "")]
     overview = {"accents": _overview(cells)}
-    return Section("Accents", "", pictures, overview, _chance(cells), in_terminal=True)
+    return Section("Accents", _SCORES, pictures, overview, _chance(cells), in_terminal=True)
 
 
 def _finetuning(cells: Sequence[PaperCell]) -> Section:
@@ -180,7 +195,7 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
             )
         else:
             points.append("WER was not measured: give --wer-corpus.")
-    attackers = Table(["Attacker", "Paper's attack", "Best attack"], rows)
+    attackers = Table(["Attacker", "Paper's attack", "Best attack"], rows, "By attacker")
     both = {"diverse-finetuning": _overview(cells), "attackers": attackers}
     text = (
         "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
@@ -197,9 +212,9 @@ def _unseen(cells: Sequence[PaperCell]) -> Section:
             hits, said, true = counts.diagonal(), counts.sum(0), counts.sum(1)
             scores = np.transpose([hits / said.clip(1), hits / true, 2 * hits / (said + true)])
             rows += [[name, c, *row] for c, row in zip(audit.classes, scores.tolist(), strict=True)]
-    table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows)
+    table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows, "By accent")
     both = {"unseen-accents": _overview(cells), "table2": table2}
-    return Section("Unseen accents (Table 2)", "", [], both, _chance(cells), in_terminal=True)
+    return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells), in_terminal=True)
 
 
 def _sensitivity(cells: Sequence[PaperCell]) -> Section:
@@ -243,9 +258,9 @@ def _overview(cells: Sequence[PaperCell]) -> Table:
             audit.baselines["duration"].balanced_accuracy,
         ]
 
-    columns = ["Paper", "Its attack here", "Best attack", "Verdict", "Target speakers", "Duration"]
+    columns = ["Published", "Paper's attack here", "Best attack", "Verdict", "Target speakers"]
     rows = [[c.task, _name(c), c.paper, *measured(c.audit), _note(c)] for c in cells]
-    return Table(["Task", "Model", *columns, "Note"], rows)
+    return Table(["Task", "Model", *columns, "Duration alone", "Note"], rows)
 
 
 def _chance(cells: Sequence[PaperCell]) -> list[str]:

@@ -57,12 +57,15 @@ class Training(Report):
             "inconclusive": "It is open whether the model gives away whose speech trained it",
         }[self.membership.verdict]
         aucs = self.membership.utterance.auc, self.membership.speaker.auc
+        advice = " To prevent that, train with a recipe from `fedasr recommend`."
         return (
             f"Training took the {self.metric} on {self.test_speakers} held-out speakers from "
             f"{self.wer_untrained:.1%} to {self.wer:.1%}, a gain of "
             f"{self.wer_untrained - self.wer:.1%} {within(self.gain_ci95)}. {found}: the AUC is "
             f"{aucs[0]:.2f} for an utterance and {aucs[1]:.2f} for a speaker, where guessing gives "
-            "0.50." + f" {SYNTHETIC}" * self.synthetic
+            "0.50."
+            + advice * (self.membership.verdict == "leaks" and not self.guarantee)
+            + f" {SYNTHETIC}" * self.synthetic
         )
 
     def measurements(self) -> Iterator[Measurement]:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar, cast
 from attacks.catalog import AttackSuite, check_attacks, choose_attacks
 from attacks.featurizer import Featurizer
 from attacks.servers.catalog import HONEST, NamedServer, choose_server
+from clients.guarding import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
@@ -104,7 +105,9 @@ def prepare(
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
-        cohort = (channel or parse_channel(config.defense, cohort=cohort)).cohort
+        given = channel or parse_channel(config.defense, cohort=cohort)
+        cohort = given.cohort
+        public_clips(given.guard)
     with problems.gather():
         server = choose_server(config.server or kind.usual_server)
     with problems.gather():

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from clients.guarding import public_clips
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
@@ -64,6 +65,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     channel = parse_channel(
         config.defense, cohort=_cohort(config), updates=updates, layout=model.layout
     )
+    public_clips(channel.guard)
     run = _Run(
         config, runtime, model, channel, split, dealt, turns, _audits(config, runtime, channel)
     )

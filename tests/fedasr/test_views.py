@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedasr.report import figures
+from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
 from fedasr.report.terminal import Console
+from fedasr.report.wording import in_words
 
 SPEC = "secure-agg:cohort=16+distributed-dp:epsilon=8,norm=0.01+freeze:train=encoder.layers."
 
@@ -97,3 +99,26 @@ def test_the_cost_curve_keeps_its_scale_beside_a_ruined_model():
     assert (axes.get_ylim(), list(axes.get_xticks())) == ((0, 100), [50, 500, 5000])
     pdf = picture.render("pdf")
     assert (pdf[:5], b"/Type3" in pdf, b"CreationDate" in pdf) == (b"%PDF-", False, False)
+
+
+def test_a_table_on_file_has_a_caption_and_an_empty_one_is_left_out(tmp_path):
+    tables = {"scores": Table(["Attack"], [["signs"]]), "nothing": Table(["Attack"], [])}
+    sections = [Section("Scores", "In 100%.", tables=tables), Section("Bare", tables={})]
+    Page("Audit", "Its epsilon is high.", sections).write(tmp_path)
+    assert {file.stem for file in (tmp_path / "tables").iterdir()} == {"scores"}
+    assert r"\caption{Scores (Audit). In 100\%.}" in (tmp_path / "tables/scores.tex").read_text()
+    page = (tmp_path / "report.html").read_text()
+    shown = [each in page for each in ("Bare", "Epsilon:", "Cohort:", "The attack signs reads")]
+    assert shown == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("finetuned:model=/models/ft", "fine-tuned model (ft)"),
+        ("lora+local-dp:epsilon=1e+4,norm=2", "LoRA + local DP (epsilon 1e+4, norm 2)"),
+        ("mine:Drop:share=0.9", "mine:Drop:share=0.9"),
+    ],
+)
+def test_a_defense_is_labeled_in_words(spec, words):
+    assert in_words(spec) == words

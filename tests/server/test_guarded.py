@@ -83,3 +83,9 @@ def test_a_training_counts_the_updates_that_were_refused(options, pairs, checks,
 def test_a_stop_is_reported_under_several_seeds(options):
     stops = fedasr.audit(**options, server="isolate", cohort=3, defense=GUARD, seeds=[0, 1])
     assert [run.kind for run in stops.runs.values()] == ["stopped", "stopped"]
+
+
+@pytest.mark.parametrize("command", [["audit"], ["train", "--rounds=1", "--per-round=1"]])
+def test_a_guards_missing_corpus_is_bad_input(options, run, command):
+    refused = run(*command, **options, defense="guard:corpus=/nowhere.csv")
+    assert (refused.code, "/nowhere.csv does not exist" in refused.text) == (2, True)

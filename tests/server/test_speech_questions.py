@@ -13,9 +13,11 @@ import fedasr
 import server.federation.inbox
 from attacks.linking import link_plain
 from fedasr.models.families import open_model
+from fedasr.planning.speakers import described
 from fedasr.progress import silent
 from fedasr.questions.speaker.question import SpeakerQuestion
 from fedasr.questions.text.question import TextQuestion
+from fedasr.results.overview import Overview
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.splits import everyone_a_target
 from server.audit.preparation import prepare
@@ -101,6 +103,26 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
     kinds = [fedasr.Result.load(asking["out"] / name).kind for name in overview.questions]
     assert kinds == ["speaker", "text", "audit"]
     assert "Age, accent, emotion, dysarthria. The corpus has no such labels." in done.text
+    assert "To stop that, turn on differential privacy" in overview.headline
+    assert run("report", asking["out"] / "gender").code == 0
+    for name in overview.questions:
+        assert '<a href="../report.html">' in (asking["out"] / name / "report.html").read_text()
+
+
+def test_the_overview_says_first_that_there_are_too_few_speakers(options, no_figures):
+    few = options | {"max_per_class": 3}
+    result = fedasr.audit(**few)
+    overview = Overview.of(fedasr.AuditConfig(**few), 1, [result], {}, None)
+    assert overview.headline.startswith(
+        f"Too few speakers to tell what leaks: add about {result.best.more_speakers}. Treat the"
+    )
+    assert result.page().lead.count(". ") == 1
+
+
+def test_a_captures_transcripts_lose_their_tags_as_a_corpuss_do(tmp_path):
+    (labels := tmp_path / "said.csv").write_text("speaker,text\nann,[noise] Open it <unk>\n")
+    config = fedasr.AuditConfig(corpus="demo", attribute="text", out=tmp_path)
+    assert [row.text for row in described(labels, config)[0]] == ["Open it"]
 
 
 def test_a_corpus_without_pairs_or_labels_is_audited_for_its_text(asking, manifest, run, tmp_path):

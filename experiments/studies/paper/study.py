@@ -13,6 +13,7 @@ from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import ReproduceConfig
+from fedasr.results.reproduction import audit_folder
 from fedasr.storage.files import absolute_model, check_writable, folder_name
 from server.audit.preparation import Audit, prepare_attribute
 
@@ -99,8 +100,7 @@ class Study:
         options["model"] = self.finetuned_model(step.model) if finetuned else step.model
         if finetuned and step.has_stale_attacker:
             options["stale_model"] = step.model
-        name = folder_name(f"{Path(step.model).name} {protocol.task}")
-        out = self.config.out / "audits" / name
+        out = self.config.out / audit_folder(step.model, protocol.task)
         return prepare_attribute(AuditConfig(**{**self.shared, **options}, corpus=corpus, out=out))
 
     def finetuned_model(self, model: str) -> Path:

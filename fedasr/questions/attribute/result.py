@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedasr.errors import counted, listing
+from fedasr.errors import counted
 from fedasr.questions.findings import BASELINES, Findings
 from fedasr.report import figures
 from fedasr.report.page import Section
@@ -54,7 +54,11 @@ class Result(Findings[AttackResult]):
 
     @property
     def leak(self) -> str:
-        how = f", but perhaps only by the {listing(rivals)}" if (rivals := self.rivals()) else ""
+        how = (
+            f", but perhaps only by the {rivals}"
+            if (rivals := " or the ".join(self.rivals()))
+            else ""
+        )
         return f"infer {self.attribute} from the model updates{how}"
 
     @property

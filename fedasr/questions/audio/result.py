@@ -127,7 +127,9 @@ class AudioResult(Findings[PickResult]):
         tables = {
             "sound": Table(["Measure", "Rebuilt", "Recording"], rows),
             "attacks": Table(
-                ["Between two", f"Top-1 of {self.n_targets}", "p", "Verdict"], [picked]
+                ["Between two", f"Top-1 of {self.n_targets}", "p", "Verdict"],
+                [picked],
+                "Matching each rebuilt sound to its recording",
             ),
         }
         if not self.shows_speech:

@@ -89,7 +89,7 @@ class TextResult(Findings[PickResult]):
             f"The error rate counts wrong, missing and extra {word}s against those that were said."
         )
         if self.examples and self.shows_speech:
-            tables["examples"] = Table(["Said", "Read"], self.examples)
+            tables["examples"] = Table(["Said", "Read"], self.examples, "Examples")
             text += " The examples run from the best reading to the worst."
         elif self.examples:
             text += " The sentences are in predictions.csv, and --show-speech puts some here."
