@@ -141,7 +141,7 @@ class Pricing:
         def measure() -> Measured:
             if name not in self._trained:
                 self._trained = dict(list(self._trained.items())[-2:])
-                self._trained[name] = self._train(start, training, progress)
+                self._trained[name] = self.train(start, training, progress)
             trained, failed = self._trained[name]
             return Measured(self._decode(start, trained, tested), failed)
 
@@ -154,9 +154,10 @@ class Pricing:
         network = weights.network(self.model, start.channel, start.seed).to(hardware.device)
         return word_errors(network, self.model, tested, hardware)
 
-    def _train(
+    def train(
         self, start: Conditions, training: Training, progress: Progress
     ) -> tuple[GlobalModel, int]:
+        """Returns the final model, and how many updates failed."""
         rule, guarantee, failures = training.server, training.channel.guarantee, _Failures()
         kind = FedAdam if rule.optimizer == "adam" else FedAvg
         strategy = kind(lambda number: rule.rate_in(number, training.rounds))

@@ -94,6 +94,17 @@ def restore_channel(spec: str, layout: Layout) -> Channel:
     return _channel(stages, 1)
 
 
+def with_sums_of(channel: Channel, cohort: int) -> Channel:
+    """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
+
+    def smaller(stage: Stage) -> Stage:
+        if not isinstance(shared := stage.defense, DistributedDp):
+            return stage
+        return stage_of(shared.model_copy(update={"cohort": min(cohort, shared.cohort)}))
+
+    return replace(channel, stages=tuple(map(smaller, channel.stages)), cohort=cohort)
+
+
 def _channel(stages: list[Stage], cohort: int) -> Channel:
     guards = [stage.defense for stage in stages if isinstance(stage.defense, Guarding)]
     if len(guards) > 1:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from scipy.special import ndtr, ndtri
 
@@ -9,8 +10,10 @@ from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.privacy import LEVELS
 from fedasr.errors import counted
+from fedasr.options.base import command_line
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import rate
 from fedasr.results.app_lines import app_lines
 from fedasr.results.recipes import Recommended
 
@@ -20,6 +23,17 @@ TITLES = {
 }
 
 _SENTENCES, _NO_BOUND = 100, 0.995
+_PARTIES = (
+    "A server that follows the protocol",
+    "A server that alters the model or fakes devices",
+    "Whoever gets the final model from an honest server",
+)
+_HOW_ATTACKED = (
+    "Both servers get the strongest attack of fedasr audit, the ceiling: they know two recordings "
+    "and all other devices' speech, and say which of the two a device has trained on.",
+    "The holder of the model gets the attack of fedasr train, which asks whether a speaker took "
+    "part. Its AUC is 0.50 for guessing, and has a 95% interval.",
+)
 _NOT_COVERED = [
     "who took part, when a reply came, and whatever you let pass with the mod's allow=.",
     "a person with several devices, and a device that takes part in another training.",
@@ -34,30 +48,59 @@ def protection_of(recipe: Recommended) -> str:
 
 
 def choice_section(recipes: Mapping[str, Recommended]) -> Section:
-    def limits(recipe: Recommended) -> list[str]:
-        # Among fake devices, a real one has only its own share of the noise.
-        alone = ndtr(math.sqrt(recipe.cohort) * ndtri(recipe.bound))
-        bounds = recipe.bound, alone, recipe.bound
-        return [f"{b:.1%} at most" if b < _NO_BOUND else "no limit" for b in bounds]
-
-    holders = (
-        "A server that follows the protocol",
-        "A server that alters the model or fakes devices",
-        "Whoever gets the final model from an honest server",
-    )
-    rows: list[list[Cell]] = list(
-        map(list, zip(holders, *map(limits, recipes.values()), strict=True))
-    )
     return Section(
         "Whom do you trust?",
         "A secure sum lets the devices share the noise, which costs the model less. But a server "
         "that fills a round with devices of its own takes that sum apart. Under local DP each "
         "device adds all of the noise itself, and needs no honest server, model or neighbor. The "
-        "table says how often each party can answer a yes-or-no question about one person, by any "
-        "method, where guessing gives 50%. The commands fedasr audit and fedasr train measure "
-        "what real attacks reach.",
-        tables={"trust": Table(["Who", *(f"Recipe: {TITLES[n].lower()}" for n in recipes)], rows)},
+        "tables say how often each party can rightly answer a yes-or-no question about one person, "
+        "where guessing gives 50%.",
+        tables={f"trust-{name}": _trust_table(name, recipe) for name, recipe in recipes.items()},
+        points=_HOW_ATTACKED if any(recipe.reached for recipe in recipes.values()) else (),
         in_terminal=True,
+    )
+
+
+def _trust_table(name: str, recipe: Recommended) -> Table:
+    # Among fake devices, a real one has only its own share of the noise.
+    alone = ndtr(math.sqrt(recipe.cohort) * ndtri(recipe.bound))
+    bounds = recipe.bound, alone, recipe.bound
+    proven = [f"{b:.1%} at most" if b < _NO_BOUND else "no limit" for b in bounds]
+    measured = ["not measured"] * len(_PARTIES)
+    if reached := recipe.reached:
+        held = f"AUC {rate(reached.membership.auc, reached.membership.ci95)}"
+        measured = [f"{reached.honest:.1%}", f"{reached.cheating:.1%}", held]
+    return Table(
+        ["Who", "Proven, for any attack", "What our attack reached"],
+        list(zip(_PARTIES, proven, measured, strict=True)),
+        f"{TITLES[name]}: {protection_of(recipe)}",
+    )
+
+
+def trial_section(recipes: Mapping[str, Recommended], config: Mapping[str, Any]) -> Section:
+    """The commands that run each recipe on a few real devices."""
+
+    def command(name: str, recipe: Recommended) -> str:
+        given = ("corpus", "columns", "model", "language")
+        options = {key: config[key] for key in given if config.get(key)} | {
+            "defense": recipe.spec,
+            "optimizer": recipe.client.optimizer,
+            "lr": recipe.client.lr,
+            "utterances": recipe.client.steps,
+            "server_rate": recipe.server.rate,
+            "server_decay": True,
+            "rounds": min(recipe.updates_per_device, 2),
+            "per_round": 2,
+            "attribute": "none",
+            "out": f"{config['out']}-{name.replace('_', '-')}",
+        }
+        return command_line(["fedasr", "train"], options.items())
+
+    return Section(
+        "Try the recipes",
+        "These commands run each recipe through Flower, with its full guarantee. Two devices "
+        "cannot average the noise out, so they show that it runs, and not what it gains.",
+        code="\n\n".join(command(*each) for each in recipes.items()),
     )
 
 

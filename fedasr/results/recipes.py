@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.statistics.membership import MembershipScore
 from fedasr.training.local_training import LocalTraining
 
 Interval = tuple[float, float]
@@ -33,6 +34,16 @@ class GroupCost(BaseModel):
     untrained: float
     undefended: float
     recommended: Cost
+
+
+class Reached(BaseModel):
+    """What attacks reach against a recipe, over all of a device's updates."""
+
+    honest: float
+    cheating: float
+    """Both are how often such a server tells which of two known recordings a device has."""
+    membership: MembershipScore
+    """Whether the holder of the final model can tell that a speaker trained it."""
 
 
 class Recommended(Cost):
@@ -66,6 +77,8 @@ class Recommended(Cost):
     groups: dict[str, GroupCost]
     deployment: Deployment | None = None
     """It has fewer rounds than were asked for where each turn takes more utterances."""
+
+    reached: Reached | None = None
 
     @property
     def cohort(self) -> int:

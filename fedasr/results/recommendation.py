@@ -9,13 +9,14 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report, ends
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import unit
+from fedasr.report.wording import in_words, unit
 from fedasr.results.recipe_pages import (
     TITLES,
     choice_section,
     proof_section,
     protection_of,
     recipe_section,
+    trial_section,
 )
 from fedasr.results.recipes import Cost, GroupCost, Interval, Recommended, SumsAlone, Trial
 
@@ -135,6 +136,7 @@ def _page(result: Recommendation) -> Page:
     sections = [choice_section(recipes), proof_section(recipes, deployment)] if recipes else []
     sections.append(_cost(result))
     sections += [recipe_section(name, recipe, deployment) for name, recipe in recipes.items()]
+    sections += [trial_section(recipes, result.config)] if recipes else []
     sections += [_curve(result), _method(result), _tried(result)]
     sections.append(Section("Reproduce it", code=result.command))
     return Page(f"fedasr recommendation: {result.config['model']}", result.headline, sections)
@@ -193,7 +195,8 @@ def _groups(recipes: Mapping[str, Recommended]) -> Table:
 
     header = ["Group", "Speakers", "No training", "Undefended"]
     header += [f"Gain {TITLES[name].lower()}" for name in recipes]
-    return Table(header, [row(*each) for each in next(iter(recipes.values())).groups.items()])
+    groups = next(iter(recipes.values())).groups
+    return Table(header, [row(*each) for each in groups.items()], "By group of speakers")
 
 
 def _curve(result: Recommendation) -> Section:
@@ -208,7 +211,7 @@ def _curve(result: Recommendation) -> Section:
         "In other deployments",
         "For a server that follows the protocol, from the small simulation on the validation "
         "speakers. The fleet changes in step with the round. "
-        " Bars are 95% intervals of the difference from no training.",
+        "Bars are 95% intervals of the difference from no training.",
         [figures.cost_curve("cost-by-size", title, points, levels, marked, result.metric)],  # type: ignore[arg-type]
     )
 
@@ -238,7 +241,8 @@ def _tried(result: Recommendation) -> Section:
     def row(trial: Trial) -> list[Cell]:
         rule, cost = f"{trial.server.optimizer} at {trial.server.rate:g}", trial.cost
         gain = _percent(cost.gain, cost.gain_ci95)
-        return [trial.trains, trial.defense, trial.utterances or "", rule, _percent(cost.wer), gain]
+        defense = in_words(trial.defense)
+        return [trial.trains, defense, trial.utterances or "", rule, _percent(cost.wer), gain]
 
     header = ["Trained", "Defense", "Utterances a turn", "Server", result.metric, "Gain"]
     alone = "Secure aggregation alone costs nothing, and proves nothing."

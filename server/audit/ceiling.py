@@ -26,6 +26,7 @@ from fedasr.defenses.privacy import LocalDp, length
 from fedasr.errors import AuditError, UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.hardware.machine import Hardware
+from fedasr.models.model import Model
 from fedasr.models.weights import Weights, on_device
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
@@ -61,6 +62,10 @@ class Separation:
     estimate: float
     lower_limit: float
 
+    def ceiling(self, updates: int, shares: int) -> float:
+        """Each update repeats the evidence, and each honest device in a sum adds noise."""
+        return float(stats.norm.cdf(math.sqrt(updates / shares) * self.estimate / 2))
+
 
 def proven_limits(audit: Audit, received: Received) -> Limits:
     """The guarantee that holds against the audit's server, for what was really sent."""
@@ -77,11 +82,10 @@ def measured_limits(
     """With the ceiling. Raises `AuditError` if that shows the guarantee to be false."""
     audit, guarantee = listener.audit, limits.guarantee
     one = _separation(listener, received, runtime)
-    # Each update repeats the evidence, and each honest cohort mate adds noise of its own.
     shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
-    factor = math.sqrt(audit.updates_a_speaker / shares)
-    ceiling, low = (float(stats.norm.cdf(factor * s / 2)) for s in (one.estimate, one.lower_limit))
-    if guarantee and factor * one.lower_limit > guarantee.separation:
+    least = replace(one, estimate=one.lower_limit)
+    ceiling, low = (each.ceiling(audit.updates_a_speaker, shares) for each in (one, least))
+    if guarantee and low > guarantee.bound(0.5):
         raise AuditError(
             f"The guarantee is false. Epsilon {guarantee.epsilon:g} lets a server tell two "
             f"recordings apart {guarantee.bound(0.5):.1%} of the time at most, but the measured "
@@ -171,26 +175,28 @@ def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) 
     training = Channel(muted, guard=audit.channel.guard)
     conditions = replace(listener.first_round.conditions, channel=training)
     try:
-        pairs = [_updates(runtime.engine, conditions, [one, other])]
+        pairs = [updates_of(runtime.engine, conditions, [one, other])]
     except UnusableUtterance as error:
         raise AuditError(f"A client failed while the ceiling was measured: {error}.") from error
     if audit.server.alters:
         # Devices may refuse these weights, or fail on them.
         with suppress(UnusableUtterance):
             conditions = replace(listener.federation.start, channel=training)
-            pairs.append(_most_opposed(audit, runtime.engine, conditions))
+            pairs.append(most_opposed(audit.model, audit.plan.samples, runtime.engine, conditions))
     return measure_separation(audit.channel, pairs, audit.config.seed, hardware, runtime.progress)
 
 
-def _most_opposed(audit: Audit, engine: Engine, conditions: Conditions) -> Pair:
+def most_opposed(
+    model: Model, samples: Sequence[Sample], engine: Engine, conditions: Conditions
+) -> Pair:
     """Layer drop and dropout fall otherwise on each recording, so the server tries a few."""
     best: Pair = []
     least = math.inf
-    for first, second in pairwise(audit.plan.samples[: _PAIRS_TRIED + 1]):
-        others = [second, *audit.plan.samples]
+    for first, second in pairwise(samples[: _PAIRS_TRIED + 1]):
+        others = [second, *samples]
         said = first.utterances[0].text
         other = max(others, key=lambda each: each.utterances[0].text != said)
-        pair = _opposed(audit, engine, conditions, [first, other])
+        pair = _opposed(model, engine, conditions, [first, other])
         cosine = _along(pair[:1], pair[1])[0] / (math.prod(float(length(u)) for u in pair) + 1e-300)
         if not best or cosine < least:
             least, best = cosine, pair
@@ -199,17 +205,17 @@ def _most_opposed(audit: Audit, engine: Engine, conditions: Conditions) -> Pair:
     return best
 
 
-def _opposed(audit: Audit, engine: Engine, conditions: Conditions, samples: list[Sample]) -> Pair:
+def _opposed(model: Model, engine: Engine, conditions: Conditions, samples: list[Sample]) -> Pair:
     """The updates of two recordings, from weights that were built for them."""
     # The server knows both recordings, so it can train on them as it likes.
-    whole = probing(GlobalModel.build(audit.model, Channel(), conditions.seed))
+    whole = probing(GlobalModel.build(model, Channel(), conditions.seed))
     step = replace(conditions.local_training, optimizer="sgd", lr=1.0, steps=1, mode="eval")
     probe = replace(conditions, sent=whole, local_training=step, channel=Channel())
-    sent = opposing(conditions.sent, _updates(engine, probe, samples), conditions.local_training)
-    return _updates(engine, replace(conditions, sent=sent), samples)
+    sent = opposing(conditions.sent, updates_of(engine, probe, samples), conditions.local_training)
+    return updates_of(engine, replace(conditions, sent=sent), samples)
 
 
-def _updates(engine: Engine, conditions: Conditions, samples: Sequence[Sample]) -> Pair:
+def updates_of(engine: Engine, conditions: Conditions, samples: Sequence[Sample]) -> Pair:
     device = engine.hardware().nearest().device
     return [on_device(single_update(engine, conditions, sample), device) for sample in samples]
 

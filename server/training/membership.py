@@ -1,15 +1,24 @@
 """Whose speech trained a model? The attacker has the first and the last W_g, and the recordings."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedasr.corpora.audio import read_audio
+from fedasr.errors import UnusableUtterance
+from fedasr.models.model import Model
 from fedasr.planning.held_out import Speakers, Turns
 from fedasr.planning.plan import CheckedUtterance, in_turns
+from fedasr.progress import Progress
 from fedasr.results.training import Membership
 from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.storage.digests import digest
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
+from fedasr.training.loop import train
+from server.federation.uploads import Conditions
 
 _HELD_BACK = 0.2
 _MOST_SPEAKERS, _MOST_EACH = 50, 2
@@ -31,12 +40,31 @@ class Dealt:
         return cls([own[:end] for own, end in pairs], [own[end:] for own, end in pairs])
 
 
+def losses_of(
+    weights: GlobalModel,
+    model: Model,
+    start: Conditions,
+    speech: Sequence[CheckedUtterance],
+    progress: Progress,
+) -> np.ndarray:
+    """Of each utterance under these weights, or NaN where it has none."""
+    hardware = start.hardware.nearest(start.hardware.precision)
+    network = weights.network(model, start.channel, start.seed).to(hardware.device)
+    scoring, losses = LocalTraining(steps=0, mode="eval"), np.full(len(speech), np.nan)
+    for done, utterance in enumerate(speech):
+        progress(done, len(speech), "testing membership")
+        example = model.example(read_audio(utterance).at_rate(model.sample_rate), utterance.text)
+        with suppress(UnusableUtterance):
+            losses[done] = train(model, network, [example], scoring, hardware, 0)
+    return losses
+
+
 def find_members(
     dealt: Dealt,
     turns: Turns,
     rounds: int,
     strangers: Speakers,
-    losses: Callable[[Sequence[CheckedUtterance]], tuple[np.ndarray, np.ndarray]],
+    losses: Callable[[Sequence[CheckedUtterance]], Sequence[np.ndarray]],
     seed: int,
     separation: float | None,
 ) -> Membership:

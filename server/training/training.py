@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from clients.guarding import public_clips
-from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
-from fedasr.defenses.specs import parse_channel, split_spec, stage_name
-from fedasr.errors import InputError, Problems, UnusableUtterance, counted, listing
+from fedasr.defenses.specs import parse_channel, parse_options, split_spec, stage_name, with_sums_of
+from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
@@ -27,7 +26,6 @@ from fedasr.statistics.wer import WordErrors, word_errors
 from fedasr.storage.digests import digest
 from fedasr.storage.files import check_writable, write_private
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.loop import train
 from server.audit.request import Request, prepare_request
 from server.federation.checkpoint import Checkpoint
 from server.federation.loop import Federation, taking_turns
@@ -37,7 +35,7 @@ from server.strategies.catalog import STRATEGIES
 from server.strategies.fedavg import FedProx
 from server.strategies.strategy import Strategy
 from server.training.curve import Curve, Measured
-from server.training.membership import Dealt, find_members
+from server.training.membership import Dealt, find_members, losses_of
 
 _AUDITED_A_CLASS = 12
 _HOW_IT_RUNS = {"out", "engine", "workers", "gpu_share", "threads", "show_speech"}
@@ -66,6 +64,13 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
         config.defense, cohort=_cohort(config), updates=updates, layout=model.layout
     )
     public_clips(channel.guard)
+    if channel.cohort > config.per_round:
+        split.warnings.append(
+            f"The defense is for sums of {channel.cohort:,} devices, and here {config.per_round} "
+            "add all of that noise. The guarantee is the same, but the model is far worse than a "
+            "deployment's, which `fedasr recommend` prices."
+        )
+        channel = with_sums_of(channel, config.per_round)
     run = _Run(
         config, runtime, model, channel, split, dealt, turns, _audits(config, runtime, channel)
     )
@@ -94,10 +99,11 @@ def _check_options(config: TrainConfig) -> None:
 
 def _cohort(config: TrainConfig) -> int:
     """Of the secure sums. Distributed DP needs one, which by default is the whole round."""
-    steps = [(stage_name(part), part) for part in split_spec(config.defense)]
-    cohort = parse_channel([part for name, part in steps if name == "secure-agg"]).cohort
-    if cohort == 1 and any(name == "distributed-dp" for name, _ in steps):
-        cohort = config.per_round
+    steps = {stage_name(part): str(part) for part in split_spec(config.defense)}
+    cohort = parse_channel(steps.get("secure-agg", "")).cohort
+    if shared := steps.get("distributed-dp"):
+        own = parse_options(shared.partition(":")[2]).get("cohort", "")
+        return cohort if cohort > 1 else max(config.per_round, int(own) if own.isdecimal() else 1)
     if cohort > config.per_round:
         raise InputError(f"That defense needs --per-round {cohort} or more.")
     return cohort
@@ -197,21 +203,11 @@ class _Run:
         network = weights.network(self.model, self.channel, self.config.seed).to(hardware.device)
         return word_errors(network, self.model, self.split.test, hardware)
 
-    def _losses(self, weights: GlobalModel, speech: Sequence[CheckedUtterance]) -> np.ndarray:
-        model, hardware = self.model, self._start.hardware.nearest(self._start.hardware.precision)
-        network = weights.network(model, self.channel, self.config.seed).to(hardware.device)
-        scoring, losses = (
-            replace(self.config.local_training, steps=0, mode="eval"),
-            np.full(len(speech), np.nan),
-        )
-        for done, utterance in enumerate(speech):
-            self.runtime.progress(done, len(speech), "testing membership")
-            example = model.example(
-                read_audio(utterance).at_rate(model.sample_rate), utterance.text
-            )
-            with suppress(UnusableUtterance):
-                losses[done] = train(model, network, [example], scoring, hardware, 0)
-        return losses
+    def _losses(self, final: GlobalModel, speech: Sequence[CheckedUtterance]) -> list[np.ndarray]:
+        start, progress = self._start, self.runtime.progress
+        return [
+            losses_of(each, self.model, start, speech, progress) for each in (start.sent, final)
+        ]
 
     def _result(self, final: GlobalModel, measured: Measured) -> Training:
         config, guarantee, first, last = (
@@ -227,7 +223,7 @@ class _Run:
             self.turns,
             config.rounds,
             self.split.held_out,
-            lambda speech: (self._losses(self._start.sent, speech), self._losses(final, speech)),
+            lambda speech: self._losses(final, speech),
             config.seed,
             guarantee.separation if guarantee else None,
         )

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert max(recipe["wer"], result["wer_undefended"]) < result["wer_untrained"]
     tried = {trial["trains"][:6] for trial in result["trials"]}
     assert tried == {"all we", "biases", "a subs", "a few "}
-    assert {trial["utterances"] for trial in result["trials"]} == {1, 4}
+    assert {trial["utterances"] for trial in result["trials"]} == {1, 10}
     untrusted = result["recommended_untrusted"]
     channel = parse_channel(untrusted["spec"])
     assert (channel.cohort, untrusted["secagg"], recipe["mod_spec"][-11:]) == (
@@ -92,6 +93,9 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert [trial["clients"] for trial in result["check"]] == [1, 4]
     page = (asked["out"] / "report.html").read_text()
     assert all(words in page for words in ("no limit", recipe["mod_spec"], untrusted["mod_spec"]))
+    summed, alone = recipe["reached"], untrusted["reached"]
+    assert 0.51 < summed["honest"] <= 0.65 < 0.9 < summed["cheating"]
+    assert 0.51 < alone["honest"] <= alone["cheating"] <= 0.65
     stored = fedasr.Result.load(asked["out"])
     for public, advises in [(0.0, True), (stored.wer_untrained, False), (None, False)]:
         said = headline(stored.model_copy(update={"wer_public": public}))
@@ -101,6 +105,14 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert run("recommend", **asked, repeats=2).code == 0
     assert not trainings
     assert json.loads((asked["out"] / "result.json").read_text()) == result
+
+    (trial,) = (each for each in stored.page().sections if each.title == "Try the recipes")
+    for command, printed in zip(trial.code.split("\n\n"), (recipe, untrusted), strict=True):
+        words = shlex.split(command)
+        assert run(*words[1:], engine="local").code == 0
+        trained = fedasr.Result.load(words[-1])
+        assert (trained.bound, trained.guarantee.epsilon) == (printed["bound"], printed["epsilon"])
+        assert any("sums of 500" in each for each in trained.warnings) == (printed is recipe)
 
 
 def test_a_small_deployment_is_told_how_large_it_would_have_to_be(run, asked, blank_figures):
@@ -213,7 +225,7 @@ def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, round
         start = (pricing := Pricing(config, runtime)).conditions(
             training.channel, training.local_training
         )
-        final, _ = pricing._train(start, training, silent)
+        final, _ = pricing.train(start, training, silent)
     moved = torch.cat([(t - start.sent.weights[n]).flatten() for n, t in final.weights.items()])
     in_a_sum = 3.7306 * math.sqrt(20)
     assert moved.std().item() == pytest.approx(in_a_sum / 500 * math.sqrt(200), rel=0.03)

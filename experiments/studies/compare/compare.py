@@ -20,10 +20,10 @@ from experiments.studies.pricing import (
     without_device_noise,
 )
 from fedasr.corpora.reading import check_columns
-from fedasr.defenses.channel import Channel, Stage
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.privacy import DistributedDp
-from fedasr.defenses.specs import parse_channel, stage_of
+from fedasr.defenses.specs import parse_channel, with_sums_of
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.models.layout import Layout
 from fedasr.options.studies import CompareConfig
@@ -134,7 +134,7 @@ def _arm(
         without_device_noise(channel)
         if channel.cohort > deployment.per_round:
             raise InputError(f"{candidate.spec} needs --per-round {channel.cohort} or more.")
-        audited = _with_sums_of(channel, min(channel.cohort, config.clients_per_round))
+        audited = with_sums_of(channel, min(channel.cohort, config.clients_per_round))
     elif isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
         raise InputError(
             f"{candidate.spec} needs --clients-per-round {channel.cohort} or more, or a deployment "
@@ -152,17 +152,6 @@ def _arm(
         # Whether it fits the model shows only here, and has to show before any training.
         audits[0].global_model()
     return _Arm(candidate, channel, audits)
-
-
-def _with_sums_of(channel: Channel, cohort: int) -> Channel:
-    """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
-
-    def smaller(stage: Stage) -> Stage:
-        if not isinstance(shared := stage.defense, DistributedDp):
-            return stage
-        return stage_of(shared.model_copy(update={"cohort": min(cohort, shared.cohort)}))
-
-    return replace(channel, stages=tuple(map(smaller, channel.stages)), cohort=cohort)
 
 
 def _price(

@@ -1,6 +1,7 @@
 """What a recommendation will prove and train, said before it starts."""
 
 from experiments.studies.recommend.kinds import FITTED_ON
+from experiments.studies.recommend.reached import KNOWN_RECORDINGS, MEMBERS
 from experiments.studies.recommend.recommend import SMALLER_STEPS, Study
 from experiments.studies.recommend.search import MOST_RATES, PROBES, Size, privacy_spec
 from experiments.studies.recommend.sums import samples_for_sums
@@ -19,7 +20,7 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     assert guarantee
     kinds = [kind.trains for kind in study.kinds] + [
         "a subspace",
-        "a few hundred directions",
+        "a few directions",
     ] * study.tries_subspace
     small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
 
@@ -28,6 +29,7 @@ def forecast(study: Study) -> tuple[list[str], Table]:
 
     probes = len(study.public[:FITTED_ON]) * study.tries_subspace
     probes += PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
+    probes += 2 * (KNOWN_RECORDINGS + MEMBERS)
     validation, test = len(split.validation), len(split.test)
     rows: list[list[str | int]] = [
         ["preparation", 0, probes, 2 * validation + test],

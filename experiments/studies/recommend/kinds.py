@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from scipy.special import ndtri
 
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
@@ -16,6 +17,7 @@ from fedasr.errors import InputError, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.models.model import Model
 from fedasr.options.base import Options
+from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.storage.files import write_private
@@ -28,8 +30,6 @@ SUBSPACE = "subspace"
 _PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
 FITTED_ON = 48
 """So many public utterances give the subspaces."""
-_FEW_WEIGHTS = 600
-"""Under local DP, the noise of 5,000 devices' mean is as long as an update at about this many."""
 # At this rate, an update is the gradient itself.
 _GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
 
@@ -77,7 +77,7 @@ def public_speech(
 
 
 def subspace_kinds(
-    config: Options, public: Sequence[CheckedUtterance], pricing: Pricing
+    config: RecommendConfig, public: Sequence[CheckedUtterance], pricing: Pricing
 ) -> tuple[Kind, Kind]:
     """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
     speech = public[:FITTED_ON]
@@ -110,5 +110,7 @@ def subspace_kinds(
         write_private(path, bases_file(narrowed(tensors, rank)))
         return Kind(f"{trains} from public speech", f"{SUBSPACE}:file={in_spec(path)}")
 
-    few = max(round(math.sqrt(_FEW_WEIGHTS / (len(tensors) / 2))), 1)
-    return kind("a subspace", _RANK), kind("a few hundred directions", few)
+    # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
+    weights = ndtri(0.5 + config.limit) ** 2 * config.devices
+    few = min(max(math.isqrt(int(weights / (len(tensors) / 2))), 1), _RANK)
+    return kind("a subspace", _RANK), kind("a few directions", few)

@@ -20,6 +20,7 @@ from experiments.studies.recommend.kinds import (
     public_speech,
     subspace_kinds,
 )
+from experiments.studies.recommend.reached import attack_recipe
 from experiments.studies.recommend.search import Candidate, Search
 from experiments.studies.recommend.sums import attack_sums
 from fedasr.corpora.reading import check_columns
@@ -39,7 +40,7 @@ from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import cache_dir, check_writable
 from server.federation.runtime import Job, Runtime
 
-SMALLER_STEPS, LARGER_STEPS = (1 / 16, 1 / 4), tuple(4**power for power in range(1, 8))
+SMALLER_STEPS, LARGER_STEPS = (1 / 16,), tuple(4**power for power in range(1, 8))
 """Factors on the deployment's devices."""
 _GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
 
@@ -221,10 +222,10 @@ def _confirmed(
     share, interval = share_kept(*models)
     calm_share, calm_interval = share_kept(*without_runaways(*models))
     server = search.server(best, search.size.clients).stretched(
-        search.rounds(best), deployment.rounds
+        search.simulated(best, search.size.clients).rounds, deployment.rounds
     )
     summing = f"secure-agg:cohort={devices}" if is_summed else ""
-    return Recommended(
+    recipe = Recommended(
         **cost.model_dump(),
         spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
         trains=best.kind.trains,
@@ -248,6 +249,9 @@ def _confirmed(
         groups=by_group(tested, defended, undefended, untrained),
         deployment=deployment,
     )
+    progress = staged(search.pricing.runtime.progress, "attacking the recipe")
+    recipe.reached = attack_recipe(recipe, search.pricing, study.split, progress)
+    return recipe
 
 
 def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterator[str]:

@@ -29,7 +29,9 @@ from server.federation.runtime import Runtime, single_update
 
 SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
-PROBES, MOST_RATES, _RATE_STEP, _TURN = 8, 4, 2.5, 4
+PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
+_LARGEST_TURN = 10
+"""Under local DP, one update may take the place of so many."""
 # Where a search starts: all steps together, times the length of a gradient. That product means the
 # same for any choice of weights. It holds up to this noise in the mean, and from so many rounds.
 _DISTANCE, _DISTANCE_NOISE, _DISTANCE_ROUNDS = 40.0, 1.6e-3, 64
@@ -53,19 +55,23 @@ class Candidate:
 
     def in_larger_turns(self) -> "Candidate":
         """The noise in the end is the same, but a clipped update holds more of what all share."""
-        fewer = self.deployment.model_copy(update={"rounds": self.deployment.rounds // _TURN})
-        return replace(self, deployment=fewer, turn=_TURN)
+        asked = self.deployment
+        updates = -(-asked.updates // _LARGEST_TURN)
+        rounds = min(updates * asked.devices // asked.per_round, asked.rounds)
+        fewer = asked.model_copy(update={"rounds": rounds})
+        return replace(self, deployment=fewer, turn=asked.updates // updates)
 
 
 @dataclass(frozen=True)
 class Size:
-    """Of the final simulation."""
+    """Of a simulation."""
 
     rounds: int
     clients: int
 
     @classmethod
     def of(cls, config: RecommendConfig, split: UtilitySplit) -> "Size":
+        """The final one."""
         rounds = min(config.rounds, config.simulated_updates // SMALLER)
         most = min(config.per_round, len(split.training))
         return cls(rounds, min(config.simulated_updates // rounds, most))
@@ -132,7 +138,8 @@ class Search:
 
     def server(self, candidate: Candidate, clients: int) -> ServerRule:
         """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
-        share = clients / self.size.clients
+        # Under local DP it is the noise that limits the way, and that is alike at every size.
+        share = 1 if candidate.noise == "local" else clients / self.size.clients
         # On one client's update, Adam steps by its signs, and bears far less than on a mean.
         whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
         if gradient := candidate.gradient:
@@ -140,13 +147,15 @@ class Search:
             distance = _distance(parse_channel(spec).privacy, candidate.deployment)
             rate = distance / gradient / _norm(gradient, client.steps)
             whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
-        rule = whole.stretched(1, self.rounds(candidate))
+        rule = whole.stretched(1, self.simulated(candidate, clients).rounds)
         rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
         return rule.model_copy(update={"rate": _rounded(rate)})
 
-    def rounds(self, candidate: Candidate) -> int:
-        """That are simulated."""
-        return self.size.rounds // candidate.turn
+    def simulated(self, candidate: Candidate, clients: int) -> Size:
+        """In larger turns, no more utterances are trained on than by so many `clients` a round."""
+        updates = max(self.size.rounds * clients // candidate.turn, 1)
+        rounds = min(self.size.rounds, candidate.deployment.rounds, updates)
+        return Size(rounds, min(updates // rounds, clients))
 
     def errors(
         self,
@@ -174,10 +183,11 @@ class Search:
 
     def _training(self, candidate: Candidate, clients: int, repeat: int) -> Training:
         client, spec = self.client(candidate)
-        turns = self._split.turns(clients, client.steps, repeat)
+        size = self.simulated(candidate, clients)
+        turns = self._split.turns(size.clients, client.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = Training(channel, client, turns, self.rounds(candidate), server, repeat=repeat)
+        training = Training(channel, client, turns, size.rounds, server, repeat=repeat)
         return training.at_scale(candidate.deployment)
 
     def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
@@ -191,7 +201,7 @@ class Search:
                     "trains": candidate.kind.trains,
                     "defense": "none" if candidate.noise == "none" else spec.partition(":")[0],
                     "deployment": candidate.deployment,
-                    "clients": clients,
+                    "clients": self.simulated(candidate, clients).clients,
                     "utterances": client.steps,
                     "server": self.server(candidate, clients),
                     "cost": cost_of([errors], self.untrained),
@@ -225,11 +235,9 @@ class Search:
         return self.best(tried)
 
     def untrusting(self, candidates: Sequence[Candidate]) -> Candidate:
-        """The best of these under local DP, also in larger turns."""
-        best = self.best([replace(each, noise="local", boost=1.0) for each in candidates])
-        if min(best.deployment.updates, self.size.rounds) >= _TURN:
-            best = self.best([best, best.in_larger_turns()])
-        return self.tuned(best)
+        """The best of these under local DP, in fewer and larger turns."""
+        alone = (replace(each, noise="local", boost=1.0) for each in candidates)
+        return self.tuned(self.best([each.in_larger_turns() for each in alone]))
 
     def _channel(self, spec: str) -> Channel:
         return parse_channel(spec, layout=self.pricing.model.layout)
