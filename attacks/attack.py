@@ -11,20 +11,21 @@ from fedasr.models.layout import Layout
 
 @dataclass(frozen=True)
 class TensorUpdate:
-    """One tensor of one reply. Its values are shared with the other attacks: do not change them.
+    """An attack is shown each tensor of a reply as one of these.
 
-    They are on the GPU where an audit has one, so call `.cpu()` before handing them to NumPy.
+    Do not change its values, which the other attacks share. They are on the GPU where an audit
+    has one, so call `.cpu()` before handing them to NumPy.
     """
 
     name: str
     before: torch.Tensor
-    """In W_g, as the server sent it."""
+    """This is the tensor in W_g, as the server sent it."""
     after: torch.Tensor
-    """In W_s, as the client returned it."""
+    """This is the tensor in W_s, as the device returned it."""
     front_end: bool
     """Whether it is one of the weights nearest the audio."""
     layout: Layout = field(default_factory=Layout, repr=False)
-    """Of the whole model: `layout.layer_of(name)` says which layer the tensor is in."""
+    """It describes the whole model. `layout.layer_of(name)` names the layer of a tensor."""
 
     @cached_property
     def delta(self) -> torch.Tensor:
@@ -33,8 +34,20 @@ class TensorUpdate:
 
 @runtime_checkable
 class Attack(Protocol):
+    """An attack is any object with these two methods.
+
+    This one reads how far each tensor moved:
+
+        class Lengths:
+            def featurize(self, tensor):
+                return tensor.delta.norm()[None]
+
+            def classifier(self):
+                return None
+    """
+
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        """This tensor's features, equally many for every update, or `None` to pass it over."""
+        """Returns this tensor's features, equally many for every update, or `None` to skip it."""
 
     def classifier(self) -> Any:
-        """A new scikit-learn classifier, or `None` for the built-in attacks' ridge."""
+        """Returns a new scikit-learn classifier, or `None` for the built-in attacks' ridge."""

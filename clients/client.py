@@ -15,6 +15,7 @@ from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.hardware.machine import detect_hardware, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
 from fedasr.options.base import Options
@@ -37,6 +38,8 @@ class SimulatedClient:
         self._utterances = Utterances.of(utterances)
         self._served = 0
         self._loaded: tuple[tuple[Model, Channel], Any] | None = None
+        self._frozen: Weights = {}
+        """What the network's frozen tensors were last set to. They need no copy of the same."""
         self._given: Weights = {}
         self._uploaded: Weights = {}
 
@@ -82,8 +85,13 @@ class SimulatedClient:
             channel.alter_model(network, self._seed)
             self._loaded = (model, channel.on("model")), network.to(self._hardware.device)
             self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
-        network = self._loaded[1]
-        load_weights(network, self._resident(weights))
+            self._frozen = {}
+        network, resident = self._loaded[1], self._resident(weights)
+        load_weights(network, resident, {n for n, t in self._frozen.items() if t is resident[n]})
+        # A user's code may change a weight that it does not train.
+        if isinstance(model, HuggingFaceModel) and not any(s.source for s in channel.stages):
+            frozen = (name for name, p in network.named_parameters() if not p.requires_grad)
+            self._frozen = {name: resident[name] for name in frozen}
         for name, buffer in network.named_buffers():
             buffer.copy_(self._buffers[name])
         return network

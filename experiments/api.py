@@ -92,6 +92,9 @@ def train(*, seeds: Sequence[int] | None = None, progress: bool = True, **option
 
     It writes the model to `out/model`, and returns the result. The same call resumes.
 
+        result = fedasr.train(corpus="clips.csv", rounds=50, per_round=4, out="results/trained")
+        print(result.wer_untrained, result.wer)
+
     Args:
     """
     return _call(_command(TrainConfig), options, seeds, progress, "seed" in options)
@@ -102,6 +105,8 @@ def compare(
     *, defense: Any = (), seeds: Sequence[int] | None = None, progress: bool = True, **options: Any
 ) -> Any:
     """Price defenses: what still leaks under each, and what it costs in word error rate.
+
+        fedasr.compare(corpus="clips.csv", attribute="gender", defense=["clip", "lora"], out="out")
 
     Args:
         defense: Those to compare: specs, or your own as objects or classes. A list in the list is
@@ -114,6 +119,9 @@ def compare(
 @_taking(RecommendConfig)
 def recommend(*, seeds: Sequence[int] | None = None, progress: bool = True, **options: Any) -> Any:
     """Find the cheapest recipe that provably keeps a deployment's speakers within a limit.
+
+        result = fedasr.recommend(corpus="a.csv", devices=5000, per_round=500, rounds=200, out="b")
+        print(result.recommended.spec, result.recommended_untrusted.spec)
 
     Args:
     """

@@ -11,7 +11,7 @@ _CHOICES_SHOWN = 40
 
 
 class InputError(ValueError):
-    """The request cannot be run as given. Holds every problem that was found."""
+    """The request cannot be run as given. Its `problems` lists all that were found."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)

@@ -25,6 +25,8 @@ Identify = Callable[..., object]
 class PassiveAdversary(Wiretap):
     """Wraps a strategy, and keeps the features of each update in `out` for `fedasr evaluate`.
 
+        strategy = fedasr.PassiveAdversary(FedAvg(), out="/data/capture")
+
     Training is left exactly as it was. Bad arguments raise `InputError` here; after that, the
     adversary's errors are logged and never raised. Around a `flwr.server.strategy.Strategy` the
     result is one of those. Around `fedasr.SecureAggregation` it listens inside, to the sums.

@@ -12,7 +12,7 @@ from fedasr.training.local_training import LocalTraining
 
 @dataclass(frozen=True)
 class Broadcast:
-    """What an honest server would send in one round, and all else that a server knows."""
+    """A broadcast holds what an honest server would send in one round, and all that it knows."""
 
     start: GlobalModel
     model: Model
@@ -32,7 +32,7 @@ class Broadcast:
 
 
 class Server:
-    """The honest server. Subclass it, and override what yours does otherwise.
+    """This server follows the protocol. Subclass it, and override what yours does otherwise.
 
     A server controls what it sends, and nothing on the device. This one doubles every weight:
 
@@ -47,13 +47,16 @@ class Server:
     """A sentence for the report, such as the training that its weights were built for."""
 
     def to_target(self, broadcast: Broadcast) -> Weights:
-        """What a device under attack is sent: W_g's names and shapes, and the same each time."""
+        """Returns what a target is sent. It has W_g's names and shapes, and never varies."""
         return broadcast.weights
 
     def to_others(self, broadcast: Broadcast) -> Weights:
-        """What the rest of its secure sum is sent. If overridden, each target gets its own sum."""
+        """Returns what the rest of a target's secure sum is sent.
+
+        If you override it, each target gets a sum of its own.
+        """
         return self.to_target(broadcast)
 
     def rebuild(self, update: Weights) -> np.ndarray | None:
-        """The voice in a target's W_s - W_g as 16 kHz samples, or `None` if it cannot tell."""
+        """Returns the voice in a target's W_s - W_g as 16 kHz samples, or `None` if it cannot."""
         return None

@@ -63,7 +63,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Channel:
-    """Simulated clients and the client mod apply it the same way."""
+    """A channel is all that happens to an update on its way to the server.
+
+    `parse_channel("biases+local-dp:epsilon=3")` has two stages. Simulated devices and the mods
+    apply it the same way.
+    """
 
     stages: tuple[Stage, ...] = ()
     cohort: int = 1

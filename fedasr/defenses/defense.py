@@ -10,20 +10,28 @@ Update = dict[str, torch.Tensor]
 
 
 class Defense:
-    """Override the steps that the defense acts on. Draw all randomness from `rng`."""
+    """A defense is something that a device does to protect its owner.
+
+    Subclass it, override the steps that yours acts on, and draw all randomness from `rng`. This
+    one sends only the sign of each value:
+
+        class Signs(fedasr.Defense):
+            def alter_update(self, update, rng):
+                return {name: 1e-5 * delta.sign() for name, delta in update.items()}
+    """
 
     def alter_audio(self, samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-        """The mono float32 samples to train on, at the same rate."""
+        """Returns the mono float32 samples to train on, at the same rate."""
         return samples
 
     def alter_model(self, network: Any) -> None:
-        """Change a freshly loaded network in place. Only trainable tensors are sent.
+        """Changes a freshly loaded network in place. Only trainable tensors are sent.
 
         The network may move to a GPU afterwards, so keep new tensors as parameters or buffers.
         """
 
     def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
-        """What to send: the same names and shapes. The argument must be left as it is.
+        """Returns what to send, with the same names and shapes. It leaves `update` as it is.
 
         Its tensors may be on a GPU. Make new ones on their device, as `delta.new_tensor` does.
         """

@@ -11,6 +11,8 @@ _MOST_HALTED = 0.01
 
 
 class Deployment(BaseModel):
+    """A deployment is a fleet of devices that take equal turns, at its real size."""
+
     model_config = ConfigDict(frozen=True)
 
     devices: int

@@ -8,6 +8,8 @@ from scipy.special import log_ndtr, ndtr, ndtri
 
 
 class Guarantee(BaseModel):
+    """A guarantee states the terms of differential privacy, and what its proof assumes."""
+
     epsilon: float
     delta: float
     unit: str = "one speaker"

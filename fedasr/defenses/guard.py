@@ -21,7 +21,10 @@ _LOSS_RISE = 3.0
 
 
 class Guard:
-    """Compares received weights with those that the device shipped with, never with last round's.
+    """A guard refuses weights that are far from those that the device shipped with.
+
+        guard = fedasr.Guard(shipped, trained=shipped)
+        app = ClientApp(mods=[fedasr.secure_mod(SPEC, guard=guard)])
 
     It sees no private data, so a refusal tells the server nothing about the user.
     """

@@ -29,15 +29,20 @@ _ASSUMED = [
 ]
 
 
-def length(update: Update) -> torch.Tensor:
-    """The joint L2 norm, in float64."""
+def lengths(update: Update) -> dict[str, torch.Tensor]:
+    """Each tensor's L2 norm, in float64."""
 
     def of_tensor(_: str, tensor: torch.Tensor) -> torch.Tensor:
         # float32 sums of millions of equal squares fall short, and a privacy bound rests on this.
         pieces = [tensor] if tensor.is_cuda else tensor.flatten().split(_WIDENED_AT_ONCE)
         return torch.stack([vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
 
-    return torch.stack(list(map_tensors(of_tensor, update).values())).norm()
+    return map_tensors(of_tensor, update)
+
+
+def length(update: Update) -> torch.Tensor:
+    """The joint L2 norm, in float64."""
+    return torch.stack(list(lengths(update).values())).norm()
 
 
 def clipped(update: Update, norm: float) -> Update:

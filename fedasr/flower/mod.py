@@ -40,6 +40,8 @@ def defense_mod(
 ) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that defends each update. List it last.
 
+        app = ClientApp(mods=[fedasr.defense_mod("local-dp:epsilon=3,norm=0.01,updates=2")])
+
     Under `local-dp` or `distributed-dp`, nothing that depends on the speech leaves but the noisy
     arrays, and each update is paid for in the device's ledger. `distributed-dp` is sent only into
     Flower's SecAgg+; on the Message API, use `secure_mod`. Other specs change only the arrays.

@@ -29,6 +29,8 @@ _TIMEOUT = 3600.0
 class SecureAggregation(Wrapper):
     """Wraps a strategy, so that it sees only the mean of each round. Devices run `secure_mod`.
 
+        fedasr.SecureAggregation(FedAvg(), spec).start(grid, arrays, num_rounds=200)
+
     The strategy gets one reply for each device in the sum, all with the same mean, and an error
     for each lost device. Flower's own strategies get the mean as weights; an `aggregate_train` of
     your own gets weights or differences, as the clients return them. A round goes on as long as

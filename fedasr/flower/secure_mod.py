@@ -33,6 +33,9 @@ def secure_mod(
 ) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that sends each update only into a secure sum.
 
+        spec = "distributed-dp:epsilon=3,norm=0.01,updates=20,cohort=434"
+        app = ClientApp(mods=[fedasr.secure_mod(spec)])
+
     It clips the update, adds the noise, pays in the device's ledger, and masks the result. Nothing
     else that depends on the speech leaves. The server wraps its strategy in `SecureAggregation`.
 

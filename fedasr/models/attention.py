@@ -1,7 +1,8 @@
-"""Attention with dropout for CPUs.
+"""Attention for CPUs, where PyTorch's own is slow.
 
-PyTorch has no fused CPU kernel for it. The fallback keeps three score matrices for each head and
-layer, 7 GB for half a minute of speech, and spends most of its time drawing the masks.
+It has no fused kernel with dropout. The fallback keeps three score matrices for each head and
+layer, 7 GB for half a minute of speech, and spends most of its time drawing the masks. Without
+dropout, its fused kernel takes three times as long in bfloat16 as plain matrix products do.
 """
 
 import math
@@ -17,6 +18,7 @@ _MASK_LEVELS = 2**16
 # From this many frames on, the scores are recomputed in the backward pass instead of kept.
 _LONG = 400
 _ROWS_AT_ONCE = 256
+_WHISPERS_FRAMES = 1500
 
 
 def use_lean_attention(network: Any) -> None:
@@ -39,11 +41,17 @@ def lean_attention(
     """Takes (batch, head, frame, channel) and returns (batch, frame, head, channel)."""
     # A mask, or a bias such as that of relative positions.
     alters_scores = any(map(torch.is_tensor, (attention_mask, *options.values())))
-    if query.is_cuda or not dropout or alters_scores or module.is_causal:
+    is_plain_faster = query.dtype == torch.bfloat16 and _LONG <= query.shape[2] <= _WHISPERS_FRAMES
+    if query.is_cuda or not (dropout or is_plain_faster) or alters_scores or module.is_causal:
         return AttentionInterface()["sdpa"](
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options
         )
     query = query * (scaling or query.shape[-1] ** -0.5)
+    if not dropout:
+        # A head at a time, so that its scores stay in the cache.
+        heads = zip(*(each.flatten(0, 1) for each in (query, key, value)), strict=True)
+        attended = torch.stack([torch.softmax(q @ k.T, dim=-1) @ v for q, k, v in heads])
+        return attended.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
     seed = int(torch.randint(2**62, ()))
     if query.shape[2] < _LONG:
         attended = _attend(query, key, value, dropout, np.random.SFC64(seed))

@@ -22,49 +22,52 @@ Example = dict[str, torch.Tensor]
 
 
 class Model(ABC):
-    """A speech recognizer around any torch module. It holds no weights that an audit changes.
+    """A model wraps any torch module as a speech recognizer. An audit trains only copies of it.
 
     Write `build`, `encode`, `decode` and `loss`, and `transcribe` to measure word error rates.
-    Clients send the parameters that require a gradient.
+    Devices send the parameters that require a gradient. `docs/examples/my_model.py` is a whole one.
     """
 
     sample_rate: int = 16_000
-    """Of the samples that it takes."""
+    """Recordings are resampled to this rate."""
     language: str = "en"
     longest_seconds: float = math.inf
     """Longer recordings are skipped before training."""
     output_layer: str = ""
     """The module whose weight has a row for each label. By default it is inferred."""
     name: str = ""
-    """As it was given to `--model`."""
+    """fedasr sets it to what `--model` was given."""
     _source: str = ""
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """The network with the global weights. torch is seeded, and a copy is trained."""
+        """Returns the network with the global weights. torch is seeded before the call."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """The labels of a transcript."""
+        """Returns the label ids of a transcript."""
 
     @abstractmethod
     def decode(self, labels: Sequence[int]) -> str:
-        """The inverse of `encode`, but for case, spacing and punctuation."""
+        """Turns label ids back into text. Case, spacing and punctuation may be lost."""
 
     @abstractmethod
     def loss(self, network: Any, example: Example) -> torch.Tensor:
-        """`example` has `inputs` and "labels", as a batch of one on the network's device."""
+        """Returns the loss on one utterance.
+
+        `example` holds what `inputs` gave and "labels", as a batch of one on the network's device.
+        """
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
-        """Greedy decoding of mono samples at `sample_rate`."""
+        """Returns a text for each recording, which is mono samples at `sample_rate`."""
         raise InputError(f"Model {self.name!r} needs a transcribe method for a word error rate.")
 
     def inputs(self, samples: np.ndarray) -> Example:
-        """What the loss takes of a recording, such as a spectrogram. By default its "samples"."""
+        """Returns what the loss takes of a recording. The default is its "samples"."""
         return {"samples": torch.tensor(samples, dtype=torch.float32)[None]}
 
     def normalize(self, text: str) -> str:
-        """A transcript as the model is to spell it, such as with its digits read out."""
+        """Returns a transcript as the model is to spell it, such as with its digits read out."""
         return " ".join(text.split())
 
     # What follows is what audits call. A model of one's own can leave all of it alone.

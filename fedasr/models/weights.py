@@ -41,8 +41,8 @@ def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: p.detach() for name, p in network.named_parameters() if p.requires_grad}
 
 
-def load_weights(network: torch.nn.Module, weights: Weights) -> None:
-    own = weights_of(network)
+def load_weights(network: torch.nn.Module, weights: Weights, but: Collection[str] = ()) -> None:
+    own = {name: tensor for name, tensor in weights_of(network).items() if name not in but}
     given = LazyWeights(own, weights.__getitem__)
     tensors = dict(given) if isinstance(weights, dict) else given
     map_tensors(lambda name, tensor: own[name].copy_(tensor), tensors)

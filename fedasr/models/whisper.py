@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
+from fedasr.models.attention import use_lean_attention
 from fedasr.models.decoding import Cap
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
 from fedasr.models.spelling import without_shouting
@@ -54,6 +55,7 @@ class Whisper(HuggingFaceModel):
     def prepare(self, network: Any) -> None:
         # Whisper's audio positions are fixed sinusoids, but loading marks them as trainable.
         network.get_encoder().embed_positions.requires_grad_(False)
+        use_lean_attention(network)
         self._complete(network.generation_config)
 
     def _complete(self, settings: Any) -> None:

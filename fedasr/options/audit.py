@@ -56,7 +56,13 @@ def own_defenses(spec: Any) -> list[Choice]:
 
 
 class AuditConfig(Options):
-    """What to audit, and how. Raises `InputError` with every problem at once."""
+    """A config holds an audit's options, validated and frozen.
+
+        config = fedasr.AuditConfig(corpus="demo", attribute="gender", out="results/a")
+        result = fedasr.audit(config.but(seed=1))
+
+    Making one raises `InputError` with every problem at once.
+    """
 
     command: ClassVar[str] = "audit"
 

@@ -109,7 +109,7 @@ class Validated(BaseModel):
             ) from None
 
     def but(self, **changes: Any) -> Self:
-        """A validated copy with some values changed."""
+        """Returns a validated copy with some values changed."""
         return type(self)(**self.given | changes)
 
     @property

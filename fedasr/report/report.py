@@ -77,7 +77,7 @@ class Report(BaseModel):
         yield Measurement({}, numbers)
 
     def rows(self) -> list[Record]:
-        """Its figures as numbers, as `pandas.DataFrame` takes them."""
+        """Returns its figures as rows of numbers, as `pandas.DataFrame` takes them."""
         return [measurement.record for measurement in self.measurements()]
 
     def _repr_html_(self) -> str:

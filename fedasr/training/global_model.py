@@ -20,6 +20,8 @@ from fedasr.storage.digests import digest
 
 @dataclass(frozen=True)
 class GlobalModel:
+    """The global model W_g is a set of named weights, of which devices train some."""
+
     weights: Weights
     layout: Layout
     trained: frozenset[str]

@@ -22,7 +22,7 @@ from attacks.servers.opposing import opposing, probing
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.privacy import LocalDp, length
+from fedasr.defenses.privacy import LocalDp, length, lengths
 from fedasr.errors import AuditError, UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 from fedasr.hardware.machine import Hardware
@@ -112,6 +112,14 @@ def measure_separation(
     apart = ((pair, _minus(*(sent(update, -1) for update in pair))) for pair in pairs)
     pair, difference = max(apart, key=lambda each: float(length(each[1])))
     directions = [_minus(*pair), difference]
+    stages = channel.on("update").stages
+    if stages and isinstance(stages[-1].defense, LocalDp) and not any(s.source for s in stages):
+        first = sent(pair[0], -2)
+        gaps = np.abs(_along(directions, _minus(first, sent(pair[1], -2))))
+        noise = _minus(first, sent(pair[0], -3))
+        # The lower limit is so close that it is the estimate, which luck would put above the bound.
+        least = _best_ratio(gaps, np.array([_most_spread(noise, each) for each in directions]))
+        return Separation(least, least)
     size = sum(tensor.numel() for tensor in pair[0].values())
     draws = int(np.clip(_VALUES_DRAWN / size, _LEAST_DRAWS, _MOST_DRAWS))
     scores = np.zeros((draws, len(pair), len(directions)))
@@ -122,15 +130,24 @@ def measure_separation(
     least_gap = abs(gaps.mean(0)) - stats.t.isf(_TAIL, draws - 1) * stats.sem(gaps)
     most_spread = spreads.max(0) * math.sqrt((draws - 1) / stats.chi2.ppf(_TAIL, draws - 1))
     estimate = _best_ratio(abs(gaps.mean(0)), spreads.mean(0))
-    lower_limit, stages = _best_ratio(least_gap, most_spread), channel.on("update").stages
-    if stages and isinstance(stages[-1].defense, LocalDp) and not any(s.source for s in stages):
-        # This noise is alike in all directions, so every value measures it. Its lower limit is then
-        # so close that it serves as the estimate, which luck would else put above the bound.
-        noise = float(length(_minus(sent(pair[0], -1), sent(pair[0], -2))))
-        most = noise / math.sqrt(2 * stats.chi2.ppf(_TAIL, size))
-        estimate = _best_ratio(least_gap, most * np.array([float(length(d)) for d in directions]))
-        lower_limit = max(lower_limit, estimate)
-    return Separation(estimate, lower_limit)
+    return Separation(estimate, _best_ratio(least_gap, most_spread))
+
+
+def _most_spread(noise: Update, direction: Update) -> float:
+    """An upper limit on the deviation of a score, from the difference of two Gaussian draws.
+
+    Every value measures that noise. Tensors are also taken one by one, in case one lacks it.
+    """
+    sizes = np.array([tensor.numel() for tensor in noise.values()])
+    squares = _squares(noise) / 2
+    weights = _squares({name: direction[name] for name in noise})
+    pooled = squares.sum() / stats.chi2.ppf(_TAIL / 2, sizes.sum()) * weights.sum()
+    by_tensor = squares / stats.chi2.ppf(_TAIL / 2 / len(sizes), sizes.clip(min=1)) @ weights
+    return math.sqrt(min(pooled, by_tensor))
+
+
+def _squares(update: Update) -> np.ndarray:
+    return torch.stack(list(lengths(update).values())).square().cpu().numpy()
 
 
 def _flaw(audit: Audit, received: Received, guarantee: Guarantee) -> str | None:

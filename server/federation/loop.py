@@ -49,6 +49,8 @@ class Observer:
 
 @dataclass(frozen=True)
 class Federation:
+    """A federation sends W_g to each round's devices, and steps it along their mean update."""
+
     model: Model
     start: Conditions
     """Of the first round, with the true W_g."""

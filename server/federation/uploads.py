@@ -17,7 +17,7 @@ from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 
 # Raise it whenever the same inputs would train to other weights.
-_TRAINING_VERSION = 2
+_TRAINING_VERSION = 3
 
 
 @cache

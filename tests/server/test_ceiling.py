@@ -3,17 +3,22 @@
 import math
 
 import pytest
+import torch
 from scipy.stats import norm
 
 import fedasr
+from fedasr.defenses import privacy
 from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.specs import parse_channel
+from fedasr.hardware.machine import Hardware
+from fedasr.progress import silent
+from server.audit.ceiling import measure_separation
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
-def cheating(options, pairs, monkeypatch):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+def cheating(options, pairs):
     few = {"max_per_class": 3, "max_per_speaker": 1}
     return options | few | {"corpus": pairs, "attack": "gram", "server": "trap"}
 
@@ -40,3 +45,15 @@ def test_a_tenth_too_little_noise_is_caught(cheating, monkeypatch):
     monkeypatch.setattr(LocalDp, "deviation", property(lambda self: 0.9 * deviation(self)))
     with pytest.raises(fedasr.AuditError, match="The guarantee is false"):
         fedasr.audit(**cheating, optimizer="sgd", defense="local-dp:epsilon=1")
+
+
+def test_a_small_tensor_without_noise_is_caught(monkeypatch):
+    add_noise, channel = privacy.add_noise, parse_channel("local-dp:epsilon=1")
+    pair = [{"large": torch.zeros(10**5), "small": torch.full((4,), side)} for side in (0.5, -0.5)]
+
+    def separation():
+        return measure_separation(channel, [pair], 0, Hardware("cpu", "fp32"), silent).lower_limit
+
+    assert separation() == pytest.approx(channel.guarantee.separation, rel=0.02)
+    monkeypatch.setattr(privacy, "add_noise", lambda u, *rest: add_noise({"": u["large"]}, *rest))
+    assert separation() > 1000

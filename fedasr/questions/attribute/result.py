@@ -27,7 +27,13 @@ class ClassCount(BaseModel):
 
 
 class Result(Findings[AttackResult]):
-    """The result of an audit of an attribute. `Result.load(folder)` reads a result of any kind."""
+    """A result says whether an attribute leaks, and how each attack did.
+
+        result = fedasr.Result.load("results/a")
+        print(result.verdict, result.best_attack, result.best.balanced_accuracy)
+
+    `load` also reads the results of all other commands, which their `kind` tells apart.
+    """
 
     kind: Literal["audit"] = "audit"
     classes: dict[str, ClassCount]
