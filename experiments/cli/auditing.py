@@ -68,7 +68,7 @@ def recommend(
         show_results(_run(RecommendConfig, options))
         return
     from experiments.studies.recommend.dry_run import forecast
-    from experiments.studies.recommend.recommend import prepare_study
+    from experiments.studies.recommend.study import prepare_study
     from fedasr.report.terminal import Console
 
     (sentences, work), console = forecast(prepare_study(RecommendConfig(**options))), Console()

@@ -121,7 +121,7 @@ class Pricing:
     def untrained(self, tested: Sequence[CheckedUtterance]) -> WordErrors:
         start = self.conditions(Channel(), LocalTraining())
         key = start.key(_spoken(tested))
-        return self.runtime.store.remembered(
+        return self.runtime.store.computed_once(
             key, WordErrors, lambda: self._decode(start, start.sent, tested)
         )
 
@@ -145,7 +145,7 @@ class Pricing:
             trained, failed = self._trained[name]
             return Measured(self._decode(start, trained, tested), failed)
 
-        return self.runtime.store.remembered(start.key(name, _spoken(tested)), Measured, measure)
+        return self.runtime.store.computed_once(start.key(name, _spoken(tested)), Measured, measure)
 
     def _decode(
         self, start: Conditions, weights: GlobalModel, tested: Sequence[CheckedUtterance]

@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, TypeAdapter
 
 from fedasr.storage.features import Features, UpdateFeatures, checksum, is_intact, load_features
-from fedasr.storage.files import cache_dir, check_writable, make_private_folder, write_private
+from fedasr.storage.files import (
+    cache_dir,
+    check_writable,
+    lock_in,
+    make_private_folder,
+    write_private,
+)
 
 _VERSION = "v1"
 _Record = TypeVar("_Record")
@@ -64,6 +70,11 @@ class Store:
         if (record := self.recall(key, shape)) is None:
             self.remember(key, shape, record := compute())
         return record
+
+    def computed_once(self, key: str, shape: type[_Record], work: Callable[[], _Record]) -> _Record:
+        """As `remembered`, but it waits for another process that is at the same measurement."""
+        with lock_in(self.root / "under-way", key):
+            return self.remembered(key, shape, work)
 
     def recall(self, key: str, shape: type[_Record]) -> _Record | None:
         with suppress(OSError, ValueError):

@@ -2,8 +2,10 @@ import json
 import math
 import re
 import shlex
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -133,6 +135,28 @@ def test_where_training_gains_nothing_no_deployment_is_named(
     result = fedasr.Result.load(asked["out"])
     assert (result.recommended, result.smallest_deployment) == (None, None)
     assert "even undefended training gains nothing" in result.headline
+
+
+@pytest.mark.slow
+def test_a_helper_shares_the_work_and_changes_no_result(
+    asked, models, manifest, trainings, tmp_path, monkeypatch, no_figures
+):
+    asked |= {"model": models["whisper"], "corpus": manifest, "simulated_updates": 8}
+    alone, own = fedasr.recommend(**asked), len(trainings)
+    monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "other"))
+    undefended = Search.undefended
+
+    def after_the_helper(self):
+        (helper,) = (p for p in psutil.Process().children() if "recommend" in str(p.cmdline()))
+        while helper.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+        return undefended(self)
+
+    monkeypatch.setattr(Search, "undefended", after_the_helper)
+    trainings.clear()
+    torch.set_num_threads(2)
+    assert fedasr.recommend(**asked) == alone
+    assert (len(trainings) < own, torch.get_num_threads()) == (True, 2)
 
 
 def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no_figures):

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from experiments.studies.recommend.costs import (
     by_group,
@@ -12,32 +11,22 @@ from experiments.studies.recommend.costs import (
     share_kept,
     without_runaways,
 )
-from experiments.studies.recommend.kinds import (
-    EVERY_WEIGHT,
-    KINDS,
-    SUBSPACE,
-    Kind,
-    public_speech,
-    subspace_kinds,
-)
+from experiments.studies.recommend.helper import helped
 from experiments.studies.recommend.reached import attack_recipe
 from experiments.studies.recommend.search import Candidate, Search
+from experiments.studies.recommend.study import Study, candidates_of, prepare_study
 from experiments.studies.recommend.sums import attack_sums
-from fedasr.corpora.reading import check_columns
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, Problems, counted
+from fedasr.errors import counted
 from fedasr.flower.secagg import secagg_settings
 from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
-from fedasr.planning.held_out import UtilitySplit, split_for_utility
-from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import staged
 from fedasr.report.output import write_report
 from fedasr.report.wording import SYNTHETIC
 from fedasr.results.recipes import Recommended, Trial
 from fedasr.results.recommendation import Recommendation, headline
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.files import cache_dir, check_writable
 from server.federation.runtime import Job, Runtime
 
 SMALLER_STEPS, LARGER_STEPS = (1 / 16,), tuple(4**power for power in range(1, 8))
@@ -45,54 +34,14 @@ SMALLER_STEPS, LARGER_STEPS = (1 / 16,), tuple(4**power for power in range(1, 8)
 _GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
 
 
-@dataclass(frozen=True)
-class Study:
-    """All that is checked and decided before any training."""
-
-    config: RecommendConfig
-    split: UtilitySplit
-    kinds: list[Kind]
-    public: list[CheckedUtterance]
-    """Its speech, if there is a use for it."""
-    warnings: list[str]
-
-    @property
-    def tries_subspace(self) -> bool:
-        return bool(self.public) and SUBSPACE in self.config.train
-
-    @property
-    def prices_public(self) -> bool:
-        """The default is synthetic speech, on which nobody would train."""
-        return "public_corpus" in self.config.given
-
-
-def prepare_study(config: RecommendConfig) -> Study:
-    problems = Problems()
-    with problems.gather():
-        check_writable(config.out, "The output folder")
-    with problems.gather():
-        check_writable(cache_dir(), "The store (FEDASR_CACHE)")
-    with problems.gather():
-        _ = config.deployment
-    with problems.gather():
-        check_columns(config.columns, config.corpora)
-        model = open_model(config.model, config.language)
-        model.check()
-    problems.raise_any()
-    split = split_for_utility(config, config.test_utterances)
-    study = Study(config, split, [], [], list(split.warnings))
-    study.kinds.extend(KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE)
-    if SUBSPACE in config.train or study.prices_public:
-        with _if_it_fits(study, SUBSPACE):
-            study.public.extend(public_speech(config.public_corpus, config, model, split))
-    return study
-
-
 def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
     study = prepare_study(config)
 
     def run() -> list[Recommendation]:
-        write_report(config.out, recommendation := _recommend(study, runtime))
+        shapes = open_model(config.model, config.language).layout.shapes
+        with helped(config, runtime, sum(map(math.prod, shapes.values()))):
+            recommendation = _recommend(study, runtime)
+        write_report(config.out, recommendation)
         return [recommendation]
 
     return Job(run, [config.out])
@@ -101,24 +50,23 @@ def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
 def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     config, split, deployment = study.config, study.split, study.config.deployment
     search, say = Search(config, split, runtime), runtime.say
-    say("Decoding without any training.")
-    untrained = search.pricing.untrained(split.test)
-    candidates, narrow = _candidates(study, search)
-
     say("Searching, on the validation speakers.")
-    plain = search.undefended()
+    # First, as a model that cannot decode has to show before any training.
+    _ = search.untrained
+    candidates, narrow = candidates_of(study, search)
     best = search.tuned(search.best(candidates))
     untrusting = search.untrusting([best, *narrow])
+    plain = search.undefended()
     trials = list(search.trials.values())
 
+    # A helper takes these in another order, so that neither waits for the other.
     say("Confirming in a larger simulation, on the test speakers.")
-    clients = search.size.clients
+    clients, untrained = search.size.clients, search.pricing.untrained(split.test)
     undefended = search.errors(plain, clients, split.test)
-    check = [search.trial(best), search.trial(best, clients)]
-    recommended, untrusted = (
-        _confirmed(study, search, each, undefended, untrained) for each in (best, untrusting)
-    )
+    untrusted = _confirmed(study, search, untrusting, undefended, untrained)
     public = search.public_errors(plain, study.public) if study.prices_public else None
+    check = [search.trial(best), search.trial(best, clients)]
+    recommended = _confirmed(study, search, best, undefended, untrained)
     is_worth = recommended is not None
 
     say("Pricing other deployments.")
@@ -157,31 +105,6 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     )
     recommendation.headline = headline(recommendation) + f" {SYNTHETIC}" * split.synthetic
     return recommendation
-
-
-@contextmanager
-def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
-    """What the user asked for has to fit. Of the usual kinds, the others will do."""
-    try:
-        yield
-    except InputError as error:
-        if study.config.given.keys() & {"train", *["public_corpus"] * (kind == SUBSPACE)}:
-            raise
-        study.warnings.append(f"Not tried: {kind}. {error}")
-
-
-def _candidates(study: Study, search: Search) -> tuple[list[Candidate], list[Candidate]]:
-    """Those for any noise, and those that only the far larger noise of local DP calls for."""
-    candidates, narrow = [], []
-    for kind in study.kinds:
-        with _if_it_fits(study, kind.trains):
-            candidates.append(search.candidate(kind))
-    if study.tries_subspace:
-        with _if_it_fits(study, SUBSPACE):
-            wide, few = subspace_kinds(study.config, study.public, search.pricing)
-            candidates.append(search.candidate(wide))
-            narrow.append(search.candidate(few))
-    return candidates or [search.candidate(EVERY_WEIGHT)], narrow
 
 
 def _curve(

@@ -1,0 +1,90 @@
+"""What a recommendation will try: all that is checked and decided before any training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from experiments.studies.recommend.kinds import (
+    EVERY_WEIGHT,
+    KINDS,
+    SUBSPACE,
+    Kind,
+    public_speech,
+    subspace_kinds,
+)
+from experiments.studies.recommend.search import Candidate, Search
+from fedasr.corpora.reading import check_columns
+from fedasr.errors import InputError, Problems
+from fedasr.models.families import open_model
+from fedasr.options.studies import RecommendConfig
+from fedasr.planning.held_out import UtilitySplit, split_for_utility
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.storage.files import cache_dir, check_writable
+
+
+@dataclass(frozen=True)
+class Study:
+    """All that is checked and decided before any training."""
+
+    config: RecommendConfig
+    split: UtilitySplit
+    kinds: list[Kind]
+    public: list[CheckedUtterance]
+    """Its speech, if there is a use for it."""
+    warnings: list[str]
+
+    @property
+    def tries_subspace(self) -> bool:
+        return bool(self.public) and SUBSPACE in self.config.train
+
+    @property
+    def prices_public(self) -> bool:
+        """The default is synthetic speech, on which nobody would train."""
+        return "public_corpus" in self.config.given
+
+
+def prepare_study(config: RecommendConfig) -> Study:
+    problems = Problems()
+    with problems.gather():
+        check_writable(config.out, "The output folder")
+    with problems.gather():
+        check_writable(cache_dir(), "The store (FEDASR_CACHE)")
+    with problems.gather():
+        _ = config.deployment
+    with problems.gather():
+        check_columns(config.columns, config.corpora)
+        model = open_model(config.model, config.language)
+        model.check()
+    problems.raise_any()
+    split = split_for_utility(config, config.test_utterances)
+    study = Study(config, split, [], [], list(split.warnings))
+    study.kinds.extend(KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE)
+    if SUBSPACE in config.train or study.prices_public:
+        with _if_it_fits(study, SUBSPACE):
+            study.public.extend(public_speech(config.public_corpus, config, model, split))
+    return study
+
+
+@contextmanager
+def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
+    """What the user asked for has to fit. Of the usual kinds, the others will do."""
+    try:
+        yield
+    except InputError as error:
+        if study.config.given.keys() & {"train", *["public_corpus"] * (kind == SUBSPACE)}:
+            raise
+        study.warnings.append(f"Not tried: {kind}. {error}")
+
+
+def candidates_of(study: Study, search: Search) -> tuple[list[Candidate], list[Candidate]]:
+    """Those for any noise, and those that only the far larger noise of local DP calls for."""
+    candidates, narrow = [], []
+    for kind in study.kinds:
+        with _if_it_fits(study, kind.trains):
+            candidates.append(search.candidate(kind))
+    if study.tries_subspace:
+        with _if_it_fits(study, SUBSPACE):
+            wide, few = subspace_kinds(study.config, study.public, search.pricing)
+            candidates.append(search.candidate(wide))
+            narrow.append(search.candidate(few))
+    return candidates or [search.candidate(EVERY_WEIGHT)], narrow
