@@ -61,6 +61,10 @@ class Candidate:
         fewer = asked.model_copy(update={"rounds": rounds})
         return replace(self, deployment=fewer, turn=asked.updates // updates)
 
+    def in_turns_of(self, turn: int) -> "Candidate":
+        """A stand-in with shorter turns. More devices then hold the same amount of speech."""
+        return replace(self, turn=turn, deployment=self.deployment.scaled(self.turn / turn))
+
 
 @dataclass(frozen=True)
 class Size:
@@ -194,16 +198,20 @@ class Search:
         """On so few words one runaway would decide, so the errors are capped."""
         clients, tested = clients or self.size.searching_clients, self._split.validation
         if (candidate, clients) not in self.trials:
-            errors = self.errors(candidate, clients, tested).capped()
+            # A few long turns would leave too few rounds, and those bear only a low rate.
+            rounds = min(self.size.rounds, candidate.deployment.rounds)
+            turn = min(self.size.rounds * clients // rounds, candidate.turn)
+            tried = candidate.in_turns_of(turn) if turn < candidate.turn else candidate
+            errors = self.errors(tried, clients, tested).capped()
             client, spec = self.client(candidate)
             self.trials[candidate, clients] = Trial.model_validate(
                 {
                     "trains": candidate.kind.trains,
                     "defense": "none" if candidate.noise == "none" else spec.partition(":")[0],
                     "deployment": candidate.deployment,
-                    "clients": self.simulated(candidate, clients).clients,
+                    "clients": self.simulated(tried, clients).clients,
                     "utterances": client.steps,
-                    "server": self.server(candidate, clients),
+                    "server": self.server(tried, clients),
                     "cost": cost_of([errors], self.untrained),
                 }
             )
