@@ -92,6 +92,7 @@ def trial_section(recipes: Mapping[str, Recommended], config: Mapping[str, Any])
             "rounds": min(recipe.updates_per_device, 2),
             "per_round": 2,
             "attribute": "none",
+            "test_utterances": 8,
             "out": f"{config['out']}-{name.replace('_', '-')}",
         }
         return command_line(["fedasr", "train"], options.items())
