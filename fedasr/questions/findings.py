@@ -150,7 +150,10 @@ class Findings(Circumstances, Report, Generic[_Score]):
     def advice(self) -> str:
         """What to do about the verdict, as one plain sentence."""
         if self.is_proven():
-            return "Rely on the proof, and check with `fedasr verify` that your app adds the noise."
+            return (
+                f"Rely on the proof that no attack exceeds {self.bound:.0%}, and check with "
+                "`fedasr verify` that your app adds the noise."
+            )
         if self.speakers_lacking:
             return "Until then, treat it as if it leaks."
         noise = "differential privacy" if self.server == "honest" else "local DP"
@@ -246,7 +249,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
                 "The update still gives the speech away, and only these attacks failed: a server "
                 f"tells two known recordings apart {self.ceiling:.0%} of the time."
             )
-        yield from self.other_explanations()
+        if not self.is_proven():
+            yield from self.other_explanations()
         if self.hardly_trained:
             yield "Many updates hardly moved. Check that the learning rate trains the model."
         if self.synthetic:

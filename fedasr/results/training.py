@@ -8,7 +8,7 @@ from fedasr.questions.rounds import RoundResult, rounds_section
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC, rate, unit, within
+from fedasr.report.wording import SYNTHETIC, rate, unit
 from fedasr.statistics.membership import MembershipScore
 from fedasr.statistics.verdict import overall
 
@@ -57,11 +57,12 @@ class Training(Report):
             "inconclusive": "It is open whether the model gives away whose speech trained it",
         }[self.membership.verdict]
         aucs = self.membership.utterance.auc, self.membership.speaker.auc
+        low, high = self.gain_ci95
         advice = " To prevent that, train with a recipe from `fedasr recommend`."
         return (
             f"Training took the {self.metric} on {self.test_speakers} held-out speakers from "
-            f"{self.wer_untrained:.1%} to {self.wer:.1%}, a gain of "
-            f"{self.wer_untrained - self.wer:.1%} {within(self.gain_ci95)}. {found}: the AUC is "
+            f"{self.wer_untrained:.1%} to {self.wer:.1%}. That is a change of {-100 * high:+.0f} to "
+            f"{-100 * low:+.0f} points, with 95% confidence. {found}: the AUC is "
             f"{aucs[0]:.2f} for an utterance and {aucs[1]:.2f} for a speaker, where guessing gives "
             "0.50."
             + advice * (self.membership.verdict == "leaks" and not self.guarantee)

@@ -12,7 +12,7 @@ from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
 from experiments.studies.paper.study import Step, Study
 from fedasr.corpora.reading import read_corpus
-from fedasr.errors import InputError, counted
+from fedasr.errors import InputError, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
@@ -69,8 +69,9 @@ def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> st
     speakers, labels = audit.plan.split.speakers, audit.question.labels
     classes = enumerate(audit.question.classes)
     counts = {name: len(set(speakers[labels == i])) for i, name in classes}
-    if not failed and all(counts.get(name, 0) >= n for name, n in protocol.speakers.items()):
-        return ""
+    short = [name for name, n in protocol.speakers.items() if counts.get(name, 0) < n]
+    if not failed and counts.keys() <= protocol.speakers.keys() - short:
+        return f"the paper's counts, but without {listing(short)}" if short else ""
     shadows = audit.config.shadows_per_class
     return (
         ", ".join(f"{name} ({count})" for name, count in counts.items())
