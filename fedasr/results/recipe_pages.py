@@ -32,7 +32,8 @@ _HOW_ATTACKED = (
     "Both servers get the strongest attack of fedasr audit, the ceiling: they know two recordings "
     "and all other devices' speech, and say which of the two a device has trained on.",
     "The holder of the model gets the attack of fedasr train, which asks whether a speaker took "
-    "part. Its AUC is 0.50 for guessing, and has a 95% interval.",
+    "part. Its AUC is 0.50 for guessing. That is another scale than the share of right answers, "
+    "and rests on few speakers, so read it with its 95% interval.",
 )
 _NOT_COVERED = [
     "who took part, when a reply came, and whatever you let pass with the mod's allow=.",

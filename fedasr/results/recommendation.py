@@ -97,12 +97,7 @@ def _findings(result: Recommendation) -> str:
     )
     if not result.recipes:
         return f"{_why_none(result)} {levels}"
-    sentences = [
-        f"For {result.deployment}, a recipe proves that no yes-or-no question about one person is "
-        f"answered rightly more than {0.5 + result.limit:.1%} of the time, if both answers were "
-        "equally likely.",
-        levels,
-    ]
+    sentences = [f"For {result.deployment}, the choice is whether you trust the server."]
     for name, title in TITLES.items():
         if recipe := result.recipes.get(name):
             kept = "" if recipe.share_kept is None else f", or {recipe.share_kept:.0%} of the gain"
@@ -112,7 +107,11 @@ def _findings(result: Recommendation) -> str:
             )
         else:
             sentences.append(f"{title}: no recipe was found that gains anything.")
-    return " ".join(sentences)
+    proof = (
+        f"Each recipe proves that no yes-or-no question about one person is answered rightly more "
+        f"than {0.5 + result.limit:.1%} of the time, if both answers were equally likely."
+    )
+    return " ".join([*sentences, proof, levels])
 
 
 def _why_none(result: Recommendation) -> str:
@@ -221,6 +220,7 @@ def _method(result: Recommendation) -> Section:
     rounds = counted(result.simulated_rounds, "round")
     points = [
         f"Measured: {rounds} of {counted(large.clients, 'client')}, with and without the defense. "
+        "A recipe with larger turns trained on at most as many utterances, in fewer updates. "
         "The recipes and the rates were chosen on validation speakers alone.",
         f"Extrapolated: that this stands for {deployment}. The simulated means got as much noise, "
         "over all rounds, as the deployment's would. That assumes that only the total noise and "

@@ -61,8 +61,8 @@ class Training(Report):
         advice = " To prevent that, train with a recipe from `fedasr recommend`."
         return (
             f"Training took the {self.metric} on {self.test_speakers} held-out speakers from "
-            f"{self.wer_untrained:.1%} to {self.wer:.1%}. That is a change of {-100 * high:+.0f} to "
-            f"{-100 * low:+.0f} points, with 95% confidence. {found}: the AUC is "
+            f"{self.wer_untrained:.1%} to {self.wer:.1%}. That is a change of {-100 * high:+.0f} "
+            f"to {-100 * low:+.0f} points, with 95% confidence. {found}: the AUC is "
             f"{aucs[0]:.2f} for an utterance and {aucs[1]:.2f} for a speaker, where guessing gives "
             "0.50."
             + advice * (self.membership.verdict == "leaks" and not self.guarantee)
