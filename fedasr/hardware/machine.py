@@ -21,7 +21,7 @@ Precision = Literal["fp32", "bf16"]
 
 # oneDNN keeps a compiled kernel for each input length, which grows by gigabytes over a corpus.
 _KERNEL_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # cuDNN's attention is left out, as it makes a new plan for each length of recording.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -90,6 +90,8 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # A thread's own arena would hand its blocks back all the same.
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim_freed_memory() -> None:
