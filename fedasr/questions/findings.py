@@ -297,8 +297,8 @@ class Findings(Circumstances, Report, Generic[_Score]):
             )
         if self.ceiling is not None:
             lines.append(
-                "Measured ceiling: a server that knows two recordings tells which of them a device "
-                f"trained on {self.ceiling:.0%} of the time."
+                "The measured ceiling is an easier test: a server that is given two recordings "
+                f"tells which of them a device trained on {self.ceiling:.0%} of the time."
             )
             yield Section("What any attack could do", points=lines, in_terminal=True)
 

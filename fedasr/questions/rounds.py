@@ -37,7 +37,9 @@ def rounds_section(rounds: list[RoundResult], metric: str = "WER") -> Section:
     return Section(
         "Round by round",
         "Leakage is the balanced accuracy of the best attack on the updates of that round alone. "
-        "The best of several attacks leans high, so go by the verdict beside it.",
+        "The best of several attacks leans high, so go by the verdict beside it."
+        if questions
+        else "What the updates leak was not measured.",
         [figures.by_round(wer, leakage, metric)],
         {"rounds": Table(["Round", *[metric] * bool(wer), *questions], rows)},
         in_terminal=True,

@@ -37,7 +37,7 @@ _HOW_ATTACKED = (
 )
 _NOT_COVERED = [
     "who took part, when a reply came, and whatever you let pass with the mod's allow=.",
-    "a person with several devices, and a device that takes part in another training.",
+    "a person with several devices, and any training that does not go through the ledger.",
     "what the model learns of people in general, and what a server knew beforehand. The bound is "
     "on guesses, and sets no floor under the error rate of a text that is read.",
     "the speech on which the recipes, their rates and their clipping norms were chosen.",

@@ -231,8 +231,10 @@ def _method(result: Recommendation) -> Section:
     if small.clients < large.clients:
         points.append(
             f"Checked: under the same noise, the validation gain was "
-            f"{_percent(small.cost.gain, small.cost.gain_ci95)} points with {small.clients} a "
-            f"round, and {_percent(large.cost.gain, large.cost.gain_ci95)} with {large.clients}."
+            f"{_percent(small.cost.gain, small.cost.gain_ci95)} points with "
+            f"{counted(small.clients, 'client')} a round, and "
+            f"{_percent(large.cost.gain, large.cost.gain_ci95)} with {large.clients}. Those are "
+            "other speakers, and their runaways are capped, so the test gain can be larger."
         )
     return Section("What is measured, and what is extrapolated", points=points)
 

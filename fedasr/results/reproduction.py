@@ -83,7 +83,9 @@ def _page(reproduction: Reproduction) -> Page:
             code="\n".join(reproduction.commands),
         ),
     ]
-    return Page("fedasr: the paper's experiments", _lead(reproduction.cells), sections)
+    audits = (audit for _, audit in _audits(reproduction.cells))
+    advice = next((audit.advice for audit in audits if audit.verdict == "leaks"), "")
+    return Page("fedasr: the paper's experiments", _lead(reproduction.cells), sections, "", advice)
 
 
 def audit_folder(model: str, task: str) -> str:
@@ -106,7 +108,8 @@ def _lead(cells: Sequence[PaperCell]) -> str:
     return (
         f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}, and the paper's own "
         f"attack finds that in {by_paper}. Of {counted(len(cells), 'row')} in the tables, "
-        f"{counts['full']} ran with the paper's speakers, {counts['reduced']} ran with fewer, and "
+        f"{counts['full']} ran as in the paper, {counts['reduced']} ran with fewer speakers "
+        "or classes, and "
         f"{counts['not run']} did not run."
     )
 

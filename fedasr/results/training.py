@@ -107,10 +107,10 @@ class Training(Report):
         covers = "No differential privacy is in use, so no bound covers the released model."
         if self.guarantee and self.bound:
             covers = (
-                "The bound covers a model that real devices train this way, as that follows from "
-                f"their updates alone: at epsilon {self.guarantee.epsilon:g}, no question about "
-                "one speaker with two equally likely answers is answered rightly more than "
-                f"{self.bound:.0%} of the time. It does not cover the checkpoint of this "
+                f"On real devices, this defense proves at epsilon {self.guarantee.epsilon:g} that "
+                "no question about one speaker with two equally likely answers is answered rightly "
+                f"more than {self.bound:.0%} of the time, from the updates or from the model. "
+                "The proof does not cover the checkpoint of this "
                 "simulation, whose noise is drawn from the seed so that a run repeats."
             )
         return Section(

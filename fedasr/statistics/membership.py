@@ -47,7 +47,9 @@ def judge_membership(
             rows[1:, own] = rng.permuted(rows[1:, own], axis=1)
     members, others = rows.sum(1), (~rows).sum(1)
     aucs = (rows @ rankdata(scores) - members * (members + 1) / 2) / (members * others)
-    auc, ci95 = float(aucs[0]), interval(float(aucs[0]), len(names))
+    # By chance an AUC varies as so many trials do. Many non-members make up for no few members.
+    trials = 3 / sum(1 / len(set(speaker[side])) for side in (is_member, ~is_member))
+    auc, ci95 = float(aucs[0]), interval(float(aucs[0]), min(trials, len(names)))
     # What lies above the proven bound is luck.
     credible = min(auc, ndtr(separation / np.sqrt(2))) if separation else auc
     verdict: Verdict = "not detected" if ci95[1] < 0.5 + MARGIN else "inconclusive"

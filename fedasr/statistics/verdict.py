@@ -45,7 +45,7 @@ def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> Judgment:
     if statistics.is_blind:
         causes.append("it put every target in one class")
     if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
-        causes.append("the AUC shows that the scores may still rank the targets")
+        causes.append("the AUC shows that the scores may still partly separate the classes")
     high = interval(statistics.balanced_accuracy, statistics.effective_size)[1]
     if high >= statistics.chance + MARGIN:
         if statistics.balanced_accuracy > statistics.bound:

@@ -136,7 +136,7 @@ def test_a_corpus_that_is_left_out_is_not_run_and_a_wrong_one_is_refused(run, mo
         "reproduce", "accents", ravdess=ravdess, model=models["wav2vec2"], out=tmp_path / "out"
     )
     assert (done.code, "not run: --saa was not given" in done.text) == (1, True)
-    assert "Of 1 cell, 0 ran in full" in done.text
+    assert "Of 1 row in the tables, 0 ran as in the paper" in done.text
     assert "There are none." in (tmp_path / "out" / "report.html").read_text()
     refused = run("reproduce", "table9", saa=tmp_path / "absent", out=tmp_path / "out")
     assert (refused.code, refused.text.count("Error: ")) == (2, 2)

@@ -6,6 +6,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from fedasr.statistics import metrics, splits
 from fedasr.statistics.matched import on_matched
+from fedasr.statistics.membership import judge_membership
 from fedasr.statistics.permutations import labelings
 from fedasr.statistics.verdict import AttackStatistics, judge, overall
 from fedasr.statistics.wer import WordErrors, words_of
@@ -115,3 +116,10 @@ def test_a_wer_interval_counts_speakers_and_pairs_them():
 
 def test_digits_that_cannot_be_read_out_are_compared_as_they_are():
     assert words_of("Saa 2!", "sw") == "saa 2"
+
+
+def test_four_members_cannot_clear_a_model_however_many_others_there_are():
+    is_member, speakers = np.arange(34) < 4, np.arange(34).astype(str)
+    scores = np.r_[[5.5, 10.5, 13.5, 15.5], np.arange(30.0)]
+    judged = judge_membership(scores, is_member, speakers, 0, None)
+    assert (round(judged.auc, 2), judged.verdict) == (0.39, "inconclusive")

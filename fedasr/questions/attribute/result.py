@@ -96,8 +96,9 @@ def _attacks(result: Result) -> Section:
         "Attacks against chance",
         "Each attack learns from shadows, the updates of other speakers whose class it is told. "
         "Balanced accuracy is the share of correct guesses, with each class counting the same. "
-        "p is how often the best of all these attacks does as well on shuffled labels. A baseline "
-        "near the attacks is a simpler explanation; the audio itself shows what there is to leak.",
+        "p is how often the best of all these attacks does as well on shuffled labels. If the "
+        "duration, transcript or loss does as well as the attacks, it may explain the leak. The "
+        "audio itself is only a reference: what someone who has the recording could tell.",
         [figures.intervals("attacks", title, estimates, result.chance, "Balanced accuracy")],
         {"attacks": _attack_table(result)},
         [*result.causes(), *(_on_matched(*each) for each in result.matched.items())],
