@@ -37,7 +37,7 @@ def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
     result, start = read(STORED / "audit.json"), threading.Barrier(4)
 
     def write(number):
-        own = result.model_copy(update={"headline": f"writer-{number}"})
+        own = result.model_copy(update=dict.fromkeys(("headline", "command"), f"writer-{number}"))
         start.wait()
         write_report(tmp_path, own, {"predictions.csv": own.headline})
 

@@ -62,6 +62,7 @@ def started_training(options, tmp_path, **popen):
     return command, psutil.Process(command.pid).children(recursive=True)
 
 
+@pytest.mark.slow
 def test_the_command_survives_every_way_of_being_stopped(options, by_local_engine, tmp_path):
     """From a folder with a `server.py` of the user's own."""
     folder = shutil.copytree(EXAMPLES, tmp_path / "mine")
@@ -96,6 +97,7 @@ def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, m
     assert predictions(options["out"]) == by_local_engine()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_path):
     options |= {"engine": "flower", "workers": 1}
     command, family = started_training(options, tmp_path)
@@ -119,6 +121,7 @@ def test_plain_flwr_run_ends_with_the_verdict(options, by_local_engine):
     assert predictions(options["out"]) == by_local_engine()
 
 
+@pytest.mark.slow
 def test_plain_flwr_run_trains_the_model_that_the_local_engine_does(options, pairs, tmp_path):
     config = {key: options[key] for key in ("model", "threads")}
     config |= {"corpus": pairs, "attribute": "none", "rounds": 2, "per_round": 2}

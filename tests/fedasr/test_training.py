@@ -164,3 +164,10 @@ def test_cuda_trains_as_the_cpu_does(checkpoint):
     training = LocalTraining("sgd", 1e-3, 1, "eval")
     on_gpu = trained(checkpoint, training, hardware=Hardware("cuda", "fp32"))
     torch.testing.assert_close(on_gpu, trained(checkpoint, training), atol=1e-4, rtol=1e-3)
+
+
+def test_plain_attention_in_bf16_gives_what_pytorchs_kernel_does():
+    parts = torch.randn(3, 2, 3, 400, 8, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts).transpose(1, 2)
+    attended, _ = lean_attention(SimpleNamespace(is_causal=False), *parts.bfloat16(), None)
+    torch.testing.assert_close(attended.float(), expected, atol=0.03, rtol=0)
