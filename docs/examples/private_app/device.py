@@ -1,4 +1,4 @@
-"""A device: node N is the manifest's N-th speaker."""
+"""A device. The nodes are dealt the manifest's speakers in turn."""
 
 import csv
 from pathlib import Path
@@ -30,7 +30,7 @@ def own_speech(context: Context, server_round: int) -> list[tuple[np.ndarray, st
     with manifest.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     speakers = list(dict.fromkeys(row["speaker"] for row in rows))
-    own = speakers[int(context.node_config["partition-id"])]
+    own = speakers[int(context.node_config["partition-id"]) % len(speakers)]
     rows, speech = [row for row in rows if row["speaker"] == own], []
     for turn in range((server_round - 1) * RECIPE.steps, server_round * RECIPE.steps):
         row = rows[turn % len(rows)]
