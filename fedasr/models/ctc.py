@@ -119,7 +119,10 @@ class Ctc(HuggingFaceModel):
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         heard = example[self.input_names[0]]
-        is_long = heard.shape[1] > self.input_length(_SECONDS_KEPT_WHOLE * self.sample_rate)
+        # In bfloat16, twice the length takes the same memory, unless that grows with its square.
+        is_halved = torch.is_autocast_enabled("cpu") and not self._relates_all_frames
+        seconds = _SECONDS_KEPT_WHOLE * (2 if is_halved else 1)
+        is_long = heard.shape[1] > self.input_length(seconds * self.sample_rate)
         if is_long and (heard.is_cpu or self._relates_all_frames):
             with recomputing(network):
                 return network(**example).loss
