@@ -150,8 +150,7 @@ class Pricing:
     def _decode(
         self, start: Conditions, weights: GlobalModel, tested: Sequence[CheckedUtterance]
     ) -> WordErrors:
-        hardware = start.hardware.nearest(start.hardware.precision)
-        network = weights.network(self.model, start.channel, start.seed).to(hardware.device)
+        network, hardware = start.for_scoring(self.model, weights)
         return word_errors(network, self.model, tested, hardware)
 
     def train(

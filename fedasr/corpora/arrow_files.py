@@ -163,7 +163,12 @@ def _unpacked_size(column: Any) -> int:
 
 
 def _mapped(path: Path) -> Any:
-    """Copies nothing, unless the file is compressed."""
+    return _table(path, path.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _table(path: Path, _modified: int) -> Any:
+    """Copies nothing, unless the file is compressed. Then it is unpacked once for all its rows."""
     Allowance(path).take(decompressed_bytes(path))
     return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 

@@ -1,7 +1,6 @@
 """From a spec such as `clip:norm=1+topk:fraction=0.01` to a channel."""
 
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,15 +12,15 @@ from fedasr.defenses.built_in import BuiltIn, Guarding
 from fedasr.defenses.channel import MUTED, Channel, Stage
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.defense import Defense
+from fedasr.defenses.grammar import parse_options, split_spec, stage_name
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.plugins.loading import load_plugin
-from fedasr.plugins.objects import Choice, Given, choices
+from fedasr.plugins.objects import Choice, Given
 
-NONE = "none"
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "clip": Clip,
     "local-dp": LocalDp,
@@ -111,31 +110,6 @@ def _channel(stages: list[Stage], cohort: int) -> Channel:
         raise InputError("A device has one guard. Give it once.")
     rest = tuple(stage for stage in stages if not isinstance(stage.defense, Guarding))
     return Channel(rest, cohort, *guards)
-
-
-def split_spec(spec: Any) -> list[Choice]:
-    """Text is split at each plus sign, other than the one in a number such as 1e+3."""
-    parts: list[Choice] = []
-    for each in choices(spec):
-        parts += map(str.strip, re.split(r"\+(?!\d)", each)) if isinstance(each, str) else [each]
-    return [part for part in parts if str(part).lower() not in ("", NONE)]
-
-
-def parse_options(text: str) -> dict[str, str]:
-    options: dict[str, str] = {}
-    for pair in filter(str.strip, text.split(",")):
-        key, equals, value = (piece.strip() for piece in pair.partition("="))
-        key = key.lower().replace("-", "_")
-        if not equals or key in options:
-            raise InputError(
-                f"Defense options {text!r} should read key=value,key=value, each once."
-            )
-        options[key] = value
-    return options
-
-
-def stage_name(source: Choice) -> str:
-    return str(source).partition(":")[0].strip().lower().replace("_", "-")
 
 
 def _stage(choice: Choice, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:

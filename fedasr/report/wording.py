@@ -1,13 +1,12 @@
 """Numbers and commands as the reports write them."""
 
-import re
 from pathlib import Path
 
+from fedasr.defenses.grammar import parse_options, split_spec, stage_name
 from fedasr.statistics.scores import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
 _DEFENSES = {
-    "none": "no defense",
     "clip": "clipping",
     "local-dp": "local DP",
     "distributed-dp": "distributed DP",
@@ -49,11 +48,12 @@ def in_words(spec: str) -> str:
     """A defense as a reader would name it: `local-dp:epsilon=1` is "local DP (epsilon 1)"."""
 
     def worded(stage: str) -> str:
-        name, _, options = stage.strip().partition(":")
-        if name.lower() not in _DEFENSES:
+        if not (name := _DEFENSES.get(stage_name(stage))):
             return stage
-        pairs = (option.partition("=") for option in options.split(",") if option)
-        settings = [Path(v).name if k in ("model", "file") else f"{k} {v}" for k, _, v in pairs]
-        return _DEFENSES[name.lower()] + (f" ({', '.join(settings)})" if settings else "")
+        settings = [
+            Path(value).name if key in ("model", "file") else f"{key.replace('_', '-')} {value}"
+            for key, value in parse_options(stage.partition(":")[2]).items()
+        ]
+        return f"{name} ({', '.join(settings)})" if settings else name
 
-    return " + ".join(map(worded, re.split(r"\+(?!\d)", spec)))
+    return " + ".join(worded(str(stage)) for stage in split_spec(spec)) or "no defense"

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from fedasr.errors import counted
-from fedasr.questions.findings import Findings, details_of
+from fedasr.questions.findings import Findings
+from fedasr.questions.scored import details_of
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Report, ends

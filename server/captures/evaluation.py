@@ -19,9 +19,10 @@ from fedasr.plugins.objects import Choice, names_code
 from fedasr.progress import Progress, silent
 from fedasr.questions.catalog import question_named
 from fedasr.questions.evidence import Evidence, count_by_class
-from fedasr.questions.findings import Findings, round_result
+from fedasr.questions.findings import Findings
 from fedasr.questions.question import Answer, Posed
 from fedasr.questions.rounds import RoundResult
+from fedasr.questions.scored import round_result
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.files import check_writable
 from server.audit.audit import written

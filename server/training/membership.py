@@ -48,8 +48,7 @@ def losses_of(
     progress: Progress,
 ) -> np.ndarray:
     """Of each utterance under these weights, or NaN where it has none."""
-    hardware = start.hardware.nearest(start.hardware.precision)
-    network = weights.network(model, start.channel, start.seed).to(hardware.device)
+    network, hardware = start.for_scoring(model, weights)
     scoring, losses = LocalTraining(steps=0, mode="eval"), np.full(len(speech), np.nan)
     for done, utterance in enumerate(speech):
         progress(done, len(speech), "testing membership")

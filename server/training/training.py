@@ -11,7 +11,8 @@ from clients.guarding import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
-from fedasr.defenses.specs import parse_channel, parse_options, split_spec, stage_name, with_sums_of
+from fedasr.defenses.grammar import parse_options, split_spec, stage_name
+from fedasr.defenses.specs import parse_channel, with_sums_of
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
@@ -199,8 +200,7 @@ class _Run:
         return strategy
 
     def _word_errors(self, weights: GlobalModel) -> WordErrors:
-        hardware = self._start.hardware.nearest(self._start.hardware.precision)
-        network = weights.network(self.model, self.channel, self.config.seed).to(hardware.device)
+        network, hardware = self._start.for_scoring(self.model, weights)
         return word_errors(network, self.model, self.split.test, hardware)
 
     def _losses(self, final: GlobalModel, speech: Sequence[CheckedUtterance]) -> list[np.ndarray]:

@@ -35,7 +35,6 @@ def test_a_secure_sum_alone_hides_nothing(options, example_plugins, server):
 
 
 def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     options |= {"attack": "gram", "max_per_class": 3, "server": "isolate", "cohort": 3}
     options["defense"] = "distributed-dp:epsilon=1e5,norm=0.01"
     fedasr.audit(**options)
@@ -49,8 +48,7 @@ def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
     assert one == other
 
 
-def test_the_bound_is_the_one_that_holds_against_the_server(options, monkeypatch):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+def test_the_bound_is_the_one_that_holds_against_the_server(options):
     options |= {"attack": "gram", "max_per_class": 3, "cohort": 4}
     spec = "distributed-dp:epsilon=1,norm=1e-4,cohort=4"
     isolated, faked = (
@@ -118,8 +116,7 @@ def test_shuffled_sounds_do_not_leak(listening, monkeypatch):
 @pytest.mark.parametrize(
     "change", [{"server": "honest"}, {"defense": "local-dp:epsilon=1"}], ids=str
 )
-def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, change, monkeypatch):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, change):
     assert fedasr.audit(**listening | change | {"max_per_class": 3}).verdict == "inconclusive"
 
 

@@ -150,7 +150,6 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
     """Under Flower, an update comes down from its client and goes up to the server, once each."""
     options |= {"max_per_class": 4, "folds": 2, "mode": "eval", "precision": "fp32"}
     options |= {"attack": "gram", "defense": "secure-agg:cohort=2+distributed-dp:epsilon=1e6"}
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 3)
     expected = fedasr.audit(**options), speech.read_rows(options["out"] / "predictions.csv")
     config, read, spent = fedasr.AuditConfig(**options | {"out": tmp_path / "gpu"}), [], Counter()
 

@@ -23,10 +23,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
         ({"defense": "local-dp:epsilon=8"}, "inconclusive", 3),
     ],
 )
-def test_a_gate_passes_only_on_a_proof_or_on_not_detected(
-    options, run, monkeypatch, change, verdict, code
-):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+def test_a_gate_passes_only_on_a_proof_or_on_not_detected(options, run, change, verdict, code):
     done = run("audit", "--fail-on-leak", **options | change | {"attack": "gram"})
     result = fedasr.Result.load(options["out"])
     assert (result.verdict, done.code) == (verdict, code)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from fedasr.defenses.specs import NONE, parse_channel, parse_options, split_spec
+from fedasr.defenses.grammar import NONE, parse_options, split_spec
+from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.options.base import spec_of
 from fedasr.plugins.objects import Choice

@@ -18,8 +18,8 @@ from fedasr.questions.attribute.planning import open_corpora, plan_attribute
 from fedasr.questions.attribute.result import ClassCount, Result
 from fedasr.questions.baselines import baseline_features
 from fedasr.questions.evidence import Evidence
-from fedasr.questions.findings import NOT_THE_VOICE
 from fedasr.questions.question import Answer, Planner, Posed, Question, Replies
+from fedasr.questions.scored import NOT_THE_VOICE
 from fedasr.report.tables import Cell, Table, inference_table
 from fedasr.statistics.matched import Matched, on_matched
 from fedasr.statistics.permutations import Attacker, PermutationTest, Tally
