@@ -1,5 +1,8 @@
 """What a first run on a GPU depends on, as far as a pretend one can show it."""
 
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 import torch
 
@@ -64,6 +67,16 @@ def test_a_recurrent_network_trains_in_eval_mode(kind):
     with pretend_gpu():
         train(model, network.to("cuda"), [example], LocalTraining(mode="eval"), GPU, 0)
     assert not network.bias_ih_l0.equal(start)
+
+
+@pytest.mark.parametrize(("precision", "is_recomputed"), [("fp32", True), ("bf16", False)])
+def test_bfloat16_keeps_twice_the_length_whole(models, monkeypatch, precision, is_recomputed):
+    model, recomputed = open_model(models["wav2vec2"]), []
+    samples = np.resize(voice("a"), 20 * model.sample_rate)
+    monkeypatch.setattr(ctc, "recomputing", lambda network: recomputed.append(1) or nullcontext())
+    scoring, hardware = LocalTraining(steps=0, mode="eval"), Hardware("cpu", precision)
+    train(model, model.load(0), [model.example(samples, "a")], scoring, hardware, 0)
+    assert bool(recomputed) == is_recomputed
 
 
 def test_relative_positions_of_a_long_recording_are_recomputed(tmp_path, monkeypatch):
