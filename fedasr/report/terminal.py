@@ -18,7 +18,7 @@ from fedasr.report.tables import Table
 from fedasr.skips import by_cause
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
-_PROSE, _PADDING = 30, 3
+_PROSE, _PROSE_WIDTH, _PADDING = 30, 22, 3
 
 
 class Console(rich.console.Console):
@@ -92,7 +92,8 @@ class Console(rich.console.Console):
 def _least(column: Sequence[str]) -> int:
     """Its longest word, but a sentence is not set one word to a line."""
     longest = max(map(cell_len, " ".join(column).split()), default=1)
-    return _PROSE if any(cell_len(cell) > _PROSE for cell in column[1:]) else min(longest, _PROSE)
+    is_prose = any(cell_len(cell) > _PROSE for cell in column[1:])
+    return max(min(longest, _PROSE), _PROSE_WIDTH * is_prose)
 
 
 def _width(columns: Sequence[Sequence[str]]) -> int:

@@ -2,7 +2,11 @@ import re
 import shlex
 import shutil
 
+import pytest
+import typer.main
+
 import fedasr
+from experiments.cli import commands
 from fedasr.plugins.packages import ROOT
 
 
@@ -21,6 +25,17 @@ def test_the_tutorials_commands_lead_to_what_it_says(
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
     assert list(fedasr.Result.load("all").questions) == ["speaker", "text", "gender"]
     assert "No attack can exceed 55%" in private.headline
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_each_printed_command_has_only_options_that_exist(page):
+    known = typer.main.get_command(commands()).commands
+    text = page.read_text().replace("\\\n", " ")
+    for name, rest in re.findall(r"(?:^|`)fedasr ([a-z]+)((?: [^\s`]+)*? --[^`\n]*)", text, re.M):
+        flags = {flag for parameter in known[name].params for flag in parameter.opts}
+        assert set(re.findall(r" (--[\w-]+)", rest)) <= flags
 
 
 def test_the_reference_covers_every_public_name():

@@ -22,6 +22,13 @@ def printed(table, width):
     return text.get()
 
 
+def test_an_overviews_row_stays_in_one_table_of_eighty_columns():
+    finding = "A server that cheats can hear the voice, rebuilt from one update."
+    row = ["The voice itself", "inconclusive", finding, "correlation 1.00 (another clip: 0.42)"]
+    text = printed(Table(["Question", "Verdict", "Finding", "Figure"], [row]), 80)
+    assert (text.count("Question"), max(map(len, text.splitlines())) <= 80) == (1, True)
+
+
 def test_a_wide_table_goes_on_below_and_leaves_its_notes_readable():
     header = ["Task", "Model", "Paper", "Its attack here", "Best attack", "Verdict", "Note"]
     scores = ["1.00", "0.94 (0.76-1.00)", "deep-signs 0.94 (0.76-1.00)", "inconclusive"]
