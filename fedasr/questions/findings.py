@@ -95,6 +95,8 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
             )
         if self.speakers_lacking:
             return "Until then, treat it as if it leaks."
+        if self.verdict == "inconclusive" and self.guarantee:
+            return "Treat it as if it leaks, or lower epsilon until the proof rules that out."
         noise = "differential privacy" if self.server == "honest" else "local DP"
         remedy = "lower epsilon" if self.guarantee else f"turn on {noise}"
         return {
@@ -141,7 +143,7 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
             yield f"That puts these attacks below {self.chance + MARGIN:.0%}{caveat}."
         elif self.speakers_lacking:
             yield "Luck could give that score, and so could a real leak."
-        elif self.verdict == "inconclusive":
+        elif self.verdict == "inconclusive" and not self.is_proven():
             name = next(n for n in [self.best_attack, *self.attacks] if self.attacks[n].causes)
             yield f"The attack {name} is inconclusive: {'; '.join(self.attacks[name].causes)}."
         if self.guarantee and self.bound:

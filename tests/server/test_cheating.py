@@ -120,6 +120,12 @@ def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, ch
     assert fedasr.audit(**listening | change | {"max_per_class": 3}).verdict == "inconclusive"
 
 
+def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening):
+    result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 3})
+    assert (result.verdict, result.is_proven()) == ("inconclusive", False)
+    assert "lower epsilon" in result.advice
+
+
 def test_a_model_without_a_trap_is_never_cleared(options, models):
     result = fedasr.audit(**options | {"model": models["hubert"]}, server="quiet-trap")
     assert any("no way to alter this model" in doubt for doubt in result.doubts)
