@@ -1,4 +1,4 @@
-"""Undefended training on all of the training speech, and the recipes' share of its gain.
+"""Undefended training and both recipes, each simulated on all of the training speech.
 
 python -m tests.measurements.all_speech RECOMMENDATION_FOLDER
 """
@@ -6,8 +6,9 @@ python -m tests.measurements.all_speech RECOMMENDATION_FOLDER
 import sys
 
 import fedasr
+from experiments.studies.recommend.costs import share_kept
 from experiments.studies.recommend.search import Search
-from experiments.studies.recommend.study import prepare_study
+from experiments.studies.recommend.study import candidates_of, prepare_study
 from fedasr.hardware.machine import keep_freed_memory
 from fedasr.options.studies import RecommendConfig
 from server.engines.local import LocalEngine
@@ -20,13 +21,18 @@ def main(folder):
     utterances = sum(map(len, study.split.training))
     whole = RecommendConfig(**result.config | {"simulated_updates": utterances})
     with runtime_for(config, LocalEngine(config)) as runtime:
-        # The search for the rate is in the store.
-        plain = Search(config, study.split, runtime).undefended()
-        search = Search(whole, study.split, runtime)
-        wer = search.errors(plain, search.size.clients, study.split.test).rate
-    print(f"Undefended, on {utterances} utterances: WER {wer:.1%}")
-    for recipe in filter(None, (result.recommended, result.recommended_untrusted)):
-        print(f"{recipe.mod_spec}: {recipe.gain / (result.wer_untrained - wer):.0%} of that gain")
+        # The search is in the store.
+        search, larger = (Search(each, study.split, runtime) for each in (config, whole))
+        wide, narrow = candidates_of(study, search)
+        summed = search.tuned(search.best(wide))
+        recipes = {"secure sum": summed, "local DP": search.untrusting([summed, *narrow])}
+        untrained = search.pricing.untrained(study.split.test)
+        plain = larger.errors(search.undefended(), larger.size.clients, study.split.test)
+        print(f"undefended, on {utterances} utterances: WER {plain.rate:.1%}", flush=True)
+        for name, recipe in recipes.items():
+            errors = larger.errors(recipe, larger.size.clients, study.split.test)
+            share, interval = share_kept(errors, plain, untrained)
+            print(f"{name}: WER {errors.rate:.1%}, {share:.0%} of the gain, {interval}", flush=True)
 
 
 if __name__ == "__main__":
