@@ -168,7 +168,9 @@ def _cost(result: Recommendation) -> Section:
         "What it costs",
         f"In percent, on {result.test_words:,} {unit(metric)}s of "
         f"{result.test_speakers} test speakers, with 95% intervals over speakers. A runaway is a "
-        "decoding with more errors than words.",
+        "decoding with more errors than words. A real fleet has far more speech than this "
+        "simulation. That helps undefended training the most, so expect a recipe to keep a smaller "
+        "share of the gain.",
         tables=tables,
         points=[*_kept(recipes), *result.warnings],
         in_terminal=True,
