@@ -138,17 +138,18 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
 
     def _grounds(self) -> Iterator[str]:
         yield self.evidence()
+        is_luck = self.best.balanced_accuracy > (self.bound or 1)
         if self.verdict == "not detected":
             caveat = "" if self.is_proven() else "; a stronger one may still succeed"
             yield f"That puts these attacks below {self.chance + MARGIN:.0%}{caveat}."
         elif self.speakers_lacking:
             yield "Luck could give that score, and so could a real leak."
-        elif self.verdict == "inconclusive" and not self.is_proven():
+        elif self.verdict == "inconclusive" and not is_luck:
             name = next(n for n in [self.best_attack, *self.attacks] if self.attacks[n].causes)
             yield f"The attack {name} is inconclusive: {'; '.join(self.attacks[name].causes)}."
         if self.guarantee and self.bound:
             yield self._proof(self.guarantee, self.bound)
-            if self.best.balanced_accuracy > self.bound:
+            if is_luck:
                 yield "The score above that is luck: the measured ceiling found the noise intact."
         if self.verdict != "leaks" and (self.ceiling or 0) >= DISTINGUISHABLE:
             yield (
