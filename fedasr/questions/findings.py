@@ -61,10 +61,6 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
         """Its own parts of the page. The first is shown above the limits."""
 
     @property
-    def title(self) -> str:
-        return self.attribute.capitalize()
-
-    @property
     def subject(self) -> str:
         return f"the {self.attribute}"
 
@@ -79,8 +75,9 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
         server = "The server" if self.server == "honest" else "A server that cheats"
         if lacking := self.speakers_lacking:
             return f"Too few speakers to tell whether {self.subject} leaks: add about {lacking}."
+        but = f", but {self.proviso}" if self.proviso else ""
         return {
-            "leaks": f"{server} can {self.leak}.",
+            "leaks": f"{server} can {self.leak}{but}.",
             "not detected": f"No leak of {self.subject} was detected.",
             "inconclusive": f"This audit cannot tell whether {self.subject} leaks.",
         }[self.verdict]

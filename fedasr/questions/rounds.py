@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from fedasr.report import figures
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import with_proviso
 from fedasr.statistics.verdict import Verdict
 
 
@@ -17,6 +18,14 @@ class RoundResult(BaseModel):
     leakage: dict[str, float]
     """By question, the balanced accuracy of the best attack on one round's updates."""
     verdicts: dict[str, Verdict]
+    provisos: dict[str, str] = {}
+    """For each leak that may not be the voice's, such as "perhaps only by the duration"."""
+
+    def cell(self, question: str) -> str:
+        if question not in self.leakage:
+            return ""
+        found = f"{self.leakage[question]:.0%}, {self.verdicts[question]}"
+        return with_proviso(found, self.provisos.get(question, ""))
 
 
 def rounds_section(rounds: list[RoundResult], metric: str = "WER") -> Section:
@@ -24,14 +33,7 @@ def rounds_section(rounds: list[RoundResult], metric: str = "WER") -> Section:
     questions = list(dict.fromkeys(name for each in rounds for name in each.leakage))
     leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
     rows: list[list[Cell]] = [
-        [
-            each.round,
-            *([f"{each.wer:.1%}"] if wer else []),
-            *(
-                f"{each.leakage[q]:.0%}, {each.verdicts[q]}" if q in each.leakage else ""
-                for q in questions
-            ),
-        ]
+        [each.round, *([f"{each.wer:.1%}"] if wer else []), *map(each.cell, questions)]
         for each in rounds
     ]
     return Section(

@@ -127,6 +127,12 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
             n for n, b in dull.items() if b.p_value < SIGNIFICANCE and b.balanced_accuracy >= least
         ]
 
+    @property
+    def proviso(self) -> str:
+        """It goes wherever a leak is named that one of the `rivals` may explain."""
+        rivals = self.rivals() if self.verdict == "leaks" else []
+        return f"perhaps only by the {' or the '.join(rivals)}" if rivals else ""
+
 
 def details_of(score: Score) -> Details:
     return ends("ci95", score.ci95) | {"p_value": score.p_value, "verdict": score.verdict}
@@ -135,7 +141,8 @@ def details_of(score: Score) -> Details:
 def round_result(number: int, results: Sequence[Scored], wer: float | None = None) -> RoundResult:
     leakage = {each.attribute: each.best.balanced_accuracy for each in results}
     verdicts = {each.attribute: each.verdict for each in results}
-    return RoundResult(round=number, wer=wer, leakage=leakage, verdicts=verdicts)
+    provisos = {each.attribute: each.proviso for each in results if each.proviso}
+    return RoundResult(round=number, wer=wer, leakage=leakage, verdicts=verdicts, provisos=provisos)
 
 
 def _with_best_shadows(by_kind: Mapping[str, AnyScore]) -> AnyScore:

@@ -6,6 +6,7 @@ from fedasr.defenses.grammar import parse_options, split_spec, stage_name
 from fedasr.statistics.scores import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
+_QUESTIONS = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
 _DEFENSES = {
     "clip": "clipping",
     "local-dp": "local DP",
@@ -42,6 +43,15 @@ def within(interval: tuple[float, float]) -> str:
 def unit(metric: str) -> str:
     """What an error rate counts."""
     return "character" if metric == "CER" else "word"
+
+
+def title_of(question: str) -> str:
+    return _QUESTIONS.get(question, question.capitalize())
+
+
+def with_proviso(words: str, proviso: str) -> str:
+    """As in "gender (perhaps only by the duration)"."""
+    return f"{words} ({proviso})" if proviso else words
 
 
 def in_words(spec: str) -> str:

@@ -12,7 +12,7 @@ from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Report, ends
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import in_words, unit, with_interval
+from fedasr.report.wording import in_words, unit, with_interval, with_proviso
 from fedasr.statistics.verdict import Verdict, overall
 
 _NO_TRAINING = "no training"
@@ -197,7 +197,7 @@ def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
                 stale(audit),
                 audit.bound or "",
                 audit.ceiling or "",
-                audit.verdict,
+                with_proviso(audit.verdict, audit.proviso),
             ]
             for name in attributes
             for row in rows

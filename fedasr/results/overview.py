@@ -13,12 +13,10 @@ from fedasr.questions.audio.result import AudioResult
 from fedasr.questions.findings import DISTINGUISHABLE, Findings
 from fedasr.report.page import Card, Page, Section
 from fedasr.report.report import Measurement, Report
-from fedasr.report.wording import SYNTHETIC
+from fedasr.report.wording import SYNTHETIC, title_of, with_proviso
 from fedasr.results.stopped import Stopped
 from fedasr.statistics.verdict import Verdict, overall
 from fedasr.storage.files import folder_name
-
-_TITLES = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
 
 
 class Row(BaseModel):
@@ -51,7 +49,7 @@ class Row(BaseModel):
         example = (self.example or quoted.removesuffix('"')) if shows_speech else ""
         sentence = sentence.removesuffix(".") + (f', such as "{example}"' if example else ".")
         link = f"{folder_name(name)}/report.html"
-        return Card(_title(name), self.verdict, sentence, self.figure, link)
+        return Card(title_of(name), self.verdict, sentence, self.figure, link)
 
 
 class Overview(Report):
@@ -113,7 +111,7 @@ class Overview(Report):
         cards = [row.card(name, shows_speech) for name, row in self.questions.items()]
         by_reason = defaultdict(list)
         for name, reason in self.not_tested.items():
-            by_reason[reason].append(_title(name).lower())
+            by_reason[reason].append(title_of(name).lower())
         untested = [f"{listing(names).capitalize()}. {why}" for why, names in by_reason.items()]
         seen = "each update" if self.cohort == 1 else f"the mean of every {self.cohort} updates"
         manner = "is honest but curious: it follows the protocol, and"
@@ -146,7 +144,7 @@ class Overview(Report):
             "A server can also alter the model that it sends, so that an update carries the sound."
         )
         if isinstance(result, Stopped):
-            card = result.card(_title("audio"), "audio/report.html")
+            card = result.card(title_of("audio"), "audio/report.html")
         else:
             card = Row.of(result).card("audio", shows_speech)
         yield Section("If the server cheats", text, cards=[card], in_terminal=True)
@@ -154,15 +152,12 @@ class Overview(Report):
             yield result.examples[len(result.examples) // 2].section("", "audio/")
 
 
-def _title(question: str) -> str:
-    return _TITLES.get(question, question.capitalize())
-
-
 def _finding(results: Sequence[Findings]) -> str:
     """What was found, and what to do."""
     if leaks := [each for each in results if each.verdict == "leaks"]:
-        learned = listing(_title(each.attribute).lower() for each in leaks)
-        return f"A curious server can learn this from the updates: {learned}. {leaks[0].advice}"
+        learned = listing(with_proviso(title_of(r.attribute).lower(), r.proviso) for r in leaks)
+        server = "A curious server" if leaks[0].server == "honest" else "A server that cheats"
+        return f"{server} can learn this from the updates: {learned}. {leaks[0].advice}"
     weakest = max(results, key=lambda each: (not each.passes, each.speakers_lacking))
     found = f"Of {counted(len(results), 'question')}, none was shown to leak."
     if weakest.speakers_lacking:
@@ -189,7 +184,7 @@ def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> I
             "recommend finds the cheapest recipe with a proof for your deployment, and fedasr "
             "compare prices defenses of your choice."
         )
-    if unsure := [_title(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
+    if unsure := [title_of(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."
     if not_tested:
         yield "If what was not tested matters to you, audit a corpus that has it."

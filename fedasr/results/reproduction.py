@@ -15,7 +15,7 @@ from fedasr.report import figures
 from fedasr.report.page import PAGE_FILE, Card, Page, Picture, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import with_interval
+from fedasr.report.wording import with_interval, with_proviso
 from fedasr.statistics.scores import AttackResult
 from fedasr.storage.files import folder_name
 
@@ -256,7 +256,7 @@ def _overview(cells: Sequence[PaperCell]) -> Table:
         return [
             with_interval(audit.attacks[PAPERS_ATTACK]),
             f"{audit.best_attack} {with_interval(audit.best)}",
-            audit.verdict,
+            with_proviso(audit.verdict, audit.proviso),
             audit.n_speakers,
             audit.baselines["duration"].balanced_accuracy,
         ]

@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from fedasr.defenses.guarantee import Guarantee
+from fedasr.errors import listing
 from fedasr.questions.rounds import RoundResult, rounds_section
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC, rate, unit
+from fedasr.report.wording import SYNTHETIC, rate, title_of, unit, with_proviso
 from fedasr.statistics.membership import MembershipScore
-from fedasr.statistics.verdict import overall
+from fedasr.statistics.verdict import MARGIN, overall
+
+_OF_THE_MODEL = {
+    "leaks": "the final model gives away whose speech trained it",
+    "not detected": "no sign was found in the final model of whose speech trained it",
+    "inconclusive": "it is open whether the final model gives away whose speech trained it",
+}
 
 
 class Membership(MembershipScore):
@@ -51,23 +58,7 @@ class Training(Report):
 
     @property
     def headline(self) -> str:
-        found = {
-            "leaks": "The final model gives away whose speech trained it",
-            "not detected": "No sign was found of whose speech trained the final model",
-            "inconclusive": "It is open whether the model gives away whose speech trained it",
-        }[self.membership.verdict]
-        aucs = self.membership.utterance.auc, self.membership.speaker.auc
-        low, high = self.gain_ci95
-        advice = " To prevent that, train with a recipe from `fedasr recommend`."
-        return (
-            f"Training took the {self.metric} on {self.test_speakers} held-out speakers from "
-            f"{self.wer_untrained:.1%} to {self.wer:.1%}. That is a change of {-100 * high:+.0f} "
-            f"to {-100 * low:+.0f} points, with 95% confidence. {found}: the AUC is "
-            f"{aucs[0]:.2f} for an utterance and {aucs[1]:.2f} for a speaker, where guessing gives "
-            "0.50."
-            + advice * (self.membership.verdict == "leaks" and not self.guarantee)
-            + f" {SYNTHETIC}" * self.synthetic
-        )
+        return f"{self._lead()} {self._grounds()}"
 
     def measurements(self) -> Iterator[Measurement]:
         for each in self.rounds:
@@ -81,7 +72,42 @@ class Training(Report):
             Section("Notes", points=[counted, *self.warnings], in_terminal=True),
             Section("Reproduce it", code=self.command),
         ]
-        return Page(f"fedasr training: {self.config['model']}", self.headline, sections)
+        title = f"fedasr training: {self.config['model']}"
+        return Page(title, self._lead(), sections, grounds=self._grounds())
+
+    def _lead(self) -> str:
+        """Only the last round speaks for the updates, as the best of several would lean high."""
+        last = self.rounds[-1]
+        leaks = [
+            with_proviso(title_of(question).lower(), last.provisos.get(question, ""))
+            for question, verdict in last.verdicts.items()
+            if verdict == "leaks"
+        ]
+        trained = f"Training took the {self.metric} from {self.wer_untrained:.1%} to {self.wer:.1%}"
+        updates = f"; the updates give away {listing(leaks)}" if leaks else ""
+        model = _OF_THE_MODEL[self.membership.verdict]
+        advice = self._advice(bool(leaks) or self.membership.verdict == "leaks")
+        return f"{trained}{updates}; {model}. {advice}"
+
+    def _advice(self, leaks: bool) -> str:
+        if self.bound and self.bound <= 0.5 + MARGIN:
+            return (
+                f"On real devices, rely on the proof that no attack exceeds {self.bound:.0%}, but "
+                "do not publish this simulation's checkpoint."
+            )
+        remedy = "lower epsilon" if self.guarantee else "turn on differential privacy"
+        aim = "To stop that" if leaks else "For a guarantee"
+        return f"{aim}, {remedy}: `fedasr recommend` finds a recipe for your devices."
+
+    def _grounds(self) -> str:
+        low, high = self.gain_ci95
+        return (
+            f"On {self.test_speakers} held-out speakers, the {self.metric} changed by "
+            f"{-100 * high:+.0f} to {-100 * low:+.0f} points, with 95% confidence. The test of "
+            f"whose speech trained the model has an AUC of {self.membership.utterance.auc:.2f} for "
+            f"an utterance and {self.membership.speaker.auc:.2f} for a speaker, where guessing "
+            "gives 0.50." + f" {SYNTHETIC}" * self.synthetic
+        )
 
     def _membership(self) -> Section:
         scores = {"an utterance": self.membership.utterance, "a speaker": self.membership.speaker}

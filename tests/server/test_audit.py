@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import soundfile
 
 import fedasr
 from clients.client import SimulatedClient
 from fedasr.storage.store import Store
-from server.audit.preparation import prepare
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -106,22 +104,6 @@ def test_bad_recordings_are_reported_by_class_and_the_rest_are_used(options, man
     assert (result.verdict, result.n_targets) == ("leaks", 21)
     assert result.incidents == {"skipped before training": {"female": 1, "male": 2}}
     assert {skip.reason.split()[1] for skip in result.skipped} == {"readable", "file", "same"}
-
-
-def test_explanations_other_than_the_voice_are_named(options, models, manifest, tmp_path):
-    folder = shutil.copytree(manifest.parent, tmp_path / "copy")
-    for path in folder.glob("audio/male-*"):
-        soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
-    result = fedasr.audit(
-        **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
-    )
-    assert "duration alone does as well" in result.headline
-    assert "updates, but perhaps only by the duration" in result.claim
-    assert result.matched["duration"].pairs == 0
-    assert {"The sample rate", "Truncation"} <= {
-        w.partition(" follows")[0] for w in result.warnings
-    }
-    assert result.incidents == {"cut to the model's length": {"male": 12}}
 
 
 def test_many_failed_clients_are_counted_and_raise_a_doubt(options, monkeypatch):
@@ -252,40 +234,6 @@ def test_a_real_checkpoint_trains_and_is_read(options):
     assert re.search("synthetic", result.headline)
     key = next((Store().root / "updates").iterdir()).name
     assert Store().features([key], "centroid.1").values.shape == (1, 852)
-
-
-def with_lengths(folder, seconds, pitch):
-    """Speakers alternate between the genders. Both functions take a speaker's number."""
-    rows = speech.read_rows(corpus := speech.write_manifest(folder, speakers=80))
-    for number, row in enumerate(rows):
-        speech.write_voice(folder / row["path"], pitch(number), seconds(number))
-    return corpus
-
-
-@pytest.mark.parametrize("has_voice", [False, True])
-def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(
-    options, tmp_path, has_voice
-):
-    corpus = with_lengths(
-        tmp_path,
-        lambda n: 0.5 * np.exp(0.8 * (n % 2) + 1.4 * (n * 37 % 80) / 80),
-        lambda n: 200 + 800 * has_voice * (n % 2),
-    )
-    result = fedasr.audit(**options | {"corpus": corpus, "attack": "gram,signs"})
-    assert result.baselines["duration"].p_value < 0.05
-    assert result.matched["duration"].holds == has_voice
-    assert ("more than that leaks" in result.headline) == has_voice
-    assert ("Note that the duration alone" in result.headline) != has_voice
-
-
-@pytest.mark.parametrize("longest", [False, True])
-def test_a_cap_takes_the_longest_clips_only_when_asked(options, tmp_path, longest):
-    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, utterances=2))
-    for row in rows[::2]:
-        speech.write_voice(tmp_path / row["path"], seconds=0.9)
-    config = fedasr.AuditConfig(**options | {"corpus": corpus}, max_per_speaker=1, longest=longest)
-    lengths = [s.utterances[0].recording.seconds for s in prepare(config).plan.samples]
-    assert np.mean(np.greater(lengths, 0.7)) == (1 if longest else pytest.approx(0.5, abs=0.25))
 
 
 def test_too_few_speakers_are_named_first_and_once(options):

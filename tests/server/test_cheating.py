@@ -10,6 +10,7 @@ import fedasr
 from attacks.adversary import Adversary
 from attacks.servers.catalog import SERVERS
 from fedasr.defenses.specs import parse_channel
+from fedasr.results.overview import Overview
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from tests import speech
@@ -129,6 +130,12 @@ def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening)
 def test_a_model_without_a_trap_is_never_cleared(options, models):
     result = fedasr.audit(**options | {"model": models["hubert"]}, server="quiet-trap")
     assert any("no way to alter this model" in doubt for doubt in result.doubts)
+
+
+def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(options):
+    options |= {"attack": "gram", "max_per_class": 6, "cohort": 8, "server": "isolate"}
+    overview = Overview.of(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
+    assert overview.headline.startswith("A server that cheats can learn this from the updates")
 
 
 def test_the_overview_says_what_a_server_hears_that_cheats(listening):

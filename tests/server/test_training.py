@@ -57,6 +57,8 @@ def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options
     assert [each.round for each in result.rounds] == [0, 3, 4]
     assert (result.rounds[0].wer, result.rounds[-1].wer) == (result.wer_untrained, result.wer)
     assert min(each.leakage["gender"] for each in result.rounds) > 0.8
+    found, advice = result.page().lead.split(". ")
+    assert ("; the updates give away gender;" in found, advice[:12]) == (True, "To stop that")
     start = GlobalModel.build(open_model(training["model"]), Channel(), 0)
     assert start.moved_to(saved(training["out"])).hash == result.model_hash != start.hash
     other = options | {"out": training["out"] / "audit", "max_per_class": 3}

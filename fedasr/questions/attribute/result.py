@@ -60,12 +60,7 @@ class Result(Findings[AttackResult]):
 
     @property
     def leak(self) -> str:
-        how = (
-            f", but perhaps only by the {rivals}"
-            if (rivals := " or the ".join(self.rivals()))
-            else ""
-        )
-        return f"infer {self.attribute} from the model updates{how}"
+        return f"infer {self.attribute} from the model updates"
 
     @property
     def figure(self) -> str:

@@ -37,12 +37,9 @@ class SpeakerResult(Findings[LinkResult]):
         return self.best.top1
 
     @property
-    def title(self) -> str:
-        return "Who spoke"
-
-    @property
     def leak(self) -> str:
-        how = ", perhaps by the microphone or the room" if self.may_be_the_room else ""
+        is_unexplained = self.may_be_the_room and not self.proviso
+        how = ", perhaps by the microphone or the room" * is_unexplained
         return f"tell that two updates are one person's{how}"
 
     @property
@@ -65,7 +62,7 @@ class SpeakerResult(Findings[LinkResult]):
         )
         figure = figures.intervals("attacks", title, estimates, self.chance, axis)
         tables = {"attacks": _table(self)}
-        return [Section(self.title, _TERMS, [figure], tables, self.causes(), in_terminal=True)]
+        return [Section("Who spoke", _TERMS, [figure], tables, self.causes(), in_terminal=True)]
 
 
 def _table(result: SpeakerResult) -> Table:

@@ -39,10 +39,6 @@ class TextResult(Findings[PickResult]):
         return self.verdict == "leaks" and self.wer <= min(_READABLE, self.guess_wer)
 
     @property
-    def title(self) -> str:
-        return "What was said"
-
-    @property
     def leak(self) -> str:
         return (
             "read what was said"

@@ -1,0 +1,102 @@
+"""A leak that the recordings' length may explain is never credited to the voice."""
+
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+import fedasr
+from fedasr.results.overview import Overview
+from fedasr.results.reproduction import PaperCell, Reproduction
+from server.audit.preparation import prepare
+from tests import speech
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+PROVISO = "(perhaps only by the duration"
+
+
+@pytest.fixture
+def only_length(options, tmp_path):
+    """All voices have one pitch, and the men's recordings are five times as long."""
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, utterances=3))
+    for row in rows:
+        speech.write_voice(tmp_path / row["path"], seconds=2 if row["gender"] == "male" else 0.4)
+    return options | {"corpus": corpus, "attack": "gram,signs"}
+
+
+def cells(result):
+    tables = (table for section in result.page().sections for table in section.tables.values())
+    return " ".join(cell for table in tables for row in table.text_rows for cell in row)
+
+
+def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
+    result = fedasr.audit(**only_length)
+    assert "updates, but perhaps only by the duration" in result.page().lead
+    overview = Overview.of(fedasr.AuditConfig(**only_length), 1, [result], {}, None)
+    assert f"gender {PROVISO}" in overview.headline
+    cell = PaperCell(experiment="table1", task="gender", model="m", status="full", audit=result)
+    result.attacks["centroid"] = result.best
+    assert f"leaks {PROVISO}" in cells(Reproduction(cells=[cell], commands=[], machine=""))
+
+
+def test_a_training_keeps_the_proviso(only_length):
+    result = fedasr.train(**only_length, rounds=1, per_round=2, test_utterances=3)
+    assert f"the updates give away gender {PROVISO}" in result.page().lead
+    assert f"leaks {PROVISO}" in cells(result)
+
+
+def test_a_comparison_keeps_the_proviso(only_length, blank_figures):
+    quick = {"training_rounds": 1, "clients_per_round": 2, "test_utterances": 3}
+    result = fedasr.compare(**only_length | quick, defense="clip", server_rates=[1])
+    assert cells(result).count(f"leaks {PROVISO}") == 2
+
+
+def test_explanations_other_than_the_voice_are_named(options, models, manifest, tmp_path):
+    folder = shutil.copytree(manifest.parent, tmp_path / "copy")
+    for path in folder.glob("audio/male-*"):
+        soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
+    result = fedasr.audit(
+        **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
+    )
+    assert "duration alone does as well" in result.headline
+    assert "updates, but perhaps only by the duration" in result.claim
+    assert result.matched["duration"].pairs == 0
+    assert {"The sample rate", "Truncation"} <= {
+        w.partition(" follows")[0] for w in result.warnings
+    }
+    assert result.incidents == {"cut to the model's length": {"male": 12}}
+
+
+def with_lengths(folder, seconds, pitch):
+    """Speakers alternate between the genders. Both functions take a speaker's number."""
+    rows = speech.read_rows(corpus := speech.write_manifest(folder, speakers=80))
+    for number, row in enumerate(rows):
+        speech.write_voice(folder / row["path"], pitch(number), seconds(number))
+    return corpus
+
+
+@pytest.mark.parametrize("has_voice", [False, True])
+def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(
+    options, tmp_path, has_voice
+):
+    corpus = with_lengths(
+        tmp_path,
+        lambda n: 0.5 * np.exp(0.8 * (n % 2) + 1.4 * (n * 37 % 80) / 80),
+        lambda n: 200 + 800 * has_voice * (n % 2),
+    )
+    result = fedasr.audit(**options | {"corpus": corpus, "attack": "gram,signs"})
+    assert result.baselines["duration"].p_value < 0.05
+    assert result.matched["duration"].holds == has_voice
+    assert ("more than that leaks" in result.headline) == has_voice
+    assert ("Note that the duration alone" in result.headline) != has_voice
+
+
+@pytest.mark.parametrize("longest", [False, True])
+def test_a_cap_takes_the_longest_clips_only_when_asked(options, tmp_path, longest):
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, utterances=2))
+    for row in rows[::2]:
+        speech.write_voice(tmp_path / row["path"], seconds=0.9)
+    config = fedasr.AuditConfig(**options | {"corpus": corpus}, max_per_speaker=1, longest=longest)
+    lengths = [s.utterances[0].recording.seconds for s in prepare(config).plan.samples]
+    assert np.mean(np.greater(lengths, 0.7)) == (1 if longest else pytest.approx(0.5, abs=0.25))
