@@ -11,7 +11,7 @@ from fedasr.models.layout import Layout
 
 @dataclass(frozen=True)
 class TensorUpdate:
-    """An attack is shown each tensor of a reply as one of these.
+    """A tensor update holds one tensor of a device's reply, as an attack is shown it.
 
     Do not change its values, which the other attacks share. They are on the GPU where an audit
     has one, so call `.cpu()` before handing them to NumPy.
@@ -23,12 +23,13 @@ class TensorUpdate:
     after: torch.Tensor
     """This is the tensor in W_s, as the device returned it."""
     front_end: bool
-    """Whether it is one of the weights nearest the audio."""
+    """This says whether the tensor is one of the weights nearest the audio."""
     layout: Layout = field(default_factory=Layout, repr=False)
-    """It describes the whole model. `layout.layer_of(name)` names the layer of a tensor."""
+    """The layout describes the whole model. `layout.layer_of(name)` names a tensor's layer."""
 
     @cached_property
     def delta(self) -> torch.Tensor:
+        """Returns `after - before`, which is this tensor's part of the update."""
         return self.after - self.before
 
 

@@ -11,7 +11,10 @@ _CHOICES_SHOWN = 40
 
 
 class InputError(ValueError):
-    """The request cannot be run as given. Its `problems` lists all that were found."""
+    """This error means that a request cannot be run as given.
+
+    Its `problems` lists all that were found.
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -22,25 +25,30 @@ class InputError(ValueError):
 
 
 class AuditError(RuntimeError):
-    """The request was valid, but the run could not reach a result."""
+    """This error means that a request was valid, but the run could not reach a result."""
 
 
 class UnusableUtterance(ValueError):
-    """One utterance cannot be trained on. It is reported, and the run goes on."""
+    """This error means that one utterance cannot be trained on.
+
+    It is reported, and the run goes on.
+    """
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A skip names an utterance or a reply that was left out, and gives the reason."""
+
     path: str
     reason: str
     label: str | None = None
-    """The class that it would have counted for, where that is known."""
+    """This is the class that it would have counted for, where that is known."""
     count: int = 1
-    """Above 1, it also stands for others of its cause and class, which are not listed."""
+    """A count above 1 includes others of the same cause and class, which are not listed."""
 
 
 class Problems:
-    """Gathers the failures of independent checks, so that users can mend them in one go."""
+    """This gathers the failures of independent checks, so that users can mend them in one go."""
 
     def __init__(self) -> None:
         self._found: list[str] = []

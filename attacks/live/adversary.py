@@ -23,13 +23,14 @@ Identify = Callable[..., object]
 
 
 class PassiveAdversary(Wiretap):
-    """Wraps a strategy, and keeps the features of each update in `out` for `fedasr evaluate`.
+    """A passive adversary wraps a strategy, and keeps each update's features in `out`.
 
         strategy = fedasr.PassiveAdversary(FedAvg(), out="/data/capture")
 
-    Training is left exactly as it was. Bad arguments raise `InputError` here; after that, the
-    adversary's errors are logged and never raised. Around a `flwr.server.strategy.Strategy` the
-    result is one of those. Around `fedasr.SecureAggregation` it listens inside, to the sums.
+    `fedasr evaluate` reads them there. Training is left exactly as it was. Bad arguments raise
+    `InputError` here; after that, the adversary's errors are logged and never raised. Around a
+    `flwr.server.strategy.Strategy` the result is one of those. Around `fedasr.SecureAggregation` it
+    listens inside, to the sums.
 
     Args:
         model: The model that is being trained: a Hugging Face id, a folder or a `fedasr.Model`.
@@ -75,6 +76,7 @@ class PassiveAdversary(Wiretap):
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
+        """Runs the wrapped strategy's rounds, and listens to them."""
         if type(self.strategy).start is Strategy.start:
             return super().start(grid, *args, **kwargs)
         # A loop of the user's own would bypass our methods, so the tap moves to the grid.
@@ -83,6 +85,7 @@ class PassiveAdversary(Wiretap):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Returns the wrapped strategy's messages, and notes what each node is sent."""
         self._recorder.begin_round(server_round, pack(arrays))
         messages = super().configure_train(server_round, arrays, config, grid)
         return overheard(messages, self._note_sent)
@@ -90,6 +93,7 @@ class PassiveAdversary(Wiretap):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Records each reply, and returns what the wrapped strategy makes of them."""
         try:
             return super().aggregate_train(server_round, replies)
         finally:
@@ -98,6 +102,7 @@ class PassiveAdversary(Wiretap):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """Notes the names of what each reply holds, and passes it to the wrapped strategy."""
         return super().aggregate_evaluate(server_round, overheard(replies, self._note_other))
 
     def _note_sent(self, message: Message) -> None:
@@ -174,7 +179,10 @@ def _is_training(message: Message) -> bool:
 
 
 class LegacyWiretap(LegacyStrategy):
-    """For `flwr.server.strategy`. `identify` is called with a client proxy and its `FitRes`."""
+    """This is the passive adversary for a strategy of `flwr.server.strategy`.
+
+    `identify` is called with a client proxy and its `FitRes`.
+    """
 
     def __init__(
         self, strategy: LegacyStrategy, recorder: Recorder, identify: Identify | None

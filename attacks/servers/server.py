@@ -17,17 +17,17 @@ class Broadcast:
     start: GlobalModel
     model: Model
     training: LocalTraining
-    """How the devices train: its `optimizer`, `lr`, `steps`, `batch_size` and `mode`."""
+    """This says how the devices train: `optimizer`, `lr`, `steps`, `batch_size` and `mode`."""
     round: int
 
     @property
     def weights(self) -> Weights:
-        """W_g by name. Leave its tensors as they are, and return new ones."""
+        """Returns W_g by name. Leave its tensors as they are, and return new ones."""
         return self.start.weights
 
     @property
     def trained(self) -> frozenset[str]:
-        """The names of the tensors that devices train and send back."""
+        """Returns the names of the tensors that devices train and send back."""
         return self.start.trained
 
 
@@ -42,9 +42,9 @@ class Server:
     """
 
     fakes_devices: bool = False
-    """Whether it fills each secure sum with devices of its own, and takes their updates out."""
+    """If true, it fills each secure sum with devices of its own, and takes their updates out."""
     note: str = ""
-    """A sentence for the report, such as the training that its weights were built for."""
+    """The report shows this sentence. It may name the training that the weights were built for."""
 
     def to_target(self, broadcast: Broadcast) -> Weights:
         """Returns what a target is sent. It has W_g's names and shapes, and never varies."""

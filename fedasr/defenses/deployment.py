@@ -19,23 +19,29 @@ class Deployment(BaseModel):
     per_round: int
     rounds: int
     dropouts: float = 0.0
-    """The chance that a device is lost in a round."""
+    """This is the chance that a device is lost in a round."""
     colluding: float = 0.0
-    """The share of a round's devices that side with the server."""
+    """This is the share of a round's devices that side with the server."""
 
     @property
     def updates(self) -> int:
-        """The lowest cap on one device's updates that lets the devices fill the rounds."""
+        """Returns the lowest cap on one device's updates that lets the devices fill the rounds."""
         return -(-self.rounds * self.per_round // self.devices)
 
     @property
     def quorum(self) -> int:
-        """The fewest in a secure sum: as many as arrive in 99% of rounds, and a majority."""
+        """Returns the fewest devices that a secure sum may hold.
+
+        That is as many as arrive in 99% of rounds, and at least a majority.
+        """
         return max(int(self._arrivals.ppf(_MOST_HALTED)), self.per_round // 2 + 1)
 
     @property
     def halted(self) -> float:
-        """The share of rounds that miss the quorum. They may spend budget, and teach nothing."""
+        """Returns the share of rounds that miss the quorum.
+
+        They may spend budget, and teach nothing.
+        """
         return float(self._arrivals.cdf(self.quorum - 1))
 
     @property
@@ -47,19 +53,23 @@ class Deployment(BaseModel):
 
     @property
     def cohort(self) -> int:
-        """The devices whose noise is sure to be in a sum, and secret. One's own always is."""
+        """Returns how many devices' noise is sure to be in a sum, and secret.
+
+        A device's own noise always is.
+        """
         return max(math.floor(self.quorum - self.per_round * self.colluding + 1e-9), 1)
 
     def noise_in_mean(self, deviation: float, rounds: int) -> float:
-        """What to add to each mean of so many simulated rounds, if each device adds `deviation`.
+        """Returns the deviation of the noise to add to each mean of so many simulated rounds.
 
-        The mean over all of those rounds then has the noise of the mean over the deployment's.
+        In the deployment, each device adds `deviation`. The mean over all of those rounds then has
+        the noise of the mean over the deployment's.
         """
         in_a_round = deviation / math.sqrt(self.per_round * (1 - self.dropouts))
         return in_a_round * math.sqrt(rounds / self.rounds)
 
     def scaled(self, factor: float) -> "Deployment":
-        """More or fewer devices, each of which takes part as often as before."""
+        """Returns a larger or smaller deployment, whose devices take part as often as before."""
         per_round = max(round(factor * self.per_round), 1)
         devices = math.ceil(self.devices * per_round / self.per_round)
         return self.model_copy(update={"devices": devices, "per_round": per_round})
@@ -71,20 +81,20 @@ class Deployment(BaseModel):
 
 
 class ServerRule(BaseModel):
-    """How the server moves W_g along each round's mean update."""
+    """A server rule says how the server moves W_g along each round's mean update."""
 
     model_config = ConfigDict(frozen=True)
 
     rate: float
     optimizer: Literal["sgd", "adam"] = "sgd"
     decays: bool = False
-    """Whether the rate falls in a straight line, from `rate` in the first round toward zero."""
+    """If true, the rate falls in a straight line, from `rate` in the first round toward zero."""
 
     def rate_in(self, number: int, rounds: int) -> float:
-        """Rounds count from 1."""
+        """Returns the rate in round `number` of so many `rounds`, which count from 1."""
         return self.rate * (1 - (number - 1) / rounds if self.decays else 1)
 
     def stretched(self, rounds: int, to: int) -> "ServerRule":
-        """For another number of rounds, so that the rates add up to the same."""
+        """Returns the rule for another number of rounds, with rates that add up to the same."""
         totals = [(count + 1) / 2 if self.decays else count for count in (rounds, to)]
         return self.model_copy(update={"rate": self.rate * totals[0] / totals[1]})

@@ -14,14 +14,14 @@ class Guarantee(BaseModel):
     delta: float
     unit: str = "one speaker"
     updates: int
-    """The most that the unit may send. Epsilon covers them all."""
+    """The unit may send at most this many updates. Epsilon covers them all."""
     cohort: int
-    """So many clients' noise has to be in each sum."""
+    """Each sum has to hold the noise of this many devices."""
     assumes: list[str]
 
     @property
     def separation(self) -> float:
-        """How many deviations of the noise apart two speakers' updates can be, all told.
+        """Returns how many deviations of the noise apart two speakers' updates can be, all told.
 
         This is mu in Gaussian differential privacy (Dong, Roth and Su, 2022). It is solved here
         from epsilon and delta, and so owes nothing to the code that sets the noise.
@@ -29,12 +29,12 @@ class Guarantee(BaseModel):
         return brentq(lambda mu: _delta(self.epsilon, mu) - self.delta, 1e-6, 1e6)
 
     def bound(self, chance: float) -> float:
-        """How often a guess can be right that is right with this chance without the updates."""
+        """Returns how often any attack can be right, where guessing is right with this chance."""
         return float(ndtr(ndtri(chance) + self.separation / 2))
 
 
 def epsilon_for(bound: float, delta: float) -> float:
-    """The highest, to three digits, under which no choice between two is right more often."""
+    """Returns the highest epsilon, to three digits, that keeps a choice between two at `bound`."""
     separation = 2 * ndtri(bound)
     exact = brentq(lambda epsilon: _delta(epsilon, separation) - delta, 0, 1e3)
     digits = 2 - math.floor(math.log10(exact))

@@ -27,14 +27,15 @@ _TIMEOUT = 3600.0
 
 
 class SecureAggregation(Wrapper):
-    """Wraps a strategy, so that it sees only the mean of each round. Devices run `secure_mod`.
+    """Secure aggregation wraps a strategy, which then sees only each round's mean.
 
         fedasr.SecureAggregation(FedAvg(), spec).start(grid, arrays, num_rounds=200)
 
-    The strategy gets one reply for each device in the sum, all with the same mean, and an error
-    for each lost device. Flower's own strategies get the mean as weights; an `aggregate_train` of
-    your own gets weights or differences, as the clients return them. A round goes on as long as
-    the spec's `cohort` is left, and a majority of the devices that began it.
+    The devices run `secure_mod`. The strategy gets one reply for each device in the sum, all with
+    the same mean, and an error for each lost device. Flower's own strategies get the mean as
+    weights; an `aggregate_train` of your own gets weights or differences, as the clients return
+    them. A round goes on as long as the spec's `cohort` is left, and a majority of the devices that
+    began it.
 
     Args:
         strategy: Any strategy of the Message API.
@@ -55,6 +56,7 @@ class SecureAggregation(Wrapper):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Has the devices exchange keys, and returns the messages that make them train."""
         messages = self.strategy.configure_train(server_round, arrays, config, grid)
         self._round = _Round(self, grid, messages, _TIMEOUT)
         return self._round.begin()
@@ -62,6 +64,7 @@ class SecureAggregation(Wrapper):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Opens the round's sum, and hands its mean to the wrapped strategy."""
         return self.strategy.aggregate_train(server_round, self._round.finish(replies))
 
 

@@ -31,10 +31,11 @@ class Model(ABC):
     sample_rate: int = 16_000
     """Recordings are resampled to this rate."""
     language: str = "en"
+    """This is the language of the transcripts, as a code such as "de"."""
     longest_seconds: float = math.inf
     """Longer recordings are skipped before training."""
     output_layer: str = ""
-    """The module whose weight has a row for each label. By default it is inferred."""
+    """This names the module whose weight has a row for each label. By default it is inferred."""
     name: str = ""
     """fedasr sets it to what `--model` was given."""
     _source: str = ""
@@ -73,7 +74,7 @@ class Model(ABC):
     # What follows is what audits call. A model of one's own can leave all of it alone.
 
     def load(self, seed: int) -> Any:
-        """A new network with the global weights, the same for the same seed in any process."""
+        """Returns a new network with the global weights, the same for one seed in any process."""
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
@@ -88,7 +89,7 @@ class Model(ABC):
             ) from error
 
     def labels(self, text: str, seconds: float) -> list[int]:
-        """Those that decode back to the transcript. Raises `UnusableUtterance`."""
+        """Returns label ids that decode back to the transcript, or raises `UnusableUtterance`."""
         if not text.strip():
             raise UnusableUtterance("the transcript is empty")
         try:
@@ -107,13 +108,13 @@ class Model(ABC):
         return labels
 
     def example(self, samples: np.ndarray, text: str) -> Example:
-        """From mono samples at `sample_rate`."""
+        """Returns what `loss` takes, from a transcript and mono samples at `sample_rate`."""
         labels = self.labels(text, len(samples) / self.sample_rate)
         return {**self.inputs(samples), "labels": torch.tensor([labels])}
 
     @cached_property
     def layout(self) -> Layout:
-        """Which tensor is where."""
+        """Returns the names and shapes of the network's tensors, and the layer of each."""
         network = self.load(0)
         shapes = shapes_of(weights_of(network))
         trained = [name for name, p in network.named_parameters() if p.requires_grad]
@@ -128,7 +129,10 @@ class Model(ABC):
 
     @cached_property
     def settings_digest(self) -> str:
-        """What shapes training besides the weights, such as dropout rates and the vocabulary."""
+        """Returns a digest of what shapes training besides the weights.
+
+        Dropout rates and the vocabulary are examples.
+        """
         network = self.load(0)
         buffers = hash_weights({name: b.detach().double() for name, b in network.named_buffers()})
         trained = [parameter.requires_grad for parameter in network.parameters()]
@@ -136,15 +140,15 @@ class Model(ABC):
 
     @property
     def spellings(self) -> Mapping[str, str]:
-        """From British to American, so that a word error rate does not tell the two apart."""
+        """Maps British spellings to American ones, which a word error rate then counts alike."""
         return {}
 
     def check(self) -> None:
-        """Raise `InputError` now, so that its faults are named together with a request's others."""
+        """Raises `InputError` now, so that its faults are named along with a request's others."""
         _ = self.layout
 
     def check_length(self, seconds: float) -> None:
-        """Raises `UnusableUtterance`."""
+        """Raises `UnusableUtterance` if a recording is longer than `longest_seconds`."""
         if seconds > self.longest_seconds:
             raise UnusableUtterance(
                 f"longer than the {self.longest_seconds:g} s that this model trains on within its "
@@ -152,15 +156,18 @@ class Model(ABC):
             )
 
     def cuts(self, seconds: float) -> bool:
-        """Whether the network hears only the start of a recording this long."""
+        """Returns whether the network hears only the start of a recording this long."""
         return False
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:
-        """From the likeliest token ids at each of a decoder's input positions, the best first."""
+        """Returns a text from the likeliest token ids at each of a decoder's input positions.
+
+        The best id of a position comes first. By default there is no text.
+        """
         return ""
 
     def trains_like(self, other: "Model") -> bool:
-        """Whether both make the same update from the same weights."""
+        """Returns whether both models make the same update from the same weights."""
         return self.settings_digest == other.settings_digest
 
 

@@ -157,7 +157,10 @@ class AuditConfig(Options):
         return self
 
     def by_attribute(self) -> list[Self]:
-        """Several attributes get a folder each, and their classes are written age:18-24."""
+        """Returns a config for each attribute.
+
+        Several attributes get a folder each, and their classes are written age:18-24.
+        """
         attributes = self.attribute.split(",")
         if len(attributes) == 1:
             return [self]
@@ -175,16 +178,18 @@ class AuditConfig(Options):
 
     @property
     def corpora(self) -> list[str]:
+        """Returns the specs of the corpus and of the shadow corpus, if there is one."""
         return [spec for spec in (self.corpus, self.shadow_corpus) if spec]
 
     @property
     def plugins(self) -> list[Choice]:
+        """Returns the options' values that are the user's own code."""
         named = (self.model, self.stale_model or "", self.server, *self.attack)
         return [*filter(names_code, named), *own_defenses(self.defense)]
 
     @property
     def notes(self) -> list[str]:
-        """On how it runs. That cannot alter a result."""
+        """Returns remarks on how the audit runs, which cannot alter its result."""
         if self.engine == "local" and (idle := self.changed("workers", "gpu_share")):
             return [f"The local engine runs in one process, and does not use {listing(idle)}."]
         return []
@@ -195,16 +200,18 @@ class AuditConfig(Options):
             raise InputError(f"An audit of {self.attribute} has no use for {listing(idle)} here.")
 
     def record(self) -> dict[str, Any]:
+        """Returns the options as a result stores them, with the learning rate filled in."""
         return super().record() | {"lr": self.local_training.lr}
 
     @property
     def local_training(self) -> LocalTraining:
+        """Returns how a device trains for one update."""
         lr = self.lr or DEFAULT_LEARNING_RATES[self.optimizer]
         return LocalTraining(self.optimizer, lr, self.steps, self.mode, self.batch_size)
 
     @property
     def shadow_training(self) -> LocalTraining:
-        """The attacker's guess: right, except where the config says otherwise."""
+        """Returns the attacker's guess at the training: right, unless the config says otherwise."""
         guess = self.local_training
         if self.shadow_optimizer and self.shadow_optimizer != guess.optimizer:
             lr = DEFAULT_LEARNING_RATES[self.shadow_optimizer]

@@ -90,12 +90,16 @@ AnyCase = BeforeValidator(_lower)
 
 
 class ConfigError(InputError):
+    """This error reports options that are not valid, and `keys` names them."""
+
     def __init__(self, problems: Iterable[str], keys: set[str]) -> None:
         super().__init__(*problems)
         self.keys = keys
 
 
 class Validated(BaseModel):
+    """This is the base of all frozen options. Making one reports every problem at once."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     def __init__(self, /, **values: Any) -> None:
@@ -114,20 +118,21 @@ class Validated(BaseModel):
 
     @property
     def given(self) -> dict[str, Any]:
+        """Returns the options that the caller set, without the defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}
 
     def changed(self, *keys: str) -> list[str]:
-        """The flags of those keys whose value is not the default."""
+        """Returns the flags of those keys whose value is not the default."""
         fields = type(self).model_fields
         return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != fields[k].default]
 
     def record(self) -> dict[str, Any]:
-        """As a result stores it."""
+        """Returns the options as a result stores them."""
         return self.model_dump(mode="json")
 
 
 class Options(Validated):
-    """Those of any command that has simulated devices train."""
+    """These are the options that all commands share in which simulated devices train."""
 
     command: ClassVar[str]
 
@@ -171,22 +176,24 @@ class Options(Validated):
 
     @property
     def corpora(self) -> list[str]:
-        """All that the devices train on."""
+        """Returns the spec of each corpus that the devices train on."""
         return [self.corpus]
 
     @property
     def plugins(self) -> list[Choice]:
-        """The user's own code among the options."""
+        """Returns the options' values that are the user's own code."""
         return [self.model] if names_code(self.model) else []
 
     def shared(self) -> dict[str, Any]:
-        """What any other command would take from it."""
+        """Returns the options that any other command would take too."""
         return {key: value for key, value in self if key in Options.model_fields}
 
     def command_line(self) -> str:
+        """Returns the shell command that has these options."""
         return command_line(["fedasr", self.command], self._as_flags())
 
     def to_run_config(self) -> dict[str, str | int | float]:
+        """Returns the options that were set, as the flat keys of Flower's run config."""
         values = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return {"command": self.command} | {
             key.replace("_", "-"): join_commas(value) if isinstance(value, list) else value

@@ -57,7 +57,10 @@ class _Study(AuditConfig):
 
 
 class TrainConfig(_Study):
-    """What to train, and how. Its options that choose speakers and attacks are for its audits."""
+    """This config holds the options of `fedasr train`.
+
+    Those that choose speakers and attacks are for its audits.
+    """
 
     command: ClassVar[str] = "train"
 
@@ -89,6 +92,8 @@ class TrainConfig(_Study):
 
 
 class CompareConfig(_Study):
+    """This config holds the options of `fedasr compare`."""
+
     command: ClassVar[str] = "compare"
 
     candidates: Annotated[
@@ -153,6 +158,8 @@ KindName = Annotated[
 
 
 class RecommendConfig(Options):
+    """This config holds the options of `fedasr recommend`."""
+
     command: ClassVar[str] = "recommend"
 
     engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
@@ -199,6 +206,8 @@ PASSED_ON = ("precision", "engine", "device", "workers", "gpu_share", "threads",
 
 
 class ReproduceConfig(Validated):
+    """This config holds the options of `fedasr reproduce`."""
+
     out: Folder = Field(description="The folder for the results.")
     saa: Path | None = Field(None, description="The Speech Accent Archive's folder.")
     ravdess: Path | None = Field(None, description="RAVDESS's folder.")

@@ -30,12 +30,13 @@ _NO_BOUND = 0.995
 
 
 class Findings(Scored[AnyScore], Generic[AnyScore]):
-    """The answer to one question. Each kind of question adds its own figures and sentences."""
+    """Findings are the answer to one question. Each kind adds its own figures and sentences."""
 
     @classmethod
     def of(
         cls, circumstances: Circumstances, by_kind: Mapping[str, Mapping[str, AnyScore]], **own: Any
     ) -> Self:
+        """Builds the result from the attacks' scores, and writes its headline."""
         result = super().of(circumstances, by_kind, **own)
         result.headline = " ".join([result.claim, result.advice, *result._grounds()])
         return result
@@ -45,33 +46,34 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
     @property
     @abstractmethod
     def leak(self) -> str:
-        """What the server can do if the verdict is `leaks`, such as "read what was said"."""
+        """Says what the server can do if the verdict is `leaks`, such as "read what was said"."""
 
     @property
     @abstractmethod
     def figure(self) -> str:
-        """Its main figure in a few words, for the overview."""
+        """Returns the main figure in a few words, for the overview."""
 
     @abstractmethod
     def evidence(self) -> str:
-        """Its main figures in a sentence or two, for the headline."""
+        """Returns the main figures in a sentence or two, for the headline."""
 
     @abstractmethod
     def sections(self) -> list[Section]:
-        """Its own parts of the page. The first is shown above the limits."""
+        """Returns this question's own parts of the page. The first is shown above the limits."""
 
     @property
     def subject(self) -> str:
+        """Names what may leak, such as "the text"."""
         return f"the {self.attribute}"
 
     @property
     def example(self) -> str:
-        """Something that the server learned of one person. It is personal data."""
+        """Returns something that the server learned of one person. It is personal data."""
         return ""
 
     @property
     def claim(self) -> str:
-        """The verdict as one plain sentence."""
+        """Returns the verdict as one plain sentence."""
         server = "The server" if self.server == "honest" else "A server that cheats"
         if lacking := self.speakers_lacking:
             return f"Too few speakers to tell whether {self.subject} leaks: add about {lacking}."
@@ -84,7 +86,7 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
 
     @property
     def advice(self) -> str:
-        """What to do about the verdict, as one plain sentence."""
+        """Returns what to do about the verdict, as one plain sentence."""
         if self.is_proven():
             return (
                 f"Rely on the proof that no attack exceeds {self.bound:.0%}, and check with "
@@ -116,7 +118,10 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
     def estimates(
         self, measure: Callable[[AnyScore], tuple[float, tuple[float, float]]]
     ) -> list[figures.Estimate]:
-        """Of every attack and baseline. `measure` picks a figure and its interval from a score."""
+        """Returns an estimate to plot for every attack and baseline.
+
+        `measure` picks a figure and its interval from a score.
+        """
         groups = {
             "attack, with its best shadows": self.attacks,
             "with stale shadows": self.stale_attacks,
@@ -169,6 +174,7 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
         return f"No attack can exceed {bound:.0%}{task}: that is proven at {level}, for {scope}."
 
     def other_explanations(self) -> Iterator[str]:
+        """Yields a sentence on the baselines that do about as well as the best attack, if any."""
         best = self.best.balanced_accuracy
         scores = {name: self.baselines[name].balanced_accuracy for name in self.rivals()}
         rivals = [

@@ -10,16 +10,16 @@ from fedasr.statistics.verdict import Verdict
 
 
 class RoundResult(BaseModel):
-    """What was measured at one round of a training or a capture."""
+    """A round result holds what was measured at one round of a training or a capture."""
 
     round: int
     wer: float | None = None
-    """On held-out speakers. A capture has none."""
+    """This is the word error rate on held-out speakers. A capture has none."""
     leakage: dict[str, float]
-    """By question, the balanced accuracy of the best attack on one round's updates."""
+    """This gives each question's best balanced accuracy on that round's updates."""
     verdicts: dict[str, Verdict]
     provisos: dict[str, str] = {}
-    """For each leak that may not be the voice's, such as "perhaps only by the duration"."""
+    """A leak that may not be the voice's has a proviso, such as "perhaps only by the duration"."""
 
     def cell(self, question: str) -> str:
         if question not in self.leakage:

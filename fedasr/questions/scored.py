@@ -21,7 +21,7 @@ AnyScore = TypeVar("AnyScore", bound=Score)
 
 
 class Scored(Circumstances, Report, Generic[AnyScore]):
-    """The figures of one question. `Findings` puts them into words."""
+    """A scored result holds the figures of one question. `Findings` puts them into words."""
 
     verdict: Verdict
     headline: str
@@ -29,23 +29,24 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
     chance: float
     n_targets: int
     n_speakers: int
-    """Among the targets."""
+    """This counts the speakers among the targets."""
     best_attack: str
     attacks: dict[str, AnyScore]
-    """Each with the kind of shadows that served it best."""
+    """This has each attack's score by name, with the kind of shadows that served it best."""
     stale_attacks: dict[str, AnyScore] = {}
+    """These are the scores with stale shadows, made without the defense or on an earlier model."""
     adaptive_attacks: dict[str, AnyScore] = {}
-    """Empty where there is no other kind."""
+    """These are the scores with adaptive shadows. It is empty where there is no other kind."""
     baselines: dict[str, AnyScore] = {}
-    """Classifiers that see no update. Their p-values are not corrected."""
+    """The baselines are classifiers that see no update. Their p-values are not corrected."""
     rounds: list[RoundResult] = []
-    """For a capture of several rounds, the leakage of each by itself."""
+    """For a capture of several rounds, this has the leakage of some of them, each by itself."""
 
     @classmethod
     def of(
         cls, circumstances: Circumstances, by_kind: Mapping[str, Mapping[str, AnyScore]], **own: Any
     ) -> Self:
-        """From each attack's score with each kind of shadows, and the question's `own` fields."""
+        """Builds the result from each kind of shadows' scores, and the question's `own` fields."""
         attacks = {
             name: _with_best_shadows({kind: scores[name] for kind, scores in by_kind.items()})
             for name in by_kind[ADAPTIVE]
@@ -63,36 +64,45 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def skipped_counts(self) -> dict[str, int]:
-        """How many utterances were skipped, by cause."""
+        """Returns how many utterances were skipped, by cause."""
         return {cause.reason: cause.count for cause in by_cause(self.skipped)}
 
     @property
     def best(self) -> AnyScore:
+        """Returns the score of the best attack."""
         return self.attacks[self.best_attack]
 
     @property
     def shows_speech(self) -> bool:
-        """What real people said stays in the owner's files, unless it is asked for."""
+        """Returns whether the page may show what was said.
+
+        What real people said stays in the owner's files, unless it is asked for.
+        """
         return self.synthetic or bool(self.config.get("show_speech"))
 
     def is_proven(self, limit: float = MARGIN) -> bool:
-        """Whether the bound keeps every attack within this limit of chance."""
+        """Returns whether the bound keeps every attack within this limit of chance."""
         return self.bound is not None and self.bound <= self.chance + limit
 
     @property
     def passes(self) -> bool:
-        """A gate passes only on `not detected`, or on a proof."""
+        """Returns whether a gate passes, which it does only on `not detected` or on a proof."""
         return self.verdict == "not detected" or self.is_proven()
 
     @property
     def speakers_lacking(self) -> int:
-        """About so many more would settle the verdict, where nothing else is in doubt."""
+        """Returns about how many more speakers would settle the verdict.
+
+        It is 0 where the verdict is settled, or something else is in doubt.
+        """
         return self.best.more_speakers if self.verdict == "inconclusive" else 0
 
     def figures_of(self, score: Score) -> dict[str, float | None]:
+        """Returns the rates that the row of this score shows."""
         return score.figures
 
     def measurements(self) -> Iterator[Measurement]:
+        """Yields a row for each attack, stale attack and baseline."""
         roles = {"attack": self.attacks, "stale": self.stale_attacks, "baseline": self.baselines}
         for role, scores in roles.items():
             for name, score in scores.items():
@@ -102,7 +112,7 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
                 yield Measurement(names, self.figures_of(score), details)
 
     def cautions(self) -> list[str]:
-        """All that a reader should know before trusting the headline."""
+        """Returns all that a reader should know before trusting the headline."""
         lines = list(self.warnings)
         for kind, counts in self.incidents.items():
             by_class = ", ".join(f"{label} ({count})" for label, count in counts.items())
@@ -110,7 +120,7 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
         return lines
 
     def causes(self) -> list[str]:
-        """Why attacks are inconclusive. Each cause is given once."""
+        """Returns why attacks are inconclusive. Each cause is given once."""
         attacks = defaultdict(list)
         for name, attack in self.attacks.items():
             for cause in attack.causes:
@@ -120,7 +130,10 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
         return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
 
     def rivals(self) -> list[str]:
-        """The dull explanations that beat chance, and come near the best attack."""
+        """Returns the baselines that could explain a leak without the voice.
+
+        They beat chance, and come near the best attack.
+        """
         least = min(self.best.balanced_accuracy - _NEARLY_WITHIN, self.best.ci95[0])
         dull = {name: self.baselines[name] for name in NOT_THE_VOICE if name in self.baselines}
         return [
@@ -129,7 +142,7 @@ class Scored(Circumstances, Report, Generic[AnyScore]):
 
     @property
     def proviso(self) -> str:
-        """It goes wherever a leak is named that one of the `rivals` may explain."""
+        """Returns the words to add wherever a leak is named that the `rivals` may explain."""
         rivals = self.rivals() if self.verdict == "leaks" else []
         return f"perhaps only by the {' or the '.join(rivals)}" if rivals else ""
 

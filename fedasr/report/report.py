@@ -21,17 +21,20 @@ Details = dict[str, str | float | None]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One row of a result's numbers."""
+    """A measurement is one row of a result's numbers."""
 
     names: Mapping[str, str]
-    """What was measured. They are the same under every seed."""
+    """The names say what was measured. They are the same under every seed."""
     figures: Mapping[str, float | None]
     details: Mapping[str, str | float | None] = field(default_factory=dict)
-    """What has no mean: verdicts, intervals, p-values."""
+    """The details are what has no mean over seeds: verdicts, intervals and p-values."""
 
     @property
     def record(self) -> Record:
-        """A missing number is NaN, so that its column stays numeric."""
+        """Returns the row as a dictionary.
+
+        A missing number is NaN, so that its column stays numeric.
+        """
         cells = {**self.names, **self.figures, **self.details}
         return {key: math.nan if cell is None else cell for key, cell in cells.items()}
 
@@ -41,7 +44,7 @@ def ends(name: str, interval: tuple[float, float]) -> Details:
 
 
 class Report(BaseModel):
-    """A result that knows how to show itself. A subclass is found again by its `kind`."""
+    """A report is a result that can show itself. A subclass is found again by its `kind`."""
 
     _kinds: ClassVar[dict[str, type["Report"]]] = {}
 
@@ -55,7 +58,7 @@ class Report(BaseModel):
 
     @classmethod
     def load(cls, folder: str | Path) -> Any:
-        """Read whatever fedasr wrote into this folder. Its `kind` says what that is."""
+        """Reads whatever result fedasr wrote into this folder. Its `kind` says what that is."""
         if not (path := Path(folder, RESULT_FILE)).is_file():
             raise InputError(f"{folder} has no {RESULT_FILE}.")
         try:
@@ -69,10 +72,10 @@ class Report(BaseModel):
 
     @abstractmethod
     def page(self) -> Page:
-        """Its report, for the browser, the terminal and a notebook alike."""
+        """Returns the result's page, for the browser, the terminal and a notebook alike."""
 
     def measurements(self) -> Iterator[Measurement]:
-        """By default, one row with the fields that are numbers."""
+        """Yields the result's rows. By default there is one, with the fields that are floats."""
         numbers = {name: value for name, value in self if isinstance(value, float)}
         yield Measurement({}, numbers)
 

@@ -19,45 +19,53 @@ _NO_TRAINING = "no training"
 
 
 class Wer(BaseModel):
+    """This is one model's word error rate on the test speakers, with 95% intervals."""
+
     value: float
     ci95: tuple[float, float]
     change_ci95: tuple[float, float]
-    """Of its difference from undefended training, paired by speaker."""
+    """This interval is of the difference from undefended training, paired by speaker."""
 
 
 class DefenseResult(BaseModel):
+    """A defense result says what still leaks under one defense, and what that defense costs."""
+
     spec: str
     audits: dict[str, Nested[Findings]]
+    """This has the result of each question, by attribute."""
     wer_detail: Wer
     wer_by_class: dict[str, Wer]
     server_rate: float
     validation_wer: dict[float, float]
-    """At each server rate that was tried."""
+    """This gives the validation speakers' word error rate at each server rate that was tried."""
     failed_updates: int
     bytes_sent: int
-    """For one update, if it were encoded compactly."""
+    """One update would take this many bytes, if it were encoded compactly."""
     epsilon: float | None
     delta: float | None
     ideal: bool
-    """It rests on secure aggregation, which is simulated as ideal."""
+    """If true, the defense rests on secure aggregation, which is simulated as ideal."""
     meets_limit: bool
+    """If true, a proof or the attacks' intervals keep every question within the limit of chance."""
     on_front: bool = False
+    """If true, no other defense is as good in both leakage and WER, and better in one."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        """Over all attributes."""
+        """Returns the verdict over all attributes."""
         return overall([audit.verdict for audit in self.audits.values()])
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def attacks(self) -> dict[str, Any]:
-        """On the first attribute."""
+        """Returns the attacks' scores on the first attribute."""
         return next(iter(self.audits.values())).attacks
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def wer(self) -> float:
+        """Returns the word error rate after training with this defense."""
         return self.wer_detail.value
 
     @property
@@ -66,16 +74,29 @@ class DefenseResult(BaseModel):
 
     @property
     def leakage(self) -> float:
-        """How far the best attack is above chance, on the worst attribute."""
+        """Returns how far the best attack is above chance, on the worst attribute."""
         return max(audit.best.balanced_accuracy - audit.chance for audit in self.audits.values())
 
 
 class Comparison(Report):
+    """A comparison says what still leaks under each defense, and what each costs in word errors.
+
+        result = fedasr.compare(corpus="a.csv", defense=["clip", "lora"], out="results/compared")
+        for defense in result.defenses:
+            print(defense.spec, defense.verdict, defense.wer, defense.meets_limit)
+
+    Training without a defense is always priced too, as `undefended`.
+    """
+
     kind: Literal["comparison"] = "comparison"
     headline: str
     limit: float
+    """A defense meets the limit if it keeps every attack within this much of chance."""
     cheapest: list[str]
-    """Of the defenses that meet the limit: the lowest WER, and all that cannot be told from it."""
+    """These are the specs of the cheapest defenses that meet the limit.
+
+    The first has the lowest WER, and the others cannot be told from it.
+    """
     defenses: list[DefenseResult]
     undefended: DefenseResult
     untrained: Wer
@@ -83,9 +104,9 @@ class Comparison(Report):
     test_speakers: int
     test_words: int
     metric: str = "WER"
-    """Or "CER", where the text has no spaces. Then each `wer` counts characters."""
+    """The metric is "CER" where the text has no spaces. Then each `wer` counts characters."""
     priced: str = ""
-    """The size of the federation that the WER stands for, in a sentence."""
+    """This sentence gives the size of the federation that the WER stands for."""
     warnings: list[str]
     config: dict[str, Any]
     command: str

@@ -20,16 +20,19 @@ from fedasr.storage.files import folder_name
 
 
 class Row(BaseModel):
-    """One question's result in a line."""
+    """A row sums up one question's result in a line."""
 
     verdict: Verdict
     sentence: str
     figure: str
     example: str = ""
-    """What was learned of one person. Pages show it only under `show_speech`."""
+    """This is what was learned of one person.
+
+    Pages show it only under `show_speech`, or for synthetic voices.
+    """
     passes: bool = False
     numbers: dict[str, float | None] = {}
-    """Of the question's best attack."""
+    """The numbers are the rates of the question's best attack, its bound and its ceiling."""
 
     @classmethod
     def of(cls, result: Findings) -> "Row":
@@ -53,23 +56,29 @@ class Row(BaseModel):
 
 
 class Overview(Report):
-    """Of every question that a corpus allows. Each has its own result in the folder of its name."""
+    """An overview sums up an audit of every question that a corpus allows.
+
+        overview = fedasr.audit(corpus="demo", out="results/all")
+        print(overview.verdict, list(overview.questions), overview.not_tested)
+
+    Each question has its own result in the folder of its name.
+    """
 
     kind: Literal["overview"] = "overview"
     verdict: Verdict
     headline: str
     date: str
     cohort: int = 1
-    """The server saw only the mean of so many updates."""
+    """The server saw only the mean of this many updates."""
     questions: dict[str, Row]
     not_tested: dict[str, str]
-    """Each with its reason."""
+    """This names each question that was not asked, with the reason."""
     next_steps: list[str]
     config: dict[str, Any]
     command: str
     synthetic: bool = False
     cheating: AudioResult | Stopped | None = None
-    """What a server hears that alters the model. It has no part in the verdict."""
+    """This says what a server hears that alters the model. It has no part in the verdict."""
 
     @classmethod
     def of(
@@ -100,6 +109,7 @@ class Overview(Report):
 
     @property
     def passes(self) -> bool:
+        """Returns whether every question that was asked passes a gate."""
         return all(row.passes for row in self.questions.values())
 
     def measurements(self) -> Iterator[Measurement]:

@@ -13,23 +13,29 @@ Interval = tuple[float, float]
 
 
 class Cost(BaseModel):
-    """Of one model on held-out speakers. Intervals are 95%, and resample the speakers."""
+    """A cost is one model's word error rate on held-out speakers, and what training gained.
+
+    Intervals are 95%, and resample the speakers.
+    """
 
     wer: float
     wer_ci95: Interval
     gain: float
-    """How far the WER is below that without training."""
+    """The gain is how far the WER is below that without training."""
     gain_ci95: Interval
     gain_without_runaways: float
     gain_without_runaways_ci95: Interval
-    """Both leave out each utterance in which either model has more errors than words."""
+    """These two leave out each utterance in which either model has more errors than words."""
 
     @property
     def is_clear(self) -> bool:
+        """Returns whether the gain's interval lies above zero, both with runaways and without."""
         return min(self.gain_ci95[0], self.gain_without_runaways_ci95[0]) > 0
 
 
 class GroupCost(BaseModel):
+    """A group cost gives the word error rates of one group of test speakers, such as a gender."""
+
     speakers: int
     untrained: float
     undefended: float
@@ -37,76 +43,83 @@ class GroupCost(BaseModel):
 
 
 class Reached(BaseModel):
-    """What attacks reach against a recipe, over all of a device's updates."""
+    """This says what attacks reach against a recipe, over all of a device's updates."""
 
     honest: float
     cheating: float
-    """Both are how often such a server tells which of two known recordings a device has."""
+    """`honest` and `cheating` are how often such a server tells two known recordings apart."""
     membership: MembershipScore
-    """Whether the holder of the final model can tell that a speaker trained it."""
+    """This says whether the holder of the final model can tell that a speaker trained it."""
 
 
 class Recommended(Cost):
-    """Its costs are on the test speakers, and the mean over the repeats."""
+    """A recipe says how to train under differential privacy, what that proves and what it costs.
+
+    Its costs are on the test speakers, and the mean over the repeats.
+    """
 
     spec: str
-    """The whole channel, as `--defense` takes it."""
+    """This is the whole channel, as `--defense` takes it."""
     trains: str
-    """In words."""
+    """This says in words which weights are trained."""
     model_spec: str
-    """For `defend_model`. It is empty where all weights are trained."""
+    """This is the spec for `defend_model`. It is empty where all weights are trained."""
     mod_spec: str
-    """For `defense_mod`."""
+    """This is the spec for `secure_mod`, or under local DP for `defense_mod`."""
     bound: float
+    """No attack is right more often than this on a choice between two."""
     epsilon: float
     delta: float
     updates_per_device: int
     noise_multiplier: float
-    """The deviation of the noise that one round's sum is sure to have, over the clipping norm."""
+    """A round's sum is sure to have noise whose deviation is this many times the clipping norm."""
     trained_weights: int
     client: LocalTraining
     server: ServerRule
-    """For the deployment's rounds."""
+    """This rule is for the deployment's rounds."""
     secagg: dict[str, int | float] | None
-    """The arguments of `SecAggPlusWorkflow`. `None` under local DP."""
+    """These are the arguments of `SecAggPlusWorkflow`, or `None` under local DP."""
     share_kept: float | None
     share_kept_ci95: Interval | None
-    """Of undefended training's gain, if that is clear."""
+    """These two give the share of the undefended gain that is kept, if that gain is clear."""
     share_kept_without_runaways: float | None
     repeats: list[Cost]
     groups: dict[str, GroupCost]
     deployment: Deployment | None = None
-    """It has fewer rounds than were asked for where each turn takes more utterances."""
+    """The recipe is for this deployment.
+
+    It has fewer rounds than were asked for where each turn takes more utterances.
+    """
 
     reached: Reached | None = None
 
     @property
     def cohort(self) -> int:
-        """So many devices' noise makes up the guarantee."""
+        """Returns how many devices' noise makes up the guarantee."""
         return int(found[1]) if (found := re.search(r"cohort=(\d+)", self.mod_spec)) else 1
 
 
 class Trial(BaseModel):
-    """One training, scored on the validation speakers."""
+    """A trial is one simulated training, scored on the validation speakers."""
 
     trains: str
     defense: Literal["none", "distributed-dp", "local-dp"]
     deployment: Deployment
-    """That it was priced for."""
+    """The trial was priced for this deployment."""
     clients: int
-    """Simulated, in each round."""
+    """This many devices were simulated in each round."""
     utterances: int | None = None
-    """In one update."""
+    """A device trains on this many utterances for one update."""
     server: ServerRule
-    """For the simulated rounds."""
+    """This rule is for the simulated rounds."""
     cost: Cost
 
 
 class SumsAlone(BaseModel):
-    """How often a server is right between two, from a device's sums without any noise."""
+    """This says how often a server is right between two, from a device's sums without any noise."""
 
     speakers: int
     recording: float
-    """If it holds both recordings."""
+    """The server is right this often if it holds both recordings."""
     speaker: float | None
-    """If it holds another recording of both speakers."""
+    """The server is right this often if it holds another recording of both speakers."""

@@ -22,32 +22,42 @@ from fedasr.results.recipes import Cost, GroupCost, Interval, Recommended, SumsA
 
 
 class Recommendation(Report):
+    """A recommendation gives a deployment a recipe for an honest server, and one for any server.
+
+        result = fedasr.recommend(corpus="a.csv", devices=5000, per_round=500, rounds=200, out="b")
+        if recipe := result.recommended:
+            print(recipe.spec, recipe.bound, recipe.wer, result.wer_undefended)
+
+    A recipe is `None` where none was found that clearly lowers the word error rate.
+    """
+
     kind: Literal["recommendation"] = "recommendation"
     headline: str
     limit: float
+    """Each recipe keeps any attack on a choice between two within this much of one half."""
     deployment: Deployment
     metric: str
-    """WER, or CER where each `wer` counts characters."""
+    """The metric is "WER", or "CER" where each `wer` counts characters."""
     wer_untrained: float
     wer_undefended: float
     undefended: Cost
     wer_public: float | None = None
-    """After training on the public corpus alone, if one was given."""
+    """This is the WER after training on the public corpus alone, if one was given."""
     recommended: Recommended | None
-    """If the server follows the protocol."""
+    """This recipe holds if the server follows the protocol."""
     recommended_untrusted: Recommended | None = None
-    """Whatever the server does."""
+    """This recipe holds whatever the server does."""
     smallest_deployment: Deployment | None
-    """Where nothing is recommended: the smallest that was tried and has a clear gain."""
+    """Without a `recommended`, this is the smallest deployment tried that has a clear gain."""
     trials: list[Trial]
     curve: list[Trial]
-    """The best kind of recipe, in smaller and larger deployments."""
+    """These trials price the best kind of recipe in smaller and larger deployments."""
     check: list[Trial]
-    """The same recipe as it was searched, and in a larger simulation."""
+    """These two trials run the same recipe as it was searched, and in a larger simulation."""
     simulated_rounds: int
     validation_untrained: float
     validation_undefended: float
-    """The levels against which to read the curve."""
+    """These two word error rates are the levels against which to read the curve."""
     secure_aggregation_alone: SumsAlone | None
     test_speakers: int
     test_words: int
@@ -76,7 +86,7 @@ class Recommendation(Report):
 
     @property
     def recipes(self) -> dict[str, Recommended]:
-        """By their field's name."""
+        """Returns the recipes that were found, by their field's name."""
         found = {name: getattr(self, name) for name in TITLES}
         return {name: recipe for name, recipe in found.items() if recipe}
 

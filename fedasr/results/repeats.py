@@ -24,14 +24,14 @@ _HEADINGS = {"auc": "AUC", "eer": "EER", "wer": "WER", "top1": "Top-1", "word_f1
 
 @dataclass(frozen=True)
 class Spread:
-    """One row under all seeds."""
+    """A spread gathers one row of a result under all seeds."""
 
     names: Mapping[str, str]
     values: Mapping[str, Sequence[float]]
-    """Of each figure, under the seeds that gave one."""
+    """This has each figure's values, under the seeds that gave one."""
     seeds: int
     verdicts: Counter[str]
-    """Empty where there is none, as for a baseline."""
+    """This counts the seeds by verdict. It is empty for a row without one, such as a baseline's."""
 
     def mean(self, figure: str) -> float:
         return fmean(values) if (values := self.values[figure]) else math.nan
@@ -52,14 +52,17 @@ class Spread:
 
 
 class Repeats(Report, Generic[_Run]):
-    """It has no verdict of its own: the best of several seeds would overstate what leaks."""
+    """Repeats hold the results of one call under several seeds.
+
+    They have no verdict of their own: the best of several seeds would overstate what leaks.
+    """
 
     kind: Literal["repeats"] = "repeats"
     runs: dict[int, Nested[_Run]]
-    """By seed. Each is also in the folder `seed-N`."""
+    """This has each seed's result, which is also in the folder `seed-N`."""
 
     def summary(self) -> list[Record]:
-        """As `rows`, with each figure's mean and standard deviation over the seeds."""
+        """Returns rows that have each figure's mean and standard deviation over the seeds."""
         return [spread.record for spread in self._spreads()]
 
     def page(self) -> Page:

@@ -25,6 +25,8 @@ _SCORES = "Our scores are balanced accuracies, with 95% intervals that count tar
 
 
 class WerChange(BaseModel):
+    """This gives the word error rate before and after the paper's fine-tuning."""
+
     before: float
     after: float
     change_ci95: tuple[float, float]
@@ -33,23 +35,25 @@ class WerChange(BaseModel):
 
 
 class PaperCell(BaseModel):
-    """One protocol on one model."""
+    """A cell holds the outcome of one of the paper's protocols on one model."""
 
     experiment: str
     task: str
     model: str
     status: Literal["full", "reduced", "not run"]
     note: str = ""
-    """The counts of a reduced cell, or why it was not run."""
+    """The note gives the counts of a reduced cell, or says why the cell was not run."""
     paper: str = ""
-    """What the paper reports."""
+    """This is what the paper reports."""
     audit: Result | None = None
     wer: WerChange | None = None
     demonstration: dict[str, AttackResult] = {}
-    """The paper's attack on random labels."""
+    """These are the scores of the paper's attack on random labels."""
 
 
 class Reproduction(Report):
+    """A reproduction sets the results of the paper's experiments beside the published figures."""
+
     kind: Literal["reproduction"] = "reproduction"
     cells: list[PaperCell]
     commands: list[str]

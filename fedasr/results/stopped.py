@@ -7,7 +7,10 @@ from fedasr.report.report import Report
 
 
 class Stopped(Report):
-    """No update reached the server, so no attack was tried and nothing was cleared."""
+    """This result says that the devices' guard refused the server's weights.
+
+    No update reached the server, so no attack was tried and nothing was cleared.
+    """
 
     kind: Literal["stopped"] = "stopped"
     verdict: Literal["inconclusive"] = "inconclusive"
@@ -19,6 +22,7 @@ class Stopped(Report):
 
     @property
     def passes(self) -> bool:
+        """Returns false, as a gate does not pass where nothing was cleared."""
         return False
 
     def card(self, title: str, link: str) -> Card:

@@ -21,7 +21,10 @@ _OF_THE_MODEL = {
 
 
 class Membership(MembershipScore):
-    """Its own figures are for utterances. Its verdict is for utterances and speakers together."""
+    """This says whether the final model gives away which utterances and speakers trained it.
+
+    Its own figures are for utterances. Its verdict is for utterances and speakers together.
+    """
 
     utterance: MembershipScore
     speaker: MembershipScore
@@ -33,31 +36,43 @@ class Membership(MembershipScore):
 
 
 class Training(Report):
+    """A training result says how the word error rate changed, and what leaked along the way.
+
+        result = fedasr.train(corpus="clips.csv", rounds=50, per_round=4, out="results/trained")
+        print(result.wer_untrained, result.wer, result.gain_ci95, result.membership.verdict)
+
+    The model itself is in the folder `model` of `out`.
+    """
+
     kind: Literal["training"] = "training"
     wer_untrained: float
     wer: float
     gain_ci95: tuple[float, float]
-    """Of how far the WER fell, paired by speaker."""
+    """This is the 95% interval of how far the WER fell, paired by speaker."""
     metric: str
-    """WER, or CER where each `wer` counts characters."""
+    """The metric is "WER", or "CER" where each `wer` counts characters."""
     test_speakers: int
     test_words: int
     rounds: list[RoundResult]
-    """Round 0 is before any training."""
+    """These are the rounds that were measured. Round 0 is before any training."""
     membership: Membership
     guarantee: Guarantee | None
     bound: float | None
-    """On a choice between two, from all of a device's updates and so from the final model."""
+    """No attack is right more often than this on a choice between two.
+
+    That holds for all of a device's updates, and so for the final model.
+    """
     warnings: list[str]
     synthetic: bool
     config: dict[str, Any]
     command: str
     model_hash: str
     inputs: str
-    """A digest of all that decided it."""
+    """This is a digest of all that decided the training."""
 
     @property
     def headline(self) -> str:
+        """Returns what was found, what to do and how sure it is, in a few sentences."""
         return f"{self._lead()} {self._grounds()}"
 
     def measurements(self) -> Iterator[Measurement]:

@@ -22,6 +22,8 @@ _UNSEEN = (
 
 
 class Check(BaseModel):
+    """A check holds one claim about a capture, whether it passed, and what was found."""
+
     claim: str
     passed: bool
     finding: str
@@ -32,32 +34,34 @@ class Check(BaseModel):
 
 
 class Verification(Report):
-    """Whether a capture shows the protection that a spec states."""
+    """A verification says whether a capture shows the protection that a spec states."""
 
     kind: Literal["verification"] = "verification"
     capture: str
     defense: str
     passed: bool
     summed: bool
-    """Whether every update was a sum of at least the spec's cohort. `local-dp` needs no sum."""
+    """If true, every update was a sum of at least the spec's cohort. `local-dp` needs no sum."""
     noise_expected: float | None
-    """The deviation that the spec gives each value that the server saw: in a sum, of the mean."""
+    """The spec gives this deviation to each value that the server saw: in a sum, to the mean."""
     noise_measured: float | None
-    """The root mean square of those values, which also hold the clipped updates."""
+    """This is the root mean square of those values, which also hold the clipped updates."""
     values: int
     without_update: int
-    """How many replies were errors or never came."""
+    """This many replies were errors or never came."""
     checks: list[Check]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def headline(self) -> str:
+        """Returns the outcome in words, with the first check that failed."""
         if self.passed:
             return "The capture shows the protection that the spec states."
         first = next(check for check in self.checks if not check.passed)
         return f"The capture does not show that {first.claim.lower()}. {first.finding}"
 
     def rows(self) -> list[dict[str, str | float]]:
+        """Returns a row for each check."""
         return [check.model_dump() for check in self.checks]
 
     def page(self) -> Page:

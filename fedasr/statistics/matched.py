@@ -16,23 +16,27 @@ _Pair = tuple[int, int]
 
 
 class Matched(BaseModel):
+    """A matched score says how an attack did on pairs of targets that are alike in a baseline."""
+
     pairs: int
-    """Of two targets of different classes. No speaker is in two pairs."""
+    """Each of these pairs has two targets of different classes. No speaker is in two pairs."""
     accuracy: float | None
-    """How often the attack says rightly which of a pair is which. Guessing gives 0.5."""
+    """This is how often the attack says rightly which of a pair is which. Guessing gives 0.5."""
     ci95: tuple[float, float]
 
     @property
     def holds(self) -> bool:
+        """Returns whether the whole interval lies above guessing."""
         return self.ci95[0] > 0.5
 
 
 def on_matched(
     scores: np.ndarray, explained: np.ndarray, truth: np.ndarray, speakers: np.ndarray
 ) -> Matched:
-    """`scores` are the attack's, by target and class. `explained` are such scores, or one column.
+    """Scores an attack on pairs of targets that are alike in an explanation.
 
-    The explanation leans each way in equally many pairs, so that reading it closely earns nothing.
+    `scores` are the attack's, by target and class. `explained` are such scores, or one column. The
+    explanation leans each way in equally many pairs, so that reading it closely earns nothing.
     """
     used: set[str] = set()
     wins = []

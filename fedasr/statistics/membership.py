@@ -16,12 +16,14 @@ _TESTS = 2
 
 
 class MembershipScore(BaseModel):
+    """A membership score says how well a model's training speech is told from other speech."""
+
     auc: float
-    """How often a member scores above a non-member. Guessing gives 0.5."""
+    """The AUC is how often a member scores above a non-member. Guessing gives 0.5."""
     ci95: tuple[float, float]
     p_value: float
     tpr_at_fpr: dict[str, float]
-    """The share of members that is found, at the false-positive rates that the counts resolve."""
+    """This is the share of members found, at the false-positive rates that the counts resolve."""
     members: int
     non_members: int
     verdict: Verdict
@@ -34,9 +36,10 @@ def judge_membership(
     seed: int,
     separation: float | None,
 ) -> MembershipScore:
-    """Under the null, membership is dealt anew within each speaker who has both kinds of speech.
+    """Tests whether members score above non-members, and gives the verdict.
 
-    Where none has, whole speakers trade it. `separation` is the guarantee's mu, if there is one.
+    Under the null, membership is dealt anew within each speaker who has both kinds of speech. Where
+    none has, whole speakers trade it. `separation` is the guarantee's mu, if there is one.
     """
     rng, rows = np.random.default_rng(seed), np.tile(is_member, (_PERMUTATIONS + 1, 1))
     names, first, speaker = np.unique(speakers, return_index=True, return_inverse=True)

@@ -9,64 +9,80 @@ ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
 
 
 class Score(BaseModel):
-    """How one attack did. For the speaker and the text, it is on a choice between two."""
+    """A score says how one attack did.
+
+    For the speaker, the text and the audio, it is on a choice between two.
+    """
 
     balanced_accuracy: float
     auc: float
     ci95: tuple[float, float]
-    """Of the balanced accuracy."""
+    """This is the 95% interval of the balanced accuracy."""
     p_value: float
-    """Corrected over the attacks of the audit."""
+    """The p-value is corrected over the attacks of the audit."""
     verdict: Verdict
     causes: list[str]
-    """Why it is inconclusive."""
+    """The causes say why the verdict is inconclusive."""
     more_speakers: int = 0
-    """About so many more targets would settle it, where nothing else is in doubt."""
+    """About this many more target speakers would settle it, where nothing else is in doubt."""
     shadows: str = ADAPTIVE
-    """Their kind."""
+    """This is the kind of shadows that the attack learned from."""
 
     @property
     def rank(self) -> tuple[float, float]:
+        """Returns the key by which the best attack is picked: balanced accuracy, then AUC."""
         return self.balanced_accuracy, self.auc
 
     @property
     def figures(self) -> dict[str, float | None]:
-        """Its rates, as the rows of a result give them."""
+        """Returns the score's rates, as the rows of a result give them."""
         return self.model_dump(include={"balanced_accuracy", "auc", "top1", "eer"})
 
 
 class AttackResult(Score):
+    """This score says how well one attack inferred the classes of an attribute."""
+
     accuracy: float
     confusion: list[list[int]]
-    """A row for each true class, a column for each predicted one."""
+    """The matrix has a row for each true class, and a column for each predicted one."""
     fold_accuracies: list[float]
     roc: dict[str, list[tuple[float, float]]]
-    """False and true positive rates of a class against the rest."""
+    """Each curve lists the false and true positive rates of a class against the rest."""
     tpr_at_fpr: dict[str, float]
-    """For the second of two classes, at the rates that the number of speakers can resolve."""
+    """This gives the share of the second of two classes that is found, by false-positive rate.
+
+    It has only the rates that the number of speakers can resolve.
+    """
     brier: float | None
-    """Class-balanced, for attacks whose scores are log odds."""
+    """The Brier score is class-balanced. Only an attack whose scores are log odds has one."""
     by_layer: dict[str, float] = {}
-    """Balanced accuracy from each layer's tensors alone."""
+    """This gives the balanced accuracy from each layer's tensors alone."""
     by_shadows: dict[int, float] = {}
-    """Balanced accuracy with so many shadow speakers a class."""
+    """This gives the balanced accuracy by the number of shadow speakers a class."""
 
 
 class PickResult(Score):
-    """Of an attack that picks the right one out of a list."""
+    """This score says how well one attack picked the right candidate out of a list."""
 
     top1: float
+    """This is how often the right candidate ranks first."""
     top1_ci95: tuple[float, float]
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Its p-value follows the AUC."""
+        """Returns the key by which the best attack is picked.
+
+        The AUC comes first, as the p-value follows it.
+        """
         return self.auc, self.balanced_accuracy
 
 
 class LinkResult(PickResult):
+    """This score says how well one attack told whether two updates are one speaker's."""
+
     eer: float
+    """This is the equal error rate. Guessing gives 0.5, and a lower one leaks more."""
     eer_ci95: tuple[float, float]
     linked: float
-    """The share of one speaker's pairs that is linked at 1% false links."""
+    """This is the share of same-speaker pairs that is linked at 1% false links."""
     linked_ci95: tuple[float, float]

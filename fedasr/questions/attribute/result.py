@@ -21,6 +21,8 @@ _ONE_QUESTION = (
 
 
 class ClassCount(BaseModel):
+    """A class count says how many speakers and target updates one class has."""
+
     target_speakers: int
     shadow_speakers: int
     targets: int
@@ -38,9 +40,15 @@ class Result(Findings[AttackResult]):
     kind: Literal["audit"] = "audit"
     classes: dict[str, ClassCount]
     makeup_correlation: float | None = None
-    """Under secure aggregation: of the best attack's scores with the cohorts' class shares."""
+    """This is the correlation of the best attack's scores with the cohorts' class shares.
+
+    Only an audit of one round under secure aggregation has it.
+    """
     matched: dict[str, Matched] = {}
-    """For each dull explanation that beats chance, the best attack on targets alike in it."""
+    """This has the best attack's score on targets that are alike in a baseline.
+
+    It has one for each of the duration, the transcript and the loss that beats chance.
+    """
 
     def rivals(self) -> list[str]:
         return [n for n in super().rivals() if not (n in self.matched and self.matched[n].holds)]

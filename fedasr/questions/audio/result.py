@@ -19,13 +19,13 @@ _BANDS = 80
 
 
 class Clip(BaseModel):
-    """One recording and what was rebuilt of it. This is personal data."""
+    """A clip holds one recording and what was rebuilt of it. This is personal data."""
 
     name: str = Field(pattern=r"^\d+$")
     """Its files are `sound/NAME-recording.wav` and `sound/NAME-rebuilt.wav`."""
     said: str
     spectrograms: dict[str, str]
-    """Of both, as base64 of one byte for each band and frame."""
+    """Both spectrograms are kept as base64 of one byte for each band and frame."""
 
     @classmethod
     def of(cls, name: str, said: str, **log_mels: np.ndarray) -> "Clip":
@@ -51,24 +51,32 @@ class Clip(BaseModel):
 
 
 class AudioResult(Findings[PickResult]):
+    """An audio result says how much of the sound a server rebuilt from the updates."""
+
     kind: Literal["audio"] = "audio"
     correlation: float
-    """The median, of the rebuilt and the true log-mel spectrogram."""
+    """This is the median correlation of the rebuilt and the true log-mel spectrogram."""
     correlation_other: float
-    """The same with another speaker's clip of that length in place of the true one."""
+    """This is the same with another speaker's clip of that length in place of the true one."""
     stoi: float
-    """The median intelligibility, from 0 to 1."""
+    """This is the median intelligibility, from 0 to 1."""
     wer: float | None
+    """This is the unaltered model's word error rate on the rebuilt sound, if it can decode."""
     wer_recording: float | None
-    """Of the unaltered model, on the rebuilt sound and on the original, if it can decode."""
+    """This is the same on the original recordings."""
     speaker_top1: float | None
+    """This is how often the rebuilt sound is nearest to its own speaker's other recording.
+
+    It counts only the speakers who have two.
+    """
     speaker_top1_recording: float | None
-    """How often the sound is nearest to its own speaker's other recording, where there are two."""
+    """This is the same for the original recordings."""
     examples: list[Clip]
-    """From the best to the worst."""
+    """The examples run from the best clip to the worst."""
 
     @property
     def is_audible(self) -> bool:
+        """Returns whether the sound leaks, and is clear enough to understand a good part of it."""
         return self.verdict == "leaks" and self.stoi >= _INTELLIGIBLE
 
     @property

@@ -20,20 +20,24 @@ _TERMS = (
 
 
 class SpeakerResult(Findings[LinkResult]):
+    """A speaker result says whether a server can tell that two updates are one person's."""
+
     kind: Literal["speaker"] = "speaker"
     candidates: int
-    """How many updates the top-1 rate is among, on average."""
+    """The top-1 rate is among this many updates, on average."""
     may_be_the_room: bool = False
-    """Each speaker may have a microphone and a room of their own, which would link them too."""
+    """If true, each speaker may have their own microphone and room, which would link them too."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def eer(self) -> float:
+        """Returns the best attack's equal error rate."""
         return self.best.eer
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def top1(self) -> float:
+        """Returns how often the best attack ranks the same speaker's other update first."""
         return self.best.top1
 
     @property

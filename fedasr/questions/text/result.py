@@ -18,24 +18,27 @@ _READABLE = 0.5
 
 
 class TextResult(Findings[PickResult]):
+    """A text result says whether a server can read what was said, or pick it out of a list."""
+
     kind: Literal["text"] = "text"
     wer: float
-    """Of what the server read without any list. It is 1 where nothing was read."""
+    """This is the word error rate of what was read without any list, or 1 if nothing was."""
     wer_ci95: tuple[float, float]
     metric: str = "WER"
-    """Or "CER", where the text has no spaces. Then its words are characters."""
+    """The metric is "CER" where the text has no spaces. Then its words are characters."""
     word_f1: float
     guess_wer: float
     guess_word_f1: float
-    """Both are of the best guess without the update."""
+    """`guess_wer` and `guess_word_f1` score the best guess without the update."""
     top1: float
     candidates: int
-    """How many sentences the top-1 rate is among."""
+    """The top-1 rate is among this many sentences."""
     examples: list[tuple[str, str]]
-    """What was said and what was read, from the best reading to the worst."""
+    """Each example pairs what was said with what was read, from the best reading to the worst."""
 
     @property
     def is_read(self) -> bool:
+        """Returns whether so much of the text leaks that it is read, and not just recognized."""
         return self.verdict == "leaks" and self.wer <= min(_READABLE, self.guess_wer)
 
     @property
