@@ -15,7 +15,10 @@ _EXAMPLES = 3
 
 
 class Skips:
-    """Lists the first of each cause and class. The last that is listed counts the rest as well."""
+    """This collects what was left out, and lists the first of each cause and class.
+
+    The last that is listed counts the rest as well.
+    """
 
     def __init__(self, skipped: Iterable[Skipped] = ()) -> None:
         self._listed: list[Skipped] = []

@@ -47,7 +47,10 @@ def delimited_records(lines: Iterator[str], header: Header, *, quoted: bool) -> 
 
 
 class _Splitter:
-    """Tells quoting from the quotation marks of a transcript, which must never merge rows."""
+    """A splitter cuts lines into cells.
+
+    It tells quoting from the quotation marks of a transcript, which must never merge rows.
+    """
 
     def __init__(self, lines: Iterator[str], separator: str, line: int, quoted: bool) -> None:
         self._lines, self._separator, self._quoted = lines, separator, quoted

@@ -29,7 +29,7 @@ _USUAL_NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One row as it was read. Rows of one table share their `names`."""
+    """A record is one row as it was read. Rows of one table share their `names`."""
 
     line: int
     names: tuple[str, ...]
@@ -44,7 +44,10 @@ def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
 
 
 class Header:
-    """`columns` maps our names to the file's. Mapped to nothing, ours is not read at all."""
+    """A header finds our columns among a table's titles.
+
+    `columns` maps our names to the file's. Mapped to nothing, ours is not read at all.
+    """
 
     def __init__(self, path: Path, required: Sequence[str], columns: Mapping[str, str]) -> None:
         self.path, self._required = path, required

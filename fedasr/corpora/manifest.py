@@ -65,7 +65,7 @@ def read_commonvoice(location: Path) -> Corpus:
 
 
 class _Spellings(dict[str, str]):
-    """One for each speaker: "Anna" and "anna" must not end up on both sides of a split."""
+    """This keeps one spelling for each speaker, so that "Anna" and "anna" are not split apart."""
 
     def __missing__(self, cell: str) -> str:
         speaker = cell if cell.isascii() and cell.isalnum() else tidy(cell)

@@ -22,7 +22,7 @@ AUDIO_SUFFIXES = (
 
 @dataclass(frozen=True)
 class Entry:
-    """A recording inside a larger file: at a byte of a Kaldi archive, or in a row of a table."""
+    """An entry locates a recording in a larger file, by a Kaldi archive's byte or a table's row."""
 
     container: Literal["ark", "parquet", "arrow"]
     position: int
@@ -31,6 +31,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Utterance:
+    """An utterance is one speaker's recording, or a slice of it, with its text and attributes."""
+
     path: Path
     text: str
     speaker: str
@@ -69,7 +71,7 @@ def bucket(speaker: str, file_name: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The rows that share a speaker and all attributes."""
+    """A group holds the rows of a corpus that share a speaker and all attributes."""
 
     speaker: str
     attributes: Mapping[str, str]
@@ -77,7 +79,7 @@ class Group:
 
 
 class Utterances(Sequence[Utterance]):
-    """Utterances that are built only when asked for, as a million would take a gigabyte.
+    """This sequence builds each utterance only when asked, as a million would take a gigabyte.
 
     Filtering, labeling and counting need only the `groups`.
     """
@@ -160,6 +162,8 @@ class Utterances(Sequence[Utterance]):
 
 @dataclass(frozen=True)
 class Corpus:
+    """A corpus holds the utterances that were read, and what was skipped in reading them."""
+
     utterances: Sequence[Utterance]
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -14,7 +14,7 @@ REFUSED = "the device's guard refused the weights"
 
 @dataclass(frozen=True)
 class Encoding:
-    """How compactly an update could be written."""
+    """An encoding says how compactly an update could be written."""
 
     fraction: float = 1.0
     """The share of its values that is sent."""
@@ -27,7 +27,7 @@ class Encoding:
 
 
 class BuiltIn(BaseModel, Defense):
-    """Its fields are the keys of its spec."""
+    """This is the base of the built-in defenses. A subclass's fields are the keys of its spec."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     _layout: Layout = PrivateAttr()
@@ -45,7 +45,10 @@ class BuiltIn(BaseModel, Defense):
 
 
 class Guarding(BuiltIn):
-    """Checks W_g and leaves the update alone, so it is the channel's `guard` and not a stage."""
+    """These settings give a simulated device a guard.
+
+    It checks W_g and leaves the update alone, so it is the channel's `guard` and not a stage.
+    """
 
     drift: Positive = 0.5
     """How far one unit's weights may move from the shipped ones, as a share of their size."""

@@ -22,7 +22,7 @@ MUTED = "~"
 
 @dataclass(frozen=True)
 class Stage:
-    """One of a client's defenses."""
+    """A stage is one of a device's defenses, with its spec."""
 
     spec: str
     """With every option spelled out."""

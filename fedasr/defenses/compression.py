@@ -12,7 +12,7 @@ from fedasr.defenses.defense import Update
 
 
 class TopK(BuiltIn):
-    """Keeps the largest values of each tensor."""
+    """This defense keeps only the values of each tensor that are largest in magnitude."""
 
     fraction: float = Field(0.01, gt=0, le=1)
 
@@ -28,7 +28,11 @@ class TopK(BuiltIn):
 
 
 class Quantize(BuiltIn):
-    """A sign, and the other bits for evenly spaced magnitudes. Zeros stay zero, as after `topk`."""
+    """This defense rounds each value to a few bits.
+
+    One is the sign, and the others pick among evenly spaced magnitudes. Zeros stay zero, as after
+    `topk`.
+    """
 
     bits: int = Field(8, ge=1, le=16)
 

@@ -16,6 +16,8 @@ _USUAL_TARGETS = ("q_proj|v_proj", "linear_q|linear_v", "query_proj|value_proj")
 
 
 class Freeze(BuiltIn):
+    """This defense trains only some parts of a model, and freezes the rest."""
+
     train: str = ""
     """Parts of tensor names, such as `decoder|encoder.layers.3`. Default: all but the front end."""
 
@@ -38,7 +40,7 @@ class Freeze(BuiltIn):
 
 
 class Biases(BuiltIn):
-    """Trains only the vectors of a model: its biases, and the gains of its norms."""
+    """This defense trains only the vectors of a model: its biases, and the gains of its norms."""
 
     def alter_model(self, network: Any) -> None:
         for parameter in network.parameters():
@@ -46,6 +48,8 @@ class Biases(BuiltIn):
 
 
 class Lora(BuiltIn):
+    """This defense freezes the model, and trains low-rank adapters in some of its modules."""
+
     rank: int = Field(8, ge=1, le=256)
     targets: str = _USUAL_TARGETS[0]
     """The modules that get an adapter. The default also finds these under their other names."""
@@ -99,7 +103,10 @@ _RATIO_STEPS = 100
 
 
 class Perturb(BuiltIn):
-    """Pitch and speed are drawn for each utterance, within these bounds on either side."""
+    """This defense changes the pitch and the speed of the audio, and can add noise to it.
+
+    Pitch and speed are drawn for each utterance, within these bounds on either side.
+    """
 
     pitch: float = Field(4.0, ge=0, le=12)
     """In semitones."""

@@ -71,6 +71,8 @@ def add_noise(update: Update, deviation: float, rng: np.random.Generator) -> Non
 
 
 class Clip(BuiltIn):
+    """This defense scales an update down, so that its L2 norm is at most `norm`."""
+
     norm: Positive = 1.0
     per_layer: bool = False
     """Bound each layer by itself. A tensor outside the layers counts as one."""
@@ -92,7 +94,10 @@ def noise_multiplier(epsilon: float, delta: float, updates: int) -> float:
 
 
 class LocalDp(BuiltIn):
-    """All that a speaker sends is (epsilon, delta)-private, whatever the server does."""
+    """This defense clips each update and adds Gaussian noise to it, on the device.
+
+    All that a speaker sends is (epsilon, delta)-private, whatever the server does.
+    """
 
     epsilon: float = Field(ge=1e-3, le=1e9)
     delta: float = Field(1e-5, ge=1e-15, lt=1)
@@ -131,7 +136,10 @@ class LocalDp(BuiltIn):
 
 
 class DistributedDp(LocalDp):
-    """Each member of a cohort adds a share of the noise. Only their secure sum is private."""
+    """This defense clips each update, and has each member of a cohort add a share of the noise.
+
+    Only their secure sum is private.
+    """
 
     cohort: int = Field(ge=1)
 
@@ -147,6 +155,9 @@ class DistributedDp(LocalDp):
 
 
 class SecureAggregation(BuiltIn):
-    """Done by the clients together, so it becomes the channel's `cohort` and not a stage."""
+    """This defense lets the server see only the mean of a cohort's updates.
+
+    The devices do that together, so it becomes the channel's `cohort` and not a stage.
+    """
 
     cohort: int = Field(ge=2)

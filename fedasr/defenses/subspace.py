@@ -38,6 +38,8 @@ def in_spec(path: str | Path) -> str:
 
 
 class Subspace(BuiltIn):
+    """This defense trains linear layers only in the few directions that a file gives."""
+
     file: Annotated[str, AfterValidator(lambda text: in_spec(Path(unquote(text)).expanduser()))]
     """From `fedasr recommend`."""
 

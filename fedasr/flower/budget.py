@@ -22,7 +22,10 @@ _SPEC_FOLDER = "[0-9a-f]" * 16
 
 
 class Ledger(BaseModel):
-    """Amounts are squares of Gaussian differential privacy's mu, which add up over any specs."""
+    """A ledger records the privacy budget that a device has, and what it has spent.
+
+    Amounts are squares of Gaussian differential privacy's mu, which add up over any specs.
+    """
 
     cap: float
     """The whole guarantee of the device's first spec."""

@@ -62,7 +62,10 @@ def check_guard(guard: Guard | None, message: Message) -> None:
 
 @dataclass(frozen=True)
 class Protection:
-    """The device's own terms. Nothing in a message or in the run's config changes them."""
+    """A protection holds the terms under which a device's mod trains and answers.
+
+    They are the device's own: nothing in a message or in the run's config changes them.
+    """
 
     channel: Channel
     privacy: LocalDp

@@ -13,6 +13,8 @@ from fedasr.models.weights import Weights
 
 @dataclass(frozen=True)
 class Received:
+    """This holds W_g as a device received it, and turns a reply into an update and back."""
+
     weights: Weights
     names: list[str]
     """The arrays that make up the update. All others but the twins go back as they came."""

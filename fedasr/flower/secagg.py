@@ -66,7 +66,7 @@ def secagg_settings(
 
 
 class SurvivingWorkflow(SecAggPlusWorkflow):
-    """Flower's workflow, but it forgets devices that were lost before they shared their keys.
+    """This is Flower's workflow, but it forgets devices that were lost before sharing their keys.
 
     Flower's own asks for those keys at the end, and so gives up the round.
     """

@@ -52,7 +52,10 @@ class _Record(BaseModel):
 
 
 class Packet(_Record):
-    """What the server and a device say to each other. Each stage fills the fields that it needs."""
+    """A packet is what the server and a device say to each other.
+
+    Each stage fills the fields that it needs.
+    """
 
     stage: Stage
     terms: str = ""
@@ -70,7 +73,10 @@ class Packet(_Record):
 
 
 class Terms(_Record):
-    """What the spec fixes about a sum. A device joins only a sum that has its own terms."""
+    """The terms are what the spec fixes about a sum.
+
+    A device joins only a sum that has its own terms.
+    """
 
     noise: str
     cohort: int
@@ -106,7 +112,10 @@ class Terms(_Record):
 
 
 class Member(_Record):
-    """One device's side of one round. Each method raises where the server asks for too much."""
+    """A member is one device's side of one round of the secure sum.
+
+    Each method raises where the server asks for too much.
+    """
 
     node: int
     run: int
@@ -223,7 +232,7 @@ class Member(_Record):
 
 @dataclass(frozen=True)
 class MaskedSum:
-    """The server's side: what it has collected in one round."""
+    """A masked sum is the server's side of one round: the masked updates that it has collected."""
 
     terms: Terms
     roster: Roster

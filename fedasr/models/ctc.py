@@ -28,6 +28,8 @@ _MOST_DIGRAPHS = 1 / 8
 
 
 class Ctc(HuggingFaceModel):
+    """This is the base of the model families that train with a CTC loss."""
+
     auto_class = "AutoModelForCTC"
     # A summed loss grows with the text, and a zeroed infinite one would pass for a quiet update.
     config_overrides: ClassVar[dict[str, Any]] = {
@@ -226,6 +228,8 @@ class Ctc(HuggingFaceModel):
 
 
 class WaveformCtc(Ctc):
+    """This family has the CTC models that hear the waveform, such as Wav2Vec2, HuBERT and MMS."""
+
     @staticmethod
     def accepts(config: Any) -> bool:
         return hasattr(config, "conv_stride") and hasattr(config, "ctc_loss_reduction")
@@ -250,6 +254,8 @@ class WaveformCtc(Ctc):
 
 
 class SpectrogramCtc(Ctc):
+    """This family has the CTC models that hear a spectrogram: w2v-BERT and Parakeet."""
+
     input_names = ("input_features", "attention_mask")
 
     @staticmethod

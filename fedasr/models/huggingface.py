@@ -32,14 +32,20 @@ _LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError, Impor
 
 @dataclass(frozen=True)
 class Processor:
-    """The two parts that training needs. A checkpoint's own may also want a language model."""
+    """A processor holds the feature extractor and the tokenizer, which are all that training needs.
+
+    A checkpoint's own processor may also want a language model.
+    """
 
     feature_extractor: Any
     tokenizer: Any
 
 
 class HuggingFaceModel(Model):
-    """What the families share. The processor and the weights are read only when asked for."""
+    """This is the base of the model families that load a Hugging Face checkpoint.
+
+    The processor and the weights are read only when asked for.
+    """
 
     auto_class: ClassVar[str]
     """The name of the transformers class that builds the network."""

@@ -35,7 +35,7 @@ _ENOUGH_PAIRS, _MOST_STAND_INS = 400_000, 12
 
 @dataclass(frozen=True)
 class DecoderInput:
-    """The names of the tensors through which the transcript enters a decoder."""
+    """This names the tensors through which the transcript enters a decoder."""
 
     tokens: str
     positions: str
@@ -47,9 +47,9 @@ class DecoderInput:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which tensor is where. Nothing else matches tensor names.
+    """A layout holds the names and shapes of a model's tensors, and knows the layer of each.
 
-    Without `layers`, names are read as transformers gives them.
+    Nothing else matches tensor names. Without `layers`, names are read as transformers gives them.
     """
 
     shapes: Shapes = field(default_factory=dict)

@@ -14,6 +14,8 @@ from fedasr.models.spelling import without_shouting
 
 
 class Moonshine(HuggingFaceModel):
+    """This family has the Moonshine models, which hear the waveform and have a decoder."""
+
     auto_class = "AutoModelForSpeechSeq2Seq"
     longest_seconds = 120
 

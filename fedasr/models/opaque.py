@@ -15,7 +15,10 @@ NOT_GIVEN = "not given"
 
 
 class OpaqueModel(Model):
-    """For shadows that `--trainer` makes: it takes any transcript, and knows no tensor."""
+    """This model stands in for a network that only `--trainer` has.
+
+    It takes any transcript for that trainer's shadows, and knows no tensor.
+    """
 
     name = NOT_GIVEN
 

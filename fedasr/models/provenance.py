@@ -12,6 +12,8 @@ FILE_NAME = "fedasr-finetune.json"
 
 
 class Provenance(BaseModel):
+    """A provenance records the speakers and recordings that a model was fine-tuned on."""
+
     schema_version: Literal[1, 2] = 2
     base_model: str
     speakers: list[str]
@@ -30,7 +32,10 @@ def read_provenance(model: str) -> Provenance | None:
 
 
 class TrainedOn(BaseModel):
-    """It lies beside a model from `fedasr train`, as the model's own folder may be published."""
+    """This record lists the speakers on whom `fedasr train` trained a model.
+
+    It lies beside the model, as the model's own folder may be published.
+    """
 
     schema_version: Literal[1] = 1
     speakers: list[str]

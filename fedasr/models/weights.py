@@ -12,7 +12,7 @@ Weights = Mapping[str, torch.Tensor]
 
 
 class LazyWeights(Weights):
-    """Fetches a tensor each time it is asked for, so that a whole model is never held twice."""
+    """These weights fetch a tensor each time it is asked for, so no whole model is held twice."""
 
     def __init__(self, names: Iterable[str], fetch: Callable[[str], torch.Tensor]) -> None:
         self._names, self._fetch = dict.fromkeys(names), fetch
@@ -89,7 +89,10 @@ def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str
 
 
 class RunningMean:
-    """FedAvg in constant memory. It sums differences from W_g, which rounding treats kindly."""
+    """A running mean does FedAvg in constant memory.
+
+    It sums differences from W_g, which rounding treats kindly.
+    """
 
     def __init__(self, start: Weights) -> None:
         self._start = start

@@ -19,6 +19,8 @@ _FIRST_MULTILINGUAL_VOCABULARY, _END_OF_ENGLISH_TEXT = 51865, 50256
 
 
 class Whisper(HuggingFaceModel):
+    """This family has the Whisper models, which hear a log-mel spectrogram of a fixed length."""
+
     auto_class = "AutoModelForSpeechSeq2Seq"
     input_names = ("input_features",)
 

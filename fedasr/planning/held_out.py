@@ -26,7 +26,10 @@ Speakers = Sequence[Sequence[CheckedUtterance]]
 
 @dataclass(frozen=True)
 class Turns:
-    """The speakers take equal turns as devices, and each goes through its speech in order."""
+    """Turns say which speakers train in each round, and on what.
+
+    The speakers take equal turns as devices, and each goes through its speech in order.
+    """
 
     speakers: Speakers
     per_round: int
@@ -61,7 +64,10 @@ class Turns:
 
 @dataclass(frozen=True)
 class UtilitySplit:
-    """No speaker is in two of its parts."""
+    """This split divides the speakers into those who train, validate and test.
+
+    No speaker is in two of its parts.
+    """
 
     training: Speakers
     held_out: Speakers

@@ -20,6 +20,8 @@ _RELATED_COLUMNS = {"accent": ("accents", "native_language"), "gender": ("sex",)
 
 @dataclass(frozen=True)
 class Labeling:
+    """A labeling puts utterances into the classes of one attribute, by one column of the corpus."""
+
     attribute: str
     column: str
     classes: tuple[str, ...]

@@ -25,7 +25,7 @@ _LENGTH_WITHIN = {"rel_tol": 0.1, "abs_tol": 0.2}
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedUtterance(Utterance):
-    """An utterance that was found fit to train on."""
+    """A checked utterance is one that was found fit to train on."""
 
     recording: Recording
     spectrum: np.ndarray = field(compare=False)
@@ -39,7 +39,10 @@ def in_turns(speakers: Sequence[Sequence[CheckedUtterance]]) -> list[CheckedUtte
 
 
 class _Picked:
-    """The recordings so far, searched all at once: an audit may have tens of thousands."""
+    """This holds the recordings that have been picked so far.
+
+    They are searched all at once, as an audit may have tens of thousands.
+    """
 
     def __init__(self) -> None:
         self.by_digest: dict[str, Utterance] = {}
@@ -73,7 +76,10 @@ def _words(fingerprint: int) -> np.ndarray:
 
 @dataclass
 class Selector:
-    """Remembers what it has picked, so that no recording is used twice."""
+    """A selector picks the utterances that are fit to train on.
+
+    It remembers what it has picked, so that no recording is used twice.
+    """
 
     model: Model
     seed: int
@@ -144,7 +150,7 @@ class Selector:
 
 @dataclass(frozen=True)
 class Sample:
-    """What one speaker trains on for one update."""
+    """A sample is the utterances that one speaker trains on for one update."""
 
     utterances: tuple[CheckedUtterance, ...]
 
@@ -171,6 +177,8 @@ def into_samples(
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan says which samples take part in an audit, and which are shadows and which targets."""
+
     samples: list[Sample]
     split: Split
     skipped: list[Skipped]

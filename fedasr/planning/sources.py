@@ -26,6 +26,8 @@ class AudioSummary:
 
 
 class Source(Protocol):
+    """A source tells a plan what a corpus holds, and what each of its recordings is like."""
+
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus: ...
 
     def measure(self, utterance: Utterance) -> AudioSummary:
@@ -36,7 +38,10 @@ class Source(Protocol):
 
 
 class Files:
-    """Reads a corpus once for all the questions of a request, and a recording once for good."""
+    """This source reads the speech from files on this machine.
+
+    It reads a corpus once for all the questions of a request, and a recording once for good.
+    """
 
     def __init__(self, store: Store | None = None) -> None:
         self._store = store or Store()
@@ -89,7 +94,10 @@ def _measuring_code() -> str:
 
 @dataclass(frozen=True)
 class Inventory:
-    """What a node tells the auditor about its corpus. The audio stays on the node."""
+    """An inventory is what a node tells the auditor about its corpus.
+
+    The audio stays on the node.
+    """
 
     corpus: Corpus
     measured: dict[str, AudioSummary | str]
@@ -108,7 +116,7 @@ class Inventory:
 
 
 class Inventories:
-    """The corpora of all nodes as one."""
+    """This source offers the corpora of all nodes as one."""
 
     def __init__(self, inventories: Sequence[Inventory]) -> None:
         self._corpora = [inventory.corpus for inventory in inventories]

@@ -20,7 +20,7 @@ Planner = Callable[[Selector], tuple[Plan, "Question"]]
 
 @dataclass(frozen=True)
 class CapturedSpeakers:
-    """The speakers of a capture who have a label and a usable update."""
+    """These are the speakers of a capture who have a label and a usable update."""
 
     ids: list[str]
     labels: list[str]
@@ -32,7 +32,7 @@ class CapturedSpeakers:
 
 
 class Replies(Protocol):
-    """A capture's replies, from which a question chooses."""
+    """These are a capture's replies, from which a question chooses."""
 
     @property
     def ids(self) -> Collection[str]:
@@ -46,7 +46,7 @@ class Replies(Protocol):
 
 @dataclass(frozen=True)
 class Posed:
-    """A question as it is put to a capture."""
+    """This is a question as it is put to a capture, with the updates that it is about."""
 
     question: "Question"
     observations: list[Observations]
@@ -58,6 +58,8 @@ class Posed:
 
 @dataclass(frozen=True)
 class Answer:
+    """An answer holds a question's result, and what the attacks said of each target."""
+
     result: Findings
     predictions: Table
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -65,7 +67,10 @@ class Answer:
 
 
 class Question(ABC):
-    """Something that a server may try to learn. It alone holds the truth about the targets."""
+    """A question is something that a server may try to learn from the updates.
+
+    It picks its speech and scores the attacks, and it alone holds the truth about the targets.
+    """
 
     attacks: ClassVar[str]
     """The family of attacks that serve it, in `attacks.catalog.FAMILIES`."""

@@ -21,6 +21,8 @@ _WAY_BACK = re.compile(r"<nav>.*</nav>")
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture is one figure of a page, which is drawn only when it is asked for."""
+
     name: str
     description: str
     render: Callable[[str], bytes]
@@ -60,7 +62,7 @@ class Player:
 
 @dataclass(frozen=True)
 class Card:
-    """One question in a line, with a link to its own page."""
+    """A card shows one question in a line, with a link to its own page."""
 
     title: str
     verdict: str
@@ -71,6 +73,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Section:
+    """A section is one titled part of a page, with its text, figures and tables."""
+
     title: str
     text: str = ""
     figures: Sequence[Picture] = ()
@@ -94,6 +98,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A page is a result as a reader sees it: a title, the conclusion, and sections."""
+
     title: str
     lead: str
     sections: Sequence[Section]

@@ -22,7 +22,10 @@ _PROSE, _PROSE_WIDTH, _PADDING = 30, 22, 3
 
 
 class Console(rich.console.Console):
-    """It prints users' text as text, and never as markup or as a command to the terminal."""
+    """The console prints results in the terminal.
+
+    It prints users' text as text, and never as markup or as a command to the terminal.
+    """
 
     def __init__(self, *, stderr: bool = False, width: int | None = None) -> None:
         # A notebook's kernel asks for color, and would then get every frame of a progress bar.

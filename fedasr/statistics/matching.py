@@ -18,7 +18,7 @@ _Name = TypeVar("_Name")
 
 @dataclass(frozen=True)
 class Matcher:
-    """An attack's scores, as (row, column). The truth is the diagonal."""
+    """A matcher holds an attack's scores, as (row, column). The truth is the diagonal."""
 
     wins: np.ndarray
     """The share of the wrong matches that each match beats. NaN for one that is not scored."""

@@ -58,7 +58,7 @@ _LOW_RATES = (0.01, 0.05)
 
 @dataclass(frozen=True)
 class Performance:
-    """An attacker's performance under every labeling, the true one first."""
+    """This holds an attacker's performance under every labeling, the true one first."""
 
     scores: np.ndarray
     """Under the true labeling, in the order of `Split.targets`."""
@@ -68,6 +68,8 @@ class Performance:
 
 @dataclass(frozen=True)
 class Attacker:
+    """An attacker is one attack as the permutation test takes it: scored, or ready to be."""
+
     work: Performance | Callable[[int], Scorer]
     """How it did, or else the scorer for each fold's number, ready to be told its labels."""
     doubts: Sequence[str] = field(default_factory=tuple)
@@ -80,7 +82,7 @@ class Attacker:
 
 
 class Tally:
-    """Adds up the targets' scores under each labeling, so that no classifier has to be kept."""
+    """A tally adds up the targets' scores under each labeling, so no classifier has to be kept."""
 
     def __init__(self, split: Split, labelings: np.ndarray) -> None:
         # In memory the labelings come last, as NumPy is slow along a short last axis.
@@ -115,7 +117,10 @@ class Tally:
 
 
 class Examiner(Protocol):
-    """What an attacker may ask of a question. It hands in scorers, and never gets a label."""
+    """An examiner is what an attacker may ask of a question.
+
+    The attacker hands in scorers, and never gets a label.
+    """
 
     @property
     def split(self) -> Split: ...
@@ -128,6 +133,8 @@ class Examiner(Protocol):
 
 
 class PermutationTest:
+    """This test judges attacks by their scores under the true labels and under shuffled ones."""
+
     def __init__(
         self, split: Split, labels: np.ndarray, classes: Sequence[str], permutations: int, seed: int
     ) -> None:

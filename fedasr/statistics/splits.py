@@ -11,6 +11,8 @@ from fedasr.storage.digests import digest, speaker_order
 
 @dataclass(frozen=True)
 class Fold:
+    """A fold holds the shadows that an attack learns from, and the targets that it is scored on."""
+
     shadows: np.ndarray
     targets: np.ndarray
     """Both hold indices of samples."""
@@ -18,7 +20,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Split:
-    """Who is a shadow and who a target. It holds no label."""
+    """A split says which samples are shadows and which are targets. It holds no label."""
 
     speakers: np.ndarray
     """Of each sample."""
@@ -148,7 +150,10 @@ Rows = Sequence[tuple[int, str]]
 
 @dataclass(frozen=True)
 class Observations:
-    """What the server has of one round. A target's scores add up over all of its updates."""
+    """Observations are the updates that the server has of one round.
+
+    A target's scores add up over all of its updates.
+    """
 
     targets: Rows
     shadows: Sequence[Rows]

@@ -45,7 +45,7 @@ _VARIANTS = str.maketrans(
 
 @dataclass(frozen=True)
 class WordErrors:
-    """For each utterance."""
+    """This holds the speaker, the word errors and the number of words of each utterance."""
 
     speakers: list[str]
     errors: list[int]

@@ -27,6 +27,8 @@ class UnreadableFeatures(AuditError):
 
 @dataclass(frozen=True)
 class Features:
+    """Features are what one featurizer read off some updates, with the tensor of each column."""
+
     values: np.ndarray
     """One row for each update."""
     widths: Mapping[str, int]
@@ -154,7 +156,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
 
 @dataclass(frozen=True)
 class UpdateFeatures:
-    """All that the adversary keeps of one update."""
+    """This holds all that the adversary keeps of one update."""
 
     features: Mapping[str, Features]
     """By the id of the featurizer."""

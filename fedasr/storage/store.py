@@ -25,14 +25,17 @@ _Record = TypeVar("_Record")
 
 @dataclass(frozen=True)
 class UpdateNotes:
-    """What the simulation notes about an update, beside the adversary's features."""
+    """These notes are what the simulation keeps of an update, beside the adversary's features."""
 
     loss: float | None
     moved: float
 
 
 class Store:
-    """Each entry has a checksum that also covers its key. One that fails it counts as absent."""
+    """The store keeps updates' features and slow measurements on disk, by a hash of their inputs.
+
+    Each entry has a checksum that also covers its key. One that fails it counts as absent.
+    """
 
     def __init__(self, root: Path | None = None) -> None:
         """By default it is the one that all of this user's runs share."""

@@ -59,7 +59,10 @@ class GlobalModel:
 
 
 class Resident:
-    """W_g on the device that computes. It is uploaded again only when another one is asked for."""
+    """This keeps W_g on the CPU or GPU that computes.
+
+    It uploads again only when another W_g is asked for.
+    """
 
     def __init__(self, device: str) -> None:
         self.device = device

@@ -11,7 +11,10 @@ from fedasr.training.local_training import LocalTraining
 
 @dataclass(frozen=True)
 class Task:
-    """One training, in opaque names only: the adversary can read every field."""
+    """A task asks a device for one training.
+
+    It has only opaque names, as the adversary can read every field.
+    """
 
     utterances: tuple[str, ...]
     """Their handles."""
@@ -26,6 +29,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Reply:
+    """A reply holds the weights that a device sends back, after training and its defenses."""
+
     key: str
     weights: Weights
     """The trainable ones."""

@@ -22,7 +22,7 @@ MIN_SPEAKERS_PER_CLASS = 2
 
 @dataclass(frozen=True)
 class LabeledCorpus:
-    """A corpus after the filters, with the classes checked against it."""
+    """This is a corpus after the filters, with the classes checked against it."""
 
     corpus: Corpus
     utterances: Utterances

@@ -38,7 +38,7 @@ _FITTING, _FITTED = 30, 4
 
 
 class Scored(BaseModel):
-    """How each attack did, by the kind of its shadows and then by its name."""
+    """This holds how each attack did, by the kind of its shadows and then by its name."""
 
     results: dict[str, dict[str, AttackResult]]
     scores: dict[str, dict[str, list[list[float]]]]
@@ -47,7 +47,10 @@ class Scored(BaseModel):
 
 @dataclass(frozen=True)
 class AttributeQuestion(Question):
-    """It alone holds the targets' labels. An attack is told those of its shadows, fold by fold."""
+    """This question asks which class a speaker is in, such as their gender.
+
+    It alone holds the targets' labels. An attack is told those of its shadows, fold by fold.
+    """
 
     attacks = "attribute"
 

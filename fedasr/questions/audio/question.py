@@ -35,7 +35,10 @@ _ONE_TRAP = "a trap's failure shows little, as one that is built otherwise may s
 
 @dataclass(frozen=True)
 class AudioQuestion(Question):
-    """It alone holds the recordings. Of an update of several, the first one counts."""
+    """This question asks whether a server can rebuild the sound from an update.
+
+    It alone holds the recordings. Where an update is of several, the first one counts.
+    """
 
     attacks, usual_server = "audio", "trap"
     unused_options = (*FOR_ATTRIBUTES, *FOR_SHADOWS)

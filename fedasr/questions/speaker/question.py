@@ -41,7 +41,10 @@ _SAME_SPEECH = (
 
 @dataclass(frozen=True)
 class SpeakerQuestion(Question):
-    """It alone knows which targets are one speaker's. Each speaker has two samples."""
+    """This question asks whether two updates are one speaker's.
+
+    It alone knows which targets are one speaker's. Each speaker has two samples.
+    """
 
     attacks = "speaker"
     unused_options = FOR_ATTRIBUTES

@@ -32,7 +32,10 @@ _EXAMPLES = 5
 
 @dataclass(frozen=True)
 class TextQuestion(Question):
-    """It alone holds the transcripts. Attacks hand it words, or evidence for each label."""
+    """This question asks what was said.
+
+    It alone holds the transcripts. Attacks hand it words, or evidence for each label.
+    """
 
     attacks = "text"
     unused_options = FOR_ATTRIBUTES + FOR_SHADOWS
