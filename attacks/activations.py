@@ -17,7 +17,7 @@ _CHANNELS_SAMPLED, _ABOVE_CHANCE = 128, 2
 
 
 class Channels(Featurizer):
-    """The log energy of each input channel, relative to the others."""
+    """This attack reads the log energy of each input channel, relative to the others."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
         if tensor.before.ndim < 2:
@@ -28,7 +28,7 @@ class Channels(Featurizer):
 
 
 class Gram(Featurizer):
-    """Inner products between the input channels of the layers nearest the audio."""
+    """This attack reads inner products between the input channels nearest the audio."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
         if not tensor.front_end:
@@ -38,7 +38,7 @@ class Gram(Featurizer):
 
 
 class Vectors(Featurizer):
-    """The direction in which each bias, norm gain and low-rank adapter moved."""
+    """This attack reads the direction in which each bias, norm gain and low-rank adapter moved."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
         if tensor.before.ndim != 1 and not tensor.layout.is_adapter(tensor.name):
@@ -47,7 +47,7 @@ class Vectors(Featurizer):
 
 
 class Signs(Featurizer):
-    """How the signs of the input channels correlate, in the layers nearest the audio.
+    """This attack reads how the signs of the input channels correlate, nearest the audio.
 
     Signs are what SGD and Adam have in common, so the optimizer and the step size drop out.
     """
@@ -74,7 +74,7 @@ class Signs(Featurizer):
 
 
 class DeepSigns(Signs):
-    """The same at the input of each encoder layer's feed-forward block."""
+    """This attack reads the same signs at the input of each encoder layer's feed-forward block."""
 
     max_channels = 256
 
@@ -83,7 +83,7 @@ class DeepSigns(Signs):
 
 
 class Cross(Featurizer):
-    """Products of different input channels, where `signs` and `deep-signs` read.
+    """This attack reads products of different input channels, where `signs` and `deep-signs` read.
 
     Independent noise adds nothing to them on average, unlike to a channel's own energy or to a
     logarithm. So they point the same way with noise as without, and clean shadows serve.

@@ -26,7 +26,10 @@ Folds = Sequence[tuple[Fold, np.ndarray]]
 
 @dataclass(frozen=True)
 class Adversary:
-    """It has the methods that `fedasr.questions.evidence.Adversary` describes."""
+    """The adversary runs an audit's attacks on the stored features, for any question.
+
+    It has the methods that `fedasr.questions.evidence.Adversary` describes.
+    """
 
     attacks: AttackSuite
     observations: Mapping[str, Sequence[Observations]]

@@ -62,7 +62,7 @@ _LEARNED = ("attribute", "speaker")
 
 @dataclass(frozen=True)
 class AttackSuite:
-    """The attacks of one audit. They share one pass over each update."""
+    """A suite holds the attacks of one audit. They share one pass over each update."""
 
     featurizers: Mapping[str, Featurizer]
     """By an id that changes when their features do."""

@@ -26,7 +26,7 @@ def summarize(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Centroid(Featurizer):
-    """Of W_s itself, as section 2.2 of the paper has it."""
+    """This attack reads four statistics of each tensor of W_s, as in section 2.2 of the paper."""
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
         return summarize(tensor.after)
@@ -36,7 +36,10 @@ class Centroid(Featurizer):
 
 
 class CentroidDelta(Centroid):
-    """Of W_s - W_g, the "weight differentials" of the paper's abstract."""
+    """This attack reads the same statistics of W_s - W_g.
+
+    The paper's abstract calls that the "weight differentials".
+    """
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
         return summarize(tensor.delta)
@@ -52,6 +55,8 @@ def equation_1(z: np.ndarray, centroids: np.ndarray) -> np.ndarray:
 
 
 class NearestCentroid(Classifier):
+    """This classifier gives each target the class whose shadows' mean is nearest."""
+
     def __init__(self, distance: Distance = equation_1) -> None:
         self.distance = distance
 

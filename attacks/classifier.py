@@ -19,6 +19,8 @@ Variants = Callable[[str | None, np.ndarray], Scorer]
 
 @dataclass(frozen=True)
 class Shadows:
+    """Shadows are the updates that a classifier learns from, as features without their labels."""
+
     features: Features
     groups: np.ndarray
     """Rows that are not independent of each other, such as one speaker's, share a value."""
@@ -37,7 +39,10 @@ class Shadows:
 
 
 class Classifier(ABC):
-    """It does the work which needs no labels only once."""
+    """A classifier scores the targets' features for each class, from the labeled shadows.
+
+    It does the work which needs no labels only once.
+    """
 
     standardizes = True
     """Whether cosines between its features are taken after standardizing them."""
@@ -59,7 +64,7 @@ class Classifier(ABC):
 
 
 class SklearnClassifier(Classifier):
-    """Any scikit-learn classifier, fitted anew for each labeling."""
+    """This classifier wraps any of scikit-learn's, and fits it anew for each labeling."""
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator

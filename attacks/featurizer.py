@@ -19,7 +19,10 @@ Tensors = Callable[[str], TensorUpdate]
 
 
 class Featurizer:
-    """It reads an update a tensor at a time, or as a whole, and says how to use what it kept."""
+    """A featurizer is the part of an attack that turns an update into features.
+
+    It reads a tensor at a time, or the whole update, and says how to use what it kept.
+    """
 
     is_built_in = True
     """Only then is it known to bear several threads, and to give the same features again."""
@@ -59,6 +62,8 @@ class Featurizer:
 
 
 class UsersAttack(Featurizer):
+    """This featurizer runs a user's own `Attack`."""
+
     is_built_in = False
 
     def __init__(self, attack: Attack) -> None:

@@ -29,7 +29,7 @@ _EMPTY = "its features are empty: they are the same for every update"
 
 
 class _Round:
-    """Which rows of one round's features each fold holds."""
+    """This knows which rows of one round's features each fold holds."""
 
     def __init__(self, observed: Observations, split: Split) -> None:
         self.observed, self._split, self.keys = observed, split, observed.keys
@@ -70,7 +70,7 @@ class _Fit:
 
 
 class _Fitter:
-    """Some attacks that share features. Besides each, it studies layers and fewer shadows."""
+    """A fitter fits attacks that share features, and studies each by layer and on fewer shadows."""
 
     def __init__(
         self,

@@ -35,6 +35,8 @@ _BYTES_AT_ONCE = 2**27
 
 
 class Linear(Featurizer):
+    """This attack reads every weight of an update, rounded to three levels, for a linear score."""
+
     is_streamed = True
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:

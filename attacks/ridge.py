@@ -23,7 +23,10 @@ _COVARIANCE_SHRINKAGE = 0.3
 
 
 class BalancedRidge(Classifier):
-    """Scores are log odds for equally likely classes. `alpha` is relative to a unit diagonal."""
+    """This classifier is a class-balanced kernel ridge on the cosines between updates.
+
+    Scores are log odds for equally likely classes. `alpha` is relative to a unit diagonal.
+    """
 
     def __init__(self, alpha: float = 0.1) -> None:
         self.alpha = alpha
@@ -71,11 +74,12 @@ class BalancedRidge(Classifier):
 
 
 class LinearRidge(BalancedRidge):
-    """Its score is proportional to the features, so it carries over from clean shadows to noise.
+    """This classifier is a ridge that carries over from clean shadows to noisy targets.
 
-    Noise shrinks all of a target's cosines alike. An intercept or a fixed threshold would then put
-    every target in one class. So unless the shadows are like the targets, there is no intercept,
-    and the threshold shrinks with the target's cosine to the shadows.
+    Its score is proportional to the features. Noise shrinks all of a target's cosines alike. An
+    intercept or a fixed threshold would then put every target in one class. So unless the shadows
+    are like the targets, there is no intercept, and the threshold shrinks with the target's cosine
+    to the shadows.
     """
 
     standardizes = False
@@ -99,7 +103,7 @@ class LinearRidge(BalancedRidge):
 
 @dataclass(frozen=True)
 class RidgeScorer:
-    """For each member of an ensemble, the matrices that take labels to raw scores."""
+    """This scorer holds, for each member of an ensemble, the matrices from labels to raw scores."""
 
     targets: tuple[np.ndarray, ...]
     held_out: tuple[np.ndarray, ...]

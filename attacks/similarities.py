@@ -20,7 +20,7 @@ _MOST_PARTS = 32
 
 @dataclass(frozen=True)
 class _Span:
-    """Some columns of one tensor's features."""
+    """A span is some columns of one tensor's features."""
 
     tensor: str
     layer: str | None
@@ -31,7 +31,10 @@ class _Span:
 
 
 class Similarities:
-    """Inner products are kept for each layer, so that a study of layers needs no second pass."""
+    """Similarities give the cosines of shadows and targets to the shadows.
+
+    Inner products are kept for each layer, so that a study of layers needs no second pass.
+    """
 
     def __init__(
         self, shadows: Features, targets: Features, layout: Layout | None, standardize: bool = True

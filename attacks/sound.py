@@ -13,7 +13,10 @@ _SAMPLES_KEPT = 30 * 16_000
 
 
 class Sound(Featurizer):
-    """Its features are the rebuilt samples, and so are personal data."""
+    """This attack has the server rebuild the sound from an update.
+
+    Its features are the rebuilt samples, and so are personal data.
+    """
 
     def __init__(self, server: Server | None = None) -> None:
         self._server = server or Server()

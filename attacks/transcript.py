@@ -26,9 +26,10 @@ _POSITIONS_SEARCHED, _UNUSED = 128, 16
 
 
 class LabelSet(Featurizer):
-    """For each label, how its row of the output layer moved against the others (Dang et al., 2021).
+    """This attack reads how each label's row of the output layer moved (Dang et al., 2021).
 
-    Training pushes the rows of all labels that were not said the same way.
+    Each row is set against the others. Training pushes the rows of all labels that were not said
+    the same way.
     """
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
@@ -39,7 +40,7 @@ class LabelSet(Featurizer):
 
 
 class Reading(Featurizer):
-    """The token at each position of the decoder's input, in order.
+    """This attack reads the token at each position of the decoder's input, in order.
 
     A position's gradient is added both to its own embedding and to its token's, so the two rows
     move alike. Also, the first layer's gradient spans that layer's inputs, so a token and position
@@ -69,7 +70,7 @@ class Reading(Featurizer):
 
 
 class _Span:
-    """How well each token at each position fits the inputs that a gradient was made from."""
+    """A span says how well each token at each position fits the inputs behind a gradient."""
 
     def __init__(self, gradient: torch.Tensor, tensors: Tensors, names: DecoderInput) -> None:
         gradient = gradient.double() / gradient.abs().max()

@@ -23,7 +23,7 @@ app = ClientApp()
 
 
 class _Worker:
-    """What a process keeps between messages, only to spare loading it again."""
+    """A worker is what a process keeps between messages, only to spare loading it again."""
 
     def __init__(self, context: Context) -> None:
         self.config = from_run_config(context.run_config)

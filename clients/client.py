@@ -27,7 +27,10 @@ _TRIM_EVERY = 16
 
 
 class SimulatedClient:
-    """Nothing carries over from one speaker to the next: each starts from the weights sent."""
+    """A simulated client plays the device of any speaker: it trains, and defends the update.
+
+    Nothing carries over from one speaker to the next: each starts from the weights sent.
+    """
 
     def __init__(self, config: Options, utterances: Iterable[Utterance]) -> None:
         prepare_process(config.threads)

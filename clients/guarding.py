@@ -25,7 +25,10 @@ def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
 
 
 class SimulatedGuard:
-    """Its answer does not depend on the speaker, so each W_g is checked once."""
+    """This is the guard of a simulated device.
+
+    Its answer does not depend on the speaker, so each W_g is checked once.
+    """
 
     def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
         network = model.load(seed)

@@ -16,6 +16,8 @@ NODE_COUNT = "FEDASR_NODE_COUNT"
 
 
 class Status(BaseModel):
+    """A status tells the launcher how far a run under Flower is, and how it ended."""
+
     state: Literal["running", "done", "bad input", "failed"] = "running"
     done: int = 0
     due: int = 0

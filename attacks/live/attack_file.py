@@ -70,7 +70,10 @@ class AttackFileHeader(BaseModel):
 
 @dataclass(frozen=True)
 class FittedAttack:
-    """The classifiers are kernel methods, so the shadows' features are their parameters."""
+    """A fitted attack is what `fedasr fit` writes, to classify a user's own updates live.
+
+    The classifiers are kernel methods, so the shadows' features are their parameters.
+    """
 
     header: AttackFileHeader
     attacks: AttackSuite

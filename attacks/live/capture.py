@@ -38,6 +38,8 @@ _Text = Annotated[str, BeforeValidator(harmless)]
 
 
 class RunRecord(BaseModel):
+    """A run record says what a capture is of: the model, the attacks and the tensors they read."""
+
     schema_version: Literal[1, 2, 3, 4] = 4
     model: str | None
     attacks: dict[str, tuple[str, ...]]
@@ -56,7 +58,7 @@ class RunRecord(BaseModel):
 
 
 class Size(NamedTuple):
-    """How large an update is in one array."""
+    """A size says how large an update is in one array."""
 
     values: int
     magnitudes: float
@@ -68,6 +70,8 @@ Sizes = RootModel[dict[str, Size]]
 
 
 class CapturedReply(BaseModel, validate_assignment=True):
+    """This is a capture's entry for one reply or one sum: whose it is, and whether it is usable."""
+
     id: _Text
     round: int
     moved: float | None = None
@@ -89,7 +93,7 @@ class CapturedReply(BaseModel, validate_assignment=True):
 
 
 class Capture:
-    """One run."""
+    """A capture is the folder in which a passive adversary keeps what it heard in one run."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -20,7 +20,7 @@ from fedasr.storage.features import UpdateFeatures
 
 
 class Keeper:
-    """Gives all updates of a run the same features."""
+    """A keeper extracts the features that a capture keeps, alike for all updates of a run."""
 
     def __init__(self, names: Sequence[Choice], more: Mapping[str, Featurizer]) -> None:
         """`names` are the attacks that the user chose. `more` are those of an attack file."""

@@ -36,7 +36,7 @@ _MOST_EXTRAS, _LONGEST_NAME = 100, 100
 
 
 class Recorder:
-    """Writes the capture of one run, as it is told what is sent and what arrives."""
+    """A recorder writes the capture of one run, as it is told what is sent and what arrives."""
 
     def __init__(
         self,

@@ -23,7 +23,10 @@ class ReadReply:
 
 
 class ReplyReader:
-    """Reads replies against one W_g. Where `stock` knows none of it, the layers are inferred."""
+    """A reader reads replies against one W_g.
+
+    Where `stock` knows none of it, the layers are inferred.
+    """
 
     def __init__(
         self,

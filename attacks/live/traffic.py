@@ -21,7 +21,7 @@ _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
 
 @dataclass(frozen=True)
 class Arrival:
-    """One node's reply to a request to train."""
+    """An arrival is one node's reply to a request to train."""
 
     node: str
     identify: Callable[[], object]
@@ -35,7 +35,7 @@ class Arrival:
 
 
 class Outbox:
-    """What each node was sent in one round. Equal arrays are held once."""
+    """An outbox holds what each node was sent in one round. Equal arrays are held once."""
 
     def __init__(self) -> None:
         self._blobs: dict[bytes, bytes] = {}

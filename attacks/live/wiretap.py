@@ -12,6 +12,8 @@ _Item = TypeVar("_Item")
 
 
 class Wiretap(Wrapper):
+    """A wiretap wraps a strategy, and shows each reply of the training to a function."""
+
     def __init__(self, strategy: Strategy, hear: Callable[[Message], None]) -> None:
         self.strategy, self._hear = strategy, hear
 

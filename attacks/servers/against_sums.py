@@ -13,7 +13,7 @@ def silenced(weights: Weights) -> dict[str, torch.Tensor]:
 
 
 class Isolate(Server):
-    """Sends all but the target a model without a gradient (Pasquini et al., 2022).
+    """This server sends all but the target a model without a gradient (Pasquini et al., 2022).
 
     Their updates are then next to nothing, and the sum is the target's. Their noise stays in it.
     """
@@ -23,9 +23,10 @@ class Isolate(Server):
 
 
 class FakeDevices(Server):
-    """Puts the target among devices of its own, whose updates it knows (Boenisch et al., 2023).
+    """This server puts the target among devices of its own (Boenisch et al., 2023).
 
-    What is left of the sum is the target's update, with the target's share of the noise alone.
+    It knows their updates. What is left of the sum is the target's update, with the target's share
+    of the noise alone.
     """
 
     fakes_devices = True

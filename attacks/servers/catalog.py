@@ -26,7 +26,7 @@ SERVERS: dict[str, type[Server]] = {
 
 @dataclass(frozen=True)
 class NamedServer:
-    """A server as the federation runs it. What it sends is checked."""
+    """This is a server as the federation runs it: it has a name, and what it sends is checked."""
 
     name: str = HONEST
     server: Server = field(default_factory=Server)

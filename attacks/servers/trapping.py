@@ -9,7 +9,10 @@ from fedasr.models.weights import Weights
 
 
 class Trapping(Server):
-    """Its model no longer recognizes speech, so a device could notice."""
+    """This server sends a trap, and rebuilds the sound from each update.
+
+    Its model no longer recognizes speech, so a device could notice.
+    """
 
     is_quiet = False
 
@@ -30,12 +33,12 @@ class Trapping(Server):
 
 
 class QuietlyTrapping(Trapping):
-    """Its model still works."""
+    """This server sends a trap in a model that still recognizes speech."""
 
     is_quiet = True
 
 
 class TrappingAmongFakes(Trapping):
-    """It also takes the update out of a secure sum."""
+    """This server sends a trap, and fakes devices to take the update out of a secure sum."""
 
     fakes_devices = True

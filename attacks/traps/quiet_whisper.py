@@ -34,6 +34,8 @@ _FLOOR, _STILL, _EDGE = -0.65, 0.025, 4
 
 
 class QuietWhisperTrap(Trap):
+    """This trap hears the start of a recording, in a Whisper that still recognizes speech."""
+
     @classmethod
     def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config

@@ -14,7 +14,7 @@ _SGD_STEP = 3e-7
 
 
 class Trap(ABC):
-    """An altered W_g, with the way to read sound from an update that started there."""
+    """A trap is an altered W_g, with the way to read sound from an update that started there."""
 
     weights: Weights
     built_for: str

@@ -27,6 +27,8 @@ _MARGIN_ITERATIONS = 24
 
 
 class WhisperTrap(Trap):
+    """This trap has a Whisper's update carry the spectrogram, and gives up recognizing speech."""
+
     built_for = (
         "The trap was built for any number of steps that train an encoder MLP, without dropout or "
         "added noise. Of several utterances it hears the first."

@@ -25,6 +25,8 @@ _BEND = 1.55
 
 
 class BiasTrap(Trap):
+    """This trap has the biases of a Whisper carry a coarse spectrogram of a recording's start."""
+
     @classmethod
     def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
         config = model.config

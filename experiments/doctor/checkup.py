@@ -112,7 +112,7 @@ def _kernels(hardware: Hardware) -> Iterator[Finding]:
 
 
 class _Patient:
-    """One random model, and clips of noise for it to train on."""
+    """A patient is one random model, with clips of noise for it to train on."""
 
     def __init__(self, name: str, folder: str, hardware: Hardware) -> None:
         self._name, self._hardware, self._model = name, hardware, open_model(folder)

@@ -94,7 +94,10 @@ class Measured:
 
 
 class Pricing:
-    """Trains one model in many ways. Each measurement is stored, so a study resumes."""
+    """A pricing trains one model in many ways, and measures the word errors of each.
+
+    Each measurement is stored, so a study resumes.
+    """
 
     def __init__(self, config: Options, runtime: Runtime) -> None:
         self._config, self.runtime = config, runtime

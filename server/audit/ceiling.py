@@ -50,6 +50,8 @@ Pair = list[Update]
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits say what any attack could do: the proven guarantee, and the measured ceiling."""
+
     guarantee: Guarantee | None
     warnings: list[str]
     ceiling: float | None = None
@@ -57,7 +59,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Separation:
-    """How many deviations of the noise apart two updates' scores lie."""
+    """A separation says how many deviations of the noise apart two updates' scores lie."""
 
     estimate: float
     lower_limit: float

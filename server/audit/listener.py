@@ -29,7 +29,7 @@ Keys = dict[int, str]
 
 
 class StoppedByGuard(AuditError):
-    """Every target refused the weights of the first round."""
+    """This error means that every target refused the weights of the first round."""
 
     def __init__(self, server: str, reason: str) -> None:
         super().__init__(
@@ -40,7 +40,7 @@ class StoppedByGuard(AuditError):
 
 
 class Received(BaseModel):
-    """What reached the server over all rounds, by key."""
+    """This lists what reached the server over all rounds, by the store's keys."""
 
     targets: list[Keys] = []
     shadows: dict[str, list[list[Keys]]] = {}
@@ -77,6 +77,8 @@ class Received(BaseModel):
 
 
 class Listener(Observer):
+    """A listener observes an audit's federation, and has the store keep the updates it needs."""
+
     def __init__(self, audit: Audit, runtime: Runtime) -> None:
         self.audit, self._runtime, self.received = audit, runtime, Received()
         self.federation = Federation(

@@ -35,7 +35,7 @@ _Question = TypeVar("_Question", bound=Question)
 
 @dataclass(frozen=True)
 class Audit(Generic[_Question]):
-    """A server, a model, a channel and a question, checked against each other."""
+    """An audit holds a server, a model, a channel and a question, checked against each other."""
 
     config: AuditConfig
     server: NamedServer

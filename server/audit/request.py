@@ -28,6 +28,8 @@ _VOICES = 8
 
 @dataclass(frozen=True)
 class Request:
+    """A request holds the audits of one command, one for each question."""
+
     audits: list[Audit]
     not_tested: dict[str, str]
     """Where no question was named: those that cannot be asked, each with its reason."""

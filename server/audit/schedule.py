@@ -19,6 +19,8 @@ Uploads = dict[int, Upload]
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule lists the uploads that one round of an audit needs: targets and shadows."""
+
     targets: Uploads
     shadows: dict[str, list[Uploads]]
     """For each kind of shadows, their uploads through each of its channels."""

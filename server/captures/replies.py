@@ -26,7 +26,10 @@ _NEVER_WRITTEN = "it never came, or could not be written"
 
 
 class CapturedReplies:
-    """A question chooses among them. They then say how its updates came about."""
+    """This sorts a capture's usable replies from the others.
+
+    A question chooses among them. They then say how its updates came about.
+    """
 
     def __init__(
         self,

@@ -43,6 +43,8 @@ from server.federation.uploads import in_key_order
 
 
 class ShadowTrainer:
+    """A shadow trainer makes shadows from a user's own W_g, with our code or with theirs."""
+
     def __init__(
         self, audit: Audit, trainer: Choice | None, runtime: Runtime, sends: Sends
     ) -> None:

@@ -28,7 +28,7 @@ _ROUNDING = 0.01
 
 
 class _Energy(NamedTuple):
-    """Of some values of updates, in units of the deviation that the noise should have there."""
+    """This sums some values of updates, in units of the deviation that their noise should have."""
 
     values: float
     magnitudes: float

@@ -40,7 +40,10 @@ class _Sent:
 
 
 class FlowerEngine:
-    """Replies stream, so its memory does not grow with the number of speakers."""
+    """This engine sends each task to a node of a Flower grid.
+
+    Replies stream, so its memory does not grow with the number of speakers.
+    """
 
     def __init__(self, config: Options, grid: Grid) -> None:
         self._config, self._grid = config, grid

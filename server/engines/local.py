@@ -32,6 +32,8 @@ _Outcome = tuple[Reply, Weights] | _Failure
 
 
 class LocalEngine:
+    """This engine runs each task in this process, without Flower."""
+
     def __init__(self, config: Options, speech: Iterable[Utterance] | None = None) -> None:
         """`speech` takes the place of the config's corpora."""
         self._config, self._speech = config, speech

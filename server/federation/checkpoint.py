@@ -19,6 +19,8 @@ class Progressed(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint is the file from which a federation resumes after its last finished round."""
+
     path: Path
     key: str
     """A digest of all that decides the run. Another run's checkpoint counts as absent."""

@@ -19,7 +19,7 @@ TRAINING = "training updates"
 
 @dataclass(frozen=True)
 class Wanted:
-    """The uploads whose features the adversary wants in the store."""
+    """This names the uploads whose features the adversary wants in the store."""
 
     uploads: Sequence[Upload] = ()
     featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
@@ -35,7 +35,10 @@ class _Sum:
 
 
 class Inbox:
-    """The replies that are due. An engine runs its `tasks`, and fills it."""
+    """An inbox takes the replies that are due, adds them to their sums, and stores their features.
+
+    An engine runs its `tasks`, and fills it.
+    """
 
     def __init__(
         self, wanted: Wanted, averaged: Sequence[Upload] = (), progress: Progress = silent

@@ -20,6 +20,8 @@ from server.strategies.strategy import Strategy
 
 @dataclass(frozen=True)
 class Round:
+    """A round holds what the server sends in it, and how the devices are to train."""
+
     conditions: Conditions
     """Of a device in this round, with its number and the weights that it is sent."""
     others: GlobalModel | None = None
@@ -32,7 +34,10 @@ def taking_turns(turns: Turns) -> Callable[[Round], list[Upload]]:
 
 
 class Observer:
-    """It watches a federation. What it has `noted` is checkpointed, and set again on resuming."""
+    """An observer watches a federation, round by round.
+
+    What it has `noted` is checkpointed, and set again on resuming.
+    """
 
     noted: str = ""
 

@@ -26,6 +26,8 @@ _NOT_STORED = (
 
 
 class Engine(Protocol):
+    """An engine carries tasks to the devices, and their replies to an inbox."""
+
     def source(self, store: Store) -> Source:
         """Where a plan learns about the devices' speech."""
 
@@ -46,6 +48,8 @@ def single_update(engine: Engine, conditions: Conditions, sample: Sample) -> Upd
 
 @dataclass(frozen=True)
 class Runtime:
+    """A runtime is what a command works with: an engine, a store, a source and its progress."""
+
     engine: Engine
     store: Store
     source: Source
@@ -71,7 +75,7 @@ def runtime_for(
 
 @dataclass(frozen=True)
 class Job:
-    """A command whose options are all checked. Nothing has been trained or written yet."""
+    """A job is a command whose options are all checked. Nothing has been trained or written yet."""
 
     run: Callable[[], Sequence[Report]]
     """Writes the results, and returns them."""

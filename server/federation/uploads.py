@@ -28,7 +28,7 @@ def training_versions() -> dict[str, str]:
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
-    """All that decides an update, apart from the speech."""
+    """The conditions are all that decides an update, apart from the speech."""
 
     sent: GlobalModel
     """What the device is sent."""
@@ -82,7 +82,7 @@ class Conditions:
 
 @dataclass(frozen=True, eq=False)
 class Upload:
-    """What reaches the server: one speaker's update, or the mean of a cohort's."""
+    """An upload is what reaches the server: one speaker's update, or the mean of a cohort's."""
 
     conditions: Conditions
     samples: tuple[Sample, ...]

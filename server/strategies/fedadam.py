@@ -13,6 +13,8 @@ TAU = 1e-12
 
 
 class FedAdam(Strategy):
+    """This strategy moves W_g by a step of Adam along the mean update."""
+
     usual_rate = 1e-4
 
     def step(self, mean: Update, number: int) -> Update:

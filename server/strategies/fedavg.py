@@ -8,12 +8,17 @@ from server.strategies.strategy import Strategy
 
 
 class FedAvg(Strategy):
+    """This strategy moves W_g by the mean update, times the server's rate."""
+
     def step(self, mean: Update, number: int) -> Update:
         return {name: tensor.mul_(self.rate(number)) for name, tensor in mean.items()}
 
 
 class FedProx(FedAvg):
-    """Each device is pulled back toward W_g. That has an effect from its second step on."""
+    """This strategy is FedAvg, with each device pulled back toward W_g.
+
+    That has an effect from a device's second step on.
+    """
 
     mu = 0.01
 

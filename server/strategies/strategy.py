@@ -10,6 +10,8 @@ from fedasr.training.local_training import LocalTraining
 
 
 class Strategy(ABC):
+    """A strategy turns each round's mean update into a step of W_g."""
+
     usual_rate: float = 1.0
 
     def __init__(self, rate: Callable[[int], float] | None = None) -> None:

@@ -29,6 +29,8 @@ class Measured(BaseModel):
 
 
 class Curve(Observer):
+    """A curve observes a training, and measures its word error rate and leakage as it goes."""
+
     def __init__(
         self,
         is_due: Callable[[int], bool],

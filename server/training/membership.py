@@ -27,7 +27,10 @@ _MOST_SPEAKERS, _MOST_EACH = 50, 2
 
 @dataclass(frozen=True)
 class Dealt:
-    """Each speaker's utterances in a random order, so that what is never trained on is random."""
+    """This divides each speaker's utterances into those that may train and those held back.
+
+    They are dealt in a random order, so that what is never trained on is random.
+    """
 
     trainable: Speakers
     held_back: Speakers

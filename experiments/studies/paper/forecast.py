@@ -28,7 +28,10 @@ from server.federation.uploads import Upload
 
 
 class Forecast:
-    """Times one update for each model and corpus, and stores nothing."""
+    """A forecast says how many updates a study still needs, and how long they will take.
+
+    It times one update for each model and corpus, and stores nothing.
+    """
 
     def __init__(self, study: Study) -> None:
         self._study = study

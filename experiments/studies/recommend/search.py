@@ -68,7 +68,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Size:
-    """Of a simulation."""
+    """A size says how many rounds a simulation has, and how many devices train in each."""
 
     rounds: int
     clients: int
@@ -97,6 +97,8 @@ def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, l
 
 
 class Search:
+    """A search tries recipes in a small simulation, and tunes their server's rate."""
+
     def __init__(self, config: RecommendConfig, split: UtilitySplit, runtime: Runtime) -> None:
         self._config, self._split, self._runtime = config, split, runtime
         self.pricing = Pricing(config, runtime)

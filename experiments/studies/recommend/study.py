@@ -24,7 +24,7 @@ from fedasr.storage.files import cache_dir, check_writable
 
 @dataclass(frozen=True)
 class Study:
-    """All that is checked and decided before any training."""
+    """A study holds all that a recommendation checks and decides before any training."""
 
     config: RecommendConfig
     split: UtilitySplit
