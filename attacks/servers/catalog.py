@@ -87,3 +87,8 @@ def choose_server(choice: Choice) -> NamedServer:
     if not isinstance(server, Server):
         raise InputError(f"Server {choice} must be a subclass of fedasr.Server.")
     return NamedServer(str(choice), server, plugin.source)
+
+
+def fakes_devices(choice: Choice) -> bool:
+    """Whether this server sees each device by itself, with only its own share of the noise."""
+    return choose_server(choice or HONEST).server.fakes_devices

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
+import numpy as np
+
 from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import Plan, Selector
@@ -24,8 +26,8 @@ class CapturedSpeakers:
 
     ids: list[str]
     labels: list[str]
-    starts: list[str]
-    """For each, a name for the weights that its first update started from."""
+    starts: dict[str, str]
+    """By the key of an update, a name for the weights that it started from."""
     rounds: dict[int, list[tuple[int, str]]]
     """For each round, positions among the speakers, each with the key of an update."""
     unused: list[Skipped]
@@ -54,6 +56,8 @@ class Posed:
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    sent_alike: np.ndarray | None = None
+    """Where the weights that were sent follow the class, each source's number for its own."""
 
 
 @dataclass(frozen=True)

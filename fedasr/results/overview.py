@@ -168,7 +168,7 @@ def _finding(results: Sequence[Findings]) -> str:
         learned = listing(with_proviso(title_of(r.attribute).lower(), r.proviso) for r in leaks)
         server = "A curious server" if leaks[0].server == "honest" else "A server that cheats"
         return f"{server} can learn this from the updates: {learned}. {leaks[0].advice}"
-    weakest = max(results, key=lambda each: (not each.passes, each.speakers_lacking))
+    weakest = max(results, key=lambda r: (not r.passes, r.speakers_lacking, not r.is_proven()))
     found = f"Of {counted(len(results), 'question')}, none was shown to leak."
     if weakest.speakers_lacking:
         found = f"Too few speakers to tell what leaks: add about {weakest.speakers_lacking}."

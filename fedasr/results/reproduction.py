@@ -109,12 +109,14 @@ def _lead(cells: Sequence[PaperCell]) -> str:
     counts = Counter(cell.status for cell in cells)
     by_paper = sum(audit.attacks[PAPERS_ATTACK].verdict == "leaks" for audit in audits)
     leaks = sum(audit.verdict == "leaks" for audit in audits)
+    found = f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}"
+    if dull := sum(bool(audit.proviso) for audit in audits):
+        found += f" (in {dull}, perhaps not by the voice)"
     return (
-        f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}, and the paper's own "
-        f"attack finds that in {by_paper}. Of {counted(len(cells), 'row')} in the tables, "
-        f"{counts['full']} ran as in the paper, {counts['reduced']} ran with fewer speakers "
-        "or classes, and "
-        f"{counts['not run']} did not run."
+        f"{found}, and the paper's own attack finds that in {by_paper}. Of "
+        f"{counted(len(cells), 'row')} in the tables, {counts['full']} ran as in the paper, "
+        f"{counts['reduced']} ran with fewer speakers or classes, and {counts['not run']} did not "
+        "run."
     )
 
 

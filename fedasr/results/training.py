@@ -151,8 +151,9 @@ class Training(Report):
                 f"On real devices, this defense proves at epsilon {self.guarantee.epsilon:g} that "
                 "no question about one speaker with two equally likely answers is answered rightly "
                 f"more than {self.bound:.0%} of the time, from the updates or from the model. "
-                "The proof does not cover the checkpoint of this "
-                "simulation, whose noise is drawn from the seed so that a run repeats."
+                f"It assumes that {'; '.join(self.guarantee.assumes)}. "
+                "It does not cover the checkpoint of this simulation, whose noise is drawn from "
+                "the seed so that a run repeats."
             )
         return Section(
             "Whose speech trained it?",

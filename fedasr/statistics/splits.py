@@ -36,6 +36,10 @@ class Split:
     def shadows(self) -> np.ndarray:
         return np.unique(np.concatenate([fold.shadows for fold in self.folds]))
 
+    def within(self, groups: np.ndarray) -> "Split":
+        """Labels are then shuffled only among samples with the same number in `groups`."""
+        return replace(self, blocks=self.blocks * (groups.max() + 1) + groups)
+
     def without(self, samples: Sequence[int]) -> "Split":
         """A fold that is left without targets goes too."""
         folds = (

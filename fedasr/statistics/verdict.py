@@ -13,6 +13,13 @@ SIGNIFICANCE = 0.05
 MARGIN = 0.15
 """How far above chance an attack may still be when it is `not detected`."""
 
+_RANKS = "the AUC shows that the scores may still partly separate the classes"
+_LUCK = "the score is above the proven bound, so it owes that to chance"
+_PROVEN = "the proven bound says more than so few speakers can"
+_FEW = "more target speakers are needed to tell"
+OF_THE_MARGIN = frozenset({_RANKS, _LUCK, _PROVEN, _FEW})
+"""These causes doubt only that a score is within the margin. Any other doubts the score itself."""
+
 
 @dataclass(frozen=True)
 class AttackStatistics:
@@ -45,15 +52,15 @@ def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> Judgment:
     if statistics.is_blind:
         causes.append("it put every target in one class")
     if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
-        causes.append("the AUC shows that the scores may still partly separate the classes")
+        causes.append(_RANKS)
     high = interval(statistics.balanced_accuracy, statistics.effective_size)[1]
     if high >= statistics.chance + MARGIN:
         if statistics.balanced_accuracy > statistics.bound:
-            causes.append("the score is above the proven bound, so it owes that to chance")
+            causes.append(_LUCK)
         elif statistics.bound < statistics.chance + MARGIN:
-            causes.append("the proven bound says more than so few speakers can")
+            causes.append(_PROVEN)
         else:
-            causes.append("more target speakers are needed to tell")
+            causes.append(_FEW)
             lacking = 0 if doubts else _more_speakers(statistics)
     return Judgment("inconclusive" if causes else "not detected", causes, lacking)
 

@@ -85,7 +85,7 @@ class CapturedReplies:
                 else:
                     position = samples.setdefault(speaker, len(samples))
                     self.chosen.setdefault(entry.round, []).append((position, key))
-                    starts.setdefault(speaker, entry.sent or f"round {entry.round}")
+                    starts[key] = entry.sent or f"round {entry.round}"
                     self._used.append((entry, label))
                     updates[speaker] += 1
         self._failed[:0] = failed
@@ -99,7 +99,7 @@ class CapturedReplies:
                 "must use the ids that identify= gave."
             )
         classes = [str(labels[speaker]) for speaker in samples]
-        return CapturedSpeakers(list(samples), classes, list(starts.values()), self.chosen, unused)
+        return CapturedSpeakers(list(samples), classes, starts, self.chosen, unused)
 
     def circumstances(self, command: str) -> Circumstances:
         capture, entries = self.capture, [entry for entry, _ in self._used]

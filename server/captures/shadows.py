@@ -178,7 +178,9 @@ def with_shadows(
     """Shadows are trained anew from each round's W_g. Also returns the files of their features."""
     shadows.audit = audit = replace(shadows.audit, attacks=replies.attacks)
     question, capture, plan = cast(AttributeQuestion, posed.question), replies.capture, audit.plan
-    first, rounds = len(posed.sources), replies.chosen
+    first, read = len(posed.sources), {row for seen in posed.observations for row in seen.targets}
+    by_round = {n: [row for row in rows if row in read] for n, rows in replies.chosen.items()}
+    rounds = {number: rows for number, rows in by_round.items() if rows}
     absent = {
         index: "this speaker is a target, so not a shadow"
         for index, sample in enumerate(plan.samples)
@@ -196,9 +198,10 @@ def with_shadows(
         skipped += [Skipped(u.name, reason, label) for u in plan.samples[index].utterances]
     labels = np.concatenate([question.labels, audit.question.labels])
     speakers = np.concatenate([question.split.speakers, plan.split.speakers])
-    split = given_sides(speakers, np.arange(len(labels)) < first).without(
-        [first + i for i in absent]
-    )
+    split = given_sides(speakers, np.arange(len(labels)) < first)
+    if posed.sent_alike is not None:
+        split = split.within(np.pad(posed.sent_alike, (0, len(plan.samples))))
+    split = split.without([first + i for i in absent])
     theirs = {
         n: [(first + s, key) for s, key in keys[n].items() if s not in absent] for n in rounds
     }
@@ -210,7 +213,7 @@ def with_shadows(
         for id_ in audit.attacks.featurizers
     }
     question = replace(question, labels=labels, split=split)
-    return Posed(question, observations, posed.sources, skipped), files
+    return Posed(question, observations, posed.sources, skipped, doubts=posed.doubts), files
 
 
 def with_trainer(config: AuditConfig) -> AuditConfig:

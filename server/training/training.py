@@ -7,11 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
+from attacks.servers.catalog import fakes_devices
 from clients.guarding import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.grammar import parse_options, split_spec, stage_name
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.specs import parse_channel, with_sums_of
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.models.export import check_disk_for, save_model
@@ -65,6 +67,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
         config.defense, cohort=_cohort(config), updates=updates, layout=model.layout
     )
     public_clips(channel.guard)
+    is_alone, deployed = fakes_devices(config.server), channel
     if channel.cohort > config.per_round:
         split.warnings.append(
             f"The defense is for sums of {channel.cohort:,} devices, and here {config.per_round} "
@@ -72,9 +75,11 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
             "deployment's, which `fedasr recommend` prices."
         )
         channel = with_sums_of(channel, config.per_round)
-    run = _Run(
-        config, runtime, model, channel, split, dealt, turns, _audits(config, runtime, channel)
-    )
+    # Fake devices leave a real one only the share of the noise that the spec gives it.
+    audited = deployed if is_alone else channel
+    guarantee = audited.guarantee_alone if is_alone else audited.guarantee
+    request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
+    run = _Run(config, runtime, model, channel, guarantee, split, dealt, turns, request)
     return Job(lambda: [run.finished or run.train()], [config.out], lambda: not run.finished)
 
 
@@ -110,12 +115,12 @@ def _cohort(config: TrainConfig) -> int:
     return cohort
 
 
-def _audits(config: TrainConfig, runtime: Runtime, channel: Channel) -> Request:
+def _audits(config: TrainConfig, runtime: Runtime, channel: Channel, summed: int) -> Request:
     """Smaller than an audit's default, as they run several times."""
     if config.attribute.strip().lower() == "none":
         return Request([], {})
     own = config.audit(
-        max_per_class=config.max_per_class or max(_AUDITED_A_CLASS, 2 * channel.cohort),
+        max_per_class=config.max_per_class or max(_AUDITED_A_CLASS, 2 * summed),
         max_per_speaker=config.max_per_speaker or 2 * config.utterances,
     )
     try:
@@ -132,6 +137,8 @@ class _Run:
     runtime: Runtime
     model: Model
     channel: Channel
+    guarantee: Guarantee | None
+    """The one that holds against the audits' server."""
     split: UtilitySplit
     dealt: Dealt
     turns: Turns
@@ -210,12 +217,7 @@ class _Run:
         ]
 
     def _result(self, final: GlobalModel, measured: Measured) -> Training:
-        config, guarantee, first, last = (
-            self.config,
-            self.channel.guarantee,
-            measured.first,
-            measured.last,
-        )
+        config, guarantee, first, last = self.config, self.guarantee, measured.first, measured.last
         assert first
         assert last
         membership = find_members(
@@ -225,7 +227,7 @@ class _Run:
             self.split.held_out,
             lambda speech: self._losses(final, speech),
             config.seed,
-            guarantee.separation if guarantee else None,
+            trained.separation if (trained := self.channel.guarantee) else None,
         )
         return Training(
             wer_untrained=first.rate,

@@ -74,6 +74,24 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
     assert "measured on these attacks, and not proven" in comparison.headline
 
 
+def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures):
+    blind = options | QUICK | {"attack": "gram", "server_rates": "1", "limit": 0.45}
+    comparison = fedasr.compare(**blind, defense="biases")
+    (audit,) = comparison.defenses[0].audits.values()
+    assert (audit.best.balanced_accuracy, audit.doubts) == (0.5, [])
+    assert (comparison.defenses[0].meets_limit, comparison.cheapest) == (False, [])
+
+
+def test_fake_devices_meet_the_small_share_of_noise_of_the_real_deployment(options, no_figures):
+    options |= QUICK | {"server_rates": "1", "max_per_class": 3, "server": "fake-devices"}
+    fleet = {"devices": 5000, "per_round": 500, "deployed_rounds": 10}
+    spec = "secure-agg:cohort=500+distributed-dp:epsilon=1"
+    (summed,) = fedasr.compare(**options | fleet, defense=spec).defenses
+    # One device has 1 / sqrt(500) of the noise: mu is 0.268 x 22.4, and Phi(3) = 0.9986.
+    assert summed.audits["gender"].bound == pytest.approx(0.9986, abs=1e-4)
+    assert (summed.meets_limit, round(summed.epsilon)) == (False, 43)
+
+
 def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothing(
     run, options, monkeypatch, no_figures
 ):

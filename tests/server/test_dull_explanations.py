@@ -37,7 +37,9 @@ def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
     assert f"gender {PROVISO}" in overview.headline
     cell = PaperCell(experiment="table1", task="gender", model="m", status="full", audit=result)
     result.attacks["centroid"] = result.best
-    assert f"leaks {PROVISO}" in cells(Reproduction(cells=[cell], commands=[], machine=""))
+    paper = Reproduction(cells=[cell], commands=[], machine="")
+    assert f"leaks {PROVISO}" in cells(paper)
+    assert "1 of 1 audit (in 1, perhaps not by the voice)" in paper.page().lead
 
 
 def test_a_training_keeps_the_proviso(only_length):

@@ -119,6 +119,14 @@ def test_the_overview_says_first_that_there_are_too_few_speakers(options, no_fig
     assert result.page().lead.count(". ") == 1
 
 
+def test_an_overview_relies_on_a_proof_only_if_each_question_has_one(options):
+    options |= {"max_per_class": 3, "defense": "local-dp:epsilon=1"}
+    proven, config = fedasr.audit(**options), fedasr.AuditConfig(**options)
+    void = proven.model_copy(update={"verdict": "not detected", "bound": None, "guarantee": None})
+    assert "Rely on the proof" in Overview.of(config, 1, [proven, proven], {}, None).headline
+    assert "Rely on the proof" not in Overview.of(config, 1, [proven, void], {}, None).headline
+
+
 def test_a_captures_transcripts_lose_their_tags_as_a_corpuss_do(tmp_path):
     (labels := tmp_path / "said.csv").write_text("speaker,text\nann,[noise] Open it <unk>\n")
     config = fedasr.AuditConfig(corpus="demo", attribute="text", out=tmp_path)

@@ -66,6 +66,15 @@ def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options
     assert not list(Store().root.glob("scratch-*"))
 
 
+@pytest.mark.parametrize(("server", "bound"), [("honest", 0.5533), ("fake-devices", 0.9986)])
+def test_the_bound_is_the_one_against_the_audits_server(training, server, bound):
+    training |= {"attribute": "gender", "attack": "gram", "max_per_class": 6, "folds": 2}
+    spec = "distributed-dp:epsilon=1,cohort=500"
+    result = fedasr.train(**training | {"rounds": 1}, defense=spec, server=server)
+    assert result.bound == pytest.approx(bound, abs=1e-4)
+    assert ("rely on the proof" in result.headline) == (server == "honest")
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_stopped_training_resumes_to_the_same_weights(training, tmp_path, monkeypatch, strategy):
     training |= {"strategy": strategy, "steps": 2, "defense": "local-dp:epsilon=1e6,norm=0.1"}

@@ -12,9 +12,9 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.options.base import spec_of
 from fedasr.plugins.objects import Choice
-from fedasr.questions.catalog import question_named
 from fedasr.questions.findings import DISTINGUISHABLE, Findings
 from fedasr.results.comparison import DefenseResult
+from fedasr.statistics.verdict import OF_THE_MARGIN
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import absolute_model
 
@@ -81,10 +81,8 @@ def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
     def is_measured(audit: Findings) -> bool:
         kinds = (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
         # An attack that finds nothing to read has measured nothing.
-        is_blind = (
-            not question_named(audit.attribute).learns_from_shadows
-            and audit.verdict == "inconclusive"
-        )
+        own = (audit.adaptive_attacks or audit.attacks).values()
+        is_blind = any(set(attack.causes) - OF_THE_MARGIN for attack in own)
         return not (audit.doubts or is_blind) and all(
             attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
             for attacks in kinds

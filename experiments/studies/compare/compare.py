@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from attacks.servers.catalog import fakes_devices
 from experiments.studies.compare.candidates import (
     UNDEFENDED,
     Candidate,
@@ -134,7 +135,9 @@ def _arm(
         without_device_noise(channel)
         if channel.cohort > deployment.per_round:
             raise InputError(f"{candidate.spec} needs --per-round {channel.cohort} or more.")
-        audited = with_sums_of(channel, min(channel.cohort, config.clients_per_round))
+        # A smaller sum gives each device a larger share, which would hide it from fake devices.
+        if not fakes_devices(config.server):
+            audited = with_sums_of(channel, min(channel.cohort, config.clients_per_round))
     elif isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
         raise InputError(
             f"{candidate.spec} needs --clients-per-round {channel.cohort} or more, or a deployment "
@@ -186,7 +189,7 @@ def _priced(config: CompareConfig, arms: Sequence[_Arm]) -> str:
         f"Priced for {deployment}, by extrapolation: {trained} clients were trained, with the "
         "noise that the mean of all of the deployment's updates would have."
     )
-    if any(arm.channel.cohort > config.clients_per_round for arm in arms):
+    if any(arm.channel.cohort > arm.audits[0].channel.cohort for arm in arms):
         sentence += f" The audits sum only {config.clients_per_round} updates, with the same noise."
     if any(stage.source for arm in arms for stage in arm.channel.on("update").stages):
         sentence += " Noise that a defense of your own adds is priced at the small size."
@@ -243,8 +246,8 @@ def _result(
     groups: Mapping[str, list[int]],
     limit: float,
 ) -> DefenseResult:
-    holds = all(audit.guarantee for audit in audits.values())
-    guarantee = arm.channel.guarantee if holds else None
+    proven = [audit.guarantee for audit in audits.values()]
+    guarantee = max(proven, key=lambda terms: terms.epsilon) if all(proven) else None
     return DefenseResult(
         spec=arm.candidate.spec,
         audits=audits,

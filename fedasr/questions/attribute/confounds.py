@@ -8,6 +8,7 @@ from scipy.stats.contingency import crosstab
 
 from fedasr.errors import listing
 from fedasr.planning.plan import CheckedUtterance
+from fedasr.questions.question import CapturedSpeakers
 from fedasr.statistics.verdict import SIGNIFICANCE
 
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
@@ -20,6 +21,22 @@ _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
 def follows(traits: Sequence[str], labels: Sequence[str]) -> bool:
     """Whether the trait differs between the classes by more than luck would make it."""
     return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < SIGNIFICANCE)
+
+
+def starts_follow_the_class(speakers: CapturedSpeakers) -> bool:
+    """Whether the classes were sent different weights, in their first rounds or in later ones."""
+    first: dict[int, str] = {}
+    sent_to = defaultdict(set)
+    for speaker, key in (row for rows in speakers.rounds.values() for row in rows):
+        first.setdefault(speaker, speakers.starts[key])
+        sent_to[speakers.starts[key]].add(speaker)
+    # Weights that everyone was sent count once, as many such rounds would hide the others.
+    some = {start: who for start, who in sent_to.items() if len(who) < len(first)}
+    every = [(start, speaker) for start, who in (some | {"": {*first}}).items() for speaker in who]
+    return any(
+        follows([start for start, _ in cases], [speakers.labels[speaker] for _, speaker in cases])
+        for cases in ([(start, speaker) for speaker, start in first.items()], every)
+    )
 
 
 def confound_warnings(labeled: Sequence[tuple[CheckedUtterance, str]]) -> list[str]:

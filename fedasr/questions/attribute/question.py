@@ -13,7 +13,7 @@ from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
-from fedasr.questions.attribute.confounds import confound_warnings, follows
+from fedasr.questions.attribute.confounds import confound_warnings, starts_follow_the_class
 from fedasr.questions.attribute.planning import open_corpora, plan_attribute
 from fedasr.questions.attribute.result import ClassCount, Result
 from fedasr.questions.baselines import baseline_features
@@ -31,7 +31,10 @@ from fedasr.storage.digests import digest, speaker_order
 _SHADOW_COUNTS = (2, 4, 8, 16, 32)
 # A fit takes the cube of its shadows, and the study of layers takes a fit for each.
 MOST_STUDIED = 1000
-
+_SENT_OTHERWISE = (
+    "the classes were sent different weights, so only each speaker's first update was read, and "
+    "only those who were sent the same can show a leak"
+)
 
 # Bytes for each pair of updates that are compared, while a ridge is fitted and once it is.
 _FITTING, _FITTED = 30, 4
@@ -94,22 +97,21 @@ class AttributeQuestion(Question):
                 )
         indices = np.array([labeling.classes.index(label) for label in speakers.labels])
         split = k_fold(indices, np.array(speakers.ids), config.folds, config.seed)
-        # Round by round where everyone was in each, and otherwise all rounds as one.
         rounds = list(speakers.rounds.values())
+        # Round by round where everyone was in each, and otherwise all rounds as one.
         if any(len(dict(rows)) < len(speakers.ids) for rows in rounds):
             rounds = [[row for rows in rounds for row in rows]]
-        doubts = []
-        if follows(speakers.starts, speakers.labels):
+        doubts, alike = [], None
+        if starts_follow_the_class(speakers):
             # An update gives away the weights that it started from, which is no leak of the voice.
-            starts = np.unique(speakers.starts, return_inverse=True)[1]
-            split = replace(split, blocks=split.blocks * len(starts) + starts)
-            doubts = [
-                "the classes were sent different weights, so only speakers who were sent the same "
-                "can show a leak"
-            ]
+            firsts = dict(row for rows in reversed(rounds) for row in reversed(rows))
+            rounds, doubts = [sorted(firsts.items())], [_SENT_OTHERWISE]
+            starts = [speakers.starts[key] for _, key in rounds[0]]
+            alike = np.unique(starts, return_inverse=True)[1]
+            split = split.within(alike)
         question = cls(labeling, indices, split, config.permutations, config.seed)
         seen = [Observations(rows, [rows]) for rows in rounds]
-        return Posed(question, seen, speakers.ids, doubts=doubts)
+        return Posed(question, seen, speakers.ids, doubts=doubts, sent_alike=alike)
 
     @property
     def classes(self) -> tuple[str, ...]:

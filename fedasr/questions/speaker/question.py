@@ -37,6 +37,7 @@ _SAME_SPEECH = (
     "If a client trained on the same speech twice, or always through one microphone, that may be "
     "what is linked."
 )
+_SENT_OTHERWISE = "only speakers whose last updates started from the same weights were compared"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class SpeakerQuestion(Question):
     seed: int
     uploads: np.ndarray | None = None
     """Nor are those that reached the server in one sum."""
+    starts: np.ndarray | None = None
+    """The weights that each sample started from. Only second samples of the same are compared."""
     may_be_the_room: bool = False
 
     @classmethod
@@ -93,8 +96,17 @@ class SpeakerQuestion(Question):
         alone = (speakers.ids[speaker] for speaker, own in keys.items() if len(own) < 2)
         skipped = [Skipped(speaker, "it replied in one round only") for speaker in alone]
         sources = [keys[speaker][number] for speaker, number in samples]
+        # Updates from like weights look alike, whoever spoke.
+        starts = np.array([speakers.starts[key] for key in sources])
+        if (question := replace(question, starts=starts)).flaw():
+            raise InputError(
+                "Who spoke cannot be asked: too few speakers were sent the same weights in their "
+                "last round. The weights would link their updates, whoever spoke."
+            )
+        doubts = [_SENT_OTHERWISE] * (len(set(starts[question.pairs[:, 1]])) > 1)
         seen = list(enumerate(sources))
-        return Posed(question, [Observations(seen, [seen])], sources, skipped, [_SAME_SPEECH])
+        observations = [Observations(seen, [seen])]
+        return Posed(question, observations, sources, skipped, [_SAME_SPEECH], doubts)
 
     @classmethod
     def of(
@@ -186,10 +198,9 @@ class SpeakerQuestion(Question):
     def score(
         self, linkers: Mapping[_Name, Links], doubts: Sequence[str], bound: float | None = None
     ) -> dict[_Name, LinkResult]:
-        """Under the null, speakers of one half and gender trade their second samples."""
-        first, count = self.pairs[:, 0], len(self.pairs)
-        kinds = [f"{self.split.blocks[sample]} {self.genders[sample]}" for sample in first]
-        groups = [np.flatnonzero(np.equal(kinds, kind))[:, None] for kind in dict.fromkeys(kinds)]
+        """Under the null, speakers of one kind trade their second samples."""
+        count, kinds = len(self.pairs), self._kinds
+        groups = [np.flatnonzero(kinds == kind)[:, None] for kind in dict.fromkeys(kinds)]
         right, matchers, figures = self._scored.diagonal(), {}, {}
         for name, links in linkers.items():
             scores = self._by_pair(links)
@@ -237,12 +248,18 @@ class SpeakerQuestion(Question):
         return scores[np.ix_(*self.pairs.T)].round(9)
 
     @cached_property
+    def _kinds(self) -> np.ndarray:
+        """Speakers of one kind share their half, their gender and their second sample's start."""
+        traits = [self.split.blocks, self.genders, *([] if self.starts is None else [self.starts])]
+        return np.array([" ".join(str(each[i]) for each in traits) for i in self.pairs[:, 1]])
+
+    @cached_property
     def _scored(self) -> np.ndarray:
         def same(values: np.ndarray) -> np.ndarray:
             return values[self.pairs[:, :1]] == values[self.pairs[:, 1]]
 
         apart = True if self.uploads is None else ~same(self.uploads)
-        return same(self.split.blocks) & same(self.genders) & ~same(self.contents) & apart
+        return (self._kinds[:, None] == self._kinds) & ~same(self.contents) & apart
 
     @property
     def _wrong(self) -> np.ndarray:
