@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.common import Parameters, bytes_to_ndarray
@@ -86,7 +87,9 @@ def extras_in(reply: Message, is_update: bool) -> Iterator[str]:
         if isinstance(record, ArrayRecord):
             if record and not (is_update and key == model_key(reply)):
                 yield key
-        elif not (is_update and key == _SUM_RECORD and set(record) == {"devices"}):
+        elif is_update and key == _SUM_RECORD and set(record) <= {"devices", "extras"}:
+            yield from map(str, np.atleast_1d(record.get("extras", [])))
+        else:
             names = telling(record) if isinstance(record, MetricRecord) else record
             yield from (f"{key}.{name}" for name in names)
 

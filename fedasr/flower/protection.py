@@ -100,12 +100,13 @@ class Protection:
         self, received: Received, message: Message, context: Context, call_next: Next
     ) -> tuple[Update, Metrics]:
         """The update before its noise, and the allowed metrics. A failure gives an update of 0."""
-        metrics = self._metrics(RecordDict())
+        metrics, key = self._metrics(RecordDict()), model_key(message)
         try:
             if (reply := call_next(message, context)).has_error():
                 raise UnusableUtterance(reply.error.reason)
             metrics = self._metrics(reply.content)
-            update = received.update(arrays_in(reply), self.sends)
+            own = reply.content.array_records.get(str(key))
+            update = received.update(as_weights(own) if own else arrays_in(reply), self.sends)
             update = self._halves[0].alter_update(update, secret_generator())
             update = {name: update[name].float().contiguous() for name in received.names}
             if not all_finite(update.values()):

@@ -71,20 +71,26 @@ def twins_in(weights: Weights) -> dict[str, str]:
 
 
 def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
-    """Weights that are merely far from W_g get defended. A difference is also much smaller."""
-    lengths = [sum(float(w[name].float().norm()) for name in reply) for w in (reply, start)]
-    is_small = lengths[0] < lengths[1] / 2
-    if is_small == (sends == "weights") and (cause := contradiction(sends, start, reply)):
+    """Weights that are merely far from W_g get defended, and so does a difference that is large.
+
+    Where W_g started at zero, as adapters do, a true difference can be as large as W_g.
+    """
+    size = sum(float(start[name].float().norm()) for name in reply)
+    if sends == "weights":
+        is_suspect = sum(float(t.float().norm()) for t in reply.values()) < size / 2
+    else:
+        is_suspect = (
+            sum(float(t.float().dist(start[n].float())) for n, t in reply.items()) < size / 10
+        )
+    if is_suspect and (cause := contradiction(sends, start, reply)):
         raise UnusableUtterance(cause)
 
 
 def _counters(arrays: Weights) -> set[str]:
     """Arrays of whole numbers. After a round, Flower's strategies send those as float64."""
-    types = {name: tensor.dtype for name, tensor in arrays.items()}
-    found = {name for name, dtype in types.items() if not dtype.is_floating_point}
-    if {torch.float16, torch.float32} & {*types.values()}:
-        for name in (name for name, dtype in types.items() if dtype == torch.float64):
-            tensor = arrays[name]
+    found = {name for name, tensor in arrays.items() if not tensor.is_floating_point()}
+    for name, tensor in arrays.items():
+        if tensor.dtype == torch.float64:
             # Weights may start as all zeros or all ones.
             is_filled = tensor.ndim and (tensor == tensor.flatten()[:1]).all()
             if not is_filled and torch.allclose(tensor, tensor.round(), rtol=1e-12, atol=0):

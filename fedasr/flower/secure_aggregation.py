@@ -21,7 +21,10 @@ from fedasr.models.sends import Sends
 from fedasr.models.weights import shapes_of
 
 SUM = "fedasr-sum"
-"""The record that marks a reply's arrays as the mean of so many `devices`."""
+"""The record that marks a reply's arrays as the mean of so many `devices`.
+
+If devices sent records that are no part of the protocol, it names those as `extras`.
+"""
 _TIMEOUT = 3600.0
 """As in Flower's `Strategy.start`."""
 
@@ -96,6 +99,7 @@ class _Round:
         self._grid, self._timeout = grid, timeout
         self._asked = {message.metadata.dst_node_id: message for message in messages}
         self._lost: dict[int, Error] = {}
+        self._extras: set[str] = set()
 
     def begin(self) -> list[Message]:
         """Has the devices exchange keys, and returns the messages that make them train."""
@@ -137,6 +141,7 @@ class _Round:
             return {}
         # A device that is lost from here on stays in the sum: its neighbors answer for it.
         replies = self.send([self._message(*e) for e in _delivered("unmask", confirmed).items()])
+        replies = self._noted(replies, "unmask")
         answers = [Packet.read(reply).shares for reply in replies if not reply.has_error()]
         masked = {n: m.content.array_records[MASKED]["0"].numpy() for n, m in trained.items()}
         start = _mean_sent([self._asked[node] for node in trained])
@@ -147,6 +152,8 @@ class _Round:
         are_weights = self._wants_weights or confirmed[first].sends == "weights"
         arrays = _as_arrays(start, mean, "weights" if are_weights else "differences")
         key, count = str(model_key(self._asked[first])), ConfigRecord({"devices": len(trained)})
+        if self._extras:
+            count["extras"] = sorted(self._extras)
         return {
             node: RecordDict({key: arrays, **reply.content.metric_records, SUM: count})
             for node, reply in trained.items()
@@ -163,7 +170,7 @@ class _Round:
         self, nodes: Iterable[int], replies: Iterable[Message], stage: Stage
     ) -> dict[int, Message]:
         """The good replies, in the order of `nodes`, or none if they are too few to go on."""
-        by_node, heard = {reply.metadata.src_node_id: reply for reply in replies}, {}
+        by_node, heard = {r.metadata.src_node_id: r for r in self._noted(replies, stage)}, {}
         for node in nodes:
             if (reply := by_node.get(node)) is None:
                 self._lost[node] = Error(ErrorCode.UNKNOWN, f"no reply came at the stage {stage}")
@@ -174,6 +181,14 @@ class _Round:
             else:
                 heard[node] = reply
         return heard if len(heard) >= self._quorum else {}
+
+    def _noted(self, replies: Iterable[Message], stage: Stage) -> list[Message]:
+        """The strategy never sees these replies, but `verify` has to learn what else they held."""
+        for reply in (replies := list(replies)):
+            if reply.has_content():
+                passed_on = (MASKED, *reply.content.metric_records) if stage == "mask" else ()
+                self._extras |= {*reply.content} - {PACKET, *passed_on}
+        return replies
 
     def _message(self, node: int, packet: Packet) -> Message:
         asked = self._asked[node]

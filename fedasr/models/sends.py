@@ -12,6 +12,7 @@ Sends = Literal["weights", "differences"]
 
 _VALUES_READ = 2**22
 _DEVIATIONS = 6
+_NEAR = 0.1
 
 
 def parse_sends(text: str) -> Sends:
@@ -34,6 +35,8 @@ def contradiction(sends: Sends, before: Weights, reply: Weights) -> str | None:
     share = float(start @ sent / (start @ start))
     error = float((sent - share * start).norm() / start.norm()) / math.sqrt(count)
     expected, other = (1, "differences") if sends == "weights" else (0, "weights")
-    if abs(share - expected) > max(abs(share - (1 - expected)), _DEVIATIONS * error):
+    # Where W_g is itself a sum of updates, a true difference may hold any share of it.
+    is_other = abs(share - (1 - expected)) <= max(_NEAR, _DEVIATIONS * error)
+    if is_other and abs(share - expected) > max(abs(share - (1 - expected)), _DEVIATIONS * error):
         return f'it holds {other}, not {sends}. Say so with sends="{other}" or --sends {other}'
     return None

@@ -3,18 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.compat.common import recorddict_compat as compat
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAdam, FedAvg
 
 import fedasr
 from fedasr.defenses.specs import defend_model
 from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
 from fedasr.flower.protection import secret_generator
+from fedasr.models.sends import contradiction
 from tests.fedasr.test_defenses import through_mod
 from tests.secure_sum import fleet, record, stepping_app
 
@@ -133,6 +134,41 @@ def test_batch_norm_statistics_go_back_as_they_came(spec, as_list):
     assert same == {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
     network.load_state_dict(sent)
     assert network.eval()(torch.randn(9, 4)).isfinite().all()
+
+
+def test_counters_stay_whole_once_a_strategy_has_made_every_array_float64():
+    def client(message, context):
+        seen.append(weights_in(message))
+        content = {"arrays": message.content["arrays"], "m": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    seen, mod = [], fedasr.defense_mod("local-dp:epsilon=1,updates=3")
+    grid = fleet(lambda message, context: mod(message, context, client), 2)
+    start = record(w=np.linspace(0, 1, 9, dtype="f4"), ids=np.arange(12))
+    FedAdam(fraction_evaluate=0).start(grid, start, num_rounds=3)
+    assert (len(seen), seen[-1]["w"].dtype) == (6, torch.float64)
+    assert seen[-1]["ids"].tolist() == list(range(12))
+
+
+@pytest.mark.parametrize("size", [0.7, 2, 30])
+def test_a_difference_along_weights_that_started_at_zero_is_not_taken_for_weights(size):
+    learned = {"w": torch.linspace(0.001, 0.002, 999)}
+    step = {"w": size * learned["w"]}
+    reply = through_mod(fedasr.defense_mod("clip:norm=9", sends="differences"), learned, step)
+    assert torch.allclose(weights_in(reply)["w"], step["w"])
+    assert contradiction("differences", learned, step) is None
+
+
+def test_under_a_guarantee_a_second_array_record_is_dropped_and_the_update_kept():
+    def client(message, context):
+        content = {"arrays": record(w=np.full(9, 0.25, "f4")), "moments": record(m=np.ones(99))}
+        return Message(RecordDict(content), reply_to=message)
+
+    message = Message(RecordDict({"arrays": ArrayRecord(ZERO)}), 1, "train")
+    mod = fedasr.defense_mod("local-dp:epsilon=1e6")
+    reply = mod(message, Context(1, 1, {}, RecordDict(), {}), client)
+    assert list(reply.content.array_records) == ["arrays"]
+    assert weights_in(reply)["w"].mean().item() == pytest.approx(0.25, abs=0.01)
 
 
 def test_a_users_network_takes_the_defenses_that_act_on_a_model():

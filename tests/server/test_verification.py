@@ -185,6 +185,24 @@ def test_metrics_and_other_records_fail_by_name(capture, faults, sent, name):
     assert only(faults(capture(LOCAL, **sent), LOCAL), f"also held: {name}.")
 
 
+@pytest.mark.parametrize("stage", ["setup", "mask", "unmask"])
+def test_what_another_mod_sends_beside_a_secure_sum_fails_by_name(faults, tmp_path, stage):
+    def telemetry(message, context, call_next):
+        is_due = secure_sum.stage_of(message) == stage
+        reply = call_next(message, context)
+        if is_due:
+            reply.content["about"] = ConfigRecord({"transcript": "open the door"})
+        return reply
+
+    app = secure_sum.stepping_app(fedasr.secure_mod(SUMMED))
+    grid = secure_sum.fleet(lambda message, context: telemetry(message, context, app), 4)
+    strategy = fedasr.SecureAggregation(FedAvg(fraction_evaluate=0), SUMMED)
+    adversary = fedasr.PassiveAdversary(strategy, out=tmp_path / "c", attack="gram")
+    adversary.start(grid, ArrayRecord(drawn(0)), num_rounds=1)
+    (fault,) = faults(tmp_path / "c")
+    assert fault.startswith("Devices sent nothing but updates: Replies also held: about.")
+
+
 def test_more_updates_than_the_budget_fail_whatever_ids_the_devices_give(capture, faults):
     fresh = count(9)
     assert only(faults(capture(num_rounds=3, identify=lambda _: next(fresh))), "sent 3.")
