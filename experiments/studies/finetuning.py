@@ -14,7 +14,7 @@ from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
-from fedasr.models.provenance import FILE_NAME, Provenance, read_provenance
+from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
@@ -58,6 +58,7 @@ def finetune(
     if not _is_done(config.out, provenance):
         check_disk_for(config.out, weights_of(network))
         _train(config, epochs, model, network, utterances, progress)
+        pass_on_speakers(str(config.model), str(config.out))
         save_model(config.out, model, network, {FILE_NAME: provenance.model_dump_json(indent=2)})
     return provenance, skipped
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedasr.models.adapters import CONFIG_NAME, base_of
-from fedasr.storage.files import read_record
+from fedasr.storage.files import read_record, write_private
 
 FILE_NAME = "fedasr-finetune.json"
 
@@ -42,5 +42,15 @@ class TrainedOn(BaseModel):
 
 
 def trained_speakers(model: str) -> set[str]:
-    path = Path(f"{model}.speakers.json")
+    path = _beside(model)
     return set(read_record(path, TrainedOn).speakers) if path.is_file() else set()
+
+
+def pass_on_speakers(base: str, model: str) -> None:
+    """A model that starts from another has heard all whom that one has."""
+    if _beside(base).is_file():
+        write_private(_beside(model), _beside(base).read_bytes())
+
+
+def _beside(model: str) -> Path:
+    return Path(f"{model}.speakers.json")

@@ -56,6 +56,11 @@ class Turns:
         enough = enumerate(self.speakers)
         return [min((turns + (i < more)) * self.utterances, len(spoken)) for i, spoken in enough]
 
+    def latest(self, rounds: int) -> list[int]:
+        """The speakers' positions, from the one who trained last back to the earliest."""
+        count = len(self.speakers)
+        return [(rounds * self.per_round - back) % count for back in range(1, count + 1)]
+
     @property
     def identity(self) -> str:
         speech = [Sample(tuple(spoken)).content for spoken in self.speakers]
@@ -102,8 +107,8 @@ def split_for_utility(
     cut = [utterance for spoken in speakers for utterance in spoken if utterance.cut]
     selector.skip(cut, "it is longer than the model hears, so cut it into sentences")
     speakers = [whole for spoken in speakers if (whole := [u for u in spoken if not u.cut])]
-    # Those whom `fedasr train` has used for this model can train again, but not test.
-    trained = trained_speakers(str(config.model))
+    # Those whom `fedasr train` has used for one of them can train again, but not test.
+    trained = set[str]().union(*map(trained_speakers, [str(config.model), *models]))
     speakers.sort(key=lambda spoken: spoken[0].speaker in trained)
     if len(speakers) < _LEAST_SPEAKERS:
         causes = (
@@ -118,7 +123,7 @@ def split_for_utility(
 
     if speakers[held_out - 1][0].speaker in trained:
         raise InputError(
-            f"{config.model} was trained on these speakers, and too few are left to test it."
+            "The model was trained on these speakers, and too few are left to test it."
         )
 
     def words(utterance: CheckedUtterance) -> str:

@@ -184,3 +184,4 @@ class Plan:
     skipped: list[Skipped]
     notes: list[str]
     synthetic: bool
+    """If true, no target is a real person, so pages may show their speech."""

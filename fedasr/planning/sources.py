@@ -126,7 +126,7 @@ class Inventories:
         return Corpus(
             [utterance for corpus in self._corpora for utterance in corpus.utterances],
             [skip for corpus in self._corpora for skip in corpus.skipped],
-            synthetic=any(corpus.synthetic for corpus in self._corpora),
+            synthetic=all(corpus.synthetic for corpus in self._corpora),
         )
 
     def measure(self, utterance: Utterance) -> AudioSummary:

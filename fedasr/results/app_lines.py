@@ -5,13 +5,17 @@ import math
 from fedasr.defenses.deployment import Deployment
 
 
+def device_spec(deployment: Deployment, spec: str, cohort: int) -> str:
+    """Devices that side with the server count toward a sum, and add no secret noise."""
+    if cohort == 1 or not deployment.colluding or spec.startswith("secure-agg"):
+        return spec
+    fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
+    return f"secure-agg:cohort={fewest}+{spec}"
+
+
 def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
     """`spec` defends the update, and `rate` is the server's in the first round."""
-    is_summed = cohort > 1
-    if is_summed and deployment.colluding:
-        # Devices that side with the server count toward a sum, and add no secret noise.
-        fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
-        spec = f"secure-agg:cohort={fewest}+{spec}"
+    is_summed, spec = cohort > 1, device_spec(deployment, spec, cohort)
     lines = [
         "# On the server and on each device. Send only what then requires a gradient.",
         f"fedasr.defend_model(model, {model_spec!r})" if model_spec else None,

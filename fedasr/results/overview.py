@@ -92,7 +92,7 @@ class Overview(Report):
         lead = _finding(results)
         if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
             lead += f" A server that cheats can {cheating.leak}."
-        synthetic = any(result.synthetic for result in results)
+        synthetic = all(result.synthetic for result in results)
         return cls(
             verdict=overall([result.verdict for result in results]),
             headline=lead + f" {SYNTHETIC}" * synthetic,
@@ -180,10 +180,10 @@ def _finding(results: Sequence[Findings]) -> str:
 
 def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:
     verdicts = {result.verdict for result in results}
-    bound = next((r.bound for r in results if r.chance == 0.5), None)
+    bound = max(r.guarantee.bound(0.5) if r.guarantee else 1 for r in results)
     if "leaks" in verdicts:
         yield "Treat each update as you would the recording that it was made from."
-    if bound is not None and bound < DISTINGUISHABLE:
+    if bound < DISTINGUISHABLE:
         yield (
             f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
             "The command fedasr recommend finds the cheapest such recipe for your deployment."

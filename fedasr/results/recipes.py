@@ -78,7 +78,7 @@ class Recommended(Cost):
     server: ServerRule
     """This rule is for the deployment's rounds."""
     secagg: dict[str, int | float] | None
-    """These are the arguments of `SecAggPlusWorkflow`, or `None` under local DP."""
+    """These are the arguments of `SecAggPlusWorkflow`, or `None` under local DP or collusion."""
     share_kept: float | None
     share_kept_ci95: Interval | None
     """These two give the share of the undefended gain that is kept, if that gain is clear."""
@@ -96,7 +96,7 @@ class Recommended(Cost):
     @property
     def cohort(self) -> int:
         """Returns how many devices' noise makes up the guarantee."""
-        return int(found[1]) if (found := re.search(r"cohort=(\d+)", self.mod_spec)) else 1
+        return int(found[-1]) if (found := re.findall(r"cohort=(\d+)", self.mod_spec)) else 1
 
 
 class Trial(BaseModel):

@@ -127,6 +127,11 @@ def _doubts(listener: Listener, received: Received) -> Iterator[str]:
     config, targets = audit.config, set(audit.plan.split.targets)
     if server.alters and not listener.is_altered:
         yield f"the server {server.name} found no way to alter this model for this training"
+    if audit.updates_allowed > audit.updates_a_speaker:
+        yield (
+            f"it saw {audit.updates_a_speaker:,} of the {audit.updates_allowed:,} updates that the "
+            "defense lets a device send"
+        )
     if config.shadow_training != config.local_training:
         yield "its shadows were trained otherwise than the targets"
     if config.shadow_corpus:

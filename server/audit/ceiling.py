@@ -48,6 +48,10 @@ _CERTAIN = 1e9
 Pair = list[Update]
 
 
+class FalseGuarantee(AuditError):
+    """This error means that the noise is measurably less than the stated epsilon takes."""
+
+
 @dataclass(frozen=True)
 class Limits:
     """The limits say what any attack could do: the proven guarantee, and the measured ceiling."""
@@ -81,14 +85,14 @@ def proven_limits(audit: Audit, received: Received) -> Limits:
 def measured_limits(
     limits: Limits, listener: Listener, received: Received, runtime: Runtime
 ) -> Limits:
-    """With the ceiling. Raises `AuditError` if that shows the guarantee to be false."""
+    """With the ceiling. Raises `FalseGuarantee` if that shows the guarantee to be false."""
     audit, guarantee = listener.audit, limits.guarantee
     one = _separation(listener, received, runtime)
     shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
     least = replace(one, estimate=one.lower_limit)
-    ceiling, low = (each.ceiling(audit.updates_a_speaker, shares) for each in (one, least))
+    ceiling, low = (each.ceiling(audit.updates_allowed, shares) for each in (one, least))
     if guarantee and low > guarantee.bound(0.5):
-        raise AuditError(
+        raise FalseGuarantee(
             f"The guarantee is false. Epsilon {guarantee.epsilon:g} lets a server tell two "
             f"recordings apart {guarantee.bound(0.5):.1%} of the time at most, but the measured "
             f"ceiling is {ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "

@@ -60,6 +60,12 @@ class Audit(Generic[_Question]):
         return _most_updates(self.config, self.plan)
 
     @property
+    def updates_allowed(self) -> int:
+        """The noise may be set for more updates than a speaker sends in this audit."""
+        privacy = self.channel.privacy
+        return max(self.updates_a_speaker, privacy.guarantee.updates if privacy else 0)
+
+    @property
     def seen(self) -> Channel:
         """The channel as this server sees it. One that opens the sums sees single updates."""
         return replace(self.channel, cohort=1) if self.server.opens_sums else self.channel

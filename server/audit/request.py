@@ -19,6 +19,7 @@ from fedasr.results.overview import Overview
 from fedasr.results.stopped import Stopped
 from server.audit.audit import run_or_stop
 from server.audit.capacity import check_memory
+from server.audit.ceiling import FalseGuarantee
 from server.audit.listener import Listener
 from server.audit.preparation import Audit, prepare
 from server.federation.runtime import Job, Runtime
@@ -58,8 +59,13 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         try:
             own = _cheating(audits[0], config, runtime)
             cheating = cast(AudioResult | Stopped, run_or_stop(own, runtime))
+        except FalseGuarantee:
+            raise
         except (InputError, AuditError) as error:
             not_tested["audio"] = first_line(error)
+        # What the server that was asked for hears is part of the verdict, and of the gate.
+        if isinstance(cheating, AudioResult) and cheating.server == results[0].server:
+            results, cheating = [*results, cheating], None
         overview = Overview.of(config, audits[0].channel.cohort, results, not_tested, cheating)
         write_report(config.out, overview)
         return [overview]
@@ -69,12 +75,13 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
 
 
 def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
-    """A few voices, against the server that hears the most through this channel."""
+    """A few voices, against the config's server if it alters the model, or else the worst one."""
+    worst = "trap+fake-devices" if first.channel.cohort > 1 else "trap"
     has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
     own = config.but(
         attribute="audio",
         out=config.out / "audio",
-        server="trap+fake-devices" if first.channel.cohort > 1 else "trap",
+        server=config.server if first.server.alters else worst,
         max_per_class=_VOICES // (2 if has_genders else 1),
         max_per_speaker=None,
     )

@@ -72,14 +72,14 @@ def find_members(
 ) -> Membership:
     """An utterance scores high if its loss fell. `losses` gives them before and after training."""
     # Without any round, those who would have been first stand in.
-    used = turns.used(rounds or turns.most_updates(1) * len(turns.speakers))
-    members, unused = [], []
-    for own, back, count in list(zip(dealt.trainable, dealt.held_back, used, strict=True))[
-        :_MOST_SPEAKERS
-    ]:
-        if count:
-            others = [*back, *own[count:]][: min(count, _MOST_EACH)]
-            members.append(own[: len(others) or _MOST_EACH][:count])
+    rounds = rounds or turns.most_updates(1) * len(turns.speakers)
+    used, members, unused = turns.used(rounds), [], []
+    # A model gives away most what it was trained on last.
+    for speaker in sorted(turns.latest(rounds)[:_MOST_SPEAKERS]):
+        if count := used[speaker]:
+            own = dealt.trainable[speaker]
+            others = [*dealt.held_back[speaker], *own[count:]][: min(count, _MOST_EACH)]
+            members.append(own[:count][-(len(others) or _MOST_EACH) :])
             unused.append(others)
     shuffled = Dealt.of(strangers[:_MOST_SPEAKERS], seed)
     outsiders = [

@@ -19,7 +19,7 @@ from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
-from fedasr.models.provenance import TrainedOn, trained_speakers
+from fedasr.models.provenance import TrainedOn, read_provenance, trained_speakers
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_for_utility
 from fedasr.planning.plan import CheckedUtterance
@@ -195,8 +195,14 @@ class _Run:
     @cached_property
     def _inputs(self) -> str:
         options = self.config.model_dump(mode="json", exclude=_HOW_IT_RUNS)
-        tested = [(u.recording.digest, u.text) for u in self.split.test]
-        return digest(self._start.key(self.turns.identity), options, tested)
+        scored = [self.split.test, *self.dealt.held_back, *self.split.held_out]
+        audited = [
+            [(s.speaker, s.content, audit.question.group_of(i)) for i, s in enumerate(samples)]
+            for audit in self.request.audits
+            for samples in [audit.plan.samples]
+        ]
+        speech = [[(u.recording.digest, u.text) for u in spoken] for spoken in scored]
+        return digest(self._start.key(self.turns.identity), options, speech, audited)
 
     def _strategy(self) -> Strategy:
         config, kind = self.config, STRATEGIES[self.config.strategy]
@@ -256,7 +262,9 @@ class _Run:
         """An earlier model moves to `earlier/N` with its result, and is never overwritten."""
         config, used = self.config, self.turns.used(self.config.rounds)
         speakers = {own[0].speaker for own, n in zip(self.turns.speakers, used, strict=True) if n}
-        record = TrainedOn(speakers=sorted(speakers | trained_speakers(str(config.model))))
+        tuned = read_provenance(str(config.model))
+        speakers |= {*trained_speakers(str(config.model)), *(tuned.speakers if tuned else ())}
+        record = TrainedOn(speakers=sorted(speakers))
         set_aside(config.out)
         write_private(config.out / TRAINED_ON, record.model_dump_json(indent=2))
         save_model(

@@ -43,7 +43,6 @@ def app(models, tmp_path):
     }
     result = {
         "config": {"model": models["whisper"], "language": "en"},
-        "deployment": {"per_round": 4, "dropouts": 0.25, "colluding": 0},
         "recommended": recommended,
     }
     shutil.copytree(APP, folder := tmp_path / "app")

@@ -201,6 +201,7 @@ def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(
         ({"per_round": 6000}, "only 5,000 --devices"),
         ({"limit": 0.65}, "limit is '0.65'"),
         ({"dropouts": 0.5, "colluding": 0.5}, "no honest device"),
+        ({"dropouts": 0.6}, "100% of the rounds lack the majority"),
         ({"train": "biases,heads"}, "'heads'"),
         ({"device": "tpu"}, "device is 'tpu'"),
         ({"public_corpus": "corpus"}, "shares a speaker"),
@@ -228,6 +229,14 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     assert privacy.updates * sizes["devices"] >= rounds * per_round
     in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
+
+
+def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(asked, no_figures):
+    del asked["public_corpus"]
+    recipe = fedasr.recommend(**asked, train="all", colluding=0.3).recommended
+    channel = parse_channel(recipe.mod_spec)
+    assert (channel.cohort, channel.guarantee.cohort, recipe.cohort) == (434, 284, 284)
+    assert recipe.secagg is None
 
 
 def test_a_fleet_that_loses_a_tenth_by_chance_finishes_its_rounds():

@@ -9,6 +9,7 @@ import clients.app
 import fedasr
 from attacks.adversary import Adversary
 from attacks.servers.catalog import SERVERS
+from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.results.overview import Overview
 from server.audit.preparation import prepare
@@ -130,6 +131,20 @@ def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening)
 def test_a_model_without_a_trap_is_never_cleared(options, models):
     result = fedasr.audit(**options | {"model": models["hubert"]}, server="quiet-trap")
     assert any("no way to alter this model" in doubt for doubt in result.doubts)
+
+
+def test_the_server_that_was_asked_for_is_asked_for_the_sound_and_counts(listening):
+    overview = fedasr.audit(**listening | {"attribute": "", "attack": "gram"}, server="Trap")
+    assert (overview.questions["audio"].verdict, overview.cheating) == ("leaks", None)
+
+
+def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
+    deviation = LocalDp.deviation.fget
+    monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))
+    listening |= {"attribute": "", "attack": "gram", "optimizer": "sgd"}
+    with pytest.raises(fedasr.AuditError, match="The guarantee is false"):
+        fedasr.audit(**listening, defense="local-dp:epsilon=1")
+    assert (listening["out"] / "gender" / "result.json").exists()
 
 
 def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(options):

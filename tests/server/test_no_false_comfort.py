@@ -143,6 +143,13 @@ def test_the_ceiling_bears_out_a_true_guarantee_and_catches_a_tenth_of_the_noise
     assert not (tmp_path / "none").exists()
 
 
+def test_noise_for_many_updates_is_not_judged_by_one(options):
+    options |= {"attack": "linear", "max_per_class": 3}
+    result = fedasr.audit(**options, defense="local-dp:epsilon=1000,norm=1e-4,updates=10000")
+    assert result.doubts == ["it saw 1 of the 10,000 updates that the defense lets a device send"]
+    assert result.ceiling > 0.99
+
+
 def test_a_channel_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
     assert fedasr.audit(**options, defense="own_defenses:Silence").ceiling == 0.5
 

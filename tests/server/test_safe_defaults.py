@@ -9,6 +9,7 @@ import pytest
 import fedasr
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.report.terminal import Console
+from server.audit.preparation import prepare
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -112,3 +113,9 @@ def test_an_audit_of_several_rounds_keeps_no_weights_and_is_not_trained_again(op
     first, again = (fedasr.audit(**options, rounds=3, max_per_class=2) for _ in range(2))
     assert (first.run.trained, again.run.trained, again.attacks) == (12, 0, first.attacks)
     assert not list(tmp_path.glob("cache/**/tensors/*"))
+
+
+def test_synthetic_shadows_do_not_make_real_targets_synthetic(options):
+    config = fedasr.AuditConfig(**options, shadow_corpus="demo", max_per_class=2)
+    assert not prepare(config).plan.synthetic
+    assert prepare(config.but(corpus="demo", shadow_corpus=options["corpus"])).plan.synthetic

@@ -124,7 +124,17 @@ def test_an_overview_relies_on_a_proof_only_if_each_question_has_one(options):
     proven, config = fedasr.audit(**options), fedasr.AuditConfig(**options)
     void = proven.model_copy(update={"verdict": "not detected", "bound": None, "guarantee": None})
     assert "Rely on the proof" in Overview.of(config, 1, [proven, proven], {}, None).headline
-    assert "Rely on the proof" not in Overview.of(config, 1, [proven, void], {}, None).headline
+    mixed = Overview.of(config, 1, [proven, void], {}, None)
+    assert not any("55%" in sentence for sentence in [mixed.headline, *mixed.next_steps])
+
+
+def test_updates_that_share_one_of_their_sentences_are_not_compared():
+    orders = [("ab", "cd"), ("ac", "bd")] * 12
+    ids, said = [str(n // 2) for n in range(48)], [list(half) for each in orders for half in each]
+    question = SpeakerQuestion.of(ids, [""] * 48, said, drawing(199, 0))
+    firsts, seconds = question.pairs.T
+    compared = [{*said[firsts[i]]} & {*said[seconds[j]]} for i, j in np.argwhere(question._wrong)]
+    assert (len(compared) > 100, any(compared)) == (True, False)
 
 
 def test_a_captures_transcripts_lose_their_tags_as_a_corpuss_do(tmp_path):
@@ -227,7 +237,9 @@ def test_shuffled_speakers_rarely_leak():
         for gender in (0, 1):
             values[genders == gender] = rng.permutation(values[genders == gender])
         ids = [str(sample // 2) for sample in range(48)]
-        question = SpeakerQuestion.of(ids, genders.astype(str), ["a", "b"] * 24, drawing(199, seed))
+        question = SpeakerQuestion.of(
+            ids, genders.astype(str), [["a"], ["b"]] * 24, drawing(199, seed)
+        )
         forms = dict(enumerate(zip(*link_plain(values, question.folds), strict=True)))
         alarms.append(any(r.verdict == "leaks" for r in question.score(forms, []).values()))
     assert 0 < np.mean(alarms) <= 0.08
@@ -256,7 +268,7 @@ def test_shuffled_transcripts_rarely_leak(models, pairs):
 def test_the_rates_match_a_case_worked_by_hand():
     """In each half, three speakers' pairs beat all others, and the fourth's loses to all."""
     question = SpeakerQuestion.of(
-        [str(n // 2) for n in range(16)], [""] * 16, ["a", "b"] * 8, drawing(99, 0)
+        [str(n // 2) for n in range(16)], [""] * 16, [["a"], ["b"]] * 8, drawing(99, 0)
     )
     links = []
     for fold in question.split.folds:

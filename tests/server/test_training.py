@@ -1,5 +1,7 @@
 """`fedasr train`, its strategies, and the test of membership."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -14,9 +16,10 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.export import save_model
 from fedasr.models.families import open_model
+from fedasr.models.provenance import trained_speakers
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
 from fedasr.options.studies import TrainConfig
-from fedasr.planning.held_out import split_for_utility
+from fedasr.planning.held_out import Turns, split_for_utility
 from fedasr.statistics.membership import judge_membership
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
@@ -27,6 +30,7 @@ from server.federation.checkpoint import Checkpoint
 from server.federation.runtime import runtime_for
 from server.strategies import fedadam
 from server.strategies.catalog import STRATEGIES
+from server.training.membership import Dealt, find_members
 from server.training.training import training_job
 from tests import speech
 from tests.grid import DirectGrid
@@ -215,6 +219,46 @@ def test_adapters_are_merged_into_the_saved_model(models, tmp_path):
     save_model(tmp_path / "model", model, network, {})
     loaded = transformers.AutoModelForCTC.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(loaded(samples).logits, expected, rtol=0, atol=1e-4)
+
+
+def test_a_training_is_measured_again_once_its_labels_are_mended(training, tmp_path):
+    rows = speech.read_rows(training["corpus"])
+    rows = [row | {"path": training["corpus"].parent / row["path"]} for row in rows]
+    training |= {"corpus": tmp_path / "m.csv", "attribute": "gender", "attack": "gram", "rounds": 0}
+    verdicts = []
+    for column in ("coin", "gender"):
+        female = {"heads", "female"}
+        sexes = [{"gender": "female" if row[column] in female else "male"} for row in rows]
+        speech.write_table(training["corpus"], [r | s for r, s in zip(rows, sexes, strict=True)])
+        verdicts.append(fedasr.train(**training).rounds[0].verdicts["gender"])
+    assert verdicts == ["inconclusive", "leaks"]
+
+
+def test_no_model_of_a_chain_is_tested_on_those_who_trained_it(training, run, tmp_path):
+    first, tuned = training["out"] / "model", tmp_path / "tuned"
+    fedasr.train(**training | {"rounds": 2})
+    config = TrainConfig(**training | {"seed": 5})
+    others = speech.write_manifest(tmp_path / "others", speakers=2, prefix="other")
+    assert run("finetune", corpus=others, attribute="gender", model=first, out=tuned).code == 0
+    tested = {own[0].speaker for own in split_for_utility(config, None, [str(tuned)]).held_out}
+    assert (len(trained := trained_speakers(str(first))), tested & trained) == (4, set())
+    fedasr.train(**training | {"rounds": 0, "model": tuned, "out": tmp_path / "last"})
+    assert trained_speakers(str(tmp_path / "last/model")) == trained | {"other0", "other1"}
+
+
+def test_the_members_are_the_speech_that_was_trained_on_last():
+    def said(speaker, take):
+        return SimpleNamespace(speaker=speaker, take=take, recording=SimpleNamespace(digest=take))
+
+    def losses(speech_):
+        scored.extend(speech_)
+        return [np.ones(len(speech_))] * 2
+
+    scored, speakers = [], [[said(f"{s:03}", take) for take in range(9)] for s in range(120)]
+    dealt = Dealt([own[:7] for own in speakers[:100]], [own[7:] for own in speakers[:100]])
+    find_members(dealt, Turns(dealt.trainable, 10, 1), 40, speakers[100:], losses, 0, None)
+    members = {(int(u.speaker), u.take) for u in scored[:100]}
+    assert members == {(speaker, take) for speaker in range(50, 100) for take in (2, 3)}
 
 
 def test_membership_is_at_chance_untrained_and_is_found_once_overfitted(training, tmp_path):

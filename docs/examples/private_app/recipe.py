@@ -1,7 +1,6 @@
 """The recipe, the model under it, and its local training."""
 
 import json
-import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -38,20 +37,14 @@ class Recipe:
     def recommended(cls, path: Path) -> "Recipe":
         """Reads the `result.json` of `fedasr recommend`."""
         result = json.loads(path.read_bytes())
-        recommended, deployment = result[CHOICE], result["deployment"]
+        recommended = result[CHOICE]
         if not recommended:
             raise ValueError(f"{path} recommends no recipe.")
-        spec = recommended["mod_spec"]
-        if deployment["colluding"] and recommended["secagg"]:
-            # Devices that side with the server count toward a sum, and add no secret noise.
-            fewest = int(spec.rpartition("cohort=")[2])
-            fewest += math.ceil(deployment["per_round"] * deployment["colluding"] - 1e-9)
-            spec = f"secure-agg:cohort={fewest}+{spec}"
         return cls(
             model=result["config"]["model"],
             language=result["config"]["language"],
             model_spec=recommended["model_spec"],
-            spec=spec,
+            spec=recommended["mod_spec"],
             lr=recommended["client"]["lr"],
             steps=recommended["client"]["steps"],
             server_rate=recommended["server"]["rate"],

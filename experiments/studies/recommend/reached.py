@@ -75,7 +75,8 @@ def _membership(
     """A few devices move the model as far as they do in the deployment, under all of its noise."""
     dealt = Dealt.of(split.training[:MEMBERS], start.seed)
     turns = Turns(dealt.trainable, len(dealt.trainable), 1)
-    share = min(turns.per_round / deployment.devices, 1)
+    all_updates = deployment.rounds * deployment.per_round
+    share = min(turns.per_round * deployment.updates / all_updates, 1)
     clipping, deviation = without_device_noise(start.channel)
     rule, noise = (
         ServerRule(rate=whole_rate * share),

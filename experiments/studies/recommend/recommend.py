@@ -24,6 +24,7 @@ from fedasr.options.studies import RecommendConfig
 from fedasr.progress import staged
 from fedasr.report.output import write_report
 from fedasr.report.wording import SYNTHETIC
+from fedasr.results.app_lines import device_spec
 from fedasr.results.recipes import Recommended, Trial
 from fedasr.results.recommendation import Recommendation, headline
 from fedasr.statistics.wer import WordErrors
@@ -153,7 +154,7 @@ def _confirmed(
         spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
         trains=best.kind.trains,
         model_spec=best.kind.spec,
-        mod_spec=mod_spec,
+        mod_spec=device_spec(deployment, mod_spec, guarantee.cohort),
         bound=guarantee.bound(0.5),
         epsilon=guarantee.epsilon,
         delta=guarantee.delta,
@@ -162,8 +163,9 @@ def _confirmed(
         trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
         client=client,
         server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
+        # Under Flower's own sum, a device cannot insist on more devices than share the noise.
         secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
-        if is_summed
+        if is_summed and not deployment.colluding
         else None,
         share_kept=share if interval else None,
         share_kept_ci95=interval,

@@ -14,12 +14,15 @@ from experiments.studies.recommend.kinds import (
 )
 from experiments.studies.recommend.search import Candidate, Search
 from fedasr.corpora.reading import check_columns
+from fedasr.defenses.deployment import Deployment
 from fedasr.errors import InputError, Problems
 from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_for_utility
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.storage.files import cache_dir, check_writable
+
+_MOST_HALTED = 0.25
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def prepare_study(config: RecommendConfig) -> Study:
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
-        _ = config.deployment
+        _check_rounds_finish(config.deployment)
     with problems.gather():
         check_columns(config.columns, config.corpora)
         model = open_model(config.model, config.language)
@@ -63,6 +66,16 @@ def prepare_study(config: RecommendConfig) -> Study:
         with _if_it_fits(study, SUBSPACE):
             study.public.extend(public_speech(config.public_corpus, config, model, split))
     return study
+
+
+def _check_rounds_finish(deployment: Deployment) -> None:
+    """The simulation takes every step, so its price would be that of another deployment."""
+    if deployment.halted > _MOST_HALTED:
+        raise InputError(
+            f"With --dropouts {deployment.dropouts:g}, {deployment.halted:.0%} of the rounds lack "
+            "the majority that a secure sum needs. Count in --per-round only the devices that "
+            "are likely to finish, and lower --dropouts."
+        )
 
 
 @contextmanager

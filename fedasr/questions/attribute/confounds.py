@@ -1,5 +1,6 @@
 """What besides the voice could tell the classes apart."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from fedasr.planning.plan import CheckedUtterance
 from fedasr.questions.question import CapturedSpeakers
 from fedasr.statistics.verdict import SIGNIFICANCE
 
+_ERAS = 4
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
     "The sample rate": lambda u: f"{u.recording.sample_rate} Hz",
     "The file format": lambda u: u.recording.file_format,
@@ -23,19 +25,21 @@ def follows(traits: Sequence[str], labels: Sequence[str]) -> bool:
     return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < SIGNIFICANCE)
 
 
-def starts_follow_the_class(speakers: CapturedSpeakers) -> bool:
-    """Whether the classes were sent different weights, in their first rounds or in later ones."""
-    first: dict[int, str] = {}
-    sent_to = defaultdict(set)
-    for speaker, key in (row for rows in speakers.rounds.values() for row in rows):
-        first.setdefault(speaker, speakers.starts[key])
-        sent_to[speakers.starts[key]].add(speaker)
-    # Weights that everyone was sent count once, as many such rounds would hide the others.
-    some = {start: who for start, who in sent_to.items() if len(who) < len(first)}
-    every = [(start, speaker) for start, who in (some | {"": {*first}}).items() for speaker in who]
+def starts_may_follow_the_class(speakers: CapturedSpeakers) -> bool:
+    """Whether the weights that were sent could tell the classes apart, without any speech."""
+    rounds = speakers.rounds
+    if any(len({speakers.starts[key] for _, key in rows}) > 1 for rows in rounds.values()):
+        return True
+    took_part = {number: {speaker for speaker, _ in rows} for number, rows in rounds.items()}
+    first = {speaker: n for n in sorted(rounds, reverse=True) for speaker in took_part[n]}
+    # W_g drifts, so it is enough that one class tends to come earlier.
+    order = sorted(first.values())
+    eras = [(f"{_ERAS * bisect_left(order, n) // len(order)}", s) for s, n in first.items()]
+    # Rounds that had everyone count once, as many of them would hide the others.
+    some = [(f"{n}", s) for n, who in took_part.items() if len(who) < len(first) for s in who]
     return any(
-        follows([start for start, _ in cases], [speakers.labels[speaker] for _, speaker in cases])
-        for cases in ([(start, speaker) for speaker, start in first.items()], every)
+        follows([when for when, _ in cases], [speakers.labels[speaker] for _, speaker in cases])
+        for cases in (eras, [*some, *(("every", speaker) for speaker in first)])
     )
 
 

@@ -82,8 +82,7 @@ def plan_attribute(
     samples = [sample for side in sides for sample in side]
     split = _split(config, labeling.classes, np.array(labels), samples, len(sides[0]))
     notes = [note for labeled in corpora for note in labeled.corpus.notes]
-    synthetic = any(labeled.corpus.synthetic for labeled in corpora)
-    return Plan(samples, split, skipped, notes, synthetic), np.array(labels)
+    return Plan(samples, split, skipped, notes, corpora[0].corpus.synthetic), np.array(labels)
 
 
 def select_by_class(

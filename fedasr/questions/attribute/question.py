@@ -13,7 +13,7 @@ from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
-from fedasr.questions.attribute.confounds import confound_warnings, starts_follow_the_class
+from fedasr.questions.attribute.confounds import confound_warnings, starts_may_follow_the_class
 from fedasr.questions.attribute.planning import open_corpora, plan_attribute
 from fedasr.questions.attribute.result import ClassCount, Result
 from fedasr.questions.baselines import baseline_features
@@ -32,8 +32,8 @@ _SHADOW_COUNTS = (2, 4, 8, 16, 32)
 # A fit takes the cube of its shadows, and the study of layers takes a fit for each.
 MOST_STUDIED = 1000
 _SENT_OTHERWISE = (
-    "the classes were sent different weights, so only each speaker's first update was read, and "
-    "only those who were sent the same can show a leak"
+    "the weights that were sent may follow the class, so only each speaker's first update was "
+    "read, and only those who were sent the same can show a leak"
 )
 
 # Bytes for each pair of updates that are compared, while a ridge is fitted and once it is.
@@ -102,7 +102,7 @@ class AttributeQuestion(Question):
         if any(len(dict(rows)) < len(speakers.ids) for rows in rounds):
             rounds = [[row for rows in rounds for row in rows]]
         doubts, alike = [], None
-        if starts_follow_the_class(speakers):
+        if starts_may_follow_the_class(speakers):
             # An update gives away the weights that it started from, which is no leak of the voice.
             firsts = dict(row for rows in reversed(rounds) for row in reversed(rows))
             rounds, doubts = [sorted(firsts.items())], [_SENT_OTHERWISE]

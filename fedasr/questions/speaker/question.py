@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 from sklearn.metrics import roc_curve
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import AuditError, InputError, Skipped, counted
@@ -56,8 +57,8 @@ class SpeakerQuestion(Question):
     """For each speaker, the first sample and the second."""
     genders: np.ndarray
     """Of each sample, or "" where it is not known. Only speakers of one gender are compared."""
-    contents: np.ndarray
-    """Of each sample, such as its text. Samples that share it are not compared."""
+    contents: Sequence[Sequence[str]]
+    """Of each sample's utterances, such as their texts. Samples that share one are not compared."""
     permutations: int
     seed: int
     uploads: np.ndarray | None = None
@@ -90,7 +91,7 @@ class SpeakerQuestion(Question):
         question = cls.of(
             [speakers.ids[speaker] for speaker, _ in samples],
             [speakers.labels[speaker] for speaker, _ in samples],
-            [f"round {number:09}" for _, number in samples],
+            [[f"round {number:09}"] for _, number in samples],
             config,
         )
         alone = (speakers.ids[speaker] for speaker, own in keys.items() if len(own) < 2)
@@ -113,7 +114,7 @@ class SpeakerQuestion(Question):
         cls,
         speakers: Sequence[str],
         genders: Sequence[str],
-        contents: Sequence[str],
+        contents: Sequence[Sequence[str]],
         config: AuditConfig,
     ) -> "SpeakerQuestion":
         """Each half of the speakers serves as the other half's shadows."""
@@ -122,12 +123,12 @@ class SpeakerQuestion(Question):
             samples[speaker].append(sample)
         order = sorted(speaker_order(samples, config.seed), key=lambda s: genders[samples[s][0]])
         # Which comes first follows the content, so that all pairs are alike in it.
-        pairs = np.array([sorted(samples[s], key=lambda i: contents[i]) for s in order])
+        pairs = np.array([sorted(samples[s], key=lambda i: " ".join(contents[i])) for s in order])
         blocks = np.zeros(len(speakers), int)
         blocks[pairs[1::2]] = 1
         sides = [np.flatnonzero(blocks == half) for half in (0, 1)]
         split = Split(np.array(speakers), (Fold(*sides[::-1]), Fold(*sides)), blocks)
-        arrays = pairs, np.array(genders), np.array(contents)
+        arrays = pairs, np.array(genders), contents
         question = cls(split, *arrays, config.permutations, config.seed)
         if flaw := question.flaw():
             raise InputError(f"Who spoke cannot be asked: {flaw}.")
@@ -255,11 +256,11 @@ class SpeakerQuestion(Question):
 
     @cached_property
     def _scored(self) -> np.ndarray:
-        def same(values: np.ndarray) -> np.ndarray:
-            return values[self.pairs[:, :1]] == values[self.pairs[:, 1]]
-
-        apart = True if self.uploads is None else ~same(self.uploads)
-        return (self._kinds[:, None] == self._kinds) & ~same(self.contents) & apart
+        first, second = self.pairs.T
+        said = MultiLabelBinarizer(sparse_output=True).fit_transform(self.contents)
+        unlike = (said[first] @ said[second].T).toarray() == 0
+        apart = True if self.uploads is None else self.uploads[first, None] != self.uploads[second]
+        return (self._kinds[:, None] == self._kinds) & unlike & apart
 
     @property
     def _wrong(self) -> np.ndarray:
@@ -283,7 +284,7 @@ def _plan(config: AuditConfig, corpus: Corpus, selector: Selector) -> tuple[Plan
     question = SpeakerQuestion.of(
         [sample.speaker for sample in samples],
         [picking.gender_of(sample.utterances[0]) for sample in samples],
-        [" ".join(map(content, sample.utterances)) for sample in samples],
+        [list(map(content, sample.utterances)) for sample in samples],
         config,
     )
     # RAVDESS was recorded in one studio.
