@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from experiments.launcher.launch import COMPONENTS, federation_for, on_cluster, run_app
+from experiments.launcher.paths import run_config_for
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.options.base import Options
 from fedasr.progress import Progress
@@ -29,5 +30,5 @@ def run_job(
         folders = job.folders
         del job
         trim_freed_memory()
-        run_app(COMPONENTS, config.to_run_config(), federation_for(config), progress)
+        run_app(COMPONENTS, run_config_for(config), federation_for(config), progress)
         return list(map(Result.load, folders))

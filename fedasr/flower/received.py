@@ -79,9 +79,7 @@ def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
     if sends == "weights":
         is_suspect = sum(float(t.float().norm()) for t in reply.values()) < size / 2
     else:
-        is_suspect = (
-            sum(float(t.float().dist(start[n].float())) for n, t in reply.items()) < size / 10
-        )
+        is_suspect = sum(float(t.float().dist(start[n].float())) for n, t in reply.items()) < size
     if is_suspect and (cause := contradiction(sends, start, reply)):
         raise UnusableUtterance(cause)
 
@@ -89,11 +87,12 @@ def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
 def _counters(arrays: Weights) -> set[str]:
     """Arrays of whole numbers. After a round, Flower's strategies send those as float64."""
     found = {name for name, tensor in arrays.items() if not tensor.is_floating_point()}
+    are_weights_narrower = {torch.float16, torch.float32} & {t.dtype for t in arrays.values()}
     for name, tensor in arrays.items():
-        if tensor.dtype == torch.float64:
-            # Weights may start as all zeros or all ones.
+        if tensor.dtype == torch.float64 and torch.allclose(tensor, tensor.round(), 1e-12, 0):
+            # Weights may start as all zeros or all ones, as a round number, or as an identity.
             is_filled = tensor.ndim and (tensor == tensor.flatten()[:1]).all()
-            if not is_filled and torch.allclose(tensor, tensor.round(), rtol=1e-12, atol=0):
+            if not is_filled and (are_weights_narrower or (tensor.ndim and tensor.max() > 1)):
                 found.add(name)
     return found
 

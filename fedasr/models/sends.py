@@ -36,7 +36,7 @@ def contradiction(sends: Sends, before: Weights, reply: Weights) -> str | None:
     error = float((sent - share * start).norm() / start.norm()) / math.sqrt(count)
     expected, other = (1, "differences") if sends == "weights" else (0, "weights")
     # Where W_g is itself a sum of updates, a true difference may hold any share of it.
-    is_other = abs(share - (1 - expected)) <= max(_NEAR, _DEVIATIONS * error)
+    is_other = sends == "weights" or abs(share - 1) <= max(_NEAR, _DEVIATIONS * error)
     if is_other and abs(share - expected) > max(abs(share - (1 - expected)), _DEVIATIONS * error):
         return f'it holds {other}, not {sends}. Say so with sends="{other}" or --sends {other}'
     return None

@@ -8,13 +8,19 @@ from itertools import count
 from pathlib import Path
 
 from fedasr.errors import InputError, first_line
-from fedasr.report.page import PAGE_FILE
-from fedasr.report.report import RESULT_FILE, Report
-from fedasr.storage.files import folder_name, lock_in, make_private_folder, write_private
+from fedasr.report.report import Report
+from fedasr.storage.files import (
+    BESIDE_A_RESULT,
+    RESULT_FILE,
+    folder_name,
+    lock_in,
+    make_private_folder,
+    write_private,
+)
 
 TRAINED_ON = "model.speakers.json"
 # The result comes last: if a move is cut short, the next run finds it and moves the rest.
-_FILES = ("predictions.csv", PAGE_FILE, "figures", "tables", "sound", RESULT_FILE)
+_FILES = (*BESIDE_A_RESULT, RESULT_FILE)
 
 
 def write_report(

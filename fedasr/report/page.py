@@ -13,9 +13,9 @@ from fedasr.errors import printable
 from fedasr.report import templates
 from fedasr.report.tables import Table
 from fedasr.report.terms import explained
-from fedasr.storage.files import write_private
+from fedasr.storage.files import PAGE_FILE, write_private
 
-PAGE_FILE = "report.html"
+_WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
 _WAY_BACK = re.compile(r"<nav>.*</nav>")
 
 
@@ -114,8 +114,8 @@ class Page:
         self._write_html(folder)
         # A table or a figure that is no longer shown may hold what people said.
         shown = {name for s in self.sections for name in (*s.tables, *(f.name for f in s.figures))}
-        for file in [*folder.glob("tables/examples.*"), *folder.glob("figures/spectrograms-*")]:
-            if file.stem not in shown:
+        for file in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
+            if _WITH_SPEECH.fullmatch(file.name) and file.stem not in shown:
                 file.unlink()
         for section in self.sections:
             for figure in section.figures:

@@ -12,8 +12,7 @@ from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
 from fedasr.errors import InputError, first_line
 from fedasr.report.page import Page
-
-RESULT_FILE = "result.json"
+from fedasr.storage.files import RESULT_FILE
 
 Record = dict[str, str | float]
 Details = dict[str, str | float | None]

@@ -12,10 +12,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from fedasr.errors import Skipped, printable
-from fedasr.report.page import PAGE_FILE, Page
-from fedasr.report.report import RESULT_FILE
+from fedasr.report.page import Page
 from fedasr.report.tables import Table
 from fedasr.skips import by_cause
+from fedasr.storage.files import PAGE_FILE, RESULT_FILE
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
 _PROSE, _PROSE_WIDTH, _PADDING = 30, 22, 3

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedasr.errors import counted, listing
 from fedasr.options.audit import AuditConfig
@@ -25,7 +25,7 @@ class Row(BaseModel):
     verdict: Verdict
     sentence: str
     figure: str
-    example: str = ""
+    example: str = Field("", repr=False)
     """This is what was learned of one person.
 
     Pages show it only under `show_speech`, or for synthetic voices.

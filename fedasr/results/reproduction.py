@@ -12,12 +12,12 @@ from scipy.stats import sem, t
 from fedasr.errors import counted
 from fedasr.questions.attribute.result import Result
 from fedasr.report import figures
-from fedasr.report.page import PAGE_FILE, Card, Page, Picture, Section
+from fedasr.report.page import Card, Page, Picture, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import with_interval, with_proviso
 from fedasr.statistics.scores import AttackResult
-from fedasr.storage.files import folder_name
+from fedasr.storage.files import PAGE_FILE, folder_name
 
 PAPERS_ATTACK = "centroid"
 _LAYER_ATTACKS = (PAPERS_ATTACK, "channels")

@@ -21,6 +21,8 @@ _Record = TypeVar("_Record", bound=BaseModel)
 
 Say = Callable[[str], None]
 
+RESULT_FILE, PAGE_FILE = "result.json", "report.html"
+BESIDE_A_RESULT = ("predictions.csv", PAGE_FILE, "figures", "tables", "sound")
 _POLL_SECONDS = 0.2
 
 
@@ -48,7 +50,7 @@ def occupied(folder: Path, say: Say = quiet) -> Iterator[None]:
 
     A run that writes nothing leaves no folder behind.
     """
-    check_writable(folder, "The output folder")
+    check_output(folder)
     for attempt in count():
         made, lock = make_private_folder(folder), lock_in(folder, "run")
         # The run before may just have taken the folder away.
@@ -105,6 +107,18 @@ def check_writable(folder: Path, role: str) -> None:
         raise InputError(f"{role} cannot be made at {folder}: {existing} is a file.")
     if not os.access(existing, os.W_OK):
         raise InputError(f"{role} cannot be written at {folder}.")
+
+
+def check_output(folder: Path, capture: Path | None = None) -> None:
+    """A result takes over some names in its folder, which must not be the user's own files."""
+    check_writable(folder, "The output folder")
+    taken = [name for name in BESIDE_A_RESULT if (folder / name).exists()]
+    # A live adversary leaves its predictions there, and keeps a copy.
+    is_capture = capture is not None and folder.resolve() == capture.resolve()
+    if taken and not (is_capture or (folder / RESULT_FILE).exists()):
+        raise InputError(
+            f"{folder} has its own {taken[0]}, which a result would replace. Give another --out."
+        )
 
 
 def folder_name(text: str) -> str:

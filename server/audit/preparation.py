@@ -26,7 +26,7 @@ from fedasr.questions.attribute.planning import check_cohort, check_split_option
 from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.questions.catalog import QUESTIONS, question_named
 from fedasr.questions.question import Question
-from fedasr.storage.files import cache_dir, check_writable
+from fedasr.storage.files import cache_dir, check_output, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.federation.uploads import Conditions
 
@@ -107,7 +107,7 @@ def prepare(
     source, problems, cohort = source or Files(), Problems(), config.cohort
     kind = question_named(config.attribute)
     with problems.gather():
-        check_writable(config.out, "The output folder")
+        check_output(config.out)
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():

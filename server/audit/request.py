@@ -75,13 +75,14 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
 
 
 def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
-    """A few voices, against the config's server if it alters the model, or else the worst one."""
+    """A few voices, against the config's server if that can hear one, or else the worst one."""
     worst = "trap+fake-devices" if first.channel.cohort > 1 else "trap"
+    can_hear = first.server.alters and first.seen.cohort == 1
     has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
     own = config.but(
         attribute="audio",
         out=config.out / "audio",
-        server=config.server if first.server.alters else worst,
+        server=config.server if can_hear else worst,
         max_per_class=_VOICES // (2 if has_genders else 1),
         max_per_speaker=None,
     )

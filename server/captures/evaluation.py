@@ -24,7 +24,7 @@ from fedasr.questions.question import Answer, Posed
 from fedasr.questions.rounds import RoundResult
 from fedasr.questions.scored import round_result
 from fedasr.statistics.scores import ADAPTIVE
-from fedasr.storage.files import check_writable
+from fedasr.storage.files import check_output
 from server.audit.audit import written
 from server.captures.replies import CapturedReplies
 from server.captures.shadows import own_shadows, with_shadows
@@ -56,7 +56,7 @@ def evaluate_capture(
     )
     # Code that only the capture names is never imported.
     is_known = "model" in options or not (record.model is None or names_code(record.model))
-    _check_options(config, record, trainer, is_known)
+    _check_options(config, folder, record, trainer, is_known)
     prepare_process(config.threads)
     kind = question_named(config.attribute)
     check_attacks(config.attack, kind.attacks, config.attribute)
@@ -121,11 +121,11 @@ def _by_round(
 
 
 def _check_options(
-    config: AuditConfig, record: RunRecord, trainer: Choice | None, is_known: bool
+    config: AuditConfig, folder: Path, record: RunRecord, trainer: Choice | None, is_known: bool
 ) -> None:
     problems, kind = Problems(), question_named(config.attribute)
     with problems.gather():
-        check_writable(config.out, "The output folder")
+        check_output(config.out, folder)
     with problems.gather():
         config.refuse(*kind.unused_options)
     if kind.needs_model and not is_known:

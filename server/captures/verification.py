@@ -15,7 +15,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report
 from fedasr.results.verification import Check, Verification
-from fedasr.storage.files import check_writable
+from fedasr.storage.files import check_output
 
 _FIRST_VERSION = 4
 """Older captures kept no sizes, nodes or names of metrics."""
@@ -40,7 +40,7 @@ class _Energy(NamedTuple):
 def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
     """Checks the latest run in `capture` against the devices' `spec`, and writes the report."""
     privacy, cohort = _terms(spec)
-    check_writable(out, "The output folder")
+    check_output(out)
     run = Capture.latest(capture)
     record, entries = run.record(), run.entries()
     updates = {key: entry for key, entry in entries.items() if entry.nodes}

@@ -27,7 +27,7 @@ from fedasr.report.output import TRAINED_ON, set_aside, write_report
 from fedasr.results.training import Training
 from fedasr.statistics.wer import WordErrors, word_errors
 from fedasr.storage.digests import digest
-from fedasr.storage.files import check_writable, write_private
+from fedasr.storage.files import check_output, write_private
 from fedasr.training.global_model import GlobalModel
 from server.audit.request import Request, prepare_request
 from server.federation.checkpoint import Checkpoint
@@ -84,7 +84,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
 
 
 def _check_options(config: TrainConfig) -> None:
-    check_writable(config.out, "The output folder")
+    check_output(config.out)
     if config.strategy not in STRATEGIES:
         raise InputError(
             f"Unknown strategy {config.strategy!r}. Choose from: {listing(STRATEGIES)}."

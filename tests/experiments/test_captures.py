@@ -262,6 +262,13 @@ def test_a_capture_holds_text_only_when_asked_to(capture, evaluate, system, run)
     assert list(evaluate(folder).attacks) == ["gram"]
 
 
+def test_a_table_with_several_sentences_a_speaker_clears_nothing(capture, system, tmp_path):
+    rows = speech.read_rows(system.labels)
+    labels = speech.write_table(tmp_path / "all.csv", rows + [r | {"text": "a b"} for r in rows])
+    result = fedasr.evaluate(capture(speakers=4, attack="text"), labels=labels, attribute="text")
+    assert "which of a speaker's sentences" in result.doubts[0]
+
+
 def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, tmp_path):
     assert "replied in two rounds" in run("evaluate", capture(), attribute="speaker").text
     folder = capture(num_rounds=2)

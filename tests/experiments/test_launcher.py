@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 import fedasr
 from experiments.launcher import launch
+from experiments.launcher.paths import run_config_for
 from fedasr.hardware.machine import Hardware
+from fedasr.options.studies import CompareConfig
 
 HEAD, CPUS, GPUS = (0, 0), (16, 0), (16, 2)
 
@@ -54,3 +58,15 @@ def test_more_workers_than_this_machines_gpus_take_are_refused(federation, monke
     assert federation(workers=4, gpu_share=0.25).workers == 4
     with pytest.raises(fedasr.InputError, match="1 worker on 1 GPU at --gpu-share 1,"):
         federation(workers=4)
+
+
+def test_paths_inside_a_defense_reach_flower_as_absolute_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tuned").mkdir()
+    typed = "guard:drift=1,corpus=a.csv+Subspace:file=~/b.safetensors+clip:norm=1e+3"
+    whole = typed.replace("a.csv", f"{tmp_path}/a.csv").replace("~", str(Path.home()))
+    options = {"corpus": "demo", "out": "out"}
+    assert run_config_for(fedasr.AuditConfig(**options, defense=typed))["defense"] == whole
+    compared = CompareConfig(**options, candidates=["finetuned:model=tuned", "guard:corpus=none"])
+    expected = f"finetuned:model={tmp_path}/tuned,guard:corpus=none"
+    assert run_config_for(compared)["candidates"] == expected

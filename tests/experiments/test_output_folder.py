@@ -64,6 +64,24 @@ def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkey
     assert second.result() == fedasr.Result.load(out)
 
 
+@pytest.mark.parametrize("name", ["predictions.csv", "figures/mine.png", "sound/a.wav"])
+def test_a_folder_with_the_users_own_files_is_refused(everything, run, name):
+    (mine := everything["out"] / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    refused = run("audit", **everything)
+    assert (refused.code, "Give another --out" in refused.text) == (2, True)
+    assert [path for path in everything["out"].rglob("*") if path.is_file()] == [mine]
+
+
+def test_drawing_a_page_deletes_only_its_own_speech(tmp_path):
+    write_report(tmp_path, result := read(STORED / "audit.json"))
+    names = ["figures/spectrograms-clean.png", "tables/examples.xlsx", "tables/examples.md"]
+    for name in names:
+        (tmp_path / name).touch()
+    write_report(tmp_path, result)
+    assert [(tmp_path / name).exists() for name in names] == [True, True, False]
+
+
 def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
     out, defenses = everything["out"], ["", "secure-agg:cohort=2"]
     for defense in defenses:

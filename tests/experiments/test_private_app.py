@@ -43,6 +43,7 @@ def app(models, tmp_path):
     }
     result = {
         "config": {"model": models["whisper"], "language": "en"},
+        "deployment": {"colluding": 0},
         "recommended": recommended,
     }
     shutil.copytree(APP, folder := tmp_path / "app")

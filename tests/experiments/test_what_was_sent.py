@@ -115,6 +115,11 @@ def test_speakers_are_not_linked_by_the_weights_of_their_cluster(evaluate, voice
     assert result.verdict == verdict
 
 
+def test_speakers_without_a_rival_add_nothing_to_the_rate_of_links(evaluate):
+    result = evaluate(lambda number, node: drawn(max(node, 12)), voiceless, attribute="speaker")
+    assert (result.verdict, result.eer > 0.3) == ("inconclusive", True)
+
+
 def test_who_spoke_is_not_asked_where_each_has_weights_of_their_own(evaluate):
     with pytest.raises(fedasr.InputError, match="sent the same weights"):
         evaluate(lambda number, node: drawn(node), voiceless, attribute="speaker")

@@ -15,6 +15,7 @@ from fedasr.defenses.specs import defend_model
 from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
 from fedasr.flower.protection import secret_generator
+from fedasr.flower.received import Received
 from fedasr.models.sends import contradiction
 from tests.fedasr.test_defenses import through_mod
 from tests.secure_sum import fleet, record, stepping_app
@@ -157,6 +158,18 @@ def test_a_difference_along_weights_that_started_at_zero_is_not_taken_for_weight
     reply = through_mod(fedasr.defense_mod("clip:norm=9", sends="differences"), learned, step)
     assert torch.allclose(weights_in(reply)["w"], step["w"])
     assert contradiction("differences", learned, step) is None
+
+
+def test_weights_that_are_called_differences_are_refused_after_a_long_step_too():
+    start, step = torch.from_numpy(np.random.default_rng(0).normal(size=(2, 9999)))
+    mod = fedasr.defense_mod("clip", sends="differences")
+    assert "holds weights" in through_mod(mod, {"w": start}, {"w": start + step / 2}).error.reason
+
+
+def test_weights_in_float64_that_start_as_round_numbers_are_trained():
+    start = {"w": torch.linspace(0, 1, 9), "gain": torch.tensor(10.0), "mix": torch.eye(3)}
+    start = {name: tensor.double() for name, tensor in start.items()}
+    assert Received.of(start, {}).names == list(start)
 
 
 def test_under_a_guarantee_a_second_array_record_is_dropped_and_the_update_kept():

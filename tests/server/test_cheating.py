@@ -138,6 +138,12 @@ def test_the_server_that_was_asked_for_is_asked_for_the_sound_and_counts(listeni
     assert (overview.questions["audio"].verdict, overview.cheating) == ("leaks", None)
 
 
+def test_a_trap_that_a_sum_stops_does_not_stand_in_for_the_worst_server(listening):
+    quick = {"attribute": "", "attack": "gram", "cohort": 2, "folds": 2}
+    overview = fedasr.audit(**listening | quick, server="trap")
+    assert (overview.cheating.server, overview.cheating.verdict) == ("trap+fake-devices", "leaks")
+
+
 def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
     deviation = LocalDp.deviation.fget
     monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))

@@ -9,6 +9,7 @@ import pytest
 import fedasr
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.report.terminal import Console
+from fedasr.results.overview import Row
 from server.audit.preparation import prepare
 from tests import speech
 
@@ -56,6 +57,8 @@ def test_real_sentences_are_shown_only_on_request(options, pairs, wide_whisper, 
     out, sentences = options["out"], [row["text"] for row in speech.read_rows(pairs)]
     shown = [
         done.text,
+        repr(result := fedasr.Result.load(out)),
+        str(Row.of(result)),
         (out / "report.html").read_text(),
         *(f.read_text() for f in out.glob("tables/*.md")),
     ]

@@ -137,6 +137,13 @@ def test_updates_that_share_one_of_their_sentences_are_not_compared():
     assert (len(compared) > 100, any(compared)) == (True, False)
 
 
+def test_texts_with_sentences_in_common_cannot_clear_a_model(asking, tmp_path):
+    asking |= {"corpus": speech.write_manifest(tmp_path, utterances=2), "attribute": "text"}
+    for utterances in (1, 2):
+        causes = fedasr.audit(**asking, utterances=utterances, steps=0).best.causes
+        assert any("sentences in common" in cause for cause in causes) == (utterances == 2)
+
+
 def test_a_captures_transcripts_lose_their_tags_as_a_corpuss_do(tmp_path):
     (labels := tmp_path / "said.csv").write_text("speaker,text\nann,[noise] Open it <unk>\n")
     config = fedasr.AuditConfig(corpus="demo", attribute="text", out=tmp_path)

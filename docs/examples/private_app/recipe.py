@@ -40,6 +40,8 @@ class Recipe:
         recommended = result[CHOICE]
         if not recommended:
             raise ValueError(f"{path} recommends no recipe.")
+        if recommended["secagg"] and result["deployment"]["colluding"]:
+            raise ValueError(f"The sum in {path} is too small for its colluders. Recommend again.")
         return cls(
             model=result["config"]["model"],
             language=result["config"]["language"],

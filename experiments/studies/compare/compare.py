@@ -41,7 +41,7 @@ from fedasr.report.figures import pareto_front
 from fedasr.report.output import write_report
 from fedasr.results.comparison import Comparison, DefenseResult, Wer
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.files import check_writable, folder_name
+from fedasr.storage.files import check_output, folder_name
 from server.audit.audit import run_audit
 from server.audit.listener import train_together
 from server.audit.preparation import Audit
@@ -79,7 +79,7 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
             "finetuned:model=DIR."
         )
     with problems.gather():
-        check_writable(config.out, "The output folder")
+        check_output(config.out)
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():

@@ -22,13 +22,12 @@ from fedasr.progress import Progress
 from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.questions.attribute.result import Result
 from fedasr.report.output import is_same, set_aside, write_report
-from fedasr.report.report import RESULT_FILE
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import digest, speaker_order
-from fedasr.storage.files import Say, occupied, quiet, write_private
+from fedasr.storage.files import RESULT_FILE, Say, occupied, quiet, write_private
 from fedasr.storage.store import Store
 from server.audit.listener import Listener
 from server.audit.preparation import Audit

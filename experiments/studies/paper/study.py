@@ -14,7 +14,7 @@ from fedasr.errors import InputError, Problems, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import ReproduceConfig
 from fedasr.results.reproduction import audit_folder
-from fedasr.storage.files import absolute_model, check_writable, folder_name
+from fedasr.storage.files import absolute_model, check_output, folder_name
 from server.audit.preparation import Audit, prepare_attribute
 
 
@@ -52,7 +52,7 @@ class Study:
             with problems.gather():
                 read_corpus(spec)
         with problems.gather():
-            check_writable(config.out, "The output folder")
+            check_output(config.out)
         with problems.gather():
             AuditConfig(corpus="demo", attribute="gender", out=config.out, **self.shared)
         problems.raise_any()

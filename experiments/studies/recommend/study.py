@@ -20,7 +20,7 @@ from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_for_utility
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.storage.files import cache_dir, check_writable
+from fedasr.storage.files import cache_dir, check_output, check_writable
 
 _MOST_HALTED = 0.25
 
@@ -49,7 +49,7 @@ class Study:
 def prepare_study(config: RecommendConfig) -> Study:
     problems = Problems()
     with problems.gather():
-        check_writable(config.out, "The output folder")
+        check_output(config.out)
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():

@@ -20,9 +20,9 @@ _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
 }
 
 
-def follows(traits: Sequence[str], labels: Sequence[str]) -> bool:
+def follows(traits: Sequence[str], labels: Sequence[str], level: float = SIGNIFICANCE) -> bool:
     """Whether the trait differs between the classes by more than luck would make it."""
-    return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < SIGNIFICANCE)
+    return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < level)
 
 
 def starts_may_follow_the_class(speakers: CapturedSpeakers) -> bool:
@@ -37,9 +37,10 @@ def starts_may_follow_the_class(speakers: CapturedSpeakers) -> bool:
     eras = [(f"{_ERAS * bisect_left(order, n) // len(order)}", s) for s, n in first.items()]
     # Rounds that had everyone count once, as many of them would hide the others.
     some = [(f"{n}", s) for n, who in took_part.items() if len(who) < len(first) for s in who]
+    tests = eras, [*some, *(("every", speaker) for speaker in first)]
     return any(
-        follows([when for when, _ in cases], [speakers.labels[speaker] for _, speaker in cases])
-        for cases in (eras, [*some, *(("every", speaker) for speaker in first)])
+        follows([t for t, _ in cases], [speakers.labels[s] for _, s in cases], SIGNIFICANCE / 2)
+        for cases in tests
     )
 
 

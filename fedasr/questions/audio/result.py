@@ -71,7 +71,7 @@ class AudioResult(Findings[PickResult]):
     """
     speaker_top1_recording: float | None
     """This is the same for the original recordings."""
-    examples: list[Clip]
+    examples: list[Clip] = Field(repr=False)
     """The examples run from the best clip to the worst."""
 
     @property

@@ -260,7 +260,9 @@ class SpeakerQuestion(Question):
         said = MultiLabelBinarizer(sparse_output=True).fit_transform(self.contents)
         unlike = (said[first] @ said[second].T).toarray() == 0
         apart = True if self.uploads is None else self.uploads[first, None] != self.uploads[second]
-        return (self._kinds[:, None] == self._kinds) & unlike & apart
+        alike = self._kinds[:, None] == self._kinds
+        # One who is alone of their kind has no rival, and might be linked by the kind alone.
+        return alike & (alike.sum(1) > 1) & unlike & apart
 
     @property
     def _wrong(self) -> np.ndarray:

@@ -28,6 +28,8 @@ from fedasr.statistics.splits import Observations, Split, everyone_a_target
 from fedasr.statistics.wer import count_errors, words_of
 
 _EXAMPLES = 5
+_SEVERAL_ROWS = "the table does not say which of a speaker's sentences each update was of"
+_SHARED = "the texts that it had to choose between have sentences in common"
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class TextQuestion(Question):
         said = [texts[speaker] for speaker in ids]
         split = everyone_a_target(np.array(ids))
         question = cls(split, said, model, config.permutations, config.seed)
-        return Posed(question, [Observations(list(enumerate(keys)), [])], keys)
+        doubts = [_SEVERAL_ROWS] * any(len(set(own)) > 1 for own in said)
+        return Posed(question, [Observations(list(enumerate(keys)), [])], keys, doubts=doubts)
 
     @cached_property
     def said(self) -> list[str]:
@@ -111,7 +114,7 @@ class TextQuestion(Question):
             self._speakers,
             self._sentences,
             (self.permutations, self.seed),
-            circumstances.doubts,
+            [*circumstances.doubts, *[_SHARED] * self._have_sentences_in_common()],
             circumstances.bound,
         )
         result = TextResult.of(
@@ -183,6 +186,12 @@ class TextQuestion(Question):
     @cached_property
     def _sentences(self) -> list[str]:
         return list(map(self._words, self.said))
+
+    def _have_sentences_in_common(self) -> bool:
+        """A perfect reading of one sentence would then fit a wrong text as well as the right."""
+        parts = ({*map(self._words, self.texts[sample])} for sample in self.split.targets)
+        texts = dict(zip(self._sentences, parts, strict=True)).values()
+        return sum(map(len, texts)) > len(set().union(*texts))
 
     def _words(self, text: str) -> str:
         return words_of(text, self.model.language)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from fedasr.questions.findings import Findings
 from fedasr.report.page import Section
 from fedasr.report.tables import Table
@@ -33,7 +35,7 @@ class TextResult(Findings[PickResult]):
     top1: float
     candidates: int
     """The top-1 rate is among this many sentences."""
-    examples: list[tuple[str, str]]
+    examples: list[tuple[str, str]] = Field(repr=False)
     """Each example pairs what was said with what was read, from the best reading to the worst."""
 
     @property
