@@ -10,6 +10,7 @@ import numpy as np
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge, LinearRidge
+from fedasr.hardware.machine import serial_operations
 from fedasr.report.tables import Cell, Table
 from fedasr.statistics.metrics import balanced_accuracy
 from fedasr.statistics.permutations import Attacker, PermutationTest
@@ -51,6 +52,7 @@ class Rates:
     coverage: float
 
 
+@serial_operations()
 def simulate(scenario: Scenario, signal: bool, trials: int) -> dict[str, Rates]:
     """Each attack is tried alone, so no correction over attacks hides a fault."""
     outcomes = [_trial(scenario, signal, number) for number in range(trials)]
