@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -72,10 +73,7 @@ class Reproduction(Report):
 
 
 def _page(reproduction: Reproduction) -> Page:
-    sections = []
-    for experiment, section in _SECTIONS.items():
-        if cells := [cell for cell in reproduction.cells if cell.experiment == experiment]:
-            sections.append(section(cells))
+    sections = list(_experiments(reproduction.cells))
     warnings = _warnings(reproduction.cells)
     hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
     sections += [
@@ -90,6 +88,22 @@ def _page(reproduction: Reproduction) -> Page:
     audits = (audit for _, audit in _audits(reproduction.cells))
     advice = next((audit.advice for audit in audits if audit.verdict == "leaks"), "")
     return Page("fedasr: the paper's experiments", _lead(reproduction.cells), sections, "", advice)
+
+
+def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
+    """Table 1 sets the models side by side. Of the others, each model has a section and files."""
+    for experiment, section_of in _SECTIONS.items():
+        by_model = defaultdict(list)
+        for cell in (cell for cell in cells if cell.experiment == experiment):
+            by_model[experiment != "table1" and cell.model].append(cell)
+        for number, own in enumerate(by_model.values(), start=1):
+            section, suffix = section_of(own), f"-{number}" * (number > 1)
+            yield replace(
+                section,
+                title=section.title + f" on {_name(own[0])}" * (len(by_model) > 1),
+                figures=[replace(each, name=each.name + suffix) for each in section.figures],
+                tables={name + suffix: table for name, table in section.tables.items()},
+            )
 
 
 def audit_folder(model: str, task: str) -> str:

@@ -139,3 +139,13 @@ def test_a_reproduction_keeps_a_cell_that_it_runs_again_with_another_outcome(tmp
         assert len(list(tmp_path.glob("earlier/*"))) == archives
     assert fedasr.Result.load(tmp_path / "earlier" / "1").cells == [cell]
     assert fedasr.Result.load(tmp_path).cells == [other]
+
+
+def test_a_second_models_figures_do_not_replace_the_firsts(tmp_path):
+    paper = read(STORED / "reproduction.json")
+    ran = next(cell for cell in paper.cells if cell.audit)
+    paper.cells = [ran.model_copy(update={"experiment": "accents", "model": m}) for m in "ab"]
+    write_report(tmp_path, paper)
+    files = {path.name for path in tmp_path.glob("*/*")}
+    assert files >= {"figure-3a-centroid.svg", "figure-3a-centroid-2.svg", "accents-2.csv"}
+    assert "<h2>Accents on b</h2>" in (tmp_path / "report.html").read_text()
