@@ -118,7 +118,7 @@ class Training(Report):
         low, high = self.gain_ci95
         return (
             f"On {self.test_speakers} held-out speakers, the {self.metric} changed by "
-            f"{-100 * high:+.0f} to {-100 * low:+.0f} points, with 95% confidence. The test of "
+            f"{-100 * high:+.1f} to {-100 * low:+.1f} points, with 95% confidence. The test of "
             f"whose speech trained the model has an AUC of {self.membership.utterance.auc:.2f} for "
             f"an utterance and {self.membership.speaker.auc:.2f} for a speaker, where guessing "
             "gives 0.50." + f" {SYNTHETIC}" * self.synthetic
