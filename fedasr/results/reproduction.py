@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.stats import sem, t
 
-from fedasr.errors import counted
+from fedasr.errors import counted, listing
 from fedasr.questions.attribute.result import Result
 from fedasr.report import figures
 from fedasr.report.page import Card, Page, Picture, Section
@@ -85,9 +85,8 @@ def _page(reproduction: Reproduction) -> Page:
             code="\n".join(reproduction.commands),
         ),
     ]
-    audits = (audit for _, audit in _audits(reproduction.cells))
-    advice = next((audit.advice for audit in audits if audit.verdict == "leaks"), "")
-    return Page("fedasr: the paper's experiments", _lead(reproduction.cells), sections, "", advice)
+    lead, grounds = _lead(reproduction.cells), _grounds(reproduction.cells)
+    return Page("fedasr: the paper's experiments", lead, sections, grounds=grounds)
 
 
 def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
@@ -119,18 +118,22 @@ def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
 
 
 def _lead(cells: Sequence[PaperCell]) -> str:
+    if not (leaks := [audit for _, audit in _audits(cells) if audit.verdict == "leaks"]):
+        return "No audit showed a leak here. That does not show that the updates are safe."
+    named = (with_proviso(audit.attribute.replace("_", " "), audit.proviso) for audit in leaks)
+    return f"The updates give away {listing(dict.fromkeys(named))}. {leaks[0].advice}"
+
+
+def _grounds(cells: Sequence[PaperCell]) -> str:
     audits = [audit for cell, audit in _audits(cells) if cell.experiment != "layers"]
     counts = Counter(cell.status for cell in cells)
     by_paper = sum(audit.attacks[PAPERS_ATTACK].verdict == "leaks" for audit in audits)
     leaks = sum(audit.verdict == "leaks" for audit in audits)
-    found = f"The attribute leaks in {leaks} of {counted(len(audits), 'audit')}"
-    if dull := sum(bool(audit.proviso) for audit in audits):
-        found += f" (in {dull}, perhaps not by the voice)"
     return (
-        f"{found}, and the paper's own attack finds that in {by_paper}. Of "
-        f"{counted(len(cells), 'row')} in the tables, {counts['full']} ran as in the paper, "
-        f"{counts['reduced']} ran with fewer speakers or classes, and {counts['not run']} did not "
-        "run."
+        f"Some attack finds a leak in {leaks} of {counted(len(audits), 'audit')}, and the paper's "
+        f"own attack in {by_paper} of {len(audits)}. Of {counted(len(cells), 'row')} in the "
+        f"tables, {counts['full']} ran as in the paper, {counts['reduced']} ran with fewer "
+        f"speakers or classes, and {counts['not run']} did not run."
     )
 
 

@@ -81,10 +81,16 @@ class Training(Report):
 
     def page(self) -> Page:
         counted = f"The {self.metric} is on {self.test_words:,} {unit(self.metric)}s."
+        asked = listing(title_of(question).lower() for question in self.rounds[-1].verdicts)
+        small = (
+            f"Only these were asked of the updates, by default of 12 speakers a class: {asked}. An "
+            "audit of the final model asks more, and gives intervals."
+        )
+        notes = [counted, *[small] * bool(self.rounds[-1].verdicts), *self.warnings]
         sections = [
             rounds_section(self.rounds, self.metric),
             self._membership(),
-            Section("Notes", points=[counted, *self.warnings], in_terminal=True),
+            Section("Notes", points=notes, in_terminal=True),
             Section("Reproduce it", code=self.command),
         ]
         title = f"fedasr training: {self.config['model']}"
@@ -118,9 +124,10 @@ class Training(Report):
         low, high = self.gain_ci95
         return (
             f"On {self.test_speakers} held-out speakers, the {self.metric} changed by "
-            f"{-100 * high:+.1f} to {-100 * low:+.1f} points, with 95% confidence. The test of "
-            f"whose speech trained the model has an AUC of {self.membership.utterance.auc:.2f} for "
-            f"an utterance and {self.membership.speaker.auc:.2f} for a speaker, where guessing "
+            f"{100 * (self.wer - self.wer_untrained):+.1f} points (95% interval {-100 * high:+.1f} "
+            f"to {-100 * low:+.1f}). The test of whose speech trained the model has an AUC of "
+            f"{self.membership.utterance.auc:.2f} for an utterance and "
+            f"{self.membership.speaker.auc:.2f} for a speaker, where guessing "
             "gives 0.50." + f" {SYNTHETIC}" * self.synthetic
         )
 

@@ -39,7 +39,7 @@ def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
     result.attacks["centroid"] = result.best
     paper = Reproduction(cells=[cell], commands=[], machine="")
     assert f"leaks {PROVISO}" in cells(paper)
-    assert "1 of 1 audit (in 1, perhaps not by the voice)" in paper.page().lead
+    assert f"The updates give away gender {PROVISO}" in paper.page().lead
 
 
 def test_a_training_keeps_the_proviso(only_length):

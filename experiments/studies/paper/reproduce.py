@@ -70,7 +70,7 @@ def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> st
     counts = {name: len(set(speakers[labels == i])) for i, name in classes}
     short = [name for name, n in protocol.speakers.items() if counts.get(name, 0) < n]
     if not failed and counts.keys() <= protocol.speakers.keys() - short:
-        return f"the paper's counts, but without {listing(short)}" if short else ""
+        return f"it lacks {listing(short)}, and the other classes are full" if short else ""
     shadows = audit.config.shadows_per_class
     return (
         ", ".join(f"{name} ({count})" for name, count in counts.items())
