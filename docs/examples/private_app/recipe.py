@@ -40,7 +40,7 @@ class Recipe:
         recommended = result[CHOICE]
         if not recommended:
             raise ValueError(f"{path} recommends no recipe.")
-        if recommended["secagg"] and result["deployment"]["colluding"]:
+        if result["deployment"]["colluding"] and recommended["secagg"]:
             raise ValueError(f"The sum in {path} is too small for its colluders. Recommend again.")
         return cls(
             model=result["config"]["model"],
