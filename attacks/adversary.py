@@ -28,7 +28,7 @@ Folds = Sequence[tuple[Fold, np.ndarray]]
 class Adversary:
     """The adversary runs an audit's attacks on the stored features, for any question.
 
-    It has the methods that `fedasr.questions.evidence.Adversary` describes.
+    It has the methods that `server.questions.evidence.Adversary` describes.
     """
 
     attacks: AttackSuite

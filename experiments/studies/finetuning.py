@@ -17,10 +17,10 @@ from fedasr.models.model import Example
 from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
+from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.planning.sources import Files
 from fedasr.progress import Progress
-from fedasr.questions.attribute.planning import label_corpus, select_by_class
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.storage.files import check_writable
 from fedasr.training.loop import train

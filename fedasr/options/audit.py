@@ -1,7 +1,7 @@
 """One validated description of an audit, for the command line, `flwr run` and Python alike."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
@@ -21,6 +21,7 @@ from fedasr.options.base import (
     Steps,
     one_choice,
 )
+from fedasr.options.records import Shadows, Speech
 from fedasr.plugins.objects import Choice, choices, names_code
 from fedasr.storage.files import folder_name
 from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining, Mode, Optimizer
@@ -202,6 +203,15 @@ class AuditConfig(Options):
     def record(self) -> dict[str, Any]:
         """Returns the options as a result stores them, with the learning rate filled in."""
         return super().record() | {"lr": self.local_training.lr}
+
+    @property
+    def speech(self) -> Speech:
+        return Speech(**{field.name: getattr(self, field.name) for field in fields(Speech)})
+
+    @property
+    def shadows(self) -> Shadows:
+        own = self.shadows_per_class, self.shadow_only
+        return Shadows(self.shadow_corpus, self.split, self.folds, self.holdout, *own)
 
     @property
     def local_training(self) -> LocalTraining:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from fedasr.errors import counted
-from fedasr.questions.findings import Findings
-from fedasr.questions.scored import details_of
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Report, ends
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import in_words, unit, with_interval, with_proviso
+from fedasr.results.findings import Findings
+from fedasr.results.scored import details_of
 from fedasr.statistics.verdict import Verdict, overall
 
 _NO_TRAINING = "no training"

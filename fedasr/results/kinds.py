@@ -1,13 +1,14 @@
 """Every kind of result. Importing one is what lets `Result.load` read it."""
 
-import fedasr.questions.catalog
 import fedasr.results.comparison
 import fedasr.results.overview
 import fedasr.results.recommendation
 import fedasr.results.repeats
 import fedasr.results.reproduction
+import fedasr.results.speaker
+import fedasr.results.text
 import fedasr.results.training
 import fedasr.results.verification  # noqa: F401
-from fedasr.questions.attribute.result import Result
+from fedasr.results.attribute import Result
 
 __all__ = ["Result"]

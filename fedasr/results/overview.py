@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 
 from fedasr.errors import counted, listing
 from fedasr.options.audit import AuditConfig
-from fedasr.questions.audio.result import AudioResult
-from fedasr.questions.findings import DISTINGUISHABLE, Findings
 from fedasr.report.page import Card, Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.wording import SYNTHETIC, title_of, with_proviso
+from fedasr.results.audio import AudioResult
+from fedasr.results.findings import DISTINGUISHABLE, Findings
 from fedasr.results.stopped import Stopped
 from fedasr.statistics.verdict import Verdict, overall
 from fedasr.storage.files import folder_name

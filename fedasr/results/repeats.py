@@ -8,13 +8,13 @@ from statistics import fmean, stdev
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 from fedasr.errors import counted, listing
-from fedasr.questions.findings import Findings
 from fedasr.report import figures
 from fedasr.report.page import Page, Picture, Section
 from fedasr.report.report import Measurement, Nested, Record, Report
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, in_words
 from fedasr.results.comparison import Comparison
+from fedasr.results.findings import Findings
 from fedasr.statistics.verdict import Verdict
 
 _Run = TypeVar("_Run", bound=Report)

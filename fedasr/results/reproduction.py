@@ -11,12 +11,12 @@ from pydantic import BaseModel
 from scipy.stats import sem, t
 
 from fedasr.errors import counted, listing
-from fedasr.questions.attribute.result import Result
 from fedasr.report import figures
 from fedasr.report.page import Card, Page, Picture, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import with_interval, with_proviso
+from fedasr.results.attribute import Result
 from fedasr.statistics.scores import AttackResult
 from fedasr.storage.files import PAGE_FILE, folder_name
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import listing
-from fedasr.questions.rounds import RoundResult, rounds_section
 from fedasr.report.page import Page, Section
 from fedasr.report.report import Measurement, Report
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, rate, title_of, unit, with_proviso
+from fedasr.results.rounds import RoundResult, rounds_section
 from fedasr.statistics.membership import MembershipScore
 from fedasr.statistics.verdict import MARGIN, overall
 

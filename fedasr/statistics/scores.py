@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from fedasr.reasons import Reason
 from fedasr.statistics.verdict import Verdict
 
 ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
@@ -21,8 +22,10 @@ class Score(BaseModel):
     p_value: float
     """The p-value is corrected over the attacks of the audit."""
     verdict: Verdict
-    causes: list[str]
-    """The causes say why the verdict is inconclusive."""
+    reasons: list[Reason] = []
+    """The reasons say why the verdict is inconclusive. Results of 0.3.0 and before have none."""
+    causes: list[str] = []
+    """The causes say the same in words."""
     more_speakers: int = 0
     """About this many more target speakers would settle it, where nothing else is in doubt."""
     shadows: str = ADAPTIVE

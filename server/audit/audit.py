@@ -7,10 +7,9 @@ from attacks.adversary import Adversary
 from attacks.catalog import LINEAR
 from fedasr.errors import AuditError, Skipped
 from fedasr.hardware.machine import serial_operations
-from fedasr.questions.evidence import Circumstances, Evidence, count_by_class
-from fedasr.questions.findings import Findings
-from fedasr.questions.question import Answer, Question
 from fedasr.report.output import write_report
+from fedasr.results.circumstances import Circumstances
+from fedasr.results.findings import Findings
 from fedasr.results.stopped import Stopped
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.store import Store
@@ -19,6 +18,8 @@ from server.audit.ceiling import Limits, measured_limits, proven_limits
 from server.audit.listener import Listener, Received, StoppedByGuard
 from server.audit.preparation import Audit
 from server.federation.runtime import Runtime
+from server.questions.evidence import Evidence, count_by_class
+from server.questions.question import Answer, Question
 
 
 def run_audit(audit: Audit, runtime: Runtime) -> Findings:

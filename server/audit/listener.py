@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from fedasr.defenses.built_in import REFUSED
 from fedasr.errors import AuditError
-from fedasr.questions.evidence import Run
+from fedasr.results.circumstances import Run
 from fedasr.statistics.scores import ADAPTIVE, NOISE_FREE
 from fedasr.statistics.splits import Observations, Rows
 from fedasr.storage.digests import digest

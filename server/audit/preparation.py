@@ -20,15 +20,15 @@ from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
 from fedasr.options.audit import AuditConfig
+from fedasr.planning.attribute import check_cohort, check_split_options
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
-from fedasr.questions.attribute.planning import check_cohort, check_split_options
-from fedasr.questions.attribute.question import AttributeQuestion
-from fedasr.questions.catalog import QUESTIONS, question_named
-from fedasr.questions.question import Question
 from fedasr.storage.files import cache_dir, check_output, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.federation.uploads import Conditions
+from server.questions.attribute import AttributeQuestion
+from server.questions.catalog import QUESTIONS, question_named
+from server.questions.question import Question
 
 _Question = TypeVar("_Question", bound=Question)
 

@@ -10,11 +10,10 @@ from fedasr.defenses.channel import Channel
 from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
-from fedasr.questions.audio.result import AudioResult
-from fedasr.questions.catalog import question_named
-from fedasr.questions.findings import Findings
 from fedasr.report.output import write_report
 from fedasr.report.report import Report
+from fedasr.results.audio import AudioResult
+from fedasr.results.findings import Findings
 from fedasr.results.overview import Overview
 from fedasr.results.stopped import Stopped
 from server.audit.audit import run_or_stop
@@ -23,6 +22,7 @@ from server.audit.ceiling import FalseGuarantee
 from server.audit.listener import Listener
 from server.audit.preparation import Audit, prepare
 from server.federation.runtime import Job, Runtime
+from server.questions.catalog import question_named
 
 _VOICES = 8
 

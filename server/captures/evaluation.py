@@ -17,18 +17,18 @@ from fedasr.options.audit import AuditConfig
 from fedasr.options.base import command_line
 from fedasr.plugins.objects import Choice, names_code
 from fedasr.progress import Progress, silent
-from fedasr.questions.catalog import question_named
-from fedasr.questions.evidence import Evidence, count_by_class
-from fedasr.questions.findings import Findings
-from fedasr.questions.question import Answer, Posed
-from fedasr.questions.rounds import RoundResult
-from fedasr.questions.scored import round_result
+from fedasr.results.findings import Findings
+from fedasr.results.rounds import RoundResult
+from fedasr.results.scored import round_result
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.files import check_output
 from server.audit.audit import written
 from server.captures.replies import CapturedReplies
 from server.captures.shadows import own_shadows, with_shadows
 from server.doubts import OTHER_CORPUS
+from server.questions.catalog import question_named
+from server.questions.evidence import Evidence, count_by_class
+from server.questions.question import Answer, Posed
 
 _TRAINING = ("optimizer", "lr", "steps", "mode", "precision", "utterances", "batch_size", "epochs")
 _MOST_POINTS = 8

@@ -9,8 +9,7 @@ from fedasr.errors import InputError, Skipped, counted
 from fedasr.models.weights import hash_weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import speaker_key
-from fedasr.questions.evidence import Circumstances, Run, count_by_class
-from fedasr.questions.question import CapturedSpeakers
+from fedasr.results.circumstances import Circumstances, Run
 from fedasr.storage.digests import speaker_order
 from fedasr.storage.features import is_intact
 from server.doubts import (
@@ -21,6 +20,8 @@ from server.doubts import (
     WITHOUT_LINEAR,
     loss_doubts,
 )
+from server.questions.evidence import count_by_class
+from server.questions.question import CapturedSpeakers
 
 _NEVER_WRITTEN = "it never came, or could not be written"
 

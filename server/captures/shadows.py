@@ -26,8 +26,6 @@ from fedasr.planning.plan import Sample
 from fedasr.plugins.loading import load_plugin
 from fedasr.plugins.objects import Choice, Given
 from fedasr.progress import Progress
-from fedasr.questions.attribute.question import AttributeQuestion
-from fedasr.questions.question import Posed
 from fedasr.statistics.splits import Observations, given_sides
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.global_model import GlobalModel
@@ -40,6 +38,8 @@ from server.engines.local import LocalEngine
 from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Runtime, runtime_for
 from server.federation.uploads import in_key_order
+from server.questions.attribute import AttributeQuestion
+from server.questions.question import Posed
 
 
 class ShadowTrainer:

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from fedasr.errors import AuditError
 from fedasr.progress import staged
-from fedasr.questions.rounds import RoundResult
-from fedasr.questions.scored import round_result
+from fedasr.results.rounds import RoundResult
+from fedasr.results.scored import round_result
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.global_model import GlobalModel
 from server.audit.audit import answer_audit

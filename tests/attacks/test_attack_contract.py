@@ -13,9 +13,9 @@ from attacks.fitting import Observations
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.planning.labels import Labeling
-from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.splits import k_fold
+from server.questions.attribute import AttributeQuestion
 from tests.measurements.scoring import scored
 
 LABELS = np.arange(24) % 2

@@ -13,9 +13,9 @@ from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
 from fedasr.models.layout import Layout
 from fedasr.planning.labels import Labeling
-from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.statistics.splits import draw_cohorts, k_fold
 from fedasr.storage.features import Features
+from server.questions.attribute import AttributeQuestion
 
 
 def featurized(attack, delta):

@@ -112,7 +112,7 @@ def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
 ):
     hostile = "=1+1 <script>alert(1)</script>"
     monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)
-    monkeypatch.setattr("fedasr.questions.text.result.TextResult.is_read", True)
+    monkeypatch.setattr("fedasr.results.text.TextResult.is_read", True)
     out = options["out"]
     fedasr.audit(
         **options | {"corpus": pairs, "model": models["whisper"], "attribute": ""}, show_speech=True

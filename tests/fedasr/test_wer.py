@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedasr.questions.text.question import TextQuestion
 from fedasr.statistics.wer import WordErrors, count_errors, words_of
+from server.questions.text import TextQuestion
 
 
 @pytest.mark.parametrize(

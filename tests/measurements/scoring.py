@@ -2,7 +2,8 @@
 
 from attacks.adversary import Adversary
 from fedasr.hardware.machine import serial_operations
-from fedasr.questions.evidence import Circumstances, Evidence
+from fedasr.results.circumstances import Circumstances
+from server.questions.evidence import Evidence
 
 
 @serial_operations()

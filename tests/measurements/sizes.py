@@ -16,11 +16,11 @@ from attacks.catalog import choose_attacks
 from attacks.linear import Linear, embed
 from fedasr.models.layout import Layout
 from fedasr.planning.labels import Labeling
-from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.statistics.scores import ADAPTIVE, AttackResult
 from fedasr.statistics.splits import Observations, hold_out, k_fold, leave_one_speaker_out
 from fedasr.storage.digests import derive_seed
 from fedasr.storage.features import Features
+from server.questions.attribute import AttributeQuestion
 from tests.measurements.scoring import scored
 
 # About what each attack reads of a tiny model.

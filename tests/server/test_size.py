@@ -31,7 +31,7 @@ def traced_peak(updates, split, attacks):
 
 def test_fitting_keeps_only_one_folds_matrices(monkeypatch):
     """Those of all six folds and five attacks would take 200 bytes for each pair of updates."""
-    monkeypatch.setattr("fedasr.questions.attribute.question.MOST_STUDIED", 100)
+    monkeypatch.setattr("server.questions.attribute.MOST_STUDIED", 100)
     peak, answer = traced_peak(600, "kfold", ["auto", "linear"])
     assert peak < 50 * 600**2
     assert min(answer["auto"].balanced_accuracy, answer["linear"].balanced_accuracy) > 0.8
@@ -44,7 +44,7 @@ def test_the_memory_of_leaving_one_speaker_out_grows_no_faster_than_one_kernel()
 
 def test_layers_are_studied_on_a_share_of_many_shadows_and_the_attack_on_all(monkeypatch):
     whole = fit_made_up(120, "kfold", ["gram"], permutations=19)["gram"]
-    monkeypatch.setattr("fedasr.questions.attribute.question.MOST_STUDIED", 10)
+    monkeypatch.setattr("server.questions.attribute.MOST_STUDIED", 10)
     thinned = fit_made_up(120, "kfold", ["gram"], permutations=19)["gram"]
     assert (thinned.confusion, thinned.by_shadows) == (whole.confusion, whole.by_shadows)
     assert all(thinned.by_layer[layer] < score for layer, score in whole.by_layer.items())

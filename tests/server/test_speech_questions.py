@@ -15,13 +15,13 @@ from attacks.linking import link_plain
 from fedasr.models.families import open_model
 from fedasr.planning.speakers import described
 from fedasr.progress import silent
-from fedasr.questions.speaker.question import SpeakerQuestion
-from fedasr.questions.text.question import TextQuestion
 from fedasr.results.overview import Overview
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.splits import everyone_a_target
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
+from server.questions.speaker import SpeakerQuestion
+from server.questions.text import TextQuestion
 from tests import speech
 from tests.grid import DirectGrid
 from tests.running import audited

@@ -12,8 +12,8 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems
 from fedasr.options.base import spec_of
 from fedasr.plugins.objects import Choice
-from fedasr.questions.findings import DISTINGUISHABLE, Findings
 from fedasr.results.comparison import DefenseResult
+from fedasr.results.findings import DISTINGUISHABLE, Findings
 from fedasr.statistics.verdict import OF_THE_MARGIN
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import absolute_model

@@ -36,7 +36,6 @@ from fedasr.planning.held_out import (
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.plugins.objects import Choice
 from fedasr.progress import staged
-from fedasr.questions.attribute.question import AttributeQuestion
 from fedasr.report.figures import pareto_front
 from fedasr.report.output import write_report
 from fedasr.results.comparison import Comparison, DefenseResult, Wer
@@ -47,6 +46,7 @@ from server.audit.listener import train_together
 from server.audit.preparation import Audit
 from server.audit.request import prepare_request
 from server.federation.runtime import Job, Runtime
+from server.questions.attribute import AttributeQuestion
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Step, Study
 from fedasr.defenses.channel import Channel
 from fedasr.errors import InputError
+from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files
-from fedasr.questions.attribute.planning import label_corpus, select_by_class
 from fedasr.report.tables import Cell, Table
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.training.global_model import GlobalModel

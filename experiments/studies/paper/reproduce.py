@@ -19,9 +19,8 @@ from fedasr.models.weights import hash_weights, weights_of
 from fedasr.planning.labels import Labeling
 from fedasr.planning.plan import Selector, in_turns
 from fedasr.progress import Progress
-from fedasr.questions.attribute.question import AttributeQuestion
-from fedasr.questions.attribute.result import Result
 from fedasr.report.output import is_same, set_aside, write_report
+from fedasr.results.attribute import Result
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
@@ -34,6 +33,7 @@ from server.audit.preparation import Audit
 from server.audit.request import audit_job
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
+from server.questions.attribute import AttributeQuestion
 
 
 def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:

@@ -9,8 +9,8 @@ from scipy.stats.contingency import crosstab
 
 from fedasr.errors import listing
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.questions.question import CapturedSpeakers
 from fedasr.statistics.verdict import SIGNIFICANCE
+from server.questions.question import CapturedSpeakers
 
 _ERAS = 4
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from fedasr.questions.findings import Findings
 from fedasr.report import figures
 from fedasr.report.page import Player, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import rate, with_interval
+from fedasr.results.findings import Findings
 from fedasr.statistics.scores import PickResult, Score
 
 _INTELLIGIBLE = 0.6

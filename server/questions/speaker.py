@@ -18,16 +18,16 @@ from fedasr.planning import speakers as picking
 from fedasr.planning.plan import Plan, Selector, into_samples
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import LEAST_PAIRS, NO_GENDER
-from fedasr.questions.baselines import baseline_features
-from fedasr.questions.evidence import Evidence
-from fedasr.questions.question import Answer, Planner, Posed, Question, Replies
-from fedasr.questions.speaker.result import SpeakerResult
 from fedasr.report.tables import Table
+from fedasr.results.speaker import SpeakerResult
 from fedasr.statistics.matching import Matcher, judge_matchers, share_beaten, shuffles, top1
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.scores import LinkResult
 from fedasr.statistics.splits import Fold, Observations, Split
 from fedasr.storage.digests import speaker_order
+from server.questions.baselines import baseline_features
+from server.questions.evidence import Evidence
+from server.questions.question import Answer, Planner, Posed, Question, Replies
 
 Links = Sequence[np.ndarray]
 """For each fold, how alike its targets are: (target, target)."""

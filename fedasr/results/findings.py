@@ -6,13 +6,13 @@ from typing import Any, Generic, Self
 
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
-from fedasr.questions.evidence import Circumstances
-from fedasr.questions.rounds import rounds_section
-from fedasr.questions.scored import AnyScore, Scored
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC
+from fedasr.results.circumstances import Circumstances
+from fedasr.results.rounds import rounds_section
+from fedasr.results.scored import AnyScore, Scored
 from fedasr.skips import by_cause
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.verdict import MARGIN

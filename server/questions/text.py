@@ -18,14 +18,14 @@ from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS, AuditConfig
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import NO_GENDER, described, filtered_corpus, plan_targets
-from fedasr.questions.evidence import Evidence
-from fedasr.questions.question import Answer, Planner, Posed, Question, Replies
-from fedasr.questions.text.result import TextResult
 from fedasr.report.tables import Table
+from fedasr.results.text import TextResult
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.splits import Observations, Split, everyone_a_target
 from fedasr.statistics.wer import count_errors, words_of
+from server.questions.evidence import Evidence
+from server.questions.question import Answer, Planner, Posed, Question, Replies
 
 _EXAMPLES = 5
 _SEVERAL_ROWS = "the table does not say which of a speaker's sentences each update was of"

@@ -7,9 +7,9 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import computed_field
 
 from fedasr.errors import listing
-from fedasr.questions.evidence import Circumstances
-from fedasr.questions.rounds import RoundResult
 from fedasr.report.report import Details, Measurement, Report, ends
+from fedasr.results.circumstances import Circumstances
+from fedasr.results.rounds import RoundResult
 from fedasr.skips import by_cause
 from fedasr.statistics.scores import ADAPTIVE, STALE, Score
 from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE, Verdict, overall

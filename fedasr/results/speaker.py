@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from fedasr.questions.findings import BASELINES, Findings
 from fedasr.report import figures
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import rate, within
+from fedasr.results.findings import BASELINES, Findings
 from fedasr.statistics.scores import LinkResult
 
 _TERMS = (

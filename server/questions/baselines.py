@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from fedasr.questions.evidence import Evidence
+from server.questions.evidence import Evidence
 
 
 def baseline_features(evidence: Evidence) -> dict[str, np.ndarray]:

@@ -12,10 +12,10 @@ from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
-from fedasr.questions.evidence import Evidence
-from fedasr.questions.findings import Findings
 from fedasr.report.tables import Table
+from fedasr.results.findings import Findings
 from fedasr.statistics.splits import Observations, Split
+from server.questions.evidence import Evidence
 
 Planner = Callable[[Selector], tuple[Plan, "Question"]]
 

@@ -7,11 +7,11 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fedasr.errors import counted
-from fedasr.questions.findings import BASELINES, Findings
 from fedasr.report import figures
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import span, within
+from fedasr.results.findings import BASELINES, Findings
 from fedasr.statistics.matched import Matched
 from fedasr.statistics.scores import AttackResult
 

@@ -18,16 +18,16 @@ from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS, AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Plan, Selector
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets
-from fedasr.questions.audio.result import AudioResult, Clip
-from fedasr.questions.evidence import Evidence
-from fedasr.questions.question import Answer, Planner, Question
 from fedasr.report.tables import Table
+from fedasr.results.audio import AudioResult, Clip
 from fedasr.statistics import sound
 from fedasr.statistics.matching import pick_among_sentences, top1
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.sound import SAMPLE_RATE
 from fedasr.statistics.splits import Split
 from fedasr.statistics.wer import count_errors, transcripts
+from server.questions.evidence import Evidence
+from server.questions.question import Answer, Planner, Question
 
 _LONGEST = 30 * SAMPLE_RATE
 _ONE_TRAP = "a trap's failure shows little, as one that is built otherwise may still work"

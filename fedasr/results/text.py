@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedasr.questions.findings import Findings
 from fedasr.report.page import Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import rate, unit, with_interval, within
+from fedasr.results.findings import Findings
 from fedasr.statistics.scores import PickResult, Score
 
 _TERMS = (

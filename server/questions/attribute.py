@@ -10,23 +10,23 @@ from pydantic import BaseModel
 
 from fedasr.errors import AuditError, InputError, counted
 from fedasr.options.audit import AuditConfig
+from fedasr.planning.attribute import open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
-from fedasr.questions.attribute.confounds import confound_warnings, starts_may_follow_the_class
-from fedasr.questions.attribute.planning import open_corpora, plan_attribute
-from fedasr.questions.attribute.result import ClassCount, Result
-from fedasr.questions.baselines import baseline_features
-from fedasr.questions.evidence import Evidence
-from fedasr.questions.question import Answer, Planner, Posed, Question, Replies
-from fedasr.questions.scored import NOT_THE_VOICE
 from fedasr.report.tables import Cell, Table, inference_table
+from fedasr.results.attribute import ClassCount, Result
+from fedasr.results.scored import NOT_THE_VOICE
 from fedasr.statistics.matched import Matched, on_matched
 from fedasr.statistics.permutations import Attacker, PermutationTest, Tally
 from fedasr.statistics.scores import ADAPTIVE, STALE, AttackResult
 from fedasr.statistics.splits import Fold, Observations, Split, k_fold
 from fedasr.statistics.verdict import SIGNIFICANCE
 from fedasr.storage.digests import digest, speaker_order
+from server.questions.baselines import baseline_features
+from server.questions.confounds import confound_warnings, starts_may_follow_the_class
+from server.questions.evidence import Evidence
+from server.questions.question import Answer, Planner, Posed, Question, Replies
 
 _SHADOW_COUNTS = (2, 4, 8, 16, 32)
 # A fit takes the cube of its shadows, and the study of layers takes a fit for each.

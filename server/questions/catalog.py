@@ -1,10 +1,10 @@
 """The questions by name."""
 
-from fedasr.questions.attribute.question import AttributeQuestion
-from fedasr.questions.audio.question import AudioQuestion
-from fedasr.questions.question import Question
-from fedasr.questions.speaker.question import SpeakerQuestion
-from fedasr.questions.text.question import TextQuestion
+from server.questions.attribute import AttributeQuestion
+from server.questions.audio import AudioQuestion
+from server.questions.question import Question
+from server.questions.speaker import SpeakerQuestion
+from server.questions.text import TextQuestion
 
 QUESTIONS: dict[str, type[Question]] = {
     "speaker": SpeakerQuestion,

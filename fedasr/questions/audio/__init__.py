@@ -1,1 +1,0 @@
-"""Can a server that alters the model hear the voice itself?"""

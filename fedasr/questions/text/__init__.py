@@ -1,1 +1,0 @@
-"""Can the server read what was said, or pick it out of a list?"""
