@@ -8,6 +8,7 @@ from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Page, Section
+from fedasr.report.render import described
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC
 from fedasr.results.circumstances import Circumstances
@@ -37,9 +38,7 @@ class Findings(Scored[AnyScore], Generic[AnyScore]):
         cls, circumstances: Circumstances, by_kind: Mapping[str, Mapping[str, AnyScore]], **own: Any
     ) -> Self:
         """Builds the result from the attacks' scores, and writes its headline."""
-        result = super().of(circumstances, by_kind, **own)
-        result.headline = " ".join([result.claim, result.advice, *result._grounds()])
-        return result
+        return described(super().of(circumstances, by_kind, **own))
 
     # What a question says of itself.
 

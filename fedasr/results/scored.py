@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import computed_field
 
 from fedasr.errors import listing
+from fedasr.reasons import because
 from fedasr.report.report import Details, Measurement, Report, ends
 from fedasr.results.circumstances import Circumstances
 from fedasr.results.rounds import RoundResult
@@ -162,17 +163,17 @@ def _with_best_shadows(by_kind: Mapping[str, AnyScore]) -> AnyScore:
     """A server makes its own shadows, so an attack is cleared only if it is with every kind."""
     kinds = sorted(by_kind, key=lambda kind: by_kind[kind].rank, reverse=True)
     best, verdict = by_kind[kinds[0]], overall([each.verdict for each in by_kind.values()])
-    causes = best.causes
-    if verdict == "inconclusive" and not causes:
-        doubtful = next(kind for kind in kinds if by_kind[kind].causes)
-        causes = [f"with {doubtful} shadows, {cause}" for cause in by_kind[doubtful].causes]
-    return best.model_copy(update={"shadows": kinds[0], "verdict": verdict, "causes": causes})
+    best = best.model_copy(update={"shadows": kinds[0], "verdict": verdict})
+    if verdict == "inconclusive" and not (best.reasons or best.causes):
+        kind = next(kind for kind in kinds if by_kind[kind].verdict == "inconclusive")
+        best.reasons = [r.model_copy(update={"shadows": kind}) for r in by_kind[kind].reasons]
+        best.causes = [f"with {kind} shadows, {cause}" for cause in by_kind[kind].causes]
+    return best
 
 
 def _as_stale(attack: AnyScore) -> AnyScore:
     """By itself, a stale attacker can show a leak, but its failure shows nothing."""
-    changes: dict[str, Any] = {"shadows": STALE}
+    attack = attack.model_copy(update={"shadows": STALE})
     if attack.verdict != "leaks":
-        causes = ["its shadows come from an earlier model", *attack.causes]
-        changes |= {"verdict": "inconclusive", "causes": causes}
-    return attack.model_copy(update=changes)
+        attack.verdict, attack.reasons = "inconclusive", [because("stale"), *attack.reasons]
+    return attack
