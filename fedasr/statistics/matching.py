@@ -11,7 +11,7 @@ from scipy.special import ndtr, ndtri
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.permutations import p_value
 from fedasr.statistics.scores import PickResult
-from fedasr.statistics.verdict import AttackStatistics, judge
+from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences
 
 _Name = TypeVar("_Name")
 
@@ -61,7 +61,7 @@ def judge_matchers(
             "auc": auc,
             "ci95": interval(accuracy, speakers),
             "p_value": p_value(auc, best),
-            **judge(statistics, matcher.doubts)._asdict(),
+            **judge_by_sentences(statistics, matcher.doubts)._asdict(),
         }
     return judged
 

@@ -12,7 +12,7 @@ from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
 from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import Split, majority
-from fedasr.statistics.verdict import AttackStatistics, judge
+from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences
 
 
 def labelings(split: Split, labels: np.ndarray, permutations: int, seed: int) -> np.ndarray:
@@ -201,7 +201,7 @@ class PermutationTest:
             auc=statistics.auc,
             ci95=interval(statistics.balanced_accuracy, statistics.effective_size),
             p_value=p_value(statistics.balanced_accuracy, accuracies),
-            **judge(statistics, attacker.doubts)._asdict(),
+            **judge_by_sentences(statistics, attacker.doubts)._asdict(),
             confusion=(classes[self.truth].T @ classes[predicted]).tolist(),
             fold_accuracies=[fold.mean() for fold in np.split(correct, fold_ends[:-1])],
             roc=roc,

@@ -1,10 +1,12 @@
-"""From statistics to a verdict. There is no verdict "safe": a stronger attack may exist."""
+"""The one rule for a verdict. There is no verdict "safe": a stronger attack may exist."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from fedasr.errors import listing
+from fedasr.reasons import Reason, because
 from fedasr.statistics.metrics import interval
 
 Verdict = Literal["leaks", "not detected", "inconclusive"]
@@ -12,6 +14,111 @@ Verdict = Literal["leaks", "not detected", "inconclusive"]
 SIGNIFICANCE = 0.05
 MARGIN = 0.15
 """How far above chance an attack may still be when it is `not detected`."""
+MOST_LOST = 0.1
+"""The share of lost updates past which the rest no longer stand for the corpus."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Evidence says how complete the data behind a score was.
+
+    No field has a default, so that nobody earns `not detected` by forgetting one.
+    """
+
+    failed: float
+    """The share of the updates that were due, and cannot be used."""
+    unmoved: float
+    """The share of the others that were zero, or mostly lost to rounding."""
+    unread: Collection[str]
+    """The names of what reached the server, and no attack."""
+    doubts: Sequence[Reason]
+    """Whatever else makes the attacks weaker than a real server's."""
+
+    def doubting(self, *more: Reason) -> "Evidence":
+        return replace(self, doubts=[*self.doubts, *more])
+
+    @property
+    def reasons(self) -> list[Reason]:
+        reasons = []
+        if self.failed > MOST_LOST:
+            reasons.append(because("failed", share=self.failed))
+        if self.unmoved > MOST_LOST:
+            reasons.append(because("unmoved", share=self.unmoved))
+        if self.unread:
+            reasons.append(because("unread", names=listing(sorted(self.unread))))
+        return [*reasons, *self.doubts]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """These are the figures of one attack that decide its verdict."""
+
+    score: float
+    """A balanced accuracy, or another rate that is `chance` where nothing leaks."""
+    chance: float
+    p_value: float
+    """Of its score, or of the bound where that is lower."""
+    auc: float
+    auc_p_value: float
+    effective_size: float
+    """How many independent trials the targets are worth."""
+    speakers: int
+    is_finite: bool
+    varies: bool
+    """These two are of what the attack said of each target."""
+    is_one_class: bool = False
+    bound: float = 1.0
+
+
+class Judgment(NamedTuple):
+    verdict: Verdict
+    reasons: list[Reason]
+    more_speakers: int = 0
+    """About so many more targets would settle it, where nothing else is in doubt."""
+
+
+def judge(statistics: Statistics, evidence: Evidence) -> Judgment:
+    """A doubt never hides a leak, and `not detected` takes complete evidence."""
+    reasons, lacking = evidence.reasons, 0
+    if not statistics.is_finite:
+        return Judgment("inconclusive", [because("not-finite"), *reasons])
+    if statistics.p_value < SIGNIFICANCE:
+        return Judgment("leaks", [])
+    if not statistics.varies:
+        reasons.insert(0, because("constant"))
+    is_doubted = bool(reasons)
+    if statistics.is_one_class:
+        reasons.append(because("one-class"))
+    if abs(statistics.auc - 0.5) >= MARGIN or statistics.auc_p_value < SIGNIFICANCE:
+        reasons.append(because("ranks"))
+    if interval(statistics.score, statistics.effective_size)[1] >= statistics.chance + MARGIN:
+        if statistics.score > statistics.bound:
+            reasons.append(because("luck"))
+        elif statistics.bound < statistics.chance + MARGIN:
+            reasons.append(because("proven"))
+        else:
+            reasons.append(because("few-speakers"))
+            lacking = 0 if is_doubted else _more_speakers(statistics)
+    return Judgment("inconclusive" if reasons else "not detected", reasons, lacking)
+
+
+def overall(verdicts: Sequence[Verdict]) -> Verdict:
+    if "leaks" in verdicts:
+        return "leaks"
+    return "not detected" if set(verdicts) == {"not detected"} else "inconclusive"
+
+
+def _more_speakers(statistics: Statistics) -> int:
+    """Until the interval clears chance or the margin, at this accuracy or else at chance."""
+    accuracy, growth = max(statistics.score, statistics.chance), 1.1
+    while True:
+        size = statistics.effective_size * growth
+        ruled_out = interval(accuracy, size)[1] < statistics.chance + MARGIN
+        # The stricter level stands in for the correction over attacks.
+        if ruled_out or interval(accuracy, size, level=0.99)[0] > statistics.chance:
+            return math.ceil(statistics.speakers * (growth - 1))
+        growth *= 1.1
+
 
 _RANKS = "the AUC shows that the scores may still partly separate the classes"
 _LUCK = "the score is above the proven bound, so it owes that to chance"
@@ -36,7 +143,7 @@ class AttackStatistics:
     bound: float = 1.0
 
 
-class Judgment(NamedTuple):
+class OldJudgment(NamedTuple):
     verdict: Verdict
     causes: list[str]
     """Why it is inconclusive."""
@@ -44,10 +151,10 @@ class Judgment(NamedTuple):
     """About so many more targets would settle it, where nothing else is in doubt."""
 
 
-def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> Judgment:
+def judge_by_sentences(statistics: AttackStatistics, doubts: Sequence[str]) -> OldJudgment:
     """A doubt never hides a leak."""
     if statistics.p_value < SIGNIFICANCE:
-        return Judgment("leaks", [])
+        return OldJudgment("leaks", [])
     causes, lacking = list(doubts), 0
     if statistics.is_blind:
         causes.append("it put every target in one class")
@@ -61,23 +168,21 @@ def judge(statistics: AttackStatistics, doubts: Sequence[str]) -> Judgment:
             causes.append(_PROVEN)
         else:
             causes.append(_FEW)
-            lacking = 0 if doubts else _more_speakers(statistics)
-    return Judgment("inconclusive" if causes else "not detected", causes, lacking)
-
-
-def overall(verdicts: Sequence[Verdict]) -> Verdict:
-    if "leaks" in verdicts:
-        return "leaks"
-    return "not detected" if set(verdicts) == {"not detected"} else "inconclusive"
-
-
-def _more_speakers(statistics: AttackStatistics) -> int:
-    """Until the interval clears chance or the margin, at this accuracy or else at chance."""
-    accuracy, growth = max(statistics.balanced_accuracy, statistics.chance), 1.1
-    while True:
-        size = statistics.effective_size * growth
-        ruled_out = interval(accuracy, size)[1] < statistics.chance + MARGIN
-        # The stricter level stands in for the correction over attacks.
-        if ruled_out or interval(accuracy, size, level=0.99)[0] > statistics.chance:
-            return math.ceil(statistics.speakers * (growth - 1))
-        growth *= 1.1
+            lacking = (
+                0
+                if doubts
+                else _more_speakers(
+                    Statistics(
+                        statistics.balanced_accuracy,
+                        statistics.chance,
+                        1,
+                        0.5,
+                        1,
+                        statistics.effective_size,
+                        statistics.speakers,
+                        True,
+                        True,
+                    )
+                )
+            )
+    return OldJudgment("inconclusive" if causes else "not detected", causes, lacking)

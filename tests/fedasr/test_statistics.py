@@ -8,7 +8,7 @@ from fedasr.statistics import metrics, splits
 from fedasr.statistics.matched import on_matched
 from fedasr.statistics.membership import judge_membership
 from fedasr.statistics.permutations import labelings
-from fedasr.statistics.verdict import AttackStatistics, judge, overall
+from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences, overall
 from fedasr.statistics.wer import WordErrors, words_of
 from tests.measurements.calibration import Scenario, simulate
 
@@ -50,7 +50,7 @@ def test_false_alarms_are_rare_and_intervals_cover():
     ],
 )
 def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):
-    given, causes, lacking = judge(AttackStatistics(**QUIET | change), doubts)
+    given, causes, lacking = judge_by_sentences(AttackStatistics(**QUIET | change), doubts)
     assert given == verdict
     assert cause in " ".join(causes)
     assert (lacking > 0) == ("speakers" in change)
