@@ -16,6 +16,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fedasr.errors import printable
 from fedasr.report.page import Picture
+from fedasr.results.comparison import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -131,11 +132,6 @@ def lines(
         axes.set(ylim=(0, 1.02), xlabel=axis, ylabel="Balanced accuracy")
         _legend(axes)
         return _picture(name, title, axes)
-
-
-def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
-    """For each point, whether no other is at least as low on both axes and lower on one."""
-    return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
 
 
 def tradeoff(

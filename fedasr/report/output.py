@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from fedasr.errors import InputError, first_line
-from fedasr.report.report import Report
+from fedasr.report.render import described, render
+from fedasr.results.base import Report
+from fedasr.results.kinds import Result
 from fedasr.storage.files import (
     BESIDE_A_RESULT,
     RESULT_FILE,
@@ -18,40 +21,50 @@ from fedasr.storage.files import (
     write_private,
 )
 
+UNFINISHED_FILE = "result.json.unfinished"
 TRAINED_ON = "model.speakers.json"
-# The result comes last: if a move is cut short, the next run finds it and moves the rest.
-_FILES = (*BESIDE_A_RESULT, RESULT_FILE)
+
+_Result = TypeVar("_Result", bound=Report)
 
 
 def write_report(
-    folder: Path, result: Report, files: Mapping[str, str | bytes] | None = None
-) -> None:
-    """A result with its page, figures and tables, while no other process writes there.
+    folder: Path,
+    result: _Result,
+    files: Mapping[str, str | bytes] | None = None,
+    extends: bool = False,
+) -> _Result:
+    """Writes a result with its page, figures and tables, and returns it with its words.
 
-    A different result that is already there moves to `earlier/N`.
+    A different result that is already there moves to `earlier/N`, unless this one `extends` it.
+    The result gets its name last, so that no kill or full disk leaves one without its page.
     """
-    content = result.model_dump_json(indent=2) + "\n"
+    result = described(result)
+    content, page = result.model_dump_json(indent=2) + "\n", render(result)
     with lock_in(folder, "write"):
         current = folder / RESULT_FILE
-        if current.is_file() and _outcome(current.read_bytes()) != _outcome(content):
+        if not current.is_file():
+            set_aside(folder, with_model=False)
+        elif not extends and _outcome(current.read_bytes()) != _outcome(content):
             if folder.name in _questions_of(folder.parent):
-                set_aside(folder.parent)
-            set_aside(folder)
-        write_private(current, content)
+                set_aside(folder.parent, with_model=False)
+            set_aside(folder, with_model=False)
+        write_private(folder / UNFINISHED_FILE, content)
         for name, other in (files or {}).items():
             write_private(folder / name, other)
-        result.page().write(folder)
+        page.write(folder)
+        (folder / UNFINISHED_FILE).replace(current)
+    return result
 
 
 def redraw(folder: Path, show_speech: bool = False) -> None:
     """Draw the page, figures and tables of the result that is there."""
-    Report.load(folder)  # Before the lock, which would make the folder.
+    Result.load(folder)  # Before the lock, which would make the folder.
     with lock_in(folder, "write"):
-        result = Report.load(folder)
+        result = Result.load(folder)
         if show_speech and hasattr(result, "config"):
             result.config["show_speech"] = True
         try:
-            result.page().write(folder)
+            render(result).write(folder)
         except (LookupError, ValueError, ArithmeticError, StopIteration, TypeError) as error:
             raise InputError(
                 f"{folder / RESULT_FILE} is damaged, as its fields do not fit together: "
@@ -59,10 +72,17 @@ def redraw(folder: Path, show_speech: bool = False) -> None:
             ) from error
 
 
-def set_aside(folder: Path) -> None:
-    """Move its result to `earlier/N`. An overview takes a copy of those that it links to."""
+def set_aside(folder: Path, with_model: bool = True) -> None:
+    """Moves its result to `earlier/N`. An overview takes a copy of those that it links to.
+
+    Only a new model takes a trained model's place. Any other run may be reading it.
+    """
+    result, unfinished = folder / RESULT_FILE, folder / UNFINISHED_FILE
     with lock_in(folder, "write"):
-        if not any((folder / name).is_file() for name in (RESULT_FILE, TRAINED_ON)):
+        # A model that fedasr did not put there stays.
+        model = ("model", TRAINED_ON) if with_model and (folder / TRAINED_ON).exists() else ()
+        is_finished = result.is_file()
+        if not (is_finished or unfinished.is_file() or model):
             return
         numbered = (folder / "earlier" / str(number) for number in count(1))
         archive = next(path for path in numbered if not path.exists())
@@ -70,11 +90,14 @@ def set_aside(folder: Path) -> None:
         for question in filter(lambda name: (folder / name).is_dir(), _questions_of(folder)):
             others = shutil.ignore_patterns("earlier", ".*")
             shutil.copytree(folder / question, archive / question, ignore=others)
-        # A model that fedasr did not put there stays.
-        is_trained = (folder / TRAINED_ON).exists()
-        for name in ("model", TRAINED_ON) * is_trained + _FILES:
+        # If the move is cut short, the next run finds the unfinished file and moves the rest.
+        if is_finished:
+            result.replace(unfinished)
+        for name in (*model, *BESIDE_A_RESULT, UNFINISHED_FILE):
             if (folder / name).exists():
                 (folder / name).rename(archive / name)
+        if is_finished:
+            (archive / UNFINISHED_FILE).rename(archive / RESULT_FILE)
 
 
 def is_same(one: Report, other: Report) -> bool:

@@ -1,31 +1,90 @@
 """The third stage: a result becomes a page, and gets the words that it stores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
 from fedasr.reasons import Reason
+from fedasr.report import (
+    comparison,
+    findings,
+    overview,
+    recommendation,
+    repeats,
+    reproduction,
+    training,
+    verification,
+)
 from fedasr.report.page import Page
 from fedasr.report.reasons import worded
-from fedasr.report.report import Report
+from fedasr.report.wording import proviso_of
+from fedasr.results.base import Report
+from fedasr.results.circumstances import Notes
+from fedasr.results.comparison import Comparison
+from fedasr.results.findings import Findings, RoundResult
+from fedasr.results.training import TrainingResult
+from fedasr.statistics.scores import Score
 
 _Result = TypeVar("_Result", bound=Report)
 
+_PAGES: dict[str, Callable[[Any], Page]] = {
+    "stopped": findings.stopped_page,
+    "overview": overview.page,
+    "training": training.page,
+    "verification": verification.page,
+    "comparison": comparison.page,
+    "recommendation": recommendation.page,
+    "repeats": repeats.page,
+    "reproduction": reproduction.page,
+}
+_HEADLINES: dict[str, Callable[[Any], str]] = {
+    "stopped": findings.stopped_headline,
+    "training": training.headline,
+    "verification": verification.headline,
+    "comparison": comparison.headline,
+    "recommendation": recommendation.headline,
+}
+
 
 def render(result: Report) -> Page:
-    return result.page()
+    """Returns the result's page, for the browser, the terminal and a notebook alike."""
+    page = findings.page if isinstance(result, Findings) else _PAGES[result.kind]
+    return page(described(result))  # type: ignore[arg-type]
 
 
 def described(result: _Result) -> _Result:
-    """Returns a copy whose `headline`, `causes`, `doubts` and `warnings` have their words."""
-    copy: Any = result.model_copy(deep=True)
-    if hasattr(copy, "best_attack"):
-        for scores in (copy.attacks, copy.stale_attacks, copy.adaptive_attacks, copy.baselines):
-            for score in scores.values():
-                score.causes = _with_words(score.causes, score.reasons)
-        copy.doubts = _with_words(copy.doubts, copy.reasons)
-        copy.warnings = _with_words(copy.warnings, copy.caveats)
-        copy.headline = " ".join([copy.claim, copy.advice, *copy._grounds()])
-    return copy
+    """Returns a copy in which the codes have their words, and each result has its headline.
+
+    The words that a result already has stay, as those of earlier releases have no codes.
+    """
+    result = result.model_copy(deep=True)
+    _describe(result)
+    return result
+
+
+def _describe(part: Any) -> None:
+    """The parts come first, as a headline quotes their words."""
+    if isinstance(part, BaseModel | dict):
+        inner = dict(part).values()
+    else:
+        inner = part if isinstance(part, list) else ()
+    for each in inner:
+        _describe(each)
+    if isinstance(part, Score):
+        part.causes = _with_words(part.causes, part.reasons)
+    if isinstance(part, Notes):
+        part.doubts = _with_words(part.doubts, part.reasons)
+        part.warnings = _with_words(part.warnings, part.caveats)
+    if isinstance(part, RoundResult):
+        part.provisos |= {name: proviso_of(found) for name, found in part.confounders.items()}
+    if isinstance(part, TrainingResult):
+        part.warnings = list(dict.fromkeys([*part.warnings, *findings.notes_by_round(part.rounds)]))
+    if isinstance(part, Comparison) and part.scale:
+        part.priced = comparison.priced(part.scale)
+    if isinstance(part, Report) and getattr(part, "headline", None) == "":
+        headline = findings.headline if isinstance(part, Findings) else _HEADLINES[part.kind]
+        part.headline = headline(part)  # type: ignore[attr-defined, arg-type]
 
 
 def _with_words(sentences: Sequence[str], reasons: Sequence[Reason]) -> list[str]:

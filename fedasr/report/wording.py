@@ -1,11 +1,17 @@
-"""Numbers and commands as the reports write them."""
+"""The phrases that several pages share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedasr.defenses.grammar import parse_options, split_spec, stage_name
+from fedasr.results.circumstances import Notes
+from fedasr.results.findings import Findings
+from fedasr.results.overview import Overview
 from fedasr.statistics.scores import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
+NO_BOUND = 0.995
+"""A bound from here up rules out nothing."""
 _QUESTIONS = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
 _DEFENSES = {
     "clip": "clipping",
@@ -49,9 +55,34 @@ def title_of(question: str) -> str:
     return _QUESTIONS.get(question, question.capitalize())
 
 
+def proviso_of(confounders: Sequence[str]) -> str:
+    return f"perhaps only by the {' or the '.join(confounders)}" if confounders else ""
+
+
 def with_proviso(words: str, proviso: str) -> str:
     """As in "gender (perhaps only by the duration)"."""
     return f"{words} ({proviso})" if proviso else words
+
+
+def qualified(words: str, result: Findings) -> str:
+    return with_proviso(words, proviso_of(result.confounders))
+
+
+def cautions(notes: Notes) -> list[str]:
+    """Returns all that a reader should know before trusting an audit's figure."""
+    lines = [f"An attack that fails here shows little: {doubt}." for doubt in notes.doubts]
+    lines += notes.warnings
+    for kind, counts in notes.incidents.items():
+        by_class = ", ".join(f"{label} ({count})" for label, count in counts.items())
+        lines.append(f"{kind.capitalize()}: {by_class}.")
+    if (correlation := getattr(notes, "makeup_correlation", None)) is not None:
+        lines.append(f"Scores and cohorts' makeup correlate at {correlation:.2f}.")
+    return lines
+
+
+def may_show_speech(result: Findings | Overview) -> bool:
+    """What real people said stays in the owner's files, unless it is asked for."""
+    return result.synthetic or bool(result.config.get("show_speech"))
 
 
 def in_words(spec: str) -> str:

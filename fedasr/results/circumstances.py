@@ -20,24 +20,12 @@ class Run(BaseModel):
     stored: int = 0
     failed: int = 0
     aggregate_hash: str | None = None
-    """This is the hash of W_g after the last round.
-
-    Stored updates skip their devices, and then there is none.
-    """
+    """This is the hash of W_g after the last round, unless updates came from the store."""
 
 
-class Circumstances(BaseModel):
-    """The circumstances say how the updates came about. Every question's result has them."""
+class Notes(BaseModel):
+    """The notes on an audit go wherever its figure goes."""
 
-    server: str = "honest"
-    bound: float | None = None
-    """No attack can exceed this balanced accuracy.
-
-    It is `None` unless that is proven against this server.
-    """
-    guarantee: Guarantee | None = None
-    ceiling: float | None = None
-    """The ceiling is how often a server told apart two known recordings through the channel."""
     reasons: list[Reason] = []
     """The reasons say why a failure of every attack would not show that nothing leaks."""
     doubts: list[str] = []
@@ -47,6 +35,17 @@ class Circumstances(BaseModel):
     """The warnings have the caveats in words, after what the corpus and the options remarked."""
     incidents: dict[str, dict[str, int]] = {}
     """The incidents count what was skipped, cut or lost, by class."""
+
+
+class Circumstances(Notes):
+    """The circumstances say how the updates came about. Every question's result has them."""
+
+    server: str = "honest"
+    bound: float | None = None
+    """It is proven against this server that no attack can exceed this balanced accuracy."""
+    guarantee: Guarantee | None = None
+    ceiling: float | None = None
+    """The ceiling is how often a server told apart two known recordings through the channel."""
     skipped: list[Skipped] = []
     """This lists what was left out, up to 100 of each cause and class."""
     synthetic: bool = False

@@ -1,21 +1,15 @@
-"""The result of a comparison of defenses, and its page."""
+"""The result of a comparison of defenses."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
-from fedasr.errors import counted
-from fedasr.report import figures
-from fedasr.report.page import Page, Picture, Section
-from fedasr.report.report import Measurement, Nested, Report, ends
-from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import in_words, unit, with_interval, with_proviso
-from fedasr.results.findings import Findings
-from fedasr.results.scored import details_of
+from fedasr.defenses.deployment import Deployment
+from fedasr.results.base import Measurement, Nested, Report, ends
+from fedasr.results.findings import Findings, Stopped, details_of
 from fedasr.statistics.verdict import Verdict, overall
-
-_NO_TRAINING = "no training"
 
 
 class Wer(BaseModel):
@@ -33,12 +27,16 @@ class DefenseResult(BaseModel):
     spec: str
     audits: dict[str, Nested[Findings]]
     """This has the result of each question, by attribute."""
+    stopped: dict[str, Stopped] = {}
+    """These questions have no audit, as the devices' guard refused the server's weights."""
     wer_detail: Wer
     wer_by_class: dict[str, Wer]
     server_rate: float
     validation_wer: dict[float, float]
     """This gives the validation speakers' word error rate at each server rate that was tried."""
     failed_updates: int
+    diverged: bool = False
+    """If true, training diverged at every server rate, and the WER counts every word as wrong."""
     bytes_sent: int
     """One update would take this many bytes, if it were encoded compactly."""
     epsilon: float | None
@@ -54,13 +52,13 @@ class DefenseResult(BaseModel):
     @property
     def verdict(self) -> Verdict:
         """Returns the verdict over all attributes."""
-        return overall([audit.verdict for audit in self.audits.values()])
+        return overall([each.verdict for each in (self.audits | self.stopped).values()])
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def attacks(self) -> dict[str, Any]:
         """Returns the attacks' scores on the first attribute."""
-        return next(iter(self.audits.values())).attacks
+        return next((audit.attacks for audit in self.audits.values()), {})
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -69,13 +67,23 @@ class DefenseResult(BaseModel):
         return self.wer_detail.value
 
     @property
-    def label(self) -> str:
-        return in_words(self.spec)
-
-    @property
     def leakage(self) -> float:
         """Returns how far the best attack is above chance, on the worst attribute."""
+        if self.stopped:
+            return math.inf
         return max(audit.best.balanced_accuracy - audit.chance for audit in self.audits.values())
+
+
+class Scale(BaseModel):
+    """A scale says how large a federation was trained, and which one its WER stands for."""
+
+    rounds: int
+    clients: int
+    deployment: Deployment | None = None
+    audits_sum_fewer: bool = False
+    """If true, the audits sum fewer updates than the deployment, with the same noise."""
+    own_noise: bool = False
+    """If true, a user's own defense may add noise, which is not scaled to the deployment."""
 
 
 class Comparison(Report):
@@ -89,7 +97,7 @@ class Comparison(Report):
     """
 
     kind: Literal["comparison"] = "comparison"
-    headline: str
+    headline: str = ""
     limit: float
     """A defense meets the limit if it keeps every attack within this much of chance."""
     cheapest: list[str]
@@ -105,18 +113,20 @@ class Comparison(Report):
     test_words: int
     metric: str = "WER"
     """The metric is "CER" where the text has no spaces. Then each `wer` counts characters."""
+    scale: Scale | None = None
     priced: str = ""
-    """This sentence gives the size of the federation that the WER stands for."""
+    """This gives the scale in words. Results of 0.3.0 and before have only these."""
     warnings: list[str]
     config: dict[str, Any]
     command: str
 
-    def page(self) -> Page:
-        return _page(self)
+    @property
+    def by_spec(self) -> dict[str, DefenseResult]:
+        """Returns undefended training first, and then each defense."""
+        return {each.spec: each for each in (self.undefended, *self.defenses)}
 
     def measurements(self) -> Iterator[Measurement]:
-        defenses = {each.spec: each for each in (self.undefended, *self.defenses)}
-        for spec, defense in defenses.items():
+        for spec, defense in self.by_spec.items():
             for attribute, audit in defense.audits.items():
                 numbers = {
                     "balanced_accuracy": audit.best.balanced_accuracy,
@@ -136,153 +146,11 @@ class Comparison(Report):
                     "meets_limit": defense.meets_limit,
                 }
                 yield Measurement({"defense": spec, "attribute": attribute}, numbers, details)
+            for attribute, stopped in defense.stopped.items():
+                names = {"defense": spec, "attribute": attribute}
+                yield Measurement(names, {"wer": defense.wer}, {"verdict": stopped.verdict})
 
 
-def _page(comparison: Comparison) -> Page:
-    rows = [comparison.undefended, *(d for d in comparison.defenses if d != comparison.undefended)]
-    attributes = list(comparison.undefended.audits)
-    metric, word = comparison.metric, unit(comparison.metric)
-    sections = [
-        Section(
-            f"Leakage against {word} error rate",
-            "Lower and further left is better. The line joins the defenses that no other beats on "
-            "both counts. Bars are 95% intervals.",
-            [
-                _tradeoff(comparison, rows, name, number)
-                for number, name in enumerate(attributes, 1)
-            ],
-        ),
-        Section(
-            "What leaks",
-            "Balanced accuracy of the best attack, with the shadows that serve it best, and with "
-            "stale ones that know nothing of the defense. A score above the bound is luck. The "
-            "ceiling is how often a server tells apart two known recordings. For the speaker, the "
-            "score is 1 - EER. For the text, it is how often the true sentence beats another.",
-            tables={"leakage": _leakage(rows, attributes)},
-            in_terminal=True,
-        ),
-        Section(
-            "What it costs",
-            f"{metric} in percent, on {comparison.test_words} {word}s of "
-            f"{comparison.test_speakers} held-out speakers. The change is from undefended "
-            f"training, paired by speaker. {comparison.priced}",
-            tables={"cost": _cost(comparison, rows)},
-            points=comparison.warnings,
-            in_terminal=True,
-        ),
-        Section(f"{metric} by class", tables={"wer-by-class": _by_class(comparison, rows)}),
-        Section("Notes", points=_notes(rows)),
-        Section("Reproduce it", code=comparison.command),
-    ]
-    return Page(f"fedasr comparison: {comparison.config['model']}", comparison.headline, sections)
-
-
-def _tradeoff(comparison: Comparison, rows: list[DefenseResult], name: str, number: int) -> Picture:
-    points = [
-        figures.TradeoffPoint(
-            row.label, row.wer, row.wer_detail.ci95, best.balanced_accuracy, best.ci95
-        )
-        for row in rows
-        for best in [row.audits[name].best]
-    ]
-    chance, untrained = rows[0].audits[name].chance, comparison.untrained.value
-    title = f"Leakage of {name} against {comparison.metric}"
-    return figures.tradeoff(
-        f"tradeoff-{number}", title, points, chance, untrained, comparison.metric
-    )
-
-
-def _leakage(rows: list[DefenseResult], attributes: list[str]) -> Table:
-    def stale(audit: Findings) -> Cell:
-        return max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
-
-    return Table(
-        [
-            "Defense",
-            "Attribute",
-            "Best score",
-            "Its attack",
-            "Its shadows",
-            "With stale shadows",
-            "Bound",
-            "Ceiling",
-            "Verdict",
-        ],
-        [
-            [
-                row.label,
-                name,
-                with_interval(audit.best),
-                audit.best_attack,
-                audit.best.shadows,
-                stale(audit),
-                audit.bound or "",
-                audit.ceiling or "",
-                with_proviso(audit.verdict, audit.proviso),
-            ]
-            for name in attributes
-            for row in rows
-            for audit in [row.audits[name]]
-        ],
-    )
-
-
-def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Table:
-    untrained = comparison.untrained
-    return Table(
-        [
-            "Defense",
-            comparison.metric,
-            "Change",
-            "Server rate",
-            "MB sent",
-            "Epsilon",
-            "Meets limit",
-            "Best trade-off",
-        ],
-        [[_NO_TRAINING, f"{100 * untrained.value:.1f}", _change(untrained), "", "", "", "", ""]]
-        + [
-            [
-                row.label,
-                f"{100 * row.wer:.1f}",
-                _change(row.wer_detail) if row is not rows[0] else "",
-                f"{row.server_rate:g}",
-                row.bytes_sent / 1e6,
-                "" if row.epsilon is None else f"{row.epsilon:g}",
-                "yes" if row.meets_limit else "no",
-                "yes" if row.on_front else "no",
-            ]
-            for row in rows
-        ],
-    )
-
-
-def _by_class(comparison: Comparison, rows: list[DefenseResult]) -> Table:
-    def cells(rates: Mapping[str, Wer]) -> list[Cell]:
-        return [f"{100 * wer.value:.1f} {_change(wer)}" for wer in rates.values()]
-
-    return Table(
-        ["Defense", *comparison.untrained_by_class],
-        [[_NO_TRAINING, *cells(comparison.untrained_by_class)]]
-        + [[row.label, *cells(row.wer_by_class)] for row in rows],
-    )
-
-
-def _change(wer: Wer) -> str:
-    low, high = wer.change_ci95
-    return f"({100 * low:+.1f} to {100 * high:+.1f})"
-
-
-def _notes(rows: list[DefenseResult]) -> list[str]:
-    notes = ["Central DP adds its noise after the server has seen each update: it does not help."]
-    for row in rows:
-        if row.ideal:
-            notes.append(f"{row.spec} is simulated as ideal: no dropouts, rounding or collusion.")
-        if guarantee := next(iter(row.audits.values())).guarantee:
-            notes.append(f"The bound of {row.spec} assumes that {'; '.join(guarantee.assumes)}.")
-        if row.failed_updates:
-            failed = counted(row.failed_updates, "update")
-            notes.append(f"Under {row.spec}, {failed} of the training failed.")
-        for name, audit in row.audits.items():
-            notes += [f"{name.capitalize()}: {line}" for line in audit.cautions()]
-    return list(dict.fromkeys(notes))
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
+    """For each point, whether no other is at least as low on both axes and lower on one."""
+    return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]

@@ -5,10 +5,8 @@ import fedasr.results.overview
 import fedasr.results.recommendation
 import fedasr.results.repeats
 import fedasr.results.reproduction
-import fedasr.results.speaker
-import fedasr.results.text
 import fedasr.results.training
 import fedasr.results.verification  # noqa: F401
-from fedasr.results.attribute import Result
+from fedasr.results.questions import Result
 
 __all__ = ["Result"]

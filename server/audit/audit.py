@@ -32,14 +32,12 @@ def run_or_stop(audit: Audit, runtime: Runtime) -> Findings | Stopped:
         return run_audit(audit, runtime)
     except StoppedByGuard as stop:
         result = Stopped(
-            headline=str(stop),
             server=audit.server.name,
             reason=stop.reason,
             config=audit.config.record(),
             command=audit.config.command_line(),
         )
-        write_report(audit.config.out, result)
-        return result
+        return write_report(audit.config.out, result)
 
 
 def answer_audit(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> Answer:
@@ -73,10 +71,9 @@ def answer_audit(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> A
 
 
 def written(answer: Answer, folder: Path) -> Findings:
-    write_report(
+    return write_report(
         folder, answer.result, {"predictions.csv": answer.predictions.to_csv(), **answer.files}
     )
-    return answer.result
 
 
 def _circumstances(

@@ -11,10 +11,10 @@ from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
 from fedasr.report.output import write_report
+from fedasr.report.overview import summarize
 from fedasr.report.report import Report
 from fedasr.results.audio import AudioResult
 from fedasr.results.findings import Findings
-from fedasr.results.overview import Overview
 from fedasr.results.stopped import Stopped
 from server.audit.audit import run_or_stop
 from server.audit.capacity import check_memory
@@ -66,7 +66,7 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         # What the server that was asked for hears is part of the verdict, and of the gate.
         if isinstance(cheating, AudioResult) and cheating.server == results[0].server:
             results, cheating = [*results, cheating], None
-        overview = Overview.of(config, audits[0].channel.cohort, results, not_tested, cheating)
+        overview = summarize(config, audits[0].channel.cohort, results, not_tested, cheating)
         write_report(config.out, overview)
         return [overview]
 

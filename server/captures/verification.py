@@ -70,8 +70,7 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
         without_update=len(entries) - len(updates) if updates else 0,
         checks=checks,
     )
-    write_report(out, result)
-    return result
+    return write_report(out, result)
 
 
 def _terms(spec: str) -> tuple[LocalDp, int]:

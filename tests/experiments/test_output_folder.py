@@ -12,7 +12,7 @@ import fedasr
 from experiments.studies.paper import reproduce
 from fedasr.options.studies import from_run_config
 from fedasr.report.output import write_report
-from fedasr.report.report import Nested, Report
+from fedasr.results.base import Nested, Report
 from fedasr.storage.files import occupied
 from server.audit import request
 from server.engines.local import LocalEngine

@@ -9,7 +9,7 @@ from experiments.studies.paper.protocols import EXPERIMENTS
 from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Study
 from fedasr.options.studies import ReproduceConfig
-from fedasr.results.reproduction import t_interval
+from fedasr.report.reproduction import t_interval
 from tests import speech
 
 PAPERS_TEN = [

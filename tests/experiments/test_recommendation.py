@@ -26,7 +26,7 @@ from fedasr.errors import InputError
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import split_for_utility
 from fedasr.progress import silent
-from fedasr.results.recommendation import headline
+from fedasr.report.recommendation import headline
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 import fedasr
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
+from fedasr.report.wording import cautions
 from tests import speech
 
 HOSTILE = ["<script>", "=1+1"]
@@ -93,7 +94,7 @@ def test_a_long_note_does_not_stretch_its_row_on_a_phone(page, tmp_path):
 
 def test_a_count_does_not_run_into_a_class_named_by_numbers(blank_figures, report):
     result = fedasr.Result.load(report).model_copy(update={"incidents": {"cut": {"35-44": 1}}})
-    assert "Cut: 35-44 (1)." in result.cautions()
+    assert "Cut: 35-44 (1)." in cautions(result)
 
 
 def test_a_report_is_drawn_again_from_its_result(blank_figures, report, run):
@@ -112,7 +113,7 @@ def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
 ):
     hostile = "=1+1 <script>alert(1)</script>"
     monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)
-    monkeypatch.setattr("fedasr.results.text.TextResult.is_read", True)
+    monkeypatch.setattr("fedasr.results.questions.TextResult.is_read", True)
     out = options["out"]
     fedasr.audit(
         **options | {"corpus": pairs, "model": models["whisper"], "attribute": ""}, show_speech=True

@@ -9,6 +9,7 @@ import pytest
 
 import fedasr
 from clients.client import SimulatedClient
+from fedasr.report.question import causes
 from fedasr.storage.store import Store
 from tests import speech
 
@@ -244,4 +245,4 @@ def test_too_few_speakers_are_named_first_and_once(options):
         f"Too few speakers to tell whether gender leaks: add about {lacking}."
     )
     assert 0 < lacking < 20
-    assert sum("more target speakers" in cause for cause in result.causes()) == 1
+    assert sum("more target speakers" in cause for cause in causes(result)) == 1

@@ -11,7 +11,7 @@ from attacks.adversary import Adversary
 from attacks.servers.catalog import SERVERS
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
-from fedasr.results.overview import Overview
+from fedasr.report.overview import summarize
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from tests import speech
@@ -125,7 +125,7 @@ def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, ch
 def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening):
     result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 3})
     assert (result.verdict, result.is_proven()) == ("inconclusive", False)
-    assert "lower epsilon" in result.advice
+    assert "lower epsilon" in result.headline
 
 
 def test_a_model_without_a_trap_is_never_cleared(options, models):
@@ -155,7 +155,7 @@ def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
 
 def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(options):
     options |= {"attack": "gram", "max_per_class": 6, "cohort": 8, "server": "isolate"}
-    overview = Overview.of(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
+    overview = summarize(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
     assert overview.headline.startswith("A server that cheats can learn this from the updates")
 
 

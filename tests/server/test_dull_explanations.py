@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import fedasr
-from fedasr.results.overview import Overview
+from fedasr.report.overview import summarize
 from fedasr.results.reproduction import PaperCell, Reproduction
 from server.audit.preparation import prepare
 from tests import speech
@@ -33,7 +33,7 @@ def cells(result):
 def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
     result = fedasr.audit(**only_length)
     assert "updates, but perhaps only by the duration" in result.page().lead
-    overview = Overview.of(fedasr.AuditConfig(**only_length), 1, [result], {}, None)
+    overview = summarize(fedasr.AuditConfig(**only_length), 1, [result], {}, None)
     assert f"gender {PROVISO}" in overview.headline
     cell = PaperCell(experiment="table1", task="gender", model="m", status="full", audit=result)
     result.attacks["centroid"] = result.best
@@ -62,7 +62,7 @@ def test_explanations_other_than_the_voice_are_named(options, models, manifest, 
         **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
     )
     assert "duration alone does as well" in result.headline
-    assert "updates, but perhaps only by the duration" in result.claim
+    assert "updates, but perhaps only by the duration" in result.headline
     assert result.matched["duration"].pairs == 0
     assert {"The sample rate", "Truncation"} <= {
         w.partition(" follows")[0] for w in result.warnings

@@ -8,8 +8,8 @@ import pytest
 
 import fedasr
 from fedasr.plugins.loading import USER_DIRECTORY
+from fedasr.report.overview import row_of
 from fedasr.report.terminal import Console
-from fedasr.results.overview import Row
 from server.audit.preparation import prepare
 from tests import speech
 
@@ -58,7 +58,7 @@ def test_real_sentences_are_shown_only_on_request(options, pairs, wide_whisper, 
     shown = [
         done.text,
         repr(result := fedasr.Result.load(out)),
-        str(Row.of(result)),
+        str(row_of(result)),
         (out / "report.html").read_text(),
         *(f.read_text() for f in out.glob("tables/*.md")),
     ]

@@ -15,7 +15,7 @@ from attacks.linking import link_plain
 from fedasr.models.families import open_model
 from fedasr.planning.speakers import described
 from fedasr.progress import silent
-from fedasr.results.overview import Overview
+from fedasr.report.overview import summarize
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.splits import everyone_a_target
 from server.audit.preparation import prepare
@@ -112,7 +112,7 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
 def test_the_overview_says_first_that_there_are_too_few_speakers(options, no_figures):
     few = options | {"max_per_class": 3}
     result = fedasr.audit(**few)
-    overview = Overview.of(fedasr.AuditConfig(**few), 1, [result], {}, None)
+    overview = summarize(fedasr.AuditConfig(**few), 1, [result], {}, None)
     assert overview.headline.startswith(
         f"Too few speakers to tell what leaks: add about {result.best.more_speakers}. Treat the"
     )
@@ -123,8 +123,8 @@ def test_an_overview_relies_on_a_proof_only_if_each_question_has_one(options):
     options |= {"max_per_class": 3, "defense": "local-dp:epsilon=1"}
     proven, config = fedasr.audit(**options), fedasr.AuditConfig(**options)
     void = proven.model_copy(update={"verdict": "not detected", "bound": None, "guarantee": None})
-    assert "Rely on the proof" in Overview.of(config, 1, [proven, proven], {}, None).headline
-    mixed = Overview.of(config, 1, [proven, void], {}, None)
+    assert "Rely on the proof" in summarize(config, 1, [proven, proven], {}, None).headline
+    mixed = summarize(config, 1, [proven, void], {}, None)
     assert not any("55%" in sentence for sentence in [mixed.headline, *mixed.next_steps])
 
 

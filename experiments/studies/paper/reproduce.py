@@ -20,13 +20,13 @@ from fedasr.planning.labels import Labeling
 from fedasr.planning.plan import Selector, in_turns
 from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
-from fedasr.results.attribute import Result
+from fedasr.results.questions import Result
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import digest, speaker_order
-from fedasr.storage.files import RESULT_FILE, Say, occupied, quiet, write_private
+from fedasr.storage.files import Say, occupied, quiet
 from fedasr.storage.store import Store
 from server.audit.listener import Listener
 from server.audit.preparation import Audit
@@ -56,11 +56,11 @@ def run_study(study: Study, command: str, progress: Progress, say: Say) -> Repro
                 cells[key] = cell
             reproduction.cells = list(cells.values())
             if cell.audit and key in unsaved and not is_same(cell.audit, unsaved[key]):
-                set_aside(out)
+                set_aside(out, with_model=False)
                 unsaved = {}
-            write_private(out / RESULT_FILE, reproduction.model_dump_json(indent=2) + "\n")
-        write_report(out, reproduction)
-    return reproduction
+            if cell.audit:
+                write_report(out, reproduction, extends=True)
+        return write_report(out, reproduction, extends=True)
 
 
 def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> str:
@@ -83,7 +83,7 @@ def _earlier(study: Study) -> Reproduction:
     with suppress(InputError):
         if isinstance(earlier := Result.load(study.config.out), Reproduction):
             return earlier
-    set_aside(study.config.out)
+    set_aside(study.config.out, with_model=False)
     return Reproduction(cells=[], commands=[], machine=describe_machine())
 
 

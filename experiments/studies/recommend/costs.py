@@ -7,7 +7,7 @@ import numpy as np
 
 from fedasr.options.audit import NAMED_ATTRIBUTES
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.results.recipes import Cost, GroupCost, Interval
+from fedasr.results.recommendation import Cost, GroupCost, Interval
 from fedasr.statistics.wer import WordErrors
 
 _GROUPED_BY = (*NAMED_ATTRIBUTES, "native_language")

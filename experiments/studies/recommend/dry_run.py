@@ -8,9 +8,8 @@ from experiments.studies.recommend.study import Study
 from experiments.studies.recommend.sums import samples_for_sums
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
+from fedasr.report.recipes import TITLES, app_lines
 from fedasr.report.tables import Table
-from fedasr.results.app_lines import app_lines
-from fedasr.results.recipe_pages import TITLES
 
 
 def forecast(study: Study) -> tuple[list[str], Table]:

@@ -15,7 +15,7 @@ from fedasr.errors import UnusableUtterance
 from fedasr.planning.held_out import Turns, UtilitySplit
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import Progress
-from fedasr.results.recipes import Reached, Recommended
+from fedasr.results.recommendation import Reached, Recommended
 from fedasr.statistics.membership import MembershipScore
 from fedasr.storage.digests import code_digest
 from server.audit.ceiling import measure_separation, most_opposed, updates_of

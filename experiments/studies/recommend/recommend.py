@@ -23,10 +23,8 @@ from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.progress import staged
 from fedasr.report.output import write_report
-from fedasr.report.wording import SYNTHETIC
-from fedasr.results.app_lines import device_spec
-from fedasr.results.recipes import Recommended, Trial
-from fedasr.results.recommendation import Recommendation, headline
+from fedasr.report.recipes import device_spec
+from fedasr.results.recommendation import Recommendation, Recommended, Trial
 from fedasr.statistics.wer import WordErrors
 from server.federation.runtime import Job, Runtime
 
@@ -42,8 +40,7 @@ def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
         shapes = open_model(config.model, config.language).layout.shapes
         with helped(config, runtime, sum(map(math.prod, shapes.values()))):
             recommendation = _recommend(study, runtime)
-        write_report(config.out, recommendation)
-        return [recommendation]
+        return [write_report(config.out, recommendation)]
 
     return Job(run, [config.out])
 
@@ -79,8 +76,7 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         search.pricing, split, deployment, staged(runtime.progress, "attacking the sums")
     )
 
-    recommendation = Recommendation(
-        headline="",
+    return Recommendation(
         limit=config.limit,
         deployment=deployment,
         metric=untrained.metric,
@@ -101,11 +97,10 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         test_speakers=len(set(untrained.speakers)),
         test_words=sum(untrained.words),
         warnings=[*study.warnings, *_doubts(search, check, plain)],
+        synthetic=split.synthetic,
         config=config.model_dump(mode="json"),
         command=config.command_line(),
     )
-    recommendation.headline = headline(recommendation) + f" {SYNTHETIC}" * split.synthetic
-    return recommendation
 
 
 def _curve(

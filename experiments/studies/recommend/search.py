@@ -21,7 +21,7 @@ from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import staged
-from fedasr.results.recipes import Trial
+from fedasr.results.recommendation import Trial
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine

@@ -21,7 +21,7 @@ from fedasr.defenses.deployment import Deployment
 from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
-from fedasr.results.recipes import SumsAlone
+from fedasr.results.recommendation import SumsAlone
 from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import single_update
 

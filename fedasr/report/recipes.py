@@ -13,16 +13,15 @@ from fedasr.errors import counted
 from fedasr.options.base import command_line
 from fedasr.report.page import Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import rate
-from fedasr.results.app_lines import app_lines
-from fedasr.results.recipes import Recommended
+from fedasr.report.wording import NO_BOUND, rate
+from fedasr.results.recommendation import Recommended
 
 TITLES = {
     "recommended": "If the server follows the protocol",
     "recommended_untrusted": "Whatever the server does",
 }
 
-_SENTENCES, _NO_BOUND = 100, 0.995
+_SENTENCES = 100
 _PARTIES = (
     "A server that follows the protocol",
     "A server that alters the model or fakes devices",
@@ -66,7 +65,7 @@ def _trust_table(name: str, recipe: Recommended) -> Table:
     # Among fake devices, a real one has only its own share of the noise.
     alone = ndtr(math.sqrt(recipe.cohort) * ndtri(recipe.bound))
     bounds = recipe.bound, alone, recipe.bound
-    proven = [f"{b:.1%} at most" if b < _NO_BOUND else "no limit" for b in bounds]
+    proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds]
     measured = ["not measured"] * len(_PARTIES)
     if reached := recipe.reached:
         held = f"AUC {rate(reached.membership.auc, reached.membership.ci95)}"
@@ -181,3 +180,31 @@ def recipe_section(name: str, recipe: Recommended, asked: Deployment) -> Section
     return Section(
         f"The recipe: {TITLES[name].lower()}", points=points, code=code, in_terminal=True
     )
+
+
+def device_spec(deployment: Deployment, spec: str, cohort: int) -> str:
+    """Devices that side with the server count toward a sum, and add no secret noise."""
+    if cohort == 1 or not deployment.colluding or spec.startswith("secure-agg"):
+        return spec
+    fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
+    return f"secure-agg:cohort={fewest}+{spec}"
+
+
+def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
+    """`spec` defends the update, and `rate` is the server's in the first round."""
+    is_summed, spec = cohort > 1, device_spec(deployment, spec, cohort)
+    lines = [
+        "# On the server and on each device. Send only what then requires a gradient.",
+        f"fedasr.defend_model(model, {model_spec!r})" if model_spec else None,
+        f"SPEC = {spec!r}",
+        "",
+        "# On each device, which returns its weights.",
+        f"app = ClientApp(mods=[fedasr.{'secure_mod' if is_summed else 'defense_mod'}(SPEC)])",
+        "",
+        f"# On the server: {deployment.per_round} devices a round, taking equal turns.",
+        "strategy = fedasr.SecureAggregation(strategy, SPEC)\n" if is_summed else None,
+        "# In the strategy's aggregate_train, from the mean of the replies.",
+        f"rate = {rate:g} * (1 - (server_round - 1) / {deployment.rounds})",
+        "weights = {name: w + rate * (mean[name] - w) for name, w in weights.items()}",
+    ]
+    return "\n".join(line for line in lines if line is not None)

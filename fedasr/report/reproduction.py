@@ -1,0 +1,279 @@
+"""The page of the paper's experiments."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import sem, t
+
+from fedasr.errors import counted, listing
+from fedasr.report import figures
+from fedasr.report.findings import advice, claim, words
+from fedasr.report.page import Card, Page, Picture, Section
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import cautions, qualified, with_interval
+from fedasr.results.questions import Result
+from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, audit_folder
+from fedasr.statistics.scores import AttackResult
+from fedasr.storage.files import PAGE_FILE
+
+_LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
+_SCORES = "Our scores are balanced accuracies, with 95% intervals that count target speakers."
+
+
+def page(reproduction: Reproduction) -> Page:
+    sections = list(_experiments(reproduction.cells))
+    warnings = _warnings(reproduction.cells)
+    hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
+    sections += [
+        Section("Each audit in a sentence", cards=_cards(reproduction.cells)),
+        Section("Warnings", "" if warnings else "There are none.", points=warnings),
+        Section(
+            "Reproduce it",
+            f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}.",
+            code="\n".join(reproduction.commands),
+        ),
+    ]
+    lead, grounds = _lead(reproduction.cells), _grounds(reproduction.cells)
+    return Page("fedasr: the paper's experiments", lead, sections, grounds=grounds)
+
+
+def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
+    """Table 1 sets the models side by side. Of the others, each model has a section and files."""
+    for experiment, section_of in _SECTIONS.items():
+        by_model = defaultdict(list)
+        for cell in (cell for cell in cells if cell.experiment == experiment):
+            by_model[experiment != "table1" and cell.model].append(cell)
+        for number, own in enumerate(by_model.values(), start=1):
+            section, suffix = section_of(own), f"-{number}" if number > 1 else ""
+            model = f" on {_name(own[0])}" if len(by_model) > 1 else ""
+            yield replace(
+                section,
+                title=section.title + model,
+                figures=[replace(each, name=each.name + suffix) for each in section.figures],
+                tables={name + suffix: table for name, table in section.tables.items()},
+            )
+
+
+def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
+    """The mean over folds, and its 95% interval as the paper's Figure 1 has it."""
+    mean = float(np.mean(fold_accuracies))
+    reach = float(t.ppf(0.975, len(fold_accuracies) - 1) * sem(fold_accuracies))
+    return mean, mean - reach, mean + reach
+
+
+def _lead(cells: Sequence[PaperCell]) -> str:
+    if not (leaks := [audit for _, audit in _audits(cells) if audit.verdict == "leaks"]):
+        return "No audit showed a leak here. That does not show that the updates are safe."
+    named = (qualified(audit.attribute.replace("_", " "), audit) for audit in leaks)
+    return f"The updates give away {listing(dict.fromkeys(named))}. {advice(leaks[0])}"
+
+
+def _grounds(cells: Sequence[PaperCell]) -> str:
+    audits = [audit for cell, audit in _audits(cells) if cell.experiment != "layers"]
+    counts = Counter(cell.status for cell in cells)
+    by_paper = sum(audit.attacks[PAPERS_ATTACK].verdict == "leaks" for audit in audits)
+    leaks = sum(audit.verdict == "leaks" for audit in audits)
+    return (
+        f"Some attack finds a leak in {leaks} of {counted(len(audits), 'audit')}, and the paper's "
+        f"own attack in {by_paper} of {len(audits)}. Of {counted(len(cells), 'row')} in the "
+        f"tables, {counts['full']} ran as in the paper, {counts['reduced']} ran with fewer "
+        f"speakers or classes, and {counts['not run']} did not run."
+    )
+
+
+def _cards(cells: Sequence[PaperCell]) -> list[Card]:
+    links = {f"{audit_folder(c.model, c.task)}/{PAGE_FILE}": (c, a) for c, a in _audits(cells)}
+    return [
+        Card(f"{cell.task}, {_name(cell)}", audit.verdict, claim(audit), words(audit).figure, link)
+        for link, (cell, audit) in links.items()
+    ]
+
+
+def _warnings(cells: Sequence[PaperCell]) -> list[str]:
+    """Each once a model, with the tasks that it is about."""
+    tasks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for cell, audit in _audits(cells):
+        for line in cautions(audit):
+            tasks[_name(cell), line][cell.task] = None
+    return [f"{', '.join(names)} on {model}: {line}" for (model, line), names in tasks.items()]
+
+
+def _table1(cells: Sequence[PaperCell]) -> Section:
+    means = []
+    for cell, audit in _audits(cells):
+        if len(folds := audit.attacks[PAPERS_ATTACK].fold_accuracies) > 1:
+            mean, low, high = t_interval(folds)
+            means.append(figures.Estimate(cell.task, mean, max(low, 0), min(high, 1), _name(cell)))
+    title = "Figure 1: the paper's attack, with t-intervals over folds"
+    pictures = [figures.intervals("figure-1", title, means, 0.5, "Accuracy")] if means else []
+    models = enumerate(dict.fromkeys(cell.model for cell, _ in _audits(cells)), start=1)
+    return Section(
+        "Table 1",
+        f"{_SCORES} Figure 1's t-intervals treat folds as independent, which they are not.",
+        [*(_against_paper(cells, model, number) for number, model in models), *pictures],
+        {"table1": _overview(cells)},
+        in_terminal=True,
+    )
+
+
+def _against_paper(cells: Sequence[PaperCell], model: str, number: int) -> Picture:
+    estimates = []
+    for cell, audit in _audits([cell for cell in cells if cell.model == model]):
+        if paper := float(cell.paper or 0):
+            estimates.append(figures.Estimate(cell.task, paper, paper, paper, "as published"))
+        ours = {"the paper's attack here": audit.attacks[PAPERS_ATTACK], "best attack": audit.best}
+        for group, attack in ours.items():
+            low, high = attack.ci95
+            estimates.append(
+                figures.Estimate(cell.task, attack.balanced_accuracy, low, high, group)
+            )
+    title = f"What a server infers from one update of {Path(model).name}"
+    return figures.intervals(f"table1-{number}", title, estimates, 0.5, "Balanced accuracy")
+
+
+def _layers(cells: Sequence[PaperCell]) -> Section:
+    pictures = []
+    for name in _LAYER_ATTACKS if _audits(cells) else ():
+        attacks = {cell.task: audit.attacks[name] for cell, audit in _audits(cells)}
+        series = {task: attack.by_layer for task, attack in attacks.items()}
+        whole = {task: attack.balanced_accuracy for task, attack in attacks.items()}
+        title = f"Figure 2 with the {name} attack; dashed: the whole model"
+        pictures.append(figures.lines(f"figure-2-{name}", title, series, 0.5, "Layer", whole))
+    return Section("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
+
+
+def _accents(cells: Sequence[PaperCell]) -> Section:
+    pictures = [p for c, a in _audits(cells) for p in _matrices(c, "3a", a, a.attacks, "")]
+    overview = {"accents": _overview(cells)}
+    return Section("Accents", _SCORES, pictures, overview, _chance(cells), in_terminal=True)
+
+
+def _finetuning(cells: Sequence[PaperCell]) -> Section:
+    pictures, rows, points = [], [], _chance(cells)
+    for cell, audit in _audits(cells):
+        adaptive = audit.adaptive_attacks or audit.attacks
+        for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": adaptive}.items():
+            pictures += _matrices(cell, f"3b-{attacker}", audit, attacks, f", {attacker}")
+            best, papers = _best(attacks), attacks[PAPERS_ATTACK]
+            rows.append([attacker, with_interval(papers), f"{best} {with_interval(attacks[best])}"])
+        if wer := cell.wer:
+            low, high = (100 * change for change in wer.change_ci95)
+            points.append(
+                f"WER on other text ({wer.words} words, {wer.speakers} speakers): {wer.before:.1%} "
+                f"before and {wer.after:.1%} after, a change of {low:+.1f} to {high:+.1f} points."
+            )
+        else:
+            points.append("WER was not measured: give --wer-corpus.")
+    attackers = Table(["Attacker", "Paper's attack", "Best attack"], rows, "By attacker")
+    both = {"diverse-finetuning": _overview(cells), "attackers": attackers}
+    text = (
+        "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
+        "them again on the new model. The defense is judged by the better of the two."
+    )
+    return Section("Diverse fine-tuning", text, pictures, both, points, in_terminal=True)
+
+
+def _unseen(cells: Sequence[PaperCell]) -> Section:
+    rows: list[list[Cell]] = []
+    for _, audit in _audits(cells):
+        for name in dict.fromkeys([PAPERS_ATTACK, audit.best_attack]):
+            counts = np.array(audit.attacks[name].confusion)
+            hits, said, true = counts.diagonal(), counts.sum(0), counts.sum(1)
+            scores = np.transpose([hits / said.clip(1), hits / true, 2 * hits / (said + true)])
+            rows += [[name, c, *row] for c, row in zip(audit.classes, scores.tolist(), strict=True)]
+    table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows, "By accent")
+    both = {"unseen-accents": _overview(cells), "table2": table2}
+    return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells), in_terminal=True)
+
+
+def _sensitivity(cells: Sequence[PaperCell]) -> Section:
+    factors = Table(
+        ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"],
+        [
+            [
+                cell.task,
+                *(with_interval(audit.attacks[n]) for n in (PAPERS_ATTACK, "centroid-delta")),
+                f"{audit.best_attack} {with_interval(audit.best)}",
+                _note(cell),
+            ]
+            for cell, audit in _audits(cells)
+        ]
+        + [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit],
+    )
+    points = [
+        f"With random labels and {name}, the paper's attack scores {with_interval(attack)}."
+        for cell in cells
+        for name, attack in cell.demonstration.items()
+    ]
+    return Section(
+        "Sensitivity",
+        "Calm against angry, with one factor changed at a time. The demonstration is no leak: a "
+        "Wav2Vec2 checkpoint draws one tensor anew at each load, and the attack can read the load.",
+        tables={"sensitivity": factors},
+        points=points,
+        in_terminal=True,
+    )
+
+
+def _overview(cells: Sequence[PaperCell]) -> Table:
+    def measured(audit: Result | None) -> list[Cell]:
+        if audit is None:
+            return [""] * 5
+        return [
+            with_interval(audit.attacks[PAPERS_ATTACK]),
+            f"{audit.best_attack} {with_interval(audit.best)}",
+            qualified(audit.verdict, audit),
+            audit.n_speakers,
+            audit.baselines["duration"].balanced_accuracy,
+        ]
+
+    columns = ["Published", "Paper's attack here", "Best attack", "Verdict", "Target speakers"]
+    rows = [[c.task, _name(c), c.paper, *measured(c.audit), _note(c)] for c in cells]
+    return Table(["Task", "Model", *columns, "Duration alone", "Note"], rows)
+
+
+def _chance(cells: Sequence[PaperCell]) -> list[str]:
+    return sorted({f"Guessing gives {audit.chance:.2f}." for _, audit in _audits(cells)})
+
+
+def _matrices(
+    cell: PaperCell, figure: str, audit: Result, attacks: dict[str, AttackResult], suffix: str
+) -> list[Picture]:
+    return [
+        figures.confusion(
+            f"figure-{figure}-{name}",
+            f"{cell.task.capitalize()}: {name}{suffix}",
+            list(audit.classes),
+            attacks[name].confusion,
+        )
+        for name in dict.fromkeys([PAPERS_ATTACK, _best(attacks)])
+    ]
+
+
+def _best(attacks: dict[str, AttackResult]) -> str:
+    return max(attacks, key=lambda name: attacks[name].rank)
+
+
+def _audits(cells: Sequence[PaperCell]) -> list[tuple[PaperCell, Result]]:
+    return [(cell, cell.audit) for cell in cells if cell.audit]
+
+
+def _name(cell: PaperCell) -> str:
+    return Path(cell.model).name
+
+
+def _note(cell: PaperCell) -> str:
+    return cell.note and f"{cell.status}: {cell.note}"
+
+
+_SECTIONS: dict[str, Callable[[Sequence[PaperCell]], Section]] = {
+    "table1": _table1,
+    "layers": _layers,
+    "accents": _accents,
+    "diverse-finetuning": _finetuning,
+    "unseen-accents": _unseen,
+    "sensitivity": _sensitivity,
+}

@@ -1,0 +1,114 @@
+"""The page of `fedasr train`."""
+
+from fedasr.errors import listing
+from fedasr.report.findings import rounds_section
+from fedasr.report.page import Page, Section
+from fedasr.report.reasons import worded
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import SYNTHETIC, rate, title_of, unit, with_proviso
+from fedasr.results.training import TrainingResult
+from fedasr.statistics.verdict import MARGIN
+
+_OF_THE_MODEL = {
+    "leaks": "the final model gives away whose speech trained it",
+    "not detected": "no sign was found in the final model of whose speech trained it",
+    "inconclusive": "it is open whether the final model gives away whose speech trained it",
+}
+
+
+def headline(result: TrainingResult) -> str:
+    return f"{_lead(result)} {_grounds(result)}"
+
+
+def page(result: TrainingResult) -> Page:
+    notes = [f"The {result.metric} is on {result.test_words:,} {unit(result.metric)}s."]
+    questions = dict.fromkeys(question for each in result.rounds for question in each.verdicts)
+    if asked := [title_of(question).lower() for question in questions]:
+        notes.append(
+            "Only these were asked of the updates, by default of 12 speakers a class: "
+            f"{listing(asked)}. An audit of the final model asks more, and gives intervals."
+        )
+    rounds = rounds_section(result.rounds, result.metric)
+    notes += [line for line in result.warnings if line not in rounds.points]
+    sections = [
+        rounds,
+        _membership(result),
+        Section("Notes", points=notes, in_terminal=True),
+        Section("Reproduce it", code=result.command),
+    ]
+    title = f"fedasr training: {result.config['model']}"
+    return Page(title, _lead(result), sections, grounds=_grounds(result))
+
+
+def _lead(result: TrainingResult) -> str:
+    leaks, metric = [], result.metric
+    for question, shown in result.leaks.items():
+        name = title_of(question).lower()
+        if shown is not result.rounds[-1]:
+            name += f" in round {shown.round}"
+        leaks.append(with_proviso(name, shown.provisos.get(question, "")))
+    trained = f"Training took the {metric} from {result.wer_untrained:.1%} to {result.wer:.1%}"
+    updates = f"; the updates give away {listing(leaks)}" if leaks else ""
+    model = _OF_THE_MODEL[result.membership.verdict]
+    advice = _advice(result, bool(leaks) or result.membership.verdict == "leaks")
+    return f"{trained}{updates}; {model}. {advice}"
+
+
+def _advice(result: TrainingResult, leaks: bool) -> str:
+    if result.bound and result.bound <= 0.5 + MARGIN:
+        return (
+            f"On real devices, rely on the proof that no attack exceeds {result.bound:.0%}, but "
+            "do not publish this simulation's checkpoint."
+        )
+    remedy = "lower epsilon" if result.guarantee else "turn on differential privacy"
+    aim = "To stop that" if leaks else "For a guarantee"
+    return f"{aim}, {remedy}: `fedasr recommend` finds a recipe for your devices."
+
+
+def _grounds(result: TrainingResult) -> str:
+    low, high = result.gain_ci95
+    grounds = (
+        f"On {result.test_speakers} held-out speakers, the {result.metric} changed by "
+        f"{100 * (result.wer - result.wer_untrained):+.1f} points (95% interval {-100 * high:+.1f} "
+        f"to {-100 * low:+.1f}). The test of whose speech trained the model has an AUC of "
+        f"{result.membership.utterance.auc:.2f} for an utterance and "
+        f"{result.membership.speaker.auc:.2f} for a speaker, where guessing "
+        "gives 0.50."
+    )
+    return f"{grounds} {SYNTHETIC}" if result.synthetic else grounds
+
+
+def _membership(result: TrainingResult) -> Section:
+    scores = {"an utterance": result.membership.utterance, "a speaker": result.membership.speaker}
+    rows: list[list[Cell]] = [
+        [
+            name,
+            rate(score.auc, score.ci95),
+            ", ".join(f"{t:.0%} at {float(f):.0%}" for f, t in score.tpr_at_fpr.items()),
+            f"{score.members} and {score.non_members}",
+            f"{score.p_value:.3f}",
+            score.verdict,
+        ]
+        for name, score in scores.items()
+    ]
+    found = "Found, at false positives"
+    header = ["Membership of", "AUC", found, "Members and others", "p", "Verdict"]
+    causes = [f"Inconclusive: {worded(reason)}." for reason in result.membership.reasons]
+    covers = "No differential privacy is in use, so no bound covers the released model."
+    if result.guarantee and result.bound:
+        covers = (
+            f"On real devices, this defense proves at epsilon {result.guarantee.epsilon:g} that "
+            "no question about one speaker with two equally likely answers is answered rightly "
+            f"more than {result.bound:.0%} of the time, from the updates or from the model. "
+            f"It assumes that {'; '.join(result.guarantee.assumes)}. "
+            "It does not cover the checkpoint of this simulation, whose noise is drawn from "
+            "the seed so that a run repeats."
+        )
+    return Section(
+        "Whose speech trained it?",
+        "The attacker has the first model, the final one and a recording, and scores how far "
+        "the recording's loss fell. The AUC is how often a member outscores a non-member.",
+        tables={"membership": Table(header, rows)},
+        points=[*causes, covers],
+        in_terminal=True,
+    )

@@ -1,0 +1,158 @@
+"""The result of each kind of question: an attribute, who spoke, the text and the sound."""
+
+import base64
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, computed_field
+
+from fedasr.results.findings import Findings
+from fedasr.statistics.matched import Matched
+from fedasr.statistics.scores import AttackResult, LinkResult, PickResult, Score
+
+_READABLE = 0.5
+"""The WER up to which the text counts as read, and not just as recognized."""
+_INTELLIGIBLE = 0.6
+"""The STOI from which listeners commonly understand a good part of the words."""
+_BANDS = 80
+
+
+class ClassCount(BaseModel):
+    """A class count says how many speakers and target updates one class has."""
+
+    target_speakers: int
+    shadow_speakers: int
+    targets: int
+
+
+class Result(Findings[AttackResult]):
+    """A result says whether an attribute leaks, and how each attack did.
+
+        result = fedasr.Result.load("results/a")
+        print(result.verdict, result.best_attack, result.best.balanced_accuracy)
+
+    `load` also reads the results of all other commands, which their `kind` tells apart.
+    """
+
+    kind: Literal["audit"] = "audit"
+    classes: dict[str, ClassCount]
+    makeup_correlation: float | None = None
+    """This is the correlation of the best attack's scores with the cohorts' class shares.
+
+    Only an audit of one round under secure aggregation has it.
+    """
+    matched: dict[str, Matched] = {}
+    """This has the best attack's score on targets that are alike in a baseline.
+
+    It has one for each of the duration, the transcript and the loss that beats chance.
+    """
+
+    def rivals(self) -> list[str]:
+        return [n for n in super().rivals() if not (n in self.matched and self.matched[n].holds)]
+
+
+class SpeakerResult(Findings[LinkResult]):
+    """A speaker result says whether a server can tell that two updates are one person's."""
+
+    kind: Literal["speaker"] = "speaker"
+    candidates: int
+    """The top-1 rate is among this many updates, on average."""
+    may_be_the_room: bool = False
+    """If true, each speaker may have their own microphone and room, which would link them too."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def eer(self) -> float:
+        """Returns the best attack's equal error rate."""
+        return self.best.eer
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1(self) -> float:
+        """Returns how often the best attack ranks the same speaker's other update first."""
+        return self.best.top1
+
+
+class TextResult(Findings[PickResult]):
+    """A text result says whether a server can read what was said, or pick it out of a list."""
+
+    kind: Literal["text"] = "text"
+    wer: float
+    """This is the word error rate of what was read without any list, or 1 if nothing was."""
+    wer_ci95: tuple[float, float]
+    metric: str = "WER"
+    """The metric is "CER" where the text has no spaces. Then its words are characters."""
+    word_f1: float
+    guess_wer: float
+    guess_word_f1: float
+    """`guess_wer` and `guess_word_f1` score the best guess without the update."""
+    top1: float
+    candidates: int
+    """The top-1 rate is among this many sentences."""
+    examples: list[tuple[str, str]] = Field(repr=False)
+    """Each example pairs what was said with what was read, from the best reading to the worst."""
+
+    @property
+    def is_read(self) -> bool:
+        """Returns whether so much of the text leaks that it is read, and not just recognized."""
+        return self.verdict == "leaks" and self.wer <= min(_READABLE, self.guess_wer)
+
+    def figures_of(self, score: Score) -> dict[str, float | None]:
+        return score.figures | {"wer": self.wer, "word_f1": self.word_f1}
+
+
+class Clip(BaseModel):
+    """A clip holds one recording and what was rebuilt of it. This is personal data."""
+
+    name: str = Field(pattern=r"^\d+$")
+    """Its files are `sound/NAME-recording.wav` and `sound/NAME-rebuilt.wav`."""
+    said: str
+    spectrograms: dict[str, str]
+    """Both spectrograms are kept as base64 of one byte for each band and frame."""
+
+    @classmethod
+    def of(cls, name: str, said: str, **log_mels: np.ndarray) -> "Clip":
+        scaled = {k: 255 * (v - v.min()) / max(np.ptp(v), 1e-9) for k, v in log_mels.items()}
+        encoded = {
+            k: base64.b64encode(v.astype(np.uint8).tobytes()).decode() for k, v in scaled.items()
+        }
+        return cls(name=name, said=said, spectrograms=encoded)
+
+    def spectrogram(self, label: str) -> np.ndarray:
+        """Returns that of the "recording" or the "rebuilt" sound, as (band, frame)."""
+        levels = np.frombuffer(base64.b64decode(self.spectrograms[label]), np.uint8)
+        return levels.reshape(_BANDS, -1)
+
+
+class AudioResult(Findings[PickResult]):
+    """An audio result says how much of the sound a server rebuilt from the updates."""
+
+    kind: Literal["audio"] = "audio"
+    correlation: float
+    """This is the median correlation of the rebuilt and the true log-mel spectrogram."""
+    correlation_other: float
+    """This is the same with another speaker's clip of that length in place of the true one."""
+    stoi: float
+    """This is the median intelligibility, from 0 to 1."""
+    wer: float | None
+    """This is the unaltered model's word error rate on the rebuilt sound, if it can decode."""
+    wer_recording: float | None
+    """This is the same on the original recordings."""
+    speaker_top1: float | None
+    """This is how often the rebuilt sound is nearest to its own speaker's other recording.
+
+    It counts only the speakers who have two.
+    """
+    speaker_top1_recording: float | None
+    """This is the same for the original recordings."""
+    examples: list[Clip] = Field(repr=False)
+    """The examples run from the best clip to the worst."""
+
+    @property
+    def is_audible(self) -> bool:
+        """Returns whether the sound leaks, and is clear enough to understand a good part of it."""
+        return self.verdict == "leaks" and self.stoi >= _INTELLIGIBLE
+
+    def figures_of(self, score: Score) -> dict[str, float | None]:
+        own = self.model_dump(include={"correlation", "stoi", "wer", "wer_recording"})
+        return score.figures | own
