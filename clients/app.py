@@ -1,6 +1,6 @@
 """The Flower ClientApp."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
@@ -14,10 +14,11 @@ from fedasr.errors import InputError
 from fedasr.flower import messages
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory
 from fedasr.models.weights import Weights
-from fedasr.options.base import Options
 from fedasr.options.studies import from_run_config
 from fedasr.planning.sources import Inventory, NodeReport
-from fedasr.training.task import failure_reason
+from fedasr.training.task import Failure
+
+_NAME_THE_CORPUS = """Start each SuperNode with --node-config "corpus='ITS CORPUS'"."""
 
 app = ClientApp()
 
@@ -26,15 +27,20 @@ class _Worker:
     """A worker is what a process keeps between messages, only to spare loading it again."""
 
     def __init__(self, context: Context) -> None:
-        self.config = from_run_config(context.run_config)
-        self.corpora = _corpora(self.config, context.node_config)
+        self.setup = from_run_config(context.run_config).clients
+        self.is_deployed = self.setup.corpora[0] == NODES
+        if self.is_deployed:
+            if "corpus" not in context.node_config:
+                raise InputError(_NAME_THE_CORPUS)
+            own = absolute_spec(str(context.node_config["corpus"]))
+            self.setup = replace(self.setup, corpora=(own,))
         self.global_weights: dict[str, Weights] = {}
         self.last_sent: dict[str, ArrayRecord] = {}
 
     @cached_property
     def client(self) -> SimulatedClient:
         keep_freed_memory()
-        return SimulatedClient(self.config, read_corpora(self.corpora, self.config.columns))
+        return SimulatedClient(self.setup, read_corpora(self.setup.corpora, self.setup.columns))
 
 
 _workers: dict[tuple[int, str], _Worker] = {}
@@ -44,10 +50,11 @@ _workers: dict[tuple[int, str], _Worker] = {}
 def report(message: Message, context: Context) -> Message:
     try:
         worker = _worker(context)
-        config, inventory = worker.config, None
-        if config.corpus == NODES:
-            inventory = Inventory.of(read_corpus(worker.corpora[0], config.columns))
-        content = NodeReport(detect_hardware(config.precision, config.device), inventory)
+        setup, inventory = worker.setup, None
+        if worker.is_deployed:
+            inventory = Inventory.of(read_corpus(setup.corpora[0], setup.columns))
+        hardware = detect_hardware(setup.compute.precision, setup.compute.device)
+        content = NodeReport(hardware, inventory)
     except InputError as error:
         return _failure(message, str(error))
     return Message(RecordDict({messages.NOTE: messages.note(content)}), reply_to=message)
@@ -73,7 +80,7 @@ def train(message: Message, context: Context) -> Message:
         for reply in worker.client.run(task, worker.global_weights[assignment.weights_hash]):
             worker.last_sent[reply.key] = messages.as_shared_record(reply.weights)
     except Exception as error:
-        return _failure(message, failure_reason(error))
+        return _failure(message, messages.failure_text(Failure.of(error)))
     metrics = MetricRecord({messages.EXAMPLES: reply.examples, messages.LOSS: reply.loss or 0.0})
     return Message(RecordDict({**worker.last_sent, messages.METRICS: metrics}), reply_to=message)
 
@@ -84,14 +91,6 @@ def _worker(context: Context) -> _Worker:
         _workers.clear()
         _workers[key] = _Worker(context)
     return _workers[key]
-
-
-def _corpora(config: Options, node_config: Mapping[str, object]) -> list[str]:
-    if config.corpus != NODES:
-        return config.corpora
-    if "corpus" not in node_config:
-        raise InputError("""Start each SuperNode with --node-config "corpus='ITS CORPUS'".""")
-    return [absolute_spec(str(node_config["corpus"]))]
 
 
 def _failure(message: Message, reason: str) -> Message:

@@ -18,7 +18,7 @@ from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
-from fedasr.options.base import Options
+from fedasr.options.records import ClientSetup
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
@@ -32,11 +32,12 @@ class SimulatedClient:
     Nothing carries over from one speaker to the next: each starts from the weights sent.
     """
 
-    def __init__(self, config: Options, utterances: Iterable[Utterance]) -> None:
-        prepare_process(config.threads)
-        self._seed = config.seed
-        self._hardware = detect_hardware(config.precision, config.device)
-        self.model = cache(partial(open_model, language=config.language))
+    def __init__(self, setup: ClientSetup, utterances: Iterable[Utterance]) -> None:
+        setup = setup.clients
+        prepare_process(setup.compute.threads)
+        self._seed = setup.seed
+        self._hardware = detect_hardware(setup.compute.precision, setup.compute.device)
+        self.model = cache(partial(open_model, language=setup.language))
         self._guard = lru_cache(maxsize=1)(SimulatedGuard)
         self._utterances = Utterances.of(utterances)
         self._served = 0

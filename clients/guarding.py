@@ -2,10 +2,10 @@
 
 from fedasr.corpora.audio import Audio, read_audio
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.built_in import REFUSED, Guarding
+from fedasr.defenses.built_in import Guarding
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.guard import Guard
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, trainable_weights, weights_of
 
@@ -47,11 +47,11 @@ class SimulatedGuard:
         self._answers: list[tuple[Weights, str | None]] = []
 
     def check(self, weights: Weights) -> None:
-        """Raises `UnusableUtterance` if the device must not train on these weights."""
+        """Raises `GuardRefusal` if the device must not train on these weights."""
         known = (a for a in self._answers if all(a[0].get(n) is t for n, t in weights.items()))
         if not (answer := next(known, None)):
             answer = dict(weights), self._guard.refusal(weights)
             # Two are kept, as a server that isolates sends two in turn.
             self._answers = [*self._answers[-1:], answer]
         if answer[1]:
-            raise UnusableUtterance(f"{REFUSED}: {answer[1]}")
+            raise GuardRefusal(answer[1])

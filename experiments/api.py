@@ -176,7 +176,7 @@ def run_command(
             try:
                 with suppress(ConfigError):
                     rest = kind(**{k: v for k, v in options.items() if k not in error.keys})
-                    with runtime_for(rest, LocalEngine(rest)) as runtime:
+                    with runtime_for(rest, LocalEngine(rest.clients)) as runtime:
                         JOBS[kind.command](rest, runtime)
             except InputError as other:
                 more = other.problems

@@ -35,6 +35,20 @@ class UnusableUtterance(ValueError):
     """
 
 
+class NotFinite(UnusableUtterance):
+    def __init__(self, what: str = "the update") -> None:
+        super().__init__(f"{what} is not finite")
+
+
+class Refusal(ValueError):
+    """This error means that a device or a server will not go on with a message as it came."""
+
+
+class GuardRefusal(Refusal):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"the device's guard refused the weights: {why}")
+
+
 @dataclass(frozen=True)
 class Skipped:
     """A skip names an utterance or a reply that was left out, and gives the reason."""

@@ -57,7 +57,11 @@ def _serve(grid: Grid, config: Options, jobs: Jobs, progress: Progress) -> None:
         raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
-    engine, console, say = FlowerEngine(config, grid), Console(width=100), partial(log, INFO, "%s")
+    engine, console, say = (
+        FlowerEngine(config.clients, grid),
+        Console(width=100),
+        partial(log, INFO, "%s"),
+    )
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()

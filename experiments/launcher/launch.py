@@ -24,6 +24,7 @@ from fedasr.errors import AuditError, InputError, counted
 from fedasr.flower.engine_version import check_flower_engine
 from fedasr.hardware.machine import detect_hardware, usable_cores
 from fedasr.options.base import Options
+from fedasr.options.records import Compute
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
@@ -155,8 +156,12 @@ _CLUSTER_SECONDS = 120
 
 
 def federation_for(config: Options) -> Federation:
+    return workers_for(config.compute)
+
+
+def workers_for(compute: Compute) -> Federation:
     """Flower would run fewer workers than asked without a word, so that is refused here."""
-    federation = _on_the_cluster(config) if on_cluster() else _on_this_machine(config)
+    federation = _on_the_cluster(compute) if on_cluster() else _on_this_machine(compute)
     if federation.workers > _most_workers():
         raise InputError(
             f"Flower drives at most {_most_workers()} workers from this machine, and --workers is "
@@ -165,37 +170,37 @@ def federation_for(config: Options) -> Federation:
     return federation
 
 
-def _on_this_machine(config: Options) -> Federation:
+def _on_this_machine(compute: Compute) -> Federation:
     cores, share = usable_cores(), 0.0
-    by_cores = cores // (config.threads or _THREADS_A_WORKER)
+    by_cores = cores // (compute.threads or _THREADS_A_WORKER)
     workers = max(min(by_cores, psutil.virtual_memory().available // _BYTES_A_WORKER), 1)
-    if detect_hardware(config.precision, config.device).device == "cuda":
-        share, gpus = config.gpu_share, torch.cuda.device_count()
+    if detect_hardware(compute.precision, compute.device).device == "cuda":
+        share, gpus = compute.gpu_share, torch.cuda.device_count()
         workers = int(gpus / share)
-        _refuse_more(config, workers, f"{counted(gpus, 'GPU')} at --gpu-share {share:g}")
-    workers = config.workers or min(workers, _most_workers())
+        _refuse_more(compute, workers, f"{counted(gpus, 'GPU')} at --gpu-share {share:g}")
+    workers = compute.workers or min(workers, _most_workers())
     # A spare node keeps the workers busy while a reply travels and the next task does.
-    return Federation(workers + 1, workers, config.threads or max(cores // workers, 1), share)
+    return Federation(workers + 1, workers, compute.threads or max(cores // workers, 1), share)
 
 
-def _on_the_cluster(config: Options) -> Federation:
-    machines, threads = _cluster_machines(), config.threads or 2
+def _on_the_cluster(compute: Compute) -> Federation:
+    machines, threads = _cluster_machines(), compute.threads or 2
     has_gpu = any(gpus for _, gpus in machines)
-    if config.device == "cuda" and not has_gpu:
+    if compute.device == "cuda" and not has_gpu:
         raise InputError("device is 'cuda', but the Ray cluster has no GPU. Use cpu or auto.")
-    share = config.gpu_share if has_gpu and config.device != "cpu" else 0.0
+    share = compute.gpu_share if has_gpu and compute.device != "cpu" else 0.0
     room = sum(
         int(min(cpus // threads, int(gpus / share) if share else cpus)) for cpus, gpus in machines
     )
     options = f"--threads {threads}" + (f" and --gpu-share {share:g}" if share else "")
-    _refuse_more(config, room, f"the Ray cluster at {options}")
-    workers = config.workers or min(room, _most_workers())
+    _refuse_more(compute, room, f"the Ray cluster at {options}")
+    workers = compute.workers or min(room, _most_workers())
     # Flower fills a cluster with workers, so where there is room a spare node would be one more.
     return Federation(workers + (workers == room), workers, threads, share)
 
 
-def _refuse_more(config: Options, room: int, place: str) -> None:
-    if (asked := config.workers or 1) > room:
+def _refuse_more(compute: Compute, room: int, place: str) -> None:
+    if (asked := compute.workers or 1) > room:
         raise InputError(
             f"There is room for {counted(room, 'worker')} on {place}, and not for {asked}. "
             "Lower --workers, or what each one takes."

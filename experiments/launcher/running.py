@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from experiments.launcher.launch import COMPONENTS, federation_for, on_cluster, run_app
-from experiments.launcher.paths import run_config_for
+from experiments.launcher.launch import COMPONENTS, on_cluster, run_app, workers_for
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.options.base import Options
 from fedasr.progress import Progress
@@ -20,7 +19,9 @@ def run_job(
 ) -> Sequence[Any]:
     """Returns the job's results. Its options are checked here, before any engine starts."""
     with ExitStack() as stack:
-        runtime = stack.enter_context(runtime_for(config, LocalEngine(config), progress, say))
+        runtime = stack.enter_context(
+            runtime_for(config, LocalEngine(config.clients), progress, say)
+        )
         job = prepare(config, runtime)
         for folder in sorted({config.out, *job.folders}):
             stack.enter_context(occupied(folder, say))
@@ -30,5 +31,5 @@ def run_job(
         folders = job.folders
         del job
         trim_freed_memory()
-        run_app(COMPONENTS, run_config_for(config), federation_for(config), progress)
+        run_app(COMPONENTS, config.to_run_config(), workers_for(config.compute), progress)
         return list(map(Result.load, folders))

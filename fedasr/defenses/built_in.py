@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from fedasr.defenses.defense import Defense
+from fedasr.defenses.grammar import Step
 from fedasr.models.layout import Layout
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -37,8 +38,7 @@ class BuiltIn(BaseModel, Defense):
 
     def spelled(self, name: str) -> str:
         """Its spec under this name, with every option."""
-        settings = ",".join(f"{k}={v}" for k, v in self.model_dump(exclude_none=True).items())
-        return f"{name}:{settings}" if settings else name
+        return str(Step.of(name, **self.model_dump(exclude_none=True)))
 
     def encoding(self, before: Encoding) -> Encoding:
         return before

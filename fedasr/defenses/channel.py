@@ -1,6 +1,5 @@
 """What becomes of an update on its way to the server: the client's defenses, then aggregation."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
@@ -10,9 +9,10 @@ import torch
 
 from fedasr.defenses.built_in import BuiltIn, Encoding, Guarding
 from fedasr.defenses.defense import Defense, Update
-from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.privacy import DistributedDp, LocalDp
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.defenses.grammar import Step
+from fedasr.defenses.guarantee import BrokenSum, Guarantee, Proof, VoidClaim
+from fedasr.defenses.privacy import LocalDp
+from fedasr.errors import InputError, NotFinite, UnusableUtterance
 from fedasr.models.layout import Layout
 from fedasr.models.weights import all_finite
 
@@ -87,33 +87,51 @@ class Channel:
 
     @property
     def privacy(self) -> LocalDp | None:
-        """The stage that claims the lowest epsilon. `guarantee` says what is proven."""
+        """The stage that claims the lowest epsilon. `proof` says what is proven."""
         private = [stage.defense for stage in self.stages if isinstance(stage.defense, LocalDp)]
         return min(private, key=lambda defense: defense.epsilon, default=None)
 
+    def proof(
+        self, *, fakes_devices: bool = False, updates: int = 1, broken_sum: BrokenSum | None = None
+    ) -> Proof:
+        """Returns what is proven. It takes no credit for sampling, as this server picks devices.
+
+        Args:
+            fakes_devices: Whether the server sees each reply with only its own share of the noise.
+            updates: The most that one speaker sent.
+            broken_sum: How a secure sum fell short of its cohort, if one did.
+        """
+        proven, void = [], []
+        for position, stage in enumerate(self.stages):
+            if not isinstance(stage.defense, LocalDp):
+                continue
+            if flaw := _undone_by(Channel(self.stages[position + 1 :]), stage.defense.guarantee):
+                void.append(flaw)
+            else:
+                proven.append(stage.defense.guarantee)
+        if not proven:
+            return Proof(None, void)
+        best = min(proven, key=lambda guarantee: guarantee.epsilon)
+        if fakes_devices:
+            best = best.alone()
+        if updates > best.updates:
+            return Proof(None, [*void, VoidClaim(best.epsilon, "more-updates", updates)])
+        if broken_sum and best.cohort > 1:
+            return Proof(None, [*void, VoidClaim(best.epsilon, broken_sum)])
+        return Proof(best, void)
+
     @property
     def guarantee(self) -> Guarantee | None:
-        """It takes no credit for sampling, as this server picks the clients."""
-        proven = [defense for defense, flaw in self._claims() if not flaw]
-        return min(proven, key=lambda defense: defense.epsilon).guarantee if proven else None
+        """Returns what `proof` gives where the server and all devices follow the protocol."""
+        return self.proof().guarantee
 
     @property
     def guarantee_alone(self) -> Guarantee | None:
-        """What is left of it where the server sees one device's reply, with one share of noise."""
-        if not (guarantee := self.guarantee) or guarantee.cohort == 1:
-            return guarantee
-        # It takes seconds to import, and most audits have no use for it.
-        from dp_accounting import get_epsilon_gaussian
-
-        separation = guarantee.separation * math.sqrt(guarantee.cohort)
-        epsilon = get_epsilon_gaussian(1 / separation, guarantee.delta)
-        terms = guarantee.model_dump(include={"delta", "updates"})
-        return LocalDp.model_construct(epsilon=epsilon, **terms).guarantee
+        return self.proof(fakes_devices=True).guarantee
 
     @property
     def void_claims(self) -> list[str]:
-        """Why a stage's epsilon is not proven."""
-        return [f"Epsilon {d.epsilon:g} does not hold: {why}." for d, why in self._claims() if why]
+        return list(map(str, self.proof().void))
 
     @property
     def encoding(self) -> Encoding:
@@ -148,7 +166,7 @@ class Channel:
     def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
         # NaN passes through any clipping and noise, so nothing is sent at all.
         if not all_finite(update.values()):
-            raise UnusableUtterance("the update is not finite")
+            raise NotFinite
         shapes = {name: tensor.shape for name, tensor in update.items()}
         for stage in self.on("update").stages:
             update = stage.defense.alter_update(update, rng)
@@ -156,20 +174,12 @@ class Channel:
                 raise UnusableUtterance(f"the defense {stage.spec} changed the names or shapes")
         return update
 
-    def _claims(self) -> list[tuple[LocalDp, str | None]]:
-        """Each stage that claims an epsilon, with what makes the claim false."""
-        return [
-            (stage.defense, _flaw(stage.defense, Channel(self.stages[position + 1 :])))
-            for position, stage in enumerate(self.stages)
-            if isinstance(stage.defense, LocalDp)
-        ]
 
-
-def _flaw(defense: LocalDp, after: Channel) -> str | None:
-    for stage in after.on("update").stages:
-        name = stage.spec if stage.source else stage.spec.partition(":")[0]
-        if isinstance(defense, DistributedDp) and defense.cohort > 1:
-            return f"{name} alters each share of the noise before the sum. Put it first"
+def _undone_by(later: Channel, claim: Guarantee) -> VoidClaim | None:
+    for stage in later.on("update").stages:
+        name = stage.spec if stage.source else Step(stage.spec).name
+        if claim.cohort > 1:
+            return VoidClaim(claim.epsilon, "altered-share", name)
         if stage.acts_in_training:
-            return f"{name} acts after the noise, and has seen the training. Put it first"
+            return VoidClaim(claim.epsilon, "after-noise", name)
     return None

@@ -1,10 +1,27 @@
 """What differential privacy proves about every attack, tried or not."""
 
 import math
+from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr, ndtri
+
+ASSUMED = [
+    "the server learns nothing from example counts, metrics or who takes part",
+    "the noise is secret and exactly Gaussian",
+]
+
+BrokenSum = Literal["lost-share", "speaker-twice"]
+Flaw = Literal["altered-share", "after-noise", "more-updates"] | BrokenSum
+_FLAWS: dict[Flaw, str] = {
+    "altered-share": "{} alters each share of the noise before the sum. Put it first",
+    "after-noise": "{} acts after the noise, and has seen the training. Put it first",
+    "more-updates": "a speaker sends {} updates in this audit",
+    "lost-share": "clients failed, so a sum lacked their share of the noise",
+    "speaker-twice": "a speaker is in one cohort twice. Lower --max-per-speaker",
+}
 
 
 class Guarantee(BaseModel):
@@ -26,19 +43,54 @@ class Guarantee(BaseModel):
         This is mu in Gaussian differential privacy (Dong, Roth and Su, 2022). It is solved here
         from epsilon and delta, and so owes nothing to the code that sets the noise.
         """
-        return brentq(lambda mu: _delta(self.epsilon, mu) - self.delta, 1e-6, 1e6)
+        return brentq(
+            lambda mu: _delta(self.epsilon, mu) - self.delta, 1e-6, max(1e6, self.epsilon)
+        )
 
     def bound(self, chance: float) -> float:
         """Returns how often any attack can be right, where guessing is right with this chance."""
         return float(ndtr(ndtri(chance) + self.separation / 2))
 
+    def alone(self) -> "Guarantee":
+        """Returns what is left where the server sees a reply with only one share of the noise."""
+        if self.cohort == 1:
+            return self
+        epsilon = _epsilon(self.separation * math.sqrt(self.cohort), self.delta)
+        return self.model_copy(update={"epsilon": epsilon, "cohort": 1, "assumes": ASSUMED})
+
+
+@dataclass(frozen=True)
+class VoidClaim:
+    """This says why the epsilon that a defense claims is not proven."""
+
+    epsilon: float
+    flaw: Flaw
+    particular: str | int = ""
+    """The defense that is at fault, or the number of updates."""
+
+    def __str__(self) -> str:
+        why = _FLAWS[self.flaw].format(self.particular)
+        return f"Epsilon {self.epsilon:g} does not hold: {why}."
+
+
+@dataclass(frozen=True)
+class Proof:
+    """A proof holds the guarantee that is true of a run, if any, and the claims that are not."""
+
+    guarantee: Guarantee | None
+    void: list[VoidClaim]
+
 
 def epsilon_for(bound: float, delta: float) -> float:
     """Returns the highest epsilon, to three digits, that keeps a choice between two at `bound`."""
-    separation = 2 * ndtri(bound)
-    exact = brentq(lambda epsilon: _delta(epsilon, separation) - delta, 0, 1e3)
+    exact = _epsilon(2 * ndtri(bound), delta)
     digits = 2 - math.floor(math.log10(exact))
     return math.floor(exact * 10**digits) / 10**digits
+
+
+def _epsilon(mu: float, delta: float) -> float:
+    # The privacy loss has a mean of mu^2 / 2 and a deviation of mu, and delta is 1e-15 or more.
+    return brentq(lambda epsilon: _delta(epsilon, mu) - delta, 0, mu**2 / 2 + 10 * mu)
 
 
 def _delta(epsilon: float, mu: float) -> float:

@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.defenses.defense import Update
-from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.guarantee import ASSUMED, Guarantee
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.cores import map_tensors
 
@@ -23,10 +23,6 @@ COARSEST_STEP = 0.5
 _DEVIATIONS_KEPT = 8
 # So many values stay in a CPU's cache.
 _WIDENED_AT_ONCE = 2**16
-_ASSUMED = [
-    "the server learns nothing from example counts, metrics or who takes part",
-    "the noise is secret and exactly Gaussian",
-]
 
 
 def lengths(update: Update) -> dict[str, torch.Tensor]:
@@ -123,7 +119,7 @@ class LocalDp(BuiltIn):
     @property
     def guarantee(self) -> Guarantee:
         return Guarantee(
-            epsilon=self.epsilon, delta=self.delta, updates=self.updates, cohort=1, assumes=_ASSUMED
+            epsilon=self.epsilon, delta=self.delta, updates=self.updates, cohort=1, assumes=ASSUMED
         )
 
     def alter_update(self, update: Update, rng: np.random.Generator) -> Update:
@@ -150,7 +146,7 @@ class DistributedDp(LocalDp):
     @property
     def guarantee(self) -> Guarantee:
         summed = f"each secure sum has {self.cohort} or more honest speakers, weighted equally"
-        changes = {"cohort": self.cohort, "assumes": [*_ASSUMED, summed]}
+        changes = {"cohort": self.cohort, "assumes": [*ASSUMED, summed]}
         return super().guarantee.model_copy(update=changes)
 
 

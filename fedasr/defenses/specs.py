@@ -1,7 +1,6 @@
 """From a spec such as `clip:norm=1+topk:fraction=0.01` to a channel."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,13 @@ from fedasr.defenses.built_in import BuiltIn, Guarding
 from fedasr.defenses.channel import MUTED, Channel, Stage
 from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.defense import Defense
-from fedasr.defenses.grammar import parse_options, split_spec, stage_name
+from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb
 from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.plugins.loading import load_plugin
-from fedasr.plugins.objects import Choice, Given
 
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "clip": Clip,
@@ -46,16 +44,16 @@ def parse_channel(
 ) -> Channel:
     """The one parser of `--defense`, `--cohort` and `secure-agg`.
 
-    `spec` is text, a user's own defense, or a list of these in the order in which they act.
+    `spec` is a `Spec`, or anything that `parse_spec` takes.
 
     A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
     neither, and takes the spec's word for them.
     """
     problems, stages = Problems(), []
     # Secure aggregation first, wherever it is written: the noise of the others depends on it.
-    for source in sorted(split_spec(spec), key=lambda source: stage_name(source) != "secure-agg"):
+    for step in sorted(parse_spec(spec).steps, key=lambda step: step.name != "secure-agg"):
         with problems.gather():
-            stage = _stage(source, updates, cohort, layout)
+            stage = _stage(step, updates, cohort, layout)
             if not isinstance(stage.defense, SecureAggregation):
                 stages.append(stage)
             elif cohort in (None, 1, stage.defense.cohort):
@@ -79,18 +77,32 @@ def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int
     """
     channel = parse_channel(spec)
     other = [stage.spec for stage in channel.stages if not stage.acts_on("model")]
-    if other := other + ["guard"] * bool(channel.guard):
+    if channel.guard:
+        other.append("guard")
+    if other:
         raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
     channel.alter_model(network, seed)
 
 
 def restore_channel(spec: str, layout: Layout) -> Channel:
     """From `Channel.spec`, as a simulated client is sent it."""
-    stages = [
-        replace(_stage(part.removeprefix(MUTED), None, None, layout), muted=part.startswith(MUTED))
-        for part in map(str, split_spec(spec))
-    ]
+    stages = []
+    for text in map(str, parse_spec(spec).steps):
+        stage = _stage(Step(text.removeprefix(MUTED)), None, None, layout)
+        stages.append(replace(stage, muted=text.startswith(MUTED)))
     return _channel(stages, 1)
+
+
+def cohort_in_rounds(spec: Any, per_round: int) -> int:
+    """Returns the size of a training's secure sums. Distributed DP sums the round by default."""
+    spec = parse_spec(spec)
+    summed = spec.find("secure-agg")
+    cohort = parse_channel(summed.written).cohort if summed else 1
+    if spec.find("distributed-dp"):
+        return cohort if cohort > 1 else max(per_round, spec.noise_cohort)
+    if cohort > per_round:
+        raise InputError(f"That defense needs --per-round {cohort} or more.")
+    return cohort
 
 
 def with_sums_of(channel: Channel, cohort: int) -> Channel:
@@ -112,42 +124,34 @@ def _channel(stages: list[Stage], cohort: int) -> Channel:
     return Channel(rest, cohort, *guards)
 
 
-def _stage(choice: Choice, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
-    source = str(choice)
-    head, _, rest = (piece.strip() for piece in source.partition(":"))
-    if (name := stage_name(source)) in BUILT_IN:
-        return _built_in(name, parse_options(rest), updates, cohort, layout)
-    attribute, _, options = rest.partition(":")
-    if not (attribute.isidentifier() or head == "object"):
+def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+    if step.name in BUILT_IN and not step.code:
+        return _built_in(step, updates, cohort, layout)
+    if step.name in BUILT_IN:
+        raise InputError(f"The options of {str(step)!r} should read key=value,key=value.")
+    if not step.code:
         raise InputError(
-            f"Unknown defense {head!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for your "
-            "own."
+            f"Unknown defense {step.name!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for "
+            "your own."
         )
-    plugin = load_plugin(choice if isinstance(choice, Given) else f"{head}:{attribute}")
-    factory = plugin.value
-    if isinstance(factory, Defense) and not options:
-        return Stage(source, factory, plugin.source)
-    if not (isinstance(factory, type) and issubclass(factory, Defense)):
-        raise InputError(f"Defense {source!r} must be a subclass of fedasr.Defense.")
+    plugin, spec = load_plugin(step.code), str(step)
+    if isinstance(plugin.value, Defense) and not step.options:
+        return Stage(spec, plugin.value, plugin.source)
+    if not (isinstance(plugin.value, type) and issubclass(plugin.value, Defense)):
+        raise InputError(f"Defense {spec!r} must be a subclass of fedasr.Defense.")
     try:
-        defense = factory(**{key: _typed(value) for key, value in parse_options(options).items()})
-        return Stage(source, defense, plugin.source)
+        defense = plugin.value(**{key: _typed(value) for key, value in step.options.items()})
     except Exception as error:
-        raise InputError(f"Defense {source!r} could not be built: {first_line(error)}") from error
+        raise InputError(f"Defense {spec!r} could not be built: {first_line(error)}") from error
+    return Stage(spec, defense, plugin.source)
 
 
-def _built_in(
-    name: str,
-    options: Mapping[str, str],
-    updates: int | None,
-    cohort: int | None,
-    layout: Layout | None,
-) -> Stage:
-    kind = BUILT_IN[name]
+def _built_in(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+    name, kind = step.name, BUILT_IN[step.name]
     known = {"updates": updates, "cohort": cohort}
     facts = {key: value for key, value in known.items() if value and key in kind.model_fields}
     try:
-        defense = kind.model_validate({**facts, **options}, context=layout)
+        defense = kind.model_validate({**facts, **step.options}, context=layout)
     except ValidationError as error:
         keys = listing(key.replace("_", "-") for key in kind.model_fields)
         faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())

@@ -7,7 +7,6 @@ worth as much as the others. A matrix W becomes W + U M V, and only the small M 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import unquote
 
 import safetensors
 import safetensors.torch
@@ -16,6 +15,7 @@ from pydantic import AfterValidator
 
 from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.defense import Update
+from fedasr.defenses.grammar import Step
 from fedasr.errors import InputError, first_line
 from fedasr.models.weights import hash_weights
 
@@ -33,20 +33,19 @@ _LEAST_ENERGY = 1e-3
 
 
 def in_spec(path: str | Path) -> str:
-    """An absolute path, without the signs that divide a spec."""
-    return "".join(f"%{ord(c):X}" if c in "%,+" else c for c in str(Path(path).absolute()))
+    return str(Step.of("subspace", file=Path(path).absolute())).removeprefix("subspace:file=")
 
 
 class Subspace(BuiltIn):
     """This defense trains linear layers only in the few directions that a file gives."""
 
-    file: Annotated[str, AfterValidator(lambda text: in_spec(Path(unquote(text)).expanduser()))]
+    file: Annotated[str, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
     """From `fedasr recommend`."""
 
     def alter_model(self, network: Any) -> None:
         layers = dict(network.named_modules())
         network.requires_grad_(False)
-        for name, (outward, inward) in _read(Path(unquote(self.file))).items():
+        for name, (outward, inward) in _read(Path(self.file)).items():
             layer, shape = layers.get(name), (len(outward), inward.shape[1])
             if not isinstance(layer, torch.nn.Linear) or layer.weight.shape != shape:
                 raise InputError(f"{self.file} is for a model with a {name} of {shape}.")

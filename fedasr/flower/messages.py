@@ -12,16 +12,16 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 from flwr.common import Parameters, bytes_to_ndarray
 from flwr.common.constant import SType
 from numpy.lib import format as npy
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from fedasr.defenses.channel import Channel
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import Refusal
 from fedasr.hardware.cores import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
 from fedasr.training.local_training import LocalTraining
-from fedasr.training.task import Task
+from fedasr.training.task import Failure, Task
 
-_LONGEST_HEADER = 1024
+_LONGEST_HEADER, _LONGEST_REASON = 1024, 300
 
 
 def as_weights(record: ArrayRecord) -> Weights:
@@ -116,10 +116,26 @@ class Assignment:
     def task(self, restore: Callable[[str], Channel]) -> Task:
         channels = {key: restore(spec) for key, spec in self.defenses.items()}
         if [stage.source for each in channels.values() for stage in each.stages] != self.sources:
-            raise UnusableUtterance("its code for the defense is not the server's. Was it edited?")
+            raise Refusal("its code for the defense is not the server's. Was it edited?")
         return Task(
             self.utterances, self.model, self.local_training, self.round, channels, self.draw
         )
+
+
+def failure_text(failure: Failure) -> str:
+    """Returns it as the reason of a Flower error, which can only be text."""
+    return TypeAdapter(Failure).dump_json(failure).decode()
+
+
+def failure_in(reply: Message) -> Failure:
+    """Returns what our ClientApp reported, or else what Flower says of the node."""
+    reason = reply.error.reason or ""
+    try:
+        failure = TypeAdapter(Failure).validate_json(reason)
+    except ValidationError:
+        failure = Failure("crash", reason)
+    text = " ".join(failure.text.split())[:_LONGEST_REASON]
+    return Failure(failure.code, text or "its node gave no reason")
 
 
 def note(content: object) -> ConfigRecord:

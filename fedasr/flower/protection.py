@@ -48,8 +48,8 @@ def device_channel(spec: Spec) -> Channel:
         raise InputError("The spec names no defense, so the update would leave as it is.")
     if inside := channel.on("audio", "model").spec:
         raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
-    if channel.void_claims:
-        raise InputError(*channel.void_claims)
+    if void := channel.proof().void:
+        raise InputError(*map(str, void))
     return channel
 
 

@@ -1,19 +1,19 @@
 """One validated description of an audit, for the command line, `flwr run` and Python alike."""
 
-import re
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from fedasr.corpora.values import column_name
+from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, listing
 from fedasr.options.base import (
     AnyCase,
     Choices,
     CorpusSpec,
     Count,
-    Defenses,
+    DefenseSpec,
     ModelName,
     Names,
     Options,
@@ -22,7 +22,7 @@ from fedasr.options.base import (
     one_choice,
 )
 from fedasr.options.records import Shadows, Speech
-from fedasr.plugins.objects import Choice, choices, names_code
+from fedasr.plugins.objects import Choice, names_code
 from fedasr.storage.files import folder_name
 from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining, Mode, Optimizer
 
@@ -42,18 +42,9 @@ FOR_OWN_SHADOWS = (
 EVALUATED = (*FOR_OWN_SHADOWS, "shadow_corpus", "folds", "permutations", "show_speech")
 """What `evaluate` takes."""
 
-_OWN_DEFENSE = re.compile(r"(^|\+)\s*[\w.]+\s*:\s*\w+\s*($|[:+])")
-"""MODULE:CLASS, where a built-in one has KEY=VALUE after its colon."""
-
 
 def _column_names(text: str) -> str:
     return ",".join(dict.fromkeys(filter(None, map(column_name, text.split(",")))))
-
-
-def own_defenses(spec: Any) -> list[Choice]:
-    return [
-        part for part in choices(spec) if not isinstance(part, str) or _OWN_DEFENSE.search(part)
-    ]
 
 
 class AuditConfig(Options):
@@ -99,7 +90,7 @@ class AuditConfig(Options):
     epochs: Count | None = Field(
         None, le=1000, description="Passes over those utterances, in place of --steps."
     )
-    defense: Defenses = Field("", description="Such as local-dp:epsilon=8, or clip:norm=1+topk.")
+    defense: DefenseSpec = Field("", description="Such as local-dp:epsilon=8, or clip:norm=1+topk.")
     rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to listen to.")
     cohort: Count = Field(
         1, description="Secure aggregation: the server sees only the mean of this many updates."
@@ -186,7 +177,7 @@ class AuditConfig(Options):
     def plugins(self) -> list[Choice]:
         """Returns the options' values that are the user's own code."""
         named = (self.model, self.stale_model or "", self.server, *self.attack)
-        return [*filter(names_code, named), *own_defenses(self.defense)]
+        return [*filter(names_code, named), *parse_spec(self.defense).own_code]
 
     @property
     def notes(self) -> list[str]:

@@ -22,8 +22,10 @@ from pydantic import (
 from fedasr.corpora.reading import absolute_spec
 from fedasr.corpora.table_files import read_text
 from fedasr.corpora.values import column_name
+from fedasr.defenses.grammar import NONE, parse_spec
 from fedasr.errors import InputError, listing
 from fedasr.options.lists import join_commas, split_commas
+from fedasr.options.records import ClientSetup, Compute
 from fedasr.plugins.objects import Choice, Given, choices, names_code
 from fedasr.storage.files import absolute_model
 
@@ -78,7 +80,7 @@ ModelName = Annotated[Choice, PlainValidator(_model), PlainSerializer(str, str)]
 Choices = Annotated[
     tuple[Choice, ...], PlainValidator(_several), PlainSerializer(lambda some: [*map(str, some)])
 ]
-Defenses = Annotated[
+DefenseSpec = Annotated[
     str | tuple[Choice, ...], PlainValidator(lambda v: as_defenses(v)), PlainSerializer(spec_of)
 ]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -184,6 +186,15 @@ class Options(Validated):
         """Returns the options' values that are the user's own code."""
         return [self.model] if names_code(self.model) else []
 
+    @property
+    def compute(self) -> Compute:
+        return Compute(self.device, self.precision, self.threads, self.workers, self.gpu_share)
+
+    @property
+    def clients(self) -> ClientSetup:
+        corpora = tuple(self.corpora)
+        return ClientSetup(corpora, self.columns, self.language, self.seed, self.compute)
+
     def shared(self) -> dict[str, Any]:
         """Returns the options that any other command would take too."""
         return {key: value for key, value in self if key in Options.model_fields}
@@ -195,6 +206,11 @@ class Options(Validated):
     def to_run_config(self) -> dict[str, str | int | float]:
         """Returns the options that were set, as the flat keys of Flower's run config."""
         values = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        # Flower runs in a folder of its own, and only the paths in a spec can still be relative.
+        if "defense" in values:
+            values["defense"] = _absolute(values["defense"])
+        if "candidates" in values:
+            values["candidates"] = list(map(_absolute, values["candidates"]))
         return {"command": self.command} | {
             key.replace("_", "-"): join_commas(value) if isinstance(value, list) else value
             for key, value in values.items()
@@ -203,6 +219,15 @@ class Options(Validated):
     def _as_flags(self) -> Iterable[tuple[str, Any]]:
         changed = {key for key in self.model_fields_set if self.changed(key)}
         return self.model_dump(mode="json", include=changed).items()
+
+
+def _absolute(spec: str) -> str:
+    absolute = parse_spec(spec).with_paths(
+        file=lambda file: str(Path(file).expanduser().absolute()),
+        corpus=lambda corpus: corpus if corpus == NONE else absolute_spec(corpus),
+        model=absolute_model,
+    )
+    return str(absolute)
 
 
 def command_line(command: Sequence[str], options: Iterable[tuple[str, Any]]) -> str:

@@ -29,3 +29,29 @@ class Shadows:
     per_class: int | None = None
     only: tuple[str, ...] = ()
     """These classes have shadows, and no targets."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Compute says what simulated devices train on. `None` leaves the number to the machine."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: int | None = None
+    workers: int | None = None
+    gpu_share: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClientSetup:
+    """This is all that a simulated client knows before it gets a task."""
+
+    corpora: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    language: str = "en"
+    seed: int = 0
+    compute: Compute = Compute()
+
+    @property
+    def clients(self) -> "ClientSetup":
+        return self

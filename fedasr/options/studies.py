@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from fedasr.corpora.reading import takes_columns
 from fedasr.defenses.deployment import Deployment
+from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, listing
-from fedasr.options.audit import AuditConfig, own_defenses
+from fedasr.options.audit import AuditConfig
 from fedasr.options.base import (
     AnyCase,
     CorpusSpec,
@@ -139,7 +140,8 @@ class CompareConfig(_Study):
 
     @property
     def plugins(self) -> list[Choice]:
-        return [*super().plugins, *(own for each in self.candidates for own in own_defenses(each))]
+        own = [code for each in self.candidates for code in parse_spec(each).own_code]
+        return [*super().plugins, *own]
 
     def for_utility(self, **changes: object) -> AuditConfig:
         corpus = self.utility_corpus or self.corpus

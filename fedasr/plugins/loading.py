@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from fedasr.errors import InputError, first_line
-from fedasr.plugins.objects import Choice, Given
+from fedasr.plugins.objects import Choice, Given, names_code
 from fedasr.plugins.packages import PACKAGES, ROOT, packages_of
 from fedasr.storage.digests import digest
 
@@ -41,6 +41,9 @@ def load_plugin(reference: Choice) -> Plugin:
     """Code that was edited since this process imported it is run anew."""
     if isinstance(reference, Given):
         return Plugin(reference.value, digest(reference.name), digest(reference.name))
+    # The store is set aside for whatever `names_code` accepts, so nothing else may be loaded.
+    if not names_code(reference):
+        raise InputError(f"{reference!r} should read MODULE:NAME, with a module and not a path.")
     module, _, attribute = reference.partition(":")
     if module == "object":
         raise InputError(

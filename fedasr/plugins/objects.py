@@ -59,5 +59,5 @@ def _settings(value: Any) -> str:
 
 
 def names_code(name: Choice) -> bool:
-    """Whether a model's name is of an object, or is MODULE:NAME."""
+    """Returns whether this is an object or a MODULE:NAME, which are all that can be loaded."""
     return ":" in str(name) and not Path(str(name)).is_absolute()

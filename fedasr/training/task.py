@@ -1,9 +1,18 @@
 """What the server asks of a client, and what it gets back."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fedasr.defenses.channel import Channel
-from fedasr.errors import OUT_OF_MEMORY, UnusableUtterance, first_line, is_out_of_memory
+from fedasr.errors import (
+    OUT_OF_MEMORY,
+    GuardRefusal,
+    NotFinite,
+    Refusal,
+    UnusableUtterance,
+    first_line,
+    is_out_of_memory,
+)
 from fedasr.models.weights import Weights
 from fedasr.plugins.objects import Choice
 from fedasr.training.local_training import LocalTraining
@@ -38,10 +47,31 @@ class Reply:
     loss: float | None
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A failure says why a device gave no usable reply. Logic reads its code, never its text."""
+
+    code: Literal["guard", "not-finite", "unusable", "out-of-memory", "crash", "protocol"]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        match error:
+            case GuardRefusal():
+                return cls("guard", str(error))
+            case Refusal():
+                return cls("protocol", str(error))
+            case NotFinite():
+                return cls("not-finite", str(error))
+            case UnusableUtterance():
+                return cls("unusable", str(error))
+        if is_out_of_memory(error):
+            return cls("out-of-memory", OUT_OF_MEMORY)
+        return cls("crash", f"{type(error).__name__}: {first_line(error)}")
+
+
 def failure_reason(error: Exception) -> str:
-    """Why a client has no reply, in words for the list of what was skipped."""
-    if isinstance(error, UnusableUtterance):
-        return str(error)
-    if is_out_of_memory(error):
-        return OUT_OF_MEMORY
-    return f"{type(error).__name__}: {first_line(error)}"
+    return Failure.of(error).text

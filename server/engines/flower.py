@@ -14,15 +14,15 @@ from flwr.common import log
 from flwr.serverapp import Grid
 
 from fedasr.corpora.reading import NODES
-from fedasr.errors import AuditError, InputError, UnusableUtterance, first_line, listing
+from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.flower import messages
 from fedasr.hardware.machine import Hardware
-from fedasr.models.weights import on_device, reply_fault
-from fedasr.options.base import Options
+from fedasr.models.weights import first_not_finite, on_device, reply_fault
+from fedasr.options.records import ClientSetup
 from fedasr.planning.sources import Files, Inventories, NodeReport, Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
-from fedasr.training.task import Reply, Task
+from fedasr.training.task import Failure, Reply, Task
 from server.federation.inbox import Inbox
 from server.status import NODE_COUNT
 
@@ -45,13 +45,15 @@ class FlowerEngine:
     Replies stream, so its memory does not grow with the number of speakers.
     """
 
-    def __init__(self, config: Options, grid: Grid) -> None:
-        self._config, self._grid = config, grid
+    def __init__(self, setup: ClientSetup, grid: Grid) -> None:
+        setup = setup.clients
+        self._grid, self._workers = grid, setup.compute.workers
+        self._is_deployed = setup.corpora[0] == NODES
         self._served: deque[str] = deque(maxlen=2)
         """The hashes of the weights that were sent last."""
 
     def source(self, store: Store) -> Source:
-        if self._config.corpus != NODES:
+        if not self._is_deployed:
             return Files(store)
         return Inventories([r.inventory for r in self._reports.values() if r.inventory])
 
@@ -75,14 +77,20 @@ class FlowerEngine:
                 reply = self._pull(self._push(sent.node, sent.task, sent.model, again=True))
             # The next device starts before this reply is read.
             in_flight.extend(self._push(*order) for order in islice(orders, 1))
-            try:
-                for update in _opened(reply, sent, resident.device):
-                    inbox.receive(update, resident(sent.model))
-            except UnusableUtterance as error:
-                for key in sent.task.defenses:
-                    inbox.fail(key, str(error))
+            self._deliver(_opened(reply, sent, resident.device), sent, inbox, resident)
             if reply and reply.has_content():
                 _release(reply)
+
+    @staticmethod
+    def _deliver(
+        outcome: list[Reply] | Failure, sent: _Sent, inbox: Inbox, resident: Resident
+    ) -> None:
+        if isinstance(outcome, Failure):
+            for key in sent.task.defenses:
+                inbox.fail(key, outcome.text)
+        else:
+            for update in outcome:
+                inbox.receive(update, resident(sent.model))
 
     def _push(self, node: int, task: Task, model: GlobalModel, again: bool = False) -> _Sent:
         """W_g goes with the first message, and after that only to a process that asks for it."""
@@ -90,7 +98,7 @@ class FlowerEngine:
             {messages.NOTE: messages.note(messages.Assignment.of(task, model.hash))}
         )
         # A deployed SuperNode starts a new process for each message.
-        if again or model.hash not in self._served or self._config.corpus == NODES:
+        if again or model.hash not in self._served or self._is_deployed:
             content[messages.ARRAYS] = messages.as_shared_record(model.weights)
         if model.hash not in self._served:
             self._served.append(model.hash)
@@ -126,7 +134,7 @@ class FlowerEngine:
         return {r.metadata.src_node_id: messages.read_note(r, NodeReport) for r in replies}
 
     def _connected(self) -> list[int]:
-        workers, deployed = self._config.workers, self._config.corpus == NODES
+        workers, deployed = self._workers, self._is_deployed
         launched = int(os.environ.get(NODE_COUNT, 0))
         needed = (workers or 1) if deployed else launched or 1
         deadline = time.monotonic() + _CONNECT_SECONDS
@@ -144,24 +152,22 @@ class FlowerEngine:
         return nodes[:most]
 
 
-def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply]:
-    """Raises `UnusableUtterance` with the reason why the reply cannot be used."""
+def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply] | Failure:
     if reply is None:
-        raise UnusableUtterance("its node did not answer")
+        return Failure("protocol", "its node did not answer")
     if reply.has_error():
-        reason = " ".join((reply.error.reason or "").split())[:300]
-        raise UnusableUtterance(reason or "its node gave no reason")
+        return messages.failure_in(reply)
     records = reply.content.array_records
     if set(records) != set(sent.task.defenses):
-        raise UnusableUtterance("the reply does not hold the updates that were asked for")
+        return Failure("protocol", "the reply does not hold the updates that were asked for")
     try:
         updates = {key: on_device(messages.as_views(each), device) for key, each in records.items()}
     except (ValueError, TypeError) as error:
         cause = f"the reply holds something other than weights: {first_line(error)}"
-        raise UnusableUtterance(cause) from error
+        return Failure("protocol", cause)
     for weights in updates.values():
         if fault := reply_fault(weights, sent.model.weights, sent.model.trained):
-            raise UnusableUtterance(fault)
+            return Failure("not-finite" if first_not_finite(weights) else "protocol", fault)
     metrics: Any = reply.content.metric_records[messages.METRICS]
     examples, loss = metrics[messages.EXAMPLES], metrics[messages.LOSS]
     return [Reply(key, weights, examples, loss) for key, weights in updates.items()]

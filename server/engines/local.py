@@ -10,39 +10,39 @@ import torch
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpora
 from fedasr.corpora.utterances import Utterance
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import NotFinite
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.weights import Weights, first_not_finite
-from fedasr.options.base import Options
+from fedasr.options.records import ClientSetup
 from fedasr.planning.sources import Files, Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
-from fedasr.training.task import Reply, Task, failure_reason
+from fedasr.training.task import Failure, Reply, Task
 from server.federation.inbox import Inbox
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _Failed:
     key: str
-    reason: str
+    failure: Failure
 
 
-_Outcome = tuple[Reply, Weights] | _Failure
+_Outcome = tuple[Reply, Weights] | _Failed
 """A reply comes with the weights that it was trained from."""
 
 
 class LocalEngine:
     """This engine runs each task in this process, without Flower."""
 
-    def __init__(self, config: Options, speech: Iterable[Utterance] | None = None) -> None:
-        """`speech` takes the place of the config's corpora."""
-        self._config, self._speech = config, speech
+    def __init__(self, setup: ClientSetup, speech: Iterable[Utterance] | None = None) -> None:
+        """`speech` takes the place of the setup's corpora."""
+        self._setup, self._speech = setup.clients, speech
 
     def source(self, store: Store) -> Source:
         return Files(store)
 
     def hardware(self) -> Hardware:
-        return detect_hardware(self._config.precision, self._config.device)
+        return detect_hardware(self._setup.compute.precision, self._setup.compute.device)
 
     def run(self, inbox: Inbox) -> None:
         device = self.hardware().device
@@ -51,15 +51,15 @@ class LocalEngine:
         if device == "cuda" and all(f.is_built_in for f in inbox.wanted.featurizers.values()):
             replies = _one_ahead(replies)
         for reply in replies:
-            if isinstance(reply, _Failure):
-                inbox.fail(reply.key, reply.reason)
+            if isinstance(reply, _Failed):
+                inbox.fail(reply.key, reply.failure.text)
             else:
                 inbox.receive(*reply)
 
     @cached_property
     def _client(self) -> SimulatedClient:
-        config = self._config
-        return SimulatedClient(config, self._speech or read_corpora(config.corpora, config.columns))
+        setup = self._setup
+        return SimulatedClient(setup, self._speech or read_corpora(setup.corpora, setup.columns))
 
 
 def _replies(
@@ -71,11 +71,11 @@ def _replies(
         try:
             for reply in client.run(task, sent):
                 if first_not_finite(reply.weights):
-                    raise UnusableUtterance("the update is not finite")
+                    raise NotFinite
                 due.remove(reply.key)
                 yield reply, sent
         except Exception as error:
-            yield from (_Failure(key, failure_reason(error)) for key in due)
+            yield from (_Failed(key, Failure.of(error)) for key in due)
 
 
 def _one_ahead(replies: Iterator[_Outcome]) -> Iterator[_Outcome]:

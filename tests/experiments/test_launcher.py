@@ -4,20 +4,23 @@ import pytest
 
 import fedasr
 from experiments.launcher import launch
-from experiments.launcher.paths import run_config_for
+from fedasr.defenses.grammar import parse_sweeps
+from fedasr.defenses.specs import parse_channel, restore_channel
 from fedasr.hardware.machine import Hardware
-from fedasr.options.studies import CompareConfig
+from fedasr.models.layout import Layout
+from fedasr.options.records import Compute
+from fedasr.options.studies import CompareConfig, from_run_config
 
 HEAD, CPUS, GPUS = (0, 0), (16, 0), (16, 2)
 
 
 @pytest.fixture
-def federation(options, monkeypatch):
+def federation(monkeypatch):
     def federation(machines=None, **changes):
         if machines:
             monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
             monkeypatch.setattr(launch, "_cluster_machines", lambda: machines)
-        return launch.federation_for(fedasr.AuditConfig(**options | {"threads": 4} | changes))
+        return launch.workers_for(Compute(threads=4, **changes))
 
     monkeypatch.setattr("os.cpu_count", lambda: 8)
     return federation
@@ -60,13 +63,21 @@ def test_more_workers_than_this_machines_gpus_take_are_refused(federation, monke
         federation(workers=4)
 
 
-def test_paths_inside_a_defense_reach_flower_as_absolute_ones(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["plain", "asr+fl", "a,b", "100%2C", "lr=1|2"])
+def test_paths_inside_a_defense_reach_flowers_processes_whole(tmp_path, monkeypatch, name):
+    (here := tmp_path / name / "tuned").mkdir(parents=True)
+    monkeypatch.chdir(here := here.parent)
+    typed = "guard:drift=1,corpus=a.csv+Subspace:file=b.safetensors+clip:norm=1e+3"
+    candidates = ["finetuned:model=tuned", "guard:corpus=none", "subspace:file=~/c"]
+    config = CompareConfig(corpus="demo", out="out", defense=typed, candidates=candidates)
+    run_config = config.to_run_config()
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "tuned").mkdir()
-    typed = "guard:drift=1,corpus=a.csv+Subspace:file=~/b.safetensors+clip:norm=1e+3"
-    whole = typed.replace("a.csv", f"{tmp_path}/a.csv").replace("~", str(Path.home()))
-    options = {"corpus": "demo", "out": "out"}
-    assert run_config_for(fedasr.AuditConfig(**options, defense=typed))["defense"] == whole
-    compared = CompareConfig(**options, candidates=["finetuned:model=tuned", "guard:corpus=none"])
-    expected = f"finetuned:model={tmp_path}/tuned,guard:corpus=none"
-    assert run_config_for(compared)["candidates"] == expected
+
+    arrived = from_run_config(run_config)
+    on_a_client = restore_channel(parse_channel(arrived.defense).spec, Layout())
+    assert (on_a_client.guard.corpus, on_a_client.guard.drift) == (str(here / "a.csv"), 1)
+    subspace, clip = (stage.defense for stage in on_a_client.stages)
+    assert (subspace.file, clip.norm) == (str(here / "b.safetensors"), 1000)
+    tuned, guard, at_home = parse_sweeps(arrived.candidates, most=3)
+    assert (tuned.model, str(guard)) == (str(here / "tuned"), "guard:corpus=none")
+    assert at_home.steps[0].options == {"file": str(Path.home() / "c")}

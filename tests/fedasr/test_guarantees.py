@@ -104,6 +104,28 @@ def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
 
 
 @pytest.mark.parametrize(
+    ("run", "epsilon", "flaws"),
+    [
+        ({"updates": 2}, 1, []),
+        ({"updates": 3}, None, ["more-updates"]),
+        ({"broken_sum": "lost-share"}, None, ["lost-share"]),
+        ({"fakes_devices": True, "broken_sum": "speaker-twice"}, epsilon_of(2 / 3.7306), []),
+    ],
+)
+def test_a_proof_holds_only_for_what_was_run(run, epsilon, flaws):
+    proof = parse_channel("distributed-dp:epsilon=1,cohort=4,updates=2").proof(**run)
+    assert [claim.flaw for claim in proof.void] == flaws
+    assert (proof.guarantee and proof.guarantee.epsilon) == pytest.approx(epsilon, abs=1e-3)
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(0.001, 1e-15), (0.001, 0.5), (1e9, 1e-5)])
+def test_fake_devices_leave_one_share_of_the_noise(epsilon, delta):
+    channel = parse_channel(f"distributed-dp:epsilon={epsilon},delta={delta},norm=0.5,cohort=9999")
+    alone = channel.proof(fakes_devices=True).guarantee
+    assert alone.separation == pytest.approx(1 / channel.privacy.deviation, rel=1e-3)
+
+
+@pytest.mark.parametrize(
     ("spec", "cause"),
     [
         ("distributed-dp:epsilon=1,cohort=4+topk", "topk alters each share"),

@@ -4,17 +4,22 @@ import importlib
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import clients.app
 import fedasr
 from attacks.catalog import stored_attacks
+from fedasr.options.studies import CompareConfig, TrainConfig
 from fedasr.plugins.loading import load_plugin
 from fedasr.progress import silent
 from fedasr.storage.digests import digest
+from fedasr.storage.store import Store
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
+from server.engines.local import LocalEngine
+from server.federation.runtime import runtime_for
 from tests.grid import DirectGrid
 from tests.running import audited
 
@@ -59,6 +64,38 @@ def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_proces
         result = fedasr.audit(**options, defense="mine:Scale")
         outcomes.append((result.verdict, result.run.trained))
     assert outcomes == [("inconclusive", 48), ("leaks", 48), ("inconclusive", 48)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (fedasr.AuditConfig, {"defense": "my-code:Own"}),
+        (fedasr.AuditConfig, {"defense": "clip:norm=1e+3 + my-code : Own : share=0.5"}),
+        (fedasr.AuditConfig, {"attack": "gram,my-code:Own"}),
+        (fedasr.AuditConfig, {"model": "my-code:Own"}),
+        (fedasr.AuditConfig, {"stale_model": "my-code:Own"}),
+        (fedasr.AuditConfig, {"server": "my-code:Own"}),
+        (partial(TrainConfig, rounds=1, per_round=1), {"defense": "my-code:Own"}),
+        (CompareConfig, {"candidates": ["clip", "my-code:Own:share=1|2"]}),
+        (CompareConfig, {"candidates": ["finetuned:model=my-code:Own+clip"]}),
+    ],
+)
+def test_own_code_keeps_a_run_from_the_store_however_it_is_named(kind, option):
+    config = kind(corpus="demo", out="out", **option)
+    assert config.plugins == ["my-code:Own"]
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
+        assert runtime.store.root != Store().root
+
+
+def test_built_in_defenses_with_paths_are_not_own_code():
+    spec = "guard:corpus=kaldi:data+subspace:file=/a:b+clip"
+    assert fedasr.AuditConfig(corpus="demo", out="out", defense=spec).plugins == []
+
+
+def test_nothing_is_loaded_that_would_not_count_as_own_code(write):
+    module = write("mine.py", "def value(): pass").with_suffix("")
+    with pytest.raises(fedasr.InputError, match="a module and not a path"):
+        load_plugin(f"{module}:value")
 
 
 def test_a_module_that_the_user_imported_before_the_edit_is_run_anew(write, tmp_path):
