@@ -11,7 +11,7 @@ from pathlib import Path
 
 from experiments.bench import stock
 from experiments.bench.stopwatch import PACE_FILE, Pace, Stopwatch
-from experiments.launcher.launch import COMPONENTS, federation_for, run_app
+from experiments.launcher.launch import COMPONENTS, run_app, workers_for
 from fedasr.errors import AuditError
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
 from fedasr.models.weights import Weights
@@ -56,7 +56,7 @@ def _plain(row: str, config: AuditConfig) -> Seconds:
 
 def _stock_flower(config: AuditConfig) -> Seconds:
     nodes, watch = len(prepare(config).plan.samples), Stopwatch()
-    federation = replace(federation_for(config), nodes=nodes)
+    federation = replace(workers_for(config.compute), nodes=nodes)
     run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
     return {STOCK: watch.pace().wall}
 
@@ -66,7 +66,7 @@ def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
     start, audit = time.perf_counter(), prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
     watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
-    with runtime_for(audit.config, LocalEngine(audit.config), watch) as runtime:
+    with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
         run_audit(audit, runtime)
     whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
     return {row: watch.pace().wall, **whole}
@@ -76,7 +76,7 @@ def _training(row: str, config: AuditConfig) -> Seconds:
     """One round as `fedasr train` runs it: each update joins the mean, and no attack reads it."""
     keep_freed_memory()
     audit, watch = prepare(config.but(defense=TRAININGS[row])), Stopwatch()
-    engine = LocalEngine(audit.config)
+    engine = LocalEngine(audit.config.clients)
     conditions = audit.conditions(audit.global_model(), engine.hardware())
 
     class TimedInbox(Inbox):
@@ -94,7 +94,7 @@ def _training(row: str, config: AuditConfig) -> Seconds:
 def _flower(config: AuditConfig) -> Seconds:
     os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
     components = COMPONENTS | {"serverapp": TIMED_SERVER}
-    run_app(components, config.to_run_config(), federation_for(config), silent)
+    run_app(components, config.to_run_config(), workers_for(config.compute), silent)
     pace = Pace.model_validate_json(Path(os.environ[PACE_FILE]).read_bytes())
     return {FLOWER: pace.wall, SERIAL: pace.thread, SERVER: pace.process}
 

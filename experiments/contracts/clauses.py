@@ -1,8 +1,9 @@
 """Running a contract's clauses, and what they are run on."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,24 +14,25 @@ from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
 from fedasr.plugins.objects import choices
 from fedasr.storage.files import absolute_model
+from fedasr.training.local_training import LocalTraining
+from fedasr.training.loop import train
 
 CPU = Hardware("cpu", "fp32")
 TEXT = "a red hall"
 
 AnyModel = str | os.PathLike[str] | Model | type[Model]
-_Subject = TypeVar("_Subject")
 _WIDTH, _HOP, _BYTES = 16, 320, 256
 
 
-def enforce(name: str, subject: _Subject, clauses: Sequence[Callable[[_Subject], None]]) -> None:
-    """Each clause is named for what it demands, and raises if that is not so."""
+def enforce(contract: object, name: str) -> None:
+    """Each public method of a contract is a clause: it raises unless what its name says is so."""
     breaches: dict[str, Exception] = {}
-    for clause in clauses:
+    for clause in (key for key in vars(type(contract)) if not key.startswith("_")):
         try:
-            clause(subject)
+            getattr(contract, clause)()
         except Exception as error:
             cause = str(error) if type(error) is AssertionError else repr(error)
-            breaches[f"- {clause.__name__.strip('_').replace('_', ' ')}: {cause}"] = error
+            breaches[f"- {clause.replace('_', ' ')}: {cause}"] = error
     if breaches:
         lines = "\n".join([f"{name} breaks its contract, which is that", *breaches])
         raise AssertionError(lines) from next(iter(breaches.values()))
@@ -43,9 +45,13 @@ def require(holds: object, otherwise: str) -> None:
 
 
 def opened(model: AnyModel, language: str = "en") -> Model:
-    if isinstance(model, str | os.PathLike):
-        return open_model(absolute_model(os.fspath(model)), language)
-    return open_model(choices(model)[0], language)
+    name = absolute_model(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
+    return open_model(choices(name)[0], language)
+
+
+def step(model: Model, network: Any, example: Example, on: Hardware = CPU, **how: Any) -> float:
+    """Trains on one example as a device does, and returns the loss before it."""
+    return train(model, network, repeat(example), LocalTraining(**how), on, 0)
 
 
 def tone(rate: int, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:

@@ -160,14 +160,8 @@ class _Patient:
 
         def update(seed: int) -> None:
             load_weights(self._network, before)
-            train(
-                self._model,
-                self._network,
-                [self._new_example()],
-                LocalTraining(),
-                self._hardware,
-                seed,
-            )
+            examples = [self._new_example()]
+            train(self._model, self._network, examples, LocalTraining(), self._hardware, seed)
             if attacks:
                 sent = defended(channel, before, trainable_weights(self._network), self._rng)
                 extract_features(featurizers, self._start.layout, before, sent)

@@ -1,6 +1,7 @@
 """The files in an output folder."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, first_line
+from fedasr.options.base import Options
 from fedasr.report.render import described, render
 from fedasr.results.base import Report
 from fedasr.results.kinds import Result
@@ -54,6 +57,19 @@ def write_report(
         page.write(folder)
         (folder / UNFINISHED_FILE).replace(current)
     return result
+
+
+def check_inputs_stay(config: Options) -> None:
+    """Refuses a run that reads a file which its own result would move to `earlier/N`."""
+    names = [*BESIDE_A_RESULT, *(["model"] if config.command == "train" else [])]
+    taken = {(config.out / name).resolve() for name in names}
+    for option, value in config.record().items():
+        for path in _paths_in(option, value):
+            if taken & {path, *path.parents}:
+                raise InputError(
+                    f"--{option.replace('_', '-')} reads {path}, whose place this run's result "
+                    "would take. Give another --out."
+                )
 
 
 def redraw(folder: Path, show_speech: bool = False) -> None:
@@ -102,6 +118,17 @@ def set_aside(folder: Path, with_model: bool = True) -> None:
 
 def is_same(one: Report, other: Report) -> bool:
     return _outcome(one.model_dump_json()) == _outcome(other.model_dump_json())
+
+
+def _paths_in(option: str, value: object) -> list[Path]:
+    """A path stands by itself, after the name of a corpus's layout, or in a defense."""
+    texts = list(map(str, value if isinstance(value, list) else [value]))
+    if option in ("defense", "candidates"):
+        steps = [step for text in texts for step in parse_spec(text).steps]
+        texts = [setting for step in steps for setting in step.options.values() if "/" in setting]
+    elif not option.endswith(("corpus", "model")):
+        return []
+    return [Path(re.sub(r"^[\w-]+:", "", text)).expanduser().resolve() for text in texts]
 
 
 def _questions_of(folder: Path) -> list[str]:

@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scipy.special import ndtr, ndtri
-
 from fedasr.defenses.deployment import Deployment
-from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.defenses.privacy import LEVELS
 from fedasr.errors import counted
 from fedasr.options.base import command_line
 from fedasr.report.page import Section
-from fedasr.report.tables import Cell, Table
+from fedasr.report.tables import Table
 from fedasr.report.wording import NO_BOUND, rate
 from fedasr.results.recommendation import Recommended
 
@@ -62,9 +60,7 @@ def choice_section(recipes: Mapping[str, Recommended]) -> Section:
 
 
 def _trust_table(name: str, recipe: Recommended) -> Table:
-    # Among fake devices, a real one has only its own share of the noise.
-    alone = ndtr(math.sqrt(recipe.cohort) * ndtri(recipe.bound))
-    bounds = recipe.bound, alone, recipe.bound
+    bounds = recipe.bound, recipe.guarantee.alone().bound(0.5), recipe.bound
     proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds]
     measured = ["not measured"] * len(_PARTIES)
     if reached := recipe.reached:
@@ -108,31 +104,21 @@ def trial_section(recipes: Mapping[str, Recommended], config: Mapping[str, Any])
 def proof_section(recipes: Mapping[str, Recommended], deployment: Deployment) -> Section:
     """The recipes have one epsilon."""
     recipe = next(iter(recipes.values()))
-    terms = Guarantee(epsilon=recipe.epsilon, delta=recipe.delta, updates=1, cohort=1, assumes=[])
-    rows: list[list[Cell]] = [
-        [
-            "An attribute",
-            f"A guess between two classes, such as genders, is right {recipe.bound:.1%} of the "
-            "time at most. Guessing gives 50%.",
-        ],
-        [
-            "Identity",
-            f"Asked whether a device is a given person's, a server errs at least "
-            f"{1 - recipe.bound:.1%} of the time at the equal error rate. Guessing gives 50%.",
-        ],
-        [
-            "What was said",
-            f"From a list of {_SENTENCES} equally likely sentences, it picks the right one "
-            f"{terms.bound(1 / _SENTENCES):.1%} of the time at most. Guessing gives "
-            f"{1 / _SENTENCES:.0%}.",
-        ],
-    ]
+    limits = {
+        "An attribute": "A guess between two classes, such as genders, is right "
+        f"{recipe.bound:.1%} of the time at most. Guessing gives 50%.",
+        "Identity": "Asked whether a device is a given person's, a server errs at least "
+        f"{1 - recipe.bound:.1%} of the time at the equal error rate. Guessing gives 50%.",
+        "What was said": f"From a list of {_SENTENCES} equally likely sentences, it picks the "
+        f"right one {recipe.guarantee.bound(1 / _SENTENCES):.1%} of the time at most. Guessing "
+        f"gives {1 / _SENTENCES:.0%}.",
+    }
     return Section(
         "What is proven",
         f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
         "of its speech and all of its updates. No credit is taken for sampling, as the server "
         "picks the devices. These limits hold for every attack on the updates, tried or not.",
-        tables={"bounds": Table(["Question", "Limit"], rows)},
+        tables={"bounds": Table(["Question", "Limit"], list(limits.items()))},
         points=[*_assumed(recipe, deployment), *(f"Not covered: {text}" for text in _NOT_COVERED)],
         in_terminal=True,
     )
@@ -184,10 +170,10 @@ def recipe_section(name: str, recipe: Recommended, asked: Deployment) -> Section
 
 def device_spec(deployment: Deployment, spec: str, cohort: int) -> str:
     """Devices that side with the server count toward a sum, and add no secret noise."""
-    if cohort == 1 or not deployment.colluding or spec.startswith("secure-agg"):
+    if cohort == 1 or not deployment.colluding or parse_spec(spec).find("secure-agg"):
         return spec
     fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
-    return f"secure-agg:cohort={fewest}+{spec}"
+    return f"{Step.of('secure-agg', cohort=fewest)}+{spec}"
 
 
 def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:

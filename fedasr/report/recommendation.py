@@ -16,6 +16,8 @@ from fedasr.report.recipes import (
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, in_words, unit
 from fedasr.results.recommendation import (
+    LEAST_SPEAKERS,
+    LEAST_WORDS,
     Cost,
     GroupCost,
     Interval,
@@ -26,59 +28,81 @@ from fedasr.results.recommendation import (
 
 
 def headline(result: Recommendation) -> str:
-    sentences, public = [_findings(result)], result.wer_public
+    metric, public = result.metric, result.wer_public
+    sentences = list(_choice(result) if result.recipes else _why_none(result))
     best = min((recipe.wer for recipe in result.recipes.values()), default=result.wer_untrained)
     if public is not None and public <= best:
-        advice = f"Collect nothing: public speech alone gives a {result.metric} of {public:.1%}."
-        sentences.insert(0, advice)
-    if result.synthetic:
-        sentences.append(SYNTHETIC)
-    return " ".join(sentences)
-
-
-def _findings(result: Recommendation) -> str:
-    metric = result.metric
-    levels = (
+        advice = "Collect nothing" if result.has_enough_speech else "Perhaps collect nothing"
+        sentences.insert(0, f"{advice}: public speech alone gives a {metric} of {public:.1%}.")
+    sentences.append(
         f"The {metric} is {result.wer_untrained:.1%} without training, and "
         f"{result.wer_undefended:.1%} after undefended training."
     )
-    if not result.recipes:
-        return f"{_why_none(result)} {levels}"
-    sentences = [f"For {result.deployment}, the choice is whether you trust the server."]
-    for name, title in TITLES.items():
+    return " ".join([*sentences, SYNTHETIC] if result.synthetic else sentences)
+
+
+def too_little_speech(words: int, speakers: int) -> str:
+    """This is said before the training, and again with the result."""
+    return (
+        f"The test speech is {counted(words, 'word')} of {counted(speakers, 'speaker')}, and it "
+        f"takes {LEAST_WORDS:,} of {LEAST_SPEAKERS} to price a recipe. Unless a recipe gains "
+        "clearly even so, the result is inconclusive: give a larger --corpus."
+    )
+
+
+def _shown(result: Recommendation) -> dict[str, Recommended]:
+    """A recipe that serves against both servers is shown once."""
+    if result.recommended_untrusted and result.recommended == result.recommended_untrusted:
+        return {"recommended_untrusted": result.recommended_untrusted}
+    return result.recipes
+
+
+def _choice(result: Recommendation) -> Iterator[str]:
+    titles = TITLES
+    if _shown(result) == result.recipes:
+        yield f"For {result.deployment}, the choice is whether you trust the server."
+    else:
+        yield f"For {result.deployment}, no better recipe was found for a server that you trust."
+        titles = {name: TITLES[name] for name in _shown(result)}
+    for name, title in titles.items():
         if recipe := result.recipes.get(name):
             kept = "" if recipe.share_kept is None else f", or {recipe.share_kept:.0%} of the gain"
-            sentences.append(
-                f"{title}: train {recipe.trains} under {protection_of(recipe)}, for a {metric} of "
-                f"{recipe.wer:.1%} in a small simulation{kept}."
+            yield (
+                f"{title}: train {recipe.trains} under {protection_of(recipe)}, for a "
+                f"{result.metric} of {recipe.wer:.1%} in a small simulation{kept}."
             )
+        elif result.has_enough_speech:
+            yield f"{title}: no recipe was found that gains anything."
         else:
-            sentences.append(f"{title}: no recipe was found that gains anything.")
-    proof = (
+            yield f"{title}: inconclusive, as there is too little speech to show a small gain."
+    yield (
         f"Each recipe proves that no yes-or-no question about one person is answered rightly more "
         f"than {0.5 + result.limit:.1%} of the time, if both answers were equally likely."
     )
-    return " ".join([*sentences, proof, levels])
 
 
-def _why_none(result: Recommendation) -> str:
+def _why_none(result: Recommendation) -> Iterator[str]:
+    """Only speech that can show a gain, and a training that has one, speak against a recipe."""
     deployment, bound = result.deployment, f"{0.5 + result.limit:.1%}"
-    none = f"For {deployment}, no recipe that proves a bound of {bound} is worth training with."
-    if smallest := result.smallest_deployment:
-        return (
-            f"{none} The smallest deployment that was tried and has one is {smallest}. Run this "
-            "again for it, to confirm that on the test speakers."
-        )
+    is_conclusive = result.has_enough_speech and result.undefended.is_clear
+    if is_conclusive:
+        yield f"For {deployment}, no recipe that proves a bound of {bound} is worth training with."
+    else:
+        yield f"For {deployment}, this run is inconclusive: no recipe showed a clear gain."
+    if not result.has_enough_speech:
+        speech = counted(result.test_words, unit(result.metric))
+        yield f"Too little speech was tested: {speech} of {result.test_speakers} speakers."
     if not result.undefended.is_clear:
-        return (
-            f"{none} Nor would a larger deployment help: even undefended training gains nothing "
-            "clear on this speech."
-        )
-    return f"{none} Nor was one found up to {result.curve[-1].deployment}."
+        yield "On this speech, even undefended training gains nothing clear."
+    if smallest := result.smallest_deployment:
+        yield f"The smallest deployment that was tried and has one is {smallest}."
+        yield "Run this again for it, to confirm that on the test speakers."
+    elif is_conclusive:
+        yield f"Nor was one found up to {result.curve[-1].deployment}."
 
 
 def page(result: Recommendation) -> Page:
-    recipes, deployment = result.recipes, result.deployment
+    recipes, deployment = _shown(result), result.deployment
     sections = [choice_section(recipes), proof_section(recipes, deployment)] if recipes else []
     sections.append(_cost(result))
     sections += [recipe_section(name, recipe, deployment) for name, recipe in recipes.items()]
@@ -89,7 +113,7 @@ def page(result: Recommendation) -> Page:
 
 
 def _cost(result: Recommendation) -> Section:
-    metric, recipes = result.metric, result.recipes
+    metric, recipes = result.metric, _shown(result)
     models: dict[str, Cost] = {"undefended, all weights": result.undefended}
     for name, recipe in recipes.items():
         models[title := TITLES[name].lower()] = recipe

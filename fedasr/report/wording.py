@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedasr.defenses.grammar import parse_options, split_spec, stage_name
+from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.results.circumstances import Notes
 from fedasr.results.findings import Findings
 from fedasr.results.overview import Overview
@@ -88,13 +88,13 @@ def may_show_speech(result: Findings | Overview) -> bool:
 def in_words(spec: str) -> str:
     """A defense as a reader would name it: `local-dp:epsilon=1` is "local DP (epsilon 1)"."""
 
-    def worded(stage: str) -> str:
-        if not (name := _DEFENSES.get(stage_name(stage))):
-            return stage
+    def worded(step: Step) -> str:
+        if step.code or not (name := _DEFENSES.get(step.name)):
+            return str(step)
         settings = [
             Path(value).name if key in ("model", "file") else f"{key.replace('_', '-')} {value}"
-            for key, value in parse_options(stage.partition(":")[2]).items()
+            for key, value in step.options.items()
         ]
         return f"{name} ({', '.join(settings)})" if settings else name
 
-    return " + ".join(worded(str(stage)) for stage in split_spec(spec)) or "no defense"
+    return " + ".join(map(worded, parse_spec(spec).steps)) or "no defense"

@@ -1,17 +1,25 @@
 """The result of `fedasr recommend`: the recipes, what they cost, and what else was tried."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.grammar import parse_spec
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.results.base import Measurement, Report, ends
 from fedasr.statistics.membership import MembershipScore
 from fedasr.training.local_training import LocalTraining
 
 Interval = tuple[float, float]
+
+LEAST_WORDS, LEAST_SPEAKERS = 2000, 5
+"""On less test speech than this, a gain can be real and not show."""
+
+
+def is_enough_speech(words: int, speakers: int) -> bool:
+    return words >= LEAST_WORDS and speakers >= LEAST_SPEAKERS
 
 
 class Cost(BaseModel):
@@ -94,7 +102,12 @@ class Recommended(Cost):
     @property
     def cohort(self) -> int:
         """Returns how many devices' noise makes up the guarantee."""
-        return int(found[-1]) if (found := re.findall(r"cohort=(\d+)", self.mod_spec)) else 1
+        return parse_spec(self.mod_spec).noise_cohort
+
+    @property
+    def guarantee(self) -> Guarantee:
+        terms = {"epsilon": self.epsilon, "delta": self.delta, "updates": self.updates_per_device}
+        return Guarantee.model_validate(terms | {"cohort": self.cohort, "assumes": []})
 
 
 class Trial(BaseModel):
@@ -130,7 +143,8 @@ class Recommendation(Report):
         if recipe := result.recommended:
             print(recipe.spec, recipe.bound, recipe.wer, result.wer_undefended)
 
-    A recipe is `None` where none was found that clearly lowers the word error rate.
+    A recipe is `None` where none was found that clearly lowers the word error rate. The two are
+    the same where only local DP does, or where too few honest devices are left to share noise.
     """
 
     kind: Literal["recommendation"] = "recommendation"
@@ -183,6 +197,11 @@ class Recommendation(Report):
             numbers = {**cost.figures, "share_kept": recipe.share_kept, "bound": recipe.bound}
             details = {**cost.details, "epsilon": recipe.epsilon, "spec": recipe.spec}
             yield Measurement(cost.names, numbers, details)
+
+    @property
+    def has_enough_speech(self) -> bool:
+        """Returns whether a missing recipe shows anything. Otherwise that is inconclusive."""
+        return is_enough_speech(self.test_words, self.test_speakers)
 
     @property
     def recipes(self) -> dict[str, Recommended]:

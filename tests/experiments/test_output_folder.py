@@ -1,31 +1,27 @@
 """Runs that share an output folder, and the overview of all questions."""
 
+import errno
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from pydantic import TypeAdapter
 
 import fedasr
 from experiments.studies.paper import reproduce
-from fedasr.options.studies import from_run_config
-from fedasr.report.output import write_report
-from fedasr.results.base import Nested, Report
+from fedasr.options.studies import CompareConfig, TrainConfig, from_run_config
+from fedasr.report.output import check_inputs_stay, set_aside, write_report
 from fedasr.storage.files import occupied
 from server.audit import request
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
+from tests.releases.stored import stored
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
-
-
-def read(path):
-    return TypeAdapter(Nested[Report]).validate_json(path.read_bytes())
-
-
-STORED = Path(__file__).parent.parent / "releases" / "0.1.0"
 
 
 @pytest.fixture
@@ -34,7 +30,7 @@ def everything(options, pairs):
 
 
 def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
-    result, start = read(STORED / "audit.json"), threading.Barrier(4)
+    result, start = stored("audit", "0.1.0"), threading.Barrier(4)
 
     def write(number):
         own = result.model_copy(update=dict.fromkeys(("headline", "command"), f"writer-{number}"))
@@ -49,6 +45,68 @@ def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):
     assert len(writers) == 4
     for writer, folder in writers.items():
         assert all(writer in (folder / n).read_text() for n in ("predictions.csv", "report.html"))
+
+
+def test_a_full_disk_or_a_kill_at_any_file_leaves_no_result_without_its_page(tmp_path, monkeypatch):
+    first, second = (stored("stopped", command=name) for name in ("first-run", "second-run"))
+    room = [math.inf]
+
+    def counting(move):
+        def moved(path, target):
+            room[0] -= 1
+            if room[0] < 0:
+                raise OSError(errno.ENOSPC, "The disk is full")
+            return move(path, target)
+
+        return moved
+
+    for name in ("replace", "rename"):
+        monkeypatch.setattr(Path, name, counting(getattr(Path, name)))
+    for moves in count():
+        folder, room[0] = tmp_path / str(moves), math.inf
+        write_report(folder, first, {"predictions.csv": "first-run"})
+        room[0] = moves
+        with suppress(OSError):
+            write_report(folder, second)
+            break
+        for path in folder.rglob("result.json"):
+            page = path.with_name("report.html").read_text()
+            assert fedasr.Result.load(path.parent).command in page
+        room[0] = math.inf
+        write_report(folder, second)
+        assert not (folder / "predictions.csv").exists()
+        assert any("first-run" in path.read_text() for path in folder.glob("earlier/*/result*"))
+    assert moves > 5
+
+
+def test_only_a_new_model_takes_a_trained_models_place(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model.speakers.json").touch()
+    write_report(tmp_path, stored("training"))
+    write_report(tmp_path, stored("stopped"))
+    assert fedasr.Result.load(tmp_path / "earlier" / "1").kind == "training"
+    assert {"model", "model.speakers.json"} <= {path.name for path in tmp_path.iterdir()}
+    set_aside(tmp_path)
+    assert [path.parent.name for path in tmp_path.rglob("model")] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reads"),
+    [
+        (TrainConfig, {"model": "./out/model", "rounds": 1, "per_round": 1}),
+        (fedasr.AuditConfig, {"corpus": "out/tables/clips.csv"}),
+        (fedasr.AuditConfig, {"shadow_corpus": "torgo:out/sound"}),
+        (fedasr.AuditConfig, {"defense": "clip+subspace:file=out/figures/a.safetensors"}),
+        (CompareConfig, {"candidates": ["clip", "finetuned:model=out/tables/tuned"]}),
+    ],
+)
+def test_a_run_whose_result_would_move_its_input_is_refused(kind, reads, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"corpus": "out/clips.csv", "model": "./out/model"} | reads
+    check_inputs_stay(kind(**options, out="other"))
+    check_inputs_stay(fedasr.AuditConfig(corpus="out/clips.csv", model="./out/model", out="out"))
+    with pytest.raises(fedasr.InputError, match="Give another --out"):
+        check_inputs_stay(kind(**options, out="out"))
 
 
 def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkeypatch):
@@ -74,7 +132,7 @@ def test_a_folder_with_the_users_own_files_is_refused(everything, run, name):
 
 
 def test_drawing_a_page_deletes_only_its_own_speech(tmp_path):
-    write_report(tmp_path, result := read(STORED / "audit.json"))
+    write_report(tmp_path, result := stored("audit", "0.1.0"))
     names = ["figures/spectrograms-clean.png", "tables/examples.xlsx", "tables/examples.md"]
     for name in names:
         (tmp_path / name).touch()
@@ -100,7 +158,7 @@ def test_an_earlier_overview_keeps_the_results_that_it_links_to(everything):
 def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatch):
     def server_app(components, run_config, federation, progress):
         config = from_run_config(run_config)
-        with runtime_for(config, LocalEngine(config), progress) as runtime:
+        with runtime_for(config, LocalEngine(config.clients), progress) as runtime:
             request.audit_job(config, runtime).run()
 
     written = []
@@ -128,7 +186,7 @@ def test_a_bad_option_is_refused_and_not_listed_as_untested(everything, change, 
 
 
 def test_a_reproduction_keeps_a_cell_that_it_runs_again_with_another_outcome(tmp_path, monkeypatch):
-    first = read(STORED / "reproduction.json")
+    first = stored("reproduction", "0.1.0")
     cell = next(cell for cell in first.cells if cell.audit)
     other = cell.model_copy(update={"audit": cell.audit.model_copy(update={"n_targets": 999})})
     step = SimpleNamespace(experiment="", protocol=cell, model="")
@@ -142,7 +200,7 @@ def test_a_reproduction_keeps_a_cell_that_it_runs_again_with_another_outcome(tmp
 
 
 def test_a_second_models_figures_do_not_replace_the_firsts(tmp_path):
-    paper = read(STORED / "reproduction.json")
+    paper = stored("reproduction", "0.1.0")
     ran = next(cell for cell in paper.cells if cell.audit)
     paper.cells = [ran.model_copy(update={"experiment": "accents", "model": m}) for m in "ab"]
     write_report(tmp_path, paper)

@@ -14,24 +14,28 @@ from scipy.stats import norm
 
 import clients.client
 import fedasr
+from experiments.launcher.display import ProgressBar
 from experiments.studies.pricing import Pricing, Training
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.search import Search, privacy_spec
 from experiments.studies.recommend.sums import accuracy_through_sums
 from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import Biases
 from fedasr.defenses.specs import parse_channel
-from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.defenses.subspace import bases_file, fit_bases
 from fedasr.errors import InputError
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import split_for_utility
 from fedasr.progress import silent
 from fedasr.report.recommendation import headline
+from fedasr.report.render import render
 from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from tests import tones
+from tests.releases.stored import stored
 
 LARGE = {"devices": 5000, "per_round": 500, "rounds": 200}
 
@@ -50,6 +54,13 @@ def asked(corpora, tmp_path):
 
 
 @pytest.fixture
+def few(asked):
+    """Of the smallest search that finds a recipe."""
+    del asked["public_corpus"]
+    return asked | {"train": "biases", "simulated_updates": 32}
+
+
+@pytest.fixture
 def trainings(monkeypatch):
     calls, train = [], clients.client.train
     monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
@@ -57,7 +68,7 @@ def trainings(monkeypatch):
 
 
 def test_a_recipe_is_proven_priced_and_found_again_without_training(
-    run, asked, trainings, monkeypatch
+    run, asked, trainings, monkeypatch, blank_figures
 ):
     # As for a published checkpoint. Nothing is stored of a user's own model.
     monkeypatch.setattr(RecommendConfig, "plugins", [])
@@ -80,7 +91,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
         None,
         ",cohort=434",
     )
-    assert 0.649 < channel.guarantee_alone.bound(0.5) == untrusted["bound"] <= 0.65
+    assert 0.649 < channel.guarantee.alone().bound(0.5) == untrusted["bound"] <= 0.65
     assert untrusted["updates_per_device"] * 5000 >= untrusted["deployment"]["rounds"] * 500
     assert max(untrusted["wer"], result["wer_public"]) < result["wer_untrained"]
     assert {trial["defense"] for trial in result["trials"]} == {
@@ -98,17 +109,14 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     summed, alone = recipe["reached"], untrusted["reached"]
     assert 0.51 < summed["honest"] <= 0.65 < 0.9 < summed["cheating"]
     assert 0.51 < alone["honest"] <= alone["cheating"] <= 0.65
-    stored = fedasr.Result.load(asked["out"])
-    for public, advises in [(0.0, True), (stored.wer_untrained, False), (None, False)]:
-        said = headline(stored.model_copy(update={"wer_public": public}))
-        assert said.startswith("Collect nothing") == advises
 
     trainings.clear()
     assert run("recommend", **asked, repeats=2).code == 0
     assert not trainings
     assert json.loads((asked["out"] / "result.json").read_text()) == result
 
-    (trial,) = (each for each in stored.page().sections if each.title == "Try the recipes")
+    sections = render(fedasr.Result.load(asked["out"])).sections
+    (trial,) = (each for each in sections if each.title == "Try the recipes")
     for command, printed in zip(trial.code.split("\n\n"), (recipe, untrusted), strict=True):
         words = shlex.split(command)
         assert run(*words[1:], engine="local").code == 0
@@ -127,14 +135,56 @@ def test_a_small_deployment_is_told_how_large_it_would_have_to_be(run, asked, bl
     assert [trial.cost.is_clear for trial in larger] == [False] * (len(larger) - 1) + [True]
 
 
-def test_where_training_gains_nothing_no_deployment_is_named(
-    run, asked, models, manifest, blank_figures
+def test_too_little_speech_is_inconclusive_and_is_said_before_the_training(
+    asked, models, manifest, trainings, monkeypatch, blank_figures
 ):
-    changes = {"model": models["wav2vec2"], "corpus": manifest, "simulated_updates": 8}
-    assert run("recommend", **asked | changes).code == 0
-    result = fedasr.Result.load(asked["out"])
+    said = []
+    monkeypatch.setattr(ProgressBar, "say", lambda _, text: trainings or said.append(text))
+    del asked["public_corpus"]
+    asked |= {"model": models["wav2vec2"], "corpus": manifest, "simulated_updates": 4}
+    result = fedasr.recommend(**asked, train="biases")
+    assert any("the result is inconclusive: give a larger --corpus" in text for text in said)
     assert (result.recommended, result.smallest_deployment) == (None, None)
+    assert "this run is inconclusive" in result.headline
     assert "even undefended training gains nothing" in result.headline
+
+
+@pytest.mark.parametrize(
+    ("words", "speakers", "least_gain", "is_conclusive"),
+    [(2000, 20, 0.1, True), (47, 20, 0.1, False), (2000, 2, 0.1, False), (2000, 20, -0.1, False)],
+)
+def test_no_recipe_is_ruled_out_without_enough_speech_and_a_gain_to_keep(
+    words, speakers, least_gain, is_conclusive
+):
+    result = stored("recommendation", recommended=None, recommended_untrusted=None)
+    result.test_words, result.test_speakers = words, speakers
+    result.undefended.gain_ci95 = (least_gain, 0.5)
+    said = headline(result)
+    assert ("is worth training with" in said) == is_conclusive
+    assert ("inconclusive" in said) != is_conclusive
+
+
+@pytest.mark.parametrize(
+    ("public", "words", "advises"),
+    [(0.0, 2000, True), (0.0, 47, False), (0.9, 2000, False), (None, 2000, False)],
+)
+def test_public_speech_that_does_as_well_is_advised(public, words, advises):
+    result = stored("recommendation", wer_public=public, test_words=words, test_speakers=20)
+    assert headline(result).startswith("Collect nothing") == advises
+
+
+def test_where_no_device_shares_its_noise_one_recipe_serves_against_any_server(few, no_figures):
+    result = fedasr.recommend(**few, colluding=0.89)
+    assert result.recommended == result.recommended_untrusted
+    assert result.recommended.wer < 0.05
+    assert "whether you trust" not in result.headline
+
+
+def test_a_cheating_server_is_tested_on_different_recordings_however_few_train(
+    few, tmp_path, no_figures
+):
+    few["corpus"] = tones.write_corpus(tmp_path / "four", speakers=4, utterances=1, seed=2)
+    assert fedasr.recommend(**few).recommended.reached.cheating > 0.9
 
 
 @pytest.mark.slow
@@ -159,7 +209,7 @@ def test_a_helper_shares_the_work_and_changes_no_result(
     assert (len(trainings) < own, torch.get_num_threads()) == (True, 2)
 
 
-def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no_figures):
+def test_the_test_speakers_have_no_say_in_the_choice(run, few, monkeypatch, no_figures):
     heard, errors = [], Search.errors
 
     def noting(self, candidate, clients, speech, repeat=0):
@@ -167,8 +217,8 @@ def test_the_test_speakers_have_no_say_in_the_choice(run, asked, monkeypatch, no
         return errors(self, candidate, clients, speech, repeat)
 
     monkeypatch.setattr(Search, "errors", noting)
-    assert run("recommend", **asked | {"simulated_updates": 8}).code == 0
-    test = {u.speaker for u in split_for_utility(RecommendConfig(**asked), None).test}
+    assert run("recommend", **few | {"simulated_updates": 4}).code == 0
+    test = {u.speaker for u in split_for_utility(RecommendConfig(**few), None).test}
     assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False, False]
 
 
@@ -176,6 +226,7 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     done = run("recommend", "--dry-run", **asked)
     assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
     assert "at most 20 updates" in done.text
+    assert "the result is inconclusive" in done.text
     assert "app = ClientApp(mods=[fedasr.defense_mod(SPEC)])\n" in done.text
     assert "app = ClientApp(mods=[fedasr.secure_mod(SPEC)])\n" in done.text
 
@@ -187,10 +238,10 @@ def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(
         raise InputError("No biases.")
 
     monkeypatch.setattr(Biases, "alter_model", unfit)
-    asked |= {"simulated_updates": 8}
-    assert any(
-        re.match("Not tried: biases.*No biases", w) for w in fedasr.recommend(**asked).warnings
-    )
+    del asked["public_corpus"]
+    monkeypatch.setattr("experiments.studies.recommend.study.public_speech", lambda *_: [])
+    warnings = fedasr.recommend(**asked | {"simulated_updates": 4}).warnings
+    assert any(re.match("Not tried: biases.*No biases", warning) for warning in warnings)
     with pytest.raises(InputError, match="No biases"):
         fedasr.recommend(**asked, train="biases")
 
@@ -231,9 +282,8 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
 
 
-def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(asked, no_figures):
-    del asked["public_corpus"]
-    recipe = fedasr.recommend(**asked, train="all", colluding=0.3).recommended
+def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(few, no_figures):
+    recipe = fedasr.recommend(**few, colluding=0.3).recommended
     channel = parse_channel(recipe.mod_spec)
     assert (channel.cohort, channel.guarantee.cohort, recipe.cohort) == (434, 284, 284)
     assert recipe.secagg is None
@@ -254,7 +304,7 @@ def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, round
     server = ServerRule(rate=1).stretched(200, rounds)
     training = Training(channel, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
     training = training.at_scale(Deployment(**LARGE))
-    with runtime_for(config, LocalEngine(config)) as runtime:
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
         start = (pricing := Pricing(config, runtime)).conditions(
             training.channel, training.local_training
         )
@@ -290,7 +340,7 @@ class TestSubspace:
     def spec(self, tmp_path):
         gradient = {"model.encoder.layers.0.fc1": torch.outer(torch.arange(32.0), torch.ones(16))}
         (path := tmp_path / "1+1,%20.safetensors").write_bytes(bases_file(fit_bases([gradient], 1)))
-        return f"subspace:file={in_spec(path)}"
+        return str(Step.of("subspace", file=path))
 
     def test_it_keeps_the_public_contract(self, spec, models):
         fedasr.check_defense(spec, model=models["whisper"])

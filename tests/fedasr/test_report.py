@@ -5,37 +5,52 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import fedasr
+from fedasr.errors import Skipped
+from fedasr.report.output import write_report
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import cautions
 from tests import speech
+from tests.releases.stored import stored
 
 HOSTILE = ["<script>", "=1+1"]
 
 
 @pytest.fixture
-def report(options, manifest, tmp_path):
-    folder = shutil.copytree(manifest.parent, tmp_path / "corpus")
-    rows = speech.read_rows(manifest)
-    for row in rows:
-        row["kind"] = HOSTILE[row["gender"] == "male"]
-    rows.append(rows[0] | {"path": "<img src=x onerror=alert(1)>$x^$.wav"})
-    corpus = speech.write_table(folder / "manifest.csv", rows)
-    fedasr.audit(**options | {"corpus": corpus, "attribute": "kind"})
-    return options["out"]
+def report(tmp_path):
+    result = stored("audit", "0.1.0")
+    names = dict(zip(result.classes, HOSTILE, strict=True))
+    result.classes = {names[name]: count for name, count in result.classes.items()}
+    result.skipped = [Skipped("<img src=x onerror=alert(1)>$x^$.wav", "it is missing")]
+    for attack in result.attacks.values():
+        attack.roc = {names[name]: curve for name, curve in attack.roc.items()}
+    write_report(tmp_path / "out", result)
+    return tmp_path / "out"
 
 
-@pytest.fixture
-def page():
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if not browser and not os.environ.get("FEDASR_NEEDS_BROWSER"):
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("google-chrome")
+    if not path and not os.environ.get("FEDASR_NEEDS_BROWSER"):
         pytest.skip("Chromium is not installed")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
-def test_users_text_stays_text_in_every_csv(blank_figures, report):
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        yield page
+
+
+def test_users_text_stays_text_in_every_csv(blank_figures, options, manifest, tmp_path):
+    rows = [
+        row | {"kind": HOSTILE[row["gender"] == "male"], "path": manifest.parent / row["path"]}
+        for row in speech.read_rows(manifest)
+    ]
+    corpus, report = speech.write_table(tmp_path / "clips.csv", rows), options["out"]
+    fedasr.audit(**options | {"corpus": corpus, "attribute": "kind"}, max_per_class=3)
     cells = {
         cell
         for path in report.rglob("*.csv")
@@ -92,9 +107,8 @@ def test_a_long_note_does_not_stretch_its_row_on_a_phone(page, tmp_path):
     assert page.locator("td").first.bounding_box()["height"] < 120
 
 
-def test_a_count_does_not_run_into_a_class_named_by_numbers(blank_figures, report):
-    result = fedasr.Result.load(report).model_copy(update={"incidents": {"cut": {"35-44": 1}}})
-    assert "Cut: 35-44 (1)." in cautions(result)
+def test_a_count_does_not_run_into_a_class_named_by_numbers():
+    assert "Cut: 35-44 (1)." in cautions(stored("audit", incidents={"cut": {"35-44": 1}}))
 
 
 def test_a_report_is_drawn_again_from_its_result(blank_figures, report, run):
@@ -115,9 +129,8 @@ def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
     monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)
     monkeypatch.setattr("fedasr.results.questions.TextResult.is_read", True)
     out = options["out"]
-    fedasr.audit(
-        **options | {"corpus": pairs, "model": models["whisper"], "attribute": ""}, show_speech=True
-    )
+    every = {"corpus": pairs, "model": models["whisper"], "attribute": "", "attack": "gram,reading"}
+    fedasr.audit(**options | every, max_per_class=4, show_speech=True)
     assert {row["read"] for row in speech.read_rows(out / "text/predictions.csv")} == {
         f"'{hostile}"
     }

@@ -57,7 +57,7 @@ class Forecast:
         awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
         audit = study.prepare(step, step.is_finetuned and not awaits_model)
         config, samples = audit.config, audit.plan.samples
-        with runtime_for(config, LocalEngine(config)) as runtime:
+        with runtime_for(config, LocalEngine(config.clients)) as runtime:
             listener = Listener(audit, runtime)
             schedule = schedule_round(audit, listener.first_round)
             if awaits_model:
@@ -90,20 +90,13 @@ class Forecast:
 
 
 def _time_one_step(audit: Audit, model: GlobalModel) -> float:
-    firsts = sorted(
-        (s.utterances[0] for s in audit.plan.samples), key=lambda u: u.recording.seconds
-    )
-    utterance = firsts[len(firsts) // 2]
-    client = SimulatedClient(audit.config, [utterance])
+    firsts = [sample.utterances[0] for sample in audit.plan.samples]
+    utterance = sorted(firsts, key=lambda each: each.recording.seconds)[len(firsts) // 2]
+    client = SimulatedClient(audit.config.clients, [utterance])
     client.network(client.model(audit.config.model), audit.channel, model.weights)
     start = time.perf_counter()
-    task = Task(
-        (utterance.handle,),
-        audit.config.model,
-        replace(audit.config.local_training, steps=1),
-        1,
-        {"": Channel()},
-    )
+    one_step = replace(audit.config.local_training, steps=1)
+    task = Task((utterance.handle,), audit.config.model, one_step, 1, {"": Channel()})
     (reply,) = client.run(task, model.weights)
     extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
     return time.perf_counter() - start

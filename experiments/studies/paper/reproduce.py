@@ -129,7 +129,7 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
     (featurizer,) = first.attacks.members[PAPERS_ATTACK]
 
     def features(audit: Audit) -> np.ndarray:
-        with runtime_for(config, LocalEngine(config)) as runtime:
+        with runtime_for(config, LocalEngine(config.clients)) as runtime:
             keys = Listener(replace(audit, plan=first.plan), runtime).listen().targets[0]
             return runtime.store.features([keys[s] for s in range(len(labels))], featurizer).values
 

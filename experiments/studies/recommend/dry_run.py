@@ -18,21 +18,19 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     spec = privacy_spec(config, deployment, norm=1.0, local=False)
     guarantee, size = parse_channel(spec).guarantee, Size.of(config, split)
     assert guarantee
-    kinds = [kind.trains for kind in study.kinds] + [
-        "a subspace",
-        "a few directions",
-    ] * study.tries_subspace
+    kinds = [kind.trains for kind in study.kinds]
+    probes = 2 * (KNOWN_RECORDINGS + MEMBERS) + sum(map(len, samples_for_sums(split)))
+    if study.tries_subspace:
+        kinds += ["a subspace", "a few directions"]
+        probes += len(study.public[:FITTED_ON])
     small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
 
     def row(stage: str, trainings: int, updates: int, decoded: int) -> list[str | int]:
         return [stage, trainings, trainings * updates * config.utterances, trainings * decoded]
 
-    probes = len(study.public[:FITTED_ON]) * study.tries_subspace
-    probes += PROBES * len(kinds) + sum(map(len, samples_for_sums(split)))
-    probes += 2 * (KNOWN_RECORDINGS + MEMBERS)
     validation, test = len(split.validation), len(split.test)
     rows: list[list[str | int]] = [
-        ["preparation", 0, probes, 2 * validation + test],
+        ["preparation", 0, probes + PROBES * len(kinds), 2 * validation + test],
         row("search, at most", 4 * MOST_RATES + len(kinds), small, validation),
         row("confirmation", 1 + 2 * config.repeats + study.prices_public, large, test),
         row("other deployments, at least", len(SMALLER_STEPS), small, validation),

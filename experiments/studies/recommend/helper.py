@@ -57,7 +57,7 @@ def helped(config: RecommendConfig, runtime: Runtime, weights: int) -> Iterator[
 
 def _help(config: RecommendConfig) -> None:
     study = prepare_study(config)
-    with runtime_for(config, LocalEngine(config)) as runtime:
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
         search, tested = Search(config, study.split, runtime), study.split.test
         search.pricing.untrained(tested)
         search.errors(plain := search.undefended(), search.size.clients, tested)

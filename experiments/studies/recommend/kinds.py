@@ -12,7 +12,8 @@ from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Update
-from fedasr.defenses.subspace import Bases, bases_file, fit_bases, in_spec, narrowed
+from fedasr.defenses.grammar import Step
+from fedasr.defenses.subspace import Bases, bases_file, fit_bases, narrowed
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.models.model import Model
@@ -42,8 +43,6 @@ class Kind:
 
 
 EVERY_WEIGHT = Kind("all weights", "")
-
-
 KINDS = {
     "biases": Kind("biases and norms", "biases"),
     "adapters": Kind("adapters", "lora:rank=4"),
@@ -81,7 +80,7 @@ def subspace_kinds(
 ) -> tuple[Kind, Kind]:
     """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
     speech = public[:FITTED_ON]
-    engine, start = LocalEngine(config, speech), pricing.conditions(Channel(), _GRADIENT)
+    engine, start = LocalEngine(config.clients, speech), pricing.conditions(Channel(), _GRADIENT)
     samples, layout = [Sample((utterance,)) for utterance in speech], pricing.model.layout
     key = start.key(_RANK, [sample.content for sample in samples])
     layers = [
@@ -108,7 +107,7 @@ def subspace_kinds(
     def kind(trains: str, rank: int) -> Kind:
         path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
         write_private(path, bases_file(narrowed(tensors, rank)))
-        return Kind(f"{trains} from public speech", f"{SUBSPACE}:file={in_spec(path)}")
+        return Kind(f"{trains} from public speech", str(Step.of(SUBSPACE, file=path)))
 
     # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
     weights = ndtri(0.5 + config.limit) ** 2 * config.devices

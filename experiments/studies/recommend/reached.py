@@ -54,7 +54,8 @@ def _ceilings(
     engine, channel, guarantee = pricing.runtime.engine, start.channel, start.channel.guarantee
     assert guarantee
     undefended = replace(start, channel=channel.on("model"))
-    samples = split.turns(KNOWN_RECORDINGS, 1).round(1)
+    # Of different speakers, as one recording cannot be told from itself.
+    samples = Turns([*split.training, *split.held_out], KNOWN_RECORDINGS, 1).round(1)
     pairs = [list(pair) for pair in combinations(updates_of(engine, undefended, samples), 2)]
     honest = measure_separation(channel, pairs, start.seed, start.hardware.nearest(), progress)
     # Devices may fail on the weights that were built for two recordings.

@@ -16,6 +16,7 @@ from experiments.studies.recommend.reached import attack_recipe
 from experiments.studies.recommend.search import Candidate, Search
 from experiments.studies.recommend.study import Study, candidates_of, prepare_study
 from experiments.studies.recommend.sums import attack_sums
+from fedasr.defenses.grammar import Step
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted
 from fedasr.flower.secagg import secagg_settings
@@ -35,6 +36,8 @@ _GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
 
 def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
     study = prepare_study(config)
+    for warning in study.warnings:
+        runtime.say(warning)
 
     def run() -> list[Recommendation]:
         shapes = open_model(config.model, config.language).layout.shapes
@@ -54,6 +57,9 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     candidates, narrow = candidates_of(study, search)
     best = search.tuned(search.best(candidates))
     untrusting = search.untrusting([best, *narrow])
+    if best.deployment.cohort == 1:
+        # No device shares its noise, so both are local DP, and the better holds for any server.
+        best = untrusting = min(best, untrusting, key=search.validation_wer)
     plain = search.undefended()
     trials = list(search.trials.values())
 
@@ -64,7 +70,9 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     untrusted = _confirmed(study, search, untrusting, undefended, untrained)
     public = search.public_errors(plain, study.public) if study.prices_public else None
     check = [search.trial(best), search.trial(best, clients)]
-    recommended = _confirmed(study, search, best, undefended, untrained)
+    summed = None if best == untrusting else _confirmed(study, search, best, undefended, untrained)
+    # What holds against any server also holds against an honest one.
+    recommended = summed or untrusted
     is_worth = recommended is not None
 
     say("Pricing other deployments.")
@@ -143,7 +151,7 @@ def _confirmed(
     server = search.server(best, search.size.clients).stretched(
         search.simulated(best, search.size.clients).rounds, deployment.rounds
     )
-    summing = f"secure-agg:cohort={devices}" if is_summed else ""
+    summing = str(Step.of("secure-agg", cohort=devices)) if is_summed else ""
     recipe = Recommended(
         **cost.model_dump(),
         spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),

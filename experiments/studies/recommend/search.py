@@ -13,6 +13,7 @@ from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import epsilon_for
 from fedasr.defenses.privacy import LocalDp, length
 from fedasr.defenses.specs import parse_channel
@@ -183,7 +184,7 @@ class Search:
         """On the test speakers, after the server has trained by itself as `plain` does."""
         training = self._training(plain, self.size.clients, repeat=0)
         training = replace(training, turns=replace(training.turns, speakers=[[u] for u in public]))
-        alone = replace(self._runtime, engine=LocalEngine(self._config, public))
+        alone = replace(self._runtime, engine=LocalEngine(self._config.clients, public))
         progress = staged(self._runtime.progress, "public speech alone")
         return Pricing(self._config, alone).measure(training, self._split.test, progress).errors
 
@@ -206,18 +207,21 @@ class Search:
             tried = candidate.in_turns_of(turn) if turn < candidate.turn else candidate
             errors = self.errors(tried, clients, tested).capped()
             client, spec = self.client(candidate)
-            self.trials[candidate, clients] = Trial.model_validate(
-                {
-                    "trains": candidate.kind.trains,
-                    "defense": "none" if candidate.noise == "none" else spec.partition(":")[0],
-                    "deployment": candidate.deployment,
-                    "clients": self.simulated(tried, clients).clients,
-                    "utterances": client.steps,
-                    "server": self.server(tried, clients),
-                    "cost": cost_of([errors], self.untrained),
-                }
+            defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[0].name
+            self.trials[candidate, clients] = Trial(
+                trains=candidate.kind.trains,
+                defense=defense,  # type: ignore[arg-type]
+                deployment=candidate.deployment,
+                clients=self.simulated(tried, clients).clients,
+                utterances=client.steps,
+                server=self.server(tried, clients),
+                cost=cost_of([errors], self.untrained),
             )
         return self.trials[candidate, clients]
+
+    def validation_wer(self, candidate: Candidate) -> float:
+        """At the final size, where a recipe with larger turns needs no stand-in."""
+        return self.errors(candidate, self.size.clients, self._split.validation).capped().rate
 
     def best(self, candidates: Sequence[Candidate]) -> Candidate:
         return min(candidates, key=lambda candidate: self.trial(candidate).cost.wer)

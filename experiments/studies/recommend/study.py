@@ -20,6 +20,9 @@ from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_for_utility
 from fedasr.planning.plan import CheckedUtterance
+from fedasr.report.recommendation import too_little_speech
+from fedasr.results.recommendation import is_enough_speech
+from fedasr.statistics.wer import words_of
 from fedasr.storage.files import cache_dir, check_output, check_writable
 
 _MOST_HALTED = 0.25
@@ -61,6 +64,9 @@ def prepare_study(config: RecommendConfig) -> Study:
     problems.raise_any()
     split = split_for_utility(config, config.test_utterances)
     study = Study(config, split, [], [], list(split.warnings))
+    words = sum(len(words_of(each.text, config.language).split()) for each in split.test)
+    if not is_enough_speech(words, speakers := len({each.speaker for each in split.test})):
+        study.warnings.append(too_little_speech(words, speakers))
     study.kinds.extend(KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE)
     if SUBSPACE in config.train or study.prices_public:
         with _if_it_fits(study, SUBSPACE):
@@ -84,7 +90,7 @@ def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if study.config.given.keys() & {"train", *["public_corpus"] * (kind == SUBSPACE)}:
+        if "train" in study.config.given or (kind == SUBSPACE and study.prices_public):
             raise
         study.warnings.append(f"Not tried: {kind}. {error}")
 
