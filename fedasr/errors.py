@@ -64,8 +64,8 @@ class Skipped:
 class Problems:
     """This gathers the failures of independent checks, so that users can mend them in one go."""
 
-    def __init__(self) -> None:
-        self._found: list[str] = []
+    def __init__(self, found: Iterable[str] = ()) -> None:
+        self._found = list(found)
 
     def add(self, problem: str) -> None:
         self._found.append(problem)

@@ -1,6 +1,7 @@
 """The Flower ServerApp: `flwr run .` starts here."""
 
 import os
+import pkgutil
 from contextlib import nullcontext
 from functools import partial
 from logging import ERROR, INFO
@@ -15,12 +16,14 @@ from fedasr.hardware.machine import prepare_process, usable_cores
 from fedasr.options.base import Options
 from fedasr.options.studies import from_run_config
 from fedasr.progress import Progress
+from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from fedasr.storage.files import occupied
+from server.audit.request import audit_job
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
-from server.jobs import JOBS, Jobs
-from server.status import STATUS_FILE, Status
+from server.status import JOB_TABLE, STATUS_FILE, Status
+from server.training.training import training_job
 
 _MOST_THREADS = 16
 
@@ -31,16 +34,16 @@ def report_progress(done: int, due: int, stage: str = "") -> None:
         log(INFO, "%s: %d of %d", stage, done, due)
 
 
-def server_app(jobs: Jobs = JOBS, progress: Progress = report_progress) -> ServerApp:
+def server_app(progress: Progress = report_progress) -> ServerApp:
     made = ServerApp()
-    made.main()(partial(_main, jobs=jobs, progress=progress))
+    made.main()(partial(_main, progress=progress))
     return made
 
 
-def _main(grid: Grid, context: Context, jobs: Jobs, progress: Progress) -> None:
+def _main(grid: Grid, context: Context, progress: Progress) -> None:
     try:
         check_flower_engine()
-        _serve(grid, from_run_config(context.run_config), jobs, progress)
+        _serve(grid, from_run_config(context.run_config), progress)
     except Exception as error:
         problems = explain(error) or [f"{type(error).__name__}: {error}"]
         for problem in problems:
@@ -52,9 +55,7 @@ def _main(grid: Grid, context: Context, jobs: Jobs, progress: Progress) -> None:
     Status(state="done").publish()
 
 
-def _serve(grid: Grid, config: Options, jobs: Jobs, progress: Progress) -> None:
-    if config.command not in jobs:
-        raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
+def _serve(grid: Grid, config: Options, progress: Progress) -> None:
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
     engine, console, say = (
@@ -65,6 +66,11 @@ def _serve(grid: Grid, config: Options, jobs: Jobs, progress: Progress) -> None:
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()
+    # The launcher also runs the studies, which no app bundle holds.
+    table = os.environ.get(JOB_TABLE)
+    jobs = pkgutil.resolve_name(table) if table else {"audit": audit_job, "train": training_job}
+    if config.command not in jobs:
+        raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
     with runtime_for(config, engine, progress, say) as runtime:
         job = jobs[config.command](config, runtime)
         # The launcher's process already holds the folder.
@@ -72,7 +78,7 @@ def _serve(grid: Grid, config: Options, jobs: Jobs, progress: Progress) -> None:
             results = job.run()
     with console.capture() as summary:
         for result, folder in zip(results, job.folders, strict=True):
-            console.print_page(result.page(), folder)
+            console.print_page(render(result), folder)
     log(INFO, "\n%s", summary.get())
 
 

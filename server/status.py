@@ -13,6 +13,8 @@ STATUS_FILE = "FEDASR_STATUS_FILE"
 """The environment variable that names the file."""
 NODE_COUNT = "FEDASR_NODE_COUNT"
 """The one in which the launcher says how many nodes it starts."""
+JOB_TABLE = "FEDASR_JOB_TABLE"
+"""The one in which it names its table of commands, as MODULE:NAME."""
 
 
 class Status(BaseModel):

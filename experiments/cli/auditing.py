@@ -78,10 +78,11 @@ def recommend(
 
 
 def show_results(results: Sequence[Any], fail_on_leak: bool = False) -> None:
+    from fedasr.report.render import render
     from fedasr.report.terminal import Console
 
     for result in results:
-        Console().print_page(result.page(), Path(result.config["out"]))
+        Console().print_page(render(result), Path(result.config["out"]))
     if fail_on_leak and not all(result.passes for result in results):
         typer.echo("The gate fails: it passes only on `not detected`, or on a proof.", err=True)
         raise typer.Exit(LEAK)

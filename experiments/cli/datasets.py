@@ -31,21 +31,23 @@ RAVDESS = Download(
 
 
 def download(source: Download, folder: Path) -> int:
-    """Fetch, check and unpack an archive. Returns how many files it held."""
+    """Fetches, checks and unpacks an archive. Returns how many files it held."""
     check_writable(folder, "The corpus")
     pooch.get_logger().setLevel("WARNING")
     try:
-        files = pooch.retrieve(
-            source.url,
-            source.checksum,
-            fname="download.zip",
-            path=folder,
-            processor=pooch.Unzip(extract_dir="."),
-            progressbar=True,
-        )
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        # pooch names the archive by its address, so it takes the place of no file of the user's.
+        path = pooch.retrieve(source.url, source.checksum, path=folder, progressbar=True)
+    except (OSError, ValueError) as error:
         raise AuditError(f"{source.url} could not be fetched: {first_line(error)}") from error
-    return sum(not name.endswith("download.zip") for name in files)
+    with zipfile.ZipFile(path) as archive:
+        names = [member.filename for member in archive.infolist() if not member.is_dir()]
+        for name in names:
+            # A file that a stopped download left is the beginning of the whole one.
+            own = folder / name
+            if own.is_file() and not archive.read(name).startswith(own.read_bytes()):
+                raise InputError(f"{own} is not the corpus's. Download into another folder.")
+        archive.extractall(folder)
+    return len(names)
 
 
 def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:

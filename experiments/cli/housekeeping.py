@@ -1,5 +1,6 @@
 """`fedasr data`, `report` and `cache`."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -71,7 +72,6 @@ def report(
     ] = False,
 ) -> None:
     """Draw the report, figures and tables again from a stored result."""
-    import fedasr.results.kinds  # noqa: F401
     from fedasr.report.output import redraw
 
     redraw(folder, show_speech)
@@ -83,10 +83,16 @@ def cache(
 ) -> None:
     """Show or clear the store. Its features are personal data."""
     store = cache_dir() / "store"
-    size = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
-    updates = sum(1 for _ in store.glob("*/updates/*/receipt.json"))
+    # FEDASR_CACHE may name a folder that has a store/ of the user's own.
+    versions = [part for part in store.glob("*") if re.fullmatch(r"v\d+", part.name)]
+    files = [path for part in versions for path in part.rglob("*") if path.is_file()]
+    size = sum(path.stat().st_size for path in files)
+    updates = sum(1 for part in versions for _ in part.glob("updates/*/receipt.json"))
     # The store may be a link to another disk, and stays one.
-    for part in store.glob("*") if clear else ():
-        shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
+    for part in versions if clear else ():
+        if part.is_symlink():
+            part.unlink()
+        else:
+            shutil.rmtree(part)
     contents = f"{store}: {counted(updates, 'update')}, {size / 1e6:,.1f} MB"
     typer.echo(f"Cleared {contents}" if clear else contents)

@@ -14,6 +14,7 @@ Trainer = Annotated[
     str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
 ]
 _GLOBAL_HELP = "W_g: a .safetensors or .npz file, or a model folder."
+_PREDICTIONS_START = "update,attack,predicted,score:"
 _SENDS = "weights, or differences (W_s - W_g)."
 
 
@@ -74,14 +75,16 @@ def infer(
     from fedasr.models.sends import parse_sends
     from fedasr.options.lists import split_commas
     from fedasr.report.terminal import Console
-    from fedasr.storage.files import write_private
+    from fedasr.storage.files import check_replaceable, write_private
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")
+    if out:
+        check_replaceable(out := out.expanduser().absolute(), _PREDICTIONS_START)
     fitted = FittedAttack.load(attack_file, split_commas(attack))
     table, warnings = offline.infer(fitted, global_file, updates, parse_sends(sends))
     for warning in warnings:
         typer.echo(f"Warning: {printable(warning)}", err=True)
     Console().print_table(table)
     if out:
-        write_private(out.absolute(), table.to_csv())
+        write_private(out, table.to_csv())

@@ -54,6 +54,7 @@ def reproduce(
     from experiments.studies.paper.reproduce import run_study
     from experiments.studies.paper.study import Study
     from fedasr.hardware.machine import keep_freed_memory
+    from fedasr.report.render import render
     from fedasr.report.terminal import Console
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
@@ -71,7 +72,7 @@ def reproduce(
     command = command_line(["fedasr", "reproduce", *names], options.items())
     with ProgressBar() as bar:
         reproduction = run_study(study, command, bar, bar.say)
-    Console().print_page(reproduction.page(), config.out)
+    Console().print_page(render(reproduction), config.out)
     if not any(cell.audit for cell in reproduction.cells):
         raise typer.Exit(FAILED)
 

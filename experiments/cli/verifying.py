@@ -16,11 +16,12 @@ def verify(
     ] = None,
 ) -> None:
     """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
+    from fedasr.report.render import render
     from fedasr.report.terminal import Console
     from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
     result = verify_capture(capture.expanduser(), defense, out)
-    Console().print_page(result.page(), out)
+    Console().print_page(render(result), out)
     if not result.passed:
         raise typer.Exit(LEAK)

@@ -30,9 +30,9 @@ from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
 from fedasr.storage.files import cache_dir
 from fedasr.version import VERSION
-from server.status import NODE_COUNT, STATUS_FILE, Status
+from server.status import JOB_TABLE, NODE_COUNT, STATUS_FILE, Status
 
-COMPONENTS = {"serverapp": "experiments.serverapp:app", "clientapp": "clients.app:app"}
+COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
 
 _LOG_LINES_SHOWN = 15
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
@@ -122,6 +122,7 @@ def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Sta
     status_file = scratch / "status.json"
     environment = private_environment(scratch) | {
         STATUS_FILE: str(status_file),
+        JOB_TABLE: "experiments.jobs:JOBS",
         NODE_COUNT: str(federation.nodes),
         "OMP_NUM_THREADS": str(federation.threads),
     }

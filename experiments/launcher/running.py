@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from experiments.launcher.launch import COMPONENTS, on_cluster, run_app, workers_for
+from fedasr.errors import InputError, Problems
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.options.base import Options
 from fedasr.progress import Progress
 from fedasr.results.kinds import Result
-from fedasr.storage.files import Say, occupied
+from fedasr.storage.files import Say, check_output, occupied
 from server.engines.local import LocalEngine
 from server.federation.runtime import Job, Runtime, runtime_for
 
@@ -22,7 +23,14 @@ def run_job(
         runtime = stack.enter_context(
             runtime_for(config, LocalEngine(config.clients), progress, say)
         )
-        job = prepare(config, runtime)
+        try:
+            job = prepare(config, runtime)
+        except InputError as error:
+            # `occupied` would refuse the folder only once these problems are mended.
+            problems = Problems(error.problems)
+            with problems.gather():
+                check_output(config.out)
+            problems.raise_any()
         for folder in sorted({config.out, *job.folders}):
             stack.enter_context(occupied(folder, say))
         # This machine's hardware says nothing of a cluster's, and it is part of each key.

@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import ASSUMED, Guarantee
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import Refusal
 from fedasr.hardware.cores import map_tensors
 
 LEVELS = 2**22
@@ -114,7 +114,7 @@ class LocalDp(BuiltIn):
 
     def check_levels(self) -> None:
         if 2 * self.reach / LEVELS > COARSEST_STEP * self.deviation:
-            raise UnusableUtterance("the noise is so light that a secure sum would round it away")
+            raise Refusal("the noise is so light that a secure sum would round it away")
 
     @property
     def guarantee(self) -> Guarantee:

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import safetensors
-import safetensors.torch
 import torch
 from pydantic import AfterValidator
 
@@ -17,14 +15,12 @@ from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.defense import Update
 from fedasr.defenses.grammar import Step
 from fedasr.errors import InputError, first_line
-from fedasr.models.weights import hash_weights
+from fedasr.storage import old_formats
+from fedasr.storage.sealed import DamagedFile, read_sealed, sealed
 
 Bases = Mapping[str, torch.Tensor]
 """Named for a linear layer, with ".U" or ".V" at the end."""
 
-# Its value in a file's metadata is a checksum of the tensors, or "1" in the first format.
-_FORMAT = "fedasr-subspace"
-_MOST_COSINE = 3e-4
 # Each side is scaled by this power of a direction's energy. Evening them out in full would spend
 # the clipping norm on weak directions, and not at all would drown those in noise.
 _POWER = -0.25
@@ -78,35 +74,19 @@ def narrowed(bases: Bases, rank: int) -> Bases:
 
 
 def bases_file(bases: Bases) -> bytes:
-    tensors = {name: bases[name].cpu().contiguous() for name in sorted(bases)}
-    return safetensors.torch.save(tensors, {_FORMAT: hash_weights(tensors)})
+    return sealed(bases)
 
 
 def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            if not (checksum := (file.metadata() or {}).get(_FORMAT)):
-                raise ValueError("it has another format")
-            tensors = {name: file.get_tensor(name).float() for name in sorted(file.keys())}
-        if not (_are_orthogonal(tensors) if checksum == "1" else checksum == hash_weights(tensors)):
-            raise ValueError("it is damaged")
-        names = sorted({key.rpartition(".")[0] for key in tensors})
-        return {name: (tensors[f"{name}.U"], tensors[f"{name}.V"]) for name in names}
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        arrays, _ = read_sealed(path, old_formats.subspace)
+        bases = {name: torch.from_numpy(array).float() for name, array in arrays.items()}
+        layers = sorted({name.rpartition(".")[0] for name in bases})
+        return {layer: (bases[f"{layer}.U"], bases[f"{layer}.V"]) for layer in layers}
+    except (DamagedFile, KeyError) as error:
         raise InputError(
             f"{path} is no subspace from `fedasr recommend`: {first_line(error)}"
         ) from error
-
-
-def _are_orthogonal(bases: Bases) -> bool:
-    """Eigenvectors are, and damage to a file without a checksum hardly ever leaves them so."""
-    for name, matrix in bases.items():
-        if matrix.ndim != 2:
-            return False
-        rows = torch.nn.functional.normalize(matrix.T if name.endswith(".U") else matrix)
-        if not torch.allclose(rows @ rows.T, torch.eye(len(rows)), atol=_MOST_COSINE):
-            return False
-    return True
 
 
 def _strongest(moment: torch.Tensor, count: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Context
 from pydantic import BaseModel, ValidationError
 
 from fedasr.defenses.privacy import LocalDp
-from fedasr.errors import UnusableUtterance, counted
+from fedasr.errors import Refusal, counted
 from fedasr.storage.digests import digest
 from fedasr.storage.files import lock_in, write_private
 
@@ -62,12 +62,12 @@ def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
     except OSError as error:
-        raise UnusableUtterance(
+        raise Refusal(
             f"the budget cannot be kept ({error.strerror}). Give the node a folder for it with "
             f"--node-config \"{FOLDER_KEY}='DIR'\""
         ) from error
     except ValidationError as error:
-        raise UnusableUtterance(f"the device's {_FILE} is damaged") from error
+        raise Refusal(f"the device's {_FILE} is damaged") from error
 
 
 def _charged(ledger: Ledger, privacy: LocalDp, context: Context) -> str:
@@ -77,10 +77,10 @@ def _charged(ledger: Ledger, privacy: LocalDp, context: Context) -> str:
         try:
             cap = _whole(LocalDp.model_validate({"epsilon": context.node_config[CAP_KEY]}))
         except ValidationError as error:
-            raise UnusableUtterance(f"{CAP_KEY} in the node's config is no epsilon") from error
+            raise Refusal(f"{CAP_KEY} in the node's config is no epsilon") from error
     spent = [*ledger.spent, _whole(privacy) / privacy.updates]
     if not sum(spent) <= cap * (1 + 1e-9):
-        raise UnusableUtterance(
+        raise Refusal(
             f"epsilon was spent on {counted(len(ledger.spent), 'update')}, and the rest does not "
             f"pay for this one. Only {CAP_KEY} in the node's config raises the cap"
         )

@@ -10,7 +10,7 @@ from fedasr.defenses.channel import Channel
 from fedasr.defenses.compression import TopK
 from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import COARSEST_STEP, Clip
-from fedasr.errors import AuditError, InputError, UnusableUtterance
+from fedasr.errors import AuditError, InputError, Refusal, UnusableUtterance
 from fedasr.flower.budget import spend
 from fedasr.flower.messages import EXAMPLES, METRICS, as_record, model_key, weights_in
 from fedasr.flower.protection import (
@@ -76,7 +76,7 @@ def defense_mod(
             if round_check:
                 round_check(protection.privacy, sends, message, context)
             return _private(protection, bool(round_check), message, context, call_next)
-        except UnusableUtterance as error:
+        except (Refusal, UnusableUtterance) as error:
             refusal = withheld(message, str(error))
             if protocol is None:
                 return refusal
@@ -114,7 +114,7 @@ def _fine_type(weights: torch.Tensor, protection: Protection) -> torch.dtype:
         step = kind.eps * max(largest, kind.tiny)
         if step <= COARSEST_STEP * privacy.deviation and largest < kind.max:
             return dtype
-    raise UnusableUtterance("the weights are so large that rounding would remove the noise")
+    raise Refusal("the weights are so large that rounding would remove the noise")
 
 
 def _content(key: str, arrays: Weights, metrics: Metrics) -> RecordDict:

@@ -16,13 +16,12 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from randomgen import ChaCha
 
-from fedasr.defenses.built_in import REFUSED
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import GuardRefusal, InputError, NotFinite, Refusal
 from fedasr.flower.messages import EXAMPLES, as_weights, model_key, weights_in
 from fedasr.flower.received import Received, twins_in
 from fedasr.models.sends import Sends, parse_sends
@@ -57,7 +56,7 @@ def check_guard(guard: Guard | None, message: Message) -> None:
     """Checks all arrays in any message: a client may load those and train on them later."""
     for record in message.content.array_records.values():
         if guard and (why := guard.refusal(as_weights(record))):
-            raise UnusableUtterance(f"{REFUSED}: {why}")
+            raise GuardRefusal(why)
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Protection:
         """Checks the incoming weights. Both mods call this before the client runs."""
         weights = weights_in(message) or {}
         if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise UnusableUtterance("the server sent weights that are not finite")
+            raise Refusal("the server sent weights that are not finite")
         return Received.of(weights, twins_in(weights) if ties else {})
 
     def train(
@@ -103,14 +102,14 @@ class Protection:
         metrics, key = self._metrics(RecordDict()), model_key(message)
         try:
             if (reply := call_next(message, context)).has_error():
-                raise UnusableUtterance(reply.error.reason)
+                raise Refusal(reply.error.reason)
             metrics = self._metrics(reply.content)
             own = reply.content.array_records.get(str(key))
             update = received.update(as_weights(own) if own else arrays_in(reply), self.sends)
             update = self._halves[0].alter_update(update, secret_generator())
             update = {name: update[name].float().contiguous() for name in received.names}
             if not all_finite(update.values()):
-                raise UnusableUtterance("the update is not finite")
+                raise NotFinite
             return update, metrics
         except (Exception, SystemExit) as error:
             log.warning("fedasr sends noise alone, as the client gave no usable update: %r", error)
@@ -146,9 +145,9 @@ def is_for_training(message: Message) -> bool:
 def arrays_in(reply: Message) -> Weights:
     records = reply.content.array_records
     if (key := model_key(reply)) is None or not any(a.data for a in records[key].values()):
-        raise UnusableUtterance(f"this mod sees no arrays in the reply. {LIST_IT_LAST}")
+        raise Refusal(f"this mod sees no arrays in the reply. {LIST_IT_LAST}")
     if len(records) > 1:
-        raise UnusableUtterance("the reply holds several array records")
+        raise Refusal("the reply holds several array records")
     return dict(weights_in(reply) or {})
 
 

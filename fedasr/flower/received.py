@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fedasr.defenses.defense import Update
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import Refusal
 from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends, contradiction
 from fedasr.models.weights import Weights
@@ -27,7 +27,7 @@ class Received:
         counters = _counters(weights)
         kept_back = {*twins, *counters, *(() if statistics else _statistics(weights, counters))}
         if not (names := [n for n, t in weights.items() if t.numel() and n not in kept_back]):
-            raise UnusableUtterance("the server sent no weights")
+            raise Refusal("the server sent no weights")
         return cls(weights, names, twins)
 
     def zeros(self) -> Update:
@@ -55,7 +55,7 @@ class Received:
 
 def check_shapes(before: Weights, reply: Weights) -> None:
     if odd := [n for n, t in reply.items() if n not in before or before[n].shape != t.shape]:
-        raise UnusableUtterance(f"the server sent no array like {odd[0]!r} to compare it with")
+        raise Refusal(f"the server sent no array like {odd[0]!r} to compare it with")
 
 
 def twins_in(weights: Weights) -> dict[str, str]:
@@ -81,7 +81,7 @@ def _check_sends(sends: Sends, start: Weights, reply: Weights) -> None:
     else:
         is_suspect = sum(float(t.float().dist(start[n].float())) for n, t in reply.items()) < size
     if is_suspect and (cause := contradiction(sends, start, reply)):
-        raise UnusableUtterance(cause)
+        raise Refusal(cause)
 
 
 def _counters(arrays: Weights) -> set[str]:

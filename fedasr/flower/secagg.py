@@ -17,7 +17,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 
 from fedasr.defenses.privacy import LEVELS, DistributedDp, LocalDp
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import AuditError, InputError, UnusableUtterance
+from fedasr.errors import AuditError, InputError, Refusal
 from fedasr.flower.budget import is_supernode
 from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
 from fedasr.models.sends import Sends
@@ -116,16 +116,16 @@ class RoundCheck:
         # `secaggplus_mod` lets `train.NAME` through in the clear, whatever its records say.
         is_masked = message.metadata.message_type == MessageType.TRAIN and protocol is not None
         if not is_masked or terms.get("current_stage") != Stage.SHARE_KEYS:
-            raise UnusableUtterance(
+            raise Refusal(
                 "distributed-dp is private only in a secure sum, and this message is part of none. "
                 "Use fedasr.secure_mod and fedasr.SecureAggregation, or local-dp"
             )
         if not terms.get(_CHECKED):
-            raise UnusableUtterance("the mod was made after the round began. Make it with the app")
+            raise Refusal("the mod was made after the round began. Make it with the app")
         _check_size(privacy.guarantee.cohort, terms, protocol[Key.SOURCE_LIST])
         is_whole = len(protocol[Key.SOURCE_LIST]) + 1 == terms["share_num"]
         if not (is_whole or _SURVIVES in message.content):
-            raise UnusableUtterance(
+            raise Refusal(
                 "a neighbor was lost early, so Flower's workflow will give up this round. Use "
                 "fedasr.flower.secagg.SurvivingWorkflow"
             )
@@ -134,7 +134,7 @@ class RoundCheck:
         modulus = terms["mod_range"]
         is_sound = scale == [privacy.reach, LEVELS, 1] and modulus >= _MODULUS
         if not (is_sound and modulus.bit_count() == 1 and sends == "differences"):
-            raise UnusableUtterance(
+            raise Refusal(
                 "SecAgg+ would round or cut its share of the noise away. Send differences, and set "
                 "the workflow with fedasr.secagg_settings"
             )
@@ -149,21 +149,21 @@ def _answer_once(public_key: bytes, stage: str) -> None:
         try:
             marker.touch(0o600, exist_ok=False)
         except FileExistsError:
-            raise UnusableUtterance(f"the stage {stage} has been answered before") from None
+            raise Refusal(f"the stage {stage} has been answered before") from None
 
 
 def _check_size(cohort: int, terms: Any, neighbors: list[int]) -> None:
     clients, shares, threshold = terms["sample_num"], terms["share_num"], terms["threshold"]
     if clients < cohort:
-        raise UnusableUtterance(f"the round has {clients} clients, and the noise needs {cohort}")
+        raise Refusal(f"the round has {clients} clients, and the noise needs {cohort}")
     # If each neighborhood keeps the threshold, so does the same share of the round.
     is_enough = threshold >= cohort or (
         shares >= SMALLEST and clients * threshold >= cohort * shares
     )
     if not (is_enough and 2 * threshold > shares):
-        raise UnusableUtterance(
+        raise Refusal(
             f"{threshold} of {shares} shares would open a sum of fewer than {cohort} clients, or "
             "are no majority. Set the workflow with fedasr.secagg_settings"
         )
     if not threshold <= len(set(neighbors)) + 1 == len(neighbors) + 1:
-        raise UnusableUtterance(f"the device has fewer than {threshold - 1} different neighbors")
+        raise Refusal(f"the device has fewer than {threshold - 1} different neighbors")

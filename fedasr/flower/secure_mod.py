@@ -8,7 +8,7 @@ from cryptography.fernet import InvalidToken
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from fedasr.defenses.guard import Guard
-from fedasr.errors import UnusableUtterance, first_line
+from fedasr.errors import Refusal, first_line
 from fedasr.flower.budget import check_budget, own_folder, spend
 from fedasr.flower.messages import METRICS
 from fedasr.flower.protection import (
@@ -70,7 +70,7 @@ def _answer(
     # Put back only on success: a refusal ends the round, and its keys are gone.
     stored = context.state.pop(_STATE, None)
     if PACKET not in message.content.config_records:
-        raise UnusableUtterance(
+        raise Refusal(
             "this message is part of no secure sum. Wrap the strategy in fedasr.SecureAggregation"
         )
     asked, content = Packet.read(message), RecordDict()
@@ -78,7 +78,7 @@ def _answer(
     answer = Packet(stage=asked.stage, sends=protection.sends)
     if asked.stage == "setup":
         if asked.terms != str(terms):
-            raise UnusableUtterance(f"the server's spec is not this device's, which is {terms}")
+            raise Refusal(f"the server's spec is not this device's, which is {terms}")
         check_budget(protection.privacy, context)
         turn, member = (
             _next_turn(context, None),
@@ -86,7 +86,7 @@ def _answer(
         )
         answer.roster = {member.node: member.public_keys}
     elif stored is None:
-        raise UnusableUtterance(f"the stage {asked.stage} belongs to no round of this device")
+        raise Refusal(f"the stage {asked.stage} belongs to no round of this device")
     else:
         turn = _next_turn(context, str(stored["turn"]))
         member = Member.model_validate_json(str(stored["json"]))
@@ -125,6 +125,6 @@ def _next_turn(context: Context, turn: str | None) -> str:
         with lock_in(folder, "turn"):
             path = folder / "turns" / str(context.run_id)
             if turn is not None and not (path.exists() and path.read_text() == turn):
-                raise UnusableUtterance("this step of the round has been answered before")
+                raise Refusal("this step of the round has been answered before")
             write_private(path, following)
     return following

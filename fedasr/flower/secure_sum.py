@@ -29,7 +29,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.privacy import LEVELS, LocalDp
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import InputError, Refusal
 from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
 from fedasr.models.sends import Sends
 from fedasr.storage.digests import digest
@@ -90,7 +90,7 @@ class Terms(_Record):
         spec, last = noisy[-1]
         try:
             last.check_levels()
-        except UnusableUtterance as error:
+        except Refusal as error:
             raise InputError(f"{spec}: {error}.") from None
         cohort = max(channel.cohort, last.guarantee.cohort)
         return cls(noise=spec, cohort=cohort, reach=last.reach)
@@ -152,7 +152,7 @@ class Member(_Record):
         self._advance("share", after=("setup",))
         keys = [key for pair in roster.values() for key in pair]
         if roster.get(self.node) != self.public_keys or len(set(keys)) < len(keys):
-            raise UnusableUtterance("the round's keys lack this device's own, or repeat one")
+            raise Refusal("the round's keys lack this device's own, or repeat one")
         self.roster, self.members = roster, sorted(roster)
         self._narrow(roster)
         own = _private(self.letter_key)
@@ -182,21 +182,21 @@ class Member(_Record):
         """Returns one share for each neighbor: of its seed if it is a member, else of its key."""
         self._advance("unmask", after=("confirm",))
         if sorted(letters) != self.members:
-            raise UnusableUtterance("not every device in the sum has confirmed who is in it")
+            raise Refusal("not every device in the sum has confirmed who is in it")
         lost = {node: share for node, share in self.key_shares.items() if node not in letters}
         return lost | self._unseal(self._view(self.members), letters)
 
     def _advance(self, stage: Stage, after: tuple[Stage, ...]) -> None:
         if self.stage not in after:
-            raise UnusableUtterance(f"the stage {stage} cannot follow {self.stage}")
+            raise Refusal(f"the stage {stage} cannot follow {self.stage}")
         self.stage = stage
 
     def _narrow(self, nodes: Collection[int]) -> None:
         members, quorum = set(nodes), self.terms.quorum(len(self.roster))
         if self.node not in members or not members <= set(self.members):
-            raise UnusableUtterance("the sum lacks this device, or has one that had left it")
+            raise Refusal("the sum lacks this device, or has one that had left it")
         if len(members) < quorum:
-            raise UnusableUtterance(f"the sum has {len(members)} devices, and needs {quorum}")
+            raise Refusal(f"the sum has {len(members)} devices, and needs {quorum}")
         self.members = sorted(members)
 
     def _view(self, *more: object) -> bytes:
@@ -225,7 +225,7 @@ class Member(_Record):
             text = symmetric_encryption.decrypt(self.shared_keys[node], letter)
             sender, receiver, theirs, share = plaintexts.share_keys_plaintext_separate(text)
             if (sender, receiver, theirs) != (node, self.node, view):
-                raise UnusableUtterance("another device was told something else about this round")
+                raise Refusal("another device was told something else about this round")
             shares[node] = share
         return {node: share for node, share in shares.items() if share}
 

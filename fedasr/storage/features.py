@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
-import xxhash
 
 from fedasr.errors import AuditError
-from fedasr.storage.files import write_private
+from fedasr.storage import old_formats
+from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed
+from fedasr.storage.sealed import checksum as checksum
 
 FORMAT_VERSION = "2"
-_WITHOUT_CHECKSUM = "1"
 
 
 class UnreadableFeatures(AuditError):
@@ -56,36 +55,21 @@ class Features:
 
     def save(self, path: Path, owner: str = "") -> None:
         """`owner` says whose features these are, for `is_intact`."""
-        arrays = {"values": np.ascontiguousarray(self.values)}
         widths = json.dumps(dict(self.widths))
         metadata = {"version": FORMAT_VERSION, "widths": widths, "owner": owner}
-        metadata["checksum"] = checksum(arrays, metadata)
-        write_private(path, safetensors.numpy.save(arrays, metadata))
-
-
-def checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
-    """Against damage, not against forgery."""
-    total = xxhash.xxh3_64(json.dumps(dict(metadata), sort_keys=True).encode())
-    for name in sorted(arrays):
-        total.update(f"{name}{arrays[name].dtype}{arrays[name].shape}".encode())
-        total.update(arrays[name].ravel().data)
-    return total.hexdigest()
+        write_sealed(path, {"values": self.values}, metadata)
 
 
 def is_intact(path: Path, owner: str | None = None) -> bool:
-    """Whether it holds what was saved, and if an owner is given, was saved for that one.
-
-    A file of the first version has no checksum and no owner, so only its shape can be checked.
-    """
+    """Returns whether it holds what was saved, and was saved for this owner if one is given."""
     try:
-        with _opened(path) as (file, header):
-            metadata, values = file.metadata(), file.get_tensor("values")
-            if metadata["version"] == _WITHOUT_CHECKSUM:
-                return owner is None and values.shape[1] == sum(json.loads(header).values())
-    except UnreadableFeatures:
+        _, metadata = read_sealed(path, old_formats.features)
+    except DamagedFile:
         return False
-    stated = metadata.pop("checksum", None)
-    return stated == checksum({"values": values}, metadata) and owner in (None, metadata["owner"])
+    return metadata.get("version") in ("1", FORMAT_VERSION) and owner in (
+        None,
+        metadata.get("owner"),
+    )
 
 
 def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
@@ -147,7 +131,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("version") not in (FORMAT_VERSION, _WITHOUT_CHECKSUM):
+            if metadata.get("version") not in ("1", FORMAT_VERSION):
                 raise UnreadableFeatures(f"{path} has format version {metadata.get('version')}")
             yield file, metadata["widths"]
     except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:

@@ -22,7 +22,10 @@ _Record = TypeVar("_Record", bound=BaseModel)
 Say = Callable[[str], None]
 
 RESULT_FILE, PAGE_FILE = "result.json", "report.html"
-BESIDE_A_RESULT = ("predictions.csv", PAGE_FILE, "figures", "tables", "sound")
+UNFINISHED_FILE = "result.json.unfinished"
+"""A result has this name until its page is whole."""
+_PREDICTIONS = "predictions.csv"
+BESIDE_A_RESULT = (_PREDICTIONS, PAGE_FILE, "figures", "tables", "sound")
 _POLL_SECONDS = 0.2
 
 
@@ -48,7 +51,8 @@ def make_private_folder(path: Path) -> list[Path]:
 def occupied(folder: Path, say: Say = quiet) -> Iterator[None]:
     """An output folder, for the whole of a run. Another run waits its turn; this one may nest.
 
-    A run that writes nothing leaves no folder behind.
+    It refuses a folder with files of the user's that a result would replace. A run that writes
+    nothing leaves no folder behind.
     """
     check_output(folder)
     for attempt in count():
@@ -110,15 +114,35 @@ def check_writable(folder: Path, role: str) -> None:
 
 
 def check_output(folder: Path, capture: Path | None = None) -> None:
-    """A result takes over some names in its folder, which must not be the user's own files."""
+    """Refuses a folder in which a result would replace the user's own files."""
     check_writable(folder, "The output folder")
-    taken = [name for name in BESIDE_A_RESULT if (folder / name).exists()]
-    # A live adversary leaves its predictions there, and keeps a copy.
-    is_capture = capture is not None and folder.resolve() == capture.resolve()
-    if taken and not (is_capture or (folder / RESULT_FILE).exists()):
-        raise InputError(
-            f"{folder} has its own {taken[0]}, which a result would replace. Give another --out."
-        )
+    if any((folder / name).exists() for name in (RESULT_FILE, UNFINISHED_FILE)):
+        return
+    for name in BESIDE_A_RESULT:
+        if os.path.lexists(folder / name) and not _is_kept_by_a_capture(folder / name):
+            raise InputError(
+                f"{folder} has its own {name}, which a result would replace. Give another --out."
+            )
+
+
+def _is_kept_by_a_capture(path: Path) -> bool:
+    """A live adversary writes its predictions twice: into its folder, and into that of the run."""
+    copies = (run.with_name(_PREDICTIONS) for run in path.parent.glob("*/run.json"))
+    if path.name != _PREDICTIONS or not path.is_file():
+        return False
+    return any(copy.is_file() and copy.read_bytes() == path.read_bytes() for copy in copies)
+
+
+def check_replaceable(path: Path, start: str) -> None:
+    """Refuses to write over anything but an earlier file of the same kind, known by its start."""
+    check_writable(path.parent, "The output file")
+    if not os.path.lexists(path):
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(start.encode())) in (start.encode(), b""):
+                return
+    raise InputError(f"fedasr did not write {path}, and will not replace it. Give another --out.")
 
 
 def folder_name(text: str) -> str:

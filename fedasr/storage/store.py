@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
-from fedasr.storage.features import Features, UpdateFeatures, checksum, is_intact, load_features
+from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.storage.files import (
     cache_dir,
     check_writable,
@@ -18,8 +18,8 @@ from fedasr.storage.files import (
     make_private_folder,
     write_private,
 )
+from fedasr.storage.sealed import checksum
 
-_VERSION = "v1"
 _Record = TypeVar("_Record")
 
 
@@ -39,7 +39,7 @@ class Store:
 
     def __init__(self, root: Path | None = None) -> None:
         """By default it is the one that all of this user's runs share."""
-        self.root = root or cache_dir() / "store" / _VERSION
+        self.root = root or cache_dir() / "store" / "v1"
 
     @contextmanager
     def scratch(self) -> Iterator["Store"]:

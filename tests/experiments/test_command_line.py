@@ -15,6 +15,7 @@ from clients.client import SimulatedClient
 from experiments.cli import datasets
 from fedasr.options.studies import TrainConfig, from_run_config
 from fedasr.plugins.packages import ROOT
+from fedasr.storage.files import cache_dir
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -163,8 +164,22 @@ def test_help_shows_its_brackets_as_they_are(run, command):
 def test_the_cache_is_shown_and_cleared(run, options):
     fedasr.audit(**options | {"max_per_class": 2})
     assert "4 updates" in run("cache").text
+    (mine := cache_dir() / "store" / "mine.txt").write_text("kept")
     run("cache", "--clear")
-    assert "0 updates" in run("cache").text
+    assert ("0 updates" in run("cache").text, mine.read_text()) == (True, "kept")
+
+
+def test_infer_replaces_only_its_own_table_of_predictions(run, options, tmp_path):
+    attack, model, own = tmp_path / "attack.safetensors", options["model"], tmp_path / "own.csv"
+    fitting = {key: options[key] for key in ("corpus", "attribute", "model", "threads")}
+    assert run("fit", **fitting, attack="signs", max_per_class=2, out=attack).code == 0
+    infer = functools.partial(run, "infer", "--global", model, model, attack_file=attack)
+    assert [infer(out=tmp_path / "predictions.csv").code for _ in range(2)] == [0, 0]
+    own.write_text("path,speaker,text\n")
+    (tmp_path / "folder.csv").mkdir()
+    for out in (own, tmp_path / "folder.csv", own / "inside.csv"):
+        assert infer(out=out).code == 2
+    assert own.read_text() == "path,speaker,text\n"
 
 
 def test_data_explains_and_summarizes(run, manifest):
@@ -196,6 +211,9 @@ def test_a_download_is_checked_and_unpacked(run, tmp_path, monkeypatch):
         checksum = hashlib.md5((tmp_path / "speech.zip").read_bytes()).hexdigest()
         monkeypatch.setattr(datasets, "RAVDESS", datasets.Download(url, f"md5:{checksum}"))
         fetched = run("data", "ravdess", download=tmp_path / "got")
+        (mine := next(tmp_path.glob("got/Actor_01/*.wav"))).write_text("edited")
+        again = run("data", "ravdess", download=tmp_path / "got")
         server.shutdown()
+    assert (again.code, mine.read_text()) == (2, "edited")
     assert (fetched.code, "10 files" in fetched.text) == (0, True)
     assert len(list(tmp_path.glob("got/Actor_0?/*.wav"))) == 10

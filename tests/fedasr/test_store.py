@@ -5,7 +5,11 @@ import pytest
 import safetensors.numpy
 import torch
 
+from fedasr.errors import InputError
+from fedasr.storage.digests import store_key
 from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
+from fedasr.storage.files import occupied
+from fedasr.storage.sealed import checksum
 from fedasr.storage.store import Store
 from fedasr.storage.tensors import load_tensors, save_tensors
 
@@ -80,3 +84,30 @@ def test_features_without_a_checksum_open_from_a_capture_but_are_not_trusted_in_
         safetensors.numpy.save_file({"values": FEATURES.values}, path, metadata)
         assert (is_intact(path), has_update(store, "key")) == (is_whole, False)
     np.testing.assert_array_equal(load_features([path]).values, FEATURES.values)
+
+
+def test_a_checkpoint_of_0_3_0_opens_under_its_own_key_only(tmp_path):
+    arrays, path = {"w": np.ones(2, np.float32)}, tmp_path / "checkpoint"
+    metadata = {"note": "n", "checksum": checksum(arrays, {"mine": "n"})}
+    safetensors.numpy.save_file(arrays, path, metadata)
+    assert (load_tensors(path, "mine")[1], load_tensors(path, "other")) == ("n", None)
+
+
+def test_only_an_updates_key_outlives_a_change_to_the_code(monkeypatch):
+    before = store_key("update", "speech"), store_key("ceiling", "speech")
+    monkeypatch.setattr("fedasr.storage.digests.code_digest", lambda: "edited")
+    assert store_key("update", "speech") == before[0] != store_key("update", "other speech")
+    assert store_key("ceiling", "speech") != before[1]
+
+
+def test_of_a_captures_folder_only_the_adversarys_own_predictions_may_be_replaced(tmp_path):
+    (run := tmp_path / "run-1").mkdir()
+    (run / "run.json").write_text("{}")
+    for folder in (run, tmp_path):
+        (folder / "predictions.csv").write_text("id,round")
+    with occupied(tmp_path):
+        pass
+    for name in ("report.html", "predictions.csv"):
+        (tmp_path / name).write_text("the user's own")
+        with pytest.raises(InputError, match=f"its own {name}"), occupied(tmp_path):
+            pass

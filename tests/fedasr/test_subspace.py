@@ -3,8 +3,10 @@ import safetensors.torch
 import torch
 
 import fedasr
-from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.defenses.grammar import Step
+from fedasr.defenses.subspace import bases_file, fit_bases
 from fedasr.errors import InputError
+from fedasr.models.weights import hash_weights
 
 
 def without_a_checksum(bases):
@@ -13,7 +15,13 @@ def without_a_checksum(bases):
     return safetensors.torch.save(tensors, {"fedasr-subspace": "1"})
 
 
-@pytest.mark.parametrize("write", [bases_file, without_a_checksum])
+def with_a_sha_256(bases):
+    """As release 0.3.0 wrote it."""
+    tensors = {name: bases[name].contiguous() for name in sorted(bases)}
+    return safetensors.torch.save(tensors, {"fedasr-subspace": hash_weights(tensors)})
+
+
+@pytest.mark.parametrize("write", [bases_file, with_a_sha_256, without_a_checksum])
 def test_a_file_opens_whole_and_is_refused_with_a_thousand_bytes_zeroed(write, tmp_path):
     gradient = torch.randn(384, 96, generator=torch.Generator().manual_seed(0))
     bases, path = fit_bases([{"0": gradient}], 64), tmp_path / "bases"
@@ -21,7 +29,7 @@ def test_a_file_opens_whole_and_is_refused_with_a_thousand_bytes_zeroed(write, t
     def opened(content):
         path.write_bytes(content)
         network = torch.nn.Sequential(torch.nn.Linear(96, 384))
-        fedasr.defend_model(network, f"subspace:file={in_spec(path)}")
+        fedasr.defend_model(network, str(Step.of("subspace", file=path)))
         return network[0]
 
     layer = opened(whole := write(bases))

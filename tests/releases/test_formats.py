@@ -19,7 +19,7 @@ import fedasr
 from attacks.catalog import stored_attacks
 from attacks.live.capture import Capture
 from fedasr.defenses.specs import parse_channel
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import Refusal
 from fedasr.flower.budget import spend
 from fedasr.models.provenance import read_provenance
 from tests import speech
@@ -136,7 +136,7 @@ def test_an_id_still_stands_for_the_same_features(stored):
 @in_each_release("budget")
 def test_an_upgrade_does_not_renew_a_devices_budget(stored, tmp_path):
     context = Context(1, 1, {"fedasr-budget": str(unpack(stored, tmp_path))}, RecordDict(), {})
-    with pytest.raises(UnusableUtterance, match="spent"):
+    with pytest.raises(Refusal, match="spent"):
         spend(parse_channel(BUDGETED).privacy, context)
 
 
