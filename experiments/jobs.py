@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from experiments.studies.compare.compare import comparison_job
+from experiments.studies.compare import comparison_job
 from experiments.studies.recommend.recommend import recommendation_job
 from server.audit.request import audit_job
 from server.federation.runtime import Job, Runtime

@@ -19,6 +19,8 @@ from fedasr.plugins.objects import Choice
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.skips import total
+from fedasr.storage.files import check_writable
+from fedasr.storage.store import Store
 from server.audit.preparation import prepare_attribute
 from server.captures.shadows import shadow_trainer, with_trainer
 
@@ -33,6 +35,7 @@ def fit_attack(
     """Every speaker is a shadow. `config.out` is the file. Also counts what could not be used."""
     if config.out.is_dir():
         raise InputError(f"{config.out} is a folder. Give the attack a file name.")
+    check_writable(config.out.parent, "The attack's folder")
     if config.out.exists():
         # Only an earlier attack may be replaced.
         AttackFileHeader.read(config.out)
@@ -44,8 +47,9 @@ def fit_attack(
         )
     sent = open_weights(global_file) if global_file else None
     is_opaque = bool(trainer) and sent is not None and not _knows(config, sent)
+    # No result is written, so whatever else lies beside the file is in nobody's way.
     audit = prepare_attribute(
-        config.but(attack=config.attack or "auto", out=config.out.parent),
+        config.but(attack=config.attack or "auto", out=Store().root),
         OpaqueModel() if is_opaque else None,
     )
     if audit.channel.cohort > 1:

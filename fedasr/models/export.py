@@ -1,5 +1,6 @@
 """Writing a trained network as a folder that `from_pretrained` loads."""
 
+import hashlib
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from fedasr.errors import AuditError, InputError, first_line
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, weights_of
+from fedasr.storage.digests import digest
 
 
 def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
@@ -44,6 +46,15 @@ def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str
         ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def digest_of_files(folder: Path) -> str:
+    """Returns a digest that changes if any file of a saved model is lost or altered."""
+    digests = {}
+    for path in filter(Path.is_file, folder.glob("[!.]*")):
+        with path.open("rb") as file:
+            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digest(digests)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The speakers who train, validate and test, when a model is trained for its word error rate."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,15 +11,17 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
 from fedasr.models.families import open_model
+from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance, trained_speakers
 from fedasr.options.base import Options
+from fedasr.options.records import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.skips import by_cause, total
 from fedasr.statistics.wer import words_of
 from fedasr.storage.digests import digest
 
 TEST_WORDS = 2000
-_TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.15
+_TRAINING_SHARE, _VALIDATION_SHARE, _TEST_SHARE = 0.55, 0.15, 0.3
 _LEAST_SPEAKERS, _MOST_SPEAKERS, _MOST_EACH = 4, 500, 200
 
 Speakers = Sequence[Sequence[CheckedUtterance]]
@@ -36,30 +39,35 @@ class Turns:
     utterances: int
     """In one update."""
 
+    def places(self, number: int) -> range:
+        """Returns the places of a round's updates among all updates. Rounds count from 1."""
+        return range((number - 1) * self.per_round, number * self.per_round)
+
     def round(self, number: int) -> list[Sample]:
-        """What each device of this round trains on. Rounds count from 1."""
         samples = []
-        for place in range((number - 1) * self.per_round, number * self.per_round):
-            turn, speaker = divmod(place, len(self.speakers))
-            spoken, first = self.speakers[speaker], turn * self.utterances
-            own = (spoken[(first + i) % len(spoken)] for i in range(self.utterances))
-            samples.append(Sample(tuple(own)))
+        for speaker, positions in map(self._at, self.places(number)):
+            samples.append(Sample(tuple(self.speakers[speaker][i] for i in positions)))
         return samples
 
     def most_updates(self, rounds: int) -> int:
-        """That one speaker sends."""
+        """Returns the most updates that one speaker sends."""
         return max(-(-rounds * self.per_round // len(self.speakers)), 1)
 
-    def used(self, rounds: int) -> list[int]:
-        """For each speaker, how many of its first utterances are trained on."""
-        turns, more = divmod(rounds * self.per_round, len(self.speakers))
-        enough = enumerate(self.speakers)
-        return [min((turns + (i < more)) * self.utterances, len(spoken)) for i, spoken in enough]
+    def trained_on(self, rounds: int, lost: Collection[int]) -> dict[int, set[int]]:
+        """Returns the positions of the speakers, and of their utterances, that entered the model.
 
-    def latest(self, rounds: int) -> list[int]:
-        """The speakers' positions, from the one who trained last back to the earliest."""
-        count = len(self.speakers)
-        return [(rounds * self.per_round - back) % count for back in range(1, count + 1)]
+        The updates at the places `lost` did not. The speaker who trained last comes last.
+        """
+        trained: dict[int, set[int]] = {}
+        for place in sorted(set(range(rounds * self.per_round)).difference(lost)):
+            speaker, positions = self._at(place)
+            trained[speaker] = trained.pop(speaker, set()).union(positions)
+        return trained
+
+    def _at(self, place: int) -> tuple[int, list[int]]:
+        turn, speaker = divmod(place, len(self.speakers))
+        first, count = turn * self.utterances, len(self.speakers[speaker])
+        return speaker, [(first + i) % count for i in range(self.utterances)]
 
     @property
     def identity(self) -> str:
@@ -97,18 +105,38 @@ class UtilitySplit:
 def split_for_utility(
     config: Options, test_utterances: int | None, models: Sequence[str] = ()
 ) -> UtilitySplit:
-    """Of `config.corpus`, without the speakers whom any of these models was fine-tuned on."""
-    corpus = read_corpus(config.corpus, config.columns)
-    selector = Selector(open_model(config.model, config.language), config.seed)
-    for provenance in filter(None, map(read_provenance, [str(config.model), *models])):
+    speech = Speech(config.corpus, config.columns, seed=config.seed)
+    return split_speakers(
+        speech, open_model(config.model, config.language), test_utterances, models
+    )
+
+
+def split_speakers(
+    speech: Speech,
+    model: Model,
+    test_utterances: int | None,
+    others: Sequence[str] = (),
+    per_round: int = 1,
+) -> UtilitySplit:
+    """Splits the corpus, without the speakers whom the model or the `others` were fine-tuned on.
+
+    Of a large corpus it takes only a part, in which `per_round` speakers or more train.
+    """
+    corpus, models = read_corpus(speech.corpus, speech.columns), [model.name, *others]
+    selector = Selector(model, speech.seed)
+    for provenance in filter(None, map(read_provenance, models)):
         selector.bar(provenance)
-    speakers = selector.by_speaker(corpus.utterances, _MOST_SPEAKERS, _MOST_EACH)
+    most_speakers = _MOST_SPEAKERS
+    if per_round > _TRAINING_SHARE * _MOST_SPEAKERS:
+        # One more makes up for the rounding of the other shares.
+        most_speakers = math.ceil((per_round + 1) / _TRAINING_SHARE)
+    speakers = selector.by_speaker(corpus.utterances, most_speakers, _MOST_EACH)
     # A word error rate must not count words that the model cannot hear.
     cut = [utterance for spoken in speakers for utterance in spoken if utterance.cut]
     selector.skip(cut, "it is longer than the model hears, so cut it into sentences")
     speakers = [whole for spoken in speakers if (whole := [u for u in spoken if not u.cut])]
     # Those whom `fedasr train` has used for one of them can train again, but not test.
-    trained = set[str]().union(*map(trained_speakers, [str(config.model), *models]))
+    trained = set[str]().union(*map(trained_speakers, models))
     speakers.sort(key=lambda spoken: spoken[0].speaker in trained)
     if len(speakers) < _LEAST_SPEAKERS:
         causes = (
@@ -127,7 +155,7 @@ def split_for_utility(
         )
 
     def words(utterance: CheckedUtterance) -> str:
-        return words_of(utterance.text, config.language)
+        return words_of(utterance.text, model.language)
 
     heard = {words(utterance) for spoken in speakers[held_out:] for utterance in spoken}
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
@@ -138,7 +166,7 @@ def split_for_utility(
     ]
     if len(corpus.utterances) > sum(map(len, speakers)) + total(selector.skips):
         warnings.append(
-            f"The WER takes at most {_MOST_SPEAKERS} speakers, and {_MOST_EACH} utterances of each."
+            f"The WER takes at most {most_speakers} speakers, and {_MOST_EACH} utterances of each."
         )
     if not all(unheard):
         warnings.append(

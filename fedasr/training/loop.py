@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedasr.errors import UnusableUtterance
+from fedasr.errors import NotFinite
 from fedasr.hardware.machine import Hardware
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
@@ -63,7 +63,7 @@ def _loss(model: Model, network: Any, example: Example, hardware: Hardware) -> t
     with hardware.autocast():
         loss = model.loss(network, {k: v.to(hardware.device) for k, v in example.items()})
     if not loss.isfinite():
-        raise UnusableUtterance("the loss is not finite")
+        raise NotFinite("the loss")
     return loss
 
 

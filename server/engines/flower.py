@@ -87,7 +87,7 @@ class FlowerEngine:
     ) -> None:
         if isinstance(outcome, Failure):
             for key in sent.task.defenses:
-                inbox.fail(key, outcome.text)
+                inbox.fail(key, outcome)
         else:
             for update in outcome:
                 inbox.receive(update, resident(sent.model))

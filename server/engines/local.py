@@ -52,7 +52,7 @@ class LocalEngine:
             replies = _one_ahead(replies)
         for reply in replies:
             if isinstance(reply, _Failed):
-                inbox.fail(reply.key, reply.failure.text)
+                inbox.fail(reply.key, reply.failure)
             else:
                 inbox.receive(*reply)
 

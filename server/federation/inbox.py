@@ -11,7 +11,7 @@ from attacks.featurizer import Featurizer
 from fedasr.models.weights import RunningMean, Weights
 from fedasr.progress import Progress, silent
 from fedasr.storage.store import Store
-from fedasr.training.task import Reply
+from fedasr.training.task import Failure, Reply
 from server.federation.uploads import Upload, tasks_for
 
 TRAINING = "training updates"
@@ -44,7 +44,7 @@ class Inbox:
         self, wanted: Wanted, averaged: Sequence[Upload] = (), progress: Progress = silent
     ) -> None:
         """`averaged` are the uploads whose mean the strategy needs."""
-        self.wanted, self._progress = wanted, progress
+        self.wanted, self.averaged, self._progress = wanted, averaged, progress
         self._open = {upload.key: upload for upload in wanted.uploads}
         # The averaged come in their own order, so that their mean repeats exactly. Sums are next,
         # so that their parts come in a row and few are open at once.
@@ -52,8 +52,8 @@ class Inbox:
         parts = [part for u in first for part in (u.parts if u.key in self._open else u.members)]
         rest = sorted(wanted.uploads, key=lambda upload: len(upload.parts) == 1)
         self.tasks = tasks_for([*parts, *(part for upload in rest for part in upload.parts)])
-        self.failures: dict[str, str] = {}
-        """Reasons, by the key of an upload or of a device's update."""
+        self.failed: dict[str, Failure] = {}
+        """By the key of an upload or of a device's update."""
         self.mean: RunningMean | None = None
         self.replies = 0
         """How many updates are in the mean."""
@@ -74,12 +74,16 @@ class Inbox:
             if upload.key in self._open:
                 self._add(upload, reply, sent)
 
-    def fail(self, key: str, reason: str) -> None:
+    @property
+    def failures(self) -> dict[str, str]:
+        return {key: str(failure) for key, failure in self.failed.items()}
+
+    def fail(self, key: str, failure: Failure) -> None:
         """A device's failure is that of its whole cohort."""
-        self.failures[key] = reason
+        self.failed[key] = failure
         for upload in self._holders[key]:
             if upload.key in self._open:
-                self.failures[upload.key] = reason
+                self.failed[upload.key] = failure
                 self._close(upload)
 
     def _add(self, upload: Upload, reply: Reply, sent: Weights) -> None:
@@ -106,7 +110,7 @@ class Inbox:
         try:
             features = extract_features(featurizers, model.layout, before, after, model.trained)
         except BadUpdate as error:
-            self.failures[upload.key] = str(error)
+            self.failed[upload.key] = Failure("unusable", str(error))
         else:
             self.wanted.store.put(upload.key, features, loss)
         self._close(upload)

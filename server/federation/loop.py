@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
 
 from attacks.servers.catalog import NamedServer
 from attacks.servers.server import Broadcast
 from fedasr.models.model import Model
 from fedasr.models.weights import on_device
-from fedasr.planning.held_out import Turns
 from fedasr.progress import Progress, silent, staged
 from fedasr.training.global_model import GlobalModel
 from server.federation.checkpoint import Checkpoint, Progressed
 from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Engine
 from server.federation.uploads import Conditions, Upload
-from server.strategies.fedavg import FedAvg
-from server.strategies.strategy import Strategy
+from server.strategies import FedAvg, Strategy
+
+_Notes = TypeVar("_Notes", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,6 @@ class Round:
     """Of a device in this round, with its number and the weights that it is sent."""
     others: GlobalModel | None = None
     """What the rest of a secure sum is sent, where the server isolates one device."""
-
-
-def taking_turns(turns: Turns) -> Callable[[Round], list[Upload]]:
-    """The devices of a training."""
-    return lambda r: [Upload(r.conditions, (sample,)) for sample in turns.round(r.conditions.round)]
 
 
 class Observer:
@@ -50,6 +48,20 @@ class Observer:
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         """Called with W_g after the round. There is none if nobody needed the last round's mean."""
+
+
+class Noting(Observer, Generic[_Notes]):
+    """This observer keeps all that a checkpoint has to hold in one record, its `notes`."""
+
+    notes: _Notes
+
+    @property
+    def noted(self) -> str:
+        return self.notes.model_dump_json()
+
+    @noted.setter
+    def noted(self, text: str) -> None:
+        self.notes = self.notes.model_validate_json(text)
 
 
 @dataclass(frozen=True)
@@ -95,9 +107,9 @@ class Federation:
         return model
 
     def round(self, number: int, model: GlobalModel) -> Round:
-        training = self.strategy.instruct(self.start.local_training)
-        sent, others = self.server.sends(Broadcast(model, self.model, training, number))
-        return Round(replace(self.start, sent=sent, local_training=training, round=number), others)
+        broadcast = Broadcast(model, self.model, self.start.local_training, number)
+        sent, others = self.server.sends(broadcast)
+        return Round(replace(self.start, sent=sent, round=number), others)
 
     def _resume(self, observers: Sequence[Observer]) -> tuple[int, GlobalModel]:
         if not (saved := self.checkpoint and self.checkpoint.load()):

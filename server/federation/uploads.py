@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from importlib.metadata import version
-from typing import Any
 
 from fedasr.defenses.channel import Channel
 from fedasr.hardware.machine import Hardware
@@ -61,11 +60,6 @@ class Conditions:
             hardware,
             config.seed,
         )
-
-    def for_scoring(self, model: Model, weights: GlobalModel) -> tuple[Any, Hardware]:
-        """A network with these weights, on the hardware here that is nearest to the devices'."""
-        hardware = self.hardware.nearest(self.hardware.precision)
-        return weights.network(model, self.channel, self.seed).to(hardware.device), hardware
 
     def key(self, *content: object) -> str:
         facts = (

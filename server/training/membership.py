@@ -1,24 +1,18 @@
 """Whose speech trained a model? The attacker has the first and the last W_g, and the recordings."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fedasr.corpora.audio import read_audio
-from fedasr.errors import UnusableUtterance
-from fedasr.models.model import Model
 from fedasr.planning.held_out import Speakers, Turns
 from fedasr.planning.plan import CheckedUtterance, in_turns
 from fedasr.progress import Progress
 from fedasr.results.training import Membership
 from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.storage.digests import digest
-from fedasr.training.global_model import GlobalModel
-from fedasr.training.local_training import LocalTraining
-from fedasr.training.loop import train
-from server.federation.uploads import Conditions
+from server.training.federated import Diverged, Scorer, Trained
 
 _HELD_BACK = 0.2
 _MOST_SPEAKERS, _MOST_EACH = 50, 2
@@ -27,38 +21,46 @@ _MOST_SPEAKERS, _MOST_EACH = 50, 2
 
 @dataclass(frozen=True)
 class Dealt:
-    """This divides each speaker's utterances into those that may train and those held back.
-
-    They are dealt in a random order, so that what is never trained on is random.
-    """
+    """This divides each speaker's utterances, at random, into trainable and held back."""
 
     trainable: Speakers
     held_back: Speakers
 
     @classmethod
     def of(cls, speakers: Speakers, seed: int) -> "Dealt":
-        dealt = [sorted(own, key=lambda u: digest(seed, u.recording.digest)) for own in speakers]
-        ends = [len(own) - (len(own) > 1) * max(round(_HELD_BACK * len(own)), 1) for own in dealt]
-        pairs = list(zip(dealt, ends, strict=True))
-        return cls([own[:end] for own, end in pairs], [own[end:] for own, end in pairs])
+        trainable, held_back = [], []
+        for own in speakers:
+            shuffled = sorted(own, key=lambda u: digest(seed, u.recording.digest))
+            held = max(round(_HELD_BACK * len(own)), 1) if len(own) > 1 else 0
+            trainable.append(shuffled[: len(own) - held])
+            held_back.append(shuffled[len(own) - held :])
+        return cls(trainable, held_back)
 
 
-def losses_of(
-    weights: GlobalModel,
-    model: Model,
-    start: Conditions,
-    speech: Sequence[CheckedUtterance],
+def losses_of(*args: Any) -> np.ndarray:
+    weights, model, start, speech, progress = args
+    return Scorer(model, start).losses(weights, speech, progress)
+
+
+def membership_in(
+    trained: Trained,
+    dealt: Dealt,
+    strangers: Speakers,
+    separation: float | None,
     progress: Progress,
-) -> np.ndarray:
-    """Of each utterance under these weights, or NaN where it has none."""
-    network, hardware = start.for_scoring(model, weights)
-    scoring, losses = LocalTraining(steps=0, mode="eval"), np.full(len(speech), np.nan)
-    for done, utterance in enumerate(speech):
-        progress(done, len(speech), "testing membership")
-        example = model.example(read_audio(utterance).at_rate(model.sample_rate), utterance.text)
-        with suppress(UnusableUtterance):
-            losses[done] = train(model, network, [example], scoring, hardware, 0)
-    return losses
+) -> Membership:
+    """Tests a model that was trained on `dealt`. `separation` is the guarantee's mu, if any."""
+    plan, scorer = trained.plan, trained.scorer
+
+    def losses(speech: Sequence[CheckedUtterance]) -> list[np.ndarray]:
+        before = scorer.losses(scorer.start.sent, speech, progress)
+        after = scorer.losses(trained.final, speech, progress)
+        if np.isnan(after[np.isfinite(before)]).any():
+            raise Diverged(plan.rounds, "the loss is not finite")
+        return [before, after]
+
+    seed, lost = scorer.start.seed, trained.tally.lost
+    return find_members(dealt, plan.turns, plan.rounds, strangers, losses, seed, separation, lost)
 
 
 def find_members(
@@ -69,18 +71,19 @@ def find_members(
     losses: Callable[[Sequence[CheckedUtterance]], Sequence[np.ndarray]],
     seed: int,
     separation: float | None,
+    lost: Collection[int] = (),
 ) -> Membership:
     """An utterance scores high if its loss fell. `losses` gives them before and after training."""
-    # Without any round, those who would have been first stand in.
-    rounds = rounds or turns.most_updates(1) * len(turns.speakers)
-    used, members, unused = turns.used(rounds), [], []
+    # Where no update entered the model, those who would have been first stand in.
+    trained_on = turns.trained_on(rounds, lost) or turns.trained_on(len(turns.speakers), ())
+    members, unused = [], []
     # A model gives away most what it was trained on last.
-    for speaker in sorted(turns.latest(rounds)[:_MOST_SPEAKERS]):
-        if count := used[speaker]:
-            own = dealt.trainable[speaker]
-            others = [*dealt.held_back[speaker], *own[count:]][: min(count, _MOST_EACH)]
-            members.append(own[:count][-(len(others) or _MOST_EACH) :])
-            unused.append(others)
+    for speaker in sorted(list(trained_on)[-_MOST_SPEAKERS:]):
+        own, entered = dealt.trainable[speaker], trained_on[speaker]
+        untrained = [utterance for i, utterance in enumerate(own) if i not in entered]
+        others = [*dealt.held_back[speaker], *untrained][: min(len(entered), _MOST_EACH)]
+        members.append([own[i] for i in sorted(entered)][-(len(others) or _MOST_EACH) :])
+        unused.append(others)
     shuffled = Dealt.of(strangers[:_MOST_SPEAKERS], seed)
     outsiders = [
         [*a, *b][: len(members[0])]
@@ -89,7 +92,7 @@ def find_members(
     groups = [in_turns(group) for group in (members, unused, outsiders)]
     speech = [utterance for group in groups for utterance in group]
     before, after = losses(speech)
-    scores = np.nan_to_num((before - after) / (abs(before) + abs(after) + 1e-12))
+    scores = (before - after) / (abs(before) + abs(after) + 1e-12)
     kind = np.repeat(["member", "unused", "outsider"], list(map(len, groups)))
     speakers = np.array([utterance.speaker for utterance in speech])
 

@@ -1,47 +1,54 @@
 """A training, from its options to the model and the result in its output folder."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-
-import numpy as np
 
 from attacks.servers.catalog import fakes_devices
 from clients.guarding import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
-from fedasr.defenses.grammar import parse_options, split_spec, stage_name
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.specs import parse_channel, with_sums_of
-from fedasr.errors import InputError, Problems, counted, listing
-from fedasr.models.export import check_disk_for, save_model
+from fedasr.defenses.specs import cohort_in_rounds, parse_channel, with_sums_of
+from fedasr.errors import AuditError, InputError, Problems, counted, listing
+from fedasr.models.export import check_disk_for, digest_of_files, save_model
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import TrainedOn, read_provenance, trained_speakers
+from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
-from fedasr.planning.held_out import Turns, UtilitySplit, split_for_utility
-from fedasr.planning.plan import CheckedUtterance
+from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
-from fedasr.results.training import Training
-from fedasr.statistics.wer import WordErrors, word_errors
+from fedasr.results.kinds import Result
+from fedasr.results.training import TrainingResult
 from fedasr.storage.digests import digest
 from fedasr.storage.files import check_output, write_private
 from fedasr.training.global_model import GlobalModel
 from server.audit.request import Request, prepare_request
 from server.federation.checkpoint import Checkpoint
-from server.federation.loop import Federation, taking_turns
 from server.federation.runtime import Job, Runtime
 from server.federation.uploads import Conditions
-from server.strategies.catalog import STRATEGIES
-from server.strategies.fedavg import FedProx
-from server.strategies.strategy import Strategy
-from server.training.curve import Curve, Measured
-from server.training.membership import Dealt, find_members, losses_of
+from server.training.curve import Curve
+from server.training.federated import Diverged, Scorer, Trained, TrainingPlan, train_federated
+from server.training.membership import Dealt, membership_in
 
+STRATEGIES = {
+    "fedavg": ServerRule(rate=1),
+    "fedadam": ServerRule(rate=1e-4, optimizer="adam"),
+    "fedprox": ServerRule(rate=1),
+}
 _AUDITED_A_CLASS = 12
 _HOW_IT_RUNS = {"out", "engine", "workers", "gpu_share", "threads", "show_speech"}
+_OF_THE_AUDITS = (
+    *("attack", "where", "max_per_class", "max_per_speaker", "permutations", "show_speech"),
+    *FOR_ATTRIBUTES,
+    *FOR_SHADOWS,
+)
+# Raise it whenever the same inputs would give another result, or another checkpoint.
+_RESULT_VERSION = 2
 
 
 def training_job(config: TrainConfig, runtime: Runtime) -> Job:
@@ -51,11 +58,14 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():
-        _cohort(config)
+        cohort = cohort_in_rounds(config.defense, config.per_round)
     with problems.gather():
-        (model := open_model(config.model, config.language)).check()
+        is_alone = fakes_devices(config.server)
+    with problems.gather():
+        model = open_model(config.model, config.language)
+        model.check()
     problems.raise_any()
-    split = split_for_utility(config, config.test_utterances)
+    split = split_speakers(config.speech, model, config.test_utterances, per_round=config.per_round)
     if config.per_round > len(split.training):
         raise InputError(
             f"--per-round can be {len(split.training)} at most: so many speakers train."
@@ -63,11 +73,10 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     dealt = Dealt.of(split.training, config.seed)
     turns = Turns(dealt.trainable, config.per_round, config.utterances)
     updates = turns.most_updates(config.rounds)
-    channel = parse_channel(
-        config.defense, cohort=_cohort(config), updates=updates, layout=model.layout
+    channel = deployed = parse_channel(
+        config.defense, cohort=cohort, updates=updates, layout=model.layout
     )
     public_clips(channel.guard)
-    is_alone, deployed = fakes_devices(config.server), channel
     if channel.cohort > config.per_round:
         split.warnings.append(
             f"The defense is for sums of {channel.cohort:,} devices, and here {config.per_round} "
@@ -77,10 +86,20 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
         channel = with_sums_of(channel, config.per_round)
     # Fake devices leave a real one only the share of the noise that the spec gives it.
     audited = deployed if is_alone else channel
-    guarantee = audited.guarantee_alone if is_alone else audited.guarantee
+    guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
-    run = _Run(config, runtime, model, channel, guarantee, split, dealt, turns, request)
-    return Job(lambda: [run.finished or run.train()], [config.out], lambda: not run.finished)
+    plan = _plan(config, channel, turns)
+    run = _Run(config, runtime, model, plan, guarantee, split, dealt, request)
+    return Job(lambda: [run.replay() or run.train()], [config.out], lambda: not run.finished)
+
+
+def _plan(config: TrainConfig, channel: Channel, turns: Turns) -> TrainingPlan:
+    usual, training = STRATEGIES[config.strategy], config.local_training
+    rate = config.server_rate or usual.rate
+    rule = ServerRule(rate=rate, optimizer=usual.optimizer, decays=config.server_decay)
+    if config.strategy == "fedprox":
+        training = replace(training, proximal=config.proximal_mu)
+    return TrainingPlan(channel, training, turns, config.rounds, rule)
 
 
 def _check_options(config: TrainConfig) -> None:
@@ -89,13 +108,12 @@ def _check_options(config: TrainConfig) -> None:
         raise InputError(
             f"Unknown strategy {config.strategy!r}. Choose from: {listing(STRATEGIES)}."
         )
-    unused = (
-        "cohort",
-        "stale_model",
-        "shadow_corpus",
-        *["proximal_mu"] * (config.strategy != "fedprox"),
-    )
-    if idle := config.changed(*unused):
+    unused = ["cohort", "stale_model", "shadow_corpus"]
+    if config.strategy != "fedprox":
+        unused.append("proximal_mu")
+    if not _is_audited(config):
+        unused += _OF_THE_AUDITS
+    if idle := config.changed(*dict.fromkeys(unused)):
         raise InputError(f"This training has no use for {listing(idle)}.")
     if (config.out / "model").exists() and not (config.out / TRAINED_ON).exists():
         raise InputError(f"{config.out / 'model'} is not from `fedasr train`. Give another --out.")
@@ -103,24 +121,21 @@ def _check_options(config: TrainConfig) -> None:
         raise InputError("To train that model further, give another --out.")
 
 
-def _cohort(config: TrainConfig) -> int:
-    """Of the secure sums. Distributed DP needs one, which by default is the whole round."""
-    steps = {stage_name(part): str(part) for part in split_spec(config.defense)}
-    cohort = parse_channel(steps.get("secure-agg", "")).cohort
-    if shared := steps.get("distributed-dp"):
-        own = parse_options(shared.partition(":")[2]).get("cohort", "")
-        return cohort if cohort > 1 else max(config.per_round, int(own) if own.isdecimal() else 1)
-    if cohort > config.per_round:
-        raise InputError(f"That defense needs --per-round {cohort} or more.")
-    return cohort
+def _is_audited(config: TrainConfig) -> bool:
+    return config.attribute.strip().lower() != "none"
 
 
 def _audits(config: TrainConfig, runtime: Runtime, channel: Channel, summed: int) -> Request:
-    """Smaller than an audit's default, as they run several times."""
-    if config.attribute.strip().lower() == "none":
+    """They are smaller than an audit's default, as they run several times."""
+    if not _is_audited(config):
         return Request([], {})
+    # Each fold needs the speakers of two sums, and there are two classes or more.
+    folds = config.folds
+    if config.split == "holdout":
+        folds = math.ceil(1 / min(config.holdout, 1 - config.holdout))
+    needed = folds * summed if summed > 1 else 0
     own = config.audit(
-        max_per_class=config.max_per_class or max(_AUDITED_A_CLASS, 2 * summed),
+        max_per_class=config.max_per_class or max(_AUDITED_A_CLASS, needed),
         max_per_speaker=config.max_per_speaker or 2 * config.utterances,
     )
     try:
@@ -136,61 +151,72 @@ class _Run:
     config: TrainConfig
     runtime: Runtime
     model: Model
-    channel: Channel
+    plan: TrainingPlan
     guarantee: Guarantee | None
     """The one that holds against the audits' server."""
     split: UtilitySplit
     dealt: Dealt
-    turns: Turns
     request: Request
 
     @cached_property
-    def finished(self) -> Training | None:
-        """The same training's result, if the folder has it. A user's code may have changed."""
+    def finished(self) -> TrainingResult | None:
+        """The same training's result, if the folder has it and its model is whole."""
+        if self.config.plugins:
+            return None
         with suppress(InputError):
-            earlier = Training.load(self.config.out)
-            is_same = isinstance(earlier, Training) and earlier.inputs == self._inputs
-            if is_same and not self.config.plugins and (self.config.out / "model").is_dir():
+            earlier = Result.load(self.config.out)
+            is_same = isinstance(earlier, TrainingResult) and earlier.inputs == self._inputs
+            if is_same and earlier.model_digest == digest_of_files(self.config.out / "model"):
                 return earlier
         return None
 
-    def train(self) -> Training:
-        config, start, guarantee = self.config, self._start, self.channel.guarantee
+    def replay(self) -> TrainingResult | None:
+        """Writes a finished training's pages again, as they may be lost, or its folder moved."""
+        if not self.finished:
+            return None
+        config = self.config
+        here = {"config": self.finished.config | {"out": str(config.out)}}
+        result = self.finished.model_copy(update=here | {"command": config.command_line()})
+        self._checkpoint.path.unlink(missing_ok=True)
+        return write_report(config.out, result, extends=True)
+
+    def train(self) -> TrainingResult:
+        config, runtime, scorer = self.config, self.runtime, self._scorer
         # The model, and a checkpoint with Adam's two moments beside the one that it replaces.
-        check_disk_for(config.out, start.sent.weights, copies=7)
-        every = config.audit_every or -(-config.rounds // 2)
-        curve = Curve(
-            lambda number: number % every == 0 or number == config.rounds,
-            self._word_errors,
-            self.request.audits,
-            self.runtime,
-        )
-        checkpoint = Checkpoint(
-            config.out / f"checkpoint-{self._inputs[:8]}.safetensors", self._inputs
-        )
-        final = Federation(
-            self.model,
-            start,
-            config.rounds,
-            taking_turns(self.turns),
-            self.runtime.engine,
-            strategy=self._strategy(),
-            least_replies=guarantee.cohort if guarantee else 1,
-            checkpoint=checkpoint,
-            progress=self.runtime.progress,
-        ).run([curve])
-        result = self._result(final, curve.measured)
-        self._write(final, result)
-        checkpoint.path.unlink(missing_ok=True)
+        check_disk_for(config.out, scorer.start.sent.weights, copies=7)
+        every = config.audit_every or max(math.ceil(config.rounds / 2), 1)
+        due = {*range(every, config.rounds, every), config.rounds}
+        curve = Curve(due, scorer, self.split.test, self.request.audits, runtime)
+        # A user's code may read files or settings, so it cannot be told to be unchanged.
+        checkpoint = None if config.plugins else self._checkpoint
+        if not checkpoint:
+            runtime.say("With your own code, a training that is stopped starts again.")
+        try:
+            trained = train_federated(
+                self.plan, scorer, runtime.engine, runtime.progress, [curve], checkpoint
+            )
+            result = self._result(trained, curve)
+        except Diverged as error:
+            self._checkpoint.path.unlink(missing_ok=True)
+            advice = "No model was saved. Lower --lr or --server-rate."
+            raise AuditError(" ".join([str(error), advice, *_leaks_so_far(curve)])) from error
+        self._save(trained)
+        result.model_digest = digest_of_files(config.out / "model")
+        result = write_report(config.out, result)
+        self._checkpoint.path.unlink(missing_ok=True)
         return result
 
     @cached_property
-    def _start(self) -> Conditions:
-        config, hardware = self.config, self.runtime.engine.hardware()
-        start = GlobalModel.build(self.model, self.channel, config.seed)
-        return Conditions.of(
-            config, self.model, start, config.local_training, self.channel, hardware
-        )
+    def _scorer(self) -> Scorer:
+        config, plan, hardware = self.config, self.plan, self.runtime.engine.hardware()
+        sent = GlobalModel.build(self.model, plan.channel, config.seed)
+        start = Conditions.of(config, self.model, sent, plan.local_training, plan.channel, hardware)
+        return Scorer(self.model, start)
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        name = f"checkpoint-{self._inputs[:8]}.safetensors"
+        return Checkpoint(self.config.out / name, self._inputs)
 
     @cached_property
     def _inputs(self) -> str:
@@ -202,75 +228,66 @@ class _Run:
             for samples in [audit.plan.samples]
         ]
         speech = [[(u.recording.digest, u.text) for u in spoken] for spoken in scored]
-        return digest(self._start.key(self.turns.identity), options, speech, audited)
+        training = self._scorer.start.key(self.plan.turns.identity)
+        return digest(_RESULT_VERSION, training, options, speech, audited)
 
-    def _strategy(self) -> Strategy:
-        config, kind = self.config, STRATEGIES[self.config.strategy]
-        rule = ServerRule(rate=config.server_rate or kind.usual_rate, decays=config.server_decay)
-        strategy = kind(lambda number: rule.rate_in(number, config.rounds))
-        if isinstance(strategy, FedProx):
-            strategy.mu = config.proximal_mu
-        return strategy
-
-    def _word_errors(self, weights: GlobalModel) -> WordErrors:
-        network, hardware = self._start.for_scoring(self.model, weights)
-        return word_errors(network, self.model, self.split.test, hardware)
-
-    def _losses(self, final: GlobalModel, speech: Sequence[CheckedUtterance]) -> list[np.ndarray]:
-        start, progress = self._start, self.runtime.progress
-        return [
-            losses_of(each, self.model, start, speech, progress) for each in (start.sent, final)
-        ]
-
-    def _result(self, final: GlobalModel, measured: Measured) -> Training:
-        config, guarantee, first, last = self.config, self.guarantee, measured.first, measured.last
+    def _result(self, trained: Trained, curve: Curve) -> TrainingResult:
+        config, guarantee, proven = self.config, self.guarantee, self.plan.channel.guarantee
+        first, last = curve.notes.first, curve.notes.last
         assert first
         assert last
-        membership = find_members(
-            self.dealt,
-            self.turns,
-            config.rounds,
-            self.split.held_out,
-            lambda speech: self._losses(final, speech),
-            config.seed,
-            trained.separation if (trained := self.channel.guarantee) else None,
-        )
-        return Training(
+        separation = proven.separation if proven else None
+        return TrainingResult(
             wer_untrained=first.rate,
             wer=last.rate,
             gain_ci95=first.interval(minus=last),
             metric=last.metric,
             test_speakers=len(set(last.speakers)),
             test_words=sum(last.words),
-            rounds=measured.rounds,
-            membership=membership,
+            rounds=curve.notes.rounds,
+            membership=membership_in(
+                trained, self.dealt, self.split.held_out, separation, self.runtime.progress
+            ),
             guarantee=guarantee,
             bound=guarantee.bound(0.5) if guarantee else None,
-            warnings=[
-                *(*self.split.warnings, *self.channel.void_claims),
-                *(f"{counted(n, 'update')} failed: {why}." for why, n in measured.failures.items()),
-                *(f"Not tested: {name}. {why}" for name, why in self.request.not_tested.items()),
-            ],
+            warnings=list(self._warnings(trained)),
             synthetic=self.split.synthetic,
             config=config.record(),
             command=config.command_line(),
-            model_hash=final.hash,
+            model_hash=trained.final.hash,
             inputs=self._inputs,
         )
 
-    def _write(self, final: GlobalModel, result: Training) -> None:
+    def _warnings(self, trained: Trained) -> Iterator[str]:
+        yield from self.split.warnings
+        yield from map(str, self.plan.channel.proof().void)
+        for reason, count in trained.tally.failures.items():
+            yield f"{counted(count, 'update')} failed: {reason}."
+        if dropped := trained.tally.dropped_rounds:
+            yield (
+                f"{counted(dropped, 'round')} left the model as it was, because too few devices "
+                "replied to make up the noise."
+            )
+        for name, reason in self.request.not_tested.items():
+            yield f"Not tested: {name}. {reason}"
+
+    def _save(self, trained: Trained) -> None:
         """An earlier model moves to `earlier/N` with its result, and is never overwritten."""
-        config, used = self.config, self.turns.used(self.config.rounds)
-        speakers = {own[0].speaker for own, n in zip(self.turns.speakers, used, strict=True) if n}
-        tuned = read_provenance(str(config.model))
-        speakers |= {*trained_speakers(str(config.model)), *(tuned.speakers if tuned else ())}
+        out, turns = self.config.out, self.plan.turns
+        entered = turns.trained_on(self.plan.rounds, trained.tally.lost)
+        speakers = {turns.speakers[position][0].speaker for position in entered}
+        speakers |= trained_speakers(self.model.name)
+        if tuned := read_provenance(self.model.name):
+            speakers.update(tuned.speakers)
+        set_aside(out)
         record = TrainedOn(speakers=sorted(speakers))
-        set_aside(config.out)
-        write_private(config.out / TRAINED_ON, record.model_dump_json(indent=2))
-        save_model(
-            config.out / "model",
-            self.model,
-            final.network(self.model, self.channel, config.seed),
-            {},
-        )
-        write_report(config.out, result)
+        write_private(out / TRAINED_ON, record.model_dump_json(indent=2))
+        network = trained.final.network(self.model, self.plan.channel, self.config.seed)
+        save_model(out / "model", self.model, network, {})
+
+
+def _leaks_so_far(curve: Curve) -> Iterator[str]:
+    """A training that diverged has no result, so its error keeps what the audits found."""
+    for each in curve.notes.rounds:
+        if leaks := [name for name, verdict in each.verdicts.items() if verdict == "leaks"]:
+            yield f"The audit of round {each.round} found leaks: {listing(leaks)}."

@@ -8,11 +8,13 @@ import clients.app
 import clients.client
 import fedasr
 from experiments.jobs import JOBS
-from experiments.studies.compare.candidates import cheapest, parse_candidates
+from experiments.studies.compare import cheapest, parse_candidates
 from fedasr.errors import InputError
-from fedasr.options.studies import CompareConfig, from_run_config
-from fedasr.planning.held_out import split_for_utility
-from fedasr.report.figures import pareto_front
+from fedasr.models.families import open_model
+from fedasr.options.records import Speech
+from fedasr.options.studies import from_run_config
+from fedasr.planning.held_out import split_speakers
+from fedasr.results.comparison import pareto_front
 from fedasr.statistics.wer import WordErrors
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
@@ -26,6 +28,10 @@ QUICK = {
     "test_utterances": 6,
     "folds": 3,
 }
+
+
+def split_of(corpus, model):
+    return split_speakers(Speech(str(corpus)), open_model(model), None)
 
 
 def defenses(*specs):
@@ -82,6 +88,30 @@ def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures):
     assert (comparison.defenses[0].meets_limit, comparison.cheapest) == (False, [])
 
 
+def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figures):
+    options |= QUICK | {"model": wide_whisper, "max_per_class": 2, "folds": 2, "attack": "gram"}
+    options |= {"training_rounds": 1, "server_rates": "1", "test_utterances": 1}
+    comparison = fedasr.compare(**options, server="trap", defense="guard:corpus=none")
+    (guarded,) = comparison.defenses
+    assert (list(guarded.stopped), guarded.audits) == (["gender"], {})
+    assert (guarded.verdict, guarded.meets_limit) == ("inconclusive", False)
+    assert list(comparison.undefended.audits) == ["gender"]
+    assert "guard" in (options["out"] / "report.html").read_text()
+
+
+def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures):
+    options |= QUICK | {"max_per_class": 3, "attack": "gram", "defense": "local-dp:epsilon=1"}
+    comparison = fedasr.compare(**options | {"server_rates": "1e30"})
+    (private,) = comparison.defenses
+    assert (private.diverged, private.meets_limit, private.on_front) == (True, True, False)
+    assert (comparison.cheapest, private.wer) == (
+        [],
+        max(1, private.wer, comparison.untrained.value),
+    )
+    (private,) = fedasr.compare(**options | {"server_rates": "1e30,1"}).defenses
+    assert (private.diverged, private.server_rate) == (False, 1)
+
+
 def test_fake_devices_meet_the_small_share_of_noise_of_the_real_deployment(options, no_figures):
     options |= QUICK | {"server_rates": "1", "max_per_class": 3, "server": "fake-devices"}
     fleet = {"devices": 5000, "per_round": 500, "deployed_rounds": 10}
@@ -126,7 +156,7 @@ def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
 
 def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path):
     corpus = speech.write_manifest(tmp_path / "more", utterances=2)
-    split = split_for_utility(CompareConfig(**options | {"corpus": corpus}), None)
+    split = split_of(corpus, options["model"])
     rounds = map(split.turns(per_round=4, utterances=1).round, range(1, 9))
     trained = [u for samples in rounds for sample in samples for u in sample.utterances]
     speakers = [{u.speaker for u in part} for part in (trained, split.validation, split.test)]
@@ -137,14 +167,11 @@ def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path)
 
 def test_one_text_for_all_is_flagged(options, tmp_path):
     corpus = f"ravdess:{speech.write_ravdess(tmp_path, actors=10, emotions=[2])}"
-    assert (
-        "by heart"
-        in split_for_utility(CompareConfig(**options | {"corpus": corpus}), None).warnings[0]
-    )
+    assert "by heart" in split_of(corpus, options["model"]).warnings[0]
 
 
 def test_numbers_sweep_and_names_do_not():
-    specs = [c.spec for c in parse_candidates(["clip:norm=1|1e-2+freeze:train=a|b"])]
+    specs = [str(c) for c in parse_candidates(["clip:norm=1|1e-2+freeze:train=a|b"])]
     assert specs == ["clip:norm=1+freeze:train=a|b", "clip:norm=1e-2+freeze:train=a|b"]
 
 
@@ -178,7 +205,7 @@ def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp
     }
 
     def priced(cohort, **size):
-        spec = f"secure-agg:cohort={cohort}+distributed-dp:epsilon=1,norm=0.1"
+        spec = f"distributed-dp:epsilon=1,norm=0.1,cohort={cohort}"
         done = run("compare", "--defense", spec, **options, **size, optimizer="sgd", lr=1)
         assert done.code == 0, done.text
         return fedasr.Result.load(options["out"])
@@ -201,7 +228,7 @@ def test_audio_that_the_model_cannot_hear_whole_is_in_no_word_error_rate(models,
     rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, speakers=8, utterances=2))
     for row in rows[::2]:
         speech.write_voice(tmp_path / row["path"], seconds=31)
-    split = split_for_utility(CompareConfig(corpus=corpus, model=models["whisper"], out="-"), None)
+    split = split_of(corpus, models["whisper"])
     used = [u for spoken in (*split.training, *split.held_out) for u in spoken]
     assert sorted(Path(u.path).name for u in used) == sorted(
         Path(r["path"]).name for r in rows[1::2]
@@ -212,13 +239,13 @@ def test_audio_that_the_model_cannot_hear_whole_is_in_no_word_error_rate(models,
 def test_with_every_path_wrong_the_cause_is_named(options, tmp_path):
     corpus = shutil.copy(options["corpus"], tmp_path)
     with pytest.raises(InputError, match=r"24 skipped, such as .*\.wav"):
-        split_for_utility(CompareConfig(**options | {"corpus": corpus}), None)
+        split_of(corpus, options["model"])
 
 
 def test_both_engines_price_a_defense_alike(options, tmp_path, monkeypatch, no_figures):
     def server_app(components, run_config, federation, progress):
         config = from_run_config(run_config)
-        engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, run_config))
+        engine = FlowerEngine(config.clients, DirectGrid(clients.app.app, 2, run_config))
         with runtime_for(config, engine, progress) as runtime:
             JOBS[config.command](config, runtime).run()
 

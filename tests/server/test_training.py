@@ -1,5 +1,7 @@
 """`fedasr train`, its strategies, and the test of membership."""
 
+import itertools
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,33 +12,37 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import strategy as flower
 
 import clients.app
+import clients.client
 import fedasr
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
+from fedasr.errors import NotFinite, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.export import save_model
 from fedasr.models.families import open_model
 from fedasr.models.provenance import trained_speakers
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
+from fedasr.options.records import Speech
 from fedasr.options.studies import TrainConfig
-from fedasr.planning.held_out import Turns, split_for_utility
+from fedasr.planning.held_out import Turns, split_speakers
 from fedasr.statistics.membership import judge_membership
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
 from server.engines.flower import FlowerEngine
-from server.federation.checkpoint import Checkpoint
 from server.federation.runtime import runtime_for
-from server.strategies import fedadam
-from server.strategies.catalog import STRATEGIES
+from server.strategies import TAU, FedAdam, FedAvg
+from server.training.curve import Curve
 from server.training.membership import Dealt, find_members
-from server.training.training import training_job
-from tests import speech
+from server.training.training import STRATEGIES, training_job
+from tests import speech, tones
 from tests.grid import DirectGrid
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 CPU = Hardware("cpu", "fp32")
+TONES = "tests.tones:Recognizer"
+AUDITED = {"attribute": "gender", "attack": "gram", "max_per_speaker": 1, "folds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -46,23 +52,66 @@ def talkative(tmp_path_factory):
 
 @pytest.fixture
 def training(options, talkative):
-    quick = {"rounds": 4, "per_round": 2, "test_utterances": 4, "precision": "fp32", "lr": 1e-3}
+    quick = {"rounds": 4, "per_round": 2, "test_utterances": 2, "precision": "fp32", "lr": 1e-3}
     return options | quick | {"corpus": talkative, "attribute": "none", "attack": ""}
+
+
+@pytest.fixture(scope="module")
+def tone_corpus(tmp_path_factory):
+    return tones.write_corpus(tmp_path_factory.mktemp("tones"), speakers=10, utterances=2)
+
+
+@pytest.fixture
+def toned(training, tone_corpus):
+    """The options of a training with a model that takes no time to load."""
+    return training | {"corpus": tone_corpus, "model": TONES}
 
 
 def saved(folder):
     return weights_of(transformers.AutoModelForCTC.from_pretrained(folder / "model"))
 
 
+def with_rows(training, path, change):
+    """The options for a copy of the corpus, with `change(row)` laid over each row."""
+    rows = speech.read_rows(training["corpus"])
+    rows = [row | {"path": training["corpus"].parent / row["path"]} for row in rows]
+    return training | {"corpus": speech.write_table(path, [row | change(row) for row in rows])}
+
+
+def fail_updates(monkeypatch, fails, error=None):
+    """The devices' updates are numbered from 1, and those for which `fails(number)` holds fail."""
+    numbers = itertools.count(1)
+
+    def train_or_fail(*args):
+        if fails(next(numbers)):
+            raise error or UnusableUtterance("it is off")
+        return train(*args)
+
+    monkeypatch.setattr(clients.client, "train", train_or_fail)
+
+
+def stop_at(monkeypatch, number):
+    """Ctrl-C comes once, as that round ends. Returns the rounds that have ended."""
+    rounds, sees = [], Curve.sees
+
+    def see_or_stop(curve, ended, *rest):
+        rounds.append(ended)
+        if len(rounds) == number:
+            raise KeyboardInterrupt
+        sees(curve, ended, *rest)
+
+    monkeypatch.setattr(Curve, "sees", see_or_stop)
+    return rounds
+
+
 def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options, run):
-    done = run("train", **training | {"attribute": "gender", "attack": "gram", "audit_every": 3})
+    done = run("train", **training | AUDITED, audit_every=3)
     assert done.code == 0, done.text
     result, model = fedasr.Result.load(training["out"]), training["out"] / "model"
     assert [each.round for each in result.rounds] == [0, 3, 4]
     assert (result.rounds[0].wer, result.rounds[-1].wer) == (result.wer_untrained, result.wer)
     assert min(each.leakage["gender"] for each in result.rounds) > 0.8
-    found, advice = result.page().lead.split(". ")
-    assert ("; the updates give away gender;" in found, advice[:12]) == (True, "To stop that")
+    assert list(result.leaks) == ["gender"]
     start = GlobalModel.build(open_model(training["model"]), Channel(), 0)
     assert start.moved_to(saved(training["out"])).hash == result.model_hash != start.hash
     other = options | {"out": training["out"] / "audit", "max_per_class": 3}
@@ -72,9 +121,9 @@ def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options
 
 @pytest.mark.parametrize(("server", "bound"), [("honest", 0.5533), ("fake-devices", 0.9986)])
 def test_the_bound_is_the_one_against_the_audits_server(training, server, bound):
-    training |= {"attribute": "gender", "attack": "gram", "max_per_class": 6, "folds": 2}
+    training |= AUDITED | {"max_per_class": 4, "rounds": 0}
     spec = "distributed-dp:epsilon=1,cohort=500"
-    result = fedasr.train(**training | {"rounds": 1}, defense=spec, server=server)
+    result = fedasr.train(**training, defense=spec, server=server)
     assert result.bound == pytest.approx(bound, abs=1e-4)
     assert ("rely on the proof" in result.headline) == (server == "honest")
 
@@ -82,28 +131,113 @@ def test_the_bound_is_the_one_against_the_audits_server(training, server, bound)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_stopped_training_resumes_to_the_same_weights(training, tmp_path, monkeypatch, strategy):
     training |= {"strategy": strategy, "steps": 2, "defense": "local-dp:epsilon=1e6,norm=0.1"}
-    whole, rounds, save = fedasr.train(**training), [], Checkpoint.save
-
-    def save_until_stopped(self, progressed, *tensors):
-        rounds.append(progressed.round)
-        if len(rounds) == 3:
-            raise KeyboardInterrupt
-        save(self, progressed, *tensors)
-        assert len(list(self.path.parent.glob("checkpoint-*"))) == 1
-
-    monkeypatch.setattr(Checkpoint, "save", save_until_stopped)
+    training |= {"rounds": 3, "per_round": 1, "audit_every": 3}
+    whole, rounds = fedasr.train(**training), stop_at(monkeypatch, 3)
     with pytest.raises(KeyboardInterrupt):
         fedasr.train(**training | {"out": tmp_path / "again"})
+    assert len(list((tmp_path / "again").glob("checkpoint-*"))) == 1
     resumed = fedasr.train(**training | {"out": tmp_path / "again"})
-    assert rounds == [1, 2, 3, 3, 4]
+    assert rounds == [1, 2, 3, 3]
     assert hash_weights(saved(tmp_path / "again")) == hash_weights(saved(training["out"]))
     assert (resumed.rounds, resumed.membership) == (whole.rounds, whole.membership)
     assert not list((tmp_path / "again").glob("checkpoint-*"))
 
 
+def test_a_stopped_training_with_your_own_code_starts_again(toned, tmp_path, monkeypatch):
+    class Scale(fedasr.Defense):
+        def alter_update(self, update, rng):
+            return {name: factor * tensor for name, tensor in update.items()}
+
+    factor, rounds = -100, stop_at(monkeypatch, 3)
+    with pytest.raises(KeyboardInterrupt):
+        fedasr.train(**toned, defense=Scale())
+    factor = 1
+    again = fedasr.train(**toned, defense=Scale())
+    assert rounds == [1, 2, 3, 1, 2, 3, 4]
+    fresh = fedasr.train(**toned | {"out": tmp_path / "fresh"}, defense=Scale())
+    assert again.model_hash == fresh.model_hash
+
+
+def test_only_updates_that_entered_the_model_make_members(training, tmp_path, monkeypatch):
+    """Round 2 lacks a share of the noise, and in the others nobody replies."""
+    training |= {"defense": "distributed-dp:epsilon=1e6,norm=0.1,updates=9", "audit_every": 9}
+    short = fedasr.train(**training | {"rounds": 1, "out": tmp_path / "short"})
+    fail_updates(monkeypatch, lambda number: number > 3)
+    stop_at(monkeypatch, 3)
+    with pytest.raises(KeyboardInterrupt):
+        fedasr.train(**training)
+    long = fedasr.train(**training)
+    assert (long.model_hash, long.membership) == (short.model_hash, short.membership)
+    assert long.membership.speaker.members == 2
+    named = [trained_speakers(str(out / "model")) for out in (training["out"], tmp_path / "short")]
+    assert (len(named[0]), named[0]) == (2, named[1])
+    assert "5 updates failed: it is off." in long.warnings
+    assert any(line.startswith("1 round left the model as it was") for line in long.warnings)
+
+
+@pytest.mark.parametrize(
+    ("change", "sign"),
+    [
+        ({"server_rate": 1e30, "rounds": 1}, "round 1: the loss is not finite"),
+        ({"server_rate": 1e30, "rounds": 3}, "round 2: the loss is not finite"),
+        ({"server_rate": 3e38, "lr": 10}, "round 1: the weights are not finite"),
+        ({"lr": 1e30, "steps": 2}, "round 1: the loss is not finite"),
+    ],
+)
+def test_a_training_that_diverges_says_so_and_saves_no_model(training, run, change, sign):
+    ended = run("train", **training | change)
+    assert (ended.code, f"Training diverged by {sign}" in ended.text) == (1, True), ended.text
+    assert not list(training["out"].glob("[!.]*"))
+
+
+def test_a_few_updates_that_overflow_are_only_failures(toned, monkeypatch):
+    fail_updates(monkeypatch, lambda number: number == 4, NotFinite("the loss"))
+    warnings = fedasr.train(**toned | {"per_round": 3}).warnings
+    assert "1 update failed: the loss is not finite." in warnings
+
+
+def test_a_leak_is_not_lost_where_the_training_then_diverges(training):
+    with pytest.raises(fedasr.AuditError, match=r"diverged.* round 0 found leaks: gender"):
+        fedasr.train(**training | AUDITED, server_rate=1e30)
+
+
+def test_the_audits_warnings_and_an_earlier_leak_reach_the_page(training, tmp_path, monkeypatch):
+    def narrowband(row):
+        if row["gender"] == "female":
+            return {}
+        return {"path": speech.write_voice(tmp_path / row["path"].name, 120, rate=8000)}
+
+    training = with_rows(training, tmp_path / "m.csv", narrowband) | AUDITED | {"rounds": 1}
+    # The first audit has 16 updates, and the training 2.
+    fail_updates(monkeypatch, lambda number: number > 18)
+    result = fedasr.train(**training)
+    assert [each.verdicts for each in result.rounds] == [{"gender": "leaks"}, {}]
+    assert list(result.leaks) == ["gender"]
+    assert "gender" in result.headline
+    page = (training["out"] / "report.html").read_text()
+    for words in ("follows the class", "Every client failed"):
+        assert words in page
+        assert any(words in line for line in result.warnings)
+
+
+def test_the_audits_are_large_enough_for_the_sums(tmp_path):
+    corpus = tones.write_corpus(tmp_path, speakers=48, utterances=1)
+    options = {"corpus": corpus, "model": TONES, "attribute": "gender", "attack": "linear"}
+    options |= {"rounds": 0, "per_round": 4, "engine": "local", "out": tmp_path / "out"}
+    result = fedasr.train(**options, defense="distributed-dp:epsilon=1")
+    assert list(result.rounds[0].verdicts) == ["gender"]
+
+
+def test_a_large_round_takes_more_speakers_than_the_cap(talkative, models, monkeypatch):
+    monkeypatch.setattr("fedasr.planning.held_out._MOST_SPEAKERS", 8)
+    given = Speech(str(talkative)), open_model(models["wav2vec2"]), 2
+    sizes = [len(split_speakers(*given, per_round=n).training) for n in (1, 7, 100)]
+    assert sizes == [5, 9, 9]
+
+
 def test_both_engines_train_the_same_model(training, tmp_path):
     config = TrainConfig(**training | {"out": tmp_path / "flower"}, defense="biases", batch_size=2)
-    engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config()))
+    engine = FlowerEngine(config.clients, DirectGrid(clients.app.app, 2, config.to_run_config()))
     with runtime_for(config, engine) as runtime:
         (result,) = training_job(config, runtime).run()
     assert result.model_hash == fedasr.train(**training, defense="biases", batch_size=2).model_hash
@@ -116,8 +250,24 @@ def test_another_training_keeps_the_earlier_model_and_the_same_one_is_not_run_ag
     first = hash_weights(saved(training["out"]))
     second = fedasr.train(**training | {"rounds": 1})
     assert hash_weights(saved(training["out"] / "earlier" / "1")) == first
-    monkeypatch.setattr("clients.client.train", lambda *_: 1 / 0)
+    fail_updates(monkeypatch, lambda number: True)
     assert fedasr.train(**training | {"rounds": 1}) == second
+
+
+def test_a_finished_training_promises_only_what_is_there(training, run, tmp_path, monkeypatch):
+    training |= {"rounds": 1}
+    fedasr.train(**training)
+    moved = shutil.move(training["out"], tmp_path / "moved")
+    (moved / "report.html").unlink()
+    with monkeypatch.context() as patch:
+        fail_updates(patch, lambda number: True)
+        replayed = run("train", **training | {"out": moved})
+    assert (replayed.code, str(training["out"]) in replayed.text) == (0, False)
+    assert ((moved / "report.html").exists(), (moved / "earlier").exists()) == (True, False)
+    weights = (moved / "model/model.safetensors").read_bytes()
+    (moved / "model/model.safetensors").write_bytes(weights[:100])
+    fedasr.train(**training | {"out": moved})
+    assert (moved / "model/model.safetensors").read_bytes() == weights
 
 
 @pytest.mark.parametrize(
@@ -129,6 +279,8 @@ def test_another_training_keeps_the_earlier_model_and_the_same_one_is_not_run_ag
         ({"defense": "secure-agg:cohort=3"}, "--per-round 3 or more"),
         ({"defense": "local-dp:epsilon=1,updates=1", "rounds": 9}, "up to 2 updates"),
         ({"steps": 3, "epochs": 2}, "not both"),
+        ({"attack": "nonsense", "where": "nope=1"}, "no use for --attack, --where"),
+        ({"server": "nonsense"}, "Unknown server"),
     ],
 )
 def test_a_training_that_cannot_run_as_asked_is_refused(training, change, cause):
@@ -136,29 +288,16 @@ def test_a_training_that_cannot_run_as_asked_is_refused(training, change, cause)
         fedasr.train(**training | change)
 
 
-def test_speakers_whom_a_model_was_trained_on_never_test_it(training, tmp_path):
-    fedasr.train(**training | {"rounds": 5})
-    further = training | {
-        "model": training["out"] / "model",
-        "out": tmp_path / "further",
-        "seed": 1,
-    }
-    first, second = (split_for_utility(TrainConfig(**each), None) for each in (training, further))
-    assert {u.speaker for u in second.test}.isdisjoint(own[0].speaker for own in first.training)
-
-
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_a_strategy_steps_as_flowers_does(name):
-    theirs = {
-        "fedavg": flower.FedAvg(),
-        "fedprox": flower.FedProx(proximal_mu=0.01),
-        "fedadam": flower.FedAdam(eta=1e-4, tau=fedadam.TAU),
-    }[name]
-    ours, grid, generator = (
-        STRATEGIES[name](),
-        DirectGrid(None, 3),
-        torch.Generator().manual_seed(0),
-    )
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (FedAvg(), flower.FedAvg()),
+        (FedAvg(), flower.FedProx(proximal_mu=0.01)),
+        (FedAdam(lambda number: 1e-4), flower.FedAdam(eta=1e-4, tau=TAU)),
+    ],
+)
+def test_a_strategy_steps_as_flowers_does(ours, theirs):
+    grid, generator = DirectGrid(None, 3), torch.Generator().manual_seed(0)
     weights = {"w": torch.randn(50, generator=generator, dtype=torch.float64)}
     arrays = ArrayRecord(weights)
     for number in (1, 2, 3):
@@ -173,9 +312,12 @@ def test_a_strategy_steps_as_flowers_does(name):
         arrays = theirs.aggregate_train(number, replies)[0]
         weights = {"w": weights["w"] + ours.step(mean.change(), number)["w"]}
         np.testing.assert_allclose(weights["w"], arrays["w"].numpy(), rtol=0, atol=1e-9)
-    assert ours.instruct(LocalTraining()).proximal == message.content["config"].get(
-        "proximal-mu", 0
-    )
+
+
+def test_each_strategy_trains_a_model_of_its_own(toned):
+    toned |= {"rounds": 1, "steps": 2}
+    hashes = {fedasr.train(**toned, strategy=name).model_hash for name in STRATEGIES}
+    assert len(hashes) == 3
 
 
 def test_batches_and_the_proximal_term_follow_their_formulas(models):
@@ -222,64 +364,89 @@ def test_adapters_are_merged_into_the_saved_model(models, tmp_path):
 
 
 def test_a_training_is_measured_again_once_its_labels_are_mended(training, tmp_path):
-    rows = speech.read_rows(training["corpus"])
-    rows = [row | {"path": training["corpus"].parent / row["path"]} for row in rows]
-    training |= {"corpus": tmp_path / "m.csv", "attribute": "gender", "attack": "gram", "rounds": 0}
+    def by_the_coin(row):
+        return {"gender": "female" if row["coin"] == "heads" else "male"}
+
     verdicts = []
-    for column in ("coin", "gender"):
-        female = {"heads", "female"}
-        sexes = [{"gender": "female" if row[column] in female else "male"} for row in rows]
-        speech.write_table(training["corpus"], [r | s for r, s in zip(rows, sexes, strict=True)])
-        verdicts.append(fedasr.train(**training).rounds[0].verdicts["gender"])
+    for change in (by_the_coin, lambda row: {}):
+        options = with_rows(training, tmp_path / "m.csv", change) | AUDITED | {"rounds": 0}
+        verdicts.append(fedasr.train(**options).rounds[0].verdicts["gender"])
     assert verdicts == ["inconclusive", "leaks"]
 
 
 def test_no_model_of_a_chain_is_tested_on_those_who_trained_it(training, run, tmp_path):
     first, tuned = training["out"] / "model", tmp_path / "tuned"
     fedasr.train(**training | {"rounds": 2})
-    config = TrainConfig(**training | {"seed": 5})
     others = speech.write_manifest(tmp_path / "others", speakers=2, prefix="other")
     assert run("finetune", corpus=others, attribute="gender", model=first, out=tuned).code == 0
-    tested = {own[0].speaker for own in split_for_utility(config, None, [str(tuned)]).held_out}
-    assert (len(trained := trained_speakers(str(first))), tested & trained) == (4, set())
+    trained, corpus = trained_speakers(str(first)), Speech(str(training["corpus"]), seed=5)
+    assert len(trained) == 4
+    for model, compared in [(first, []), (training["model"], [str(tuned)])]:
+        held_out = split_speakers(corpus, open_model(str(model)), None, compared).held_out
+        assert trained.isdisjoint(own[0].speaker for own in held_out)
     fedasr.train(**training | {"rounds": 0, "model": tuned, "out": tmp_path / "last"})
     assert trained_speakers(str(tmp_path / "last/model")) == trained | {"other0", "other1"}
 
 
-def test_the_members_are_the_speech_that_was_trained_on_last():
+def membership_of(losses, members=100, strangers=20, seed=0):
+    """Of made-up speakers with 9 utterances each, after 40 rounds of 10."""
+
     def said(speaker, take):
         return SimpleNamespace(speaker=speaker, take=take, recording=SimpleNamespace(digest=take))
 
+    speakers = [[said(s, take) for take in range(9)] for s in range(members + strangers)]
+    dealt = Dealt([own[:7] for own in speakers[:members]], [own[7:] for own in speakers[:members]])
+    turns = Turns(dealt.trainable, 10, 1)
+    return find_members(dealt, turns, 40, speakers[members:], losses, seed, None, lost=())
+
+
+def test_the_members_are_the_speech_that_was_trained_on_last():
     def losses(speech_):
         scored.extend(speech_)
         return [np.ones(len(speech_))] * 2
 
-    scored, speakers = [], [[said(f"{s:03}", take) for take in range(9)] for s in range(120)]
-    dealt = Dealt([own[:7] for own in speakers[:100]], [own[7:] for own in speakers[:100]])
-    find_members(dealt, Turns(dealt.trainable, 10, 1), 40, speakers[100:], losses, 0, None)
-    members = {(int(u.speaker), u.take) for u in scored[:100]}
+    scored = []
+    membership_of(losses)
+    members = {(u.speaker, u.take) for u in scored[:100]}
     assert members == {(speaker, take) for speaker in range(50, 100) for take in (2, 3)}
 
 
-def test_membership_is_at_chance_untrained_and_is_found_once_overfitted(training, tmp_path):
-    rows, rng = speech.read_rows(training["corpus"]), np.random.default_rng(0)
-    for row in rows:
-        row["path"] = training["corpus"].parent / row["path"]
-        row["text"] = "".join(rng.choice(list("abcdefghijklmnop"), 4))
-    training |= {"corpus": speech.write_table(tmp_path / "varied.csv", rows), "mode": "eval"}
-    untrained = fedasr.train(**training | {"rounds": 0}).membership
-    assert (untrained.auc, untrained.speaker.auc, untrained.p_value) == (0.5, 0.5, 1)
+@pytest.mark.parametrize(
+    ("scores", "verdict", "codes"),
+    [
+        (np.arange(400) // 2, "not detected", []),
+        (np.zeros(400), "inconclusive", ["constant"]),
+        (np.r_[np.nan, np.arange(1, 400) // 2], "inconclusive", ["not-finite"]),
+        (np.arange(12) // 2, "inconclusive", ["few-speakers"]),
+    ],
+)
+def test_membership_has_to_earn_not_detected(scores, verdict, codes):
+    rows = np.arange(len(scores))
+    judged = judge_membership(scores, rows % 2 == 0, rows // 2, 0, None)
+    assert (judged.verdict, [reason.code for reason in judged.reasons]) == (verdict, codes)
+
+
+def test_losses_without_a_leak_give_leaks_one_time_in_twenty():
+    def losses(speech_):
+        # A speaker's utterances are alike, which a test that shuffled them all would mistake.
+        falls = 3 * rng.normal(size=24)[[u.speaker for u in speech_]] + rng.normal(
+            size=len(speech_)
+        )
+        return [np.full(len(speech_), 50.0), 50 - falls]
+
+    rng = np.random.default_rng(0)
+    verdicts = [membership_of(losses, 12, 12, seed).verdict for seed in range(300)]
+    # The 99% range of 300 trials at 5%.
+    assert 6 <= verdicts.count("leaks") <= 25
+
+
+def test_membership_is_open_untrained_and_is_found_once_overfitted(training, tmp_path):
+    rng, letters = np.random.default_rng(0), list("abcdefghijklmnop")
+    training = with_rows(
+        training, tmp_path / "m.csv", lambda row: {"text": "".join(rng.choice(letters, 4))}
+    )
+    untrained = fedasr.train(**training | {"rounds": 0}, mode="eval").membership
+    assert (untrained.auc, untrained.speaker.auc, untrained.verdict) == (0.5, 0.5, "inconclusive")
     heavy = {"rounds": 30, "per_round": 3, "utterances": 3, "epochs": 2, "lr": 5e-3}
-    overfitted = fedasr.train(**training | heavy).membership
+    overfitted = fedasr.train(**training | heavy, mode="eval").membership
     assert (overfitted.verdict, overfitted.auc > 0.8) == ("leaks", True)
-
-
-@pytest.mark.parametrize("members", [np.tile([True, False], 60), np.arange(120) < 60])
-def test_scores_that_follow_only_the_speaker_rarely_look_like_membership(members):
-    speakers, alarms = np.arange(120) // 6, 0
-    for seed in range(200):
-        rng = np.random.default_rng(seed)
-        scores = 3 * rng.normal(size=20)[speakers] + rng.normal(size=120)
-        alarms += judge_membership(scores, members, speakers, seed, None).verdict == "leaks"
-    # Each of the two tests has half of the 5%.
-    assert alarms <= 10

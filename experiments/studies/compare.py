@@ -1,0 +1,289 @@
+"""A comparison: an audit and a federated training for each defense."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from attacks.servers.catalog import fakes_devices
+from experiments.studies.pricing import Price, Pricing
+from fedasr.corpora.reading import check_columns
+from fedasr.defenses.channel import Channel
+from fedasr.defenses.deployment import ServerRule
+from fedasr.defenses.grammar import FINETUNED, NONE, Spec, parse_spec, parse_sweeps
+from fedasr.defenses.privacy import DistributedDp
+from fedasr.defenses.specs import parse_channel, with_sums_of
+from fedasr.errors import InputError, Problems, listing
+from fedasr.models.layout import Layout
+from fedasr.options.studies import CompareConfig
+from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.plugins.objects import Choice
+from fedasr.progress import staged
+from fedasr.report.output import write_report
+from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, pareto_front
+from fedasr.results.findings import Findings, Stopped
+from fedasr.statistics.verdict import OF_THE_MARGIN
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.files import check_output, folder_name
+from server.audit.audit import run_or_stop
+from server.audit.listener import train_together
+from server.audit.preparation import Audit
+from server.audit.request import prepare_request
+from server.federation.runtime import Job, Runtime
+from server.questions.attribute import AttributeQuestion
+from server.training.federated import TrainingPlan, without_device_noise
+
+MOST_CANDIDATES = 100
+
+
+@dataclass(frozen=True)
+class _Arm:
+    spec: Spec
+    channel: Channel
+    """As it is priced. In a deployment, its sums are larger than those of its audits."""
+    audits: list[Audit]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    arm: _Arm
+    results: dict[str, Findings | Stopped]
+    server_rate: float
+    validation: dict[float, float]
+    """The WER at each server rate that was tried."""
+    test: Price
+    values_sent: int
+
+
+def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
+    problems = Problems()
+    if odd := config.changed("cohort", "stale_model"):
+        problems.add(
+            f"In a comparison, each defense sets {listing(odd)}: write secure-agg:cohort=N or "
+            "finetuned:model=DIR."
+        )
+    with problems.gather():
+        check_output(config.out)
+    with problems.gather():
+        check_columns(config.columns, config.corpora)
+    with problems.gather():
+        specs = parse_candidates(config.candidates)
+    with problems.gather():
+        deployment = config.deployment
+    with problems.gather():
+        plain = prepare_request(config.audit(), runtime.source)
+    problems.raise_any()
+    model, clients = plain.audits[0].model, config.clients_per_round
+    tuned = [spec.model for spec in specs if spec.model]
+    speech = config.for_utility().speech
+    split = split_speakers(speech, model, config.test_utterances, tuned, clients)
+    if clients > len(split.training):
+        raise InputError(
+            f"--clients-per-round can be {len(split.training)} at most here, as each is a speaker "
+            "who really trains. To price larger rounds, give --devices and --per-round."
+        )
+    turns = split.turns(clients, config.utterances)
+    updates = deployment.updates if deployment else turns.most_updates(config.training_rounds)
+    updates = max(updates, *(audit.updates_a_speaker for audit in plain.audits))
+    arms = []
+    for spec in [parse_spec(NONE), *(spec for spec in specs if spec.steps)]:
+        with problems.gather():
+            arms.append(_arm(config, spec, updates, model.layout, runtime))
+    problems.raise_any()
+
+    def run() -> list[Comparison]:
+        # First, as a model that cannot decode has to show before any training.
+        untrained = Pricing(config, runtime).untrained(split.test)
+        runtime.say("Training for the audits.")
+        train_together([audit for arm in arms for audit in arm.audits], runtime)
+        outcomes = [_outcome(config, arm, split, turns, runtime) for arm in arms]
+        comparison = _summary(config, split, outcomes, untrained)
+        comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
+        if not all(spec.steps for spec in specs):
+            comparison.defenses.insert(0, comparison.undefended)
+        return [write_report(config.out, comparison)]
+
+    return Job(run, [config.out])
+
+
+def parse_candidates(given: Sequence[str | tuple[Choice, ...]]) -> list[Spec]:
+    if not given:
+        raise InputError('Name the defenses to compare, as in defense=["clip", "topk"].')
+    problems, specs = Problems(), parse_sweeps(given, MOST_CANDIDATES)
+    for spec in specs:
+        with problems.gather():
+            _ = spec.model, _channel(spec)
+    problems.raise_any()
+    return specs
+
+
+def _channel(spec: Spec, updates: int | None = None, layout: Layout | None = None) -> Channel:
+    """A recipe of distributed DP names the size of its sums, and needs no `secure-agg`."""
+    cohort = 1 if spec.find("secure-agg") else spec.noise_cohort
+    return parse_channel(spec.without(FINETUNED), cohort=cohort, updates=updates, layout=layout)
+
+
+def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtime: Runtime) -> _Arm:
+    """The audit and the training get the same noise: enough for the one with more updates."""
+    channel = audited = _channel(spec, updates, layout)
+    if deployment := config.deployment:
+        without_device_noise(channel)
+        if channel.cohort > deployment.per_round:
+            raise InputError(f"{spec} needs --per-round {channel.cohort} or more.")
+        # A smaller sum gives each device a larger share, which would hide it from fake devices.
+        if not fakes_devices(config.server):
+            audited = with_sums_of(channel, min(channel.cohort, config.clients_per_round))
+    elif isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
+        raise InputError(
+            f"{spec} needs --clients-per-round {channel.cohort} or more, or a deployment to be "
+            "priced for: --devices and --per-round."
+        )
+    audit = config.audit(
+        defense=audited.spec,
+        cohort=audited.cohort,
+        model=spec.model or config.model,
+        stale_model=spec.model and config.model,
+        out=config.out / "audits" / folder_name(str(spec)),
+    )
+    audits = prepare_request(audit, runtime.source, audited).audits
+    if channel.on("model").stages:
+        # Whether it fits the model shows only here, and has to show before any training.
+        audits[0].global_model()
+    return _Arm(spec, channel, audits)
+
+
+def _outcome(
+    config: CompareConfig, arm: _Arm, split: UtilitySplit, turns: Turns, runtime: Runtime
+) -> _Outcome:
+    """The server's rate scales the mean update, so it does not alter what leaks."""
+    runtime.say(f"Auditing and pricing: {arm.spec}")
+    results = {audit.config.attribute: run_or_stop(audit, runtime) for audit in arm.audits}
+    pricing = Pricing(config.but(model=arm.spec.model or config.model), runtime)
+
+    def price(rate: float, tested: Sequence[CheckedUtterance]) -> Price:
+        rounds, rule = config.training_rounds, ServerRule(rate=rate)
+        plan = TrainingPlan(arm.channel, config.local_training, turns, rounds, rule)
+        if deployment := config.deployment:
+            plan = plan.at_scale(deployment)
+        return pricing.measure(plan, tested, staged(runtime.progress, f"at rate {rate:g}"))
+
+    prices = {rate: price(rate, split.validation) for rate in config.server_rates}
+    best = min(prices, key=lambda rate: (prices[rate].diverged, prices[rate].errors.rate))
+    validation = {rate: each.errors.rate for rate, each in prices.items()}
+    test = price(best, split.test)
+    return _Outcome(arm, results, best, validation, test, pricing.values_sent(arm.channel))
+
+
+def _summary(
+    config: CompareConfig, split: UtilitySplit, outcomes: Sequence[_Outcome], untrained: WordErrors
+) -> Comparison:
+    arms = [outcome.arm for outcome in outcomes]
+    reference, groups = outcomes[0].test.errors, _groups(arms[0].audits, split)
+    rows = [_row(outcome, reference, groups, config.limit) for outcome in outcomes]
+    whole = [row for row in rows if not (row.stopped or row.diverged)]
+    for row, on_front in zip(whole, pareto_front([(r.wer, r.leakage) for r in whole]), strict=True):
+        row.on_front = on_front
+    errors = {str(outcome.arm.spec): outcome.test.errors for outcome in outcomes}
+    warnings = list(split.warnings)
+    if untrained.interval(minus=reference)[0] <= 0:
+        warnings.append(
+            "Undefended training does not clearly lower the WER here, so any defense may look "
+            "free. Try more --training-rounds, other --server-rates or another --utility-corpus."
+        )
+    return Comparison(
+        metric=untrained.metric,
+        scale=Scale(
+            rounds=config.training_rounds,
+            clients=config.clients_per_round,
+            deployment=config.deployment,
+            audits_sum_fewer=any(arm.channel.cohort > arm.audits[0].channel.cohort for arm in arms),
+            own_noise=any(s.source for arm in arms for s in arm.channel.on("update").stages),
+        ),
+        limit=config.limit,
+        cheapest=cheapest({row.spec: errors[row.spec] for row in whole if row.meets_limit}),
+        defenses=rows[1:],
+        undefended=rows[0],
+        untrained=_wer(untrained, reference),
+        untrained_by_class=_by_class(untrained, reference, groups),
+        test_speakers=len(set(reference.speakers)),
+        test_words=sum(reference.words),
+        warnings=warnings,
+        config=config.model_dump(mode="json"),
+        command=config.command_line(),
+    )
+
+
+def _row(
+    outcome: _Outcome, reference: WordErrors, groups: Mapping[str, list[int]], limit: float
+) -> DefenseResult:
+    audits = {name: r for name, r in outcome.results.items() if isinstance(r, Findings)}
+    stopped = {name: r for name, r in outcome.results.items() if isinstance(r, Stopped)}
+    proven = [audit.guarantee for audit in audits.values() if audit.guarantee]
+    weakest = None
+    if len(proven) == len(outcome.results):
+        weakest = max(proven, key=lambda guarantee: guarantee.epsilon)
+    channel, test = outcome.arm.channel, outcome.test
+    return DefenseResult(
+        spec=str(outcome.arm.spec),
+        audits=audits,
+        stopped=stopped,
+        wer_detail=_wer(test.errors, reference),
+        wer_by_class=_by_class(test.errors, reference, groups),
+        server_rate=outcome.server_rate,
+        validation_wer=outcome.validation,
+        failed_updates=test.failed_updates,
+        diverged=test.diverged,
+        bytes_sent=channel.encoding.size(outcome.values_sent),
+        epsilon=weakest.epsilon if weakest else None,
+        delta=weakest.delta if weakest else None,
+        ideal=channel.cohort > 1,
+        # Another server may get past a guard, so a stop clears nothing.
+        meets_limit=not stopped and meets_limit(audits.values(), limit),
+    )
+
+
+def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
+    """Returns whether a proof, or else every attack's interval and AUC, keeps to the limit."""
+    return all(audit.is_proven(limit) or _is_measured_within(audit, limit) for audit in audits)
+
+
+def _is_measured_within(audit: Findings, limit: float) -> bool:
+    # The limit takes the place of the verdict's margin. Any other reason doubts the score itself.
+    own = (audit.adaptive_attacks or audit.attacks).values()
+    if audit.reasons or not all(r.is_about_margin for attack in own for r in attack.reasons):
+        return False
+    if audit.doubts or any(set(attack.causes) - OF_THE_MARGIN for attack in own):
+        return False
+    return all(
+        attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
+        for attacks in (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
+        for attack in attacks.values()
+    )
+
+
+def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
+    """Returns the lowest WER first, then those whose paired interval against it reaches zero."""
+    ranked = sorted(errors, key=lambda spec: errors[spec].rate)
+    return [spec for spec in ranked if errors[spec].interval(minus=errors[ranked[0]])[0] <= 0]
+
+
+def _groups(audits: Sequence[Audit], split: UtilitySplit) -> dict[str, list[int]]:
+    """Returns the test utterances of each audited class, where their corpus has those labels."""
+    groups = defaultdict(list)
+    for labeling in (
+        a.question.labeling for a in audits if isinstance(a.question, AttributeQuestion)
+    ):
+        for row, utterance in enumerate(split.test):
+            if label := labeling.label(utterance.attributes):
+                groups[f"{labeling.attribute}: {label}"].append(row)
+    return dict(sorted(groups.items()))
+
+
+def _by_class(
+    errors: WordErrors, reference: WordErrors, groups: Mapping[str, list[int]]
+) -> dict[str, Wer]:
+    return {name: _wer(errors.of(rows), reference.of(rows)) for name, rows in groups.items()}
+
+
+def _wer(errors: WordErrors, reference: WordErrors) -> Wer:
+    return Wer(value=errors.rate, ci95=errors.interval(), change_ci95=errors.interval(reference))

@@ -1,1 +1,0 @@
-"""Defenses, each priced in word error rate."""
