@@ -24,7 +24,7 @@ from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, par
 from fedasr.results.findings import Findings, Stopped
 from fedasr.statistics.verdict import OF_THE_MARGIN
 from fedasr.statistics.wer import WordErrors
-from fedasr.storage.files import check_output, folder_name
+from fedasr.storage.files import folder_name
 from server.audit.audit import run_or_stop
 from server.audit.listener import train_together
 from server.audit.preparation import Audit
@@ -62,8 +62,6 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
             f"In a comparison, each defense sets {listing(odd)}: write secure-agg:cohort=N or "
             "finetuned:model=DIR."
         )
-    with problems.gather():
-        check_output(config.out)
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():

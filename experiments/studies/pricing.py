@@ -8,7 +8,8 @@ from fedasr.models.families import open_model
 from fedasr.options.base import Options
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import Progress
-from fedasr.statistics.wer import SCORING_VERSION, WordErrors
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.digests import store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import Runtime
@@ -55,7 +56,7 @@ class Pricing:
 
     def untrained(self, tested: Sequence[CheckedUtterance]) -> WordErrors:
         start = self.conditions(Channel(), LocalTraining())
-        scorer, key = Scorer(self.model, start), start.key(_spoken(tested))
+        scorer, key = Scorer(self.model, start), store_key("wer", start.key(), _spoken(tested))
         return self.runtime.store.computed_once(
             key, WordErrors, lambda: scorer.word_errors(start.sent, tested)
         )
@@ -90,8 +91,9 @@ class Pricing:
 
     def _key(self, plan: TrainingPlan, *more: object) -> str:
         start, rule = self.conditions(plan.channel, plan.local_training), plan.server.model_dump()
-        return start.key(plan.turns.identity, plan.rounds, rule, plan.noise, plan.repeat, more)
+        facts = plan.turns.identity, plan.rounds, rule, plan.noise, plan.repeat
+        return store_key("price", start.key(), facts, more)
 
 
 def _spoken(utterances: Sequence[CheckedUtterance]) -> object:
-    return SCORING_VERSION, [(u.recording.digest, u.text, u.speaker) for u in utterances]
+    return [(u.recording.digest, u.text, u.speaker) for u in utterances]

@@ -17,10 +17,8 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
-from fedasr.storage.digests import digest
+from fedasr.storage.digests import store_key
 
-SCORING_VERSION = 3
-"""In the keys of stored word errors. Raise it when the same speech would be scored otherwise."""
 _RESAMPLES, _BATCH = 2000, 16
 _ENGLISH = ("en", "eng", "english")
 _NOT_LATIN = regex.compile(r"[^\P{L}\p{Latin}\p{Common}]")
@@ -116,7 +114,7 @@ def _read_out(digits: str, language: str) -> str:
 
 def speech_digest(utterances: Sequence[Utterance]) -> str:
     speech = [(read_audio(u).recording.digest, u.text, u.speaker) for u in utterances]
-    return digest(SCORING_VERSION, speech)
+    return store_key("wer", speech)
 
 
 @torch.no_grad()

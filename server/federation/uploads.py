@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
-from importlib.metadata import version
+from functools import cached_property
 
 from fedasr.defenses.channel import Channel
 from fedasr.hardware.machine import Hardware
@@ -11,18 +10,10 @@ from fedasr.models.model import Model
 from fedasr.options.base import Options
 from fedasr.planning.plan import Sample
 from fedasr.plugins.objects import Choice
-from fedasr.storage.digests import digest
+from fedasr.storage.digests import store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
-
-# Raise it whenever the same inputs would train to other weights.
-_TRAINING_VERSION = 3
-
-
-@cache
-def training_versions() -> dict[str, str]:
-    return {name: version(name) for name in ("numpy", "torch", "torchaudio", "transformers")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,27 +42,14 @@ class Conditions:
         channel: Channel,
         hardware: Hardware,
     ) -> "Conditions":
-        return cls(
-            sent,
-            config.model,
-            model.settings_digest,
-            local_training,
-            channel,
-            hardware,
-            config.seed,
-        )
+        settings = model.settings_digest
+        return cls(sent, config.model, settings, local_training, channel, hardware, config.seed)
 
     def key(self, *content: object) -> str:
-        facts = (
-            self.sent.hash,
-            self.model_settings,
-            asdict(self.local_training),
-            asdict(self.hardware),
-        )
+        training, hardware = asdict(self.local_training), asdict(self.hardware)
+        facts = self.sent.hash, self.model_settings, training, hardware
         chance = self.seed, self.round, self.draw
-        return digest(
-            _TRAINING_VERSION, training_versions(), facts, chance, self.channel.identity, content
-        )
+        return store_key("update", facts, chance, self.channel.identity, content)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,8 +24,8 @@ from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
 from fedasr.results.kinds import Result
 from fedasr.results.training import TrainingResult
-from fedasr.storage.digests import digest
-from fedasr.storage.files import check_output, write_private
+from fedasr.storage.digests import store_key
+from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel
 from server.audit.request import Request, prepare_request
 from server.federation.checkpoint import Checkpoint
@@ -47,8 +47,6 @@ _OF_THE_AUDITS = (
     *FOR_ATTRIBUTES,
     *FOR_SHADOWS,
 )
-# Raise it whenever the same inputs would give another result, or another checkpoint.
-_RESULT_VERSION = 2
 
 
 def training_job(config: TrainConfig, runtime: Runtime) -> Job:
@@ -103,7 +101,6 @@ def _plan(config: TrainConfig, channel: Channel, turns: Turns) -> TrainingPlan:
 
 
 def _check_options(config: TrainConfig) -> None:
-    check_output(config.out)
     if config.strategy not in STRATEGIES:
         raise InputError(
             f"Unknown strategy {config.strategy!r}. Choose from: {listing(STRATEGIES)}."
@@ -229,7 +226,7 @@ class _Run:
         ]
         speech = [[(u.recording.digest, u.text) for u in spoken] for spoken in scored]
         training = self._scorer.start.key(self.plan.turns.identity)
-        return digest(_RESULT_VERSION, training, options, speech, audited)
+        return store_key("training", training, options, speech, audited)
 
     def _result(self, trained: Trained, curve: Curve) -> TrainingResult:
         config, guarantee, proven = self.config, self.guarantee, self.plan.channel.guarantee

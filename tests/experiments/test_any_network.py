@@ -267,7 +267,9 @@ class TestOwnModel:
         local = fedasr.audit(**options)
         monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
         config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})
-        engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config()))
+        engine = FlowerEngine(
+            config.clients, DirectGrid(clients.app.app, 2, config.to_run_config())
+        )
         flower = audited(prepare(config), engine, silent)
         assert flower.run.aggregate_hash == local.run.aggregate_hash is not None
         assert flower.attacks == local.attacks

@@ -34,7 +34,7 @@ def clients(options):
     def clients(spec=""):
         config = fedasr.AuditConfig(**options)
         utterances = read_corpus(options["corpus"]).utterances
-        client = SimulatedClient(config, utterances)
+        client = SimulatedClient(config.clients, utterances)
         start = GlobalModel.build(open_model(config.model), parse_channel(spec), 0)
 
         def update(number, weights):

@@ -14,7 +14,7 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.training.task import failure_reason
+from fedasr.training.task import Failure
 from tests.speech import voice
 
 CPU = Hardware("cpu", "fp32")
@@ -150,7 +150,7 @@ def test_training_and_features_import_without_flower_or_audio_libraries():
 
 
 def test_running_out_of_memory_gives_advice():
-    assert "fewer workers" in failure_reason(torch.OutOfMemoryError("CUDA out of memory. Tried"))
+    assert "fewer workers" in Failure.of(torch.OutOfMemoryError("CUDA out of memory. Tried")).text
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

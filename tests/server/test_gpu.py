@@ -14,8 +14,9 @@ from attacks.extraction import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.channel import Channel
+from fedasr.defenses.grammar import Step
 from fedasr.defenses.specs import parse_channel
-from fedasr.defenses.subspace import bases_file, fit_bases, in_spec
+from fedasr.defenses.subspace import bases_file, fit_bases
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
@@ -52,7 +53,7 @@ def two_updates(options, spec="", training=None):
     channel = parse_channel(spec, layout=model.layout)
     start = GlobalModel.build(model, channel, config.seed)
     with pretend_gpu() as gpu:
-        client = SimulatedClient(config, utterances)
+        client = SimulatedClient(config.clients, utterances)
         for utterance in utterances[:2]:
             gpu.spent()
             task = Task(
@@ -99,7 +100,7 @@ def test_a_defense_adds_no_copy_and_two_waits_at_most(options, spec):
 def test_training_in_a_subspace_keeps_to_the_same_budget(options, tmp_path):
     bases = fit_bases([{"lm_head": torch.eye(32, 16)}], 2)
     (tmp_path / "bases").write_bytes(bases_file(bases))
-    spent, after, _ = two_updates(options, f"subspace:file={in_spec(tmp_path / 'bases')}")
+    spent, after, _ = two_updates(options, str(Step.of("subspace", file=tmp_path / "bases")))
     assert_within(spent, A_STEP)
     assert [bool(tensor.any()) for tensor in after.values()] == [True]
 
@@ -108,7 +109,7 @@ def test_a_client_starts_from_a_tensor_that_was_replaced_in_the_same_mapping(opt
     config = fedasr.AuditConfig(**options)
     weights = dict(GlobalModel.build(open_model(config.model), Channel(), 0).weights)
     with pretend_gpu():
-        client = SimulatedClient(config, [])
+        client = SimulatedClient(config.clients, [])
         for value in (1.0, 2.0):
             weights["lm_head.bias"] = torch.full((32,), value)
             network = client.network(client.model(config.model), Channel(), weights)
@@ -166,7 +167,9 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
     with pretend_gpu() as gpu:
         result = audited(
             audit,
-            LocalEngine(config) if engine == "local" else FlowerEngine(config, grid),
+            LocalEngine(config.clients)
+            if engine == "local"
+            else FlowerEngine(config.clients, grid),
             progress,
         )
     assert (result.device, set(read)) == ("cuda", {True})
