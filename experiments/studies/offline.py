@@ -91,7 +91,6 @@ def _knows(config: AuditConfig, sent: Weights) -> bool:
 def infer(
     fitted: FittedAttack, global_file: Path, updates: Sequence[Path], sends: Sends = "weights"
 ) -> tuple[Table, list[str]]:
-    """The predictions, and any warnings."""
     reader = fitted.reader(open_weights(global_file), sends)
     warnings = list(filter(None, [fitted.check(reader)]))
     problems, features = Problems(), []

@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedasr.corpora.arrow_sizes import decompressed_bytes
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.limits import Allowance
 from fedasr.corpora.utterances import Entry
@@ -32,6 +31,8 @@ _DAMAGE = (
     struct.error,
 )
 _ROWS_AT_ONCE, _BYTES_AT_ONCE, _BYTES_A_VALUE = 8192, 2**27, 8
+# Places of fields in the flatbuffers of Arrow's Message.fbs.
+_HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 
 
 class ArrowTable:
@@ -58,7 +59,6 @@ class ArrowTable:
             raise InputError(f"{self._path}: its audio is neither files' names nor their bytes.")
 
     def entry(self, line: int) -> Entry | None:
-        """Where the table holds a row's audio, if it does."""
         container: Any = "parquet" if self._is_parquet else "arrow"
         return Entry(container, line - 1, self._audio) if self._audio else None
 
@@ -171,6 +171,34 @@ def _table(path: Path, _modified: int) -> Any:
     """Copies nothing, unless the file is compressed. Then it is unpacked once for all its rows."""
     Allowance(path).take(decompressed_bytes(path))
     return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+
+
+def decompressed_bytes(path: Path) -> int:
+    """pyarrow tells this only by unpacking. Each compressed buffer begins with its own size."""
+    total = 0
+    for message in pa.ipc.MessageReader.open_stream(pa.memory_map(str(path))):
+        if message.type == "schema":
+            continue
+        metadata = memoryview(message.metadata)
+        batch = _field(metadata, _number("I", metadata, 0), _HEADER)
+        if message.type == "dictionary":
+            batch = _field(metadata, batch, _DICTIONARY_DATA)
+        if _field(metadata, batch, _COMPRESSION) and (first := _field(metadata, batch, _BUFFERS)):
+            listed = metadata[first + 4 :][: 16 * _number("I", metadata, first)]
+            starts = (start for start, size in struct.iter_unpack("<qq", listed) if size)
+            total += sum(max(_number("q", memoryview(message.body), at), 0) for at in starts)
+    return total
+
+
+def _field(data: memoryview, table: int, place: int) -> int:
+    """Where the table or the list begins that a field points to, or 0 if the field is absent."""
+    index, slot = table - _number("i", data, table), 4 + 2 * place
+    offset = _number("H", data, index + slot) if slot < _number("H", data, index) else 0
+    return offset and table + offset + _number("I", data, table + offset)
+
+
+def _number(kind: str, data: memoryview, at: int) -> int:
+    return struct.unpack_from(f"<{kind}", data, at)[0]
 
 
 def _holds_audio(field: Any) -> bool:

@@ -38,8 +38,6 @@ _PAST_THE_END = "its slice reaches past the end of the recording"
 
 @dataclass(frozen=True)
 class Recording:
-    """What a recording is, apart from its samples."""
-
     digest: str
     seconds: float
     sample_rate: int
@@ -112,7 +110,6 @@ class Audio:
 
 
 def read_audio(utterance: Utterance) -> Audio:
-    """Decode an utterance, or say why it cannot be used."""
     from fedasr.corpora.audio_decoding import open_decoder
 
     with open_decoder(encoded_audio(utterance)) as decoder:
@@ -174,25 +171,19 @@ def _archived_wav(archive: Path, position: int) -> bytes:
 
 
 def _slice(utterance: Utterance, seconds: float) -> tuple[float, float | None]:
-    """Of a recording that lasts so many seconds."""
     start, end = utterance.start, utterance.end
-    if (
-        end is not None
-        and utterance.may_be_whole
-        and abs(end - start - seconds) <= _ROUNDING_SECONDS
-    ):
+    is_as_long = end is not None and abs(end - start - seconds) <= _ROUNDING_SECONDS
+    if is_as_long and utterance.may_be_whole:
         return 0.0, None
-    if max(start, end or 0) > seconds + _OVERSHOOT_SECONDS:
-        is_far = max(start, end or 0) > 10 * seconds
+    if (last := max(start, end or 0)) > seconds + _OVERSHOOT_SECONDS:
         unit = ": its times must be seconds, and look like samples or milliseconds"
-        raise UnusableUtterance(_PAST_THE_END + unit * is_far)
+        raise UnusableUtterance(_PAST_THE_END + unit if last > 10 * seconds else _PAST_THE_END)
     if end is not None and end <= start:
         raise UnusableUtterance("its slice does not end after it starts")
     return start, end
 
 
 def _scaled(samples: np.ndarray) -> np.ndarray:
-    """To the range of -1 to 1, which models expect."""
     if (peak := float(np.abs(samples).max())) <= _LOUDEST:
         return samples
     if scale := next((scale for scale in _INTEGER_SCALES if peak <= 2 * scale), None):

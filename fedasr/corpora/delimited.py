@@ -70,7 +70,7 @@ class _Splitter:
             self.line += taken
 
     def _with_quotes(self, line: str) -> tuple[list[str], int]:
-        """The cells, and how many lines they take."""
+        """Returns the cells, and how many lines they take."""
         reader = csv.reader(
             (text.rstrip(" \n") + "\n" for text in chain([line], self._peek())),
             delimiter=self._separator,
@@ -98,7 +98,7 @@ class _Splitter:
             yield line
 
     def _is_row(self, line: str, rows_name_audio: bool) -> bool:
-        """As against the rest of a cell that has a line break."""
+        """Tells a new row from the rest of a cell that has a line break."""
         cells = line.split(self._separator)
         if rows_name_audio:
             return _names_audio(cells)

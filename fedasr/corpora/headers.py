@@ -29,8 +29,6 @@ _USUAL_NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A record is one row as it was read. Rows of one table share their `names`."""
-
     line: int
     names: tuple[str, ...]
     """Our name for each cell, or "" for one that is to be ignored."""
@@ -54,7 +52,7 @@ class Header:
         self._chosen = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
 
     def preferring(self, ours: str, theirs: str) -> "Header":
-        """With one more mapping, unless the user gave their own."""
+        """Returns a header with one more mapping, unless the user gave their own."""
         return Header(self.path, self._required, {ours: theirs} | self._chosen)
 
     def lacks(self, titles: Sequence[str]) -> list[str]:
@@ -78,7 +76,7 @@ class Header:
         return names
 
     def _ours(self, present: set[str]) -> dict[str, str]:
-        """By their name."""
+        """Maps the table's names to ours."""
         renamed = {theirs: ours for ours, theirs in self._chosen.items() if theirs}
         # A table of labels has no audio, and its other columns keep their names.
         for ours in _USUAL_NAMES if "path" in self._required else self._required:

@@ -110,10 +110,8 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
         splits = saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
         return {split: [f["filename"] for f in part.cache_files] for split, part in splits.items()}
     # It would report even a local folder's use to a download counter.
-    counts, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS,
-        False,
-    )
+    counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         files = datasets.load_dataset_builder(name, config, **options).config.data_files
     finally:

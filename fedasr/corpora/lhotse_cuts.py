@@ -103,15 +103,8 @@ def _utterance(cut: Any, supervision: Any, folder: Path) -> Utterance:
     )
     cells = {column_name(k): str(v) for k, v in fields.items() if isinstance(v, str | int | float)}
     source, start = _source(cut, supervision), max(cut.start + supervision.start, 0.0)
-    return Utterance(
-        locate(source.file, folder),
-        text,
-        speaker,
-        attributes_from(cells),
-        start,
-        start + supervision.duration,
-        source.channel,
-    )
+    path, end = locate(source.file, folder), start + supervision.duration
+    return Utterance(path, text, speaker, attributes_from(cells), start, end, source.channel)
 
 
 def _source(cut: Any, supervision: Any) -> Piped:

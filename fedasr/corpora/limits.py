@@ -11,8 +11,6 @@ _ALWAYS_ALLOWED, _MOST_GROWTH = 32 * 2**20, 100
 
 
 class Allowance:
-    """An allowance counts the bytes that a file unpacks to, and refuses it before they are held."""
-
     def __init__(self, path: Path, most: float = MAX_BYTES) -> None:
         self._path, self._taken = path, 0
         self._limit = min(most, max(_ALWAYS_ALLOWED, _MOST_GROWTH * path.stat().st_size))

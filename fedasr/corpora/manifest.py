@@ -30,15 +30,10 @@ _Place = tuple[float, float | None, float | None, int | None]
 """Start, end, duration and channel."""
 
 
-def read_manifest(path: Path, columns: Mapping[str, str]) -> Corpus:
-    """With the columns `path`, `text` and `speaker`, and one for each attribute."""
-    return read_manifests([(path, {})], columns)
-
-
 def read_manifests(
     tables: Sequence[tuple[Path, Mapping[str, str]]], columns: Mapping[str, str]
 ) -> Corpus:
-    """As one corpus. Each table comes with the attributes that all its rows have."""
+    """Reads tables as one corpus. Each comes with the attributes that all its rows have."""
     skips, spellings = Skips(), _Spellings()
     parts, notes = [], []
     for path, shared in tables:
@@ -79,11 +74,13 @@ class _Spellings(dict[str, str]):
 class _Rows:
     """A table's rows, packed: Common Voice has over a million, and an audit takes a few."""
 
+    _subfolder = ""
+
     def __init__(
         self, table: Path, skips: Skips, spellings: _Spellings, shared: Mapping[str, str]
     ) -> None:
         self._table, self._skips, self._spellings, self._shared = table, skips, spellings, shared
-        self._folder = table.parent
+        self._folder = table.parent / self._subfolder
         self._packed, self._ends = bytearray(), array("Q", [0])
         """Each row's path, a line break, and its text."""
         self._lines, self._buckets = array("I"), array("H")
@@ -152,7 +149,6 @@ class _Rows:
         return cell.replace("\\", "/").replace("\n", " ").replace("\0", " ")
 
     def _look_in_clips(self) -> None:
-        """One of Common Voice's tables, given as a manifest."""
         beside, self._folder = self._folder, self._folder / "clips"
         if not self._build(0).path.exists():
             self._folder = beside
@@ -197,22 +193,13 @@ class _Rows:
             first, last = first / unit, last / unit
         if "start" in cells:
             self._sliced.add(file)
-        self._places[row] = (
-            first or 0.0,
-            last,
-            length,
-            int(float(channel))
-            if re.fullmatch(r"\d\d?(\.0)?", channel)
-            else _CHANNELS.get(channel),
-        )
+        is_number = re.fullmatch(r"\d\d?(\.0)?", channel)
+        number = int(float(channel)) if is_number else _CHANNELS.get(channel)
+        self._places[row] = first or 0.0, last, length, number
 
 
 class _CommonVoiceRows(_Rows):
-    def __init__(
-        self, table: Path, skips: Skips, spellings: _Spellings, shared: Mapping[str, str]
-    ) -> None:
-        super().__init__(table, skips, spellings, shared)
-        self._folder = table.parent / "clips"
+    _subfolder = "clips"
 
     def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
         """The accent's column was renamed between releases."""

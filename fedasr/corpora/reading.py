@@ -8,11 +8,9 @@ from fedasr.corpora.headers import parse_columns
 from fedasr.corpora.hugging_face import absolute_location, read_hugging_face
 from fedasr.corpora.kaldi import read_kaldi
 from fedasr.corpora.lhotse_cuts import read_lhotse
-from fedasr.corpora.librispeech import read_librispeech
-from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifest
-from fedasr.corpora.ravdess import read_ravdess
+from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
+from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa
 from fedasr.corpora.rows import checked_row
-from fedasr.corpora.saa import read_saa
 from fedasr.corpora.torgo import read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
 from fedasr.errors import InputError, UnusableUtterance, listing
@@ -85,7 +83,7 @@ def _read(spec: str, columns: Mapping[str, str]) -> Corpus:
     layout, path = _parse(spec)
     if not path.exists():
         raise InputError(f"Corpus {spec!r}: {path} does not exist.")
-    return LAYOUTS[layout](path) if layout else read_manifest(path, columns)
+    return LAYOUTS[layout](path) if layout else read_manifests([(path, {})], columns)
 
 
 def check_columns(columns: Sequence[str], specs: Iterable[str | None]) -> None:
@@ -105,7 +103,6 @@ def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> Utterances:
 
 
 def _dataset(spec: str) -> str:
-    """What follows hf:, or nothing."""
     spec = spec.strip()
     return spec[len(_HUGGING_FACE) :] if spec.lower().startswith(_HUGGING_FACE) else ""
 

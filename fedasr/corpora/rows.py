@@ -34,7 +34,6 @@ def checked_row(text: str, speaker: str) -> tuple[str, str]:
 
 
 def spoken_words(text: str) -> str:
-    """The transcript without tags such as `[noise]`."""
     if len(text) > _LONGEST_TEXT:
         raise UnusableUtterance(f"its transcript has over {_LONGEST_TEXT:,} characters")
     words, tags = _NOT_SPOKEN.subn(" ", text)

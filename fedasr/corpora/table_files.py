@@ -30,18 +30,15 @@ def read_text(path: Path) -> str:
 def read_table(
     path: Path, required: Sequence[str], columns: Mapping[str, str] | None = None
 ) -> list[Row]:
-    """The rows under the header. `columns` maps our names to the file's."""
-    return [
-        Row(
-            r.line,
-            {name: cell.strip() for name, cell in zip(r.names, r.cells, strict=True) if name},
-        )
-        for r in read_records(Header(path, required, columns or {}))
-    ]
+    rows = []
+    for record in read_records(Header(path, required, columns or {})):
+        cells = zip(record.names, record.cells, strict=True)
+        rows.append(Row(record.line, {name: cell.strip() for name, cell in cells if name}))
+    return rows
 
 
 def read_records(header: Header, *, quoted: bool = True) -> Iterator[Record]:
-    """One at a time. Their cells are not stripped."""
+    """Yields one row at a time, with cells that are not stripped."""
     allowance = None
     for record in _records(header, quoted):
         # Short rows under a very wide header are filled up, so even plain text can grow.

@@ -56,16 +56,13 @@ def _official(files: Sequence[Path]) -> Iterator[_Take]:
         path = next((p for p in paths if p.stat().st_size > _WAV_HEADER_BYTES), paths[0])
         file = session / "prompts" / f"{number}.txt"
         prompt = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
-        yield (
-            path,
-            session.parent.name,
-            prompt,
-            {"microphone": _MICROPHONES[path.parent.name.lower()]},
-        )
+        microphone = _MICROPHONES[path.parent.name.lower()]
+        yield path, session.parent.name, prompt, {"microphone": microphone}
 
 
 def _flat(root: Path, files: Sequence[Path]) -> Iterator[_Take]:
-    if not (named := {p: found for p in files if (found := _FLAT.fullmatch(p.stem.lower()))}):
+    named = {path: found for path in files if (found := _FLAT.fullmatch(path.stem.lower()))}
+    if not named:
         return
     if not (table := next(iter(sorted(root.rglob("torgo.csv"))), None)):
         raise InputError(

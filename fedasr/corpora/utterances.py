@@ -31,8 +31,6 @@ class Entry:
 
 @dataclass(frozen=True)
 class Utterance:
-    """An utterance is one speaker's recording, or a slice of it, with its text and attributes."""
-
     path: Path
     text: str
     speaker: str
@@ -49,7 +47,6 @@ class Utterance:
 
     @property
     def name(self) -> str:
-        """Where it is, for a person to find it."""
         parts = [f"entry {self.entry.position}"] if self.entry else []
         if self.start:
             parts.append(f"from {self.start:.2f} s")
@@ -71,8 +68,6 @@ def bucket(speaker: str, file_name: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """A group holds the rows of a corpus that share a speaker and all attributes."""
-
     speaker: str
     attributes: Mapping[str, str]
     rows: Sequence[int]
@@ -118,7 +113,6 @@ class Utterances(Sequence[Utterance]):
         return cls(groups, build, array("H", chain.from_iterable(p._buckets for p in parts)))
 
     def only(self, groups: Sequence[Group]) -> "Utterances":
-        """Those of some of its groups, in the corpus's order."""
         return Utterances(groups, self._build, self._buckets)
 
     def by_speaker(self) -> dict[str, list[Group]]:
@@ -162,8 +156,6 @@ class Utterances(Sequence[Utterance]):
 
 @dataclass(frozen=True)
 class Corpus:
-    """A corpus holds the utterances that were read, and what was skipped in reading them."""
-
     utterances: Sequence[Utterance]
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -52,7 +52,6 @@ def canonical(attribute: str, value: str) -> str:
 
 
 def attributes_from(cells: Mapping[str, str]) -> dict[str, str]:
-    """Canonical values, without the missing ones."""
     values = {name: canonical(name, cell) for name, cell in cells.items()}
     return {name: value for name, value in values.items() if not _is_missing(name, value)}
 

@@ -24,7 +24,7 @@ _NO_RESULT = "\0"
 
 
 def workbook_records(header: Header) -> Iterator[Record]:
-    """Of the one sheet that has our columns."""
+    """Yields the rows of the one sheet that has our columns."""
     path, sheets = header.path, _sheets(header.path)
     tops = {title: _header_line(rows, header) for title, rows in sheets.items()}
     if len(fitting := [title for title, (lacking, _, _) in tops.items() if not lacking]) > 1:
@@ -48,7 +48,6 @@ def workbook_records(header: Header) -> Iterator[Record]:
 
 
 def _sheets(path: Path) -> dict[str, _Rows]:
-    """The visible ones, by their titles."""
     try:
         with zipfile.ZipFile(path) as archive:
             Allowance(path, MAX_UNPACKED_BYTES).take(sum(m.file_size for m in archive.infolist()))

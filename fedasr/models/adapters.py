@@ -10,7 +10,6 @@ CONFIG_NAME = "adapter_config.json"
 
 
 def base_of(config_file: Path) -> str:
-    """A Hugging Face id, or a folder."""
     try:
         base = json.loads(config_file.read_bytes())["base_model_name_or_path"]
         # A relative path dates from where the adapters were trained, which is somewhere above them.
@@ -23,7 +22,7 @@ def base_of(config_file: Path) -> str:
 
 
 def add_adapters(network: Any, name: str) -> None:
-    """In place. As in the training that made them, only they are trained."""
+    """Adds them in place. As in the training that made them, only they are trained."""
     # peft takes seconds to import, and most audits have no use for it.
     import peft
 

@@ -28,8 +28,6 @@ _MOST_DIGRAPHS = 1 / 8
 
 
 class Ctc(HuggingFaceModel):
-    """This is the base of the model families that train with a CTC loss."""
-
     auto_class = "AutoModelForCTC"
     # A summed loss grows with the text, and a zeroed infinite one would pass for a quiet update.
     config_overrides: ClassVar[dict[str, Any]] = {
@@ -174,7 +172,7 @@ class Ctc(HuggingFaceModel):
 
     @cached_property
     def _phonemes(self) -> list[str]:
-        """Those that are written with several letters. An alphabet has none."""
+        """Returns those that are written with several letters. An alphabet has none."""
         spoken = [token for token in self._vocabulary if not _MARKER.fullmatch(token)]
         longer = [token for token in spoken if sum(map(str.isalpha, token)) > 1]
         return [] if self._is_subwords or len(longer) <= _MOST_DIGRAPHS * len(spoken) else longer
@@ -185,7 +183,7 @@ class Ctc(HuggingFaceModel):
 
     @property
     def _delimiter(self) -> str:
-        """Between words. Tokenizers of subwords have SentencePiece's."""
+        """Returns the token between words. Tokenizers of subwords have SentencePiece's."""
         return getattr(self.processor.tokenizer, "word_delimiter_token", None) or "▁"
 
     @cached_property
@@ -281,7 +279,7 @@ class SpectrogramCtc(Ctc):
 
     @cached_property
     def _lengths(self) -> tuple[int, int]:
-        """Of the spectrograms of one second and of two."""
+        """Returns the lengths of the spectrograms of one second and of two."""
         extractor, rate = self.processor.feature_extractor, self.sample_rate
         one, two = (
             extractor(np.ones(seconds * rate, np.float32), sampling_rate=rate, return_tensors="pt")

@@ -28,7 +28,7 @@ def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
 
 
 def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
-    """Whole or not at all, with these text files. A network of the user's is saved as its state."""
+    """Saves it whole or not at all, with these text files. A user's network is only its state."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
     try:

@@ -136,7 +136,6 @@ class HuggingFaceModel(Model):
 
     @cached_property
     def skeleton(self) -> Any:
-        """The network without any values."""
         with reading(self.name), torch.device("meta"):
             return self._auto_class.from_config(deepcopy(self.config))
 
@@ -204,7 +203,6 @@ class HuggingFaceModel(Model):
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """In a folder, or on the Hub."""
     if Path(name).is_absolute() or Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     found = transformers.utils.cached_file(

@@ -35,8 +35,6 @@ _ENOUGH_PAIRS, _MOST_STAND_INS = 400_000, 12
 
 @dataclass(frozen=True)
 class DecoderInput:
-    """This names the tensors through which the transcript enters a decoder."""
-
     tokens: str
     positions: str
     norm_gain: str
@@ -128,7 +126,7 @@ class Layout:
         return replace(layout, deep=frozenset(later[:_MOST_STAND_INS]))
 
     def reading_as(self, other: "Layout") -> "Layout":
-        """So that the attacks read the same tensors, and their features can be compared."""
+        """Returns a layout whose attacks read the same tensors, so that their features compare."""
         return replace(self, front_end=other.front_end, deep=other.deep)
 
     def _earliest(self, matrices: Shapes) -> frozenset[str]:

@@ -12,8 +12,6 @@ FILE_NAME = "fedasr-finetune.json"
 
 
 class Provenance(BaseModel):
-    """A provenance records the speakers and recordings that a model was fine-tuned on."""
-
     schema_version: Literal[1, 2] = 2
     base_model: str
     speakers: list[str]

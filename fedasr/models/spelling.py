@@ -38,11 +38,6 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
     return " ".join("".join(map(closest, text)).split())
 
 
-def without_shouting(text: str) -> str:
-    """Corpora in capitals would train a model that has both cases to shout rather than to hear."""
-    return text.capitalize() if text.isupper() else text
-
-
 def check_alphabet(text: str, alphabet: Collection[str]) -> None:
     if lacking := [c for c in dict.fromkeys(text) if c != " " and c not in alphabet]:
         raise UnusableUtterance(
@@ -61,7 +56,7 @@ def check_spelled(text: str, decoded: str) -> None:
 
 
 def letters_of(text: str) -> str:
-    """With its digits and marks, and in one case."""
+    """Returns its letters, digits and marks, in one case."""
     folded = unicodedata.normalize("NFKC", text.upper().casefold())
     return "".join(c for c in folded if unicodedata.category(c)[0] in "LMN")
 
@@ -72,7 +67,7 @@ def _is_spoken(character: str) -> bool:
 
 
 def _spellings(character: str) -> Iterator[str]:
-    """The closest first. Only the Latin script is ever rewritten in plain Latin letters."""
+    """Yields the closest first. Only the Latin script is rewritten in plain Latin letters."""
     yield character
     if character.isascii():
         return

@@ -35,7 +35,6 @@ def open_weights(path: Path) -> Weights:
 
 
 def open_checkpoint_files(paths: list[Path]) -> Weights:
-    """One file, or the shards of one model."""
     read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
     try:
         return read(paths)

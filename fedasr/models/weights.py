@@ -79,7 +79,6 @@ def first_not_finite(weights: Weights) -> str | None:
 
 
 def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str | None:
-    """Why a reply cannot be averaged, if that is so."""
     if odd := sorted(set(reply) ^ set(expected)):
         return f"the reply {'has an unknown tensor' if odd[0] in reply else 'lacks'} {odd[0]}"
     for name, tensor in reply.items():

@@ -9,19 +9,15 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import InputError
 from fedasr.models.attention import use_lean_attention
-from fedasr.models.decoding import Cap
-from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
-from fedasr.models.spelling import without_shouting
+from fedasr.models.huggingface import Processor, quietly
+from fedasr.models.seq2seq import Seq2Seq
 
 _FIRST_MULTILINGUAL_VOCABULARY, _END_OF_ENGLISH_TEXT = 51865, 50256
 
 
-class Whisper(HuggingFaceModel):
-    """This family has the Whisper models, which hear a log-mel spectrogram of a fixed length."""
-
-    auto_class = "AutoModelForSpeechSeq2Seq"
+class Whisper(Seq2Seq):
     input_names = ("input_features",)
 
     @cached_property
@@ -75,17 +71,10 @@ class Whisper(HuggingFaceModel):
             if getattr(settings, key, None) is None:
                 setattr(settings, key, value)
 
-    def normalize(self, text: str) -> str:
-        return without_shouting(super().normalize(text))
-
     def encode(self, text: str) -> list[int]:
-        tokenizer = self.processor.tokenizer
-        words = tokenizer(f" {text}", add_special_tokens=False, split_special_tokens=True)
+        tokenizer, limit = self.processor.tokenizer, self.config.max_target_positions
         # The network puts the start token in front by itself.
-        labels = [*tokenizer.prefix_tokens[1:], *words.input_ids, tokenizer.eos_token_id]
-        if len(labels) > (limit := self.config.max_target_positions):
-            raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
-        return labels
+        return self._tokens(tokenizer.prefix_tokens[1:], f" {text}", tokenizer.eos_token_id, limit)
 
     def decode(self, labels: Sequence[int]) -> str:
         words = list(filter(self._is_text, labels))
@@ -104,8 +93,8 @@ class Whisper(HuggingFaceModel):
         spectrograms = (self.inputs(each)["input_features"] for each in recordings)
         encoded = [network.get_encoder()(each.to(network.device))[0] for each in spectrograms]
         prefix = len(self.processor.tokenizer.prefix_tokens)
-        caps = [Cap.of(len(samples) / self.sample_rate, self.language) for samples in recordings]
-        longest = max(cap.tokens for cap in caps)
+        caps = [self._caps(samples) for samples in recordings]
+        longest = max(most_tokens for most_tokens, _ in caps)
         # In bfloat16, a CPU attends from one token four times as slowly.
         with quietly(), torch.autocast("cpu", enabled=False):
             sequences = network.generate(
@@ -115,8 +104,8 @@ class Whisper(HuggingFaceModel):
                 **self._prompt,
             )
         return [
-            self.decode(tokens[: prefix + cap.tokens])[: cap.letters]
-            for tokens, cap in zip(sequences.tolist(), caps, strict=True)
+            self.decode(tokens[: prefix + most_tokens])[:most_letters]
+            for tokens, (most_tokens, most_letters) in zip(sequences.tolist(), caps, strict=True)
         ]
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:

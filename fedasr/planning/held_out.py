@@ -134,7 +134,8 @@ def split_speakers(
     # A word error rate must not count words that the model cannot hear.
     cut = [utterance for spoken in speakers for utterance in spoken if utterance.cut]
     selector.skip(cut, "it is longer than the model hears, so cut it into sentences")
-    speakers = [whole for spoken in speakers if (whole := [u for u in spoken if not u.cut])]
+    speakers = [[u for u in spoken if not u.cut] for spoken in speakers]
+    speakers = [spoken for spoken in speakers if spoken]
     # Those whom `fedasr train` has used for one of them can train again, but not test.
     trained = set[str]().union(*map(trained_speakers, models))
     speakers.sort(key=lambda spoken: spoken[0].speaker in trained)
@@ -183,12 +184,5 @@ def split_speakers(
         )
     validation, test = validation[: max(most // 3, 1)], test[:most]
     names = frozenset(Utterances.of(corpus.utterances).by_speaker())
-    return UtilitySplit(
-        speakers[held_out:],
-        speakers[:held_out],
-        validation,
-        test,
-        names,
-        warnings,
-        corpus.synthetic,
-    )
+    training, others = speakers[held_out:], speakers[:held_out]
+    return UtilitySplit(training, others, validation, test, names, warnings, corpus.synthetic)

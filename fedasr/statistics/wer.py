@@ -43,8 +43,6 @@ _VARIANTS = str.maketrans(
 
 @dataclass(frozen=True)
 class WordErrors:
-    """This holds the speaker, the word errors and the number of words of each utterance."""
-
     speakers: list[str]
     errors: list[int]
     words: list[int]
@@ -82,7 +80,7 @@ class WordErrors:
         return errors[drawn].sum(1) / words[drawn].sum(1).clip(min=1)
 
     def interval(self, minus: "WordErrors | None" = None) -> tuple[float, float]:
-        """95%, by resampling speakers. `minus` is of the same utterances, and paired with them."""
+        """Returns the 95% interval over speakers. `minus` is of the same utterances, and paired."""
         rates = self.resampled() - (minus.resampled() if minus else 0)
         low, high = np.quantile(rates, [0.025, 0.975])
         return float(low), float(high)

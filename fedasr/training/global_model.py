@@ -20,8 +20,6 @@ from fedasr.storage.digests import digest
 
 @dataclass(frozen=True)
 class GlobalModel:
-    """The global model W_g is a set of named weights, of which devices train some."""
-
     weights: Weights
     layout: Layout
     trained: frozenset[str]
@@ -31,7 +29,7 @@ class GlobalModel:
 
     @classmethod
     def build(cls, model: Model, channel: Channel, seed: int) -> "GlobalModel":
-        """After the channel's defenses have frozen or added tensors."""
+        """Builds W_g, after the defenses have frozen or added tensors."""
         network = model.load(seed)
         channel.alter_model(network, seed)
         weights = weights_of(network)
@@ -47,11 +45,9 @@ class GlobalModel:
         return digest(self.origin, hash_weights(trained))
 
     def moved_to(self, trained: Weights) -> "GlobalModel":
-        """With new values for the trained tensors."""
         return replace(self, weights={**self.weights, **trained}, origin=self.origin or self.hash)
 
     def network(self, model: Model, channel: Channel, seed: int) -> Any:
-        """A new network with these weights."""
         network = model.load(seed)
         channel.alter_model(network, seed)
         load_weights(network, self.weights)

@@ -11,8 +11,6 @@ DEFAULT_LEARNING_RATES: dict[Optimizer, float] = {"adamw": 1e-5, "sgd": 1e-3}
 
 @dataclass(frozen=True)
 class LocalTraining:
-    """Local training says how a device trains for one update: its optimizer, rate and steps."""
-
     optimizer: Optimizer = "adamw"
     lr: float = DEFAULT_LEARNING_RATES["adamw"]
     steps: int = 1

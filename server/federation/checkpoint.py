@@ -19,8 +19,6 @@ class Progressed(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint is the file from which a federation resumes after its last finished round."""
-
     path: Path
     key: str
     """A digest of all that decides the run. Another run's checkpoint counts as absent."""
@@ -30,7 +28,6 @@ class Checkpoint:
         save_tensors(self.path, self.key, tensors, progressed.model_dump_json())
 
     def load(self) -> tuple[Progressed, Weights, Weights] | None:
-        """As `save` was given it."""
         if not (saved := load_tensors(self.path, self.key)):
             return None
         tensors, note = saved

@@ -19,8 +19,6 @@ TRAINING = "training updates"
 
 @dataclass(frozen=True)
 class Wanted:
-    """This names the uploads whose features the adversary wants in the store."""
-
     uploads: Sequence[Upload] = ()
     featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
     store: Store | None = None

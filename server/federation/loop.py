@@ -23,8 +23,6 @@ _Notes = TypeVar("_Notes", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Round:
-    """A round holds what the server sends in it, and how the devices are to train."""
-
     conditions: Conditions
     """Of a device in this round, with its number and the weights that it is sent."""
     others: GlobalModel | None = None
@@ -43,7 +41,7 @@ class Observer:
         """Called with the first W_g, unless the federation resumes."""
 
     def wants(self, round_: Round) -> Wanted | None:
-        """The updates that it wants to read, before the round. One observer at most does."""
+        """Returns the updates that it wants to read in this round. One observer at most does."""
         return None
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:

@@ -68,23 +68,23 @@ class Upload:
 
     @cached_property
     def members(self) -> list["Upload"]:
-        """What its own speakers send, before any aggregation."""
+        """Returns what its own speakers send, before any aggregation."""
         return [Upload(self.conditions, (sample,)) for sample in self.samples]
 
     @property
     def parts(self) -> list["Upload"]:
-        """All single updates that are in it."""
+        """Returns all single updates that are in it."""
         return [*self.mates, *self.members]
 
 
 def in_key_order(uploads: Iterable[Upload]) -> list[Upload]:
-    """Each once. Keys are hashes of content, so this order owes nothing to a label."""
+    """Returns each upload once. Keys are hashes of content, so the order owes nothing to labels."""
     by_key = {upload.key: upload for upload in uploads}
     return [by_key[key] for key in sorted(by_key)]
 
 
 def tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
-    """One training for all single updates that differ only in what is done after it."""
+    """Returns one task for all updates that differ only in what is done after the training."""
     tasks: dict[str, tuple[Task, GlobalModel]] = {}
     for update in updates:
         given, (sample,) = update.conditions, update.samples

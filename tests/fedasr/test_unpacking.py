@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fedasr.corpora.arrow_files import ArrowTable
-from fedasr.corpora.arrow_sizes import decompressed_bytes
+from fedasr.corpora.arrow_files import ArrowTable, decompressed_bytes
 from fedasr.corpora.headers import Header
 from fedasr.corpora.reading import read_corpus
 from fedasr.errors import InputError

@@ -1,4 +1,4 @@
-"""Moonshine: waveforms of any length, and a decoder trained with cross-entropy."""
+"""Models whose decoder is trained with cross-entropy: what they share, and Moonshine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,37 @@ import numpy as np
 import torch
 
 from fedasr.errors import UnusableUtterance
-from fedasr.models.decoding import Cap
 from fedasr.models.huggingface import HuggingFaceModel, quietly
 from fedasr.models.model import Example
-from fedasr.models.spelling import without_shouting
+
+_ENGLISH_TOKENS_A_SECOND = 6
+# Other scripts are spelled in bytes, up to three tokens a letter, so their letters are counted.
+_TOKENS_A_SECOND, _LETTERS_A_SECOND = 60, 30
 
 
-class Moonshine(HuggingFaceModel):
-    """This family has the Moonshine models, which hear the waveform and have a decoder."""
-
+class Seq2Seq(HuggingFaceModel):
     auto_class = "AutoModelForSpeechSeq2Seq"
+
+    def normalize(self, text: str) -> str:
+        """Corpora in capitals would train a model with both cases to shout rather than to hear."""
+        text = super().normalize(text)
+        return text.capitalize() if text.isupper() else text
+
+    def _tokens(self, prefix: Sequence[int], text: str, end: int, limit: int) -> list[int]:
+        words = self.processor.tokenizer(text, add_special_tokens=False, split_special_tokens=True)
+        if len(labels := [*prefix, *words.input_ids, end]) > limit:
+            raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
+        return labels
+
+    def _caps(self, samples: np.ndarray) -> tuple[int, int | None]:
+        """Returns the most tokens and letters to decode, as a loop would decide the WER."""
+        seconds = len(samples) / self.sample_rate + 1
+        if self.language == "en":
+            return round(_ENGLISH_TOKENS_A_SECOND * seconds), None
+        return round(_TOKENS_A_SECOND * seconds), round(_LETTERS_A_SECOND * seconds)
+
+
+class Moonshine(Seq2Seq):
     longest_seconds = 120
 
     @staticmethod
@@ -27,15 +48,8 @@ class Moonshine(HuggingFaceModel):
     def front_end(names: Sequence[str]) -> list[str]:
         return [n for n in names if n.endswith(("encoder.conv2.weight", "encoder.conv3.weight"))]
 
-    def normalize(self, text: str) -> str:
-        return without_shouting(super().normalize(text))
-
     def encode(self, text: str) -> list[int]:
-        words = self.processor.tokenizer(text, add_special_tokens=False, split_special_tokens=True)
-        labels = [*words.input_ids, self.config.eos_token_id]
-        if len(labels) > (limit := self.config.max_position_embeddings):
-            raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
-        return labels
+        return self._tokens((), text, self.config.eos_token_id, self.config.max_position_embeddings)
 
     def decode(self, labels: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(labels, skip_special_tokens=True)
@@ -53,10 +67,10 @@ class Moonshine(HuggingFaceModel):
         return [self._transcript(network, samples) for samples in recordings]
 
     def _transcript(self, network: Any, samples: np.ndarray) -> str:
-        cap = Cap.of(len(samples) / self.sample_rate, self.language)
+        most_tokens, most_letters = self._caps(samples)
         with quietly():
             (tokens,) = network.generate(
                 self.inputs(samples)["input_values"].to(network.device),
-                max_new_tokens=min(cap.tokens, self.config.max_position_embeddings - 1),
+                max_new_tokens=min(most_tokens, self.config.max_position_embeddings - 1),
             )
-        return self.decode(tokens.tolist())[: cap.letters]
+        return self.decode(tokens.tolist())[:most_letters]

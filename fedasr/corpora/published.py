@@ -1,0 +1,118 @@
+"""Research corpora in the layouts in which they are published. TORGO has a module of its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from fedasr.corpora.table_files import read_table, read_text
+from fedasr.corpora.utterances import Corpus, Utterance, audio_files
+from fedasr.corpora.values import attributes_from, tidy
+from fedasr.errors import InputError, Skipped, counted
+
+_RAVDESS_NAME = re.compile(r"0[123]-0([12])-0([1-8])-0([12])-0([12])-0([12])-(\d\d)")
+_EMOTIONS = ("neutral", "calm", "happy", "sad", "angry", "fearful", "disgust", "surprised")
+_STATEMENTS = {"1": "Kids are talking by the door", "2": "Dogs are sitting by the door"}
+
+
+def read_saa(root: Path) -> Corpus:
+    """Reads the Speech Accent Archive (Weinberger, George Mason University), in Kaggle's layout.
+
+    Each speaker reads one passage, and `recordings/` has one file for each.
+    """
+    rows = read_table(root / "speakers_all.csv", ["filename", "native_language", "sex", "age"])
+    passage = tidy(read_text(root / "reading-passage.txt"))
+    described = defaultdict(list)
+    for row in rows:
+        if row.cells.get("file_missing?", "").lower() != "true":
+            described[row.cells["filename"].lower()].append(_saa_attributes(row.cells))
+
+    recordings = {path.stem.lower(): path for path in audio_files(root)}
+    utterances, skipped = [], []
+    for name, path in recordings.items():
+        if not (candidates := described.get(name)):
+            skipped.append(Skipped(str(path), "speakers_all.csv has no row for it"))
+        elif any(candidate != candidates[0] for candidate in candidates):
+            skipped.append(Skipped(str(path), "speakers_all.csv gives it to different speakers"))
+        elif candidates[0].get("age") == "0":
+            skipped.append(Skipped(str(path), "a synthesized voice"))
+        else:
+            utterances.append(Utterance(path, passage, name, candidates[0]))
+    absent = len(described.keys() - recordings.keys())
+    note = f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."
+    return Corpus(utterances, skipped, [note] if absent else [])
+
+
+def _saa_attributes(cells: dict[str, str]) -> dict[str, str]:
+    kept = {name: cells.get(name, "") for name in ("age", "native_language", "country")}
+    attributes = attributes_from({**kept, "gender": cells["sex"]})
+    if language := attributes.get("native_language"):
+        attributes["accent"] = "native" if language == "english" else "non-native"
+    return attributes
+
+
+def read_ravdess(root: Path) -> Corpus:
+    """Reads RAVDESS (Livingstone and Russo, PLoS ONE 13(5), 2018): acted emotional statements.
+
+    A file is named modality-channel-emotion-intensity-statement-repetition-actor.
+    """
+    utterances: dict[str, Utterance] = {}
+    skipped, songs, copies = [], 0, 0
+    for path in audio_files(root):
+        if not (name := _RAVDESS_NAME.fullmatch(path.stem)):
+            skipped.append(Skipped(str(path), "not a RAVDESS file name"))
+            continue
+        channel, emotion, intensity, statement, repetition, actor = name.groups()
+        if channel == "2":
+            songs += 1
+        elif path.stem in utterances:
+            copies += 1
+        else:
+            attributes = {
+                "gender": "male" if int(actor) % 2 else "female",
+                "emotion": _EMOTIONS[int(emotion) - 1],
+                "intensity": "normal" if intensity == "1" else "strong",
+                "statement": statement,
+                "repetition": repetition,
+            }
+            text = _STATEMENTS[statement]
+            utterances[path.stem] = Utterance(path, text, f"Actor_{actor}", attributes)
+    left_out = {"are song": songs, "are second copies": copies}
+    notes = [f"{count} files {what}, and not used." for what, count in left_out.items() if count]
+    return Corpus(list(utterances.values()), skipped, notes)
+
+
+def read_librispeech(root: Path) -> Corpus:
+    """Reads LibriSpeech (Panayotov, Chen, Povey and Khudanpur, ICASSP 2015), or a subset.
+
+    Each `<subset>/<reader>/<chapter>/` has a recording for each line of its `.trans.txt`.
+    """
+    chapters = sorted(path for path in root.rglob("*.trans.txt") if not path.name.startswith("."))
+    if not chapters:
+        raise InputError(f"{root} has no .trans.txt file at any depth, as LibriSpeech would.")
+    recordings = {(path.parent, path.stem): path for path in audio_files(root)}
+    readers_at, utterances, notes = cache(_readers), [], set()
+    for chapter in chapters:
+        tables = (folder / "SPEAKERS.TXT" for folder in chapter.parents[:4])
+        table = next(filter(Path.is_file, tables), None)
+        if table is None:
+            notes.add("There is no SPEAKERS.TXT beside the subsets, so gender is not known.")
+        for line in filter(None, map(tidy, read_text(chapter).splitlines())):
+            id_, _, text = line.partition(" ")
+            reader = id_.partition("-")[0]
+            path = recordings.pop((chapter.parent, id_), chapter.with_name(f"{id_}.flac"))
+            attributes = readers_at(table).get(reader, {}) if table else {}
+            utterances.append(Utterance(path, text, reader, attributes))
+    skipped = [Skipped(str(path), "it has no transcript") for path in recordings.values()]
+    return Corpus(utterances, skipped, sorted(notes))
+
+
+def _readers(table: Path) -> dict[str, Mapping[str, str]]:
+    """Its lines read ID | SEX | SUBSET | MINUTES | NAME, and a name may hold a bar."""
+    lines = (line.split("|") for line in read_text(table).splitlines() if not line.startswith(";"))
+    return {
+        cells[0].strip(): attributes_from({"gender": cells[1], "subset": cells[2]})
+        for cells in lines
+        if len(cells) > 2
+    }
