@@ -1,7 +1,8 @@
-import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -85,6 +86,13 @@ def test_rounding_to_tf32_and_an_lstm_that_cannot_train_are_faults(monkeypatch):
 
 
 def test_it_imports_without_flower_ray_or_an_audio_library():
-    absent = "import sys; sys.modules.update(dict.fromkeys(['flwr', 'ray', 'soundfile', 'av']))"
-    code = f"{absent}; import experiments.cli, experiments.doctor.checkup"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    with patch.dict(sys.modules):
+        for name in list(sys.modules):
+            package = name.partition(".")[0]
+            if package in ("flwr", "ray", "soundfile", "av"):
+                sys.modules[name] = None
+            elif package in ("fedasr", "attacks", "clients", "server", "experiments"):
+                del sys.modules[name]
+        sys.modules.update(dict.fromkeys(["flwr", "ray", "soundfile", "av"]))
+        assert import_module("experiments.cli").main
+        assert import_module("experiments.doctor.checkup") is not checkup

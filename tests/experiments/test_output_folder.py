@@ -21,7 +21,7 @@ from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from tests.releases.stored import stored
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture

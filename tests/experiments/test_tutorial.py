@@ -10,16 +10,24 @@ from experiments.cli import commands
 from fedasr.plugins.packages import ROOT
 
 
+@pytest.fixture(scope="module")
+def known():
+    return typer.main.get_command(commands()).commands
+
+
 def test_the_tutorials_commands_lead_to_what_it_says(
-    run, models, pairs, tmp_path, monkeypatch, blank_figures
+    run, models, pairs, tmp_path, monkeypatch, no_figures
 ):
-    """With a tiny model, and in one process: other tests start Flower."""
+    """With a tiny model and few attacks, and in one process: other tests start Flower."""
     monkeypatch.chdir(shutil.copytree(pairs.parent, tmp_path / "mine"))
     shutil.move(pairs.name, "clips.csv")
     page = (ROOT / "docs" / "tutorial.md").read_text()
     for line in re.findall(r"^fedasr (.+)", page, re.MULTILINE):
         words = shlex.split(line.replace("openai/whisper-tiny", models["whisper"]))
-        done = run(*words, **{"engine": "local"} if words[0] == "audit" else {})
+        attack = "linear" if "--defense" in words else "gram"
+        if "--attribute" not in words:
+            attack += ",reading"
+        done = run(*words, **{"engine": "local", "attack": attack} if words[0] == "audit" else {})
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
@@ -31,8 +39,7 @@ def test_the_tutorials_commands_lead_to_what_it_says(
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
-def test_each_printed_command_has_only_options_that_exist(page):
-    known = typer.main.get_command(commands()).commands
+def test_each_printed_command_has_only_options_that_exist(page, known):
     text = page.read_text().replace("\\\n", " ")
     for name, rest in re.findall(r"(?:^|`)fedasr ([a-z]+)((?: [^\s`]+)*? --[^`\n]*)", text, re.M):
         flags = {flag for parameter in known[name].params for flag in parameter.opts}
