@@ -29,10 +29,18 @@ from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
 from fedasr.report.tables import Cell, Table
-from fedasr.storage.files import write_private
+from fedasr.storage.files import check_replaceable, write_private
 
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 _REPEATED = "default attacks, repeated: the whole command"
+_SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
+_FILES = {
+    "bench.csv": "Contender,",
+    "audits.csv": "Whole audit,",
+    "training.csv": "One update of",
+    "bench.md": "| Contender",
+}
+"""Each file's start tells it from a user's own of that name."""
 
 
 def benchmark(
@@ -43,6 +51,8 @@ def benchmark(
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         config = AuditConfig(**{"corpus": "demo", "out": scratch, **options}, attribute="side")
+        for file, start in _FILES.items():
+            check_replaceable(config.out / file, start)
         clips = _choose_clips(config, n_clips)
         manifest = _write_manifest(scratch, clips)
         turn = config.but(corpus=manifest, columns=(), attack=_ATTACKS, out=scratch / "out")
@@ -155,9 +165,6 @@ def _run(name: str, module: list[str], store: Path) -> tuple[str, int]:
         if process.returncode:
             raise AuditError(f"{name.capitalize()} failed:\n{errors.read()[-1500:]}")
         return output.read(), peak
-
-
-_SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
 
 
 def peak_memory(process: subprocess.Popen[bytes]) -> int:

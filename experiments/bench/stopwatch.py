@@ -1,10 +1,15 @@
-"""Seconds an update, by three clocks."""
+"""Seconds an update by three clocks, and our ServerApp with these clocks on it."""
 
+import os
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
+from fedasr.storage.files import write_private
+from server.app import server_app
 from server.federation.inbox import TRAINING
 
 PACE_FILE = "FEDASR_PACE_FILE"
@@ -34,3 +39,12 @@ class Stopwatch:
         first, last = min(self._ticks), max(self._ticks)
         wall, thread, process = (self._ticks[last] - self._ticks[first]) / max(last - first, 1)
         return Pace(wall=wall, thread=thread, process=process)
+
+
+def _tick(watch: Stopwatch, done: int, due: int, stage: str = "") -> None:
+    watch(done, due, stage)
+    if done == due > 0:
+        write_private(Path(os.environ[PACE_FILE]), watch.pace().model_dump_json())
+
+
+app = server_app(progress=partial(_tick, Stopwatch()))

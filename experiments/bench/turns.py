@@ -33,7 +33,7 @@ WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
 """The turns whose whole audit is timed too."""
 TRAININGS = {"all weights": "", "biases only": "biases"}
 """The defense of each."""
-TIMED_SERVER = "experiments.bench.timed_server:app"
+TIMED_SERVER = "experiments.bench.stopwatch:app"
 
 Seconds = dict[str, float]
 """By the name of a row."""

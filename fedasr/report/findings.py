@@ -6,9 +6,9 @@ from typing import Any
 
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted, listing
-from fedasr.report import attribute, figures, speech
+from fedasr.report import figures, questions
 from fedasr.report.page import Page, Section
-from fedasr.report.question import BASELINES, Words
+from fedasr.report.questions import BASELINES, Words
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, proviso_of, title_of, with_proviso
 from fedasr.results.findings import Findings, RoundResult, Stopped
@@ -17,10 +17,10 @@ from fedasr.statistics.verdict import MARGIN
 
 _AS_WELL_WITHIN = 0.02
 _KINDS: dict[str, tuple[Callable[[Any], Words], Callable[[Any], list[Section]]]] = {
-    "audit": (attribute.words, attribute.sections),
-    "speaker": (speech.speaker_words, speech.speaker_sections),
-    "text": (speech.text_words, speech.text_sections),
-    "audio": (speech.audio_words, speech.audio_sections),
+    "audit": (questions.attribute_words, questions.attribute_sections),
+    "speaker": (questions.speaker_words, questions.speaker_sections),
+    "text": (questions.text_words, questions.text_sections),
+    "audio": (questions.audio_words, questions.audio_sections),
 }
 
 

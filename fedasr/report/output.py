@@ -18,13 +18,13 @@ from fedasr.results.kinds import Result
 from fedasr.storage.files import (
     BESIDE_A_RESULT,
     RESULT_FILE,
+    UNFINISHED_FILE,
     folder_name,
     lock_in,
     make_private_folder,
     write_private,
 )
 
-UNFINISHED_FILE = "result.json.unfinished"
 TRAINED_ON = "model.speakers.json"
 
 _Result = TypeVar("_Result", bound=Report)

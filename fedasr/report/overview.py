@@ -8,7 +8,7 @@ from fedasr.errors import counted, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.report.findings import advice, claim, words
 from fedasr.report.page import Card, Page, Section
-from fedasr.report.speech import clip_section
+from fedasr.report.questions import clip_section
 from fedasr.report.wording import SYNTHETIC, may_show_speech, qualified, title_of
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.overview import Overview, Row

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.reasons import Reason
 from fedasr.results.base import Measurement, Report
 from fedasr.results.findings import RoundResult
 from fedasr.statistics.membership import MembershipScore
@@ -19,15 +18,13 @@ class Membership(MembershipScore):
 
     utterance: MembershipScore
     speaker: MembershipScore
-    reasons: list[Reason] = []
 
     @classmethod
     def of(cls, utterance: MembershipScore, speaker: MembershipScore) -> "Membership":
         verdict = overall([utterance.verdict, speaker.verdict])
         reasons = []
         if verdict == "inconclusive":
-            own, other = (getattr(test, "reasons", []) for test in (utterance, speaker))
-            reasons = own + [reason for reason in other if reason not in own]
+            reasons = utterance.reasons + [r for r in speaker.reasons if r not in utterance.reasons]
         whole = dict(utterance) | {"verdict": verdict, "reasons": reasons}
         return cls(**whole, utterance=utterance, speaker=speaker)
 
@@ -87,6 +84,3 @@ class TrainingResult(Report):
     def measurements(self) -> Iterator[Measurement]:
         for each in self.rounds:
             yield Measurement({"round": str(each.round)}, {"wer": each.wer, **each.leakage})
-
-
-Training = TrainingResult

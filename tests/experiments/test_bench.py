@@ -77,6 +77,15 @@ def test_each_contender_trains_on_every_clip(
         rows = speech.read_rows(tmp_path / f"out/{file}.csv")
         (ratio,) = (float(cells[column]) for cells in rows if row in cells.values())
         assert ratio == pytest.approx(seconds[row] / seconds[yardstick])
+    for file, start in benchmark._FILES.items():
+        assert (tmp_path / "out" / file).read_text().startswith(start)
+
+
+def test_a_users_own_file_is_not_replaced(run, tmp_path):
+    (mine := tmp_path / "training.csv").write_text("path,text")
+    done = run("bench", out=tmp_path)
+    assert (done.code, mine.read_text()) == (2, "path,text")
+    assert "will not replace it" in done.text
 
 
 def test_the_row_of_biases_sends_only_vectors(options, monkeypatch):

@@ -15,7 +15,7 @@ import fedasr
 from experiments.studies.paper import reproduce
 from fedasr.options.studies import CompareConfig, TrainConfig, from_run_config
 from fedasr.report.output import check_inputs_stay, set_aside, write_report
-from fedasr.storage.files import occupied
+from fedasr.storage.files import check_output, occupied
 from server.audit import request
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
@@ -73,6 +73,7 @@ def test_a_full_disk_or_a_kill_at_any_file_leaves_no_result_without_its_page(tmp
             page = path.with_name("report.html").read_text()
             assert fedasr.Result.load(path.parent).command in page
         room[0] = math.inf
+        check_output(folder)
         write_report(folder, second)
         assert not (folder / "predictions.csv").exists()
         assert any("first-run" in path.read_text() for path in folder.glob("earlier/*/result*"))

@@ -80,7 +80,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     run, models, manifest, tmp_path, no_figures, monkeypatch
 ):
     # These are the attacks that the page names.
-    few = partial(fedasr.AuditConfig, attack="centroid,centroid-delta,channels", permutations=99)
+    few = partial(fedasr.AuditConfig, attack="centroid,centroid-delta,channels")
     monkeypatch.setattr("experiments.studies.paper.study.AuditConfig", few)
     groups = {("english", "female", 30): 5, ("english", "male", 20): 5, ("english", "male", 40): 5}
     groups |= {("dutch", "male", 30): 14, ("czech", "male", 30): 7, ("danish", "female", 30): 6}

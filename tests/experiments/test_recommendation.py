@@ -15,18 +15,21 @@ from scipy.stats import norm
 import clients.client
 import fedasr
 from experiments.launcher.display import ProgressBar
-from experiments.studies.pricing import Pricing, Training
+from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
+from experiments.studies.recommend.reached import accuracy_through_sums
 from experiments.studies.recommend.search import Search, privacy_spec
-from experiments.studies.recommend.sums import accuracy_through_sums
+from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import Biases
 from fedasr.defenses.specs import parse_channel
 from fedasr.defenses.subspace import bases_file, fit_bases
 from fedasr.errors import InputError
+from fedasr.models.families import open_model
+from fedasr.options.records import Speech
 from fedasr.options.studies import RecommendConfig
-from fedasr.planning.held_out import split_for_utility
+from fedasr.planning.held_out import split_speakers
 from fedasr.progress import silent
 from fedasr.report.recommendation import headline
 from fedasr.report.render import render
@@ -34,6 +37,7 @@ from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
+from server.training.federated import Diverged, TrainingPlan
 from tests import tones
 from tests.releases.stored import stored
 
@@ -125,10 +129,8 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
         assert any("sums of 500" in each for each in trained.warnings) == (printed is recipe)
 
 
-def test_a_small_deployment_is_told_how_large_it_would_have_to_be(run, asked, blank_figures):
-    small = {"devices": 4, "per_round": 2, "limit": 0.01, "train": "biases"}
-    assert run("recommend", **asked | small).code == 0
-    result = fedasr.Result.load(asked["out"])
+def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, blank_figures):
+    result = fedasr.recommend(**few | {"devices": 4, "per_round": 2, "limit": 0.01})
     assert result.recommended is None
     assert f"and has one is {result.smallest_deployment}" in result.headline
     larger = [trial for trial in result.curve if trial.deployment.per_round > 2]
@@ -180,6 +182,16 @@ def test_where_no_device_shares_its_noise_one_recipe_serves_against_any_server(f
     assert "whether you trust" not in result.headline
 
 
+def test_a_training_that_diverges_is_named_and_prices_nothing(few, monkeypatch, no_figures):
+    def diverging(*_):
+        raise Diverged(1, "the loss is not finite")
+
+    monkeypatch.setattr(Pricing, "trained", diverging)
+    result = fedasr.recommend(**few)
+    assert (result.recipes, "inconclusive" in result.headline) == ({}, True)
+    assert sum("A final training diverged" in warning for warning in result.warnings) == 3
+
+
 def test_a_cheating_server_is_tested_on_different_recordings_however_few_train(
     few, tmp_path, no_figures
 ):
@@ -218,7 +230,7 @@ def test_the_test_speakers_have_no_say_in_the_choice(run, few, monkeypatch, no_f
 
     monkeypatch.setattr(Search, "errors", noting)
     assert run("recommend", **few | {"simulated_updates": 4}).code == 0
-    test = {u.speaker for u in split_for_utility(RecommendConfig(**few), None).test}
+    test = {u.speaker for u in prepare_study(RecommendConfig(**few)).split.test}
     assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False, False]
 
 
@@ -299,16 +311,14 @@ def test_a_fleet_that_loses_a_tenth_by_chance_finishes_its_rounds():
 @pytest.mark.parametrize("rounds", [2, 8])
 def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, rounds):
     config = fedasr.AuditConfig(**options)
-    split = split_for_utility(config, None)
+    split = split_speakers(Speech(config.corpus), open_model(config.model), None)
     channel = parse_channel("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
     server = ServerRule(rate=1).stretched(200, rounds)
-    training = Training(channel, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
+    training = TrainingPlan(channel, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
     training = training.at_scale(Deployment(**LARGE))
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
-        start = (pricing := Pricing(config, runtime)).conditions(
-            training.channel, training.local_training
-        )
-        final, _ = pricing.train(start, training, silent)
+        trained = Pricing(config, runtime).trained(training, silent)
+    start, final = trained.scorer.start, trained.final
     moved = torch.cat([(t - start.sent.weights[n]).flatten() for n, t in final.weights.items()])
     in_a_sum = 3.7306 * math.sqrt(20)
     assert moved.std().item() == pytest.approx(in_a_sum / 500 * math.sqrt(200), rel=0.03)

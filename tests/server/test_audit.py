@@ -9,7 +9,7 @@ import pytest
 
 import fedasr
 from clients.client import SimulatedClient
-from fedasr.report.question import causes
+from fedasr.report.questions import causes
 from fedasr.storage.store import Store
 from tests import speech
 

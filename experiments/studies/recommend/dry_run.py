@@ -1,11 +1,10 @@
 """What a recommendation will prove and train, said before it starts."""
 
 from experiments.studies.recommend.kinds import FITTED_ON
-from experiments.studies.recommend.reached import KNOWN_RECORDINGS, MEMBERS
+from experiments.studies.recommend.reached import KNOWN_RECORDINGS, MEMBERS, samples_for_sums
 from experiments.studies.recommend.recommend import SMALLER_STEPS
 from experiments.studies.recommend.search import MOST_RATES, PROBES, Size, privacy_spec
 from experiments.studies.recommend.study import Study
-from experiments.studies.recommend.sums import samples_for_sums
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
 from fedasr.report.recipes import TITLES, app_lines

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from experiments.studies.recommend.reached import attack_sums
 from experiments.studies.recommend.search import Search
 from experiments.studies.recommend.study import candidates_of, prepare_study
-from experiments.studies.recommend.sums import attack_sums
 from fedasr.hardware.machine import keep_freed_memory, prepare_process
 from fedasr.options.studies import RecommendConfig
 from fedasr.plugins.packages import ROOT

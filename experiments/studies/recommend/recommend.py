@@ -12,10 +12,9 @@ from experiments.studies.recommend.costs import (
     without_runaways,
 )
 from experiments.studies.recommend.helper import helped
-from experiments.studies.recommend.reached import attack_recipe
+from experiments.studies.recommend.reached import attack_recipe, attack_sums
 from experiments.studies.recommend.search import Candidate, Search
 from experiments.studies.recommend.study import Study, candidates_of, prepare_study
-from experiments.studies.recommend.sums import attack_sums
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted
@@ -193,5 +192,7 @@ def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterato
         yield "The extrapolation is not checked, as no larger round could be simulated."
     elif large.cost.gain < small.cost.gain_ci95[0]:
         yield "The larger simulation gained clearly less than the small one: doubt the price."
+    for training in dict.fromkeys(search.diverged):
+        yield f"A final training diverged, and counts every word as wrong: {training}."
     if search.failed_updates:
         yield f"In some trainings, up to {counted(search.failed_updates, 'update')} failed."

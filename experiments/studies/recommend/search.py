@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from experiments.studies.pricing import Pricing, Training
+from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
 from fedasr.defenses.channel import Channel
@@ -27,6 +27,7 @@ from fedasr.statistics.wer import WordErrors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import Runtime, single_update
+from server.training.federated import TrainingPlan
 
 SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
@@ -106,6 +107,8 @@ class Search:
         self.size = Size.of(config, split)
         self.trials: dict[tuple[Candidate, int], Trial] = {}
         self.failed_updates = 0
+        self.diverged: list[str] = []
+        """These trainings diverged when they were confirmed on the test speakers."""
 
     @cached_property
     def untrained(self) -> WordErrors:
@@ -178,6 +181,8 @@ class Search:
         )
         measured = self.pricing.measure(training, tested, staged(self._runtime.progress, stage))
         self.failed_updates = max(self.failed_updates, measured.failed_updates)
+        if measured.diverged and tested is self._split.test:
+            self.diverged.append(stage)
         return measured.errors
 
     def public_errors(self, plain: Candidate, public: Sequence[CheckedUtterance]) -> WordErrors:
@@ -186,15 +191,18 @@ class Search:
         training = replace(training, turns=replace(training.turns, speakers=[[u] for u in public]))
         alone = replace(self._runtime, engine=LocalEngine(self._config.clients, public))
         progress = staged(self._runtime.progress, "public speech alone")
-        return Pricing(self._config, alone).measure(training, self._split.test, progress).errors
+        measured = Pricing(self._config, alone).measure(training, self._split.test, progress)
+        if measured.diverged:
+            self.diverged.append("public speech alone")
+        return measured.errors
 
-    def _training(self, candidate: Candidate, clients: int, repeat: int) -> Training:
+    def _training(self, candidate: Candidate, clients: int, repeat: int) -> TrainingPlan:
         client, spec = self.client(candidate)
         size = self.simulated(candidate, clients)
         turns = self._split.turns(size.clients, client.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = Training(channel, client, turns, size.rounds, server, repeat=repeat)
+        training = TrainingPlan(channel, client, turns, size.rounds, server, repeat=repeat)
         return training.at_scale(candidate.deployment)
 
     def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:

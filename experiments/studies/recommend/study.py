@@ -17,8 +17,9 @@ from fedasr.corpora.reading import check_columns
 from fedasr.defenses.deployment import Deployment
 from fedasr.errors import InputError, Problems
 from fedasr.models.families import open_model
+from fedasr.options.records import Speech
 from fedasr.options.studies import RecommendConfig
-from fedasr.planning.held_out import UtilitySplit, split_for_utility
+from fedasr.planning.held_out import UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.report.recommendation import too_little_speech
 from fedasr.results.recommendation import is_enough_speech
@@ -62,7 +63,8 @@ def prepare_study(config: RecommendConfig) -> Study:
         model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
-    split = split_for_utility(config, config.test_utterances)
+    speech = Speech(config.corpus, config.columns, seed=config.seed)
+    split = split_speakers(speech, model, config.test_utterances)
     study = Study(config, split, [], [], list(split.warnings))
     words = sum(len(words_of(each.text, config.language).split()) for each in split.test)
     if not is_enough_speech(words, speakers := len({each.speaker for each in split.test})):

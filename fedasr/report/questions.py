@@ -1,0 +1,339 @@
+"""What a page says of each kind of question: an attribute, who spoke, the text and the sound."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from fedasr.errors import counted, listing
+from fedasr.report import figures
+from fedasr.report.page import Player, Section
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import may_show_speech, rate, span, unit, with_interval, within
+from fedasr.results.findings import AnyScore, Findings
+from fedasr.results.questions import AudioResult, Clip, Result, SpeakerResult, TextResult
+from fedasr.statistics.matched import Matched
+from fedasr.statistics.scores import ADAPTIVE, AttackResult, LinkResult, PickResult
+
+BASELINES = {
+    "duration": "duration alone",
+    "transcript": "transcript alone",
+    "loss": "loss alone",
+    "audio": "audio itself",
+}
+_ONE_QUESTION = (
+    "This result does not test who spoke or what was said. An audit without --attribute asks both."
+)
+_LINKING = (
+    "Each speaker sends two updates. At the equal error rate, one speaker's pairs are missed as "
+    "often as two speakers' pairs are linked; guessing gives 0.50. Linked is the share that is "
+    "found at 1% false links. Top-1 is how often the right partner ranks first. Only speakers of "
+    "one gender are compared, where that is known."
+)
+_PICKING = (
+    "Each attack ranks the corpus's sentences for each update. Between two is how often the true "
+    "one beats another; guessing gives 0.50. Top-1 is how often it beats all. p is how often luck "
+    "does as well."
+)
+
+
+@dataclass(frozen=True)
+class Words:
+    """These are the phrases in which one kind of question differs from the others."""
+
+    subject: str
+    """This names what may leak, such as "the text"."""
+    leak: str
+    """This is what the server can do if it leaks, such as "read what was said"."""
+    figure: str
+    evidence: str
+    """This gives the main figures in a sentence or two."""
+    explanations: Sequence[str] = ()
+    example: str = ""
+    """This is something that the server learned of one person. It is personal data."""
+
+
+def best_attack(result: Findings) -> str:
+    shadows = "" if result.best.shadows == ADAPTIVE else f", with {result.best.shadows} shadows"
+    return f"The best attack ({result.best_attack}{shadows})"
+
+
+def causes(result: Findings) -> list[str]:
+    """Returns why attacks are inconclusive. Each cause is given once."""
+    attacks = defaultdict(list)
+    for name, attack in result.attacks.items():
+        for cause in attack.causes:
+            attacks[cause].append(name)
+    everyone = list(result.attacks)
+    whom = {c: listing(n) if n != everyone else "every attack" for c, n in attacks.items()}
+    return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
+
+
+def estimates(
+    result: Findings[AnyScore], measure: Callable[[AnyScore], tuple[float, tuple[float, float]]]
+) -> list[figures.Estimate]:
+    """`measure` picks the figure to plot, and its interval, from each attack and baseline."""
+    groups = {
+        "attack, with its best shadows": result.attacks,
+        "with stale shadows": result.stale_attacks,
+        "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
+    }
+    return [
+        figures.Estimate(name, value, *interval, group)
+        for group, scores in groups.items()
+        for name, (value, interval) in zip(scores, map(measure, scores.values()), strict=True)
+    ]
+
+
+def attribute_words(result: Result) -> Words:
+    best, explanations = result.best, []
+    for name, matched in result.matched.items() if result.verdict == "leaks" else ():
+        if matched.holds:
+            gives = f"{BASELINES[name]} gives {result.baselines[name].balanced_accuracy:.0%}"
+            explanations.append(f"The {gives}, but more than that leaks.")
+        if matched.holds or name in result.rivals():
+            explanations.append(_on_matched(name, matched))
+    return Words(
+        subject=result.attribute,
+        leak=f"infer {result.attribute} from the model updates",
+        figure=f"{best.balanced_accuracy:.0%} right (guessing: {result.chance:.0%})",
+        evidence=f"{best_attack(result)} was right {best.balanced_accuracy:.0%} of the time "
+        f"{within(best.ci95)} on {result.n_speakers} speakers that it had not seen, where "
+        f"guessing gives {result.chance:.0%}.",
+        explanations=explanations,
+    )
+
+
+def attribute_sections(result: Result) -> list[Section]:
+    header = ["Class", "Target speakers", "Target updates", "Shadow speakers"]
+    rows = [[n, c.target_speakers, c.targets, c.shadow_speakers] for n, c in result.classes.items()]
+    classes = Section("Who took part", tables={"classes": Table(header, rows)}, in_terminal=True)
+    untested = Section("Not tested here", _ONE_QUESTION, in_terminal=True)
+    return [_attacks(result), _best(result), *_studies(result), classes, untested]
+
+
+def _attacks(result: Result) -> Section:
+    points = estimates(result, lambda attack: (attack.balanced_accuracy, attack.ci95))
+    title = "Attacks and baselines, with 95% intervals"
+    return Section(
+        "Attacks against chance",
+        "Each attack learns from shadows, the updates of other speakers whose class it is told. "
+        "Balanced accuracy is the share of correct guesses, with each class counting the same. "
+        "p is how often the best of all these attacks does as well on shuffled labels. If the "
+        "duration, transcript or loss does as well as the attacks, it may explain the leak. The "
+        "audio itself is only a reference: what someone who has the recording could tell.",
+        [figures.intervals("attacks", title, points, result.chance, "Balanced accuracy")],
+        {"attacks": _attack_table(result)},
+        [*causes(result), *(_on_matched(*each) for each in result.matched.items())],
+        in_terminal=True,
+    )
+
+
+def _on_matched(name: str, matched: Matched) -> str:
+    if matched.accuracy is None:
+        return f"The classes differ too much in {name} to compare targets that are alike in it."
+    return (
+        f"In {counted(matched.pairs, 'pair')} of targets that are alike in {name}, the best attack "
+        f"tells which is which {matched.accuracy:.0%} of the time {within(matched.ci95)}."
+    )
+
+
+def _best(result: Result) -> Section:
+    best, classes = result.best, list(result.classes)
+    points = [
+        f"It finds {rate:.0%} of the {classes[1]} targets when it may mistake {float(limit):.0%} "
+        "of the others for them."
+        for limit, rate in best.tpr_at_fpr.items()
+    ]
+    if best.brier is not None:
+        guessing = (1 - result.chance) / 2
+        points.append(
+            f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}."
+        )
+    rows = [[name, *counts] for name, counts in zip(classes, best.confusion, strict=True)]
+    return Section(
+        f"The best attack: {result.best_attack}",
+        "It was picked by its score on these targets, so its own figures lean a little high. "
+        "The p-value allows for that.",
+        [
+            figures.confusion("confusion", "Confusion matrix", classes, best.confusion),
+            figures.roc("roc", "ROC, a class against the rest", best.roc),
+        ],
+        {"confusion": Table(["True class", *classes], rows)},
+        points,
+    )
+
+
+def _studies(result: Result) -> Iterator[Section]:
+    layers = {name: attack.by_layer for name, attack in result.attacks.items() if attack.by_layer}
+    if layers:
+        yield Section(
+            "Leakage by layer",
+            "Each attack, refitted on one layer's tensors alone. These are single estimates, "
+            "as uncertain as those above.",
+            [figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")],
+        )
+    shadows = {name: a.by_shadows for name, a in result.attacks.items() if len(a.by_shadows) > 1}
+    if shadows:
+        title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
+        yield Section(
+            "How many shadows it takes",
+            "An attack that is still rising would do better with more labeled speech.",
+            [figures.lines("shadows", title, shadows, result.chance, axis)],
+        )
+
+
+def _attack_table(result: Result) -> Table:
+    def row(name: str, attack: AttackResult, verdict: str) -> list[Cell]:
+        p_value = f"{attack.p_value:.3f}"
+        return [name, attack.balanced_accuracy, span(attack.ci95), attack.auc, p_value, verdict]
+
+    rows = [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
+    rows += [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
+    rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
+    header = ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"]
+    if not result.adaptive_attacks:
+        return Table(header, rows)
+    kinds = [attack.shadows for attack in result.attacks.values()]
+    rows = [[*row, kind] for row, kind in zip_longest(rows, kinds, fillvalue="")]
+    return Table([*header, "Best shadows"], rows)
+
+
+def speaker_words(result: SpeakerResult) -> Words:
+    leak = "tell that two updates are one person's"
+    if result.may_be_the_room and not result.confounders:
+        leak += ", perhaps by the microphone or the room"
+    evidence = (
+        f"{best_attack(result)} has an equal error rate of {result.eer:.0%} "
+        f"{within(result.best.eer_ci95)} on {result.n_speakers} speakers that it had not seen, "
+        f"where guessing gives 50%. It ranks the right one first among {result.candidates} in "
+        f"{result.top1:.0%} of cases."
+    )
+    return Words("the speaker", leak, f"{result.eer:.0%} equal error rate", evidence)
+
+
+def speaker_sections(result: SpeakerResult) -> list[Section]:
+    def row(name: str, attack: LinkResult, verdict: str) -> list[Cell]:
+        rates = rate(attack.eer, attack.eer_ci95), rate(attack.linked, attack.linked_ci95)
+        return [name, *rates, rate(attack.top1, attack.top1_ci95), f"{attack.p_value:.3f}", verdict]
+
+    rows = [
+        row(f"{name} ({a.shadows})" if result.adaptive_attacks else name, a, a.verdict)
+        for name, a in result.attacks.items()
+    ]
+    rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
+    header = ["Attack", "Equal error rate", "Linked", f"Top-1 of {result.candidates}"]
+    tables = {"attacks": Table([*header, "p", "Verdict"], rows)}
+    points = estimates(result, lambda attack: (attack.eer, attack.eer_ci95))
+    title, axis = "Linking two updates, with 95% intervals", "Equal error rate: lower leaks more"
+    figure = figures.intervals("attacks", title, points, result.chance, axis)
+    return [Section("Who spoke", _LINKING, [figure], tables, causes(result), in_terminal=True)]
+
+
+def text_words(result: TextResult) -> Words:
+    examples, evidence = result.examples, "No words could be read off the updates."
+    if examples:
+        evidence = (
+            f"What was read off the updates of {result.n_speakers} speakers has a "
+            f"{unit(result.metric)} error rate of {result.wer:.0%} {within(result.wer_ci95)}, "
+            f"against {result.guess_wer:.0%} for the best guess without them."
+        )
+    if result.candidates > 1:
+        evidence += (
+            f" {best_attack(result)} picks the right one of {result.candidates} sentences "
+            f"{result.top1:.0%} of the time {within(result.best.top1_ci95)}."
+        )
+    figure = f"{result.wer:.0%} {unit(result.metric)} error rate"
+    if result.is_read:
+        typical = examples[len(examples) // 2][1] if examples else ""
+        return Words("the text", "read what was said", figure, evidence, example=typical)
+    if result.verdict == "leaks":
+        figure = f"{result.top1:.0%} right, among {result.candidates}"
+    return Words("the text", "pick what was said out of a list of sentences", figure, evidence)
+
+
+def text_sections(result: TextResult) -> list[Section]:
+    word = unit(result.metric)
+    rates: list[list[Cell]] = [
+        ["read off the update", result.wer, result.word_f1],
+        ["best guess without it", result.guess_wer, result.guess_word_f1],
+    ]
+    header = ["Text", f"{word.capitalize()} error rate", f"F1 of its {word}s"]
+    tables = {"reading": Table(header, rates)}
+    text = f"The error rate counts wrong, missing and extra {word}s against those that were said."
+    if result.examples and may_show_speech(result):
+        tables["examples"] = Table(["Said", "Read"], result.examples, "Examples")
+        text += " The examples run from the best reading to the worst."
+    elif result.examples:
+        text += " The sentences are in predictions.csv, and --show-speech puts some here."
+    picks = Table(
+        ["Attack", "Between two", f"Top-1 of {result.candidates}", "p", "Verdict"],
+        [[name, *_picked(attack)] for name, attack in result.attacks.items()],
+    )
+    title = "Picking the sentence from a list"
+    return [
+        Section("What was read", text, tables=tables, in_terminal=True),
+        Section(title, _PICKING, [], {"attacks": picks}, causes(result), in_terminal=True),
+    ]
+
+
+def audio_words(result: AudioResult) -> Words:
+    leak = "rebuild enough of the sound to tell which recording it was"
+    if result.is_audible:
+        leak = "hear the voice, rebuilt from one update"
+    own, other = f"{result.correlation:.2f}", f"{result.correlation_other:.2f}"
+    evidence = (
+        f"For {result.n_speakers} speakers, the rebuilt spectrogram has a correlation of {own} "
+        f"with the true one, and of {other} with another clip's."
+    )
+    if result.wer is not None and result.wer_recording is not None:
+        evidence += (
+            f" The unaltered model has a word error rate of {result.wer:.0%} on the rebuilt sound, "
+            f"and of {result.wer_recording:.0%} on the recordings."
+        )
+    return Words("the audio", leak, f"correlation {own} (another clip: {other})", evidence)
+
+
+def audio_sections(result: AudioResult) -> list[Section]:
+    picked = result.speaker_top1, result.speaker_top1_recording
+    measures = [
+        ("Correlation with the true log-mel spectrogram", result.correlation, 1.0),
+        ("Intelligibility (STOI)", result.stoi, 1.0),
+        ("Word error rate of the unaltered model", result.wer, result.wer_recording),
+        ("Speaker picked out by another recording", *picked),
+    ]
+    rows = [(name, a, b) for name, a, b in measures if a is not None and b is not None]
+    header = ["Between two", f"Top-1 of {result.n_targets}", "p", "Verdict"]
+    caption = "Matching each rebuilt sound to its recording"
+    tables = {
+        "sound": Table(["Measure", "Rebuilt", "Recording"], rows),
+        "attacks": Table(header, [_picked(result.best)], caption),
+    }
+    text = (
+        "The verdict asks whether each rebuilt sound matches its own recording better than the "
+        "others, over a length that all share and without each clip's average spectrum. "
+        "Guessing gives 0.50 between two. The sounds are in the folder sound/."
+    )
+    clips = []
+    if may_show_speech(result):
+        titles = ("The best clip", "A typical clip", "The worst clip")
+        clips = list(map(clip_section, result.examples, titles))
+    else:
+        text += " With --show-speech, this page shows and plays some of them."
+    heard = Section("What the server hears", text, [], tables, causes(result), in_terminal=True)
+    return [heard, *clips]
+
+
+def clip_section(clip: Clip, title: str, folder: str = "") -> Section:
+    panels, players = {}, []
+    for label in clip.spectrograms:
+        heading = "The recording" if label == "recording" else "Rebuilt from the update"
+        panels[heading] = clip.spectrogram(label)
+        players.append(Player(heading, f"{folder}sound/{clip.name}-{label}.wav"))
+    picture = figures.spectrograms(f"spectrograms-{clip.name}", panels)
+    return Section(title, f'Said: "{clip.said}"', [picture], players=players)
+
+
+def _picked(attack: PickResult) -> list[Cell]:
+    top1 = rate(attack.top1, attack.top1_ci95)
+    return [with_interval(attack), top1, f"{attack.p_value:.3f}", attack.verdict]
