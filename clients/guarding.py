@@ -25,10 +25,7 @@ def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
 
 
 class SimulatedGuard:
-    """This is the guard of a simulated device.
-
-    Its answer does not depend on the speaker, so each W_g is checked once.
-    """
+    """A guard's answer does not depend on the speaker, so this checks each W_g only once."""
 
     def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
         network = model.load(seed)

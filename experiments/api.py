@@ -1,9 +1,8 @@
 """The front door for Python. Each function takes the options of the command of its name."""
 
 import inspect
-import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,19 +40,13 @@ def _taking(kind: type[Options], names: Collection[str] = ()) -> Callable[[_Func
     def decorate(function: _Function) -> _Function:
         *own, rest = inspect.signature(function).parameters.values()
         taken = {"candidates", *(parameter.name for parameter in own)}
-        fields = {
-            n: f for n, f in kind.model_fields.items() if n in (names or [n]) and n not in taken
-        }
-        keywords = [
-            rest.replace(
-                name=name, kind=rest.KEYWORD_ONLY, default=... if f.is_required() else f.default
-            )
-            for name, f in fields.items()
-        ]
-        lines = textwrap.indent(
-            "\n".join(f"{n}: {f.description}" for n, f in fields.items()), "    "
-        )
-        function.__doc__ = f"{inspect.getdoc(function)}\n{lines}{_SHARED_HELP}"
+        keywords, lines = [], []
+        for name, field in kind.model_fields.items():
+            if name in (names or kind.model_fields) and name not in taken:
+                default = ... if field.is_required() else field.default
+                keywords.append(rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=default))
+                lines.append(f"\n    {name}: {field.description}")
+        function.__doc__ = f"{inspect.getdoc(function)}{''.join(lines)}{_SHARED_HELP}"
         function.__signature__ = inspect.Signature([*own, *keywords, rest])  # type: ignore[attr-defined]
         return function
 
@@ -80,10 +73,13 @@ def audit(
     Args:
         config: Any of the options, validated beforehand.
     """
-    given = (config.given if config else {}) | options
+    given = config.given if config else {}
+    if seeds is not None:
+        given.pop("seed", None)
+    given |= options
     if "," in str(given.get("attribute")):
         raise InputError("Call audit() once for each attribute. The calls share their updates.")
-    return _call(_command(AuditConfig), given, seeds, progress, "seed" in options)
+    return _call(_command(AuditConfig), given, seeds, progress)
 
 
 @_taking(TrainConfig)
@@ -97,7 +93,7 @@ def train(*, seeds: Sequence[int] | None = None, progress: bool = True, **option
 
     Args:
     """
-    return _call(_command(TrainConfig), options, seeds, progress, "seed" in options)
+    return _call(_command(TrainConfig), options, seeds, progress)
 
 
 @_taking(CompareConfig)
@@ -113,7 +109,7 @@ def compare(
             one defense of several steps. Undefended training is always priced.
     """
     given = options | {"candidates": defense if isinstance(defense, list | tuple) else [defense]}
-    return _call(_command(CompareConfig), given, seeds, progress, "seed" in options)
+    return _call(_command(CompareConfig), given, seeds, progress)
 
 
 @_taking(RecommendConfig)
@@ -125,7 +121,7 @@ def recommend(*, seeds: Sequence[int] | None = None, progress: bool = True, **op
 
     Args:
     """
-    return _call(_command(RecommendConfig), options, seeds, progress, "seed" in options)
+    return _call(_command(RecommendConfig), options, seeds, progress)
 
 
 @_taking(AuditConfig, EVALUATED)
@@ -161,7 +157,7 @@ def evaluate(
         return evaluate_capture(folder, table, function, given, progress)
 
     given = {key: value for key, value in options.items() if value is not None}
-    return _call(work, ({"out": folder} if seeds else {}) | given, seeds, progress, "seed" in given)
+    return _call(work, ({"out": folder} if seeds else {}) | given, seeds, progress)
 
 
 def run_command(
@@ -193,17 +189,14 @@ class _Seeds(Validated):
     out: Folder
 
 
-def _call(
-    work: _Work,
-    options: dict[str, Any],
-    seeds: Sequence[int] | None,
-    is_shown: bool,
-    has_seed: bool,
-) -> Any:
-    with _display(is_shown) as (progress, say):
+def _call(work: _Work, options: dict[str, Any], seeds: Sequence[int] | None, is_shown: bool) -> Any:
+    if not isinstance(is_shown, bool):
+        raise InputError(f"progress is {is_shown!r}. It should be True or False.")
+    with ProgressBar() if is_shown else nullcontext() as bar:
+        progress, say = (bar, bar.say) if bar else (silent, quiet)
         if seeds is None:
             return work(options, progress, say)
-        if has_seed:
+        if "seed" in options:
             raise InputError("Give seed or seeds, and not both.")
         asked = _Seeds(seeds=seeds, **{key: options[key] for key in {"out"} & set(options)})
         if len(set(asked.seeds)) < max(len(asked.seeds), 1):
@@ -216,14 +209,3 @@ def _call(
             repeats: Repeats[Any] = Repeats(runs=runs)
             write_report(asked.out, repeats)
         return repeats
-
-
-@contextmanager
-def _display(is_shown: bool) -> Iterator[tuple[Progress, Say]]:
-    if not isinstance(is_shown, bool):
-        raise InputError(f"progress is {is_shown!r}. It should be True or False.")
-    if is_shown:
-        with ProgressBar() as bar:
-            yield bar, bar.say
-    else:
-        yield silent, quiet

@@ -3,7 +3,9 @@
 The names in `__all__` are the public API. They load on first use.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedasr.plugins.packages import ROOT, packages_of
@@ -38,28 +40,16 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 
-_NAMES = {
-    "attacks.attack": ["Attack", "TensorUpdate"],
-    "attacks.live.adversary": ["PassiveAdversary"],
-    "attacks.servers.server": ["Server"],
-    "experiments.api": ["audit", "compare", "evaluate", "recommend", "train"],
-    "experiments.contracts.attack_contract": ["check_attack"],
-    "experiments.contracts.defense_contract": ["check_defense"],
-    "experiments.contracts.model_contract": ["check_model"],
-    "experiments.contracts.server_contract": ["check_server"],
-    "fedasr.defenses.defense": ["Defense"],
-    "fedasr.defenses.guard": ["Guard"],
-    "fedasr.defenses.specs": ["defend_model"],
-    "fedasr.errors": ["AuditError", "InputError"],
-    "fedasr.flower.mod": ["defense_mod"],
-    "fedasr.flower.secagg": ["secagg_settings"],
-    "fedasr.flower.secure_aggregation": ["SecureAggregation"],
-    "fedasr.flower.secure_mod": ["secure_mod"],
-    "fedasr.models.model": ["Model"],
-    "fedasr.options.audit": ["AuditConfig"],
-    "fedasr.results.kinds": ["Result"],
-}
-_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+def _homes() -> dict[str, str]:
+    """Returns the module of each public name, from the imports above, which never run."""
+    statements = ast.parse(Path(__file__).read_bytes()).body
+    (block,) = (statement for statement in statements if isinstance(statement, ast.If))
+    imports = (line for line in block.body if isinstance(line, ast.ImportFrom))
+    return {alias.name: str(line.module) for line in imports for alias in line.names}
+
+
+_HOMES = _homes()
 __all__ = sorted(_HOMES)
 
 

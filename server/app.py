@@ -11,14 +11,15 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
 from fedasr.errors import InputError, explain, printable
-from fedasr.flower.engine_version import check_flower_engine
 from fedasr.hardware.machine import prepare_process, usable_cores
 from fedasr.options.base import Options
 from fedasr.options.studies import from_run_config
 from fedasr.progress import Progress
+from fedasr.report.output import check_inputs_stay
 from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from fedasr.storage.files import occupied
+from fedasr.version import check_flower_engine
 from server.audit.request import audit_job
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
@@ -73,6 +74,7 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
         raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
     with runtime_for(config, engine, progress, say) as runtime:
         job = jobs[config.command](config, runtime)
+        check_inputs_stay(config)
         # The launcher's process already holds the folder.
         with nullcontext() if STATUS_FILE in os.environ else occupied(config.out, say):
             results = job.run()

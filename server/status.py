@@ -18,8 +18,6 @@ JOB_TABLE = "FEDASR_JOB_TABLE"
 
 
 class Status(BaseModel):
-    """A status tells the launcher how far a run under Flower is, and how it ended."""
-
     state: Literal["running", "done", "bad input", "failed"] = "running"
     done: int = 0
     due: int = 0

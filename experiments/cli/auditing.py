@@ -6,19 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from experiments.cli.framework import LEAK, Given, takes
+from experiments.cli.framework import LEAK, Flags, console, progress_bar, show, takes
 from fedasr.options.audit import FOR_SHADOWS, AuditConfig
 from fedasr.options.base import Options
 from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
 
-_NOT_IN_TRAINING = (
-    *FOR_SHADOWS,
-    "cohort",
-    "shadow_corpus",
-    "shadow_only",
-    "shadows_per_class",
-    "show_speech",
-)
+_OF_SHADOWS = (*FOR_SHADOWS, "shadow_corpus", "shadow_only", "shadows_per_class")
 
 FailOnLeak = Annotated[
     bool,
@@ -31,13 +24,13 @@ FailOnLeak = Annotated[
 
 
 @takes(AuditConfig)
-def audit(options: Given, fail_on_leak: FailOnLeak = False) -> None:
+def audit(options: Flags, fail_on_leak: FailOnLeak = False) -> None:
     """Find out what a server could infer from the updates of a corpus's speakers."""
     show_results(_run(AuditConfig, options), fail_on_leak)
 
 
-@takes(TrainConfig, without=_NOT_IN_TRAINING)
-def train(options: Given) -> None:
+@takes(TrainConfig, without=(*_OF_SHADOWS, "cohort", "show_speech"))
+def train(options: Flags) -> None:
     """Train a model with speakers as devices, and watch its error rate and its leakage."""
     (result,) = _run(TrainConfig, options)
     show_results([result])
@@ -46,7 +39,7 @@ def train(options: Given) -> None:
 
 @takes(CompareConfig, without=("defense", "candidates", "cohort", "stale_model"))
 def compare(
-    options: Given,
+    options: Flags,
     defense: Annotated[
         list[str],
         typer.Option(help="Once for each defense. Numbers can sweep: local-dp:epsilon=1|8|64."),
@@ -58,7 +51,7 @@ def compare(
 
 @takes(RecommendConfig)
 def recommend(
-    options: Given,
+    options: Flags,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would be proven and trained.")
     ] = False,
@@ -69,30 +62,26 @@ def recommend(
         return
     from experiments.studies.recommend.dry_run import forecast
     from experiments.studies.recommend.study import prepare_study
-    from fedasr.report.terminal import Console
 
-    (sentences, work), console = forecast(prepare_study(RecommendConfig(**options))), Console()
-    console.print_table(work)
+    sentences, work = forecast(prepare_study(RecommendConfig(**options)))
+    console().print_table(work)
     for sentence in sentences:
-        console.print(sentence, soft_wrap="\n" in sentence)
+        console().print(sentence, soft_wrap="\n" in sentence)
 
 
 def show_results(results: Sequence[Any], fail_on_leak: bool = False) -> None:
-    from fedasr.report.render import render
-    from fedasr.report.terminal import Console
 
     for result in results:
-        Console().print_page(render(result), Path(result.config["out"]))
+        show(result, Path(result.config["out"]))
     if fail_on_leak and not all(result.passes for result in results):
         typer.echo("The gate fails: it passes only on `not detected`, or on a proof.", err=True)
         raise typer.Exit(LEAK)
 
 
-def _run(kind: type[Options], options: Given) -> Sequence[Any]:
+def _run(kind: type[Options], options: Flags) -> Sequence[Any]:
     from experiments.api import run_command
-    from experiments.launcher.display import ProgressBar
     from fedasr.hardware.machine import keep_freed_memory
 
     keep_freed_memory()
-    with ProgressBar("steps") as bar:
+    with progress_bar("steps") as bar:
         return run_command(kind, options, bar, bar.say)

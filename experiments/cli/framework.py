@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import BaseModel
@@ -16,10 +16,14 @@ from fedasr.options.base import read_config_file
 from fedasr.options.lists import join_commas
 from fedasr.version import VERSION
 
+if TYPE_CHECKING:
+    from experiments.launcher.display import ProgressBar
+    from fedasr.report.terminal import Console
+
 FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 
 Command = Callable[..., None]
-Given = dict[str, Any]
+Flags = dict[str, Any]
 _HOW = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")
 """These come last in the help."""
 
@@ -86,6 +90,24 @@ def takes(
         return with_options
 
     return decorate
+
+
+def console() -> "Console":
+    from fedasr.report.terminal import Console
+
+    return Console()
+
+
+def progress_bar(unit: str = "updates") -> "ProgressBar":
+    from experiments.launcher.display import ProgressBar
+
+    return ProgressBar(unit)
+
+
+def show(result: Any, folder: Path) -> None:
+    from fedasr.report.render import render
+
+    console().print_page(render(result), folder)
 
 
 def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from experiments.cli.framework import console
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
 from fedasr.errors import InputError, counted
 from fedasr.options.lists import split_commas
@@ -48,21 +49,20 @@ def data(
 
     from experiments.cli import datasets
     from fedasr.corpora.demo import demo_manifest
-    from fedasr.report.terminal import Console
 
     if download:
         source = datasets.Download(url or datasets.RAVDESS.url, datasets.RAVDESS.checksum)
         count = datasets.download(source, download.expanduser().absolute())
         typer.echo(f"{count} files, under CC BY-NC-SA 4.0. Use --corpus ravdess:{download}")
         return
-    found, console = read_corpus(absolute_spec(corpus), split_commas(columns)), Console()
+    found = read_corpus(absolute_spec(corpus), split_commas(columns))
     table, skipped = datasets.summarize(found)
-    console.print_table(table)
+    console().print_table(table)
     for note in found.notes:
-        console.print(f"Note: {note}")
+        console().print(f"Note: {note}")
     if found.synthetic:
-        console.print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
-    console.print_skipped(skipped, most=_SKIPS_SHOWN)
+        console().print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
+    console().print_skipped(skipped, most=_SKIPS_SHOWN)
 
 
 def report(

@@ -1,4 +1,4 @@
-"""`fedasr evaluate`, `fit` and `infer`: for updates from a user's own system."""
+"""`fedasr evaluate`, `verify`, `fit` and `infer`: for updates from a user's own system."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,10 +6,13 @@ from typing import Annotated
 import typer
 
 from experiments.cli.auditing import FailOnLeak, show_results
-from experiments.cli.framework import Given, takes
+from experiments.cli.framework import LEAK, Flags, console, progress_bar, show, takes
 from fedasr.errors import InputError, counted, printable
 from fedasr.options.audit import EVALUATED, FOR_OWN_SHADOWS, AuditConfig
+from fedasr.options.lists import split_commas
+from fedasr.storage.files import check_replaceable, write_private
 
+CaptureFolder = Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")]
 Trainer = Annotated[
     str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
 ]
@@ -20,8 +23,8 @@ _SENDS = "weights, or differences (W_s - W_g)."
 
 @takes(AuditConfig, EVALUATED, optional=["attribute", "out"])
 def evaluate(
-    options: Given,
-    capture: Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")],
+    options: Flags,
+    capture: CaptureFolder,
     labels: Annotated[
         Path | None, typer.Option(help="A table with the columns speaker and ATTRIBUTE.")
     ] = None,
@@ -29,28 +32,26 @@ def evaluate(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
-    from experiments.launcher.display import ProgressBar
     from server.captures.evaluation import evaluate_capture
 
-    with ProgressBar() as bar:
+    with progress_bar() as bar:
         result = evaluate_capture(capture, labels, trainer, options, bar)
     show_results([result], fail_on_leak)
 
 
 @takes(AuditConfig, ["corpus", *FOR_OWN_SHADOWS])
 def fit(
-    options: Given,
+    options: Flags,
     global_file: Annotated[Path | None, typer.Option("--global", help=_GLOBAL_HELP)] = None,
     trainer: Trainer = None,
     sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
-    from experiments.launcher.display import ProgressBar
     from experiments.studies.offline import fit_attack
     from fedasr.models.sends import parse_sends
 
     config = AuditConfig(**options)
-    with ProgressBar() as bar:
+    with progress_bar() as bar:
         fitted, unused = fit_attack(config, global_file, trainer, bar, parse_sends(sends))
     header = fitted.header
     typer.echo(f"Fitted {', '.join(header.attacks)} on {len(header.labels)} shadows: {config.out}")
@@ -73,9 +74,6 @@ def infer(
     from attacks.live.attack_file import FittedAttack
     from experiments.studies import offline
     from fedasr.models.sends import parse_sends
-    from fedasr.options.lists import split_commas
-    from fedasr.report.terminal import Console
-    from fedasr.storage.files import check_replaceable, write_private
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")
@@ -85,6 +83,23 @@ def infer(
     table, warnings = offline.infer(fitted, global_file, updates, parse_sends(sends))
     for warning in warnings:
         typer.echo(f"Warning: {printable(warning)}", err=True)
-    Console().print_table(table)
+    console().print_table(table)
     if out:
         write_private(out, table.to_csv())
+
+
+def verify(
+    capture: CaptureFolder,
+    defense: Annotated[str, typer.Option(help="The spec that the devices were given.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the report.  [default: CAPTURE/verification]")
+    ] = None,
+) -> None:
+    """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
+    from server.captures.verification import verify_capture
+
+    out = (out or capture / "verification").expanduser()
+    result = verify_capture(capture.expanduser(), defense, out)
+    show(result, out)
+    if not result.passed:
+        raise typer.Exit(LEAK)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from experiments.cli.framework import FAILED, Given, takes
+from experiments.cli.framework import FAILED, Flags, console, progress_bar, show, takes
 from experiments.studies.paper.protocols import EXPERIMENTS
 from fedasr.options.audit import AuditConfig
 from fedasr.options.base import command_line
@@ -19,20 +19,18 @@ _FINETUNE_OPTIONS = (
 
 @takes(AuditConfig, _FINETUNE_OPTIONS)
 def finetune(
-    options: Given,
+    options: Flags,
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
-    from experiments.launcher.display import ProgressBar
     from experiments.studies import finetuning
     from fedasr.hardware.machine import keep_freed_memory
-    from fedasr.report.terminal import Console
 
     keep_freed_memory()
     config = AuditConfig(**options)
-    with ProgressBar("steps") as bar:
+    with progress_bar("steps") as bar:
         provenance, skipped = finetuning.finetune(config, epochs, bar)
-    Console().print_skipped(skipped)
+    console().print_skipped(skipped)
     typer.echo(
         f"The model was trained on {len(provenance.speakers)} speakers. Use --model {config.out}"
     )
@@ -40,7 +38,7 @@ def finetune(
 
 @takes(ReproduceConfig, of_audits=PASSED_ON)
 def reproduce(
-    options: Given,
+    options: Flags,
     experiments: Annotated[
         list[str] | None, typer.Argument(help=f"Of {', '.join(EXPERIMENTS)}. Default: all.")
     ] = None,
@@ -49,13 +47,10 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.launcher.display import ProgressBar
     from experiments.studies.paper.forecast import Forecast
     from experiments.studies.paper.reproduce import run_study
     from experiments.studies.paper.study import Study
     from fedasr.hardware.machine import keep_freed_memory
-    from fedasr.report.render import render
-    from fedasr.report.terminal import Console
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
@@ -65,14 +60,14 @@ def reproduce(
     for note in study.notes():
         typer.echo(f"Note: {note}", err=True)
     if dry_run:
-        Console().print_table(Forecast(study).table())
+        console().print_table(Forecast(study).table())
         return
     if options.get("engine") == "local":
         keep_freed_memory()
     command = command_line(["fedasr", "reproduce", *names], options.items())
-    with ProgressBar() as bar:
+    with progress_bar() as bar:
         reproduction = run_study(study, command, bar, bar.say)
-    Console().print_page(render(reproduction), config.out)
+    show(reproduction, config.out)
     if not any(cell.audit for cell in reproduction.cells):
         raise typer.Exit(FAILED)
 
@@ -83,24 +78,22 @@ def reproduce(
     optional=["corpus", "out"],
 )
 def bench(
-    options: Given,
+    options: Flags,
     clips: Annotated[int, typer.Option(min=4, max=200, help="Clips for each contender.")] = 6,
     passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
 ) -> None:
     """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
     from experiments.bench.benchmark import benchmark
-    from experiments.launcher.display import ProgressBar
-    from fedasr.report.terminal import Console
 
-    with ProgressBar("runs") as bar:
+    with progress_bar("runs") as bar:
         tables, conditions = benchmark(options, clips, passes, bar)
     for table in tables:
-        Console().print_table(table)
+        console().print_table(table)
     typer.echo(conditions)
 
 
 @takes(AuditConfig, ["device", "precision", "threads"])
-def doctor(options: Given) -> None:
+def doctor(options: Flags) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
     from experiments.doctor.checkup import examine
     from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process

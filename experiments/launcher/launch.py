@@ -21,15 +21,13 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 from fedasr.errors import AuditError, InputError, counted
-from fedasr.flower.engine_version import check_flower_engine
 from fedasr.hardware.machine import detect_hardware, usable_cores
-from fedasr.options.base import Options
 from fedasr.options.records import Compute
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.plugins.packages import ROOT
 from fedasr.progress import Progress
 from fedasr.storage.files import cache_dir
-from fedasr.version import VERSION
+from fedasr.version import VERSION, check_flower_engine
 from server.status import JOB_TABLE, NODE_COUNT, STATUS_FILE, Status
 
 COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
@@ -41,9 +39,9 @@ _LONGEST_SCRATCH_PARENT = 20
 
 
 @dataclass(frozen=True)
-class Federation:
+class Workers:
     nodes: int
-    workers: int
+    count: int
     threads: int
     gpu_share: float = 0.0
 
@@ -55,7 +53,7 @@ class Federation:
             "client-resources-num-gpus": self.gpu_share,
         }
         if not on_cluster():
-            options["init-args-num-cpus"] = self.workers * self.threads
+            options["init-args-num-cpus"] = self.count * self.threads
         return " ".join(f"{key}={value}" for key, value in options.items())
 
 
@@ -66,7 +64,7 @@ def on_cluster() -> bool:
 def run_app(
     components: Mapping[str, str],
     run_config: Mapping[str, object],
-    federation: Federation,
+    workers: Workers,
     progress: Progress,
 ) -> None:
     """Returns once the ServerApp has published that it is done, and raises otherwise."""
@@ -78,7 +76,7 @@ def run_app(
         )
     with _scratch() as scratch:
         _write_app(scratch / "app", components, run_config)
-        status = _supervise(scratch, federation, progress)
+        status = _supervise(scratch, workers, progress)
         if status.state == "bad input":
             raise InputError(*status.problems)
         if status.state == "failed":
@@ -118,16 +116,16 @@ def _write_app(folder: Path, components: Mapping[str, str], config: Mapping[str,
     (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
 
 
-def _supervise(scratch: Path, federation: Federation, progress: Progress) -> Status:
+def _supervise(scratch: Path, workers: Workers, progress: Progress) -> Status:
     status_file = scratch / "status.json"
     environment = private_environment(scratch) | {
         STATUS_FILE: str(status_file),
         JOB_TABLE: "experiments.jobs:JOBS",
-        NODE_COUNT: str(federation.nodes),
-        "OMP_NUM_THREADS": str(federation.threads),
+        NODE_COUNT: str(workers.nodes),
+        "OMP_NUM_THREADS": str(workers.threads),
     }
     supervisor_module = "experiments.launcher.supervisor"
-    command = [sys.executable, "-m", supervisor_module, str(scratch), str(federation)]
+    command = [sys.executable, "-m", supervisor_module, str(scratch), str(workers)]
     with (scratch / "log").open("wb") as log:
         supervisor = subprocess.Popen(
             command,
@@ -156,22 +154,18 @@ _THREADS_A_WORKER, _BYTES_A_WORKER = 4, 8 * 2**30
 _CLUSTER_SECONDS = 120
 
 
-def federation_for(config: Options) -> Federation:
-    return workers_for(config.compute)
-
-
-def workers_for(compute: Compute) -> Federation:
+def workers_for(compute: Compute) -> Workers:
     """Flower would run fewer workers than asked without a word, so that is refused here."""
-    federation = _on_the_cluster(compute) if on_cluster() else _on_this_machine(compute)
-    if federation.workers > _most_workers():
+    workers = _on_the_cluster(compute) if on_cluster() else _on_this_machine(compute)
+    if workers.count > _most_workers():
         raise InputError(
             f"Flower drives at most {_most_workers()} workers from this machine, and --workers is "
-            f"{federation.workers}. Lower it, and raise --threads."
+            f"{workers.count}. Lower it, and raise --threads."
         )
-    return federation
+    return workers
 
 
-def _on_this_machine(compute: Compute) -> Federation:
+def _on_this_machine(compute: Compute) -> Workers:
     cores, share = usable_cores(), 0.0
     by_cores = cores // (compute.threads or _THREADS_A_WORKER)
     workers = max(min(by_cores, psutil.virtual_memory().available // _BYTES_A_WORKER), 1)
@@ -181,10 +175,10 @@ def _on_this_machine(compute: Compute) -> Federation:
         _refuse_more(compute, workers, f"{counted(gpus, 'GPU')} at --gpu-share {share:g}")
     workers = compute.workers or min(workers, _most_workers())
     # A spare node keeps the workers busy while a reply travels and the next task does.
-    return Federation(workers + 1, workers, compute.threads or max(cores // workers, 1), share)
+    return Workers(workers + 1, workers, compute.threads or max(cores // workers, 1), share)
 
 
-def _on_the_cluster(compute: Compute) -> Federation:
+def _on_the_cluster(compute: Compute) -> Workers:
     machines, threads = _cluster_machines(), compute.threads or 2
     has_gpu = any(gpus for _, gpus in machines)
     if compute.device == "cuda" and not has_gpu:
@@ -197,7 +191,7 @@ def _on_the_cluster(compute: Compute) -> Federation:
     _refuse_more(compute, room, f"the Ray cluster at {options}")
     workers = compute.workers or min(room, _most_workers())
     # Flower fills a cluster with workers, so where there is room a spare node would be one more.
-    return Federation(workers + (workers == room), workers, threads, share)
+    return Workers(workers + (workers == room), workers, threads, share)
 
 
 def _refuse_more(compute: Compute, room: int, place: str) -> None:

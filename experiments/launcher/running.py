@@ -9,6 +9,7 @@ from fedasr.errors import InputError, Problems
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.options.base import Options
 from fedasr.progress import Progress
+from fedasr.report.output import check_inputs_stay
 from fedasr.results.kinds import Result
 from fedasr.storage.files import Say, check_output, occupied
 from server.engines.local import LocalEngine
@@ -31,6 +32,7 @@ def run_job(
             with problems.gather():
                 check_output(config.out)
             problems.raise_any()
+        check_inputs_stay(config)
         for folder in sorted({config.out, *job.folders}):
             stack.enter_context(occupied(folder, say))
         # This machine's hardware says nothing of a cluster's, and it is part of each key.

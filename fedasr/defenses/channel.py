@@ -22,7 +22,7 @@ MUTED = "~"
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage is one of a device's defenses, with its spec."""
+    """A stage is a step of a spec that has been built."""
 
     spec: str
     """With every option spelled out."""

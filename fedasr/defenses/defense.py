@@ -1,4 +1,4 @@
-"""What a defense is: something a client does to its audio, its model or its update."""
+"""A defense is something that a client does to its audio, its model or its update."""
 
 from typing import Any
 

@@ -5,7 +5,7 @@ Parsing builds no defense and loads no code, so options and pages can use it too
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -71,12 +71,6 @@ class Step:
             options[key] = _unescaped(value) if _PATHS.get(self.name) == key else value
         return options
 
-    def with_path(self, change: Mapping[str, Callable[[str], str]]) -> "Step":
-        key = _PATHS.get(self.name)
-        if key is None or key not in self.options:
-            return self
-        return Step.of(self.name, **self.options | {key: change[key](self.options[key])})
-
     @property
     def _head(self) -> str:
         return str(self).partition(":")[0].strip()
@@ -105,8 +99,12 @@ class Spec:
 
     def with_paths(self, **change: Callable[[str], str]) -> "Spec":
         """Returns it with each `file`, `corpus` and `model` put through that function."""
-        steps = tuple(step.with_path(change) for step in self.steps)
-        return self if steps == self.steps else parse_spec([step.written for step in steps])
+        steps = list(self.steps)
+        for place, step in enumerate(self.steps):
+            if (key := _PATHS.get(step.name)) and key in step.options:
+                path = change[key](step.options[key])
+                steps[place] = Step.of(step.name, **step.options | {key: path})
+        return self if tuple(steps) == self.steps else parse_spec([step.written for step in steps])
 
     @property
     def model(self) -> str | None:
@@ -176,15 +174,3 @@ def _escaped(path: str) -> str:
 
 def _unescaped(text: str) -> str:
     return re.sub("(?i)%(25|2C|2B|7C)", lambda code: unquote(code[0]), text)
-
-
-def split_spec(spec: Any) -> list[Choice]:
-    return [step.written for step in parse_spec(spec).steps]
-
-
-def parse_options(text: str) -> Mapping[str, str]:
-    return Step(f":{text}").options
-
-
-def stage_name(source: Choice) -> str:
-    return Step(source).name

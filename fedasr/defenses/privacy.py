@@ -150,7 +150,7 @@ class DistributedDp(LocalDp):
         return super().guarantee.model_copy(update=changes)
 
 
-class SecureAggregation(BuiltIn):
+class Summing(BuiltIn):
     """This defense lets the server see only the mean of a cohort's updates.
 
     The devices do that together, so it becomes the channel's `cohort` and not a stage.

@@ -7,13 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedasr.defenses.built_in import BuiltIn, Guarding
+from fedasr.defenses.built_in import BuiltIn, Guarding, Quantize, TopK
 from fedasr.defenses.channel import MUTED, Channel, Stage
-from fedasr.defenses.compression import Quantize, TopK
 from fedasr.defenses.defense import Defense
 from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb
-from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, SecureAggregation
+from fedasr.defenses.privacy import Clip, DistributedDp, LocalDp, Summing
 from fedasr.defenses.subspace import Subspace
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.models.layout import Layout
@@ -23,7 +22,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "clip": Clip,
     "local-dp": LocalDp,
     "distributed-dp": DistributedDp,
-    "secure-agg": SecureAggregation,
+    "secure-agg": Summing,
     "topk": TopK,
     "quantize": Quantize,
     "freeze": Freeze,
@@ -42,9 +41,7 @@ def parse_channel(
     updates: int | None = None,
     layout: Layout | None = None,
 ) -> Channel:
-    """The one parser of `--defense`, `--cohort` and `secure-agg`.
-
-    `spec` is a `Spec`, or anything that `parse_spec` takes.
+    """Builds the defenses of a spec, which is anything that `parse_spec` takes.
 
     A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
     neither, and takes the spec's word for them.
@@ -54,7 +51,7 @@ def parse_channel(
     for step in sorted(parse_spec(spec).steps, key=lambda step: step.name != "secure-agg"):
         with problems.gather():
             stage = _stage(step, updates, cohort, layout)
-            if not isinstance(stage.defense, SecureAggregation):
+            if not isinstance(stage.defense, Summing):
                 stages.append(stage)
             elif cohort in (None, 1, stage.defense.cohort):
                 cohort = stage.defense.cohort

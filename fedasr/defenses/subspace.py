@@ -13,7 +13,6 @@ from pydantic import AfterValidator
 
 from fedasr.defenses.built_in import BuiltIn
 from fedasr.defenses.defense import Update
-from fedasr.defenses.grammar import Step
 from fedasr.errors import InputError, first_line
 from fedasr.storage import old_formats
 from fedasr.storage.sealed import DamagedFile, read_sealed, sealed
@@ -26,10 +25,6 @@ Bases = Mapping[str, torch.Tensor]
 _POWER = -0.25
 _LEAST_ENERGY = 1e-3
 """As a share of the layer's."""
-
-
-def in_spec(path: str | Path) -> str:
-    return str(Step.of("subspace", file=Path(path).absolute())).removeprefix("subspace:file=")
 
 
 class Subspace(BuiltIn):

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
-from flwr.common import Parameters, bytes_to_ndarray
 from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
@@ -28,12 +27,6 @@ def as_weights(record: ArrayRecord) -> Weights:
     """Each access decodes a copy, so no reader can alter the record."""
     arrays = dict(record)
     return LazyWeights(arrays, lambda name: torch.from_numpy(arrays[name].numpy()))
-
-
-def parameters_as_weights(parameters: Parameters) -> Weights:
-    """The legacy API's list, numbered as the new one would number it."""
-    blobs = {str(position): blob for position, blob in enumerate(parameters.tensors)}
-    return LazyWeights(blobs, lambda name: torch.from_numpy(bytes_to_ndarray(blobs[name])))
 
 
 def as_record(weights: Weights) -> ArrayRecord:

@@ -6,8 +6,8 @@ import torch
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
+from fedasr.defenses.built_in import TopK
 from fedasr.defenses.channel import Channel
-from fedasr.defenses.compression import TopK
 from fedasr.defenses.guard import Guard
 from fedasr.defenses.privacy import COARSEST_STEP, Clip
 from fedasr.errors import AuditError, InputError, Refusal, UnusableUtterance
@@ -15,11 +15,11 @@ from fedasr.flower.budget import spend
 from fedasr.flower.messages import EXAMPLES, METRICS, as_record, model_key, weights_in
 from fedasr.flower.protection import (
     LIST_IT_LAST,
+    DeviceSpec,
     Metrics,
     Mod,
     Next,
     Protection,
-    Spec,
     arrays_in,
     check_guard,
     device_channel,
@@ -27,7 +27,7 @@ from fedasr.flower.protection import (
     secret_generator,
     withheld,
 )
-from fedasr.flower.received import Received, check_shapes, twins_in
+from fedasr.flower.received import GlobalArrays, check_shapes, twins_in
 from fedasr.flower.secagg import RoundCheck
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights
@@ -36,7 +36,11 @@ _LEGACY_MODEL = "fitins.parameters"
 
 
 def defense_mod(
-    spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = (), guard: Guard | None = None
+    spec: DeviceSpec,
+    *,
+    sends: Sends = "weights",
+    allow: Collection[str] = (),
+    guard: Guard | None = None,
 ) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that defends each update. List it last.
 
@@ -143,7 +147,7 @@ def _defended(
     twins = {a: b for a, b in twins_in(start).items() if torch.equal(after[a], after[b])}
     # These two only shorten a step. Any other defense could turn a variance negative.
     is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in channel.stages)
-    received = Received.of(start, twins, statistics=is_gentle)
+    received = GlobalArrays.of(start, twins, statistics=is_gentle)
     update = channel.alter_update(received.update(after, sends), secret_generator())
     types = {name: tensor.dtype for name, tensor in after.items()}
     reply.content[str(model_key(reply))] = as_record(received.arrays(update, sends, types))

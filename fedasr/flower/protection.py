@@ -23,13 +23,13 @@ from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import GuardRefusal, InputError, NotFinite, Refusal
 from fedasr.flower.messages import EXAMPLES, as_weights, model_key, weights_in
-from fedasr.flower.received import Received, twins_in
+from fedasr.flower.received import GlobalArrays, twins_in
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import Weights, all_finite
 
 Next = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Next], Message]
-Spec = str | Defense | type[Defense]
+DeviceSpec = str | Defense | type[Defense]
 Metrics = dict[str, int | float]
 
 LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
@@ -38,7 +38,7 @@ _OTHER_MESSAGES = ("evaluate", "query", "get_parameters", "get_properties")
 log = logging.getLogger("flwr").getChild("fedasr")
 
 
-def device_channel(spec: Spec) -> Channel:
+def device_channel(spec: DeviceSpec) -> Channel:
     """Raises `InputError` for a spec that a mod could not honor."""
     channel = parse_channel(spec)
     if channel.guard:
@@ -88,15 +88,15 @@ class Protection:
         why = f"the guarantee does not cover a reply to {kind!r}. The mod's allow= can let it pass"
         return withheld(message, why)
 
-    def admit(self, message: Message, *, ties: bool = True) -> Received:
+    def admit(self, message: Message, *, ties: bool = True) -> GlobalArrays:
         """Checks the incoming weights. Both mods call this before the client runs."""
         weights = weights_in(message) or {}
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise Refusal("the server sent weights that are not finite")
-        return Received.of(weights, twins_in(weights) if ties else {})
+        return GlobalArrays.of(weights, twins_in(weights) if ties else {})
 
     def train(
-        self, received: Received, message: Message, context: Context, call_next: Next
+        self, received: GlobalArrays, message: Message, context: Context, call_next: Next
     ) -> tuple[Update, Metrics]:
         """The update before its noise, and the allowed metrics. A failure gives an update of 0."""
         metrics, key = self._metrics(RecordDict()), model_key(message)

@@ -1,6 +1,7 @@
 """W_g as a device received it, and the way from a client's reply to an update and back."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
@@ -12,7 +13,7 @@ from fedasr.models.weights import Weights
 
 
 @dataclass(frozen=True)
-class Received:
+class GlobalArrays:
     """This holds W_g as a device received it, and turns a reply into an update and back."""
 
     weights: Weights
@@ -22,7 +23,7 @@ class Received:
     """A `state_dict()` has a tied matrix twice. It is defended once, and stays tied."""
 
     @classmethod
-    def of(cls, weights: Weights, twins: dict[str, str], statistics: bool = False) -> "Received":
+    def of(cls, weights: Weights, twins: dict[str, str], statistics: bool = False) -> Self:
         """Counters are no part of an update, and BatchNorm's `statistics` only if asked for."""
         counters = _counters(weights)
         kept_back = {*twins, *counters, *(() if statistics else _statistics(weights, counters))}

@@ -13,8 +13,8 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_record, as_weights, model_key
-from fedasr.flower.protection import Spec, device_channel, is_for_training, log
-from fedasr.flower.received import Received, twins_in
+from fedasr.flower.protection import DeviceSpec, device_channel, is_for_training, log
+from fedasr.flower.received import GlobalArrays, twins_in
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
 from fedasr.flower.wrapper import Wrapper
 from fedasr.models.sends import Sends
@@ -45,7 +45,7 @@ class SecureAggregation(Wrapper):
         spec: The same as the devices'.
     """
 
-    def __init__(self, strategy: Strategy, spec: Spec) -> None:
+    def __init__(self, strategy: Strategy, spec: DeviceSpec) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(
                 f"Expected a strategy of flwr.serverapp.strategy, not {type(strategy).__name__}."
@@ -205,11 +205,11 @@ def _delivered(stage: Stage, sent: Mapping[int, Packet]) -> dict[int, Packet]:
     }
 
 
-def _mean_sent(messages: list[Message]) -> Received:
+def _mean_sent(messages: list[Message]) -> GlobalArrays:
     """The mean of the devices' W_g, which a strategy may have picked one by one."""
     records = [message.content.array_records[str(model_key(message))] for message in messages]
     counts, distinct = Counter(map(id, records)), {id(r): as_weights(r) for r in records}
-    first, *others = (Received.of(weights, twins_in(weights)) for weights in distinct.values())
+    first, *others = (GlobalArrays.of(weights, twins_in(weights)) for weights in distinct.values())
     if any(
         (o.names, shapes_of(o.weights)) != (first.names, shapes_of(first.weights)) for o in others
     ):
@@ -219,10 +219,10 @@ def _mean_sent(messages: list[Message]) -> Received:
         total = sum(counts[key] * weights[name].double() for key, weights in distinct.items())
         wide = torch.promote_types(mean[name].dtype, torch.float32)
         mean[name] = torch.as_tensor(total / len(records), dtype=wide)
-    return Received(mean, first.names, first.twins)
+    return GlobalArrays(mean, first.names, first.twins)
 
 
-def _as_arrays(start: Received, mean: np.ndarray, sends: Sends) -> ArrayRecord:
+def _as_arrays(start: GlobalArrays, mean: np.ndarray, sends: Sends) -> ArrayRecord:
     like = {name: start.weights[name] for name in start.names}
     pieces = torch.from_numpy(mean).split([tensor.numel() for tensor in like.values()])
     update = {name: piece.view(like[name].shape) for name, piece in zip(like, pieces, strict=True)}

@@ -12,10 +12,10 @@ from fedasr.errors import Refusal, first_line
 from fedasr.flower.budget import check_budget, own_folder, spend
 from fedasr.flower.messages import METRICS
 from fedasr.flower.protection import (
+    DeviceSpec,
     Mod,
     Next,
     Protection,
-    Spec,
     check_guard,
     device_channel,
     is_for_training,
@@ -29,7 +29,11 @@ _STATE = "fedasr-member"
 
 
 def secure_mod(
-    spec: Spec, *, sends: Sends = "weights", allow: Collection[str] = (), guard: Guard | None = None
+    spec: DeviceSpec,
+    *,
+    sends: Sends = "weights",
+    allow: Collection[str] = (),
+    guard: Guard | None = None,
 ) -> Mod:
     """Makes a mod for `ClientApp(mods=[...])` that sends each update only into a secure sum.
 

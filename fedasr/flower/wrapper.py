@@ -9,8 +9,6 @@ from flwr.serverapp.strategy import Strategy
 
 
 class Wrapper(Strategy):
-    """A wrapper is a strategy that passes all that it does not override to another one."""
-
     strategy: Strategy
 
     def __getattr__(self, name: str) -> Any:

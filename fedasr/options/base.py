@@ -195,10 +195,6 @@ class Options(Validated):
         corpora = tuple(self.corpora)
         return ClientSetup(corpora, self.columns, self.language, self.seed, self.compute)
 
-    def shared(self) -> dict[str, Any]:
-        """Returns the options that any other command would take too."""
-        return {key: value for key, value in self if key in Options.model_fields}
-
     def command_line(self) -> str:
         """Returns the shell command that has these options."""
         return command_line(["fedasr", self.command], self._as_flags())

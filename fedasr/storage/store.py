@@ -1,5 +1,6 @@
 """The feature store: each update is computed once, and found again by its content."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
 from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.storage.files import (
@@ -18,15 +19,13 @@ from fedasr.storage.files import (
     make_private_folder,
     write_private,
 )
-from fedasr.storage.sealed import checksum
+from fedasr.storage.sealed import CHECKSUM, checksum
 
 _Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
 class UpdateNotes:
-    """These notes are what the simulation keeps of an update, beside the adversary's features."""
-
     loss: float | None
     moved: float
 
@@ -60,9 +59,7 @@ class Store:
         _write(self._notes_path(key), key, UpdateNotes, UpdateNotes(loss, update.moved))
 
     def notes(self, key: str) -> UpdateNotes | None:
-        with suppress(OSError, ValueError):
-            return _read(self._notes_path(key), key, UpdateNotes)
-        return None
+        return _read(self._notes_path(key), key, UpdateNotes)
 
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
         """Of entries that `has` has checked."""
@@ -80,9 +77,7 @@ class Store:
             return self.remembered(key, shape, work)
 
     def recall(self, key: str, shape: type[_Record]) -> _Record | None:
-        with suppress(OSError, ValueError):
-            return _read(self._measurement_path(key), key, shape)
-        return None
+        return _read(self._measurement_path(key), key, shape)
 
     def remember(self, key: str, shape: type[_Record], record: _Record) -> None:
         _write(self._measurement_path(key), key, shape, record)
@@ -100,21 +95,17 @@ class Store:
         return self.root / "tensors" / f"{key}.safetensors"
 
 
-class _Sealed(BaseModel):
-    checksum: str
-    record: str
-
-
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def _write(path: Path, key: str, shape: type[_Record], record: _Record) -> None:
     text = _adapter(shape).dump_json(record).decode()
-    write_private(path, _Sealed(checksum=checksum({}, {key: text}), record=text).model_dump_json())
+    write_private(path, json.dumps({CHECKSUM: checksum({}, {key: text}), "record": text}))
 
 
-def _read(path: Path, key: str, shape: type[_Record]) -> _Record:
-    sealed = _Sealed.model_validate_json(path.read_bytes())
-    if sealed.checksum != checksum({}, {key: sealed.record}):
-        raise ValueError(f"{path} is damaged")
-    return _adapter(shape).validate_json(sealed.record)
+def _read(path: Path, key: str, shape: type[_Record]) -> _Record | None:
+    with suppress(OSError, LookupError, TypeError, ValueError):
+        stored = json.loads(path.read_bytes())
+        if stored[CHECKSUM] == checksum({}, {key: stored["record"]}):
+            return _adapter(shape).validate_json(stored["record"])
+    return None

@@ -71,7 +71,3 @@ class Failure:
         if is_out_of_memory(error):
             return cls("out-of-memory", OUT_OF_MEMORY)
         return cls("crash", f"{type(error).__name__}: {first_line(error)}")
-
-
-def failure_reason(error: Exception) -> str:
-    return Failure.of(error).text

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -21,8 +22,7 @@ from fedasr.training.task import Failure, Reply, Task
 from server.federation.inbox import Inbox
 
 
-@dataclass(frozen=True)
-class _Failed:
+class _Failed(NamedTuple):
     key: str
     failure: Failure
 
@@ -32,8 +32,6 @@ _Outcome = tuple[Reply, Weights] | _Failed
 
 
 class LocalEngine:
-    """This engine runs each task in this process, without Flower."""
-
     def __init__(self, setup: ClientSetup, speech: Iterable[Utterance] | None = None) -> None:
         """`speech` takes the place of the setup's corpora."""
         self._setup, self._speech = setup.clients, speech
@@ -84,7 +82,8 @@ def _one_ahead(replies: Iterator[_Outcome]) -> Iterator[_Outcome]:
 
     def next_reply() -> _Outcome | None:
         with torch.cuda.device(gpu):
-            if not isinstance(outcome := next(replies, None), tuple):
+            outcome = next(replies, None)
+            if outcome is None or isinstance(outcome, _Failed):
                 return outcome
             # The network's own weights, which the next task overwrites.
             reply, sent = outcome

@@ -48,8 +48,6 @@ def single_update(engine: Engine, conditions: Conditions, sample: Sample) -> Upd
 
 @dataclass(frozen=True)
 class Runtime:
-    """A runtime is what a command works with: an engine, a store, a source and its progress."""
-
     engine: Engine
     store: Store
     source: Source
@@ -67,7 +65,8 @@ def runtime_for(
 ) -> Iterator[Runtime]:
     """The one place that decides which store a command gets."""
     shared = Store()
-    if has_own_code := has_own_code or bool(config.plugins):
+    has_own_code = has_own_code or bool(config.plugins)
+    if has_own_code:
         say(_NOT_STORED)
     with shared.scratch() if has_own_code else nullcontext(shared) as store:
         yield Runtime(engine, store, engine.source(shared), progress, say)

@@ -15,7 +15,7 @@ from fedasr.defenses.specs import defend_model
 from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
 from fedasr.flower.protection import secret_generator
-from fedasr.flower.received import Received
+from fedasr.flower.received import GlobalArrays
 from fedasr.models.sends import contradiction
 from tests.fedasr.test_defenses import through_mod
 from tests.secure_sum import fleet, record, stepping_app
@@ -169,7 +169,7 @@ def test_weights_that_are_called_differences_are_refused_after_a_long_step_too()
 def test_weights_in_float64_that_start_as_round_numbers_are_trained():
     start = {"w": torch.linspace(0, 1, 9), "gain": torch.tensor(10.0), "mix": torch.eye(3)}
     start = {name: tensor.double() for name, tensor in start.items()}
-    assert Received.of(start, {}).names == list(start)
+    assert GlobalArrays.of(start, {}).names == list(start)
 
 
 def test_under_a_guarantee_a_second_array_record_is_dropped_and_the_update_kept():
