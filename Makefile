@@ -14,10 +14,10 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# Tests of real Flower mostly wait, so two cores serve three workers. An idle one takes over what
-# is queued behind such a test.
+# Each worker imports torch and collects all tests, so there are only two. An idle one takes over
+# what is queued behind a test of real Flower.
 pytest: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 -m slow

@@ -5,6 +5,7 @@ import pkgutil
 from contextlib import nullcontext
 from functools import partial
 from logging import ERROR, INFO
+from typing import Any
 
 from flwr.app import Context
 from flwr.common import log
@@ -68,8 +69,9 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
     # plug-in's own `clients.py` is let in.
     engine.hardware()
     # The launcher also runs the studies, which no app bundle holds.
-    table = os.environ.get(JOB_TABLE)
-    jobs = pkgutil.resolve_name(table) if table else {"audit": audit_job, "train": training_job}
+    jobs: dict[str, Any] = {"audit": audit_job, "train": training_job}
+    if table := os.environ.get(JOB_TABLE):
+        jobs = pkgutil.resolve_name(table)
     if config.command not in jobs:
         raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
     with runtime_for(config, engine, progress, say) as runtime:

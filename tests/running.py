@@ -7,5 +7,6 @@ from server.federation.runtime import runtime_for
 
 
 def audited(audit, engine=None, progress=silent):
-    with runtime_for(audit.config, engine or LocalEngine(audit.config), progress) as runtime:
+    engine = engine or LocalEngine(audit.config.clients)
+    with runtime_for(audit.config, engine, progress) as runtime:
         return run_audit(audit, runtime)

@@ -1,6 +1,7 @@
 import functools
 import hashlib
 import http.server
+import io
 import shlex
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 import fedasr
 from clients.client import SimulatedClient
-from experiments.cli import datasets
+from experiments.cli import datasets, main
 from fedasr.options.studies import TrainConfig, from_run_config
 from fedasr.plugins.packages import ROOT
 from fedasr.storage.files import cache_dir
@@ -93,7 +94,7 @@ def test_fail_on_leak_is_a_gate(run, options):
 
 def test_a_run_in_which_every_client_fails_exits_with_one(run, options, monkeypatch):
     monkeypatch.setattr(SimulatedClient, "run", lambda *_: 1 / 0)
-    failed = run("audit", **options)
+    failed = run("audit", **options, max_per_class=2)
     assert (failed.code, "Every client failed" in failed.text) == (1, True)
 
 
@@ -109,7 +110,9 @@ def test_several_attributes_share_their_updates(run, options):
 
 
 def test_the_command_in_a_result_gives_that_result_without_starting_flower(run, options):
-    first = fedasr.audit(**options | {"where": ["coin=heads|tails"], "lr": 1e-4})
+    first = fedasr.audit(
+        **options | {"where": ["coin=heads|tails"], "lr": 1e-4, "max_per_class": 3}
+    )
     words = shlex.split(first.command.replace("--engine local", ""))
     assert run(*words[1:]).code == 0
     assert fedasr.Result.load(options["out"]).attacks == first.attacks
@@ -150,8 +153,11 @@ def test_every_option_is_documented():
 
 
 def test_help_loads_no_heavy_library():
-    program = "import sys, experiments.cli; print({'torch', 'numpy', 'flwr'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+    command = [sys.executable, "-X", "importtime", "-m", "fedasr", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = set(done.stderr.split())
+    assert ("audit" in done.stdout, "typer" in loaded) == (True, True)
+    assert not {"torch", "numpy", "flwr"} & loaded
 
 
 @pytest.mark.parametrize("command", ["evaluate", "infer", "bench"])
@@ -191,9 +197,12 @@ def test_data_explains_and_summarizes(run, manifest):
 def test_a_class_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
     row = {"path": speech.write_voice(tmp_path / "a.wav"), "text": "a", "speaker": "s"}
     manifest = speech.write_table(tmp_path / "clips.csv", [row | {"city": "Malmö"}])
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    command = [sys.executable, "-m", "fedasr", "data", manifest]
-    assert "malm\\xf6" in subprocess.check_output(command, text=True)
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(sys, "argv", ["fedasr", "data", str(manifest)])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert b"malm\\xf6" in terminal.buffer.getvalue()
 
 
 def test_a_download_is_checked_and_unpacked(run, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def federation(monkeypatch):
 )
 def test_a_cluster_is_used_as_far_as_it_goes(federation, machines, asked, workers, share):
     chosen = federation(machines, **asked)
-    assert (chosen.workers, chosen.gpu_share) == (workers, share)
+    assert (chosen.count, chosen.gpu_share) == (workers, share)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_workers_that_flower_would_not_run_are_refused(federation, machines, ask
 def test_more_workers_than_this_machines_gpus_take_are_refused(federation, monkeypatch):
     monkeypatch.setattr(launch, "detect_hardware", lambda *_: Hardware("cuda", "bf16"))
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    assert federation(workers=4, gpu_share=0.25).workers == 4
+    assert federation(workers=4, gpu_share=0.25).count == 4
     with pytest.raises(fedasr.InputError, match="1 worker on 1 GPU at --gpu-share 1,"):
         federation(workers=4)
 

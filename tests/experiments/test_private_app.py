@@ -139,7 +139,7 @@ def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, 
         same_noise = f"local-dp:epsilon=3,norm={NORM / math.sqrt(DEVICES)},updates=20"
         monkeypatch.setattr(fedasr, "secure_mod", lambda spec: fedasr.defense_mod(same_noise))
         monkeypatch.setattr(fedasr, "SecureAggregation", lambda strategy, spec: strategy)
-    run_here(app, config, monkeypatch)
+    run_here(app, config | {"rounds": 2}, monkeypatch)
     assert [finding in check for check in failed_checks(tmp_path)] == [True] * bool(fault)
 
 

@@ -51,6 +51,7 @@ def small(options):
 
 def test_objects_run_with_the_default_engine_and_never_meet_the_store(options, cell, capsys):
     del options["engine"]
+    options["max_per_class"] = 8
     outcomes = []
     for cell.FACTOR in (1, 0):
         result = fedasr.audit(**options | {"attack": ["gram", cell.Norms]}, defense=cell.Scale())

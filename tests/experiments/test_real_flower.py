@@ -1,5 +1,6 @@
 """Real SuperLinks, SuperNodes and Ray, all on loopback."""
 
+import io
 import json
 import os
 import shutil
@@ -7,12 +8,14 @@ import signal
 import socket
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import psutil
 import pytest
 import safetensors.torch
 import torch
+from flwr.cli.build import build_fab_from_disk
 
 import fedasr
 from experiments.launcher import supervisor
@@ -89,6 +92,7 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
     assert predictions(options["out"]) == by_local_engine()
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
@@ -111,25 +115,29 @@ def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_pa
     assert fedasr.audit(**options | {"engine": "local"}).run.stored >= 3
 
 
-def test_plain_flwr_run_ends_with_the_verdict(options, by_local_engine):
-    config = {key: value for key, value in options.items() if key != "engine"}
-    with services() as running:
-        running.superlink("--simulation")
-        log = running.flwr_run(ROOT, config)
-    assert "Verdict: leaks" in log, log
-    assert f"Result: {options['out']}/result.json" in log
-    assert predictions(options["out"]) == by_local_engine()
+def test_flowers_bundle_holds_all_of_ours_that_its_apps_may_import():
+    with zipfile.ZipFile(io.BytesIO(build_fab_from_disk(ROOT))) as bundle:
+        bundled = set(bundle.namelist())
+    # No import goes up from these to `experiments`.
+    packages = ("fedasr", "attacks", "clients", "server")
+    needed = {f.relative_to(ROOT).as_posix() for p in packages for f in (ROOT / p).rglob("*.py")}
+    assert needed <= bundled
 
 
 @pytest.mark.slow
-def test_plain_flwr_run_trains_the_model_that_the_local_engine_does(options, pairs, tmp_path):
+def test_plain_flwr_run_trains_and_audits_as_the_local_engine_does(
+    options, by_local_engine, pairs, tmp_path
+):
     config = {key: options[key] for key in ("model", "threads")}
     config |= {"corpus": pairs, "attribute": "none", "rounds": 2, "per_round": 2}
     with services() as running:
         running.superlink("--simulation")
         log = running.flwr_run(ROOT, config | {"command": "train", "out": tmp_path / "flower"})
+        audit_log = running.flwr_run(ROOT, {k: v for k, v in options.items() if k != "engine"})
+    assert "Verdict: leaks" in audit_log, audit_log
+    assert predictions(options["out"]) == by_local_engine()
     assert f"Result: {tmp_path}/flower/result.json" in log, log
-    local = fedasr.train(**config, engine="local", out=tmp_path / "local")
+    local = fedasr.train(**config, engine="local", out=tmp_path / "trained")
     assert fedasr.Result.load(tmp_path / "flower").model_hash == local.model_hash
 
 
@@ -228,7 +236,14 @@ def test_a_port_that_is_taken_is_passed_over(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as squatter, services() as running:
         ports, free_port = [squatter.getsockname()[1]], supervisor.free_port
         monkeypatch.setattr(supervisor, "free_port", lambda: ports.pop() if ports else free_port())
-        monkeypatch.setattr(supervisor, "_start", running.start)
+
+        def start(*command):
+            """Only the SuperLink that meets the taken port has to be a real one."""
+            port = command[command.index("--port") + 1]
+            stand_in = sys.executable, "-m", "http.server", "--bind", "127.0.0.1", port
+            return running.start(*(stand_in if running.started else command))
+
+        monkeypatch.setattr(supervisor, "_start", start)
         monkeypatch.setattr(supervisor, "end_descendants", lambda ancestor: None)
         port = supervisor.start_superlink(threading.Event())
         assert port not in (None, squatter.getsockname()[1])

@@ -1,4 +1,5 @@
 import math
+from functools import cache
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ from fedasr.defenses.privacy import noise_multiplier
 from fedasr.defenses.specs import BUILT_IN, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.messages import weights_in
-from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights
+from fedasr.options.records import ClientSetup, Compute
 from fedasr.plugins.loading import load_plugin
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
@@ -57,20 +58,21 @@ def update():
     return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
 
-@pytest.fixture
-def client(options):
+@pytest.fixture(scope="module")
+def client(models, manifest):
     """From a spec to W_g and one client's reply."""
+    utterance = read_corpus(str(manifest)).utterances[0]
+    device = SimulatedClient(ClientSetup(compute=Compute(threads=1)), [utterance])
 
-    def reply(spec, model=options["model"], steps=1, round_=1):
-        config = fedasr.AuditConfig(**options | {"model": model})
-        start = GlobalModel.build(open_model(model), parse_channel(spec), config.seed)
-        utterance = read_corpus(config.corpus).utterances[0]
+    @cache
+    def reply(spec, model=models["wav2vec2"], steps=1, round_=1):
+        start = GlobalModel.build(device.model(model), parse_channel(spec), 0)
         training = LocalTraining(steps=steps, mode="eval")
         task = Task((utterance.handle,), model, training, round_, {"reply": parse_channel(spec)})
         before = start.hash
-        (reply,) = SimulatedClient(config, [utterance]).run(task, start.weights)
+        (reply,) = device.run(task, start.weights)
         assert hash_weights(start.weights) == before
-        return start, reply.weights
+        return start, {name: tensor.clone() for name, tensor in reply.weights.items()}
 
     return reply
 
@@ -103,7 +105,8 @@ class TestContract:
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_it_keeps_the_public_contract(self, models, spec):
-        fedasr.check_defense(spec, model=models["whisper"])
+        # What a defense does to an update does not depend on the model.
+        fedasr.check_defense(spec, **{"model": models["whisper"]} if spec in IN_TRAINING else {})
 
     @pytest.mark.parametrize("spec", EVERY)
     def test_frozen_tensors_are_not_sent_and_tied_ones_only_once(self, client, models, spec):

@@ -7,10 +7,12 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 import clients.app
 import fedasr
 from attacks.catalog import stored_attacks
+from fedasr.defenses.specs import parse_channel
 from fedasr.options.studies import CompareConfig, TrainConfig
 from fedasr.plugins.loading import load_plugin
 from fedasr.progress import silent
@@ -48,22 +50,31 @@ def write(tmp_path, monkeypatch):
         return path
 
     yield write
-    for name in [n for n in sys.modules if n.partition(".")[0] in ("mine", "settings")]:
+    for name in [
+        n for n in sys.modules if n.partition(".")[0] in ("mine", "settings", "my-defense")
+    ]:
         del sys.modules[name]
 
 
 @pytest.mark.parametrize("edited", ["mine.py", "settings.py"])
-def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_process(
-    options, write, edited
-):
+def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_process(write, edited):
     write("mine.py", DEFENSE.format(setting="from settings import FACTOR"))
-    outcomes = []
+    sent, identities = [], []
     for factor in (0, 1, 0):
         setting = f"FACTOR = {factor}"
         write(edited, DEFENSE.format(setting=setting) if edited == "mine.py" else setting)
-        result = fedasr.audit(**options, defense="mine:Scale")
-        outcomes.append((result.verdict, result.run.trained))
-    assert outcomes == [("inconclusive", 48), ("leaks", 48), ("inconclusive", 48)]
+        channel = parse_channel("mine:Scale")
+        sent.append(channel.alter_update({"w": torch.ones(1)}, None)["w"].item())
+        identities.append(channel.identity)
+    assert sent == [0, 1, 0]
+    assert identities[0] == identities[2] != identities[1]
+
+
+def test_a_defense_with_a_hyphen_in_its_name_is_never_answered_from_the_store(options, write):
+    write("my-defense.py", DEFENSE.format(setting="FACTOR = 1"))
+    options |= {"max_per_class": 2, "attack": "gram", "defense": "my-defense:Scale"}
+    first, second = (fedasr.audit(**options).run for _ in range(2))
+    assert (second.trained, second.stored) == (first.trained, 0)
 
 
 @pytest.mark.parametrize(
@@ -145,11 +156,11 @@ def test_a_module_may_hold_a_ready_made_object(write):
 
 def test_a_client_whose_code_was_edited_after_the_server_read_it_refuses(options, write):
     write("mine.py", DEFENSE.format(setting="FACTOR = 1"))
-    audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale"))
+    audit = prepare(fedasr.AuditConfig(**options, defense="mine:Scale", max_per_class=2))
     write("mine.py", DEFENSE.format(setting="FACTOR = 0"))
     grid = DirectGrid(clients.app.app, 2, audit.config.to_run_config())
     with pytest.raises(fedasr.AuditError, match="Was it edited"):
-        audited(audit, FlowerEngine(audit.config, grid), silent)
+        audited(audit, FlowerEngine(audit.config.clients, grid), silent)
 
 
 def test_a_capture_of_0_1_0_still_knows_its_custom_attack(write):

@@ -1,17 +1,32 @@
 """The Flower engine and ClientApp on a grid in this process."""
 
 import pickle
+import tomllib
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
-from flwr.app import Array, Error, Message
+from flwr.app import Array, Context, Error, Message, RecordDict
 
 import clients.app
 import fedasr
+from clients.client import SimulatedClient
+from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.specs import parse_channel
+from fedasr.errors import GuardRefusal, NotFinite, UnusableUtterance
 from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
+from fedasr.models.families import open_model
+from fedasr.models.weights import hash_weights
+from fedasr.plugins.packages import ROOT
 from fedasr.progress import silent
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
+from fedasr.training.task import Failure, Task
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
+from server.engines.local import LocalEngine
 from server.federation import inbox
 from server.federation.inbox import Inbox
 from server.status import NODE_COUNT
@@ -29,20 +44,60 @@ def through_flower(options, monkeypatch, tmp_path):
         monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
         config = fedasr.AuditConfig(**options | changes | {"out": tmp_path / "by-flower"})
         audit.grid = DirectGrid(client, 2, config.to_run_config())
-        return audited(prepare(config), FlowerEngine(config, audit.grid), silent)
+        return audited(prepare(config), FlowerEngine(config.clients, audit.grid), silent)
 
     return audit
 
 
+@pytest.fixture
+def outcomes(options, example_plugins):
+    """From a spec to what each of two tasks gives: the hash of its reply, or its failure."""
+    config, model = fedasr.AuditConfig(**options), open_model(options["model"])
+    handles = [utterance.handle for utterance in read_corpus(config.corpus).utterances[:2]]
+
+    def outcomes(spec, client=clients.app.app, local=False):
+        found, channel = {}, parse_channel(spec, layout=model.layout)
+        start = GlobalModel.build(model, channel, config.seed)
+        tasks = [Task((h,), config.model, LocalTraining(), 1, {h: channel}) for h in handles]
+        inbox = SimpleNamespace(
+            tasks=[(task, start) for task in tasks],
+            receive=lambda reply, sent: found.update({reply.key: hash_weights(reply.weights)}),
+            fail=found.__setitem__,
+        )
+        grid = DirectGrid(client, 2, config.to_run_config())
+        (LocalEngine(config.clients) if local else FlowerEngine(config.clients, grid)).run(inbox)
+        return [found[handle] for handle in handles]
+
+    return outcomes
+
+
+@pytest.mark.parametrize("spec", [*EVERY, "my_defense:Drop:share=0.9"])
+def test_both_engines_deliver_the_same_replies(outcomes, spec):
+    one, other = outcomes(spec)
+    assert isinstance(one, str)
+    assert [one, other] == outcomes(spec, local=True) != [one, one]
+
+
 @pytest.mark.parametrize(
-    "change",
-    [{}, {"rounds": 2}] + [{"defense": spec} for spec in [*EVERY, "my_defense:Drop:share=0.9"]],
-    ids=str,
+    ("error", "code"),
+    [
+        (GuardRefusal("w moved"), "guard"),
+        (NotFinite("the loss"), "not-finite"),
+        (UnusableUtterance("the device's guard refused the weights"), "unusable"),
+        (MemoryError(), "out-of-memory"),
+        (KeyError("w"), "crash"),
+    ],
 )
-def test_both_engines_predict_the_same(
-    options, through_flower, tmp_path, example_plugins, monkeypatch, change
-):
-    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+def test_a_failure_keeps_its_code_through_both_engines(outcomes, monkeypatch, error, code):
+    monkeypatch.setattr(SimulatedClient, "run", Mock(side_effect=error))
+    assert outcomes("") == outcomes("", local=True) == [Failure.of(error)] * 2
+    assert Failure.of(error).code == code
+
+
+@pytest.mark.parametrize(
+    "change", [{"rounds": 2}, {"defense": "freeze+local-dp:epsilon=8,norm=0.01"}], ids=str
+)
+def test_both_engines_predict_the_same(options, through_flower, tmp_path, change):
     change = {"max_per_class": 3, "attack": "gram"} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run
@@ -68,8 +123,8 @@ def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manif
 
     monkeypatch.setattr(DirectGrid, "push_messages", lambda self, sent: push(self, noting(sent)))
     monkeypatch.setattr(inbox, "extract_features", reading)
-    result = through_flower()
-    assert len(seen) == 2 + 2 * 24
+    result = through_flower(max_per_class=3)
+    assert len(seen) == 2 + 2 * 6
     rows = speech.read_rows(manifest)
     secrets = {row[column] for row in rows for column in row} | {"male", "loss", ".wav"}
     assert not [secret for secret in secrets if secret in repr(seen)]
@@ -84,7 +139,7 @@ def test_few_messages_are_in_flight_and_the_model_is_sent_once(through_flower):
         with_model.append(ARRAYS in message.content)
         return clients.app.app(message, context)
 
-    assert through_flower(client).run.trained == 24
+    assert through_flower(client, max_per_class=3).run.trained == 6
     assert (through_flower.grid.most_in_flight, sum(with_model)) == (2, 1)
 
 
@@ -106,18 +161,32 @@ def test_a_client_that_lost_the_model_gets_it_again(through_flower):
         (lambda arrays: setattr(arrays["lm_head.bias"], "data", b"text"), "other than weights"),
     ],
 )
-def test_a_malformed_reply_is_reported_and_the_rest_are_used(through_flower, damage, reason):
+def test_a_malformed_reply_fails_only_its_own_task(outcomes, damage, reason):
+    replies = []
+
+    def client(message, context):
+        replies.append(clients.app.app(message, context))
+        # The two nodes have answered a query each.
+        if len(replies) == 3:
+            damage(*replies[-1].content.array_records.values())
+        return replies[-1]
+
+    failed, delivered = outcomes("", client)
+    assert (reason in failed.text, isinstance(delivered, str)) == (True, True)
+
+
+def test_an_audit_reports_a_malformed_reply_and_uses_the_rest(through_flower):
     replies = []
 
     def client(message, context):
         replies.append(clients.app.app(message, context))
         if len(replies) == 5:
-            damage(*replies[-1].content.array_records.values())
+            next(iter(replies[-1].content.array_records.values())).pop("lm_head.bias")
         return replies[-1]
 
     result = through_flower(client, max_per_class=4)
     assert result.n_targets == 7
-    assert reason in result.skipped[0].reason
+    assert "lacks lm_head.bias" in result.skipped[0].reason
 
 
 def test_a_run_in_which_every_client_fails_has_no_result(through_flower, tmp_path):
@@ -127,7 +196,7 @@ def test_a_run_in_which_every_client_fails_has_no_result(through_flower, tmp_pat
         return clients.app.app(message, context)
 
     with pytest.raises(fedasr.AuditError, match=r"Every client failed.*no power"):
-        through_flower(client)
+        through_flower(client, max_per_class=2)
     assert not (tmp_path / "by-flower").exists()
 
 
@@ -154,5 +223,20 @@ def test_every_node_that_the_launcher_started_is_used(options, monkeypatch):
     monkeypatch.setenv(NODE_COUNT, "12")
     config = fedasr.AuditConfig(**options | {"max_per_class": 6})
     grid = DirectGrid(clients.app.app, 12, config.to_run_config())
-    audited(prepare(config), FlowerEngine(config, grid), silent)
+    audited(prepare(config), FlowerEngine(config.clients, grid), silent)
     assert grid.most_in_flight == 12
+
+
+def test_the_app_of_plain_flwr_run_logs_the_verdict_or_fails(options, caplog):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    server, client = (resolve_name(declared["components"][n]) for n in ("serverapp", "clientapp"))
+
+    def run(**changes):
+        config = declared["config"] | fedasr.AuditConfig(**options).to_run_config() | changes
+        server(DirectGrid(client, 2, config), Context(1, 0, {}, RecordDict(), config))
+
+    run()
+    assert "Verdict: leaks" in caplog.text
+    assert f"Result: {options['out']}/result.json" in caplog.text.replace("\n", "")
+    with pytest.raises(fedasr.InputError, match="Start this with `fedasr compare"):
+        run(command="compare")

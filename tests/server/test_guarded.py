@@ -52,7 +52,7 @@ def test_the_overview_says_that_the_guard_stopped_the_server_that_cheats(listeni
 
 def test_flower_devices_refuse_to_be_silenced(options, checks):
     config = fedasr.AuditConfig(**options, server="isolate", cohort=3, defense=f"biases+{GUARD}")
-    engine = FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config()))
+    engine = FlowerEngine(config.clients, DirectGrid(clients.app.app, 2, config.to_run_config()))
     with runtime_for(config, engine) as runtime:
         (result,) = audit_job(config, runtime).run()
     assert (result.kind, result.reason.startswith(REFUSED), len(checks)) == ("stopped", True, 2)
@@ -71,10 +71,12 @@ def test_a_refusal_after_the_first_round_is_not_called_a_stop(options):
         fedasr.audit(**options, rounds=2, defense=f"{GUARD},drift=1e-9")
 
 
-@pytest.mark.parametrize(("spec", "refused"), [("lora+guard", []), (f"{GUARD},drift=1e-9", [4])])
+@pytest.mark.parametrize(
+    ("spec", "refused"), [("lora+guard:corpus={}", []), (f"{GUARD},drift=1e-9", [4])]
+)
 def test_a_training_counts_the_updates_that_were_refused(options, pairs, checks, spec, refused):
     quick = {"rounds": 3, "per_round": 2, "test_utterances": 4, "max_per_class": None}
-    own = {"corpus": pairs, "attribute": "none", "attack": "", "defense": spec}
+    own = {"corpus": pairs, "attribute": "none", "attack": "", "defense": spec.format(pairs)}
     warnings = fedasr.train(**options | quick | own).warnings
     assert [int(w.split()[0]) for w in warnings if f"updates failed: {REFUSED}" in w] == refused
     assert len(checks) == (2 if refused else 3)
