@@ -102,7 +102,10 @@ def seeded(seed: int, hardware: Hardware) -> Iterator[None]:
     # Asking for every GPU's state would start CUDA on each of them.
     gpus = [torch.cuda.current_device()] if hardware.device == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
-        torch.manual_seed(seed)
+        # `torch.manual_seed` would seed every accelerator, which takes milliseconds.
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
         np.random.seed(seed)
         try:
             yield
