@@ -15,9 +15,6 @@ from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import Runtime
 from server.federation.uploads import Conditions
 from server.training.federated import Diverged, Scorer, Trained, TrainingPlan, train_federated
-from server.training.federated import without_device_noise as without_device_noise
-
-Training = TrainingPlan
 
 
 @dataclass(frozen=True)
@@ -83,11 +80,6 @@ class Pricing:
             return Price(errors, trained.tally.failures.total(), diverged=False)
 
         return self.runtime.store.computed_once(self._key(plan, _spoken(tested)), Price, measure)
-
-    def train(
-        self, start: Conditions, plan: TrainingPlan, progress: Progress
-    ) -> tuple[GlobalModel, int]:
-        return self.trained(plan, progress).final, 0
 
     def _key(self, plan: TrainingPlan, *more: object) -> str:
         start, rule = self.conditions(plan.channel, plan.local_training), plan.server.model_dump()

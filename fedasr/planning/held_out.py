@@ -10,10 +10,8 @@ import numpy as np
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
-from fedasr.models.families import open_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance, trained_speakers
-from fedasr.options.base import Options
 from fedasr.options.records import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.skips import by_cause, total
@@ -100,15 +98,6 @@ class UtilitySplit:
             speakers = [speakers[i] for i in shuffle(len(speakers))]
             speakers = [[spoken[i] for i in shuffle(len(spoken))] for spoken in speakers]
         return Turns(speakers, per_round, utterances)
-
-
-def split_for_utility(
-    config: Options, test_utterances: int | None, models: Sequence[str] = ()
-) -> UtilitySplit:
-    speech = Speech(config.corpus, config.columns, seed=config.seed)
-    return split_speakers(
-        speech, open_model(config.model, config.language), test_utterances, models
-    )
 
 
 def split_speakers(

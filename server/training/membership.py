@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from fedasr.progress import Progress
 from fedasr.results.training import Membership
 from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.storage.digests import digest
-from server.training.federated import Diverged, Scorer, Trained
+from server.training.federated import Diverged, Trained
 
 _HELD_BACK = 0.2
 _MOST_SPEAKERS, _MOST_EACH = 50, 2
@@ -35,11 +34,6 @@ class Dealt:
             trainable.append(shuffled[: len(own) - held])
             held_back.append(shuffled[len(own) - held :])
         return cls(trainable, held_back)
-
-
-def losses_of(*args: Any) -> np.ndarray:
-    weights, model, start, speech, progress = args
-    return Scorer(model, start).losses(weights, speech, progress)
 
 
 def membership_in(
@@ -71,7 +65,7 @@ def find_members(
     losses: Callable[[Sequence[CheckedUtterance]], Sequence[np.ndarray]],
     seed: int,
     separation: float | None,
-    lost: Collection[int] = (),
+    lost: Collection[int],
 ) -> Membership:
     """An utterance scores high if its loss fell. `losses` gives them before and after training."""
     # Where no update entered the model, those who would have been first stand in.
