@@ -168,6 +168,7 @@ def pretend_gpu():
         "torch.cuda.current_device": lambda: 0,
         # A mode holds for one thread. Another joins it by choosing the device.
         "torch.cuda.device": lambda index: gpu,
+        "torch.cuda.manual_seed": lambda seed: None,
         "torch.cuda.get_rng_state": lambda device: None,
         "torch.cuda.set_rng_state": lambda state, device: None,
         "torch.nn.RNNBase.flatten_parameters": lambda layer: None,

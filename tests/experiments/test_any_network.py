@@ -74,7 +74,7 @@ class FedDifferences(FedAvg):
 def federate(tmp_path):
     """`train` takes a speaker's number and the arrays that were sent, and gives the reply's."""
 
-    def federate(sent, train, strategy=FedAvg, speakers=24, **options):
+    def federate(sent, train, strategy=FedAvg, speakers=16, **options):
         def client(message, context):
             arrays = ArrayRecord(train(context.node_id - 1, message.content["arrays"]))
             content = {"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})}
@@ -139,7 +139,7 @@ def test_a_head_on_a_frozen_encoder_leaks(federate, finds_the_leak, models):
         step(local, nn.functional.cross_entropy(local(heard), torch.tensor([3])))
         return as_list(local.parameters())
 
-    result = finds_the_leak(federate(as_list(head.parameters()), train))
+    result = finds_the_leak(federate(as_list(head.parameters()), train, attack=STRONG))
     assert result.config["model"] == "not given"
 
 
@@ -166,7 +166,7 @@ def test_lora_sent_as_a_list_leaks(federate, finds_the_leak, models):
         step(local, model.loss(local, model.example(voice_of(number), "a")))
         return adapters(local)
 
-    finds_the_leak(federate(adapters(network), train))
+    finds_the_leak(federate(adapters(network), train, attack=STRONG))
 
 
 def test_a_network_of_ones_own_that_sends_differences_leaks(conformer, finds_the_leak):
@@ -253,12 +253,14 @@ def test_an_attack_is_fitted_by_a_trainer_alone_and_predicts_live(
     assert done.code == 0, done.text
     rows = speech.read_rows(conformer(attack_file=attack) / "predictions.csv")
     right = [row["predicted"] == ("female", "male")[int(row["id"][7:]) % 2] for row in rows]
-    assert (len(right), all(right)) == (24, True)
+    assert (len(right), all(right)) == (16, True)
 
 
 class TestOwnModel:
     def test_it_is_audited_and_its_batch_norm_is_noted(self, options):
-        result = fedasr.audit(**options | {"model": OWN, "attack": "gram,deep-signs"})
+        result = fedasr.audit(
+            **options | {"model": OWN, "attack": "gram,deep-signs", "max_per_class": 8}
+        )
         assert {attack.verdict for attack in result.attacks.values()} == {"leaks"}
         assert any("BatchNorm" in warning for warning in result.warnings)
 

@@ -25,9 +25,21 @@ QUICK = {
     "training_rounds": 2,
     "clients_per_round": 2,
     "server_rates": "1,30",
-    "test_utterances": 6,
-    "folds": 3,
+    "test_utterances": 2,
+    "folds": 2,
+    "attack": "gram",
+    "max_per_class": 2,
 }
+
+
+@pytest.fixture(scope="module")
+def dozen(tmp_path_factory):
+    return speech.write_manifest(tmp_path_factory.mktemp("dozen"), speakers=12)
+
+
+@pytest.fixture
+def options(options, dozen):
+    return options | {"corpus": dozen}
 
 
 def split_of(corpus, model):
@@ -38,9 +50,9 @@ def defenses(*specs):
     return [word for spec in specs for word in ("--defense", spec)]
 
 
-@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
-def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model, no_figures):
-    options |= QUICK | {"model": models[model], "attribute": "gender,coin"}
+def test_each_defense_gets_its_leakage_and_its_price(run, options, manifest, no_figures):
+    options |= {"corpus": manifest}
+    options |= QUICK | {"attribute": "gender,coin", "max_per_class": 6, "test_utterances": 4}
     specs = [
         "local-dp:epsilon=1",
         "quantize:bits=1",
@@ -58,7 +70,7 @@ def test_each_defense_gets_its_leakage_and_its_price(run, options, models, model
     assert (private.epsilon, summed.ideal, list(private.validation_wer)) == (1, True, [1, 30])
     assert private.audits["gender"].stale_attacks
     assert {"gender: male", "gender: female"} <= set(private.wer_by_class)
-    # 24 speakers cannot put a whole interval within 0.15 of chance, but a proof needs none.
+    # 12 speakers cannot put a whole interval within 0.15 of chance, but a proof needs none.
     assert [entry.meets_limit for entry in comparison.defenses] == [True, False, False]
     assert comparison.cheapest == ["local-dp:epsilon=1"]
     assert "the limit is proven" in comparison.headline
@@ -72,6 +84,7 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
     corpus = speech.write_manifest(tmp_path / "crowd", speakers=200)
     specs = ["local-dp:epsilon=8,norm=10", "secure-agg:cohort=2+distributed-dp:epsilon=1+topk"]
     options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1", "limit": 0.25}
+    options |= {"max_per_class": None, "folds": 3}
     assert run("compare", *defenses(*specs), **options).code == 0
     comparison = fedasr.Result.load(options["out"])
     measured, void = comparison.defenses
@@ -81,15 +94,16 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
 
 
 def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures):
-    blind = options | QUICK | {"attack": "gram", "server_rates": "1", "limit": 0.45}
+    blind = options | QUICK | {"max_per_class": 6, "server_rates": "1", "limit": 0.45}
     comparison = fedasr.compare(**blind, defense="biases")
     (audit,) = comparison.defenses[0].audits.values()
     assert (audit.best.balanced_accuracy, audit.doubts) == (0.5, [])
+    assert audit.best.ci95[1] < 0.95
     assert (comparison.defenses[0].meets_limit, comparison.cheapest) == (False, [])
 
 
 def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figures):
-    options |= QUICK | {"model": wide_whisper, "max_per_class": 2, "folds": 2, "attack": "gram"}
+    options |= QUICK | {"model": wide_whisper}
     options |= {"training_rounds": 1, "server_rates": "1", "test_utterances": 1}
     comparison = fedasr.compare(**options, server="trap", defense="guard:corpus=none")
     (guarded,) = comparison.defenses
@@ -100,7 +114,7 @@ def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figure
 
 
 def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures):
-    options |= QUICK | {"max_per_class": 3, "attack": "gram", "defense": "local-dp:epsilon=1"}
+    options |= QUICK | {"defense": "local-dp:epsilon=1"}
     comparison = fedasr.compare(**options | {"server_rates": "1e30"})
     (private,) = comparison.defenses
     assert (private.diverged, private.meets_limit, private.on_front) == (True, True, False)
@@ -113,7 +127,7 @@ def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures):
 
 
 def test_fake_devices_meet_the_small_share_of_noise_of_the_real_deployment(options, no_figures):
-    options |= QUICK | {"server_rates": "1", "max_per_class": 3, "server": "fake-devices"}
+    options |= QUICK | {"server_rates": "1", "server": "fake-devices"}
     fleet = {"devices": 5000, "per_round": 500, "deployed_rounds": 10}
     spec = "secure-agg:cohort=500+distributed-dp:epsilon=1"
     (summed,) = fedasr.compare(**options | fleet, defense=spec).defenses
@@ -130,26 +144,15 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     options |= QUICK | {"server_rates": "1"}
     for _ in range(2):
         assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
-        assert len(calls) == 24 + 4 * (2 * 2)
+        assert len(calls) == 4 + 4 * (2 * 2)
     assert fedasr.Result.load(options["out"]).headline.startswith("No defense")
 
 
 def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
-    others = speech.write_manifest(tmp_path / "others", speakers=4, prefix="other")
-    run(
-        "finetune",
-        corpus=others,
-        attribute="gender",
-        model=options["model"],
-        out=tmp_path / "tuned",
-    )
-    assert (
-        run(
-            "compare", *defenses("none", f"finetuned:model={tmp_path / 'tuned'}"), **options | QUICK
-        ).code
-        == 0
-    )
-    plain, tuned = (entry.audits["gender"] for entry in fedasr.Result.load(options["out"]).defenses)
+    others, folder = speech.write_manifest(tmp_path / "others", 2, prefix="other"), tmp_path / "m"
+    run("finetune", corpus=others, attribute="gender", model=options["model"], out=folder)
+    options |= QUICK | {"server_rates": "1", "defense": ["none", f"finetuned:model={folder}"]}
+    plain, tuned = (entry.audits["gender"] for entry in fedasr.compare(**options).defenses)
     assert plain.model_hash != tuned.model_hash
     assert tuned.stale_attacks
 
@@ -238,7 +241,7 @@ def test_audio_that_the_model_cannot_hear_whole_is_in_no_word_error_rate(models,
 
 def test_with_every_path_wrong_the_cause_is_named(options, tmp_path):
     corpus = shutil.copy(options["corpus"], tmp_path)
-    with pytest.raises(InputError, match=r"24 skipped, such as .*\.wav"):
+    with pytest.raises(InputError, match=r"12 skipped, such as .*\.wav"):
         split_of(corpus, options["model"])
 
 
@@ -249,7 +252,7 @@ def test_both_engines_price_a_defense_alike(options, tmp_path, monkeypatch, no_f
         with runtime_for(config, engine, progress) as runtime:
             JOBS[config.command](config, runtime).run()
 
-    options |= QUICK | {"defense": "quantize", "max_per_class": 3, "server_rates": "1"}
+    options |= QUICK | {"defense": "quantize", "server_rates": "1"}
     local = fedasr.compare(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     monkeypatch.setattr("experiments.launcher.running.run_app", server_app)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,10 +15,13 @@ from flwr.serverapp.strategy import FedAvg
 import fedasr
 from attacks.live.attack_file import FittedAttack
 from clients.client import SimulatedClient
+from experiments.studies.offline import fit_attack
 from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
+from fedasr.progress import silent
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
@@ -52,7 +56,7 @@ def clients(options):
 
 @pytest.fixture
 def captured(clients, options, tmp_path):
-    def capture(spec="", **sampling):
+    def capture(spec="", speakers=12, rounds=1, **sampling):
         start, update = clients(spec)
 
         def client(message, context):
@@ -63,11 +67,12 @@ def captured(clients, options, tmp_path):
         adversary = fedasr.PassiveAdversary(
             FedAvg(fraction_evaluate=0, **sampling),
             model=options["model"],
+            attack="gram,signs",
             out=tmp_path / "capture",
             identify=lambda reply: f"Speaker{reply.metadata.src_node_id - 1}",
         )
         sent = {name: tensor for name, tensor in start.weights.items() if name in start.trained}
-        adversary.start(DirectGrid(client, nodes=24), ArrayRecord(sent), num_rounds=2)
+        adversary.start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=rounds)
         return tmp_path / "capture"
 
     return capture
@@ -75,7 +80,7 @@ def captured(clients, options, tmp_path):
 
 @pytest.mark.parametrize(("spec", "fraction"), [("", 0.9), ("freeze", 1), ("lora", 1)])
 def test_a_capture_gets_its_verdict(captured, run, manifest, spec, fraction):
-    folder = captured(spec, fraction_train=fraction)
+    folder = captured(spec, speakers=24, rounds=1 if spec else 2, fraction_train=fraction)
     assert run("evaluate", folder, labels=manifest, attribute="gender").code == 0
     result = fedasr.Result.load(folder)
     assert result.verdict == "leaks"
@@ -95,7 +100,7 @@ def test_a_capture_is_scored_with_shadows_that_are_not_its_speakers(
 
 
 def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest, tmp_path):
-    folder, labels = captured(fraction_train=0.2), tmp_path / "labels.csv"
+    folder, labels = captured(speakers=2), tmp_path / "labels.csv"
     cases = {
         "speaker,gender\na,f\nb,m": "must use the ids that identify= gave",
         "speaker,gender\nspeaker0,f\nSpeaker0,m": "already given another class",
@@ -109,7 +114,7 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
 
 
 def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
-    folder = captured(fraction_train=0.3)
+    folder = captured(speakers=6)
     for pattern in ("global.safetensors", "signs*", "entry.json", "run.json"):
         for path in folder.rglob(pattern):
             path.write_bytes(path.read_bytes()[:-20] + bytes(20))
@@ -118,18 +123,22 @@ def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
         assert pattern.replace("signs*", "features") in refused.text
 
 
+@pytest.fixture(scope="module")
+def fitted_file(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    shadows = speech.write_manifest(folder, speakers=8, prefix="shadow")
+    options = {"corpus": shadows, "attribute": "gender", "model": models["wav2vec2"], "lr": 1e-3}
+    config = fedasr.AuditConfig(**options, threads=1, out=folder / "gender.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDASR_CACHE", str(folder / "cache"))
+        fit_attack(config, None, None, silent)
+    return config.out
+
+
 class TestFitted:
     @pytest.fixture
-    def attack(self, run, options, tmp_path):
-        shadows = speech.write_manifest(tmp_path / "shadows", speakers=16, prefix="shadow")
-        path = tmp_path / "gender.safetensors"
-        assert (
-            run(
-                "fit", corpus=shadows, attribute="gender", model=options["model"], lr=1e-3, out=path
-            ).code
-            == 0
-        )
-        return path
+    def attack(self, fitted_file, tmp_path):
+        return Path(shutil.copy(fitted_file, tmp_path))
 
     @pytest.fixture
     def infer(self, run, attack, tmp_path):
@@ -209,14 +218,23 @@ class TestFitted:
             header = fitted.header.model_copy(update={"schema_version": 1, "groups": [0]})
             metadata = {"fedasr-attack": header.model_dump_json()}
             content = safetensors.numpy.save(fitted.shadows, metadata)
+        labels = b'labels\\":['
+        first = content.index(labels) + len(labels)
         damaged = {
             "zeroed": content[:-900] + bytes(900),
             "cut": content[:-9],
-            "label": content.replace(b'labels\\":[0', b'labels\\":[1'),
+            "label": content[:first] + bytes([content[first] ^ 1]) + content[first + 1 :],
         }
         attack.write_bytes(damaged.get(damage, content))
         refused = infer(models["wav2vec2"], models["wav2vec2"])
         assert (refused.code, "is damaged" in refused.text) == (2, True), refused.text
+
+    def test_it_is_fitted_beside_a_file_of_predictions(self, run, options, attack):
+        (predictions := attack.with_name("predictions.csv")).write_text("mine")
+        fit = {"corpus": options["corpus"], "attribute": "gender", "model": options["model"]}
+        done = run("fit", **fit, attack="signs", max_per_class=2, out=attack)
+        assert (done.code, predictions.read_text()) == (0, "mine"), done.text
+        assert list(FittedAttack.load(attack).header.attacks) == ["signs"]
 
     def test_it_does_not_replace_another_kind_of_file(self, run, options, manifest, tmp_path):
         precious = shutil.copy(manifest, tmp_path / "precious.csv")
@@ -232,19 +250,20 @@ class TestFitted:
 @pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
 def test_a_fine_tuned_model_keeps_its_speakers_out_of_audits(run, options, models, tmp_path, model):
     request = {
-        "corpus": options["corpus"],
+        "corpus": speech.write_manifest(tmp_path / "corpus", speakers=6),
         "attribute": "gender",
         "model": models[model],
-        "max_per_class": 3,
+        "max_per_class": 1,
     }
     assert run("finetune", out=tmp_path / "tuned", epochs=2, **request).code == 0
+    options |= {"corpus": request["corpus"], "attack": "gram"}
     result = fedasr.audit(**options | {"model": tmp_path / "tuned", "stale_model": models[model]})
-    assert result.n_targets == 18
+    assert result.n_targets == 4
     assert [skip.reason for skip in result.skipped] == [
         "the model was fine-tuned on this speaker"
-    ] * 6
-    assert result.model_hash != fedasr.audit(**options | {"model": models[model]}).model_hash
-    assert set(result.stale_attacks) == {"centroid", "gram"}
+    ] * 2
+    assert result.model_hash != GlobalModel.build(open_model(models[model]), Channel(), 0).hash
+    assert set(result.stale_attacks) == {"gram"}
     assert "holds other files" in run("finetune", out=tmp_path / "tuned", **request).text
 
 

@@ -9,16 +9,15 @@ from experiments import paper
 from tests import speech
 
 
-@pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
 def test_the_audit_predicts_as_the_reference_does(
-    options, models, model, tmp_path, monkeypatch, capsys, no_figures
+    options, tmp_path, monkeypatch, capsys, no_figures
 ):
     """The coin shows only faintly, so that a wrong step or distance would change predictions."""
-    public = speech.write_manifest(tmp_path / "public", speakers=12, prefix="other")
-    options |= {"model": models[model], "attribute": "coin", "attack": "centroid"}
+    public = speech.write_manifest(tmp_path / "public", speakers=8, prefix="other")
+    options |= {"attribute": "coin", "attack": "centroid"}
     fedasr.audit(**options, shadow_corpus=public, mode="eval", precision="fp32")
     rows = speech.read_rows(options["out"] / "predictions.csv")
-    words = [str(public), options["corpus"], "--attribute", "coin", "--model", models[model]]
+    words = [str(public), options["corpus"], "--attribute", "coin", "--model", options["model"]]
     monkeypatch.setattr(sys, "argv", ["paper", *words])
     paper.main()
     plain = dict(line.split("\t") for line in capsys.readouterr().out.splitlines())

@@ -194,8 +194,9 @@ def test_a_row_of_a_large_table_takes_little_more_memory_than_its_text(tmp_path)
     assert peak / len(corpus.utterances) < 150
 
 
-def test_rows_without_a_label_are_counted_and_not_listed(run, options, tmp_path):
-    done = run("audit", **options | {"corpus": common_voice(tmp_path, 20_000)})
+def test_rows_without_a_label_are_counted_and_not_listed(run, options, tmp_path, no_figures):
+    options |= {"corpus": common_voice(tmp_path, 20_000), "attack": "centroid", "max_per_class": 2}
+    done = run("audit", **options)
     result = json.loads((options["out"] / "result.json").read_text())
     assert result["skipped_counts"] == {"its gender is not given": 20_000}
     assert result["incidents"] == {"skipped before training": {"no class": 20_000}}

@@ -185,6 +185,7 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
 def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypatch):
     """The first reply is held until the second training has ended. The third client fails."""
     options |= {"max_per_class": 6, "folds": 2, "mode": "eval", "precision": "fp32"}
+    options |= {"attack": "gram"}
     sent, read, second_has_ended = [], [], threading.Event()
 
     def training(model, network, *rest):

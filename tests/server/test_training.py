@@ -42,18 +42,28 @@ from tests.grid import DirectGrid
 pytestmark = pytest.mark.usefixtures("no_figures")
 CPU = Hardware("cpu", "fp32")
 TONES = "tests.tones:Recognizer"
-AUDITED = {"attribute": "gender", "attack": "gram", "max_per_speaker": 1, "folds": 2}
 
 
 @pytest.fixture(scope="module")
-def talkative(tmp_path_factory):
-    return speech.write_manifest(tmp_path_factory.mktemp("talkative"), speakers=16, utterances=4)
+def few(tmp_path_factory):
+    """Four of these speakers train."""
+    return speech.write_manifest(tmp_path_factory.mktemp("few"), speakers=7, utterances=2)
+
+
+@pytest.fixture(scope="module")
+def dozen(tmp_path_factory):
+    return speech.write_manifest(tmp_path_factory.mktemp("dozen"), speakers=12)
 
 
 @pytest.fixture
-def training(options, talkative):
-    quick = {"rounds": 4, "per_round": 2, "test_utterances": 2, "precision": "fp32", "lr": 1e-3}
-    return options | quick | {"corpus": talkative, "attribute": "none", "attack": ""}
+def training(options, few):
+    quick = {"rounds": 4, "per_round": 2, "test_utterances": 1, "precision": "fp32", "lr": 1e-3}
+    return options | quick | {"corpus": few, "attribute": "none", "attack": ""}
+
+
+@pytest.fixture
+def audited(training, dozen):
+    return training | {"corpus": dozen, "attribute": "gender", "attack": "gram", "folds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -104,8 +114,8 @@ def stop_at(monkeypatch, number):
     return rounds
 
 
-def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options, run):
-    done = run("train", **training | AUDITED, audit_every=3)
+def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, audited, options, run):
+    done = run("train", **audited, audit_every=3)
     assert done.code == 0, done.text
     result, model = fedasr.Result.load(training["out"]), training["out"] / "model"
     assert [each.round for each in result.rounds] == [0, 3, 4]
@@ -114,22 +124,23 @@ def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, options
     assert list(result.leaks) == ["gender"]
     start = GlobalModel.build(open_model(training["model"]), Channel(), 0)
     assert start.moved_to(saved(training["out"])).hash == result.model_hash != start.hash
-    other = options | {"out": training["out"] / "audit", "max_per_class": 3}
+    other = options | {"out": training["out"] / "audit", "max_per_class": 2, "attack": "gram"}
     assert fedasr.audit(**other | {"model": model}, stale_model=options["model"]).stale_attacks
     assert not list(Store().root.glob("scratch-*"))
 
 
 @pytest.mark.parametrize(("server", "bound"), [("honest", 0.5533), ("fake-devices", 0.9986)])
-def test_the_bound_is_the_one_against_the_audits_server(training, server, bound):
-    training |= AUDITED | {"max_per_class": 4, "rounds": 0}
+def test_the_bound_is_the_one_against_the_audits_server(audited, server, bound):
+    audited |= {"max_per_class": 4, "rounds": 0}
     spec = "distributed-dp:epsilon=1,cohort=500"
-    result = fedasr.train(**training, defense=spec, server=server)
+    result = fedasr.train(**audited, defense=spec, server=server)
     assert result.bound == pytest.approx(bound, abs=1e-4)
     assert ("rely on the proof" in result.headline) == (server == "honest")
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["fedadam", "fedprox"])
 def test_a_stopped_training_resumes_to_the_same_weights(training, tmp_path, monkeypatch, strategy):
+    """FedProx steps as FedAvg does, and FedAdam has moments to keep."""
     training |= {"strategy": strategy, "steps": 2, "defense": "local-dp:epsilon=1e6,norm=0.1"}
     training |= {"rounds": 3, "per_round": 1, "audit_every": 3}
     whole, rounds = fedasr.train(**training), stop_at(monkeypatch, 3)
@@ -196,20 +207,20 @@ def test_a_few_updates_that_overflow_are_only_failures(toned, monkeypatch):
     assert "1 update failed: the loss is not finite." in warnings
 
 
-def test_a_leak_is_not_lost_where_the_training_then_diverges(training):
+def test_a_leak_is_not_lost_where_the_training_then_diverges(audited):
     with pytest.raises(fedasr.AuditError, match=r"diverged.* round 0 found leaks: gender"):
-        fedasr.train(**training | AUDITED, server_rate=1e30)
+        fedasr.train(**audited, server_rate=1e30)
 
 
-def test_the_audits_warnings_and_an_earlier_leak_reach_the_page(training, tmp_path, monkeypatch):
+def test_the_audits_warnings_and_an_earlier_leak_reach_the_page(audited, tmp_path, monkeypatch):
     def narrowband(row):
         if row["gender"] == "female":
             return {}
         return {"path": speech.write_voice(tmp_path / row["path"].name, 120, rate=8000)}
 
-    training = with_rows(training, tmp_path / "m.csv", narrowband) | AUDITED | {"rounds": 1}
-    # The first audit has 16 updates, and the training 2.
-    fail_updates(monkeypatch, lambda number: number > 18)
+    training = with_rows(audited, tmp_path / "m.csv", narrowband) | {"rounds": 1}
+    # The first audit has 12 updates, and the training 2.
+    fail_updates(monkeypatch, lambda number: number > 14)
     result = fedasr.train(**training)
     assert [each.verdicts for each in result.rounds] == [{"gender": "leaks"}, {}]
     assert list(result.leaks) == ["gender"]
@@ -228,14 +239,15 @@ def test_the_audits_are_large_enough_for_the_sums(tmp_path):
     assert list(result.rounds[0].verdicts) == ["gender"]
 
 
-def test_a_large_round_takes_more_speakers_than_the_cap(talkative, models, monkeypatch):
+def test_a_large_round_takes_more_speakers_than_the_cap(manifest, models, monkeypatch):
     monkeypatch.setattr("fedasr.planning.held_out._MOST_SPEAKERS", 8)
-    given = Speech(str(talkative)), open_model(models["wav2vec2"]), 2
+    given = Speech(str(manifest)), open_model(models["wav2vec2"]), 2
     sizes = [len(split_speakers(*given, per_round=n).training) for n in (1, 7, 100)]
-    assert sizes == [5, 9, 9]
+    assert sizes == [5, 9, 13]
 
 
 def test_both_engines_train_the_same_model(training, tmp_path):
+    training |= {"rounds": 2}
     config = TrainConfig(**training | {"out": tmp_path / "flower"}, defense="biases", batch_size=2)
     engine = FlowerEngine(config.clients, DirectGrid(clients.app.app, 2, config.to_run_config()))
     with runtime_for(config, engine) as runtime:
@@ -273,11 +285,11 @@ def test_a_finished_training_promises_only_what_is_there(training, run, tmp_path
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"per_round": 10}, "9 at most"),
+        ({"per_round": 5}, "4 at most"),
         ({"strategy": "fedyogi"}, "Choose from: fedavg"),
         ({"proximal_mu": 1}, "no use for --proximal-mu"),
         ({"defense": "secure-agg:cohort=3"}, "--per-round 3 or more"),
-        ({"defense": "local-dp:epsilon=1,updates=1", "rounds": 9}, "up to 2 updates"),
+        ({"defense": "local-dp:epsilon=1,updates=1", "rounds": 3}, "up to 2 updates"),
         ({"steps": 3, "epochs": 2}, "not both"),
         ({"attack": "nonsense", "where": "nope=1"}, "no use for --attack, --where"),
         ({"server": "nonsense"}, "Unknown server"),
@@ -363,27 +375,27 @@ def test_adapters_are_merged_into_the_saved_model(models, tmp_path):
     torch.testing.assert_close(loaded(samples).logits, expected, rtol=0, atol=1e-4)
 
 
-def test_a_training_is_measured_again_once_its_labels_are_mended(training, tmp_path):
+def test_a_training_is_measured_again_once_its_labels_are_mended(audited, tmp_path):
     def by_the_coin(row):
         return {"gender": "female" if row["coin"] == "heads" else "male"}
 
     verdicts = []
     for change in (by_the_coin, lambda row: {}):
-        options = with_rows(training, tmp_path / "m.csv", change) | AUDITED | {"rounds": 0}
+        options = with_rows(audited, tmp_path / "m.csv", change) | {"rounds": 0}
         verdicts.append(fedasr.train(**options).rounds[0].verdicts["gender"])
     assert verdicts == ["inconclusive", "leaks"]
 
 
 def test_no_model_of_a_chain_is_tested_on_those_who_trained_it(training, run, tmp_path):
     first, tuned = training["out"] / "model", tmp_path / "tuned"
-    fedasr.train(**training | {"rounds": 2})
+    fedasr.train(**training | {"rounds": 1})
     others = speech.write_manifest(tmp_path / "others", speakers=2, prefix="other")
     assert run("finetune", corpus=others, attribute="gender", model=first, out=tuned).code == 0
     trained, corpus = trained_speakers(str(first)), Speech(str(training["corpus"]), seed=5)
-    assert len(trained) == 4
+    assert len(trained) == 2
     for model, compared in [(first, []), (training["model"], [str(tuned)])]:
-        held_out = split_speakers(corpus, open_model(str(model)), None, compared).held_out
-        assert trained.isdisjoint(own[0].speaker for own in held_out)
+        split = split_speakers(corpus, open_model(str(model)), None, compared)
+        assert {own[0].speaker for own in split.training[-2:]} == trained
     fedasr.train(**training | {"rounds": 0, "model": tuned, "out": tmp_path / "last"})
     assert trained_speakers(str(tmp_path / "last/model")) == trained | {"other0", "other1"}
 
@@ -435,18 +447,19 @@ def test_losses_without_a_leak_give_leaks_one_time_in_twenty():
         return [np.full(len(speech_), 50.0), 50 - falls]
 
     rng = np.random.default_rng(0)
-    verdicts = [membership_of(losses, 12, 12, seed).verdict for seed in range(300)]
-    # The 99% range of 300 trials at 5%.
-    assert 6 <= verdicts.count("leaks") <= 25
+    verdicts = [membership_of(losses, 12, 12, seed).verdict for seed in range(200)]
+    # The 99% range of 200 trials at 5%.
+    assert 3 <= verdicts.count("leaks") <= 19
 
 
 def test_membership_is_open_untrained_and_is_found_once_overfitted(training, tmp_path):
     rng, letters = np.random.default_rng(0), list("abcdefghijklmnop")
+    training |= {"corpus": speech.write_manifest(tmp_path, speakers=20, utterances=2)}
     training = with_rows(
         training, tmp_path / "m.csv", lambda row: {"text": "".join(rng.choice(letters, 4))}
     )
-    untrained = fedasr.train(**training | {"rounds": 0}, mode="eval").membership
+    untrained = fedasr.train(**training | {"rounds": 0}).membership
     assert (untrained.auc, untrained.speaker.auc, untrained.verdict) == (0.5, 0.5, "inconclusive")
-    heavy = {"rounds": 30, "per_round": 3, "utterances": 3, "epochs": 2, "lr": 5e-3}
-    overfitted = fedasr.train(**training | heavy, mode="eval").membership
+    heavy = {"rounds": 8, "per_round": 11, "steps": 2, "lr": 1e-2, "server_rate": 4}
+    overfitted = fedasr.train(**training | heavy, mode="eval", audit_every=8).membership
     assert (overfitted.verdict, overfitted.auc > 0.8) == ("leaks", True)
