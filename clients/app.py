@@ -24,7 +24,7 @@ app = ClientApp()
 
 
 class _Worker:
-    """A worker is what a process keeps between messages, only to spare loading it again."""
+    """A process keeps this between messages, only to spare loading it again."""
 
     def __init__(self, context: Context) -> None:
         self.setup = from_run_config(context.run_config).clients

@@ -112,7 +112,7 @@ class SimulatedClient:
 def defended(
     channel: Channel, before: Weights, after: Weights, rng: np.random.Generator
 ) -> Weights:
-    """W_s as it is sent. Both sets of weights are on one device."""
+    """Returns W_s as it is sent. Both sets of weights are on one device."""
     if not channel.on("update").stages:
         return after
     update = channel.alter_update(map_tensors(lambda name, t: t - before[name], after), rng)

@@ -107,18 +107,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def listing(choices: Iterable[object]) -> str:
-    """Choices for a message, cut short where there are many."""
+    """Joins choices for a message, and cuts the list short where there are many."""
     names = [str(choice) for choice in choices]
     rest = len(names) - _CHOICES_SHOWN
     return (", ".join(names[:_CHOICES_SHOWN]) or "none") + (f" and {rest} more" if rest > 0 else "")
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

@@ -46,7 +46,7 @@ class Workers:
     gpu_share: float = 0.0
 
     def __str__(self) -> str:
-        """As `flwr run --federation-config` takes it."""
+        """Returns the text that `flwr run --federation-config` takes."""
         options = {
             "num-supernodes": self.nodes,
             "client-resources-num-cpus": self.threads,

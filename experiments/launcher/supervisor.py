@@ -49,7 +49,7 @@ def main(scratch: Path, federation: str) -> None:
 
 
 def start_superlink(released: threading.Event) -> int | None:
-    """Its port. Another program can take a free port first, so it gets several tries."""
+    """Returns its port. Another program can take a free port first, so it gets several tries."""
     for _ in range(_ATTEMPTS):
         port = free_port()
         link = _start(
@@ -81,7 +81,7 @@ def listens(pid: int, port: int) -> bool:
 
 
 def end_descendants(ancestor: psutil.Process) -> None:
-    """Until none is left: one may be starting another just now."""
+    """Kills them until none is left, as one may be starting another just now."""
     while descendants := ancestor.children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):

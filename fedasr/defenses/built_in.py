@@ -25,7 +25,7 @@ class Encoding:
     bits: int = 32
 
     def size(self, values: int) -> int:
-        """In bytes. A sparse update needs a 32-bit index for each value, or a mask."""
+        """Returns the bytes. A sparse update needs a 32-bit index for each value, or a mask."""
         positions = min(32 * self.fraction, 1) if self.fraction < 1 else 0
         return round(values * (self.fraction * self.bits + positions) / 8)
 

@@ -25,7 +25,7 @@ class Stage:
     """A stage is a step of a spec that has been built."""
 
     spec: str
-    """With every option spelled out."""
+    """It has every option spelled out."""
     defense: Defense = field(compare=False)
     source: str = ""
     """A digest of a user's own code. It is empty for a built-in defense."""
@@ -77,7 +77,7 @@ class Channel:
 
     @property
     def spec(self) -> str:
-        """Of what a client does."""
+        """Returns the spec of what one client does, and so without `secure-agg`."""
         return "+".join(spec for spec, _ in self.identity)
 
     @property
@@ -87,7 +87,7 @@ class Channel:
 
     @property
     def privacy(self) -> LocalDp | None:
-        """The stage that claims the lowest epsilon. `proof` says what is proven."""
+        """Returns the defense that claims the lowest epsilon. `proof` says what is proven."""
         private = [stage.defense for stage in self.stages if isinstance(stage.defense, LocalDp)]
         return min(private, key=lambda defense: defense.epsilon, default=None)
 
@@ -139,7 +139,7 @@ class Channel:
         return reduce(lambda before, defense: defense.encoding(before), built_in, Encoding())
 
     def on(self, *steps: str) -> "Channel":
-        """The stages that act on "audio", "model" or "update"."""
+        """Returns the stages that act on "audio", "model" or "update"."""
         stages = (stage for stage in self.stages if any(map(stage.acts_on, steps)))
         return Channel(tuple(replace(s, muted=s.muted and "update" in steps) for s in stages))
 

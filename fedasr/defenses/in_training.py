@@ -126,7 +126,7 @@ class Perturb(BuiltIn):
 
 
 def _hastened(voice: torch.Tensor, factor: float) -> torch.Tensor:
-    """Faster by this factor, at the same pitch."""
+    """Returns the voice faster by this factor, at the same pitch."""
     window = torch.hann_window(_WINDOW)
     spectrum = torch.stft(voice, _WINDOW, _HOP, window=window, return_complex=True)
     advance = torch.linspace(0, torch.pi * _HOP, len(spectrum))[:, None]

@@ -26,7 +26,7 @@ _WIDENED_AT_ONCE = 2**16
 
 
 def lengths(update: Update) -> dict[str, torch.Tensor]:
-    """Each tensor's L2 norm, in float64."""
+    """Returns each tensor's L2 norm, in float64."""
 
     def of_tensor(_: str, tensor: torch.Tensor) -> torch.Tensor:
         # float32 sums of millions of equal squares fall short, and a privacy bound rests on this.
@@ -37,12 +37,12 @@ def lengths(update: Update) -> dict[str, torch.Tensor]:
 
 
 def length(update: Update) -> torch.Tensor:
-    """The joint L2 norm, in float64."""
+    """Returns the joint L2 norm, in float64."""
     return torch.stack(list(lengths(update).values())).norm()
 
 
 def clipped(update: Update, norm: float) -> Update:
-    """New tensors whose joint L2 norm is at most `norm`."""
+    """Returns new tensors whose joint L2 norm is at most `norm`."""
     scale = (norm / length(update).clamp(min=norm)).float()
     # A subnormal scale has so few digits that it could leave twice the norm.
     scale = scale * (scale >= torch.finfo(scale.dtype).tiny)

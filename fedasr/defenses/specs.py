@@ -82,7 +82,7 @@ def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int
 
 
 def restore_channel(spec: str, layout: Layout) -> Channel:
-    """From `Channel.spec`, as a simulated client is sent it."""
+    """Builds a channel from its own `spec`, which is what a simulated client is sent."""
     stages = []
     for text in map(str, parse_spec(spec).steps):
         stage = _stage(Step(text.removeprefix(MUTED)), None, None, layout)
@@ -162,7 +162,6 @@ def _built_in(step: Step, updates: int | None, cohort: int | None, layout: Layou
 
 
 def stage_of(defense: BuiltIn) -> Stage:
-    """Its spec has every option spelled out."""
     name = next(name for name, kind in BUILT_IN.items() if kind is type(defense))
     return Stage(defense.spelled(name), defense)
 

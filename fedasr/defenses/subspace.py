@@ -64,7 +64,7 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
 
 
 def narrowed(bases: Bases, rank: int) -> Bases:
-    """Only the strongest directions of each layer, which come last."""
+    """Keeps only the strongest directions of each layer, which come last."""
     return {n: t[:, -rank:] if n.endswith(".U") else t[-rank:] for n, t in bases.items()}
 
 

@@ -71,7 +71,7 @@ def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
 
 
 def _charged(ledger: Ledger, privacy: LocalDp, context: Context) -> str:
-    """The ledger with one more update in it, as JSON."""
+    """Returns the ledger with one more update in it, as JSON."""
     cap = ledger.cap
     if CAP_KEY in context.node_config:
         try:

@@ -86,7 +86,7 @@ _Note = TypeVar("_Note")
 
 @dataclass(frozen=True)
 class Assignment:
-    """A `Task` as it travels, with its channels spelled out."""
+    """An assignment is a `Task` as it travels, with its channels as specs."""
 
     utterances: tuple[str, ...]
     model: str

@@ -184,7 +184,8 @@ class _Round:
 
     def _noted(self, replies: Iterable[Message], stage: Stage) -> list[Message]:
         """The strategy never sees these replies, but `verify` has to learn what else they held."""
-        for reply in (replies := list(replies)):
+        replies = list(replies)
+        for reply in replies:
             if reply.has_content():
                 passed_on = (MASKED, *reply.content.metric_records) if stage == "mask" else ()
                 self._extras |= {*reply.content} - {PACKET, *passed_on}
@@ -230,7 +231,7 @@ def _as_arrays(start: GlobalArrays, mean: np.ndarray, sends: Sends) -> ArrayReco
 
 
 def is_flowers_own(strategy: Strategy) -> bool:
-    """Those take replies for weights. A wrapper counts as what it wraps."""
+    """Flower's strategies take replies for weights. A wrapper counts as what it wraps."""
     if isinstance(inner := getattr(strategy, "strategy", None), Strategy):
         return is_flowers_own(inner)
     return type(strategy).aggregate_train.__module__.startswith("flwr.")

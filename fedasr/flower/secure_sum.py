@@ -232,7 +232,7 @@ class Member(_Record):
 
 @dataclass(frozen=True)
 class MaskedSum:
-    """A masked sum is the server's side of one round: the masked updates that it has collected."""
+    """This is the server's side of one round."""
 
     terms: Terms
     roster: Roster
@@ -245,7 +245,8 @@ class MaskedSum:
         _, threshold = self.terms.neighborhood(len(self.roster))
         total = np.zeros_like(next(iter(self.masked.values())), _WORD)
         for node in self.joined:
-            if len(shares := [each[node] for each in answers if node in each]) < threshold:
+            shares = [each[node] for each in answers if node in each]
+            if len(shares) < threshold:
                 return None
             secret = shamir.combine_shares(shares[:threshold])
             if node in self.masked:

@@ -36,7 +36,7 @@ def map_tensors(
 def map_bounded(
     work: Callable[[_Item], _Result], items: Iterable[_Item], bytes_each: int
 ) -> Iterator[_Result]:
-    """In order, on as many cores as the size of the results allows."""
+    """Yields the results in order, from as many cores as their size allows."""
     items = list(items)
     if (threads := min(usable_cores(), len(items), _BYTES_UNDER_WAY // max(bytes_each, 1))) < 2:
         yield from map(work, items)

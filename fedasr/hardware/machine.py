@@ -28,8 +28,6 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 @dataclass(frozen=True)
 class Hardware:
-    """Hardware says whether training runs on the CPU or a GPU, and in which precision."""
-
     device: Literal["cpu", "cuda"]
     precision: Precision
 

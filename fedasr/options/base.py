@@ -64,12 +64,11 @@ def _several(value: Any) -> tuple[Choice, ...]:
 
 
 def spec_of(defenses: Any) -> str:
-    """Of defenses that are applied one after another."""
     return "+".join(map(str, choices(defenses)))
 
 
 def as_defenses(value: Any, taken: dict[str, Given] | None = None) -> str | tuple[Choice, ...]:
-    """One text, unless an object is among them."""
+    """Returns one text, unless an object is among the defenses."""
     steps = choices(value, taken)
     return steps if any(isinstance(step, Given) for step in steps) else spec_of(steps)
 
@@ -92,7 +91,7 @@ AnyCase = BeforeValidator(_lower)
 
 
 class ConfigError(InputError):
-    """This error reports options that are not valid, and `keys` names them."""
+    """`keys` names the options that are not valid."""
 
     def __init__(self, problems: Iterable[str], keys: set[str]) -> None:
         super().__init__(*problems)

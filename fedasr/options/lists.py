@@ -18,10 +18,9 @@ def split_commas(value: Any) -> Any:
 
 
 def join_commas(items: Iterable[object]) -> str:
-    """What `split_commas` takes apart again."""
     return ",".join(quoted(str(item)) for item in items)
 
 
 def quoted(item: str) -> str:
-    """As it has to be written in a list."""
+    """Returns an item as it has to be written in a list."""
     return '"{}"'.format(item.replace('"', '""')) if re.search(r'[,("]', item) else item

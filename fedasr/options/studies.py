@@ -50,7 +50,7 @@ def _candidates(value: Any) -> tuple[str | tuple[Choice, ...], ...]:
 
 class _Study(AuditConfig):
     def audit(self, **changes: object) -> AuditConfig:
-        """The options of one of its audits."""
+        """Returns the options of one of its audits."""
         if not any(map(takes_columns, super().corpora)):
             changes = {"columns": (), **changes}
         shared = {key: value for key, value in self if key in AuditConfig.model_fields}
@@ -58,10 +58,7 @@ class _Study(AuditConfig):
 
 
 class TrainConfig(_Study):
-    """This config holds the options of `fedasr train`.
-
-    Those that choose speakers and attacks are for its audits.
-    """
+    """The options that choose speakers and attacks are for the audits during the training."""
 
     command: ClassVar[str] = "train"
 
@@ -93,8 +90,6 @@ class TrainConfig(_Study):
 
 
 class CompareConfig(_Study):
-    """This config holds the options of `fedasr compare`."""
-
     command: ClassVar[str] = "compare"
 
     candidates: Annotated[
@@ -160,8 +155,6 @@ KindName = Annotated[
 
 
 class RecommendConfig(Options):
-    """This config holds the options of `fedasr recommend`."""
-
     command: ClassVar[str] = "recommend"
 
     engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
@@ -208,8 +201,6 @@ PASSED_ON = ("precision", "engine", "device", "workers", "gpu_share", "threads",
 
 
 class ReproduceConfig(Validated):
-    """This config holds the options of `fedasr reproduce`."""
-
     out: Folder = Field(description="The folder for the results.")
     saa: Path | None = Field(None, description="The Speech Accent Archive's folder.")
     ravdess: Path | None = Field(None, description="RAVDESS's folder.")
@@ -230,7 +221,7 @@ class ReproduceConfig(Validated):
 
 
 def from_run_config(values: Mapping[str, object]) -> Options:
-    """From Flower's flat keys, in which "" stands for the default."""
+    """Reads Flower's flat keys, in which "" stands for the default."""
     given = {key.replace("-", "_"): value for key, value in values.items() if value != ""}
     kinds = {
         kind.command: kind for kind in (AuditConfig, TrainConfig, CompareConfig, RecommendConfig)

@@ -172,7 +172,7 @@ def _is_outdated(name: str, file: Path, text: str) -> bool:
 
 
 def _process_start() -> float:
-    """On the clock that stamps files."""
+    """Returns the time on the clock that stamps files."""
     start = psutil.Process().create_time()
     if sys.platform == "linux":
         # It counts from the boot, whose time psutil knows only in whole seconds.

@@ -16,7 +16,7 @@ _PACKAGES = ("attacks", "clients", "experiments", "fedasr", "server")
 
 
 def digest(*parts: object) -> str:
-    """SHA-256 of JSON-serializable parts."""
+    """Returns the SHA-256 of parts that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -62,7 +62,7 @@ class Store:
         return _read(self._notes_path(key), key, UpdateNotes)
 
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
-        """Of entries that `has` has checked."""
+        """Loads entries that `has` has checked."""
         return load_features([self.features_path(key, featurizer) for key in keys])
 
     def remembered(self, key: str, shape: type[_Record], compute: Callable[[], _Record]) -> _Record:

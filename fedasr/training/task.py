@@ -26,7 +26,7 @@ class Task:
     """
 
     utterances: tuple[str, ...]
-    """Their handles."""
+    """These are opaque handles, and not paths."""
     model: Choice
     local_training: LocalTraining
     round: int
@@ -38,11 +38,9 @@ class Task:
 
 @dataclass(frozen=True)
 class Reply:
-    """A reply holds the weights that a device sends back, after training and its defenses."""
-
     key: str
     weights: Weights
-    """The trainable ones."""
+    """Only the trainable tensors are sent."""
     examples: int
     loss: float | None
 

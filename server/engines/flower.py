@@ -123,7 +123,7 @@ class FlowerEngine:
 
     @cached_property
     def _reports(self) -> dict[int, NodeReport]:
-        """From the nodes that take part."""
+        """Asks the nodes that take part for their hardware and their speech."""
         nodes = self._connected()
         queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
         replies = list(self._grid.send_and_receive(queries, timeout=_ANSWER_SECONDS))

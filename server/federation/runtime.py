@@ -29,10 +29,10 @@ class Engine(Protocol):
     """An engine carries tasks to the devices, and their replies to an inbox."""
 
     def source(self, store: Store) -> Source:
-        """Where a plan learns about the devices' speech."""
+        """Returns where a plan learns about the devices' speech."""
 
     def hardware(self) -> Hardware:
-        """What the devices train on."""
+        """Returns what the devices train on."""
 
     def run(self, inbox: Inbox) -> None:
         """Deliver or fail every reply that is due."""
