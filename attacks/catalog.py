@@ -1,7 +1,8 @@
 """The attacks by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
 from attacks.attack import Attack
@@ -11,10 +12,12 @@ from attacks.linear import Linear
 from attacks.servers.server import Server
 from attacks.sound import Sound
 from attacks.transcript import LabelSet, Reading
+from fedasr.capture import Loader
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.plugins.loading import load_plugin
 from fedasr.plugins.objects import Choice
 from fedasr.storage.digests import digest
+from fedasr.storage.features import Features
 
 # Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
 # and the old line stays: captures and attack files name it.
@@ -74,10 +77,13 @@ class AttackSuite:
             {id_: f.of_server(server) for id_, f in self.featurizers.items()}, self.members
         )
 
-    def warnings(self, family: str) -> list[str]:
-        if absent := sorted(set(FAMILIES[family]) - {"auto", *self.members}):
-            return [f"Only some of the built-in attacks were run. {listing(absent)} may find more."]
-        return []
+    def loader(self, path_of: Callable[[str, str], Path], fill: bool = False) -> Loader:
+        """`path_of` finds a file by its entry's key and its featurizer's id."""
+
+        def load(keys: Sequence[str], id_: str) -> Features:
+            return self.featurizers[id_].load([path_of(key, id_) for key in keys], fill)
+
+        return load
 
 
 def serves(attack: Choice, family: str) -> bool:

@@ -48,9 +48,9 @@ class Featurizer:
     def classifier(self) -> Classifier:
         return BalancedRidge()
 
-    def load(self, paths: Sequence[Path]) -> Features:
+    def load(self, paths: Sequence[Path], fill: bool = False) -> Features:
         """A row for each file, as the classifier takes it."""
-        return load_features(paths)
+        return load_features(paths, fill)
 
     def comparable(self, features: Features) -> Features:
         """The same for features that are in memory."""

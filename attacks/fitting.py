@@ -1,7 +1,7 @@
 """From stored features to scored attackers. Each fold is fitted, scored and forgotten in turn."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,19 +13,17 @@ from attacks.catalog import AttackSuite
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, Shadows
 from attacks.ridge import BalancedRidge, RidgeScorer, combine
+from fedasr.capture import Loader
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
-from fedasr.statistics.permutations import Attacker, Examiner, Scorer, Tally
+from fedasr.progress import Progress, silent
+from fedasr.statistics.permutations import Attacker, PermutationTest, Scorer, Tally
 from fedasr.statistics.splits import Observations, Rows, Split
 from fedasr.storage.features import Features
-
-Loader = Callable[[Sequence[str], str], Features]
-"""From keys and a featurizer's id to one row for each key."""
 
 # The variance of a speaker's score from round to round, over that between speakers.
 _SCORE_NOISE = 0.25
 _TRIMMED_FROM = 2**24
-_EMPTY = "its features are empty: they are the same for every update"
 
 
 class _Round:
@@ -77,20 +75,20 @@ class _Fitter:
         attacks: AttackSuite,
         names: Sequence[str],
         layout: Layout,
-        examiner: Examiner,
+        test: PermutationTest,
         smaller: Mapping[int, Split],
     ) -> None:
         self._attacks, self._layout, self._members = attacks, layout, attacks.members
-        self._splits: dict[int | None, Split] = {None: examiner.split}
+        self._splits: dict[int | None, Split] = {None: test.split}
         self._splits.update(smaller.items())
-        self._for_layers = examiner.for_layers()
+        self._for_layers = test.for_layers()
         self._tallies = {
-            name: {None: examiner.tally()} | {n: examiner.tally(s) for n, s in smaller.items()}
+            name: {None: test.tally()} | {n: test.tally(s) for n, s in smaller.items()}
             for name in names
         }
         self.ids = list(dict.fromkeys(id_ for name in names for id_ in self._members[name]))
         self._by_layer: dict[str, dict[str, Tally]] = {
-            id_: defaultdict(partial(examiner.tally, self._for_layers)) for id_ in self.ids
+            id_: defaultdict(partial(test.tally, self._for_layers)) for id_ in self.ids
         }
         self._varies, self._is_ridge = dict.fromkeys(self.ids, True), dict.fromkeys(self.ids, False)
 
@@ -110,7 +108,7 @@ class _Fitter:
             by_layer = self._by_layer[ids[0]] if len(ids) == 1 else {}
             attacker = Attacker(
                 tallies[None].performance(),
-                doubts=() if any(self._varies[id_] for id_ in ids) else (_EMPTY,),
+                varies=any(self._varies[id_] for id_ in ids),
                 gives_log_odds=self._is_ridge[ids[0]],
                 by_layer={layer: tally.accuracy() for layer, tally in by_layer.items()},
                 by_shadows={n: tally.accuracy() for n, tally in tallies.items() if n},
@@ -172,11 +170,11 @@ def fit_attacks(
     rounds: Sequence[Observations],
     load: Loader,
     layout: Layout,
-    examiner: Examiner,
-    on_fitted: Callable[[int], None] = lambda attacks: None,
+    test: PermutationTest,
+    progress: Progress = silent,
 ) -> dict[str, Attacker]:
     """Holds one round's features of the attacks that share some, and one fold's classifiers."""
-    split, smaller = examiner.split, examiner.with_fewer_shadows()
+    split, smaller = test.split, test.with_fewer_shadows()
     indexed = [_Round(observed, split) for observed in rounds]
     unmixing = [
         _unmixing([each.targets(number) for each in indexed], len(fold.targets))
@@ -184,11 +182,12 @@ def fit_attacks(
     ]
     attackers: dict[str, Attacker] = {}
     for names in sharing_features(attacks):
-        fitter = _Fitter(attacks, names, layout, examiner, smaller)
+        progress(len(attackers), len(attacks.members), "fitting attacks")
+        fitter = _Fitter(attacks, names, layout, test, smaller)
         for round_ in indexed:
             fitter.add(round_, load, unmixing)
         attackers.update(fitter.attackers())
-        on_fitted(len(attackers))
+    progress(len(attackers), len(attacks.members), "fitting attacks")
     return {name: attackers[name] for name in attacks.members}
 
 

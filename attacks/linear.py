@@ -47,7 +47,7 @@ class Linear(Featurizer):
     def classifier(self) -> LinearRidge:
         return LinearRidge()
 
-    def load(self, paths: Sequence[Path]) -> Features:
+    def load(self, paths: Sequence[Path], fill: bool = False) -> Features:
         blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
         return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
 

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from attacks.catalog import AttackSuite
-from attacks.fitting import Loader
 from attacks.similarities import cosines_by_part, normalized
+from fedasr.capture import Loader
 from fedasr.models.layout import Layout
 from fedasr.statistics.splits import Fold, Observations
 from fedasr.storage.features import Features

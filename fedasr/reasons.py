@@ -10,6 +10,9 @@ Code = Literal[
     "failed",
     "unmoved",
     "unread",
+    "telling-metrics",
+    "unrecorded-rounds",
+    "uncounted",
     "only-sums",
     "fewer-updates",
     "old-capture",
@@ -38,6 +41,8 @@ Code = Literal[
     # Caveats, which change no verdict.
     "some-attacks",
     "own-app",
+    "other-replies",
+    "unread-metrics",
     "same-speech",
     "several-sentences",
     "mixed-speakers",

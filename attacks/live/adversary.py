@@ -10,19 +10,28 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from attacks.live.capture import UNKNOWN
-from attacks.live.recorder import Attacks, Recorder
-from attacks.live.traffic import Arrival, arrays_in, excuse_in, extras_in, is_sum, pack, telling
-from attacks.live.wiretap import Wiretap, overheard
+from attacks.live.recorder import UNKNOWN, Attacks, Recorder
+from attacks.live.traffic import (
+    Arrival,
+    arrays_in,
+    excuse_in,
+    is_sum,
+    other_arrays_in,
+    overheard,
+    pack,
+    telling,
+    values_in,
+)
 from fedasr.errors import InputError
 from fedasr.flower.secure_aggregation import SecureAggregation, is_flowers_own
+from fedasr.flower.wrapper import Wrapper
 from fedasr.models.model import Model
 from fedasr.models.sends import Sends
 
 Identify = Callable[..., object]
 
 
-class PassiveAdversary(Wiretap):
+class PassiveAdversary(Wrapper):
     """A passive adversary wraps a strategy, and keeps each update's features in `out`.
 
         strategy = fedasr.PassiveAdversary(FedAvg(), out="/data/capture")
@@ -71,7 +80,7 @@ class PassiveAdversary(Wiretap):
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(f"Expected a Flower strategy, not {type(strategy).__name__}.")
-        super().__init__(strategy, self._record)
+        self.strategy = strategy
         self._recorder = Recorder(out, model, attack, attack_file, rounds, sends)
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
@@ -95,7 +104,7 @@ class PassiveAdversary(Wiretap):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Records each reply, and returns what the wrapped strategy makes of them."""
         try:
-            return super().aggregate_train(server_round, replies)
+            return self.strategy.aggregate_train(server_round, overheard(replies, self._record))
         finally:
             self._recorder.end_round()
 
@@ -109,14 +118,19 @@ class PassiveAdversary(Wiretap):
         self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message))
 
     def _note_other(self, reply: Message) -> None:
-        self._recorder.note_extras(extras_in(reply, is_update=False))
+        self._recorder.note_other(other_arrays_in(reply, False), values_in(reply, False))
 
     def _record(self, reply: Message) -> None:
-        node, identify = str(reply.metadata.src_node_id), partial(self._identify, reply)
-        excuse = excuse_in(reply.error) if reply.has_error() else ""
-        self._recorder.note_extras(extras_in(reply, is_update=True))
-        are_weights = is_sum(reply) and is_flowers_own(self.strategy)
-        arrival = Arrival(node, identify, arrays_in(reply), is_sum(reply), excuse, are_weights)
+        arrival = Arrival(
+            str(reply.metadata.src_node_id),
+            partial(self._identify, reply),
+            arrays_in(reply),
+            is_sum(reply),
+            excuse_in(reply.error) if reply.has_error() else "",
+            are_weights=is_sum(reply) and is_flowers_own(self.strategy),
+            other_arrays=other_arrays_in(reply, True),
+            values=values_in(reply, True),
+        )
         self._recorder.hear(arrival)
 
 
@@ -208,8 +222,8 @@ class LegacyWiretap(LegacyStrategy):
         are_one = all(result.parameters == results[0][1].parameters for _, result in results)
         for client, result in results:
             identify, arrays = partial(self._identify, client, result), pack(result.parameters)
-            self._note_metrics(result)
-            self._recorder.hear(Arrival(str(client.cid), identify, arrays, are_one))
+            arrival = Arrival(str(client.cid), identify, arrays, are_one, values=_values_of(result))
+            self._recorder.hear(arrival)
         for failure in failures:
             self._recorder.hear(Arrival(UNKNOWN, lambda: UNKNOWN, excuse=excuse_in(failure)))
         self._recorder.end_round()
@@ -220,14 +234,14 @@ class LegacyWiretap(LegacyStrategy):
 
     def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
         for _, result in results:
-            self._note_metrics(result)
+            self._recorder.note_other((), _values_of(result))
         return self.strategy.aggregate_evaluate(server_round, results, failures)
 
     def evaluate(self, server_round: int, parameters: Any) -> Any:
         return self.strategy.evaluate(server_round, parameters)
 
-    def _note_metrics(self, result: Any) -> None:
-        """An `EvaluateRes` must have a loss, so a client withholds it by sending zero."""
-        loss = ["loss"] if getattr(result, "loss", 0) else []
-        names = telling({"num_examples": result.num_examples}) + telling(result.metrics)
-        self._recorder.note_extras(loss + names)
+
+def _values_of(result: Any) -> dict[str, Any]:
+    """An `EvaluateRes` must have a loss, so a client withholds it by sending zero."""
+    loss = {"loss": result.loss} if getattr(result, "loss", 0) else {}
+    return loss | telling({"num_examples": result.num_examples}) | telling(result.metrics)

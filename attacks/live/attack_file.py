@@ -1,13 +1,13 @@
 """An attack that was fitted on shadows, and its file: safetensors with a JSON header."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 import torch
 from pydantic import BaseModel
 
@@ -20,10 +20,11 @@ from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights, hash_weights
 from fedasr.plugins.objects import Choice
-from fedasr.storage.features import Features, UpdateFeatures, checksum, shared_widths
-from fedasr.storage.files import write_private
+from fedasr.storage import old_formats
+from fedasr.storage.features import Features, UpdateFeatures, shared_widths
+from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed
 
-_HEADER, _CHECKSUM = "fedasr-attack", "checksum"
+_HEADER = "fedasr-attack"
 
 
 class AttackFileHeader(BaseModel):
@@ -80,26 +81,15 @@ class FittedAttack:
     shadows: Mapping[str, np.ndarray]
 
     def save(self, path: Path) -> None:
-        metadata = {_HEADER: self.header.model_dump_json()}
-        metadata[_CHECKSUM] = checksum(self.shadows, metadata)
-        write_private(path, safetensors.numpy.save(dict(self.shadows), metadata))
+        write_sealed(path, self.shadows, {_HEADER: self.header.model_dump_json()})
 
     @classmethod
     def load(cls, path: Path, attacks: Sequence[Choice] = ()) -> "FittedAttack":
         header = AttackFileHeader.read(path)
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata, shadows = (
-                file.metadata(),
-                {id_: file.get_tensor(id_) for id_ in header.widths},
-            )
-        # Version 1 has no checksum.
-        stated = metadata.pop(_CHECKSUM, None)
-        is_changed = (stated or header.schema_version > 1) and stated != checksum(shadows, metadata)
-        if is_changed or not header.fits(shadows):
-            raise InputError(
-                f"{path} is damaged: it is not as `fedasr fit` wrote it. Fit it again."
-            )
-        return cls(header, stored_attacks(header.attacks, attacks), shadows)
+        with suppress(DamagedFile):
+            if header.fits(shadows := read_sealed(path, old_formats.attack)[0]):
+                return cls(header, stored_attacks(header.attacks, attacks), shadows)
+        raise InputError(f"{path} is damaged: it is not as `fedasr fit` wrote it. Fit it again.")
 
     def reader(self, sent: Weights, sends: Sends) -> ReplyReader:
         """In a list with gaps, an array that has not moved is known by its fingerprint."""
@@ -139,7 +129,8 @@ class FittedAttack:
         refits, known = {}, len(self.header.labels)
         for id_, featurizer in self.attacks.featurizers.items():
             shadows = Features(self.shadows[id_], self.header.widths[id_])
-            targets = [update.features[id_] for update in updates]
+            every = {n: w for update in updates for n, w in update.features[id_].widths.items()}
+            targets = [update.features[id_].filled(every) for update in updates]
             widths = shared_widths([shadows.widths, *(target.widths for target in targets)])
             rows = np.vstack([each.tensors(widths).values for each in (shadows, *targets)])
             both = featurizer.comparable(Features(rows, widths))

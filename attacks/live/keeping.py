@@ -10,8 +10,9 @@ from attacks.activations import looks_like_noise
 from attacks.catalog import ATTACKS, LINEAR, choose_attacks
 from attacks.extraction import BadUpdate, extract_features, tensor_update
 from attacks.featurizer import Featurizer
-from attacks.live.capture import CapturedReply, Size
-from attacks.live.replies import ReadReply, ReplyReader
+from attacks.live.folder import Size
+from attacks.live.replies import ReplyReader
+from fedasr.capture import Entry
 from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends
 from fedasr.models.weights import LazyWeights, Weights
@@ -20,44 +21,48 @@ from fedasr.storage.features import UpdateFeatures
 
 
 class Keeper:
-    """A keeper extracts the features that a capture keeps, alike for all updates of a run."""
+    """A keeper extracts the features that a capture keeps.
+
+    Each update is read by the tensors that it changed itself, so no reply decides for the others.
+    """
 
     def __init__(self, names: Sequence[Choice], more: Mapping[str, Featurizer]) -> None:
         """`names` are the attacks that the user chose. `more` are those of an attack file."""
-        self._attacks, self._more, self._is_default = choose_attacks(names), more, not names
-        self.settled: Layout | None = None
-
-    @property
-    def members(self) -> dict[str, tuple[str, ...]]:
-        return dict(self._attacks.members)
+        self.attacks, self._more, self._is_default = choose_attacks(names), more, not names
+        self.read = Layout()
+        """All tensors that any update was read by."""
 
     def features(
-        self, read: ReadReply, reader: ReplyReader, common: ReplyReader, entry: CapturedReply
+        self, after: Weights, reader: ReplyReader, common: ReplyReader, entry: Entry
     ) -> UpdateFeatures:
         """`reader` has what this node was sent, and `common` has W_g. `entry` is filled in."""
-        # Every update needs the same columns, so the first one settles which tensors are read.
-        if self.settled is None:
-            if not (changed := reader.changed(read.after)):
-                raise BadUpdate("the update is zero")
-            self.settled = reader.layout.following(changed)
-        layout, after = reader.layout.reading_as(self.settled), dict(read.after)
+        after = dict(after)
+        changed = reader.changed(after)
+        layout = reader.layout.following(changed) if changed else reader.layout
         matrices = [
             tensor_update(name, layout, reader.before, after).delta
             for name in layout.front_end & set(after)
         ]
-        entry.noisy, entry.unread = any(map(looks_like_noise, matrices)), len(read.unread)
+        entry.noisy = any(map(looks_like_noise, matrices))
         # A whole update in the clear holds the transcript. Without matrices, noise cannot be
         # told, but then `vectors` keeps the whole update anyway.
-        is_clear = not (entry.noisy or entry.cohort) and any(delta.any() for delta in matrices)
-        attacks = self._attacks
+        is_clear = not (entry.noisy or entry.is_sum) and any(delta.any() for delta in matrices)
+        attacks = self.attacks
         if self._is_default and is_clear:
             attacks = choose_attacks([name for name in ATTACKS if name != LINEAR])
         featurizers = {**attacks.featurizers, **self._more}
-        update = extract_features(featurizers, layout, reader.before, read.after)
+        update = extract_features(featurizers, layout, reader.before, after)
         if reader is not common and (of_weights := _reading_weights(featurizers)):
             again = extract_features(of_weights, layout, *_moved(after, reader, common))
             update = replace(update, features={**update.features, **again.features})
-        self._attacks, entry.moved = attacks, update.moved
+        self.attacks, entry.moved = attacks, update.moved
+        if changed:
+            deep = {name for name, shape in layout.shapes.items() if layout.is_deep(name, shape)}
+            self.read = Layout(
+                front_end=self.read.front_end | layout.front_end,
+                deep=self.read.deep | deep,
+                layers=layout.layers and {**(self.read.layers or {}), **layout.layers},
+            )
         return update
 
 
@@ -72,7 +77,9 @@ def sizes_of(reply: Weights, sent: Weights, sends: Sends) -> dict[str, Size]:
             magnitudes, length = (float(vector_norm(change, order)) for order in (1, 2))
             if not length < torch.inf:
                 raise BadUpdate(f"{name} is not finite")
-            sizes[name] = Size(array.numel(), magnitudes, length**2)
+            # Whole numbers that come back as they were sent, such as a counter, need no noise.
+            values = array.numel() if array.is_floating_point() or length else 0
+            sizes[name] = Size(values, magnitudes, length**2)
     return sizes
 
 

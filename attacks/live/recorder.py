@@ -1,21 +1,24 @@
 """What the adversary does in a user's own app. Nothing in here may stop their training."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from attacks.attack import Attack
 from attacks.catalog import spelled
 from attacks.extraction import BadUpdate
 from attacks.live.alignment import Likeness, likeness_to, no_likeness
 from attacks.live.attack_file import AttackFileHeader, FittedAttack
-from attacks.live.capture import UNKNOWN, Capture, CapturedReply, RunRecord, harmless
+from attacks.live.folder import RUN_NAME, CaptureFolder, RunRecord
 from attacks.live.keeping import Keeper, sizes_of
 from attacks.live.replies import ReplyReader
 from attacks.live.traffic import Arrival, Outbox, Packed, mean_of, unpack
+from fedasr.capture import Entry, Extras, harmless
 from fedasr.errors import first_line
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
@@ -25,11 +28,14 @@ from fedasr.models.weights import hash_weights
 from fedasr.options.lists import split_commas
 from fedasr.plugins.objects import Choice, choices
 from fedasr.report.tables import Cell, inference_table
+from fedasr.storage.digests import digest
 from fedasr.storage.features import UpdateFeatures
 from fedasr.storage.files import absolute_model, check_writable, write_private
 
 Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 
+UNKNOWN = "unknown"
+"""The id of a reply that could not be identified."""
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
 _MOST_EXTRAS, _LONGEST_NAME = 100, 100
@@ -60,10 +66,13 @@ class Recorder:
         else:
             known = open_model(self._name) if self._name else as_model(model, "model=")
             self._stock, self._likeness = known.layout, likeness_to(known)
-        self._capture = Capture(self._out / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}")
+        self._started = datetime.now(UTC)
+        self._folder = CaptureFolder(self._out / self._started.strftime(RUN_NAME))
         self._predictions: list[Sequence[Cell]] = []
         self._unheard: list[int] = []
         self._extras: set[str] = set()
+        self._other_arrays: set[str] = set()
+        self._other_values: set[str] = set()
         self._written: RunRecord | None = None
         self._offered: Packed
         self._round, self._position, self._due, self._is_listening = 0, 0, 0, False
@@ -84,14 +93,15 @@ class Recorder:
             self._awaited += 1
             self._expect(1)
 
-    def note_extras(self, names: Iterable[str]) -> None:
-        """Only their names are kept."""
-        new = {harmless(name)[:_LONGEST_NAME] for name in names} - self._extras
-        if new and len(self._extras) < _MOST_EXTRAS:
-            self._extras.update(sorted(new)[:_MOST_EXTRAS])
-            self._write_record()
+    def note_other(self, arrays: Collection[str], values: Collection[str]) -> None:
+        """Keeps the names of what a reply holds that is no reply to training."""
+        _add_names(self._other_arrays, arrays)
+        _add_names(self._other_values, values)
+        _add_names(self._extras, [*arrays, *values])
+        self._write_record()
 
     def hear(self, arrival: Arrival) -> None:
+        _add_names(self._extras, [*arrival.other_arrays, *arrival.values])
         if not self._is_listening:
             return
         if self._awaited:
@@ -124,29 +134,36 @@ class Recorder:
         """What is due and does not reach the disk counts as lost."""
         self._due += more
         with _never_raising("lost replies are not counted"):
-            self._capture.put_count(self._due)
+            self._folder.put_count(self._due)
 
     def _put(self, cohort: Sequence[Arrival]) -> None:
         """One entry, for a single reply or for the members of one sum."""
         self._position += len(cohort)
-        arrays, excuse = cohort[0].arrays, cohort[0].excuse
-        nodes = [arrival.node for arrival in cohort if arrays]
-        entry, features = CapturedReply(id=UNKNOWN, round=self._round, nodes=nodes), None
+        arrays, excuse, features = cohort[0].arrays, cohort[0].excuse, None
+        entry = Entry(
+            key=f"round-{self._round}/{self._position}",
+            round=self._round,
+            senders=[UNKNOWN] * len(cohort),
+            nodes=sorted(arrival.node for arrival in cohort if arrays),
+            unread=sorted({name for arrival in cohort for name in arrival.other_arrays}),
+        )
         try:
-            ids = list(map(_id_of, cohort))
-            entry.id, entry.cohort = "+".join(ids), ids if len(ids) > 1 else []
+            members = sorted(((_id_of(each), each) for each in cohort), key=lambda pair: pair[0])
+            entry.senders = [id_ for id_, _ in members]
+            entry.extras = [_extras_of(each.values, id_) for id_, each in members]
             features = self._extract(cohort[0], entry)
         except Exception as error:
             no_update = "the client sent no update" + (f": {excuse}" if excuse else "")
             entry.failure = _reason(error) if arrays else no_update
-            _log.warning("fedasr: a reply from %r is not captured: %s", entry.id, entry.failure)
+            senders = "+".join(entry.senders)
+            _log.warning("fedasr: a reply from %r is not captured: %s", senders, entry.failure)
         self._write_record()
         with _never_raising("a reply is not captured"):
-            self._capture.put(self._position, entry, features)
+            self._folder.put(entry, features)
         if features and self._fitted:
-            self._heard.append((entry.id, features))
+            self._heard.append(("+".join(entry.senders), features))
 
-    def _extract(self, arrival: Arrival, entry: CapturedReply) -> UpdateFeatures:
+    def _extract(self, arrival: Arrival, entry: Entry) -> UpdateFeatures:
         sends: Sends = "weights" if arrival.are_weights else self._sends
         sent = self._outbox.by_node or dict.fromkeys(entry.nodes, self._offered)
         starts = [sent.get(node, ()) for node in entry.nodes]
@@ -157,7 +174,7 @@ class Recorder:
             first = next(filter(None, sent.values()))
             self._first = first, *self._open([first], sends)
             with _never_raising(f"W_g of round {self._round} is not kept"):
-                self._capture.put_global(self._round, self._first[1].sent)
+                self._folder.put_global(self._round, self._first[1].sent)
         first, common, entry.sent = self._first
         reader = common
         if any(start != first for start in starts):
@@ -165,33 +182,40 @@ class Recorder:
         reply = dict(unpack(arrival.arrays))
         read = reader.read(reply)
         sizes = sizes_of(reply, reader.sent, sends)
-        self.note_extras(name for name in reply if name not in sizes)
+        _add_names(self._extras, [name for name in reply if name not in sizes])
+        entry.unread = [*entry.unread, *read.unread]
+        # The attacks read no whole numbers, such as counters, so those count as metrics.
+        counts = {n: t.squeeze().tolist() for n, t in reply.items() if not t.is_floating_point()}
+        entry.extras = [own | _extras_of(counts, "") for own in entry.extras]
         with _never_raising("a reply is not measured"):
-            self._capture.put_sizes(self._position, self._round, sizes)
-        return self._keeper.features(read, reader, common, entry)
+            self._folder.put_sizes(entry.key, sizes)
+        return self._keeper.features(read.after, reader, common, entry)
 
     def _open(self, starts: Sequence[Packed], sends: Sends) -> tuple[ReplyReader, str]:
         sent = mean_of(starts)
         return ReplyReader(self._stock, sent, sends, self._likeness), hash_weights(sent)[:16]
 
     def _write_record(self) -> None:
-        settled = self._keeper.settled or Layout()
+        read = self._keeper.read
         record = RunRecord(
+            started=self._started,
             model=self._name,
-            attacks=self._keeper.members,
-            front_end=sorted(settled.front_end),
-            deep=sorted(settled.deep),
-            layers=None if settled.layers is None else dict(settled.layers),
+            attacks=dict(self._keeper.attacks.members),
+            front_end=sorted(read.front_end),
+            deep=sorted(read.deep),
+            layers=None if read.layers is None else dict(read.layers),
             sends=self._sends,
             unheard=self._unheard,
             extras=sorted(self._extras),
+            other_arrays=sorted(self._other_arrays),
+            other_values=sorted(self._other_values),
         )
         if record != self._written:
             self._written = record
             # A record that cannot be written counts as a lost reply, so that it is missed.
             self._expect(1)
             with _never_raising("the run's record is out of date"):
-                self._capture.put_record(record)
+                self._folder.put_record(record)
                 self._expect(-1)
 
     def _predict(self, fitted: FittedAttack, reader: ReplyReader) -> None:
@@ -201,7 +225,7 @@ class Recorder:
         keys: list[list[Cell]] = [[id_, self._round] for id_, _ in self._heard]
         table = inference_table(["id", "round"], keys, fitted.header.classes, scores)
         self._predictions += table.rows
-        for folder in (self._capture.folder, self._out):
+        for folder in (self._folder.path, self._out):
             write_private(
                 folder / "predictions.csv", replace(table, rows=self._predictions).to_csv()
             )
@@ -219,6 +243,22 @@ def _never_raising(consequence: str) -> Iterator[None]:
         yield
     except Exception as error:
         _log.warning("fedasr: %s: %s", consequence, _reason(error))
+
+
+def _add_names(known: set[str], names: Iterable[str]) -> None:
+    """A client chooses them, so only so many are kept."""
+    new = sorted({harmless(name)[:_LONGEST_NAME] for name in names} - known)
+    known.update(new[: _MOST_EXTRAS - len(known)])
+
+
+def _extras_of(values: Mapping[str, Any], id_: str) -> Extras:
+    """The sender's own id is left out, as the server is taken to know who replied."""
+    extras: Extras = {}
+    for name, value in values.items():
+        if str(value) != id_:
+            is_number = isinstance(value, int | float) and math.isfinite(value)
+            extras[name] = float(value) if is_number else digest(repr(value))[:16]
+    return extras
 
 
 def _id_of(arrival: Arrival) -> str:

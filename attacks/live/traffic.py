@@ -1,8 +1,8 @@
 """What a server sends and receives, in one form for both of Flower's APIs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from fedasr.models.weights import LazyWeights, Weights
 Packed = tuple[tuple[str, bytes], ...]
 """Named arrays as they travel. They share the message's memory, and no one can alter them."""
 
+_Item = TypeVar("_Item")
 _SUM_RECORD = "fedasr-sum"
 _WEIGHT_KEYS = ("num-examples", "num_examples")
 _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
@@ -33,6 +34,8 @@ class Arrival:
     """What the client said in place of an update."""
     are_weights: bool = False
     """Whether a secure sum has made weights of the arrays, whatever the devices send."""
+    other_arrays: Sequence[str] = ()
+    values: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Outbox:
@@ -81,22 +84,32 @@ def is_sum(reply: Message) -> bool:
     return reply.has_content() and _SUM_RECORD in reply.content.config_records
 
 
-def extras_in(reply: Message, is_update: bool) -> Iterator[str]:
-    """The names of all that a reply holds beside an update."""
+def other_arrays_in(reply: Message, is_update: bool) -> list[str]:
+    """The names of a reply's array records, but for the update, and of what a sum left behind."""
+    if not reply.has_content():
+        return []
+    records = reply.content.array_records
+    names = [key for key in records if records[key] and not (is_update and key == model_key(reply))]
+    if is_update and is_sum(reply):
+        left_behind: Any = reply.content[_SUM_RECORD].get("extras", [])
+        names += map(str, np.atleast_1d(left_behind))
+    return names
+
+
+def values_in(reply: Message, is_update: bool) -> dict[str, Any]:
+    """All of a reply's metrics and settings, under names such as `metrics.loss`."""
+    values: dict[str, Any] = {}
     for key, record in reply.content.items() if reply.has_content() else ():
-        if isinstance(record, ArrayRecord):
-            if record and not (is_update and key == model_key(reply)):
-                yield key
-        elif is_update and key == _SUM_RECORD and set(record) <= {"devices", "extras"}:
-            yield from map(str, np.atleast_1d(record.get("extras", [])))
-        else:
-            names = telling(record) if isinstance(record, MetricRecord) else record
-            yield from (f"{key}.{name}" for name in names)
+        is_ours = is_update and key == _SUM_RECORD and set(record) <= {"devices", "extras"}
+        if not (is_ours or isinstance(record, ArrayRecord)):
+            own = telling(record) if isinstance(record, MetricRecord) else record
+            values |= {f"{key}.{name}": value for name, value in own.items()}
+    return values
 
 
-def telling(metrics: Mapping[str, Any]) -> list[str]:
-    """The names of the metrics, but for a weight of 1, which stock strategies need."""
-    return [name for name, value in metrics.items() if name not in _WEIGHT_KEYS or value != 1]
+def telling(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Without a weight of 1, which stock strategies need."""
+    return {name: v for name, v in metrics.items() if name not in _WEIGHT_KEYS or v != 1}
 
 
 def excuse_in(failure: Any) -> str:
@@ -111,3 +124,15 @@ def excuse_in(failure: Any) -> str:
     ours = (line[line.index(_OUR_EXCUSE) :] for line in reversed(lines) if _OUR_EXCUSE in line)
     said = "".join(filter(str.isprintable, next(ours, lines[-1] if lines else "")))
     return said.strip()[:_LONGEST_EXCUSE]
+
+
+def overheard(items: Iterable[_Item], hear: Callable[[_Item], None]) -> Iterable[_Item]:
+    """The same items, each shown to `hear`. A list stays a list, and a stream a stream."""
+
+    def stream() -> Iterator[_Item]:
+        for item in items:
+            hear(item)
+            yield item
+            del item
+
+    return list(stream()) if isinstance(items, Sized) else stream()

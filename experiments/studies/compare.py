@@ -22,7 +22,6 @@ from fedasr.progress import staged
 from fedasr.report.output import write_report
 from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, pareto_front
 from fedasr.results.findings import Findings, Stopped
-from fedasr.statistics.verdict import OF_THE_MARGIN
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import folder_name
 from server.audit.audit import run_or_stop
@@ -30,7 +29,6 @@ from server.audit.listener import train_together
 from server.audit.preparation import Audit
 from server.audit.request import prepare_request
 from server.federation.runtime import Job, Runtime
-from server.questions.attribute import AttributeQuestion
 from server.training.federated import TrainingPlan, without_device_noise
 
 MOST_CANDIDATES = 100
@@ -250,8 +248,6 @@ def _is_measured_within(audit: Findings, limit: float) -> bool:
     own = (audit.adaptive_attacks or audit.attacks).values()
     if audit.reasons or not all(r.is_about_margin for attack in own for r in attack.reasons):
         return False
-    if audit.doubts or any(set(attack.causes) - OF_THE_MARGIN for attack in own):
-        return False
     return all(
         attack.ci95[1] <= audit.chance + limit and attack.auc <= 0.5 + limit
         for attacks in (audit.attacks, audit.adaptive_attacks, audit.stale_attacks)
@@ -268,9 +264,7 @@ def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
 def _groups(audits: Sequence[Audit], split: UtilitySplit) -> dict[str, list[int]]:
     """Returns the test utterances of each audited class, where their corpus has those labels."""
     groups = defaultdict(list)
-    for labeling in (
-        a.question.labeling for a in audits if isinstance(a.question, AttributeQuestion)
-    ):
+    for labeling in filter(None, (audit.plan.labeling for audit in audits)):
         for row, utterance in enumerate(split.test):
             if label := labeling.label(utterance.attributes):
                 groups[f"{labeling.attribute}: {label}"].append(row)

@@ -47,7 +47,7 @@ def finetune(
     problems.raise_any()
     assert isinstance(model, HuggingFaceModel)
     selector = Selector(model, config.seed)
-    utterances = [u for group in select_by_class(labeled, selector, config) for u in group]
+    utterances = [u for group in select_by_class(labeled, selector, config.speech) for u in group]
     skipped = [*corpus.skipped, *selector.skips]
     if not utterances:
         raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")

@@ -23,6 +23,7 @@ from fedasr.storage.files import check_writable
 from fedasr.storage.store import Store
 from server.audit.preparation import prepare_attribute
 from server.captures.shadows import shadow_trainer, with_trainer
+from server.questions.attribute import labeling_of
 
 
 def fit_attack(
@@ -62,12 +63,13 @@ def fit_attack(
         model, keys = shadows.train(reader, range(len(plan.samples)))
         stored = list(keys.values())
         features = {id_: shadows.store.features(stored, id_) for id_ in audit.attacks.featurizers}
+    classes = list(labeling_of(plan).classes)
     header = AttackFileHeader(
         model="another network" if is_opaque else str(config.model),
         attribute=config.attribute,
-        classes=list(audit.question.classes),
+        classes=classes,
         attacks=dict(audit.attacks.members),
-        labels=audit.question.labels[list(keys)].tolist(),
+        labels=[classes.index(plan.labels[str(sample)] or "") for sample in keys],
         groups=np.unique(plan.split.speakers[list(keys)], return_inverse=True)[1].tolist(),
         widths={id_: dict(matrix.widths) for id_, matrix in features.items()},
         layout=model.layout,

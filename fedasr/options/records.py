@@ -9,6 +9,8 @@ class Speech:
     """Speech says which utterances take part, and how many go into one update."""
 
     corpus: str
+    attribute: str = ""
+    classes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
     max_per_class: int | None = None

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedasr.corpora.reading import NODES
 from fedasr.corpora.utterances import Corpus, Group, Utterances
 from fedasr.corpora.values import canonical
 from fedasr.errors import InputError, Problems, Skipped, listing
-from fedasr.options.audit import AuditConfig
+from fedasr.options.records import Shadows, Speech
 from fedasr.planning.labels import Labeling, apply_filters, choose_labeling
-from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
+from fedasr.planning.plan import CheckedUtterance, Sample, Selector, into_samples
 from fedasr.planning.sources import Source
+from fedasr.planning.truth import Plan
 from fedasr.statistics import splits
 from fedasr.storage.digests import digest, speaker_order
 
@@ -22,10 +22,9 @@ MIN_SPEAKERS_PER_CLASS = 2
 
 @dataclass(frozen=True)
 class LabeledCorpus:
-    """This is a corpus after the filters, with the classes checked against it."""
-
     corpus: Corpus
     utterances: Utterances
+    """Those that pass the filters."""
     labeling: Labeling
 
 
@@ -42,53 +41,58 @@ def label_corpus(
     return LabeledCorpus(corpus, utterances, labeling)
 
 
-def open_corpora(config: AuditConfig, source: Source) -> list[LabeledCorpus]:
+def open_corpora(speech: Speech, shadows: Shadows, source: Source) -> list[LabeledCorpus]:
     """The targets' corpus, then the shadows' if they have their own. Opens no audio."""
-    corpus = source.corpus(config.corpus, config.columns)
-    targets = label_corpus(corpus, config.where, config.attribute, config.classes)
+    corpus = source.corpus(speech.corpus, speech.columns)
+    targets = label_corpus(corpus, speech.where, speech.attribute, speech.classes)
     corpora = [targets]
-    if spec := config.shadow_corpus:
+    if shadows.corpus:
         try:
-            corpus = source.corpus(spec, config.columns)
-            corpora.append(label_corpus(corpus, (), config.attribute, targets.labeling.classes))
+            corpus = source.corpus(shadows.corpus, speech.columns)
+            corpora.append(label_corpus(corpus, (), speech.attribute, targets.labeling.classes))
         except InputError as error:
             raise InputError(*(f"Shadow corpus: {problem}" for problem in error.problems)) from None
     labeled = [(g.speaker, targets.labeling.label(g.attributes)) for g in targets.utterances.groups]
-    _check_speakers(labeled, targets.labeling.classes, config, [])
+    _check_speakers(labeled, targets.labeling.classes, speech, shadows, [])
     return corpora
 
 
 def plan_attribute(
-    config: AuditConfig, corpora: Sequence[LabeledCorpus], selector: Selector
-) -> tuple[Plan, np.ndarray]:
-    """The plan, and for each of its samples an index into the classes."""
-    labeling, sides = corpora[0].labeling, []
-    labels: list[int] = []
+    speech: Speech, shadows: Shadows, corpora: Sequence[LabeledCorpus], selector: Selector
+) -> Plan:
+    labeling, sides, labels = corpora[0].labeling, [], list[str]()
     unread = [skip for labeled in corpora for skip in labeled.corpus.skipped]
     for labeled in corpora:
-        label_of = labeled.labeling.label
-        groups = select_by_class(labeled, selector, config)
-        shuffled = (
-            sorted(g, key=lambda u: digest(config.seed, u.recording.digest)) for g in groups
-        )
-        sides.append(into_samples(shuffled, config.utterances, selector))
-        skipped = [*unread, *selector.skips]
-        classes = [(s.speaker, label_of(s.utterances[0].attributes)) for s in sides[-1]]
-        _check_speakers(classes, labeling.classes, config, skipped)
-        labels += [labeling.classes.index(label) for _, label in classes]
+        groups = select_by_class(labeled, selector, speech, shadows)
+        shuffled = (_shuffled(group, speech.seed) for group in groups)
+        sides.append(into_samples(shuffled, speech.utterances, selector))
+        own = [(s.speaker, labeled.labeling.label(s.utterances[0].attributes)) for s in sides[-1]]
+        _check_speakers(own, labeling.classes, speech, shadows, [*unread, *selector.skips])
+        labels += [str(label) for _, label in own]
         speakers = (group[0].speaker for group in groups)
         selector.barred |= dict.fromkeys(speakers, "this speaker is a target, so not a shadow")
-
     samples = [sample for side in sides for sample in side]
-    split = _split(config, labeling.classes, np.array(labels), samples, len(sides[0]))
-    notes = [note for labeled in corpora for note in labeled.corpus.notes]
-    return Plan(samples, split, skipped, notes, corpora[0].corpus.synthetic), np.array(labels)
+    indices = np.array([labeling.classes.index(label) for label in labels])
+    split = _split(speech, shadows, labeling.classes, indices, samples, len(sides[0]))
+    if flaw := flaw_of(split, indices, len(labeling.classes)):
+        raise InputError(f"Too few speakers for this split: {flaw}.")
+    read = [labeled.corpus for labeled in corpora]
+    return Plan.of(samples, labels, read, selector, split=split, labeling=labeling)
+
+
+def flaw_of(split: splits.Split, labels: np.ndarray, classes: int) -> str | None:
+    """Why no attack could be scored, if that is so."""
+    if not split.folds or len(set(labels[split.targets])) < 2:
+        return "the targets are of fewer than two classes"
+    if any(len(set(labels[fold.shadows])) < classes for fold in split.folds):
+        return "a fold lacks shadows of some class"
+    return None
 
 
 def select_by_class(
-    labeled: LabeledCorpus, selector: Selector, config: AuditConfig
+    labeled: LabeledCorpus, selector: Selector, speech: Speech, shadows: Shadows | None = None
 ) -> list[list[CheckedUtterance]]:
-    """The utterances of each speaker and class, within the config's caps."""
+    """The utterances of each speaker and class, within the caps."""
     labeling, everyone = labeled.labeling, labeled.utterances
     selector.class_of = lambda utterance: labeling.label(utterance.attributes)
     candidates: dict[str, list[tuple[str, Group]]] = defaultdict(list)
@@ -101,12 +105,12 @@ def select_by_class(
                 unlabeled, len(group.rows), (u.name for u in everyone.only([group]))
             )
 
-    caps: dict[str | None, int | None] = dict.fromkeys(labeling.classes, config.max_per_class)
-    if config.shadows_per_class:
-        caps |= dict.fromkeys(_shadow_only(config), config.shadows_per_class)
+    caps: dict[str | None, int | None] = dict.fromkeys(labeling.classes, speech.max_per_class)
+    if shadows and shadows.per_class:
+        caps |= dict.fromkeys(_shadow_only(speech, shadows), shadows.per_class)
     groups = []
     taken: Counter[str | None] = Counter()
-    for speaker in speaker_order(candidates, config.seed):
+    for speaker in speaker_order(candidates, speech.seed):
         if not (open_classes := [name for name in labeling.classes if taken[name] != caps[name]]):
             break
         wanted = (
@@ -118,76 +122,64 @@ def select_by_class(
         for checked in usable:
             by_class[labeling.label(checked.attributes)].append(checked)
         taken.update(by_class.keys())
-        groups += [_capped(group, config) for group in by_class.values()]
+        groups += [_capped(group, speech) for group in by_class.values()]
     return groups
 
 
-def _capped(spoken: list[CheckedUtterance], config: AuditConfig) -> list[CheckedUtterance]:
+def _capped(spoken: list[CheckedUtterance], speech: Speech) -> list[CheckedUtterance]:
     """Taking the longest clips picks for slow speech, and lets the duration tell the class."""
 
     def by_length(u: CheckedUtterance) -> tuple[float, str]:
         return -u.recording.seconds, u.recording.digest
 
-    shuffled = sorted(spoken, key=lambda u: digest(config.seed, u.recording.digest))
-    order = sorted(spoken, key=by_length) if config.longest else shuffled
-    return sorted(order[: config.max_per_speaker], key=by_length)
+    order = sorted(spoken, key=by_length) if speech.longest else _shuffled(spoken, speech.seed)
+    return sorted(order[: speech.max_per_speaker], key=by_length)
 
 
-def check_split_options(config: AuditConfig, cohort: int) -> None:
-    problems = Problems()
-    if (config.shadows_per_class or config.shadow_only) and config.split != "holdout":
-        problems.add("shadows-per-class and shadow-only need split=holdout.")
-    if config.changed("folds") and (config.split != "kfold" or config.shadow_corpus):
-        problems.add("folds needs split=kfold, and no shadow corpus. Leave it out.")
-    if config.changed("holdout") and (config.split != "holdout" or config.shadows_per_class):
-        problems.add("holdout needs split=holdout, and no shadows-per-class. Leave it out.")
-    if config.shadow_corpus and config.split != "kfold":
-        problems.add("With a shadow corpus there is nothing to split: leave split out.")
-    if cohort > 1 and config.split == "loso":
-        problems.add("A cohort needs several target speakers, so it cannot go with split=loso.")
-    if config.corpus == NODES and (cohort > 1 or config.shadow_corpus):
-        problems.add(f"The corpus {NODES} goes with neither a cohort nor a shadow corpus.")
-    problems.raise_any()
+def _shuffled(spoken: Sequence[CheckedUtterance], seed: int) -> list[CheckedUtterance]:
+    return sorted(spoken, key=lambda utterance: digest(seed, utterance.recording.digest))
 
 
 def _split(
-    config: AuditConfig,
+    speech: Speech,
+    shadows: Shadows,
     classes: Sequence[str],
     labels: np.ndarray,
     samples: Sequence[Sample],
     n_targets: int,
 ) -> splits.Split:
     speakers = np.array([sample.speaker for sample in samples])
-    if config.shadow_corpus:
+    if shadows.corpus:
         return splits.given_sides(speakers, np.arange(len(samples)) < n_targets)
-    if config.split == "loso":
+    if shadows.split == "loso":
         return splits.leave_one_speaker_out(speakers)
-    if config.split == "kfold":
-        return splits.k_fold(labels, speakers, config.folds, config.seed)
-    shadow_only = [classes.index(name) for name in _shadow_only(config)]
+    if shadows.split == "kfold":
+        return splits.k_fold(labels, speakers, shadows.folds, speech.seed)
+    shadow_only = [classes.index(name) for name in _shadow_only(speech, shadows)]
     return splits.hold_out(
-        labels, speakers, config.holdout, config.seed, config.shadows_per_class, shadow_only
+        labels, speakers, shadows.holdout, speech.seed, shadows.per_class, shadow_only
     )
 
 
-def _shadow_only(config: AuditConfig) -> list[str]:
-    return [canonical(config.attribute, name) for name in config.shadow_only]
+def _shadow_only(speech: Speech, shadows: Shadows) -> list[str]:
+    return [canonical(speech.attribute, name) for name in shadows.only]
 
 
 def _check_speakers(
     labeled: Sequence[tuple[str, str | None]],
     classes: Sequence[str],
-    config: AuditConfig,
+    speech: Speech,
+    shadows: Shadows,
     skipped: Sequence[Skipped],
 ) -> None:
     problems = Problems()
-    for name in set(_shadow_only(config)) - set(classes):
+    for name in set(_shadow_only(speech, shadows)) - set(classes):
         problems.add(f"shadow-only names {name!r}, which is not among: {listing(classes)}.")
     counts = {name: len({s for s, label in labeled if label == name}) for name in classes}
     for name, count in counts.items():
-        needed = max(MIN_SPEAKERS_PER_CLASS, (config.shadows_per_class or 0) + 1)
-        needed -= name in _shadow_only(config)
-        if (count := min(count, config.max_per_class or count)) < needed:
+        needed = max(MIN_SPEAKERS_PER_CLASS, (shadows.per_class or 0) + 1)
+        needed -= name in _shadow_only(speech, shadows)
+        if (count := min(count, speech.max_per_class or count)) < needed:
             causes = [f" Skipped {s.path}: {s.reason}." for s in skipped if s.label == name]
             problems.add(
                 f"Too few speakers: {name!r} has {count} and needs {needed}. Add speakers, or pick "

@@ -1,4 +1,4 @@
-"""The plan of an audit: who takes part, with each utterance checked before any training."""
+"""Picking the speech that takes part, with each utterance checked before any training."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,12 +9,11 @@ import numpy as np
 
 from fedasr.corpora.audio import FINGERPRINT_BITS, Recording
 from fedasr.corpora.utterances import Utterance, Utterances
-from fedasr.errors import Skipped, UnusableUtterance
+from fedasr.errors import UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
 from fedasr.planning.sources import AudioSummary, Files, Source
 from fedasr.skips import Skips
-from fedasr.statistics.splits import Split
 from fedasr.storage.digests import digest, speaker_order
 
 # Unrelated recordings differ in half of their bits.
@@ -173,15 +172,3 @@ def into_samples(
         samples += [Sample(tuple(group[i : i + size])) for i in range(0, whole, size)]
         selector.skip(group[whole:], f"left over, as an update takes {size} utterances")
     return sorted(samples, key=lambda sample: digest(sample.content))
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A plan says which samples take part in an audit, and which are shadows and which targets."""
-
-    samples: list[Sample]
-    split: Split
-    skipped: list[Skipped]
-    notes: list[str]
-    synthetic: bool
-    """If true, no target is a real person, so pages may show their speech."""

@@ -3,8 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +11,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
-from fedasr.plugins.packages import ROOT
-from fedasr.storage.digests import digest
+from fedasr.storage.digests import store_key
 from fedasr.storage.store import Store
 
 
@@ -71,7 +68,7 @@ class Files:
         else:
             content = self._file_digest(encoded)
         part = utterance.start, utterance.end, utterance.channel, utterance.may_be_whole
-        return digest("audio", _measuring_code(), content, utterance.path.suffix, part)
+        return store_key("audio", content, utterance.path.suffix, part)
 
     def _file_digest(self, path: Path) -> str:
         if path not in self._file_digests:
@@ -81,15 +78,6 @@ class Files:
             except OSError as error:
                 raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
         return self._file_digests[path]
-
-
-@cache
-def _measuring_code() -> str:
-    sources = [
-        (ROOT / "fedasr" / "corpora" / name).read_text("utf-8")
-        for name in ("audio.py", "audio_decoding.py")
-    ]
-    return digest(sources, [version(name) for name in ("soundfile", "av", "torchaudio")])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Picking each speaker's most different utterances, for the questions that need no label."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -13,63 +13,97 @@ from fedasr.corpora.table_files import parse_columns, read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
 from fedasr.corpora.values import attributes_from, tidy
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.options.audit import AuditConfig
+from fedasr.options.records import Speech
 from fedasr.planning.labels import apply_filters, speaker_key
-from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
+from fedasr.planning.plan import CheckedUtterance, Selector, into_samples
 from fedasr.planning.sources import Source
-from fedasr.statistics.splits import Split, everyone_a_target
+from fedasr.planning.truth import Plan, Truth
+from fedasr.statistics.linking import Pairs
+from fedasr.statistics.splits import everyone_a_target
 from fedasr.storage.digests import speaker_order
 
 LEAST_PAIRS = 4
 NO_GENDER = "gender not given"
+NOT_COMPARABLE = "too few speakers of one gender are left to compare"
 
 _Content = Callable[[Utterance], str]
 
 
-def filtered_corpus(config: AuditConfig, source: Source) -> Corpus:
-    corpus = source.corpus(config.corpus, config.columns)
-    return replace(corpus, utterances=apply_filters(corpus.utterances, config.where))
+def filtered_corpus(speech: Speech, source: Source) -> Corpus:
+    corpus = source.corpus(speech.corpus, speech.columns)
+    return replace(corpus, utterances=apply_filters(corpus.utterances, speech.where))
 
 
-def plan_targets(
-    config: AuditConfig, corpus: Corpus, selector: Selector, updates: int
-) -> tuple[Plan, dict[str, CheckedUtterance]]:
-    """For attacks that need no shadows. By default each speaker sends so many updates.
-
-    Also returns one more utterance of each speaker who has one to spare.
-    """
-    content, most = (
-        what_sets_apart(corpus.utterances)[0],
-        config.max_per_speaker or updates * config.utterances,
-    )
-    groups = list(by_speaker(config, corpus, selector, content, least=1))
-    capped, spare = (
-        [group[:most] for group in groups],
-        {g[0].speaker: g[most] for g in groups if g[most:]},
-    )
-    samples = into_samples(capped, config.utterances, selector)
+def plan_targets(speech: Speech, corpus: Corpus, selector: Selector, updates: int) -> Plan:
+    """For attacks that need no shadows. By default each speaker sends so many updates."""
+    content = what_sets_apart(corpus.utterances)[0]
+    most = speech.max_per_speaker or updates * speech.utterances
+    groups = list(by_speaker(speech, corpus, selector, content, least=1))
+    samples = into_samples([group[:most] for group in groups], speech.utterances, selector)
     speakers = np.array([sample.speaker for sample in samples])
     if len(set(speakers)) < 2:
         cause = "".join(f" Skipped {s.path}: {s.reason}." for s in islice(selector.skips, 1))
-        raise InputError(f"Too few speakers: an audit of the {config.attribute} needs 2.{cause}")
-    return plan_of(samples, everyone_a_target(speakers), corpus, selector, []), spare
+        raise InputError(f"Too few speakers: an audit of the {speech.attribute} needs 2.{cause}")
+    return Plan.of(
+        samples,
+        [""] * len(samples),
+        [corpus],
+        selector,
+        split=everyone_a_target(speakers),
+        texts={str(i): [u.text for u in sample.utterances] for i, sample in enumerate(samples)},
+        spare={group[0].speaker: group[most] for group in groups if group[most:]},
+    )
 
 
-def described(labels: Path, config: AuditConfig) -> tuple[list[Utterance], set[str]]:
-    """A table's rows that pass the filters, and the speakers who have none left."""
-    required = dict.fromkeys(["speaker", config.attribute])
+def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
+    """For who spoke. Each speaker sends two updates."""
+    size = 2 * speech.utterances
+    if speech.max_per_speaker and speech.max_per_speaker < size:
+        raise InputError(f"Who spoke takes {size} utterances of each speaker.")
+    content, note = what_sets_apart(corpus.utterances)
+    groups = [group[:size] for group in by_speaker(speech, corpus, selector, content, least=size)]
+    if len(groups) < LEAST_PAIRS:
+        raise InputError(
+            f"Who spoke takes {LEAST_PAIRS} speakers with {size} different utterances each, "
+            f"and the corpus has {len(groups)}."
+        )
+    samples = into_samples(groups, speech.utterances, selector)
+    genders = [gender_of(sample.utterances[0]) for sample in samples]
+    contents = [list(map(content, sample.utterances)) for sample in samples]
+    pairs = Pairs.of([sample.speaker for sample in samples], genders, contents, speech.seed)
+    if not pairs.can_be_compared:
+        raise InputError(f"Who spoke cannot be asked: {NOT_COMPARABLE}.")
+    return Plan.of(
+        samples,
+        genders,
+        [corpus],
+        selector,
+        [note] if note else [],
+        split=pairs.split,
+        contents=contents,
+        # RAVDESS was recorded in one studio.
+        shares_room=corpus.synthetic or speech.corpus.startswith("ravdess:"),
+    )
+
+
+def read_speakers(table: Speech) -> Truth:
+    """Each speaker's gender from a user's table, and for the text their sentences."""
+    required, path = dict.fromkeys(["speaker", table.attribute]), Path(table.corpus)
     rows = [
         Utterance(
-            labels,
-            _spoken(row.cells["text"], labels, row.line) if "text" in required else "",
+            path,
+            _spoken(row.cells["text"], path, row.line) if "text" in required else "",
             speaker_key(row.cells["speaker"]),
             attributes_from(row.cells),
         )
-        for row in read_table(labels, list(required), parse_columns(config.columns))
+        for row in read_table(path, list(required), parse_columns(table.columns))
         if all(row.cells[name] for name in required)
     ]
-    kept = list(apply_filters(rows, config.where)) if config.where else rows
-    return kept, {row.speaker for row in rows} - {row.speaker for row in kept}
+    genders, texts = {}, defaultdict(list)
+    for row in apply_filters(rows, table.where) if table.where else rows:
+        genders[row.speaker] = row.attributes.get("gender", NO_GENDER)
+        texts[row.speaker].append(row.text)
+    return Truth(labels=genders, texts=texts, left_out={row.speaker for row in rows} - set(genders))
 
 
 def _spoken(text: str, labels: Path, line: int) -> str:
@@ -114,13 +148,13 @@ def _has_distinct(count: int, values: Iterable[str]) -> bool:
 
 
 def by_speaker(
-    config: AuditConfig, corpus: Corpus, selector: Selector, content: _Content, least: int
+    speech: Speech, corpus: Corpus, selector: Selector, content: _Content, least: int
 ) -> Iterator[list[CheckedUtterance]]:
     """The longest of each content first. `max_per_class` counts the speakers of a gender."""
     everyone, taken = Utterances.of(corpus.utterances), Counter[str]()
     candidates = everyone.by_speaker()
-    for speaker in speaker_order(candidates, config.seed):
-        if taken[gender := gender_of(candidates[speaker][0])] == config.max_per_class:
+    for speaker in speaker_order(candidates, speech.seed):
+        if taken[gender := gender_of(candidates[speaker][0])] == speech.max_per_class:
             continue
         usable = selector.check_speaker(speaker, everyone.only(candidates[speaker]))
         usable.sort(key=lambda u: (-u.recording.seconds, u.recording.digest))
@@ -132,13 +166,6 @@ def by_speaker(
             continue
         taken[gender] += 1
         yield list(dict.fromkeys([*different.values(), *usable]))
-
-
-def plan_of(
-    samples: list[Sample], split: Split, corpus: Corpus, selector: Selector, notes: list[str]
-) -> Plan:
-    skipped = [*corpus.skipped, *selector.skips]
-    return Plan(samples, split, skipped, corpus.notes + notes, corpus.synthetic)
 
 
 def gender_of(described: Utterance | Group) -> str:

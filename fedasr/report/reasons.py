@@ -6,6 +6,9 @@ _WORDS: dict[Code, str] = {
     "failed": "{share:.0%} of the clients failed",
     "unmoved": "{share:.0%} of the updates were zero, or mostly lost to rounding",
     "unread": "no attack read these parts of the replies: {names}",
+    "telling-metrics": "these numbers in the replies give the answer away by themselves: {names}",
+    "unrecorded-rounds": "these rounds were not recorded: {rounds}",
+    "uncounted": "the capture's count of its replies is missing, so some may be lost",
     "only-sums": "secure aggregation left only cohorts' means, and no single update to learn from",
     "fewer-updates": "it saw {seen:,} of the {allowed:,} updates that the defense lets a device "
     "send",
@@ -17,8 +20,8 @@ _WORDS: dict[Code, str] = {
     "stale": "its shadows come from an earlier model",
     "no-trap": "the server {server} found no way to alter this model for this training",
     "one-trap": "a trap's failure shows little, as one that is built otherwise may still work",
-    "sent-by-class": "the weights that were sent may follow the class, so only each speaker's "
-    "first update was read, and only those who were sent the same can show a leak",
+    "sent-by-class": "the weights that were sent, or the sums, may follow the class, so only each "
+    "speaker's first update was read, and only those who were treated alike can show a leak",
     "sent-otherwise": "only speakers whose last updates started from the same weights were "
     "compared",
     "same-text": "everyone says the same text",
@@ -33,6 +36,9 @@ _WORDS: dict[Code, str] = {
     "some-attacks": "Only some of the built-in attacks were run. {absent} may find more.",
     "own-app": "The run is {folder}. Its audio and its defense are not known, so it has no "
     "baselines, bound or ceiling.",
+    "other-replies": "Replies to evaluation or queries held these values, which no attack read: "
+    "{names}.",
+    "unread-metrics": "The replies also held these numbers, which no attack read: {names}.",
     "same-speech": "If a client trained on the same speech twice, or always through one "
     "microphone, that may be what is linked.",
     "several-sentences": "The table has several sentences for a speaker. Each update is scored "

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from fedasr.reasons import because
 from fedasr.statistics.metrics import interval
 from fedasr.statistics.permutations import p_value
 from fedasr.statistics.scores import PickResult
-from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences
+from fedasr.statistics.verdict import Evidence, Statistics, judge
 
 _Name = TypeVar("_Name")
 
@@ -23,7 +24,8 @@ class Matcher:
     wins: np.ndarray
     """The share of the wrong matches that each match beats. NaN for one that is not scored."""
     balanced_accuracy: float
-    doubts: Sequence[str]
+    is_finite: bool
+    varies: bool
 
 
 def shuffles(groups: Sequence[np.ndarray], size: int, permutations: int, seed: int) -> np.ndarray:
@@ -42,7 +44,12 @@ def shuffles(groups: Sequence[np.ndarray], size: int, permutations: int, seed: i
 
 
 def judge_matchers(
-    matchers: Mapping[_Name, Matcher], columns: np.ndarray, speakers: int, bound: float | None
+    matchers: Mapping[_Name, Matcher],
+    columns: np.ndarray,
+    speakers: int,
+    trials: int,
+    evidence: Evidence,
+    bound: float | None,
 ) -> dict[_Name, dict[str, Any]]:
     """The fields of a `Score`. Each p-value is against the best of all these matchers."""
     rows = np.arange(columns.shape[1])
@@ -53,15 +60,24 @@ def judge_matchers(
     for name, matcher in matchers.items():
         auc, accuracy = float(aucs[name][0]), matcher.balanced_accuracy
         credible = p_value(min(auc, most), best)
-        statistics = AttackStatistics(
-            accuracy, 0.5, credible, auc, credible, speakers, speakers, False, bound or 1
+        statistics = Statistics(
+            score=accuracy,
+            chance=0.5,
+            p_value=credible,
+            auc=auc,
+            auc_p_value=credible,
+            effective_size=trials,
+            speakers=speakers,
+            is_finite=matcher.is_finite,
+            varies=matcher.varies,
+            bound=bound or 1,
         )
         judged[name] = {
             "balanced_accuracy": accuracy,
             "auc": auc,
-            "ci95": interval(accuracy, speakers),
+            "ci95": interval(accuracy, trials),
             "p_value": p_value(auc, best),
-            **judge_by_sentences(statistics, matcher.doubts)._asdict(),
+            **judge(statistics, evidence)._asdict(),
         }
     return judged
 
@@ -71,7 +87,7 @@ def pick_among_sentences(
     speakers: Sequence[str],
     said: Sequence[str],
     draws: tuple[int, int],
-    doubts: Sequence[str],
+    evidence: Evidence,
     bound: float | None,
 ) -> dict[str, PickResult]:
     """Judge how well each update matches its own sentence, against those of the others.
@@ -89,17 +105,22 @@ def pick_among_sentences(
     wrong = (sentences[:, None] != sentences) & np.isin(np.arange(len(sentences)), firsts)
     matchers, picked = {}, {}
     for name, scores in matches.items():
-        scores = scores.round(9)
+        is_finite, scores = (
+            bool(np.isfinite(scores).all()),
+            np.nan_to_num(scores, posinf=0, neginf=0).round(9),
+        )
         # A sentence's share includes its tie with itself, which this takes out.
         shares = np.array([share_beaten(row, row[firsts]) for row in scores])
         wins = 0.5 + (shares - 0.5) * len(firsts) / max(len(firsts) - 1, 1)
-        causes = [] if scores.any() else ["it finds nothing to read in these updates"]
-        causes = causes if len(firsts) > 1 else ["everyone says the same text"]
-        matchers[name] = Matcher(wins, float(wins.diagonal().mean()), [*causes, *doubts])
+        # Equal rows would give every update the same text.
+        varies = len(firsts) == 1 or bool(np.ptp(scores, axis=0).any())
+        matchers[name] = Matcher(wins, float(wins.diagonal().mean()), is_finite, varies)
         picked[name] = float(top1(scores, wrong).mean())
     groups = [np.array(group) for group in by_count.values()]
     columns = shuffles(groups, len(sentences), *draws)
-    judged = judge_matchers(matchers, columns, len(samples), bound)
+    if len(firsts) == 1:
+        evidence = evidence.doubting(because("same-text"))
+    judged = judge_matchers(matchers, columns, len(samples), len(samples), evidence, bound)
     return {
         name: PickResult(**judged[name], top1=rate, top1_ci95=interval(rate, len(samples)))
         for name, rate in picked.items()

@@ -1,8 +1,10 @@
 """The permutation test: attacks are scored under the true labels, and under shuffled ones."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from scipy.special import softmax
@@ -11,8 +13,9 @@ from sklearn.metrics import roc_curve
 from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
 from fedasr.statistics.scores import AttackResult
-from fedasr.statistics.splits import Split, majority
-from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences
+from fedasr.statistics.splits import Fold, Split, majority
+from fedasr.statistics.verdict import Evidence, Statistics, judge
+from fedasr.storage.digests import digest, speaker_order
 
 
 def labelings(split: Split, labels: np.ndarray, permutations: int, seed: int) -> np.ndarray:
@@ -54,6 +57,9 @@ _Name = TypeVar("_Name")
 # So many scores stay in a cache. With fewer labelings, a product would wait for its matrix.
 _SCORES_AT_ONCE, _LEAST_AT_ONCE = 2**17, 125
 _LOW_RATES = (0.01, 0.05)
+_SHADOW_COUNTS = (2, 4, 8, 16, 32)
+# A fit takes the cube of its shadows, and the study of layers takes a fit for each.
+MOST_STUDIED = 1000
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Performance:
     """Under the true labeling, in the order of `Split.targets`."""
     accuracies: np.ndarray
     aucs: np.ndarray
+    is_finite: bool
 
 
 @dataclass(frozen=True)
@@ -72,8 +79,8 @@ class Attacker:
 
     work: Performance | Callable[[int], Scorer]
     """How it did, or else the scorer for each fold's number, ready to be told its labels."""
-    doubts: Sequence[str] = field(default_factory=tuple)
-    """Why a failure of this attack would not show that nothing leaks."""
+    varies: bool = True
+    """Whether its features differ between the targets."""
     gives_log_odds: bool = False
     may_be_blind: bool = False
     """Its shadows are unlike the targets, so it is no cause for doubt if it cannot guess."""
@@ -108,37 +115,28 @@ class Tally:
 
     def performance(self) -> Performance:
         accuracies, aucs, targets = [], [], self._split.targets
+        is_finite = bool(np.isfinite(self._scores).all())
+        if not is_finite:
+            # They would spoil the other attacks' p-values too.
+            self._scores[:] = 0
         for chunk in self._chunks:
             truth, scores = self._labels[targets, chunk].T, self._scores[:, :, chunk].T
             accuracies.append(metrics.balanced_accuracy(truth, scores.argmax(2)))
             aucs.append(metrics.auc(truth, scores.astype(float)))
         true_scores = self._scores[:, :, 0].T.astype(float)
-        return Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs))
-
-
-class Examiner(Protocol):
-    """An examiner is what an attacker may ask of a question.
-
-    The attacker hands in scorers, and never gets a label.
-    """
-
-    @property
-    def split(self) -> Split: ...
-
-    def with_fewer_shadows(self) -> dict[int, Split]: ...
-
-    def for_layers(self) -> Split: ...
-
-    def tally(self, study: Split | None = None) -> Tally: ...
+        return Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs), is_finite)
 
 
 class PermutationTest:
-    """This test judges attacks by their scores under the true labels and under shuffled ones."""
+    """This test judges attacks by their scores under the true labels and under shuffled ones.
+
+    An attack hands in scorers, which are told the labels of their shadows, fold by fold.
+    """
 
     def __init__(
         self, split: Split, labels: np.ndarray, classes: Sequence[str], permutations: int, seed: int
     ) -> None:
-        self.split, self.classes = split, classes
+        self.split, self.labels, self.classes, self._seed = split, labels, classes, seed
         compact = labels.astype(np.min_scalar_type(labels.max()))
         self._labelings = np.asfortranarray(labelings(split, compact, permutations, seed))
         self.truth = labels[split.targets]
@@ -146,23 +144,72 @@ class PermutationTest:
         self.chance = 1 / len(set(self.truth))
 
     def run(
-        self, attackers: Mapping[_Name, Attacker], bound: float | None = None
+        self, attackers: Mapping[_Name, Attacker], evidence: Evidence, bound: float | None = None
     ) -> tuple[dict[_Name, AttackResult], dict[_Name, np.ndarray]]:
         """Results and scores. Each p-value is against the best of all these attackers.
 
         What they score above a proven `bound` is luck, and does not count toward a verdict.
         """
         outcomes = {name: self._outcome(attacker) for name, attacker in attackers.items()}
-        best_accuracies = np.max([outcome.accuracies for outcome in outcomes.values()], axis=0)
-        best_aucs = np.max([outcome.aucs for outcome in outcomes.values()], axis=0)
+        best = (
+            np.max([outcome.accuracies for outcome in outcomes.values()], axis=0),
+            np.max([outcome.aucs for outcome in outcomes.values()], axis=0),
+        )
         results = {
-            name: self._result(attackers[name], outcome, best_accuracies, best_aucs, bound or 1)
+            name: self._result(attackers[name], outcome, *best, evidence, bound or 1)
             for name, outcome in outcomes.items()
         }
         return results, {name: outcome.scores for name, outcome in outcomes.items()}
 
-    def tally(self) -> Tally:
-        return Tally(self.split, self._labelings)
+    @property
+    def identity(self) -> str:
+        """A digest of all that its results depend on, apart from the attackers."""
+        arrays = [self.labels, self.split.speakers, self.split.blocks]
+        arrays += [side for fold in self.split.folds for side in (fold.shadows, fold.targets)]
+        return digest([a.tolist() for a in arrays], self.classes, len(self._labelings), self._seed)
+
+    def tally(self, study: Split | None = None) -> Tally:
+        """Under all permutations, or for a study under the true labels alone."""
+        return Tally(study, self.labels[None]) if study else Tally(self.split, self._labelings)
+
+    def with_fewer_shadows(self) -> dict[int, Split]:
+        """The same folds with so many shadow speakers a class, as far as there are that many."""
+        places, folds = self._places, self.split.folds
+        queues = [[np.unique(places[some]) for some in self._by_class(fold)] for fold in folds]
+        smaller = {}
+        for count in _SHADOW_COUNTS:
+            if count < min(len(queue) for by_class in queues for queue in by_class):
+                kept = [[queue[:count] for queue in by_class] for by_class in queues]
+                thinned = tuple(
+                    Fold(fold.shadows[np.isin(places[fold.shadows], some)], fold.targets)
+                    for fold, some in zip(folds, kept, strict=True)
+                )
+                smaller[count] = replace(self.split, folds=thinned)
+        return smaller
+
+    def for_layers(self) -> Split:
+        """The same folds, with at most `MOST_STUDIED` shadows each."""
+
+        def thinned(fold: Fold) -> Fold:
+            if len(fold.shadows) <= MOST_STUDIED:
+                return fold
+            count = max(MOST_STUDIED // len(self.classes), 1)
+            # Evenly spaced, so that as many speakers as possible are among them.
+            queues = (some[self._places[some].argsort()] for some in self._by_class(fold))
+            kept = [queue[:: math.ceil(len(queue) / count)] for queue in queues]
+            return Fold(np.sort(np.concatenate(kept)), fold.targets)
+
+        return replace(self.split, folds=tuple(map(thinned, self.split.folds)))
+
+    def _by_class(self, fold: Fold) -> list[np.ndarray]:
+        return [fold.shadows[self.labels[fold.shadows] == c] for c in range(len(self.classes))]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """For each sample, its speaker's place in a shuffled queue."""
+        queue = speaker_order(self.split.speakers, self._seed)
+        places = {speaker: place for place, speaker in enumerate(queue)}
+        return np.array([places[speaker] for speaker in self.split.speakers])
 
     def _outcome(self, attacker: Attacker) -> Performance:
         if isinstance(attacker.work, Performance):
@@ -178,18 +225,21 @@ class PermutationTest:
         outcome: Performance,
         accuracies: np.ndarray,
         aucs: np.ndarray,
+        evidence: Evidence,
         bound: float,
     ) -> AttackResult:
         predicted = outcome.scores.argmax(1)
-        statistics = AttackStatistics(
-            balanced_accuracy=float(outcome.accuracies[0]),
+        statistics = Statistics(
+            score=float(outcome.accuracies[0]),
             chance=self.chance,
             p_value=p_value(min(outcome.accuracies[0], bound), accuracies),
             auc=float(outcome.aucs[0]),
             auc_p_value=p_value(outcome.aucs[0], aucs),
             effective_size=effective_size(self.truth, self.speakers, outcome.accuracies[1:]),
             speakers=len(set(self.speakers)),
-            is_blind=len(set(predicted)) < 2 and not attacker.may_be_blind,
+            is_finite=outcome.is_finite,
+            varies=attacker.varies and bool(np.ptp(outcome.scores, axis=0).any()),
+            is_one_class=len(set(predicted)) < 2 and not attacker.may_be_blind,
             bound=bound,
         )
         correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
@@ -197,11 +247,11 @@ class PermutationTest:
         roc = self._roc(outcome.scores)
         return AttackResult(
             accuracy=correct.mean(),
-            balanced_accuracy=statistics.balanced_accuracy,
+            balanced_accuracy=statistics.score,
             auc=statistics.auc,
-            ci95=interval(statistics.balanced_accuracy, statistics.effective_size),
-            p_value=p_value(statistics.balanced_accuracy, accuracies),
-            **judge_by_sentences(statistics, attacker.doubts)._asdict(),
+            ci95=interval(statistics.score, statistics.effective_size),
+            p_value=p_value(statistics.score, accuracies),
+            **judge(statistics, evidence)._asdict(),
             confusion=(classes[self.truth].T @ classes[predicted]).tolist(),
             fold_accuracies=[fold.mean() for fold in np.split(correct, fold_ends[:-1])],
             roc=roc,

@@ -1,6 +1,7 @@
 """How much of a recording is in a rebuilt sound. All samples are mono, at 16 kHz."""
 
 import warnings
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,13 +17,17 @@ _CEPSTRA = 40
 _SHORTEST_FOR_STOI = SAMPLE_RATE * 2 // 5
 
 
-def log_mel(samples: np.ndarray) -> np.ndarray:
-    """Return log10 of the power in 80 bands by frames of 10 ms, floored 80 dB below its peak."""
-    padded = torch.tensor(_fitted(samples, max(len(samples), _WINDOW)))
-    transform = MelSpectrogram(
+@cache
+def _mel_spectrogram() -> MelSpectrogram:
+    return MelSpectrogram(
         SAMPLE_RATE, _WINDOW, hop_length=_HOP, n_mels=_BANDS, norm="slaney", mel_scale="slaney"
     )
-    levels = transform(padded).clamp(min=1e-10).log10().numpy()
+
+
+def log_mel(samples: np.ndarray) -> np.ndarray:
+    """Return log10 of the power in 80 bands by frames of 10 ms, floored 80 dB below its peak."""
+    padded = torch.tensor(fitted(samples, max(len(samples), _WINDOW)))
+    levels = _mel_spectrogram()(padded).clamp(min=1e-10).log10().numpy()
     return levels.clip(min=levels.max() - _RANGE)
 
 
@@ -31,13 +36,13 @@ def correlation(rebuilt: np.ndarray, true: np.ndarray) -> float:
 
     Any two clips of speech correlate somewhat, so compare it with that of another clip.
     """
-    one, other = (log_mel(_fitted(samples, len(true))).ravel() for samples in (rebuilt, true))
+    one, other = (log_mel(fitted(samples, len(true))).ravel() for samples in (rebuilt, true))
     return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
 
 
 def intelligibility(rebuilt: np.ndarray, true: np.ndarray) -> float:
     """Return the STOI of Taal et al., or 0 for silence and for under 0.4 s of speech."""
-    rebuilt = _fitted(rebuilt, len(true))
+    rebuilt = fitted(rebuilt, len(true))
     if len(true) < _SHORTEST_FOR_STOI or not (rebuilt.any() and true.any()):
         return 0.0
     with warnings.catch_warnings():
@@ -59,6 +64,6 @@ def voice_embedding(samples: np.ndarray) -> np.ndarray:
     return cepstrum / np.linalg.norm(cepstrum) if np.ptp(levels) else np.zeros_like(cepstrum)
 
 
-def _fitted(samples: np.ndarray, length: int) -> np.ndarray:
+def fitted(samples: np.ndarray, length: int) -> np.ndarray:
     """Cut to this length, or pad with silence."""
     return np.pad(samples[:length], (0, max(length - len(samples), 0))).astype(np.float32)

@@ -53,6 +53,13 @@ class Features:
         values = np.hstack([self.values[:, :0], *kept.values()])
         return Features(values, {name: block.shape[1] for name, block in kept.items()})
 
+    def filled(self, widths: Mapping[str, int]) -> "Features":
+        """With zeros for those of these tensors that it lacks."""
+        if not (lacking := {name: n for name, n in widths.items() if name not in self.widths}):
+            return self
+        values = np.pad(self.values, ((0, 0), (0, sum(lacking.values()))))
+        return Features(values, {**self.widths, **lacking})
+
     def save(self, path: Path, owner: str = "") -> None:
         """`owner` says whose features these are, for `is_intact`."""
         widths = json.dumps(dict(self.widths))
@@ -82,13 +89,19 @@ def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
     return shared
 
 
-def load_features(paths: Sequence[Path]) -> Features:
-    """A row for each file, in a matrix that is allocated once."""
-    widths = shared_widths([json.loads(header) for header in dict.fromkeys(_headers(paths))])
+def load_features(paths: Sequence[Path], fill: bool = False) -> Features:
+    """A row for each file, in a matrix that is allocated once.
+
+    A tensor that some files lack is left out. With `fill`, it is zero in those, as if unchanged.
+    """
+    all_widths = [json.loads(header) for header in dict.fromkeys(_headers(paths))]
+    every = {name: width for widths in all_widths for name, width in widths.items() if fill}
+    widths = shared_widths([every | own for own in all_widths])
     values = np.zeros(0)
     for row, path in enumerate(paths):
         with _opened(path) as (file, header):
-            features = Features(file.get_tensor("values"), json.loads(header)).tensors(widths)
+            features = Features(file.get_tensor("values"), json.loads(header))
+        features = features.filled(every).tensors(widths)
         if row == 0:
             values = np.empty((len(paths), features.values.shape[1]), features.values.dtype)
         values[row] = features.values

@@ -1,14 +1,16 @@
-"""How to tell that a file is whole, if an earlier release wrote it without today's checksum.
+"""How to read what earlier releases wrote.
 
-Each function is an `is_old` for `read_sealed`.
+A function that takes arrays is an `is_old` for `read_sealed`. It says whether the file is whole.
 """
 
 import hashlib
 import json
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from fedasr.errors import counted
 from fedasr.storage.sealed import CHECKSUM, Arrays, Metadata, checksum
 
 _MOST_COSINE = 3e-4
@@ -35,6 +37,14 @@ def global_weights(arrays: Arrays, metadata: Metadata, capture_version: int) -> 
     if CHECKSUM not in metadata:
         return capture_version <= 2
     return metadata[CHECKSUM] == _sha256(arrays, json.loads(metadata["order"]))
+
+
+def capture_entry(stored: Any) -> Any:
+    """Up to version 4, an entry had an `id` or a `cohort`, and only counted its unread arrays."""
+    if not (isinstance(stored, dict) and "id" in stored):
+        return stored
+    unread = [counted(stored["unread"], "tensor")] if stored.get("unread") else []
+    return stored | {"senders": stored.get("cohort") or [stored["id"]], "unread": unread}
 
 
 def subspace(arrays: Arrays, metadata: Metadata) -> bool:

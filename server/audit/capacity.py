@@ -70,7 +70,7 @@ def memory_needed(audit: Audit, sizes: Mapping[str, int]) -> dict[str, int]:
         ids = {id_ for name in names for id_ in attacks.members[name]}
         streamed = {id_ for id_ in ids if attacks.featurizers[id_].is_streamed}
         features = [4 * rows**2 if id_ in streamed else rows * sizes[id_] for id_ in ids]
-        work = audit.question.working_bytes(len(names), len(ids), layers, copies)
+        work = audit.question.working_bytes(audit.plan, len(names), len(ids), layers, copies)
         # A fold's rows are a copy.
         peak = max(sum(features) + max(features) + work, _EMBEDDING * rows**2 * len(streamed))
         needs |= dict.fromkeys(names, held + peak)

@@ -1,6 +1,6 @@
-"""What does not depend on our list of attacks: the proven bound, and the measured ceiling.
+"""The ceiling, which does not depend on our list of attacks.
 
-The ceiling is the easiest game that a server could be given. It knows two recordings, the update
+It is the easiest game that a server could be given. It knows two recordings, the update
 that each gives and all cohort mates, and has only to say which of the two a speaker keeps sending.
 A server that alters W_g may also build it for those two.
 """
@@ -30,11 +30,10 @@ from fedasr.models.model import Model
 from fedasr.models.weights import Weights, on_device
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
-from fedasr.storage.digests import code_digest, derive_seed, digest
+from fedasr.storage.digests import derive_seed, store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
-from server.audit.listener import Keys, Listener, Received
-from server.audit.preparation import Audit
+from server.audit.listener import Listener, Recorded
 from server.federation.runtime import Engine, Runtime, single_update
 from server.federation.uploads import Conditions
 
@@ -49,16 +48,7 @@ Pair = list[Update]
 
 
 class FalseGuarantee(AuditError):
-    """This error means that the noise is measurably less than the stated epsilon takes."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The limits say what any attack could do: the proven guarantee, and the measured ceiling."""
-
-    guarantee: Guarantee | None
-    warnings: list[str]
-    ceiling: float | None = None
+    """The noise is measurably less than the stated epsilon takes."""
 
 
 @dataclass(frozen=True)
@@ -73,21 +63,11 @@ class Separation:
         return float(stats.norm.cdf(math.sqrt(updates / shares) * self.estimate / 2))
 
 
-def proven_limits(audit: Audit, received: Received) -> Limits:
-    """The guarantee that holds against the audit's server, for what was really sent."""
-    channel, warnings = audit.channel, audit.channel.void_claims
-    guarantee = channel.guarantee_alone if audit.server.server.fakes_devices else channel.guarantee
-    if guarantee and (flaw := _flaw(audit, received, guarantee)):
-        return Limits(None, [*warnings, f"Epsilon {guarantee.epsilon:g} does not hold: {flaw}."])
-    return Limits(guarantee, warnings)
-
-
-def measured_limits(
-    limits: Limits, listener: Listener, received: Received, runtime: Runtime
-) -> Limits:
-    """With the ceiling. Raises `FalseGuarantee` if that shows the guarantee to be false."""
-    audit, guarantee = listener.audit, limits.guarantee
-    one = _separation(listener, received, runtime)
+def measure_ceiling(
+    listener: Listener, recorded: Recorded, runtime: Runtime, guarantee: Guarantee | None
+) -> float:
+    """Raises `FalseGuarantee` if it shows the guarantee to be false."""
+    audit, one = listener.audit, _separation(listener, recorded, runtime)
     shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
     least = replace(one, estimate=one.lower_limit)
     ceiling, low = (each.ceiling(audit.updates_allowed, shares) for each in (one, least))
@@ -98,7 +78,7 @@ def measured_limits(
             f"ceiling is {ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "
             f"{audit.channel.spec} adds less noise than it should."
         )
-    return replace(limits, ceiling=ceiling)
+    return ceiling
 
 
 def measure_separation(
@@ -156,23 +136,9 @@ def _squares(update: Update) -> np.ndarray:
     return torch.stack(list(lengths(update).values())).square().cpu().numpy()
 
 
-def _flaw(audit: Audit, received: Received, guarantee: Guarantee) -> str | None:
-    if audit.updates_a_speaker > guarantee.updates:
-        return f"a speaker sends {audit.updates_a_speaker} updates in this audit"
-    if guarantee.cohort == 1:
-        return None
-    if received.failures:
-        return "clients failed, so a sum lacked their share of the noise"
-    speakers = audit.plan.split.speakers
-    for keys in received.targets:
-        if len({(speakers[sample], key) for sample, key in keys.items()}) < len(keys):
-            return "a speaker is in one cohort twice. Lower --max-per-speaker"
-    return None
-
-
-def _separation(listener: Listener, received: Received, runtime: Runtime) -> Separation:
-    audit, store = listener.audit, runtime.store
-    keys = {s: key for s, key in received.clearest.items() if s not in received.failures}
+def _separation(listener: Listener, recorded: Recorded, runtime: Runtime) -> Separation:
+    audit, store, failures = listener.audit, runtime.store, recorded.failures
+    keys = {sample: key for sample, key in recorded.clearest.items() if sample not in failures}
     featurizer = audit.attacks.members.get(LINEAR, list(audit.attacks.featurizers))[0]
     if audit.noise_free.stages == audit.channel.stages:
         first, *others = keys.values()
@@ -182,10 +148,12 @@ def _separation(listener: Listener, received: Received, runtime: Runtime) -> Sep
     terms = audit.channel.identity, repr(audit.config.local_training), audit.server.alters
     facts = list(keys.values()), terms, featurizer
     measure = partial(_measure, listener, runtime, keys, featurizer)
-    return store.remembered(digest("ceiling", code_digest(), facts), Separation, measure)
+    return store.remembered(store_key("ceiling", facts), Separation, measure)
 
 
-def _measure(listener: Listener, runtime: Runtime, keys: Keys, featurizer: str) -> Separation:
+def _measure(
+    listener: Listener, runtime: Runtime, keys: dict[int, str], featurizer: str
+) -> Separation:
     """The store keeps no weights, so the two most distant updates are trained once more."""
     audit, hardware = listener.audit, runtime.engine.hardware().nearest()
     keys = {sample: keys[sample] for sample in sorted(keys, key=keys.__getitem__)[:_CANDIDATES]}

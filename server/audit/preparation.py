@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Generic, TypeVar, cast
 
 from attacks.catalog import AttackSuite, check_attacks, choose_attacks
 from attacks.featurizer import Featurizer
 from attacks.servers.catalog import HONEST, NamedServer, choose_server
 from clients.guarding import public_clips
-from fedasr.corpora.reading import check_columns
+from fedasr.corpora.reading import NODES, check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, Problems, counted, listing
@@ -20,36 +19,37 @@ from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
 from fedasr.options.audit import AuditConfig
-from fedasr.planning.attribute import check_cohort, check_split_options
-from fedasr.planning.plan import Plan, Selector
+from fedasr.planning.attribute import check_cohort
+from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files, Source
-from fedasr.storage.files import cache_dir, check_output, check_writable
+from fedasr.planning.truth import Plan
+from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
+from server.evaluation import QUESTIONS, question_named
 from server.federation.uploads import Conditions
-from server.questions.attribute import AttributeQuestion
-from server.questions.catalog import QUESTIONS, question_named
 from server.questions.question import Question
-
-_Question = TypeVar("_Question", bound=Question)
 
 
 @dataclass(frozen=True)
-class Audit(Generic[_Question]):
+class Audit:
     """An audit holds a server, a model, a channel and a question, checked against each other."""
 
     config: AuditConfig
     server: NamedServer
     model: Model
     channel: Channel
-    question: _Question
+    question: Question
     plan: Plan
-    attacks: AttackSuite
     stale_model: Model | None
     """Where the attacker with old shadows trained them, without the defense."""
     for_later: Mapping[str, Featurizer] = field(default_factory=dict)
     """The featurizers of the questions that follow, so that one training serves them too."""
     start: GlobalModel | None = None
     """The W_g of a training under way, in place of the model's own."""
+
+    @property
+    def attacks(self) -> AttackSuite:
+        return self.question.attacks
 
     @property
     def featurizers(self) -> dict[str, Featurizer]:
@@ -88,10 +88,10 @@ class Audit(Generic[_Question]):
         return Conditions.of(config, self.model, sent, config.local_training, self.seen, hardware)
 
 
-def prepare_attribute(config: AuditConfig, model: Model | None = None) -> Audit[AttributeQuestion]:
+def prepare_attribute(config: AuditConfig, model: Model | None = None) -> Audit:
     if not config.attribute or config.attribute in QUESTIONS:
         raise InputError("Give --attribute, and one that has classes, such as gender.")
-    return cast(Audit[AttributeQuestion], prepare(config, model=model))
+    return prepare(config, model=model)
 
 
 def prepare(
@@ -99,15 +99,13 @@ def prepare(
     source: Source | None = None,
     model: Model | None = None,
     channel: Channel | None = None,
-) -> Audit[Question]:
+) -> Audit:
     """For one question. Raises `InputError` with all the problems that can be told apart.
 
     A `model` or a `channel` takes the place of the one that the config names.
     """
     source, problems, cohort = source or Files(), Problems(), config.cohort
     kind = question_named(config.attribute)
-    with problems.gather():
-        check_output(config.out)
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
@@ -117,17 +115,17 @@ def prepare(
     with problems.gather():
         server = choose_server(config.server or kind.usual_server)
     with problems.gather():
-        check_split_options(config, cohort)
+        _check_split_options(config, cohort)
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():
         if config.engine == "local":
             detect_hardware(config.precision, config.device)
     with problems.gather():
-        attacks = choose_attacks(config.attack, kind.attacks)
-        check_attacks(config.attack, kind.attacks, config.attribute)
+        attacks = choose_attacks(config.attack, kind.family)
+        check_attacks(config.attack, kind.family, config.attribute)
     with problems.gather():
-        planner = kind.planner(config, source)
+        planner = kind.planner(config.speech, config.shadows, source)
     with problems.gather():
         model = model or open_model(config.model, config.language)
         model.check()
@@ -139,7 +137,7 @@ def prepare(
     selector = Selector(model, config.seed, source)
     if provenance := read_provenance(str(config.model)):
         selector.bar(provenance)
-    plan, question = planner(selector)
+    plan = planner(selector)
     if not server.opens_sums:
         check_cohort(plan.split, cohort)
     elif server.isolates and cohort > (speakers := len(set(plan.split.speakers))):
@@ -151,9 +149,26 @@ def prepare(
     )
     if channel.stages and kind.learns_from_shadows and server.name == HONEST:
         stale = stale or model
-    return Audit(
-        config, server, model, channel, question, plan, attacks.of_server(server.server), stale
-    )
+    attacks = attacks.of_server(server.server)
+    question = kind(attacks, config.permutations, config.seed, model=model)
+    return Audit(config, server, model, channel, question, plan, stale)
+
+
+def _check_split_options(config: AuditConfig, cohort: int) -> None:
+    problems = Problems()
+    if (config.shadows_per_class or config.shadow_only) and config.split != "holdout":
+        problems.add("shadows-per-class and shadow-only need split=holdout.")
+    if config.changed("folds") and (config.split != "kfold" or config.shadow_corpus):
+        problems.add("folds needs split=kfold, and no shadow corpus. Leave it out.")
+    if config.changed("holdout") and (config.split != "holdout" or config.shadows_per_class):
+        problems.add("holdout needs split=holdout, and no shadows-per-class. Leave it out.")
+    if config.shadow_corpus and config.split != "kfold":
+        problems.add("With a shadow corpus there is nothing to split: leave split out.")
+    if cohort > 1 and config.split == "loso":
+        problems.add("A cohort needs several target speakers, so it cannot go with split=loso.")
+    if config.corpus == NODES and (cohort > 1 or config.shadow_corpus):
+        problems.add(f"The corpus {NODES} goes with neither a cohort nor a shadow corpus.")
+    problems.raise_any()
 
 
 def _notes(model: Model, plan: Plan) -> Iterator[str]:

@@ -12,17 +12,16 @@ from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
 from fedasr.report.output import write_report
 from fedasr.report.overview import summarize
-from fedasr.report.report import Report
-from fedasr.results.audio import AudioResult
-from fedasr.results.findings import Findings
-from fedasr.results.stopped import Stopped
+from fedasr.results.base import Report
+from fedasr.results.findings import Findings, Stopped
+from fedasr.results.questions import AudioResult
 from server.audit.audit import run_or_stop
 from server.audit.capacity import check_memory
 from server.audit.ceiling import FalseGuarantee
 from server.audit.listener import Listener
 from server.audit.preparation import Audit, prepare
+from server.evaluation import question_named
 from server.federation.runtime import Job, Runtime
-from server.questions.catalog import question_named
 
 _VOICES = 8
 
@@ -150,7 +149,7 @@ def _refuse_unused(config: AuditConfig, questions: Sequence[str]) -> None:
     unused = set.intersection(*(set(kind.unused_options) for kind in kinds))
     if idle := config.changed(*sorted(unused)):
         raise InputError(f"An audit of {listing(questions)} has no use for {listing(idle)}.")
-    odd = [a for a in spelled(config.attack) if not any(serves(a, kind.attacks) for kind in kinds)]
+    odd = [a for a in spelled(config.attack) if not any(serves(a, kind.family) for kind in kinds)]
     if len(questions) > 1 and odd:
         raise InputError(f"None of the questions can be attacked by {listing(odd)}.")
 
@@ -159,7 +158,7 @@ def _own_options(config: AuditConfig) -> AuditConfig:
     """Without what is meant for the other questions."""
     kind, fields = question_named(config.attribute), AuditConfig.model_fields
     defaults = {key: fields[key].default for key in kind.unused_options}
-    attacks = [name for name in spelled(config.attack) if serves(name, kind.attacks)]
+    attacks = [name for name in spelled(config.attack) if serves(name, kind.family)]
     return config.but(**defaults, attack=attacks)
 
 

@@ -1,34 +1,37 @@
-"""The verdict on what a live adversary captured in a user's own app."""
+"""`fedasr evaluate`: the verdict on what a `PassiveAdversary` captured in a user's own app."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attacks.adversary import Adversary
 from attacks.catalog import check_attacks, stored_attacks
-from attacks.live.capture import Capture, RunRecord
+from attacks.live.folder import CaptureFolder, RunRecord
+from fedasr.capture import Capture
 from fedasr.errors import AuditError, InputError, Problems, listing
-from fedasr.hardware.machine import prepare_process, serial_operations
+from fedasr.hardware.machine import prepare_process
+from fedasr.models.families import open_model
 from fedasr.models.opaque import NOT_GIVEN
 from fedasr.options.audit import AuditConfig
 from fedasr.options.base import command_line
+from fedasr.options.records import Speech
+from fedasr.planning.labels import speaker_key
+from fedasr.planning.truth import Truth
 from fedasr.plugins.objects import Choice, names_code
-from fedasr.progress import Progress, silent
-from fedasr.results.findings import Findings
-from fedasr.results.rounds import RoundResult
-from fedasr.results.scored import round_result
-from fedasr.statistics.scores import ADAPTIVE
-from fedasr.storage.files import check_output
+from fedasr.progress import Progress
+from fedasr.results.findings import Findings, RoundResult, round_result
+from fedasr.storage.digests import speaker_order
+from fedasr.storage.files import occupied
 from server.audit.audit import written
-from server.captures.replies import CapturedReplies
-from server.captures.shadows import own_shadows, with_shadows
-from server.doubts import OTHER_CORPUS
-from server.questions.catalog import question_named
-from server.questions.evidence import Evidence, count_by_class
-from server.questions.question import Answer, Posed
+from server.captures.shadows import shadow_trainer, shadows_audit
+from server.evaluation import evaluate, question_named
+from server.questions.attribute import check_class_sizes, labeling_of
+from server.questions.question import Question
+from server.questions.selection import Selection
 
 _TRAINING = ("optimizer", "lr", "steps", "mode", "precision", "utterances", "batch_size", "epochs")
 _MOST_POINTS = 8
@@ -36,7 +39,7 @@ _MOST_POINTS = 8
 
 
 def evaluate_capture(
-    folder: Path,
+    path: Path,
     labels: Path | None,
     trainer: Choice | None,
     options: Mapping[str, Any],
@@ -46,100 +49,91 @@ def evaluate_capture(
 
     With one, the filters and caps choose among its speakers, and all captured ones are targets.
     """
-    capture = Capture.latest(folder)
-    record = capture.record()
-    given = {"model": record.model or NOT_GIVEN, "out": folder, **options}
-    config = AuditConfig(**given, corpus=labels or capture.folder)
-    flags = {"labels": labels, "trainer": trainer, **config.model_dump(include=set(options))}
-    command = command_line(
-        ["fedasr", "evaluate", str(capture.folder)], [f for f in flags.items() if f[1]]
-    )
+    folder = CaptureFolder.latest(path)
+    record = folder.record
+    given = {"model": record.model or NOT_GIVEN, "out": path, **options}
+    config = AuditConfig(**given, corpus=labels or folder.path)
     # Code that only the capture names is never imported.
     is_known = "model" in options or not (record.model is None or names_code(record.model))
-    _check_options(config, folder, record, trainer, is_known)
+    _check_options(config, record, labels, trainer, is_known)
     prepare_process(config.threads)
     kind = question_named(config.attribute)
-    check_attacks(config.attack, kind.attacks, config.attribute)
-    replies = CapturedReplies(
-        capture, stored_attacks(record.attacks, config.attack, kind.attacks), config
+    check_attacks(config.attack, kind.family, config.attribute)
+    attacks = stored_attacks(record.attacks, config.attack, kind.family)
+    model = open_model(config.model, config.language) if kind.needs_model else None
+    question = kind(attacks, config.permutations, config.seed, config.folds, model)
+
+    capture = folder.load(attacks)
+    flags = {"labels": labels, "trainer": trainer, **config.model_dump(include=set(options))}
+    capture.circumstances.config = config.record()
+    capture.circumstances.command = command_line(
+        ["fedasr", "evaluate", str(folder.path)], [flag for flag in flags.items() if flag[1]]
     )
-    posed = kind.of_capture(config, labels, replies)
-    if not config.shadow_corpus:
-        answer = _answer(posed, replies, command, progress)
-        answer.result.rounds = list(_by_round(config, labels, replies, answer.result))
+    table = replace(config.speech, corpus=str(labels or ""))
+    with occupied(config.out):
+        if config.shadow_corpus:
+            truth = kind.read_truth(replace(table, where=()), capture)
+            check_class_sizes(seen := Selection.of(capture, truth), needed=1)
+            audit = shadows_audit(config, labeling_of(truth), attacks, trainer, is_known)
+            with shadow_trainer(audit, trainer, record.sends, progress) as shadows:
+                answer = evaluate(*shadows.added_to(seen, folder), question, progress)
+        else:
+            truth = kind.read_truth(table, capture)
+            answer = evaluate(capture, _capped(truth, capture, table), question, progress)
+            answer.result.rounds = list(_by_round(capture, truth, table, question))
         return written(answer, config.out)
-    with own_shadows(config, posed, trainer, is_known, record.sends, progress) as shadows:
-        posed, in_store = with_shadows(posed, replies, shadows)
-        return written(_answer(posed, replies, command, progress, in_store), config.out)
 
 
-def _answer(
-    posed: Posed,
-    replies: CapturedReplies,
-    command: str,
-    progress: Progress,
-    in_store: Mapping[tuple[str, str], Path] | None = None,
-) -> Answer:
-    """`in_store` has the files of shadows that were trained here, by key and featurizer."""
-    capture, attacks, circumstances = (
-        replies.capture,
-        replies.attacks,
-        replies.circumstances(command),
-    )
-    circumstances.skipped += posed.skipped
-    circumstances.doubts += posed.doubts
-    circumstances.warnings += [*posed.warnings, *attacks.warnings(posed.question.attacks)]
-    if in_store:
-        unused = (("not used", s.label) for s in circumstances.skipped for _ in range(s.count))
-        circumstances.incidents |= count_by_class(unused)
-        circumstances.doubts.append(OTHER_CORPUS)
-
-    def path_of(key: str, featurizer: str) -> Path:
-        return (in_store or {}).get((key, featurizer)) or capture.features_path(key, featurizer)
-
-    adversary = Adversary(
-        attacks, {ADAPTIVE: posed.observations}, path_of, capture.layout(), progress=progress
-    )
-    with serial_operations():
-        return posed.question.answer(Evidence(adversary, circumstances, posed.sources))
+def _capped(truth: Truth, capture: Capture, caps: Speech) -> Truth:
+    usable = {speaker_key(id_) for e in capture.entries if not e.failure for id_ in e.senders}
+    left_out, taken = set(truth.left_out), Counter[str | None]()
+    for speaker in speaker_order(usable - left_out, caps.seed):
+        label = truth.labels.get(speaker)
+        taken[label] += 1
+        if label and caps.max_per_class and taken[label] > caps.max_per_class:
+            left_out.add(speaker)
+    return replace(truth, left_out=left_out, most_updates=caps.max_per_speaker)
 
 
 def _by_round(
-    config: AuditConfig, labels: Path | None, replies: CapturedReplies, result: Findings
+    capture: Capture, truth: Truth, caps: Speech, question: Question
 ) -> Iterator[RoundResult]:
     """Some evenly spaced rounds by themselves. One with too few speakers is left out."""
-    kind, rounds = question_named(config.attribute), sorted(replies.chosen)
-    last_ones = range(kind.rounds_needed - 1, len(rounds))
+    rounds = sorted({entry.round for entry in capture.entries if not entry.failure})
+    last_ones = range(question.rounds_needed - 1, len(rounds))
     if len(last_ones) < 2:
         return
     for end in dict.fromkeys(np.linspace(last_ones[0], last_ones[-1], _MOST_POINTS).astype(int)):
-        window = rounds[end + 1 - kind.rounds_needed : end + 1]
-        some = CapturedReplies(replies.capture, replies.attacks, config, window)
+        some = capture.of_rounds(rounds[end + 1 - question.rounds_needed : end + 1])
         with suppress(InputError, AuditError):
-            found = _answer(kind.of_capture(config, labels, some), some, "", silent).result
-            yield round_result(rounds[end], [found])
+            answer = evaluate(some, _capped(truth, some, caps), question)
+            yield round_result(rounds[end], [answer.result])
 
 
 def _check_options(
-    config: AuditConfig, folder: Path, record: RunRecord, trainer: Choice | None, is_known: bool
+    config: AuditConfig,
+    record: RunRecord,
+    labels: Path | None,
+    trainer: Choice | None,
+    is_known: bool,
 ) -> None:
     problems, kind = Problems(), question_named(config.attribute)
     with problems.gather():
-        check_output(config.out, folder)
-    with problems.gather():
         config.refuse(*kind.unused_options)
+        if config.attribute == "speaker":
+            config.refuse("max_per_speaker", *([] if labels else ["where", "columns"]))
     if kind.needs_model and not is_known:
         problems.add("The text is spelled out by the model's tokenizer, so give --model.")
     if config.shadow_corpus and config.changed("folds"):
         problems.add("With a shadow corpus there is nothing to split: leave --folds out.")
     if not config.shadow_corpus:
-        idle = config.changed(
-            *(key for key in (*_TRAINING, "defense", "device") if key in config.given)
-        )
+        idle = config.changed(*(k for k in (*_TRAINING, "defense", "device") if k in config.given))
         if not kind.needs_model:
             idle += config.changed("language")
             idle += ["--model"] if config.model != (record.model or NOT_GIVEN) else []
-        if idle := idle + ["--trainer"] * bool(trainer):
+        if trainer:
+            idle.append("--trainer")
+        if idle:
             problems.add(
                 f"Nothing is trained without --shadow-corpus, so leave out {listing(idle)}."
             )

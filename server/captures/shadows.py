@@ -1,18 +1,20 @@
 """Shadows for a W_g of the user's own, trained by our code or by theirs."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 
+from attacks.catalog import AttackSuite
 from attacks.extraction import BadUpdate
 from attacks.live.alignment import likeness_to
+from attacks.live.folder import CaptureFolder
 from attacks.live.replies import ReplyReader
+from fedasr.capture import Capture, Entry
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import takes_columns
 from fedasr.errors import AuditError, InputError, Skipped, first_line, listing
@@ -21,25 +23,25 @@ from fedasr.models.opaque import OpaqueModel
 from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
-from fedasr.planning.labels import speaker_key
+from fedasr.planning.labels import Labeling, speaker_key
 from fedasr.planning.plan import Sample
+from fedasr.planning.truth import Truth
 from fedasr.plugins.loading import load_plugin
 from fedasr.plugins.objects import Choice, Given
 from fedasr.progress import Progress
-from fedasr.statistics.splits import Observations, given_sides
+from fedasr.reasons import because
+from fedasr.statistics.scores import ADAPTIVE
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
-from fedasr.training.task import Reply
+from fedasr.training.task import Failure, Reply
 from server.audit.preparation import Audit, prepare_attribute
 from server.audit.schedule import uploads_of
-from server.captures.replies import CapturedReplies
 from server.engines.local import LocalEngine
 from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Runtime, runtime_for
 from server.federation.uploads import in_key_order
-from server.questions.attribute import AttributeQuestion
-from server.questions.question import Posed
+from server.questions.selection import Selection
 
 
 class ShadowTrainer:
@@ -84,16 +86,47 @@ class ShadowTrainer:
             try:
                 after = self._call_trainer(reader, upload.samples[0])
             except BadUpdate as error:
-                inbox.fail(upload.key, str(error))
+                inbox.fail(upload.key, Failure("unusable", str(error)))
             else:
                 inbox.receive(Reply(upload.key, after, 1, None), reader.before)
-        failures = inbox.failures
-        self.failures |= {s: failures[u.key] for s, u in uploads.items() if u.key in failures}
+        failed = inbox.failed
+        self.failures |= {s: failed[u.key].text for s, u in uploads.items() if u.key in failed}
         keys = {sample: u.key for sample, u in uploads.items() if sample not in self.failures}
-        if set(map(audit.question.group_of, keys)) != set(audit.question.classes):
+        if set(map(audit.plan.label_of, keys)) != set(audit.plan.labels.values()):
             cause = next(iter(self.failures.values()), "all of its speakers are targets")
             raise AuditError(f"A class is left without shadows: {cause}.")
         return model, keys
+
+    def added_to(self, seen: Selection, folder: CaptureFolder) -> tuple[Capture, Truth]:
+        """A user's capture and its truth, with shadows trained anew from each round's W_g."""
+        plan, capture, keys = self.audit.plan, seen.capture, {}
+        for index, sample in enumerate(plan.samples):
+            if speaker_key(sample.speaker) in seen.positions:
+                self.failures[index] = "this speaker is a target, so not a shadow"
+        for number in seen.rounds:
+            samples = [index for index in range(len(plan.samples)) if index not in self.failures]
+            reader = self.reader(folder.global_weights(number))
+            keys[number] = self.train(reader, samples, capture.layout)[1]
+        # The senders' ids are in lower case, so none is one of these.
+        ids = {i: f"Shadow {i}" for i in range(len(plan.samples)) if i not in self.failures}
+        entries = [Entry(key=keys[n][i], round=n, senders=[ids[i]]) for n in keys for i in ids]
+
+        def path_of(key: str, featurizer: str) -> Path:
+            return (folder if key in seen.entries else self.store).features_path(key, featurizer)
+
+        skipped = list(plan.skipped)
+        for index, reason in self.failures.items():
+            spoken = plan.samples[index].utterances
+            skipped += [Skipped(u.name, reason, plan.label_of(index)) for u in spoken]
+        truth = replace(
+            seen.truth,
+            labels={**seen.truth.labels, **{id_: plan.label_of(i) for i, id_ in ids.items()}},
+            speakers={id_: plan.samples[i].speaker for i, id_ in ids.items()},
+            skipped=skipped,
+        )
+        capture.circumstances.reasons.append(because("other-corpus"))
+        load = self.audit.attacks.loader(path_of, fill=True)
+        return replace(capture, load=load, shadows={ADAPTIVE: [entries]}), truth
 
     def _model(self, reader: ReplyReader, read: Layout | None) -> GlobalModel:
         before = {name: tensor.float() for name, tensor in reader.before.items()}
@@ -137,20 +170,19 @@ class ShadowTrainer:
 def shadow_trainer(
     audit: Audit, trainer: Choice | None, sends: Sends, progress: Progress
 ) -> Iterator[ShadowTrainer]:
-    engine = LocalEngine(audit.config)
+    engine = LocalEngine(audit.config.clients)
     with runtime_for(audit.config, engine, progress, has_own_code=bool(trainer)) as runtime:
         yield ShadowTrainer(audit, trainer, runtime, sends)
 
 
-def own_shadows(
+def shadows_audit(
     config: AuditConfig,
-    posed: Posed,
+    labeling: Labeling,
+    attacks: AttackSuite,
     trainer: Choice | None,
     is_known: bool,
-    sends: Sends,
-    progress: Progress,
-) -> AbstractContextManager[ShadowTrainer]:
-    """From the shadow corpus of an `evaluate`, for the classes and attacks of its question."""
+) -> Audit:
+    """Of the shadow corpus of an `evaluate`, for the classes and attacks of its question."""
     if not (is_known or trainer):
         raise InputError("Shadows need the network, so give --model, or --trainer with your code.")
     if any(isinstance(attack, Given) for attack in config.attack):
@@ -158,7 +190,7 @@ def own_shadows(
             "The shadows need the very code that read the captured updates, and an object may have "
             "changed since. Put the attack in a module, and name it as MODULE:NAME."
         )
-    labeling, corpus = cast(AttributeQuestion, posed.question).labeling, str(config.shadow_corpus)
+    corpus = str(config.shadow_corpus)
     own = config.but(
         corpus=corpus,
         shadow_corpus=None,
@@ -166,54 +198,9 @@ def own_shadows(
         classes=labeling.classes,
         columns=config.columns if takes_columns(corpus) else (),
     )
-    audit = prepare_attribute(
-        with_trainer(own) if trainer else own, None if is_known else OpaqueModel()
-    )
-    return shadow_trainer(audit, trainer, sends, progress)
-
-
-def with_shadows(
-    posed: Posed, replies: CapturedReplies, shadows: ShadowTrainer
-) -> tuple[Posed, dict[tuple[str, str], Path]]:
-    """Shadows are trained anew from each round's W_g. Also returns the files of their features."""
-    shadows.audit = audit = replace(shadows.audit, attacks=replies.attacks)
-    question, capture, plan = cast(AttributeQuestion, posed.question), replies.capture, audit.plan
-    first, read = len(posed.sources), {row for seen in posed.observations for row in seen.targets}
-    by_round = {n: [row for row in rows if row in read] for n, rows in replies.chosen.items()}
-    rounds = {number: rows for number, rows in by_round.items() if rows}
-    absent = {
-        index: "this speaker is a target, so not a shadow"
-        for index, sample in enumerate(plan.samples)
-        if speaker_key(sample.speaker) in posed.sources
-    }
-    keys = {}
-    for number in rounds:
-        reader = shadows.reader(capture.global_weights(number))
-        samples = [index for index in range(len(plan.samples)) if index not in absent]
-        keys[number] = shadows.train(reader, samples, capture.layout())[1]
-        absent |= shadows.failures
-    skipped = list(plan.skipped)
-    for index, reason in absent.items():
-        label = audit.question.group_of(index)
-        skipped += [Skipped(u.name, reason, label) for u in plan.samples[index].utterances]
-    labels = np.concatenate([question.labels, audit.question.labels])
-    speakers = np.concatenate([question.split.speakers, plan.split.speakers])
-    split = given_sides(speakers, np.arange(len(labels)) < first)
-    if posed.sent_alike is not None:
-        split = split.within(np.pad(posed.sent_alike, (0, len(plan.samples))))
-    split = split.without([first + i for i in absent])
-    theirs = {
-        n: [(first + s, key) for s, key in keys[n].items() if s not in absent] for n in rounds
-    }
-    observations = [Observations(rounds[n], [theirs[n]], like_targets=False) for n in rounds]
-    files = {
-        (key, id_): shadows.store.features_path(key, id_)
-        for rows in theirs.values()
-        for _, key in rows
-        for id_ in audit.attacks.featurizers
-    }
-    question = replace(question, labels=labels, split=split)
-    return Posed(question, observations, posed.sources, skipped, doubts=posed.doubts), files
+    model = None if is_known else OpaqueModel()
+    audit = prepare_attribute(with_trainer(own) if trainer else own, model)
+    return replace(audit, question=replace(audit.question, attacks=attacks))
 
 
 def with_trainer(config: AuditConfig) -> AuditConfig:

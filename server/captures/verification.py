@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import chi2, ncx2, norm
 
-from attacks.live.capture import Capture, CapturedReply, Size
+from attacks.live.folder import CaptureFolder, Size
+from fedasr.capture import Entry
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report
 from fedasr.results.verification import Check, Verification
-from fedasr.storage.files import check_output
+from fedasr.storage.files import occupied
 
 _FIRST_VERSION = 4
 """Older captures kept no sizes, nodes or names of metrics."""
@@ -40,10 +41,9 @@ class _Energy(NamedTuple):
 def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
     """Checks the latest run in `capture` against the devices' `spec`, and writes the report."""
     privacy, cohort = _terms(spec)
-    check_output(out)
-    run = Capture.latest(capture)
-    record, entries = run.record(), run.entries()
-    updates = {key: entry for key, entry in entries.items() if entry.nodes}
+    run = CaptureFolder.latest(capture)
+    record, entries = run.record, run.entries()
+    updates = {entry.key: entry for entry in entries if entry.nodes}
     sizes = {key: found for key in updates if (found := run.sizes(key))}
     members = [len(entry.nodes) for entry in updates.values()]
     # A mean of n updates has 1 / sqrt(n) of the noise of one.
@@ -54,13 +54,15 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
     expected = sum(values[key] * deviations[key] ** 2 for key in sizes)
     count, gaps = sum(values.values()), list(_gaps(run, entries, sizes))
 
-    checks = [Check.of("The whole run was heard", gaps, f"It has {counted(len(sizes), 'update')}.")]
+    checks = [
+        Check.of("The whole run was recorded", gaps, f"It has {counted(len(sizes), 'update')}.")
+    ]
     if updates:
         checks += [_sums(members, cohort)] if cohort > 1 else []
         checks += [_noise(sizes, deviations, privacy.norm)] if sizes else []
         checks += [_extras(record.extras), _budget(list(updates.values()), privacy.updates)]
     result = Verification(
-        capture=str(run.folder),
+        capture=str(run.path),
         defense=spec,
         passed=all(check.passed for check in checks),
         summed=min(members, default=0) >= max(cohort, 2),
@@ -70,7 +72,8 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
         without_update=len(entries) - len(updates) if updates else 0,
         checks=checks,
     )
-    return write_report(out, result)
+    with occupied(out):
+        return write_report(out, result)
 
 
 def _terms(spec: str) -> tuple[LocalDp, int]:
@@ -78,28 +81,30 @@ def _terms(spec: str) -> tuple[LocalDp, int]:
     channel = parse_channel(spec)
     if not (channel.guarantee and (privacy := channel.privacy)):
         none = f"{spec!r} states no guarantee to verify. It needs local-dp or distributed-dp."
-        raise InputError(*channel.void_claims or [none])
+        raise InputError(*[*map(str, channel.proof().void)] or [none])
     if (last := channel.on("update").stages[-1]).defense is not privacy:
         raise InputError(f"The noise cannot be measured after {last.spec} has altered it.")
     return privacy, max(channel.cohort, privacy.guarantee.cohort)
 
 
 def _gaps(
-    run: Capture, entries: Mapping[str, CapturedReply], sizes: Mapping[str, object]
+    run: CaptureFolder, entries: Sequence[Entry], sizes: Mapping[str, object]
 ) -> Iterator[str]:
-    record = run.record()
+    record, due = run.record, run.count()
     if record.schema_version < _FIRST_VERSION:
         yield "An older fedasr made this capture, and measured no noise. Capture again."
         return
     if record.unheard:
-        yield f"These rounds were not listened to: {listing(record.unheard)}. Leave rounds= out."
-    if lost := run.count() - sum(len(entry.nodes) or 1 for entry in entries.values()):
-        yield f"The capture is off by {abs(lost)} from the {run.count()} replies that were due."
-    if unread := [entry for key, entry in entries.items() if entry.nodes and key not in sizes]:
+        yield f"These rounds were not recorded: {listing(record.unheard)}. Leave rounds= out."
+    if due is None:
+        yield "Its count of the replies is missing, so some may be lost."
+    elif lost := due - sum(len(entry.senders) for entry in entries):
+        yield f"The capture is off by {abs(lost)} from the {due} replies that were due."
+    if unread := [entry for entry in entries if entry.nodes and entry.key not in sizes]:
         cause = unread[0].failure or "its sizes are missing"
         yield f"{counted(len(unread), 'update')} could not be measured. The first: {cause}."
     elif not sizes:
-        causes = (f" The first reply: {entry.failure}." for entry in entries.values())
+        causes = (f" The first reply: {entry.failure}." for entry in entries)
         yield "No update arrived." + next(causes, "")
 
 
@@ -117,10 +122,10 @@ def _extras(names: Sequence[str]) -> Check:
     return Check.of("Devices sent nothing but updates", faults, "No reply held other records.")
 
 
-def _budget(updates: Sequence[CapturedReply], allowed: int) -> Check:
+def _budget(updates: Sequence[Entry], allowed: int) -> Check:
     """One person may have several nodes, so the ids from `identify=` are counted too."""
     by_node = Counter(node for entry in updates for node in entry.nodes)
-    by_id = Counter(id_ for entry in updates if not entry.failure for id_ in entry.ids)
+    by_id = Counter(id_ for entry in updates if not entry.failure for id_ in entry.senders)
     name, most = (by_node | by_id).most_common(1)[0]
     faults = [f"{name} sent {most}."] if most > allowed else []
     claim = f"No device sent more than {counted(allowed, 'update')}"
@@ -133,7 +138,7 @@ def _drawn(sizes: Mapping[str, Mapping[str, Size]]) -> dict[str, dict[str, Size]
     drawn = {}
     for key, arrays in sizes.items():
         names = {size if size.squares else name: name for name, size in arrays.items()}
-        drawn[key] = {name: arrays[name] for name in names.values() if name in changed}
+        drawn[key] = {n: arrays[n] for n in names.values() if n in changed and arrays[n].values}
     return drawn
 
 

@@ -72,10 +72,6 @@ class Inbox:
             if upload.key in self._open:
                 self._add(upload, reply, sent)
 
-    @property
-    def failures(self) -> dict[str, str]:
-        return {key: str(failure) for key, failure in self.failed.items()}
-
     def fail(self, key: str, failure: Failure) -> None:
         """A device's failure is that of its whole cohort."""
         self.failed[key] = failure

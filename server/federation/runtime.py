@@ -13,7 +13,7 @@ from fedasr.options.base import Options
 from fedasr.planning.plan import Sample
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress, silent
-from fedasr.report.report import Report
+from fedasr.results.base import Report
 from fedasr.storage.files import Say, quiet
 from fedasr.storage.store import Store
 from server.federation.inbox import Inbox, Wanted
@@ -42,7 +42,7 @@ def single_update(engine: Engine, conditions: Conditions, sample: Sample) -> Upd
     """W_s - W_g of one device outside of any round. Raises `UnusableUtterance`."""
     engine.run(inbox := Inbox(Wanted(), [Upload(conditions, (sample,))]))
     if inbox.mean is None:
-        raise UnusableUtterance(next(iter(inbox.failures.values())))
+        raise UnusableUtterance(next(iter(inbox.failed.values())).text)
     return inbox.mean.change()
 
 

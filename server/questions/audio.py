@@ -1,9 +1,10 @@
-"""The question of the sound: how it is put, and how what was rebuilt is scored."""
+"""Can a server rebuild the sound from an update?"""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,69 +12,64 @@ from scipy.io import wavfile
 from torchaudio.functional import resample
 
 from fedasr.corpora.audio import read_audio
+from fedasr.corpora.reading import NODES
 from fedasr.errors import InputError
-from fedasr.hardware.machine import detect_hardware
-from fedasr.models.model import Model
-from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS, AuditConfig
-from fedasr.planning.plan import CheckedUtterance, Plan, Selector
+from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
+from fedasr.options.records import Shadows, Speech
+from fedasr.planning.plan import CheckedUtterance
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets
+from fedasr.planning.truth import Plan
+from fedasr.progress import Progress
+from fedasr.reasons import because
 from fedasr.report.tables import Table
-from fedasr.results.audio import AudioResult, Clip
+from fedasr.results.questions import AudioResult, Clip
 from fedasr.statistics import sound
 from fedasr.statistics.matching import pick_among_sentences, top1
 from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.sound import SAMPLE_RATE
-from fedasr.statistics.splits import Split
 from fedasr.statistics.wer import count_errors, transcripts
-from server.questions.evidence import Evidence
-from server.questions.question import Answer, Planner, Question
+from server.questions.question import (
+    Answer,
+    Planner,
+    Question,
+    bound_of,
+    read_off,
+    result_of,
+    sources_of,
+)
+from server.questions.selection import Selection
 
 _LONGEST = 30 * SAMPLE_RATE
-_ONE_TRAP = "a trap's failure shows little, as one that is built otherwise may still work"
 
 
 @dataclass(frozen=True)
 class AudioQuestion(Question):
-    """This question asks whether a server can rebuild the sound from an update.
+    """Where an update is of several recordings, the first one counts."""
 
-    It alone holds the recordings. Where an update is of several, the first one counts.
-    """
-
-    attacks, usual_server = "audio", "trap"
-    unused_options = (*FOR_ATTRIBUTES, *FOR_SHADOWS)
+    family, usual_server = "audio", "trap"
+    unused_options = FOR_ATTRIBUTES + FOR_SHADOWS
     learns_from_shadows, needs_model = False, True
 
-    split: Split
-    spare: Mapping[str, CheckedUtterance]
-    """For each speaker who has one, a recording that is not trained on."""
-    model: Model
-    config: AuditConfig
-
-    @classmethod
-    def planner(cls, config: AuditConfig, source: Source) -> Planner:
-        if config.corpus == "nodes":
+    @staticmethod
+    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+        if speech.corpus == NODES:
             raise InputError("The audio stays on the nodes, so there is nothing to compare with.")
-        corpus = filtered_corpus(config, source)
+        return partial(plan_targets, speech, filtered_corpus(speech, source), updates=1)
 
-        def plan(selector: Selector) -> tuple[Plan, Question]:
-            plan, spare = plan_targets(config, corpus, selector, updates=1)
-            return plan, cls(plan.split, spare, selector.model, config)
+    def working_bytes(
+        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
+    ) -> int:
+        return 16 * _LONGEST * len(plan.samples)
 
-        return plan
-
-    def without(self, failures: Mapping[int, str]) -> "AudioQuestion":
-        return replace(self, split=self.split.without(list(failures)))
-
-    def working_bytes(self, attacks: int, featurizers: int, layers: int, copies: int) -> int:
-        return 16 * _LONGEST * len(self.split.targets)
-
-    def answer(self, evidence: Evidence) -> Answer:
+    def answer(self, seen: Selection, progress: Progress) -> Answer:
         """The sound is that of the first round."""
-        circumstances, targets = evidence.circumstances, self.split.targets.tolist()
-        spoken = [evidence.samples[target].utterances[0] for target in targets]
+        plan = seen.plan
+        assert plan
+        targets, keys = zip(*next(iter(seen.rounds.values())), strict=True)
+        spoken = [plan.samples[target].utterances[0] for target in targets]
         speakers, true = [u.speaker for u in spoken], list(map(_samples, spoken))
-        ((attack, rebuilt),) = next(evidence.adversary.read(targets)).items()
+        ((attack, rebuilt),) = read_off(seen, self.attacks, keys).items()
         pairs = list(zip(rebuilt, true, strict=True))
         correlations = [sound.correlation(*pair) for pair in pairs]
         others = [
@@ -85,17 +81,17 @@ class AudioQuestion(Question):
             {attack: _likeness(rebuilt, true)},
             speakers,
             list(map(str, targets)),
-            (self.config.permutations, self.config.seed),
-            [*circumstances.doubts, _ONE_TRAP],
-            circumstances.bound,
+            (self.permutations, self.seed),
+            seen.evidence.doubting(because("one-trap")),
+            bound_of(seen),
         )
         names = [f"{number:03}" for number in range(1, len(targets) + 1)]
         ranked, has_sound = np.argsort(correlations)[::-1], any(each.any() for each in rebuilt)
-        result = AudioResult.of(
-            circumstances,
+        result = result_of(
+            AudioResult,
+            seen,
             {ADAPTIVE: scores},
             attribute="audio",
-            chance=self.chance,
             n_targets=len(targets),
             n_speakers=len(set(speakers)),
             correlation=np.median(correlations),
@@ -104,14 +100,14 @@ class AudioQuestion(Question):
             **self._word_errors(
                 spoken, wer=rebuilt if has_sound else [], wer_recording=true if has_sound else []
             ),
-            speaker_top1=self._recognized(speakers, rebuilt),
-            speaker_top1_recording=self._recognized(speakers, true),
+            speaker_top1=_recognized(plan, speakers, rebuilt),
+            speaker_top1_recording=_recognized(plan, speakers, true),
             examples=[
                 Clip.of(
                     names[i],
                     spoken[i].text,
                     recording=sound.log_mel(true[i]),
-                    rebuilt=sound.log_mel(_fitted(rebuilt[i], len(true[i]))),
+                    rebuilt=sound.log_mel(sound.fitted(rebuilt[i], len(true[i]))),
                 )
                 for i in dict.fromkeys(ranked[[0, len(ranked) // 2, -1]] if has_sound else ())
             ],
@@ -121,34 +117,24 @@ class AudioQuestion(Question):
             for name, pair in zip(names, pairs if has_sound else (), strict=False)
             for label, samples in zip(("rebuilt", "recording"), pair, strict=True)
         }
-        rows = zip(
-            [evidence.sources[t] for t in targets],
-            speakers,
-            names,
-            correlations,
-            stois,
-            strict=True,
-        )
-        return Answer(
-            result, Table(["path", "speaker", "sound", "correlation", "stoi"], list(rows)), files
-        )
+        paths = map(sources_of(plan).__getitem__, targets)
+        rows = list(zip(paths, speakers, names, correlations, stois, strict=True))
+        header = ["path", "speaker", "sound", "correlation", "stoi"]
+        return Answer(result, Table(header, rows), files)
 
     def _word_errors(
         self, spoken: Sequence[CheckedUtterance], **sounds: Sequence[np.ndarray]
     ) -> dict[str, float | None]:
         """Only on recordings that the model hears whole, and only if it can decode."""
-        model, rates = self.model, dict.fromkeys(sounds)
+        model, hardware, rates = self.model, self.hardware, dict.fromkeys(sounds)
         whole = [i for i, u in enumerate(spoken) if not u.cut and u.recording.seconds <= 30]
-        if not (whole and all(sounds.values())):
+        if not (model and hardware and whole and all(sounds.values())):
             return rates
-        hardware = detect_hardware(
-            self.config.precision, "auto" if self.config.device == "cuda" else self.config.device
-        )
-        network = model.load(self.config.seed).to(hardware.device)
+        network = model.load(self.seed).to(hardware.device)
         speakers, said = [spoken[i].speaker for i in whole], [spoken[i].text for i in whole]
         for name, clips in sounds.items():
             padded = (
-                torch.tensor(_fitted(clips[i], max(len(clips[i]), SAMPLE_RATE))) for i in whole
+                torch.tensor(sound.fitted(clips[i], max(len(clips[i]), SAMPLE_RATE))) for i in whole
             )
             inputs = (resample(each, SAMPLE_RATE, model.sample_rate).numpy() for each in padded)
             with suppress(InputError):
@@ -158,16 +144,14 @@ class AudioQuestion(Question):
                 ).rate
         return rates
 
-    def _recognized(self, speakers: Sequence[str], clips: Sequence[np.ndarray]) -> float | None:
-        own = {s: clip for s, clip in zip(speakers, clips, strict=True) if s in self.spare}
-        if len(own) < 2:
-            return None
-        known = np.stack([sound.voice_embedding(_samples(self.spare[speaker])) for speaker in own])
-        cosines = (
-            np.stack([sound.voice_embedding(_fitted(c, max(len(c), 1))) for c in own.values()])
-            @ known.T
-        )
-        return float(top1(cosines, ~np.eye(len(own), dtype=bool)).mean())
+
+def _recognized(plan: Plan, speakers: Sequence[str], clips: Sequence[np.ndarray]) -> float | None:
+    own = {s: clip for s, clip in zip(speakers, clips, strict=True) if s in plan.spare}
+    if len(own) < 2:
+        return None
+    known = np.stack([sound.voice_embedding(_samples(plan.spare[speaker])) for speaker in own])
+    heard = np.stack([sound.voice_embedding(clip) for clip in own.values()])
+    return float(top1(heard @ known.T, ~np.eye(len(own), dtype=bool)).mean())
 
 
 def _likeness(rebuilt: Sequence[np.ndarray], true: Sequence[np.ndarray]) -> np.ndarray:
@@ -175,7 +159,9 @@ def _likeness(rebuilt: Sequence[np.ndarray], true: Sequence[np.ndarray]) -> np.n
     length = min(map(len, true))
 
     def rows(clips: Sequence[np.ndarray]) -> np.ndarray:
-        levels = np.stack([sound.log_mel(_fitted(clip, length)) for clip in clips]).astype(float)
+        levels = np.stack([sound.log_mel(sound.fitted(clip, length)) for clip in clips]).astype(
+            float
+        )
         flat = (levels - levels.mean(2, keepdims=True)).reshape(len(clips), -1)
         return flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(min=1e-3)
 
@@ -184,10 +170,6 @@ def _likeness(rebuilt: Sequence[np.ndarray], true: Sequence[np.ndarray]) -> np.n
 
 def _samples(utterance: CheckedUtterance) -> np.ndarray:
     return read_audio(utterance).at_rate(SAMPLE_RATE)[:_LONGEST]
-
-
-def _fitted(samples: np.ndarray, length: int) -> np.ndarray:
-    return np.pad(samples[:length], (0, max(length - len(samples), 0)))
 
 
 def _wav(samples: np.ndarray) -> bytes:

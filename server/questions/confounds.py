@@ -2,15 +2,19 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 from scipy.stats import chi2_contingency
 from scipy.stats.contingency import crosstab
+from sklearn.feature_extraction.text import HashingVectorizer
 
 from fedasr.errors import listing
 from fedasr.planning.plan import CheckedUtterance
+from fedasr.planning.truth import Plan
+from fedasr.reasons import Reason, because
 from fedasr.statistics.verdict import SIGNIFICANCE
-from server.questions.question import CapturedSpeakers
+from server.questions.selection import Selection
 
 _ERAS = 4
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
@@ -20,52 +24,75 @@ _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
 }
 
 
-def follows(traits: Sequence[str], labels: Sequence[str], level: float = SIGNIFICANCE) -> bool:
-    """Whether the trait differs between the classes by more than luck would make it."""
-    return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < level)
+def baseline_features(plan: Plan | None) -> dict[str, np.ndarray]:
+    """What could explain a leak without the voice, and the audio itself as a reference."""
+    if not (plan and (samples := plan.samples)):
+        return {}
+    seconds = [sum(u.recording.seconds for u in sample.utterances) for sample in samples]
+    texts = [" ".join(u.text for u in sample.utterances) for sample in samples]
+    letters = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 4), n_features=2**12)
+    return {
+        "duration": np.log(seconds)[:, None],
+        "transcript": letters.transform(texts).astype(np.float32).toarray(),
+        "loss": np.log(np.maximum(plan.losses, 1e-6))[:, None],
+        "audio": np.stack([np.mean([u.spectrum for u in s.utterances], axis=0) for s in samples]),
+    }
 
 
-def starts_may_follow_the_class(speakers: CapturedSpeakers) -> bool:
-    """Whether the weights that were sent could tell the classes apart, without any speech."""
-    rounds = speakers.rounds
-    if any(len({speakers.starts[key] for _, key in rows}) > 1 for rows in rounds.values()):
-        return True
-    took_part = {number: {speaker for speaker, _ in rows} for number, rows in rounds.items()}
-    first = {speaker: n for n in sorted(rounds, reverse=True) for speaker in took_part[n]}
+def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
+    """How the server treated each sender's first update, if that could tell the classes apart.
+
+    An update gives away the weights that it started from, and the members of a sum share their
+    features. Neither is a leak of the voice.
+    """
+    labels, entries = seen.labels, seen.entries
+    starts = [entries[key].sent or f"round {entries[key].round}" for key in firsts.values()]
+    # A plan draws its sums at random.
+    sums = [key if entries[key].is_sum and not seen.plan else "" for key in firsts.values()]
+    if _follows(sums, [labels[sender] for sender in firsts], SIGNIFICANCE / 2):
+        return [f"{start} {own}" for start, own in zip(starts, sums, strict=True)]
+    if any(len({entries[key].sent for _, key in rows}) > 1 for rows in seen.rounds.values()):
+        return starts
     # W_g drifts, so it is enough that one class tends to come earlier.
-    order = sorted(first.values())
-    eras = [(f"{_ERAS * bisect_left(order, n) // len(order)}", s) for s, n in first.items()]
+    order = sorted(entries[key].round for key in firsts.values())
+    eras = [
+        (str(_ERAS * bisect_left(order, entries[key].round) // len(order)), sender)
+        for sender, key in firsts.items()
+    ]
     # Rounds that had everyone count once, as many of them would hide the others.
-    some = [(f"{n}", s) for n, who in took_part.items() if len(who) < len(first) for s in who]
-    tests = eras, [*some, *(("every", speaker) for speaker in first)]
-    return any(
-        follows([t for t, _ in cases], [speakers.labels[s] for _, s in cases], SIGNIFICANCE / 2)
-        for cases in tests
-    )
+    attendance = [("every", sender) for sender in firsts]
+    for number, rows in seen.rounds.items():
+        if len(senders := dict(rows)) < len(firsts):
+            attendance += [(str(number), sender) for sender in senders]
+    for cases in (eras, attendance):
+        if _follows([trait for trait, _ in cases], [labels[s] for _, s in cases], SIGNIFICANCE / 2):
+            return starts
+    return None
 
 
-def confound_warnings(labeled: Sequence[tuple[CheckedUtterance, str]]) -> list[str]:
-    warnings, classes = [], defaultdict(set)
+def recording_caveats(plan: Plan) -> Iterator[Reason]:
+    labeled = [(u, str(plan.label_of(i))) for i, s in enumerate(plan.samples) for u in s.utterances]
+    classes = defaultdict(set)
     for utterance, label in labeled:
         classes[utterance.speaker].add(label)
+    mixed = sorted(speaker for speaker, own in classes.items() if len(own) > 1)
     # Where most speakers have several, as with emotions, that is the corpus's design.
-    if 0 < 2 * len(mixed := sorted(s for s in classes if len(classes[s]) > 1)) <= len(classes):
-        warnings.append(
-            f"Some speakers are in more than one class, and count in each: {listing(mixed)}. "
-            "Check their labels, and that each id is one person."
-        )
+    if 0 < 2 * len(mixed) <= len(classes):
+        yield because("mixed-speakers", speakers=listing(mixed))
     for name, trait in _TRAITS.items() if labeled else ():
         # A speaker counts once, however many utterances share the trait.
         cases = sorted({(u.speaker, label, trait(u)) for u, label in labeled})
         _, theirs, traits = zip(*cases, strict=True)
-        if follows(traits, theirs):
+        if _follows(traits, theirs, SIGNIFICANCE):
             table = crosstab(theirs, traits)
             labels, values = table.elements
-            shares = "; ".join(
+            counts = "; ".join(
                 f"{label}: " + ", ".join(f"{n} {v}" for v, n in zip(values, row, strict=True) if n)
                 for label, row in zip(labels, table.count, strict=True)
             )
-            warnings.append(
-                f"{name} follows the class ({shares}). An attack may read that, not the voice."
-            )
-    return warnings
+            yield because("follows-class", trait=name, counts=counts)
+
+
+def _follows(traits: Sequence[str], labels: Sequence[str], level: float) -> bool:
+    """Whether the trait differs between the classes by more than luck would make it."""
+    return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < level)

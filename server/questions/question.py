@@ -1,119 +1,148 @@
-"""What a question is: what it needs of a corpus or a capture, and how it is answered."""
+"""What a question is: the truth that it needs, and how it is answered from a capture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
-from fedasr.errors import InputError, Skipped
-from fedasr.options.audit import AuditConfig
-from fedasr.planning.plan import Plan, Selector
+from attacks.catalog import AttackSuite
+from fedasr.capture import Capture
+from fedasr.errors import AuditError, InputError, counted, listing
+from fedasr.hardware.machine import Hardware
+from fedasr.models.model import Model
+from fedasr.options.records import Shadows, Speech
+from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Source
+from fedasr.planning.truth import Plan, Truth
+from fedasr.progress import Progress
+from fedasr.reasons import because
 from fedasr.report.tables import Table
 from fedasr.results.findings import Findings
-from fedasr.statistics.splits import Observations, Split
-from server.questions.evidence import Evidence
+from fedasr.statistics.scores import Score
+from fedasr.statistics.splits import Observations
+from fedasr.statistics.verdict import MOST_LOST, SIGNIFICANCE
+from server.questions.selection import Selection
 
-Planner = Callable[[Selector], tuple[Plan, "Question"]]
-
-
-@dataclass(frozen=True)
-class CapturedSpeakers:
-    """These are the speakers of a capture who have a label and a usable update."""
-
-    ids: list[str]
-    labels: list[str]
-    starts: dict[str, str]
-    """By the key of an update, a name for the weights that it started from."""
-    rounds: dict[int, list[tuple[int, str]]]
-    """For each round, positions among the speakers, each with the key of an update."""
-    unused: list[Skipped]
-
-
-class Replies(Protocol):
-    """These are a capture's replies, from which a question chooses."""
-
-    @property
-    def ids(self) -> Collection[str]:
-        """Of all who replied."""
-
-    def choose(
-        self, labels: Mapping[str, str | None], left_out: Collection[str]
-    ) -> CapturedSpeakers:
-        """Raises `InputError` if no reply can be used."""
-
-
-@dataclass(frozen=True)
-class Posed:
-    """This is a question as it is put to a capture, with the updates that it is about."""
-
-    question: "Question"
-    observations: list[Observations]
-    sources: list[str]
-    skipped: list[Skipped] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    sent_alike: np.ndarray | None = None
-    """Where the weights that were sent follow the class, each source's number for its own."""
+Planner = Callable[[Selector], Plan]
+_Result = TypeVar("_Result", bound=Findings)
+_Work = TypeVar("_Work")
 
 
 @dataclass(frozen=True)
 class Answer:
-    """An answer holds a question's result, and what the attacks said of each target."""
-
     result: Findings
     predictions: Table
+    """What the attacks said of each target."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Others that go into the output folder, by their path in it."""
 
 
+@dataclass(frozen=True)
 class Question(ABC):
-    """A question is something that a server may try to learn from the updates.
+    """A question is something that a server may try to learn from the updates, with its attacks."""
 
-    It picks its speech and scores the attacks, and it alone holds the truth about the targets.
-    """
-
-    attacks: ClassVar[str]
-    """The family of attacks that serve it, in `attacks.catalog.FAMILIES`."""
+    family: ClassVar[str]
+    """The key of its attacks in `attacks.catalog.FAMILIES`."""
     unused_options: ClassVar[tuple[str, ...]] = ()
     learns_from_shadows: ClassVar[bool] = True
     needs_model: ClassVar[bool] = False
-    """Whether even a capture's answer needs the model."""
     rounds_needed: ClassVar[int] = 1
-    """How many rounds of a capture it takes."""
+    """How many rounds of a user's app it takes."""
     usual_server: ClassVar[str] = "honest"
 
-    split: Split
+    attacks: AttackSuite
+    permutations: int = 999
+    seed: int = 0
+    folds: int = 6
+    """Into so many the senders are split, unless a plan has split them."""
+    model: Model | None = None
+    hardware: Hardware | None = None
+    """The model decodes on this."""
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def planner(cls, config: AuditConfig, source: Source) -> Planner:
+    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
         """Check the corpus without opening any audio. The planner then picks the speech."""
 
-    @classmethod
-    def of_capture(cls, config: AuditConfig, labels: Path | None, replies: Replies) -> Posed:
-        """Ask it of captured updates. `labels` is the user's table of the truth."""
-        raise InputError(f"The {config.attribute} cannot be asked of a capture.")
-
-    @property
-    def chance(self) -> float:
-        return 0.5
-
-    def group_of(self, sample: int) -> str | None:
-        """What a sample is counted under, where it is skipped or cut."""
-        return None
+    @staticmethod
+    def read_truth(table: Speech, capture: Capture) -> Truth:
+        """For a user's app. The corpus of `table` is their file of labels, or is empty."""
+        raise InputError(f"The {table.attribute} cannot be asked of a capture.")
 
     @abstractmethod
-    def without(self, failures: Mapping[int, str]) -> Self:
-        """The same question of the samples whose clients did not fail. Raises `AuditError`."""
-
-    @abstractmethod
-    def working_bytes(self, attacks: int, featurizers: int, layers: int, copies: int) -> int:
+    def working_bytes(
+        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
+    ) -> int:
         """The memory that scoring takes beside the features, with so many copies of each shadow."""
 
     @abstractmethod
-    def answer(self, evidence: Evidence) -> Answer:
+    def answer(self, seen: Selection, progress: Progress) -> Answer:
         """Run the attacks, and score them against the truth."""
+
+
+def bound_of(seen: Selection, chance: float = 0.5) -> float | None:
+    guarantee = seen.capture.circumstances.guarantee
+    return guarantee.bound(chance) if guarantee else None
+
+
+def result_of(
+    kind: type[_Result],
+    seen: Selection,
+    by_kind: Mapping[str, Mapping[str, Score]],
+    chance: float = 0.5,
+    /,
+    **own: Any,
+) -> _Result:
+    """From the attacks' scores with each kind of shadows, and the question's `own` fields."""
+    given, evidence, plan = seen.capture.circumstances, seen.evidence, seen.plan
+    found: dict[str, Any] = {
+        "bound": bound_of(seen, chance),
+        "reasons": evidence.reasons,
+        "caveats": [*given.caveats, *seen.caveats],
+        "hardly_trained": evidence.unmoved > MOST_LOST,
+        "skipped": seen.skipped(),
+        "incidents": seen.incidents(),
+    }
+    if plan:
+        found |= {"warnings": [*given.warnings, *plan.notes], "synthetic": plan.synthetic}
+    else:
+        found["run"] = given.run.model_copy(update={"failed": seen.failed})
+    return kind.of(given.model_copy(update=found), by_kind, chance=chance, **own)
+
+
+def left_too_few(plan: Plan, flaw: str) -> AuditError:
+    if not plan.failures:
+        return AuditError(f"Through these sums, {flaw}. Add speakers.")
+    failed, cause = counted(len(plan.failures), "client"), next(iter(plan.failures.values()))
+    return AuditError(f"{failed} failed, and now {flaw}. The first: {cause}.")
+
+
+def doubt_telling_metrics(seen: Selection, scores: Mapping[str, Score]) -> None:
+    """A reply's metrics are read one by one. If one gives the answer, nothing is cleared."""
+    if names := [name for name, score in scores.items() if score.p_value < SIGNIFICANCE]:
+        seen.doubts.append(because("telling-metrics", names=listing(names)))
+
+
+def with_each_kind(
+    observations: Mapping[str, Sequence[Observations]],
+    work: Callable[[Sequence[Observations]], _Work],
+) -> dict[str, _Work]:
+    """Kinds of shadows that turn out to be the same updates share the work."""
+    done: dict[str, _Work] = {}
+    for kind, rounds in observations.items():
+        alike = [other for other in done if observations[other] == rounds]
+        done[kind] = done[alike[0]] if alike else work(rounds)
+    return done
+
+
+def read_off(seen: Selection, attacks: AttackSuite, keys: Sequence[str]) -> dict[str, Any]:
+    """What each attack that needs no shadows reads off each of these updates."""
+    return {
+        name: attacks.featurizers[id_].interpret(seen.capture.load(keys, id_).values)
+        for name, (id_,) in attacks.members.items()
+    }
+
+
+def sources_of(plan: Plan) -> list[str]:
+    """Where each sample's audio lies, for the table of predictions."""
+    return ["; ".join(u.name for u in sample.utterances) for sample in plan.samples]

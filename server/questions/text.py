@@ -1,151 +1,152 @@
-"""The question of what was said: how it is put, and how what was read is scored."""
+"""What was said? Attacks hand in words, or evidence for each label."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
+from fedasr.capture import Capture
 from fedasr.corpora.values import tidy
-from fedasr.errors import InputError, UnusableUtterance
-from fedasr.models.families import open_model
+from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.models.model import Model
-from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS, AuditConfig
-from fedasr.planning.plan import Plan, Selector
+from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
+from fedasr.options.records import Shadows, Speech
 from fedasr.planning.sources import Source
-from fedasr.planning.speakers import NO_GENDER, described, filtered_corpus, plan_targets
+from fedasr.planning.speakers import filtered_corpus, plan_targets, read_speakers
+from fedasr.planning.truth import Plan, Truth
+from fedasr.progress import Progress
+from fedasr.reasons import because
 from fedasr.report.tables import Table
-from fedasr.results.text import TextResult
+from fedasr.results.questions import TextResult
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.scores import ADAPTIVE
-from fedasr.statistics.splits import Observations, Split, everyone_a_target
 from fedasr.statistics.wer import count_errors, words_of
-from server.questions.evidence import Evidence
-from server.questions.question import Answer, Planner, Posed, Question, Replies
+from server.questions.question import (
+    Answer,
+    Planner,
+    Question,
+    bound_of,
+    read_off,
+    result_of,
+    sources_of,
+)
+from server.questions.selection import Selection
 
 _EXAMPLES = 5
-_SEVERAL_ROWS = "the table does not say which of a speaker's sentences each update was of"
-_SHARED = "the texts that it had to choose between have sentences in common"
 
 
 @dataclass(frozen=True)
 class TextQuestion(Question):
-    """This question asks what was said.
-
-    It alone holds the transcripts. Attacks hand it words, or evidence for each label.
-    """
-
-    attacks = "text"
+    family = "text"
     unused_options = FOR_ATTRIBUTES + FOR_SHADOWS
     learns_from_shadows, needs_model = False, True
 
-    split: Split
-    texts: Sequence[Sequence[str]]
-    """Of each sample's utterances."""
-    model: Model
-    permutations: int
-    seed: int
+    @staticmethod
+    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+        return partial(plan_targets, speech, filtered_corpus(speech, source), updates=2)
 
-    @classmethod
-    def planner(cls, config: AuditConfig, source: Source) -> Planner:
-        corpus = filtered_corpus(config, source)
-
-        def plan(selector: Selector) -> tuple[Plan, Question]:
-            plan, _ = plan_targets(config, corpus, selector, updates=2)
-            texts = [[u.text for u in sample.utterances] for sample in plan.samples]
-            return plan, cls(plan.split, texts, selector.model, config.permutations, config.seed)
-
-        return plan
-
-    @classmethod
-    def of_capture(cls, config: AuditConfig, labels: Path | None, replies: Replies) -> Posed:
-        """Each update is a sample, and is taken to be of all of its speaker's rows."""
-        if not labels:
+    @staticmethod
+    def read_truth(table: Speech, capture: Capture) -> Truth:
+        if not table.corpus:
             raise InputError("Give --labels, with the columns speaker and text.")
-        rows, left_out = described(labels, config)
-        genders = {row.speaker: row.attributes.get("gender", NO_GENDER) for row in rows}
-        speakers = replies.choose(genders, left_out)
-        model, texts = open_model(config.model, config.language), defaultdict(list)
-        for row in rows:
-            try:
-                model.labels(row.text, seconds=1e4)
-            except UnusableUtterance as error:
-                raise InputError(f"{row.path}, speaker {row.speaker!r}: {error}.") from error
-            texts[row.speaker].append(row.text)
-        updates = [(speakers.ids[s], key) for some in speakers.rounds.values() for s, key in some]
-        ids, keys = map(list, zip(*updates, strict=True))
-        said = [texts[speaker] for speaker in ids]
-        split = everyone_a_target(np.array(ids))
-        question = cls(split, said, model, config.permutations, config.seed)
-        doubts = [_SEVERAL_ROWS] * any(len(set(own)) > 1 for own in said)
-        return Posed(question, [Observations(list(enumerate(keys)), [])], keys, doubts=doubts)
+        return read_speakers(table)
 
-    @cached_property
-    def said(self) -> list[str]:
-        """By each target."""
-        return [" ".join(self.texts[sample]) for sample in self.split.targets]
+    def working_bytes(
+        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
+    ) -> int:
+        return 64 * len(plan.samples) ** 2
 
-    def without(self, failures: Mapping[int, str]) -> "TextQuestion":
-        return replace(self, split=self.split.without(list(failures)))
-
-    def working_bytes(self, attacks: int, featurizers: int, layers: int, copies: int) -> int:
-        return 64 * len(self.split.targets) ** 2
-
-    def answer(self, evidence: Evidence) -> Answer:
-        """Evidence adds up over the rounds. The text that is shown is that of the first."""
-        circumstances, targets = evidence.circumstances, self.split.targets.tolist()
+    def answer(self, seen: Selection, progress: Progress) -> Answer:
+        assert self.model
+        plan, ids = seen.plan, list(seen.positions)
+        # A plan's samples say the same in each round, so their evidence adds up.
+        rounds = list(seen.rounds.values()) if plan else [seen.rows]
+        senders = [ids[sender] for sender, _ in rounds[0]]
+        speakers = seen.speakers[[sender for sender, _ in rounds[0]]].tolist()
+        texts = _Texts(self.model, seen.truth, senders)
         matches: dict[str, Any] = defaultdict(float)
-        read: list[str] = []
-        for readings in evidence.adversary.read(targets):
-            for name, rows in readings.items():
+        read = [""] * len(senders)
+        for rows in reversed(rounds):
+            for name, found in read_off(seen, self.attacks, [key for _, key in rows]).items():
                 if name == "reading":
-                    words = [tidy(self.model.text_of(choices)) for choices in rows]
-                    matches[name] += self.match_words(words)
-                    read = read or words
+                    read = [tidy(self.model.text_of(choices)) for choices in found]
+                    matches[name] += texts.match_words(read)
                 else:
-                    matches[name] += self.match_labels(rows)
-        read = read or [""] * len(targets)
+                    matches[name] += texts.match_labels(found)
+        if texts.is_choice:
+            seen.caveats.append(because("several-sentences"))
+        if numbers := seen.numbers(seen.rows):
+            seen.caveats.append(because("unread-metrics", names=listing(numbers)))
+        evidence = seen.evidence
+        if texts.have_sentences_in_common():
+            evidence = evidence.doubting(because("shared-sentences"))
         scores = pick_among_sentences(
-            matches,
-            self._speakers,
-            self._sentences,
+            {name: texts.best_of_each(scores) for name, scores in matches.items()},
+            speakers,
+            texts.names,
             (self.permutations, self.seed),
-            [*circumstances.doubts, *[_SHARED] * self._have_sentences_in_common()],
-            circumstances.bound,
+            evidence,
+            bound_of(seen),
         )
-        result = TextResult.of(
-            circumstances,
+        said = texts.nearest(read)
+        result = result_of(
+            TextResult,
+            seen,
             {ADAPTIVE: scores},
-            **self.score_reading(read),
+            **_reading(texts, speakers, said, read),
             attribute="text",
-            chance=self.chance,
-            n_targets=len(targets),
-            n_speakers=len(set(self._speakers)),
+            n_targets=len(senders),
+            n_speakers=len(set(speakers)),
             top1=max(scores.values(), key=lambda each: each.rank).top1,
-            candidates=len(set(self._sentences)),
+            candidates=len(set(texts.names)),
         )
-        paths = [evidence.sources[sample] for sample in targets]
-        rows = zip(paths, self._speakers, self.said, read, strict=True)
-        return Answer(result, Table(["path", "speaker", "said", "read"], list(rows)))
+        sources = sources_of(plan) if plan and plan.samples else None
+        paths = [sources[sender] if sources else key for sender, key in rounds[0]]
+        table = list(zip(paths, speakers, said, read, strict=True))
+        return Answer(result, Table(["path", "speaker", "said", "read"], table))
 
-    def match_words(self, read: Sequence[str]) -> np.ndarray:
-        """(target, sentence): the F1 of the words that were read, as sets."""
+
+class _Texts:
+    """These are the texts that each update may be of.
+
+    A plan knows the one. A user's table has a speaker's sentences, of which an update may be of any
+    one, or of all.
+    """
+
+    def __init__(self, model: Model, truth: Truth, senders: Sequence[str]) -> None:
+        self.model, self._options = model, list[Sequence[str]]()
+        self._words = cache(partial(words_of, language=model.language))
+        spans, names, self._sentences = {}, {}, {}
+        for sender in dict.fromkeys(senders):
+            own, start = truth.texts[sender], len(self._options)
+            if not isinstance(truth, Plan) and len(set(own)) > 1:
+                self._options += [[sentence] for sentence in dict.fromkeys(own)]
+            self._options.append(own if isinstance(truth, Plan) else list(dict.fromkeys(own)))
+            spans[sender] = range(start, len(self._options))
+            words = sorted(self._words(" ".join(self._options[i])) for i in spans[sender])
+            names[sender] = "\n".join(words)
+            self._sentences[names[sender]] = set(map(self._words, own))
+        self._spans = [spans[sender] for sender in senders]
+        self.names = [names[sender] for sender in senders]
+        """They are equal for updates that may be of the same texts."""
+        self.is_choice = len(self._options) > len(spans)
+
+    def match_words(self, read: Sequence[str], said: Sequence[str] = ()) -> np.ndarray:
+        """(update, text): the F1 of the words that were read, as sets."""
+        said = said or [" ".join(option) for option in self._options]
         vectorizer = CountVectorizer(analyzer=str.split, binary=True)
-        words = vectorizer.fit_transform([*map(self._words, read), *self._sentences, "-"])
+        words = vectorizer.fit_transform([*map(self._words, [*read, *said]), "-"])
         ours, theirs = words[: len(read)], words[len(read) : -1]
         sizes = np.asarray(ours.sum(1) + theirs.sum(1).T)
         return 2 * (ours @ theirs.T).toarray() / sizes.clip(min=1)
 
     def match_labels(self, evidence: np.ndarray) -> np.ndarray:
-        """(target, sentence): how far the evidence leans toward what sets a sentence apart."""
-        bags = [
-            {label for text in self.texts[sample] for label in self.model.labels(text, 1e4)}
-            for sample in self.split.targets
-        ]
+        """(update, text): how far the evidence leans toward what sets a text apart."""
+        bags = [set().union(*map(self._labels, option)) for option in self._options]
         labels = sorted(set().union(*bags))
         if evidence.shape[1] <= labels[-1]:
             return np.zeros((len(evidence), len(bags)))
@@ -155,43 +156,46 @@ class TextQuestion(Question):
         evidence = evidence[:, labels].astype(float)
         return (evidence - evidence.mean(1, keepdims=True)) @ traits.T
 
-    def score_reading(self, read: Sequence[str]) -> dict[str, Any]:
-        """The fields of a `TextResult` that set what was read against what was said."""
-        errors = count_errors(self._speakers, self.said, read, self.model.language)
-        f1 = self.match_words(read).diagonal()
-        # Without the update, a server's best guess is the most typical sentence of the others.
-        others = np.array(self._speakers)[:, None] != np.array(self._speakers)
-        typical = self.match_words(self.said) * others
-        guesses = (others * (typical.sum(0) - typical + 1e-9)).argmax(1)
-        guessed = [self.said[guess] for guess in guesses]
-        guess_wer = count_errors(self._speakers, self.said, guessed, self.model.language).rate
-        ranked = np.argsort(np.divide(errors.errors, np.maximum(errors.words, 1)), kind="stable")
-        shown = ranked[np.linspace(0, len(ranked) - 1, _EXAMPLES).astype(int)]
-        return {
-            "wer": errors.rate,
-            "wer_ci95": errors.interval(),
-            "metric": errors.metric,
-            "word_f1": f1.mean(),
-            "guess_wer": min(guess_wer, 1),
-            "guess_word_f1": typical[np.arange(len(f1)), guesses].mean(),
-            "examples": [(self.said[i], read[i]) for i in dict.fromkeys(shown)]
-            if any(read)
-            else [],
-        }
+    def best_of_each(self, matches: np.ndarray) -> np.ndarray:
+        """(update, update): a wrong sender gets the same choice among its texts as the right."""
+        return np.stack([matches[:, span].max(1) for span in self._spans], axis=1)
 
-    @cached_property
-    def _speakers(self) -> list[str]:
-        return self.split.speakers[self.split.targets].tolist()
+    def nearest(self, read: Sequence[str]) -> list[str]:
+        """For each update, the one of its own texts that these words match best."""
+        rows = zip(self.match_words(read), self._spans, strict=True)
+        return [" ".join(self._options[span[row[span].argmax()]]) for row, span in rows]
 
-    @cached_property
-    def _sentences(self) -> list[str]:
-        return list(map(self._words, self.said))
-
-    def _have_sentences_in_common(self) -> bool:
+    def have_sentences_in_common(self) -> bool:
         """A perfect reading of one sentence would then fit a wrong text as well as the right."""
-        parts = ({*map(self._words, self.texts[sample])} for sample in self.split.targets)
-        texts = dict(zip(self._sentences, parts, strict=True)).values()
-        return sum(map(len, texts)) > len(set().union(*texts))
+        sentences = self._sentences.values()
+        return sum(map(len, sentences)) > len(set().union(*sentences))
 
-    def _words(self, text: str) -> str:
-        return words_of(text, self.model.language)
+    def _labels(self, text: str) -> set[int]:
+        try:
+            return set(self.model.labels(text, seconds=1e4))
+        except UnusableUtterance as error:
+            raise InputError(f"A text of the table cannot be scored: {error}.") from error
+
+
+def _reading(
+    texts: _Texts, speakers: list[str], said: Sequence[str], read: Sequence[str]
+) -> dict[str, Any]:
+    """The fields of a `TextResult` that set what was read against what was said."""
+    language = texts.model.language
+    errors = count_errors(speakers, said, read, language)
+    # Without the update, a server's best guess is the most typical sentence of the others.
+    others = np.array(speakers)[:, None] != np.array(speakers)
+    typical = texts.match_words(said, said) * others
+    guessed = [said[guess] for guess in (others * (typical.sum(0) - typical + 1e-9)).argmax(1)]
+    meant = texts.nearest(guessed)
+    ranked = np.argsort(np.divide(errors.errors, np.maximum(errors.words, 1)), kind="stable")
+    shown = ranked[np.linspace(0, len(ranked) - 1, _EXAMPLES).astype(int)] if any(read) else []
+    return {
+        "wer": errors.rate,
+        "wer_ci95": errors.interval(),
+        "metric": errors.metric,
+        "word_f1": texts.match_words(read, said).diagonal().mean(),
+        "guess_wer": min(count_errors(speakers, meant, guessed, language).rate, 1),
+        "guess_word_f1": texts.match_words(guessed, meant).diagonal().mean(),
+        "examples": [(said[i], read[i]) for i in dict.fromkeys(shown)],
+    }

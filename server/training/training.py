@@ -220,7 +220,7 @@ class _Run:
         options = self.config.model_dump(mode="json", exclude=_HOW_IT_RUNS)
         scored = [self.split.test, *self.dealt.held_back, *self.split.held_out]
         audited = [
-            [(s.speaker, s.content, audit.question.group_of(i)) for i, s in enumerate(samples)]
+            [(s.speaker, s.content, audit.plan.label_of(i)) for i, s in enumerate(samples)]
             for audit in self.request.audits
             for samples in [audit.plan.samples]
         ]

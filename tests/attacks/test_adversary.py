@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import (
 )
 
 import fedasr
-from attacks.live.capture import Capture
+from attacks.live.folder import CaptureFolder
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, weights_of
@@ -72,7 +72,7 @@ def final_model(strategy, initial, client=client):
 
 
 def entries(tmp_path):
-    return list(Capture.latest(tmp_path / "capture").entries().values())
+    return list(CaptureFolder.latest(tmp_path / "capture").entries())
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -93,7 +93,7 @@ def test_its_errors_never_stop_training(wrap, initial, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("attacks.live.capture.write_private", full_disk)
+    monkeypatch.setattr("attacks.live.folder.write_private", full_disk)
     assert final_model(wrap(FedAvg(**SAMPLING)), initial) == expected
 
 
@@ -107,7 +107,7 @@ def test_failed_replies_are_noted_and_only_chosen_rounds_are_heard(wrap, initial
 
     final_model(wrap(FedAvg(fraction_evaluate=0), rounds=[2]), initial, flaky)
     assert {entry.round for entry in entries(tmp_path)} == {2}
-    failures = {entry.id: entry.failure for entry in entries(tmp_path) if entry.failure}
+    failures = {entry.senders[0]: entry.failure for entry in entries(tmp_path) if entry.failure}
     assert failures == {"2": "the client sent no update: gone"}
 
 
@@ -122,8 +122,8 @@ def test_a_legacy_clients_reason_is_kept(wrap, initial, tmp_path):
     adversary = wrap(legacy.FedAvg())
     adversary.configure_fit(1, ndarrays_to_parameters(list(initial.values())), manager)
     adversary.aggregate_fit(1, [], failures)
-    reasons = [entry.failure.partition(": ")[2] for entry in entries(tmp_path)]
-    assert reasons == [spent, "late" + "e" * 296, "no fit"]
+    reasons = {entry.failure.partition(": ")[2] for entry in entries(tmp_path)}
+    assert reasons == {spent, "late" + "e" * 296, "no fit"}
 
 
 def test_a_capture_can_be_read_by_its_owner_only(wrap, initial, tmp_path):
@@ -147,7 +147,7 @@ def test_a_legacy_strategy_stays_one_and_aggregates_the_same(wrap, initial, tmp_
     assert isinstance(adversary, legacy.Strategy)
     adversary.configure_fit(1, ndarrays_to_parameters(arrays), manager)
     assert adversary.aggregate_fit(1, results, []) == legacy.FedAvg().aggregate_fit(1, results, [])
-    assert [(entry.id, entry.moved) for entry in entries(tmp_path)] == [("c1", 1), ("c2", 1)]
+    assert [(*entry.senders, entry.moved) for entry in entries(tmp_path)] == [("c1", 1), ("c2", 1)]
 
 
 def test_bad_arguments_are_refused_before_training(wrap):

@@ -9,14 +9,14 @@ import torch
 import fedasr
 from attacks.catalog import ATTACKS, choose_attacks
 from attacks.extraction import extract_features
-from attacks.fitting import Observations
+from fedasr.capture import Entry
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
-from fedasr.planning.labels import Labeling
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.planning.truth import Plan
 from fedasr.statistics.splits import k_fold
+from server.evaluation import evaluate
 from server.questions.attribute import AttributeQuestion
-from tests.measurements.scoring import scored
+from tests import made_up
 
 LABELS = np.arange(24) % 2
 EVERY = [*ATTACKS, "my_attack:RowNorms"]
@@ -58,21 +58,22 @@ def test_an_audit_finds_a_planted_difference_and_a_targets_label_does_not_move_i
         for id_, features in update.features.items():
             features.save(tmp_path / str(sample) / id_)
 
-    def load(keys, id_):
-        return attacks.featurizers[id_].load([tmp_path / key / id_ for key in keys])
-
-    def answer(question):
-        rows = [(sample, str(sample)) for sample in range(24)]
-        seen = {ADAPTIVE: [Observations(rows, [rows])]}
-        return scored(question, attacks, seen, load, model.layout)
-
+    entries = [Entry(key=str(sample), round=1, senders=[sample]) for sample in range(24)]
+    load = attacks.loader(lambda key, id_: tmp_path / key / id_)
+    capture = replace(made_up.capture_of(entries, {}), load=load, layout=model.layout)
     split = k_fold(LABELS, np.arange(24).astype(str), 3, 0)
-    question = AttributeQuestion(Labeling("side", "side", ("a", "b")), LABELS, split, 19, 0)
+
+    def answer(labels):
+        named = {str(n): made_up.GENDER.classes[label] for n, label in enumerate(labels)}
+        plan = Plan(labels=named, labeling=made_up.GENDER, samples=(), split=split)
+        return evaluate(capture, plan, AttributeQuestion(attacks, permutations=19))
+
     targets, flipped = split.folds[0].targets, LABELS.copy()
     flipped[targets] = 1 - flipped[targets]
-    true, false = answer(question), answer(replace(question, labels=flipped))
+    true, false = answer(LABELS), answer(flipped)
     for name in EVERY:
-        assert true.results[ADAPTIVE][name].balanced_accuracy > 0.85, name
-        scores = np.array([each.scores[ADAPTIVE][name] for each in (true, false)])
+        assert true.result.attacks[name].balanced_accuracy > 0.85, name
+        tables = (each.predictions.rows for each in (true, false))
+        scores = np.array([[row[-1] for row in rows if row[4] == name] for rows in tables])
         np.testing.assert_allclose(*scores[:, : len(targets)], atol=1e-9, err_msg=name)
         assert not np.allclose(*scores[:, len(targets) :], atol=0), name

@@ -12,10 +12,10 @@ from attacks.fitting import Observations, fit_attacks
 from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
 from fedasr.models.layout import Layout
-from fedasr.planning.labels import Labeling
+from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import draw_cohorts, k_fold
+from fedasr.statistics.verdict import Evidence
 from fedasr.storage.features import Features
-from server.questions.attribute import AttributeQuestion
 
 
 def featurized(attack, delta):
@@ -88,7 +88,7 @@ def test_the_sums_that_a_speaker_was_part_of_add_up_over_rounds():
     rng, labels = np.random.default_rng(0), np.arange(60) % 2
     updates = rng.standard_normal((60, 200)) + 1 + np.outer(labels, rng.standard_normal(200))
     split = k_fold(labels, np.arange(60).astype(str), 3, 0)
-    question = AttributeQuestion(Labeling("side", "side", ("a", "b")), labels, split, 999, 0)
+    test = PermutationTest(split, labels, ("a", "b"), 1, 0)
     singles = [(sample, str(sample)) for sample in range(60)]
 
     def load(keys, id_):
@@ -100,7 +100,7 @@ def test_the_sums_that_a_speaker_was_part_of_add_up_over_rounds():
             Observations([(i, " ".join(map(str, c))) for c in cohorts for i in c], [singles], False)
             for cohorts in (draw_cohorts(split, 8, 0, number) for number in range(rounds))
         ]
-        attacker = fit_attacks(choose_attacks(["linear"]), seen, load, Layout(), question)["linear"]
-        return question.score_alone(attacker).balanced_accuracy
+        attackers = fit_attacks(choose_attacks(["linear"]), seen, load, Layout(), test)
+        return test.run(attackers, Evidence(0, 0, (), ()))[0]["linear"].balanced_accuracy
 
     assert accuracy(1) < 0.7 < accuracy(10) < 0.95 < accuracy(40)

@@ -15,7 +15,7 @@ from torch import nn
 import clients.app
 import fedasr
 from attacks.activations import Signs
-from attacks.live.capture import Capture
+from attacks.live.folder import CaptureFolder
 from fedasr.models.families import open_model
 from fedasr.models.layers import infer_layout
 from fedasr.models.layout import FRONT_END, Layout
@@ -88,7 +88,7 @@ def federate(tmp_path):
             identify=lambda reply: f"speaker{reply.metadata.src_node_id - 1}",
             **options,
         ).start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=1)
-        return Capture.latest(tmp_path / "capture").folder
+        return CaptureFolder.latest(tmp_path / "capture").path
 
     return federate
 
@@ -173,7 +173,7 @@ def test_a_network_of_ones_own_that_sends_differences_leaks(conformer, finds_the
     folder = conformer(sends="differences", attack=STRONG)
     result = finds_the_leak(folder)
     assert (result.doubts, len(result.attacks["channels"].by_layer)) == ([], 3)
-    assert "front.0.weight" in Capture(folder).record().front_end
+    assert "front.0.weight" in CaptureFolder(folder).record.front_end
 
 
 def test_batch_norm_statistics_are_read_also_when_the_model_is_given(federate, run, manifest):
@@ -212,10 +212,10 @@ def test_arrays_of_any_kind_are_captured(federate):
     def train(number, arrays):
         return [np.asarray(a + 0.1 * rng.normal(size=a.shape)).astype(a.dtype) for a in sent]
 
-    entries = Capture(
+    entries = CaptureFolder(
         federate(sent, train, speakers=2, attack="auto,gram,cross,centroid,linear,text")
     ).entries()
-    assert {(entry.failure, entry.unread) for entry in entries.values()} == {(None, 0)}
+    assert {(entry.failure, *entry.unread) for entry in entries} == {(None,)}
 
 
 def test_shadows_come_from_a_trainer_or_a_model_that_is_named_again(

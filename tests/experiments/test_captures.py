@@ -3,7 +3,7 @@
 import json
 import random
 import shutil
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 
 import fedasr
-from attacks.live.capture import Capture
+from attacks.live.folder import CaptureFolder
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
@@ -27,6 +27,7 @@ from fedasr.storage.features import Features
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 from tests import speech
+from tests.federation import drawn, plus, reply_with, sent_in
 from tests.grid import DirectGrid
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -35,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 @pytest.fixture(scope="module")
 def system(models, tmp_path_factory):
     """Whisper's W_g, and what each speaker makes of it."""
-    labels = speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=240)
+    labels = speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=24)
     config = fedasr.AuditConfig(
         corpus=labels, attribute="gender", model=models["whisper"], out="-", precision="fp32"
     )
@@ -43,7 +44,7 @@ def system(models, tmp_path_factory):
         read_corpus(str(labels)).utterances,
         weights_of(open_model(config.model).load(0)),
     )
-    client = SimulatedClient(config, utterances)
+    client = SimulatedClient(config.clients, utterances)
 
     @cache
     def update(number):
@@ -62,7 +63,7 @@ def capture(system, tmp_path):
     def capture(
         send=lambda number, weights: weights,
         sent=system.start,
-        speakers=24,
+        speakers=12,
         num_rounds=1,
         **options,
     ):
@@ -83,7 +84,7 @@ def capture(system, tmp_path):
             identify=lambda reply: reply.content["about"]["speaker"],
             **options,
         ).start(DirectGrid(client, nodes=speakers), ArrayRecord(sent), num_rounds=num_rounds)
-        return Capture.latest(tmp_path / "capture").folder
+        return CaptureFolder.latest(tmp_path / "capture").path
 
     return capture
 
@@ -107,41 +108,57 @@ def with_noise(number, weights):
     return {n: t + 0.01 * torch.randn(t.shape, generator=generator) for n, t in weights.items()}
 
 
-def test_a_sound_capture_can_be_not_detected_but_not_one_of_version_1(capture, evaluate):
-    folder = capture(speakers=240, attack="signs")
-    assert evaluate(folder, "die").verdict == "not detected"
-    record = folder / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"schema_version": 1}))
-    next(folder.glob("replies-*")).unlink()
-    shutil.rmtree(folder / "round-1" / "7")
-    result = evaluate(folder, "die")
-    assert (result.verdict, result.run.failed) == ("inconclusive", 1)
+@pytest.mark.parametrize(
+    ("change", "doubt"),
+    [
+        ({"schema_version": 1}, "version 1 does not record"),
+        ({"schema_version": 3}, "version 3 does not record"),
+        ({"schema_version": 4}, "parts of the replies: about.speaker"),
+        ({"unheard": [2]}, "not recorded: 2"),
+        ({}, "count of its replies is missing"),
+    ],
+)
+def test_a_capture_that_may_lack_something_raises_a_doubt(capture, evaluate, change, doubt):
+    record = (folder := capture(speakers=4, attack="signs")) / "run.json"
+    assert evaluate(folder).doubts == []
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    if not change:
+        next(folder.glob("replies-*")).unlink()
+    assert [doubt in each for each in evaluate(folder).doubts] == [True]
 
 
-@pytest.mark.parametrize("fault", ["errors", "full disk", "cut short"])
-def test_lost_replies_are_counted_and_leave_the_verdict_open(capture, evaluate, monkeypatch, fault):
-    saves, save = iter(range(999)), Features.save
+@pytest.mark.parametrize("fault", ["errors", "full disk", "cut short", "deleted", "version 1"])
+def test_lost_replies_are_counted_and_raise_a_doubt(capture, evaluate, monkeypatch, fault):
+    saves, save = count(), Features.save
 
     def until_full(features, path):
-        if next(saves) >= 120:
+        if next(saves) >= 9:
             raise OSError(28, "No space left on device")
         save(features, path)
 
     if fault == "full disk":
         monkeypatch.setattr(Features, "save", until_full)
     folder = capture(
-        lambda number, weights: None if fault == "errors" and number >= 120 else weights,
-        speakers=240,
+        lambda number, weights: None if fault == "errors" and number >= 9 else weights,
         attack="signs",
     )
-    for path in sorted(folder.glob("round-1/*/signs*"))[::2] if fault == "cut short" else ():
-        path.write_bytes(path.read_bytes()[:-5])
-    result = evaluate(folder, "die")
-    assert (result.verdict, result.doubts) == ("inconclusive", ["50% of the clients failed"])
-    assert sum(result.incidents["not used"].values()) == len(result.skipped) == 120
+    for path in sorted(folder.glob("round-1/[1-3]/signs*")):
+        if fault == "cut short":
+            path.write_bytes(path.read_bytes()[:-5])
+        elif fault in ("deleted", "version 1"):
+            shutil.rmtree(path.parent)
+    if fault == "version 1":
+        record = folder / "run.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"schema_version": 1}))
+        next(folder.glob("replies-*")).unlink()
+    result = evaluate(folder)
+    assert (result.doubts[0], result.run.failed) == ("25% of the clients failed", 3)
+    assert sum(result.incidents["not used"].values()) == len(result.skipped) == 3
 
 
 def test_differences_are_noticed_and_then_read_correctly(capture, evaluate, system, run):
+    capture = partial(capture, speakers=4)
+
     def differences(number, weights):
         return {name: tensor - system.start[name] for name, tensor in weights.items()}
 
@@ -175,16 +192,18 @@ def test_a_compiled_submodule_scores_the_same_and_unread_tensors_are_counted(cap
     plain = evaluate(capture())
     assert scores(evaluate(capture(compiled))) == scores(plain)
     renamed = evaluate(capture(lambda _, w: {n.replace("fc1", "up"): t for n, t in w.items()}))
-    assert renamed.incidents == {"with tensors that were not read": {"female": 12, "male": 12}}
-    assert (plain.doubts, "8 tensors" in renamed.doubts[0]) == ([], True)
+    assert renamed.incidents == {"with tensors that were not read": {"female": 6, "male": 6}}
+    assert (plain.doubts, "layers.0.up.weight" in renamed.doubts[0]) == ([], True)
 
 
 def test_linear_is_kept_when_named_or_noise_calls_for_it(capture, evaluate):
+    by_gender = capture(lambda number, weights: with_noise(number % 2, weights), attack="linear")
+    assert evaluate(by_gender).verdict == "leaks"
+    capture = partial(capture, speakers=4)
     assert not list(capture().rglob("linear*"))
     assert "linear" in evaluate(capture(with_noise)).attacks
     assert "linear was not run" in evaluate(capture(with_noise, attack="auto")).doubts[0]
     assert evaluate(capture(with_noise, attack="linear")).doubts == []
-    assert evaluate(capture(attack="linear", speakers=240)).verdict == "leaks"
 
 
 def test_under_secagg_a_round_is_one_cohort(system, evaluate, tmp_path):
@@ -198,16 +217,16 @@ def test_under_secagg_a_round_is_one_cohort(system, evaluate, tmp_path):
         result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(mean), 1, {})
         results = [(SimpleNamespace(cid=f"speaker{member}"), result) for member in members]
         adversary.aggregate_fit(number, results, [])
-    stored = Capture.latest(tmp_path / "c")
-    assert [len(entry.cohort) for entry in stored.entries().values()] == [4] * 6
-    result = evaluate(stored.folder)
+    stored = CaptureFolder.latest(tmp_path / "c")
+    assert [len(entry.senders) for entry in stored.entries()] == [4] * 6
+    result = evaluate(stored.path)
     assert (result.n_speakers, result.skipped) == (24, [])
     assert "secure aggregation" in result.doubts[0]
 
 
 def test_filters_and_caps_choose_among_the_captured_speakers(capture, evaluate):
-    folder = capture()
-    assert evaluate(folder, where="coin=heads").n_speakers == 12
+    folder = capture(attack="gram,signs")
+    assert evaluate(folder, where="coin=heads").n_speakers == 6
     capped = evaluate(folder, max_per_class=4, attack="Gram")
     assert (capped.n_speakers, list(capped.attacks), capped.skipped) == (8, ["gram"], [])
 
@@ -227,7 +246,11 @@ def test_filters_and_caps_choose_among_the_captured_speakers(capture, evaluate):
 )
 def test_an_option_that_evaluate_cannot_apply_is_refused(capture, system, run, options, cause):
     refused = run(
-        "evaluate", capture(speakers=4), labels=system.labels, attribute="gender", **options
+        "evaluate",
+        capture(speakers=2, attack="gram"),
+        labels=system.labels,
+        attribute="gender",
+        **options,
     )
     assert (refused.code, cause in refused.text) == (2, True), refused.text
 
@@ -235,6 +258,7 @@ def test_an_option_that_evaluate_cannot_apply_is_refused(capture, system, run, o
 def test_infer_gives_the_same_scores_for_each_form_of_a_reply(system, manifest, run, tmp_path):
     attack, start, weights = tmp_path / "attack.safetensors", system.start, system.update(1)
     fitting = {"corpus": manifest, "attribute": "gender", "model": system.model, "lr": 1e-3}
+    fitting["max_per_class"] = 4
     assert run("fit", attack="auto,linear", out=attack, **fitting).code == 0
 
     def infer(arrays, **options):
@@ -254,36 +278,36 @@ def test_infer_gives_the_same_scores_for_each_form_of_a_reply(system, manifest, 
 
 
 def test_a_capture_holds_text_only_when_asked_to(capture, evaluate, system, run):
-    refused = run("evaluate", folder := capture(), labels=system.labels, attribute="text")
+    refused = run("evaluate", folder := capture(speakers=2), labels=system.labels, attribute="text")
     assert (refused.code, "holds no text" in refused.text) == (2, True)
     assert not [path for name in ("reading*", "label-set*") for path in folder.rglob(name)]
     result = evaluate(folder := capture(attack="gram,text"), "text")
-    assert (result.kind, result.verdict, result.n_speakers) == ("text", "leaks", 24)
+    assert (result.kind, result.verdict, result.n_speakers) == ("text", "leaks", 12)
     assert list(evaluate(folder).attacks) == ["gram"]
 
 
-def test_a_table_with_several_sentences_a_speaker_clears_nothing(capture, system, tmp_path):
-    rows = speech.read_rows(system.labels)
-    labels = speech.write_table(tmp_path / "all.csv", rows + [r | {"text": "a b"} for r in rows])
-    result = fedasr.evaluate(capture(speakers=4, attack="text"), labels=labels, attribute="text")
-    assert "which of a speaker's sentences" in result.doubts[0]
+def test_a_text_that_the_model_cannot_spell_is_refused(capture, system, tmp_path):
+    rows = [row | {"text": "a" * 99} for row in speech.read_rows(system.labels)]
+    labels = speech.write_table(tmp_path / "long.csv", rows)
+    with pytest.raises(fedasr.InputError, match="A text of the table cannot be scored"):
+        fedasr.evaluate(capture(speakers=2, attack="text"), labels=labels, attribute="text")
 
 
 def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, tmp_path):
-    assert "replied in two rounds" in run("evaluate", capture(), attribute="speaker").text
+    assert "replied in two rounds" in run("evaluate", capture(speakers=2), attribute="speaker").text
     folder = capture(num_rounds=2)
     assert run("evaluate", folder, "--fail-on-leak", attribute="speaker").code == 3
     result = fedasr.Result.load(folder)
     assert (result.kind, list(result.attacks), result.n_speakers) == (
         "speaker",
         ["voice", "cross"],
-        24,
+        12,
     )
 
 
 def test_a_capture_of_several_rounds_gives_the_leakage_of_each(system, capture, evaluate):
     def stops_learning(number, weights):
-        return with_noise(call, system.start) if (call := next(calls)) >= 24 else weights
+        return with_noise(call, system.start) if (call := next(calls)) >= 12 else weights
 
     calls = count()
     result = evaluate(capture(stops_learning, num_rounds=2, attack="gram"))
@@ -292,30 +316,30 @@ def test_a_capture_of_several_rounds_gives_the_leakage_of_each(system, capture, 
     assert first > 0.9 > 0.75 > second
 
 
-def test_weights_that_were_sent_by_class_are_no_leak(system, evaluate, tmp_path):
-    """The die is not in the speech. The server knew it, and each update shows what was sent."""
-    die = [row["die"] for row in speech.read_rows(system.labels)]
-    sent = {side: with_noise(n, system.start) for n, side in enumerate(sorted(set(die)))}
+def test_what_was_sent_is_no_leak_with_shadows_from_another_corpus(system, manifest, tmp_path):
+    """No update holds any voice, and each class's shadows look like what the class was sent."""
+
+    def step_from(weights):
+        return {name: 0.01 * (99 * tensor).sin() for name, tensor in weights.items()}
 
     class ByClass(FedAvg):
         def configure_train(self, server_round, arrays, config, grid):
             for node in grid.get_node_ids():
-                yield Message(
-                    RecordDict({"arrays": ArrayRecord(sent[die[node - 1]])}), node, "train"
-                )
+                yield Message(RecordDict({"arrays": ArrayRecord(drawn(node % 2))}), node, "train")
 
     def client(message, context):
-        start, own = sent[die[context.node_id - 1]], system.update(context.node_id - 1)
-        arrays = {n: t + own[n] - system.start[n] + (t - system.start[n]) for n, t in start.items()}
-        content = {"arrays": ArrayRecord(arrays), "metrics": MetricRecord({"num-examples": 1})}
-        return Message(RecordDict(content), reply_to=message)
+        sent = sent_in(message)
+        return reply_with(message, plus(sent, step_from(sent), drawn(context.node_id + 9, 0.002)))
 
-    fedasr.PassiveAdversary(
-        ByClass(fraction_evaluate=0),
-        model=system.model,
-        out=tmp_path / "capture",
-        attack="gram",
-        identify=lambda reply: f"speaker{reply.metadata.src_node_id - 1}",
-    ).start(DirectGrid(client, nodes=48), ArrayRecord(system.start), num_rounds=1)
-    result = evaluate(Capture.latest(tmp_path / "capture").folder, "die")
-    assert (result.best.balanced_accuracy > 0.9, result.verdict) == (True, "inconclusive")
+    def trainer(weights, spoken):
+        pitch = abs(np.fft.rfft(spoken[0][0], 16_000)).argmax()
+        return plus(weights, step_from(drawn(int(pitch < 500))))
+
+    adversary = fedasr.PassiveAdversary(ByClass(fraction_evaluate=0), out=tmp_path / "c")
+    adversary.start(DirectGrid(client, nodes=16), ArrayRecord(drawn(0)), num_rounds=1)
+    rows = [{"speaker": node, "gender": ("female", "male")[node % 2]} for node in range(1, 17)]
+    labels = speech.write_table(tmp_path / "labels.csv", rows)
+    shadows = {"shadow_corpus": manifest, "trainer": trainer, "max_per_class": 4}
+    result = fedasr.evaluate(tmp_path / "c", labels=labels, attribute="gender", **shadows)
+    assert (result.verdict, result.best.balanced_accuracy) == ("inconclusive", 1)
+    assert [reason.code for reason in result.reasons] == ["other-corpus", "sent-by-class"]

@@ -2,6 +2,7 @@ import json
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import fedasr
@@ -32,14 +33,14 @@ NATIVE = {("english", "female", 30): 101, ("english", "male", 20): 50, ("english
 def sides(audit):
     """For each class, its shadow and target speakers in the first fold."""
     split, fold = audit.plan.split, audit.plan.split.folds[0]
-    labels = audit.question.labels
+    labels = np.array(list(audit.plan.labels.values()))
     for each in split.folds:
         assert not set(split.speakers[each.shadows]) & set(split.speakers[each.targets])
     return {
         name: tuple(
-            len(set(split.speakers[s[labels[s] == i]])) for s in (fold.shadows, fold.targets)
+            len(set(split.speakers[s[labels[s] == name]])) for s in (fold.shadows, fold.targets)
         )
-        for i, name in enumerate(audit.question.classes)
+        for name in audit.plan.labeling.classes
     }
 
 

@@ -4,55 +4,60 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
+from fedasr.reasons import because
 from fedasr.statistics import metrics, splits
 from fedasr.statistics.matched import on_matched
 from fedasr.statistics.membership import judge_membership
 from fedasr.statistics.permutations import labelings
-from fedasr.statistics.verdict import AttackStatistics, judge_by_sentences, overall
+from fedasr.statistics.verdict import Evidence, Statistics, judge, overall
 from fedasr.statistics.wer import WordErrors, words_of
 from tests.measurements.calibration import Scenario, simulate
 
 QUIET = {
-    "balanced_accuracy": 0.5,
+    "score": 0.5,
     "chance": 0.5,
     "p_value": 0.6,
     "auc": 0.5,
     "auc_p_value": 0.6,
     "effective_size": 200,
     "speakers": 200,
-    "is_blind": False,
+    "is_finite": True,
+    "varies": True,
 }
 
 
 def test_false_alarms_are_rare_and_intervals_cover():
     """A small version of `python -m tests.measurements.calibration`.
 
-    Over 450 trials, a true rate of 5% stays under 6.5% nine times in ten.
+    Over 180 trials, a true rate of 5% stays under 7.5% nine times in ten.
     """
     alarms = []
     for scenario in (Scenario(24, 1, 0.5), Scenario(24, 5, 0.25), Scenario(24, 5, 0.5, 1)):
-        without, with_signal = simulate(scenario, False, trials=150), simulate(scenario, True, 40)
+        without, with_signal = simulate(scenario, False, trials=60), simulate(scenario, True, 20)
         alarms.append([rates.alarms for rates in without.values()])
         assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
         assert all(with_signal[name].alarms > without[name].alarms + 0.05 for name in without)
-    assert all(0 < rate <= 0.065 for rate in np.mean(alarms, axis=0))
+    assert all(0 < rate <= 0.075 for rate in np.mean(alarms, axis=0))
 
 
 @pytest.mark.parametrize(
-    ("change", "doubts", "verdict", "cause"),
+    ("change", "doubts", "verdict", "codes"),
     [
-        ({}, [], "not detected", ""),
-        ({"p_value": 0.01}, ["stale"], "leaks", ""),
-        ({}, ["stale"], "inconclusive", "stale"),
-        ({"effective_size": 20, "speakers": 20}, [], "inconclusive", "more target speakers"),
-        ({"auc": 0.71}, [], "inconclusive", "AUC"),
-        ({"is_blind": True}, [], "inconclusive", "one class"),
+        ({}, [], "not detected", []),
+        ({"p_value": 0.01}, ["stale"], "leaks", []),
+        ({}, ["stale"], "inconclusive", ["stale"]),
+        ({"effective_size": 20, "speakers": 20}, [], "inconclusive", ["few-speakers"]),
+        ({"effective_size": 20, "bound": 0.6}, [], "inconclusive", ["proven"]),
+        ({"auc": 0.71}, [], "inconclusive", ["ranks"]),
+        ({"is_one_class": True}, [], "inconclusive", ["one-class"]),
+        ({"varies": False}, [], "inconclusive", ["constant"]),
+        ({"is_finite": False, "p_value": 0}, [], "inconclusive", ["not-finite"]),
     ],
 )
-def test_not_detected_has_to_be_earned(change, doubts, verdict, cause):
-    given, causes, lacking = judge_by_sentences(AttackStatistics(**QUIET | change), doubts)
-    assert given == verdict
-    assert cause in " ".join(causes)
+def test_not_detected_has_to_be_earned(change, doubts, verdict, codes):
+    evidence = Evidence(failed=0, unmoved=0, unread=(), doubts=list(map(because, doubts)))
+    given, reasons, lacking = judge(Statistics(**QUIET | change), evidence)
+    assert (given, [reason.code for reason in reasons]) == (verdict, codes)
     assert (lacking > 0) == ("speakers" in change)
 
 

@@ -11,17 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from attacks.adversary import Adversary
 from fedasr.errors import InputError
 from fedasr.options.audit import AuditConfig
 from fedasr.options.base import read_config_file
 from fedasr.statistics.splits import k_fold
 from fedasr.storage.digests import derive_seed
-from server.audit.listener import Listener
 from server.audit.preparation import prepare_attribute
+from server.audit.simulation import simulate
 from server.engines.local import LocalEngine
+from server.evaluation import evaluate
 from server.federation.runtime import runtime_for
-from tests.measurements.scoring import scored
 
 
 @dataclass(frozen=True)
@@ -31,25 +30,32 @@ class Draw:
     """The share of the attackers whose interval holds chance."""
 
 
-def draw_labels(config: AuditConfig, draws: int) -> list[Draw]:
+def draw_labels(config: AuditConfig, draws: int, permutations: int = 999) -> list[Draw]:
     audit = prepare_attribute(config)
-    speakers, question = audit.plan.split.speakers, audit.question
+    speakers, classes = audit.plan.split.speakers, audit.plan.labeling.classes
     if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.channel.cohort > 1:
         raise InputError("This check takes one update a speaker, split=kfold and no cohort.")
-    with runtime_for(config, LocalEngine(config)) as runtime:
-        seen = Listener(audit, runtime).listen().observations()
-    load = cache(Adversary(audit.attacks, seen, runtime.store.features_path, None).load)
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
+        capture, truth = simulate(audit, runtime, with_ceiling=False)
+    load = cache(capture.load)
+    capture = replace(capture, load=lambda keys, id_: load(tuple(keys), id_), store=None)
+    indices = [classes.index(label) for label in truth.labels.values()]
 
     def draw(seed: int) -> Draw:
-        labels = np.random.default_rng(seed).permutation(question.labels)
-        split = k_fold(labels, speakers, config.folds, seed)
-        shuffled = replace(question, labels=labels, split=split, seed=seed)
-        layout = audit.model.layout
-        answer = scored(shuffled, audit.attacks, seen, lambda k, f: load(tuple(k), f), layout)
-        results = [each for by_name in answer.results.values() for each in by_name.values()]
+        labels = np.random.default_rng(seed).permutation(indices)
+        shuffled = replace(
+            truth,
+            labels={str(sample): classes[label] for sample, label in enumerate(labels)},
+            split=k_fold(labels, speakers, config.folds, seed),
+            samples=(),
+        )
+        question = replace(audit.question, seed=seed, permutations=permutations)
+        result = evaluate(capture, shuffled, question).result
+        kinds = (result.attacks, result.adaptive_attacks, result.stale_attacks)
+        scores = {(n, each.shadows): each for kind in kinds for n, each in kind.items()}.values()
         return Draw(
-            any(each.verdict == "leaks" for each in results),
-            float(np.mean([each.ci95[0] <= question.chance <= each.ci95[1] for each in results])),
+            result.verdict == "leaks",
+            float(np.mean([each.ci95[0] <= result.chance <= each.ci95[1] for each in scores])),
         )
 
     return [draw(derive_seed(config.seed, number)) for number in range(draws)]

@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,14 +15,13 @@ import torch
 from attacks.attack import TensorUpdate
 from attacks.catalog import choose_attacks
 from attacks.linear import Linear, embed
-from fedasr.models.layout import Layout
-from fedasr.planning.labels import Labeling
+from fedasr.capture import Entry
+from fedasr.planning.truth import Plan
 from fedasr.statistics.scores import ADAPTIVE, AttackResult
-from fedasr.statistics.splits import Observations, hold_out, k_fold, leave_one_speaker_out
+from fedasr.statistics.splits import hold_out, k_fold, leave_one_speaker_out
 from fedasr.storage.digests import derive_seed
 from fedasr.storage.features import Features
-from server.questions.attribute import AttributeQuestion
-from tests.measurements.scoring import scored
+from tests import made_up
 
 # About what each attack reads of a tiny model.
 _WIDTHS = {f"encoder.layers.{layer}.weight": 160 for layer in range(2)}
@@ -38,15 +38,13 @@ def fit_made_up(
         "holdout": lambda: hold_out(labels, speakers, 1 / _FOLDS, 0),
         "loso": lambda: leave_one_speaker_out(speakers),
     }[split]()
-    question = AttributeQuestion(
-        Labeling("side", "side", ("a", "b")), labels, folds, permutations, 0
-    )
     attacks, width = choose_attacks(names), sum(_WIDTHS.values())
 
     def load(keys: Sequence[str], featurizer: str) -> Features:
         rng = np.random.default_rng(derive_seed(featurizer))
         values = rng.standard_normal((updates, width), np.float32)
         values += _LEANING * np.outer(labels, rng.choice([-1, 1], width))
+        values = values[list(map(int, keys))]
         if not isinstance(attacks.featurizers[featurizer], Linear):
             return Features(values, _WIDTHS)
         # A row is one block, so all of them are packed at once.
@@ -54,9 +52,15 @@ def fit_made_up(
         packed = Linear().featurize(TensorUpdate("", 0 * whole, whole, False))
         return embed([packed.numpy().reshape(updates, -1)], updates)
 
-    rows = list(enumerate(speakers.tolist()))
-    seen = {ADAPTIVE: [Observations(rows, [rows])]}
-    return scored(question, attacks, seen, load, Layout()).results[ADAPTIVE]
+    ids = speakers.tolist()
+    entries = [Entry(key=id_, round=1, senders=[id_]) for id_ in np.array(ids)[folds.targets]]
+    shadows = [Entry(key=id_, round=1, senders=[id_]) for id_ in ids]
+    genders = {id_: made_up.GENDER.classes[n % 2] for n, id_ in enumerate(ids)}
+    plan = Plan(labels=genders, labeling=made_up.GENDER, samples=(), split=folds)
+    capture = replace(made_up.capture_of(entries, {}, shadows={ADAPTIVE: [shadows]}), load=load)
+    return made_up.answer(
+        capture, plan, "gender", list(attacks.members), permutations
+    ).result.attacks
 
 
 def main(updates: int, split: str, names: Sequence[str]) -> None:

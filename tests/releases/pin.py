@@ -13,10 +13,11 @@ import torch
 import fedasr
 from attacks.catalog import FEATURIZERS, choose_attacks
 from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
-from attacks.live.capture import Capture, CapturedReply, RunRecord
+from attacks.live.folder import CaptureFolder, RunRecord
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper.reproduce import run_study
 from experiments.studies.paper.study import Study
+from fedasr.capture import Entry
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.budget import FOLDER_KEY, spend
 from fedasr.models.layout import Layout
@@ -69,14 +70,15 @@ def results(scratch):
 
 
 def write_capture(folder):
-    capture, rng = Capture(folder), np.random.default_rng(0)
+    capture, rng = CaptureFolder(folder), np.random.default_rng(0)
     capture.put_record(RunRecord(model=None, attacks={"gram": ("gram.1",)}, front_end=[MATRIX]))
     capture.put_global(1, ZEROS)
     capture.put_count(24)
     for number in range(24):
         values = rng.normal(12 * (number % 2), 4, size=(1, 15)).round().astype(np.float32)
         update = UpdateFeatures({"gram.1": Features(values, {MATRIX: 15})}, 1.0)
-        capture.put(number + 1, CapturedReply(id=f"s{number}", round=1, moved=1.0), update)
+        entry = Entry(key=f"round-1/{number + 1}", round=1, senders=[f"s{number}"], moved=1.0)
+        capture.put(entry, update)
 
 
 def write_attack(folder):

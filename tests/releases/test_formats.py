@@ -17,7 +17,7 @@ from flwr.app import Context, RecordDict
 
 import fedasr
 from attacks.catalog import stored_attacks
-from attacks.live.capture import Capture
+from attacks.live.folder import CaptureFolder
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import Refusal
 from fedasr.flower.budget import spend
@@ -152,7 +152,7 @@ def test_a_capture_gets_its_verdict_from_python(stored, tmp_path, no_figures):
     assert repeats.runs[1] == fedasr.Result.load(capture / "seed-1")
     for seed, result in repeats.runs.items():
         assert (result.verdict, result.n_speakers, result.config["seed"]) == ("leaks", 24, seed)
-    assert set(Capture(capture).global_weights(1)) == set(SHAPES)
+    assert set(CaptureFolder(capture).global_weights(1)) == set(SHAPES)
 
 
 def test_a_capture_of_0_1_0_gets_its_verdict(run, tmp_path, no_figures):

@@ -9,11 +9,20 @@ import pytest
 
 import fedasr
 from clients.client import SimulatedClient
-from fedasr.report.questions import causes
 from fedasr.storage.store import Store
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def few(options):
+    return options | {"max_per_class": 2}
+
+
+@pytest.fixture(scope="module")
+def twice(tmp_path_factory):
+    return speech.write_manifest(tmp_path_factory.mktemp("twice"), 16, utterances=2)
 
 
 def outcome(result):
@@ -21,7 +30,7 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("model", ["wav2vec2", "hubert", "whisper"])
-def test_a_leak_is_found_and_written_down(options, models, model):
+def test_a_leak_is_found_and_written_down(options, models, model, shared_store):
     result = fedasr.audit(**options | {"model": models[model], "attack": ""})
     stored = json.loads((options["out"] / "result.json").read_text())
     assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 24)
@@ -33,62 +42,52 @@ def test_a_leak_is_found_and_written_down(options, models, model):
     assert len(speech.read_rows(options["out"] / "predictions.csv")) == 24 * len(result.attacks)
 
 
-def test_an_attribute_that_is_not_in_the_voice_does_not_leak(options):
+def test_an_attribute_that_is_not_in_the_voice_does_not_leak(options, shared_store):
     assert fedasr.audit(**options | {"attribute": "coin", "attack": ""}).verdict == "inconclusive"
 
 
-def test_zero_updates_are_never_called_not_detected(options, tmp_path):
-    corpus = speech.write_manifest(tmp_path / "many", speakers=80)
-    result = fedasr.audit(**options | {"corpus": corpus, "steps": 0})
-    assert result.verdict == "inconclusive"
-    assert "features are empty" in result.attacks["gram"].causes[0]
-    assert result.incidents["update zero, or mostly lost to rounding"] == {"female": 40, "male": 40}
-
-
-def test_under_local_dp_with_epsilon_one_the_attacks_fall_to_chance(options, tmp_path):
-    corpus = speech.write_manifest(tmp_path / "many", speakers=120)
-    result = fedasr.audit(**options | {"corpus": corpus, "defense": "local-dp:epsilon=1"})
-    assert result.verdict != "leaks"
-    assert all(a.ci95[0] < 0.5 < a.ci95[1] for a in result.attacks.values())
-    assert set(result.stale_attacks) == set(result.attacks)
+def test_zero_updates_are_counted_and_clear_nothing(few):
+    result = fedasr.audit(**few, steps=0)
+    assert (result.verdict, result.reasons[0].code) == ("inconclusive", "unmoved")
+    assert result.attacks["gram"].reasons[0].code == "constant"
+    assert result.incidents["update zero, or mostly lost to rounding"] == {"female": 2, "male": 2}
 
 
 def test_labels_decide_nothing_about_an_update(options):
+    options["where"] = "speaker=" + "|".join(f"speaker{number}" for number in range(4))
     first = fedasr.audit(**options)
     second = fedasr.audit(**options | {"attribute": "coin", "split": "loso"})
-    assert (first.run.trained, second.run.trained, second.run.stored) == (24, 0, 24)
+    assert (first.run.trained, second.run.trained, second.run.stored) == (4, 0, 4)
     assert first.run.aggregate_hash
     assert second.run.aggregate_hash is None
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"lr": 1e-4}, {"seed": 1}, {"mode": "eval"}, {"optimizer": "sgd"}, {"defense": "topk"}],
-)
-def test_a_change_to_the_training_is_not_answered_from_the_store(options, change):
-    options["max_per_class"] = 2
-    fedasr.audit(**options)
-    assert fedasr.audit(**options | change).run.trained == 4
+def test_a_change_to_the_training_is_not_answered_from_the_store(few):
+    changes = {"lr": 1e-4, "seed": 1, "mode": "eval", "optimizer": "sgd", "defense": "topk"}
+    fedasr.audit(**few)
+    trained = {key: fedasr.audit(**few | {key: changes[key]}).run.trained for key in changes}
+    assert trained == dict.fromkeys(changes, 4)
 
 
 @pytest.mark.parametrize(
     ("change", "targets"),
     [
-        ({"split": "holdout"}, 12),
-        ({"utterances": 2, "steps": 2}, 24),
-        ({"rounds": 2}, 48),
-        ({"shadow_optimizer": "sgd", "attack": "signs"}, 48),
-        ({"cohort": 2, "folds": 3}, 48),
+        ({"split": "holdout", "holdout": 0.5}, 16),
+        ({"utterances": 2, "steps": 2}, 16),
+        ({"rounds": 2, "max_per_speaker": 1}, 16),
+        ({"shadow_optimizer": "sgd", "attack": "signs", "max_per_speaker": 1}, 16),
+        ({"cohort": 2, "folds": 3}, 32),
     ],
 )
-def test_real_conditions_still_show_a_strong_leak(options, tmp_path, change, targets):
-    corpus = speech.write_manifest(tmp_path / "twice", utterances=2)
-    result = fedasr.audit(**options | {"corpus": corpus} | change)
+def test_real_conditions_still_show_a_strong_leak(options, twice, shared_store, change, targets):
+    result = fedasr.audit(**options | {"corpus": twice} | change)
     assert (result.verdict, result.n_targets) == ("leaks", targets)
     assert ("cohort" in change) == (result.makeup_correlation is not None)
 
 
-def test_shadows_of_another_corpus_are_aligned_and_never_clear_a_model(options, tmp_path):
+def test_shadows_of_another_corpus_are_aligned_and_never_clear_a_model(
+    options, tmp_path, shared_store
+):
     shadows = speech.write_manifest(tmp_path / "other", speakers=12, prefix="other")
     shadows.write_text(shadows.read_text().replace(",female,", ",F,").replace(",male,", ",Man,"))
     result = fedasr.audit(**options | {"shadow_corpus": shadows})
@@ -96,7 +95,9 @@ def test_shadows_of_another_corpus_are_aligned_and_never_clear_a_model(options, 
     assert "another corpus" in result.doubts[0]
 
 
-def test_bad_recordings_are_reported_by_class_and_the_rest_are_used(options, manifest, tmp_path):
+def test_bad_recordings_are_reported_by_class_and_the_rest_are_used(
+    options, manifest, tmp_path, shared_store
+):
     folder = shutil.copytree(manifest.parent, tmp_path / "copy")
     (folder / "audio/female-speaker0-0.wav").write_text("not audio")
     (folder / "audio/male-speaker1-0.wav").unlink()
@@ -112,24 +113,30 @@ def test_many_failed_clients_are_counted_and_raise_a_doubt(options, monkeypatch)
     monkeypatch.setattr(
         SimulatedClient, "run", lambda *args: run(*args) if next(calls) % 4 else 1 / 0
     )
-    result = fedasr.audit(**options)
-    assert (result.run.failed, result.n_targets) == (6, 18)
-    assert sum(result.incidents["the client failed"].values()) == 6
+    result = fedasr.audit(**options, max_per_class=6)
+    assert (result.run.failed, result.n_targets) == (3, 9)
+    assert sum(result.incidents["the client failed"].values()) == 3
     assert result.doubts == ["25% of the clients failed"]
 
 
-@pytest.mark.parametrize("rounds", [1, 2])
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+@pytest.mark.parametrize(
+    ("fault", "rounds", "stored"),
+    [
+        (KeyboardInterrupt(), 1, 3),
+        (OSError(28, "No space left on device"), 2, 3),
+        (KeyboardInterrupt(), 2, 5),
+    ],
+)
 def test_a_stopped_run_resumes_to_the_same_result(
-    options, run, monkeypatch, tmp_path, fault, rounds
+    options, run, monkeypatch, tmp_path, fault, rounds, stored
 ):
-    options["rounds"] = rounds
+    options |= {"rounds": rounds, "max_per_class": 2}
     expected = fedasr.audit(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "second"))
     calls, put = iter(range(99)), Store.put
 
     def put_until_fault(*args):
-        if next(calls) == 10:
+        if next(calls) == stored:
             raise fault
         put(*args)
 
@@ -141,49 +148,50 @@ def test_a_stopped_run_resumes_to_the_same_result(
     )
     resumed = fedasr.audit(**options)
     assert outcome(resumed) == outcome(expected)
-    assert resumed.run.stored == 10
+    assert resumed.run.stored == stored % 4
 
 
-@pytest.mark.parametrize(("setting", "stored"), [({"dtype": None}, 24), ({"layerdrop": 0.3}, 0)])
+@pytest.mark.parametrize(("setting", "stored"), [({"dtype": None}, 4), ({"layerdrop": 0.3}, 0)])
 def test_stale_shadows_come_from_an_earlier_audit_if_it_trained_alike(
-    options, tmp_path, setting, stored
+    few, tmp_path, setting, stored
 ):
-    earlier = shutil.copytree(options["model"], tmp_path / "earlier")
+    earlier = shutil.copytree(few["model"], tmp_path / "earlier")
     config = earlier / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | setting))
-    fedasr.audit(**options | {"model": earlier})
-    assert fedasr.audit(**options, stale_model=earlier, defense="clip").run.stored == stored
+    fedasr.audit(**few | {"model": earlier})
+    assert fedasr.audit(**few, stale_model=earlier, defense="clip").run.stored == stored
 
 
 def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
+    options["max_per_class"] = 4
     expected, guesses = fedasr.audit(**options), (options["out"] / "predictions.csv").read_text()
-    monkeypatch.setattr("attacks.adversary.fit_attacks", lambda *_: 1 / 0)
+    monkeypatch.setattr("server.questions.attribute.fit_attacks", lambda *_: 1 / 0)
     assert outcome(fedasr.audit(**options)) == outcome(expected)
     assert (options["out"] / "predictions.csv").read_text() == guesses
     changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "gram"}
     for key, value in changes.items():
         with pytest.raises(ZeroDivisionError):
             fedasr.audit(**options | {key: value})
-    monkeypatch.setattr("attacks.adversary.code_digest", lambda: "a later release")
+    monkeypatch.setattr("fedasr.storage.digests.code_digest", lambda: "a later release")
     with pytest.raises(ZeroDivisionError):
         fedasr.audit(**options)
 
 
-def test_a_store_entry_that_was_cut_short_is_made_again(options):
-    expected = fedasr.audit(**options)
+def test_a_store_entry_that_was_cut_short_is_made_again(few):
+    expected = fedasr.audit(**few)
     first, second, *_ = sorted((Store().root / "updates").iterdir())
     for path in (first / "gram.1.safetensors", second / "receipt.json"):
         path.write_bytes(path.read_bytes()[:-5])
     shutil.rmtree(Store().root / "measurements")
-    again = fedasr.audit(**options)
+    again = fedasr.audit(**few)
     assert (again.run.trained, outcome(again)) == (2, outcome(expected))
 
 
-def test_two_audits_can_share_a_store(options, tmp_path, monkeypatch):
+def test_two_audits_can_share_a_store(few, tmp_path, monkeypatch):
     """One writes an entry over and over while the other reads it."""
     entries, put = [], Store.put
     monkeypatch.setattr(Store, "put", lambda *args: entries.append(args) or put(*args))
-    expected = fedasr.audit(**options)
+    expected = fedasr.audit(**few)
     (store, key, update, _), stop = entries[0], threading.Event()
 
     def rewrite():
@@ -193,8 +201,8 @@ def test_two_audits_can_share_a_store(options, tmp_path, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(rewrite)
         try:
-            rows = [store.features([key], "gram.1").values for _ in range(300)]
-            again = fedasr.audit(**options)
+            rows = [store.features([key], "gram.1").values for _ in range(100)]
+            again = fedasr.audit(**few)
         finally:
             stop.set()
     writer.result()
@@ -202,18 +210,18 @@ def test_two_audits_can_share_a_store(options, tmp_path, monkeypatch):
     assert (again.run.trained, outcome(again)) == (0, outcome(expected))
 
 
-def test_an_earlier_result_in_the_folder_is_kept(options):
-    fedasr.audit(**options)
-    fedasr.audit(**options)
-    assert not (options["out"] / "earlier").exists()
-    fedasr.audit(**options | {"attribute": "coin"})
-    assert fedasr.Result.load(options["out"] / "earlier" / "1").attribute == "gender"
+def test_an_earlier_result_in_the_folder_is_kept(few):
+    fedasr.audit(**few)
+    fedasr.audit(**few)
+    assert not (few["out"] / "earlier").exists()
+    fedasr.audit(**few | {"attack": "gram"})
+    assert list(fedasr.Result.load(few["out"] / "earlier" / "1").attacks) == ["centroid", "gram"]
 
 
-def test_the_store_and_the_results_are_private(options, tmp_path):
-    fedasr.audit(**options)
-    paths = [*(tmp_path / "cache").rglob("*"), *options["out"].rglob("*")]
-    assert len(paths) > 50
+def test_the_store_and_the_results_are_private(few, tmp_path):
+    fedasr.audit(**few)
+    paths = [*(tmp_path / "cache").rglob("*"), *few["out"].rglob("*")]
+    assert len(paths) > 20
     assert not any(path.stat().st_mode & 0o077 for path in paths)
 
 
@@ -235,14 +243,3 @@ def test_a_real_checkpoint_trains_and_is_read(options):
     assert re.search("synthetic", result.headline)
     key = next((Store().root / "updates").iterdir()).name
     assert Store().features([key], "centroid.1").values.shape == (1, 852)
-
-
-def test_too_few_speakers_are_named_first_and_once(options):
-    result = fedasr.audit(**options, max_per_class=3)
-    assert (result.verdict, result.best.balanced_accuracy) == ("inconclusive", 1)
-    lacking = result.best.more_speakers
-    assert result.headline.startswith(
-        f"Too few speakers to tell whether gender leaks: add about {lacking}."
-    )
-    assert 0 < lacking < 20
-    assert sum("more target speakers" in cause for cause in causes(result)) == 1

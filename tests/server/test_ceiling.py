@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 @pytest.fixture
 def cheating(options, pairs):
-    few = {"max_per_class": 3, "max_per_speaker": 1}
+    few = {"max_per_class": 2, "max_per_speaker": 1}
     return options | few | {"corpus": pairs, "attack": "gram", "server": "trap"}
 
 

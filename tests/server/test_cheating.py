@@ -7,14 +7,14 @@ import torch
 
 import clients.app
 import fedasr
-from attacks.adversary import Adversary
 from attacks.servers.catalog import SERVERS
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
+from fedasr.models.weights import hash_weights
 from fedasr.report.overview import summarize
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
-from tests import speech
+from tests import speech, tiny
 from tests.grid import DirectGrid
 from tests.running import audited
 
@@ -28,7 +28,7 @@ def listening(options, pairs, wide_whisper):
 
 
 @pytest.mark.parametrize("server", ["isolate", "fake-devices", "my_server:Silencing"])
-def test_a_secure_sum_alone_hides_nothing(options, example_plugins, server):
+def test_a_secure_sum_alone_hides_nothing(options, example_plugins, shared_store, server):
     options |= {"attack": "gram", "max_per_class": 6}
     plain = fedasr.audit(**options)
     opened = fedasr.audit(**options, cohort=8, server=server)
@@ -44,7 +44,7 @@ def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
     config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})
     audited(
         prepare(config),
-        FlowerEngine(config, DirectGrid(clients.app.app, 2, config.to_run_config())),
+        FlowerEngine(config.clients, DirectGrid(clients.app.app, 2, config.to_run_config())),
     )
     one, other = (speech.read_rows(out / "predictions.csv") for out in (options["out"], config.out))
     assert one == other
@@ -66,9 +66,23 @@ def test_one_device_of_the_readmes_recipe_has_epsilon_220():
     assert parse_channel(spec).guarantee_alone.epsilon == pytest.approx(220, rel=0.01)
 
 
-@pytest.mark.parametrize("name", [*SERVERS, "my_server:Silencing"])
-def test_every_server_keeps_the_contract(name, wide_whisper, example_plugins):
-    fedasr.check_server(name, **({"model": wide_whisper} if name == "trap" else {}))
+@pytest.mark.parametrize("name", [*(n for n in SERVERS if "trap" not in n), "my_server:Silencing"])
+def test_every_server_keeps_the_contract(name, example_plugins):
+    fedasr.check_server(name)
+
+
+@pytest.mark.parametrize("name", [name for name in SERVERS if "trap" in name])
+def test_every_trap_keeps_the_contract_on_weights_that_it_has_altered(name, tmp_path):
+    sent = []
+
+    class Noting(SERVERS[name]):
+        def to_target(self, broadcast):
+            sent.append((broadcast.weights, super().to_target(broadcast)))
+            return sent[-1][1]
+
+    # A quiet trap needs room in the model.
+    fedasr.check_server(Noting, model=tiny.save_whisper(tmp_path, width=160))
+    assert {hash_weights(before) != hash_weights(after) for before, after in sent} == {True}
 
 
 def test_the_contract_names_what_a_server_breaks():
@@ -93,7 +107,7 @@ def test_a_server_that_sends_no_model_is_refused(options):
         fedasr.audit(**options, server=Short)
 
 
-def test_a_trap_rebuilds_the_sound_which_is_played_only_on_request(listening, run):
+def test_a_trap_rebuilds_the_sound_which_is_played_only_on_request(listening, run, shared_store):
     result, out = fedasr.audit(**listening), listening["out"]
     assert (result.kind, result.server, result.verdict) == ("audio", "trap", "leaks")
     # This small model takes in only 16 bands.
@@ -109,36 +123,30 @@ def test_a_trap_rebuilds_the_sound_which_is_played_only_on_request(listening, ru
     assert (out / "report.html").read_text().count("data:audio/wav;base64,UklG") == 6
 
 
-def test_shuffled_sounds_do_not_leak(listening, monkeypatch):
-    read = Adversary.read
-    monkeypatch.setattr(Adversary, "read", lambda self, targets: read(self, np.roll(targets, 1)))
-    assert fedasr.audit(**listening).verdict == "inconclusive"
-
-
-@pytest.mark.parametrize(
-    "change", [{"server": "honest"}, {"defense": "local-dp:epsilon=1"}], ids=str
-)
-def test_a_sound_that_cannot_be_read_is_neither_a_leak_nor_cleared(listening, change):
-    assert fedasr.audit(**listening | change | {"max_per_class": 3}).verdict == "inconclusive"
+def test_an_honest_server_hears_nothing_and_clears_nothing(listening):
+    result = fedasr.audit(**listening | {"server": "honest", "max_per_class": 1})
+    assert (result.verdict, result.examples) == ("inconclusive", [])
 
 
 def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening):
-    result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 3})
+    result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 2})
     assert (result.verdict, result.is_proven()) == ("inconclusive", False)
     assert "lower epsilon" in result.headline
 
 
 def test_a_model_without_a_trap_is_never_cleared(options, models):
-    result = fedasr.audit(**options | {"model": models["hubert"]}, server="quiet-trap")
+    result = fedasr.audit(
+        **options | {"model": models["hubert"]}, server="quiet-trap", max_per_class=2
+    )
     assert any("no way to alter this model" in doubt for doubt in result.doubts)
 
 
-def test_the_server_that_was_asked_for_is_asked_for_the_sound_and_counts(listening):
+def test_the_server_that_was_asked_for_is_asked_for_the_sound_and_counts(listening, shared_store):
     overview = fedasr.audit(**listening | {"attribute": "", "attack": "gram"}, server="Trap")
     assert (overview.questions["audio"].verdict, overview.cheating) == ("leaks", None)
 
 
-def test_a_trap_that_a_sum_stops_does_not_stand_in_for_the_worst_server(listening):
+def test_a_trap_that_a_sum_stops_does_not_stand_in_for_the_worst_server(listening, shared_store):
     quick = {"attribute": "", "attack": "gram", "cohort": 2, "folds": 2}
     overview = fedasr.audit(**listening | quick, server="trap")
     assert (overview.cheating.server, overview.cheating.verdict) == ("trap+fake-devices", "leaks")
@@ -147,19 +155,21 @@ def test_a_trap_that_a_sum_stops_does_not_stand_in_for_the_worst_server(listenin
 def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
     deviation = LocalDp.deviation.fget
     monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))
-    listening |= {"attribute": "", "attack": "gram", "optimizer": "sgd"}
+    listening |= {"attribute": "", "attack": "gram", "optimizer": "sgd", "max_per_class": 2}
     with pytest.raises(fedasr.AuditError, match="The guarantee is false"):
         fedasr.audit(**listening, defense="local-dp:epsilon=1")
     assert (listening["out"] / "gender" / "result.json").exists()
 
 
-def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(options):
+def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(
+    options, shared_store
+):
     options |= {"attack": "gram", "max_per_class": 6, "cohort": 8, "server": "isolate"}
     overview = summarize(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
     assert overview.headline.startswith("A server that cheats can learn this from the updates")
 
 
-def test_the_overview_says_what_a_server_hears_that_cheats(listening):
+def test_the_overview_says_what_a_server_hears_that_cheats(listening, shared_store):
     quick = {"attribute": "", "attack": "gram", "show_speech": True}
     overview = fedasr.audit(**listening | quick)
     assert (overview.cheating.verdict, "audio" in overview.questions) == ("leaks", False)

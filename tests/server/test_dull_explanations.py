@@ -8,6 +8,7 @@ import soundfile
 
 import fedasr
 from fedasr.report.overview import summarize
+from fedasr.report.render import render
 from fedasr.results.reproduction import PaperCell, Reproduction
 from server.audit.preparation import prepare
 from tests import speech
@@ -16,35 +17,40 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 PROVISO = "(perhaps only by the duration"
 
 
-@pytest.fixture
-def only_length(options, tmp_path):
+@pytest.fixture(scope="module")
+def lengths(tmp_path_factory):
     """All voices have one pitch, and the men's recordings are five times as long."""
-    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, utterances=3))
-    for row in rows:
-        speech.write_voice(tmp_path / row["path"], seconds=2 if row["gender"] == "male" else 0.4)
-    return options | {"corpus": corpus, "attack": "gram,signs"}
+    folder = tmp_path_factory.mktemp("lengths")
+    for row in speech.read_rows(corpus := speech.write_manifest(folder, 16, utterances=2)):
+        speech.write_voice(folder / row["path"], seconds=2 if row["gender"] == "male" else 0.4)
+    return corpus
+
+
+@pytest.fixture
+def only_length(options, lengths, shared_store):
+    return options | {"corpus": lengths, "attack": "gram,signs", "max_per_speaker": 1}
 
 
 def cells(result):
-    tables = (table for section in result.page().sections for table in section.tables.values())
+    tables = (table for section in render(result).sections for table in section.tables.values())
     return " ".join(cell for table in tables for row in table.text_rows for cell in row)
 
 
 def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
     result = fedasr.audit(**only_length)
-    assert "updates, but perhaps only by the duration" in result.page().lead
+    assert "updates, but perhaps only by the duration" in render(result).lead
     overview = summarize(fedasr.AuditConfig(**only_length), 1, [result], {}, None)
     assert f"gender {PROVISO}" in overview.headline
     cell = PaperCell(experiment="table1", task="gender", model="m", status="full", audit=result)
     result.attacks["centroid"] = result.best
     paper = Reproduction(cells=[cell], commands=[], machine="")
     assert f"leaks {PROVISO}" in cells(paper)
-    assert f"The updates give away gender {PROVISO}" in paper.page().lead
+    assert f"The updates give away gender {PROVISO}" in render(paper).lead
 
 
 def test_a_training_keeps_the_proviso(only_length):
     result = fedasr.train(**only_length, rounds=1, per_round=2, test_utterances=3)
-    assert f"the updates give away gender {PROVISO}" in result.page().lead
+    assert f"the updates give away gender {PROVISO}" in render(result).lead
     assert f"leaks {PROVISO}" in cells(result)
 
 
@@ -59,7 +65,8 @@ def test_explanations_other_than_the_voice_are_named(options, models, manifest, 
     for path in folder.glob("audio/male-*"):
         soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
     result = fedasr.audit(
-        **options | {"corpus": folder / "manifest.csv", "model": models["whisper"]}
+        **options
+        | {"corpus": folder / "manifest.csv", "model": models["whisper"], "max_per_class": 8}
     )
     assert "duration alone does as well" in result.headline
     assert "updates, but perhaps only by the duration" in result.headline
@@ -67,7 +74,7 @@ def test_explanations_other_than_the_voice_are_named(options, models, manifest, 
     assert {"The sample rate", "Truncation"} <= {
         w.partition(" follows")[0] for w in result.warnings
     }
-    assert result.incidents == {"cut to the model's length": {"male": 12}}
+    assert result.incidents == {"cut to the model's length": {"male": 8}}
 
 
 def with_lengths(folder, seconds, pitch):

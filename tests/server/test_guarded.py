@@ -5,7 +5,7 @@ import pytest
 import clients.app
 import fedasr
 from fedasr.defenses.guard import Guard
-from fedasr.report.report import Report
+from fedasr.results.base import Report
 from server.audit.request import audit_job
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for

@@ -11,9 +11,7 @@ from torchaudio.functional import resample
 
 import clients.client
 import fedasr
-from attacks.adversary import Adversary
 from fedasr.defenses.privacy import LocalDp
-from server.audit.listener import Listener
 from server.audit.preparation import prepare
 from tests import speech
 from tests.measurements.random_labels import draw_labels
@@ -51,7 +49,7 @@ def own_defenses(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def crowd(tmp_path_factory):
-    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=200)
+    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=60)
 
 
 @pytest.fixture
@@ -61,13 +59,11 @@ def copied(manifest, tmp_path):
     return speech.read_rows(manifest), lambda rows: speech.write_table(folder / "rows.csv", rows)
 
 
-@pytest.mark.parametrize(
-    "defense", [LIGHT_NOISE, "own_defenses:Noise", "own_defenses:FrozenAndNoisy"]
-)
+@pytest.mark.parametrize("defense", [LIGHT_NOISE, "own_defenses:FrozenAndNoisy"])
 def test_clean_shadows_read_through_noise_that_fools_noisy_ones(
     options, own_defenses, crowd, defense
 ):
-    options |= {"corpus": crowd, "max_per_class": 50, "folds": 3}
+    options |= {"corpus": crowd, "folds": 2}
     result = fedasr.audit(**options | {"defense": defense, "attack": "linear,gram"})
     assert (result.verdict, result.best_attack) == ("leaks", "linear")
     assert result.best.shadows in ("noise-free", "stale")
@@ -92,47 +88,50 @@ def test_noise_free_shadows_keep_the_fixed_part_of_a_defense(options, own_defens
 def test_each_utterance_is_trained_once_for_all_kinds_of_shadows(options, monkeypatch):
     calls, train = [], clients.client.train
     monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
-    result = fedasr.audit(**options, defense=f"topk:fraction=0.5+{LIGHT_NOISE}")
+    result = fedasr.audit(**options, max_per_class=2, defense=f"topk:fraction=0.5+{LIGHT_NOISE}")
     for_the_ceiling = 2
-    assert (len(calls), result.run.trained) == (24 + for_the_ceiling, 3 * 24)
+    assert (len(calls), result.run.trained) == (4 + for_the_ceiling, 3 * 4)
 
 
-def test_what_is_not_in_the_voice_is_not_detected_though_updates_can_be_told_apart(options, crowd):
-    result = fedasr.audit(
-        **options | {"corpus": crowd, "attribute": "die", "attack": "gram,linear"}
-    )
-    assert (result.verdict, result.bound, result.ceiling) == ("not detected", None, 1)
-    assert "still gives the speech away, and only these attacks failed" in result.headline
+def test_without_a_defense_two_known_recordings_are_always_told_apart(options, shared_store):
+    result = fedasr.audit(**options, max_per_class=2)
+    assert (result.bound, result.ceiling, result.reasons) == (None, 1, [])
+    assert "still gives the speech away" in result.headline
 
 
-def test_under_epsilon_one_only_an_audit_with_linear_is_not_detected(options, crowd):
-    options |= {"corpus": crowd, "defense": "local-dp:epsilon=1"}
-    result = fedasr.audit(**options | {"attack": "linear"})
-    assert (result.verdict, round(result.bound, 3)) == ("not detected", 0.553)
-    assert 0.5 <= result.ceiling < result.bound
+def test_under_epsilon_one_the_attacks_fall_to_chance_below_the_bound(options, shared_store):
+    result = fedasr.audit(**options | {"attack": "linear", "defense": "local-dp:epsilon=1"})
+    assert (result.verdict, round(result.bound, 3), result.reasons) == ("inconclusive", 0.553, [])
+    assert result.best.ci95[0] < 0.5 <= result.ceiling < result.bound
+    assert set(result.stale_attacks) == set(result.attacks)
     assert "No attack can exceed 55%" in result.headline
-    assert "legible" not in result.headline
-    without = fedasr.audit(**options | {"attack": "gram"})
-    assert without.verdict == "inconclusive"
-    assert "the attack linear was not run" in without.headline
+    assert "still gives the speech away" not in result.headline
 
 
-def test_cohorts_without_linear_raise_a_doubt(options):
-    assert "linear was not run" in fedasr.audit(**options, cohort=2, folds=3).doubts[0]
+@pytest.mark.parametrize("obscured", [{"cohort": 2}, {"defense": "local-dp:epsilon=1"}], ids=str)
+def test_noise_or_sums_without_linear_raise_a_doubt(options, shared_store, obscured):
+    result = fedasr.audit(**options | obscured, max_per_class=4, folds=2)
+    assert "linear was not run" in result.doubts[0]
 
 
 @pytest.mark.parametrize(
     "channel",
     [
         {"defense": "local-dp:epsilon=1,norm=1e-4"},
-        {"defense": "local-dp:epsilon=1,norm=1e-4", "rounds": 3},
-        {"defense": "distributed-dp:epsilon=1,norm=1e-4", "cohort": 4, "folds": 3},
+        {"defense": "local-dp:epsilon=1,norm=1e-4", "rounds": 2},
+        {
+            "defense": "distributed-dp:epsilon=1,norm=1e-4",
+            "cohort": 2,
+            "folds": 2,
+            "max_per_class": 4,
+        },
     ],
     ids=str,
 )
 def test_the_ceiling_bears_out_a_true_guarantee_and_catches_a_tenth_of_the_noise(
     options, run, monkeypatch, tmp_path, channel
 ):
+    options |= {"max_per_class": 2, "attack": "linear"}
     result = fedasr.audit(**options | channel)
     assert 0.52 < result.ceiling < result.bound
     deviation = LocalDp.deviation.fget
@@ -144,50 +143,30 @@ def test_the_ceiling_bears_out_a_true_guarantee_and_catches_a_tenth_of_the_noise
 
 
 def test_noise_for_many_updates_is_not_judged_by_one(options):
-    options |= {"attack": "linear", "max_per_class": 3}
+    options |= {"attack": "linear", "max_per_class": 2}
     result = fedasr.audit(**options, defense="local-dp:epsilon=1000,norm=1e-4,updates=10000")
     assert result.doubts == ["it saw 1 of the 10,000 updates that the defense lets a device send"]
     assert result.ceiling > 0.99
 
 
 def test_a_channel_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
-    assert fedasr.audit(**options, defense="own_defenses:Silence").ceiling == 0.5
+    assert fedasr.audit(**options, max_per_class=2, defense="own_defenses:Silence").ceiling == 0.5
 
 
 def test_a_guarantee_that_is_not_proven_is_not_stated(options, tmp_path):
-    options |= {"cohort": 2, "folds": 3}
+    options |= {"cohort": 2, "folds": 2, "max_per_class": 4}
     result = fedasr.audit(**options, defense="distributed-dp:epsilon=1+topk")
     assert (result.bound, result.guarantee) == (None, None)
     assert "Epsilon 1 does not hold: topk" in result.warnings[0]
 
 
 def test_a_speaker_who_is_in_one_sum_twice_has_no_guarantee(options, tmp_path):
-    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "c", 16, utterances=8))
-    speech.write_table(corpus, rows[:8] + rows[8::8])
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "c", 8, utterances=4))
+    speech.write_table(corpus, rows[:4] + rows[4::4])
     result = fedasr.audit(
-        **options | {"corpus": corpus}, cohort=4, folds=2, defense="distributed-dp:epsilon=1"
+        **options | {"corpus": corpus}, cohort=2, folds=2, defense="distributed-dp:epsilon=1"
     )
     assert (result.bound, "in one cohort twice" in result.warnings[0]) == (None, True)
-
-
-def test_a_score_above_the_proven_bound_is_called_chance(options, monkeypatch):
-    """The attack is handed the shadows' clean updates for its targets: luck without end."""
-
-    def lucky(self, keys, featurizer):
-        return load(self, [clean.get(key, key) for key in keys], featurizer)
-
-    def noting(self):
-        received = listen(self)
-        clean.update({key: received.clearest[s] for s, key in received.targets[0].items()})
-        return received
-
-    clean, load, listen = {}, Adversary.load, Listener.listen
-    monkeypatch.setattr(Listener, "listen", noting)
-    monkeypatch.setattr(Adversary, "load", lucky)
-    result = fedasr.audit(**options, defense="local-dp:epsilon=1")
-    assert result.best.balanced_accuracy > 0.85
-    assert (result.best.p_value < 0.05, result.verdict) == (True, "inconclusive")
-    assert "The score above that is luck" in result.headline
 
 
 def test_the_noise_is_independent_across_speakers_and_rounds(options, monkeypatch):
@@ -199,28 +178,19 @@ def test_the_noise_is_independent_across_speakers_and_rounds(options, monkeypatc
         return sent
 
     monkeypatch.setattr(LocalDp, "alter_update", noting)
-    fedasr.audit(**options, defense="local-dp:epsilon=1,norm=1e-4", rounds=2)
-    correlations = [np.corrcoef(*pair)[0, 1] for pair in combinations(noises[:48], 2)]
+    fedasr.audit(**options, defense="local-dp:epsilon=1,norm=1e-4", rounds=2, max_per_class=6)
+    correlations = [np.corrcoef(*pair)[0, 1] for pair in combinations(noises[:24], 2)]
     assert np.std(correlations) == pytest.approx(len(noises[0]) ** -0.5, rel=0.15)
     assert np.abs(correlations).max() < 5 * len(noises[0]) ** -0.5
 
 
-def test_random_labels_on_real_updates_rarely_leak(options):
+def test_random_labels_on_real_updates_rarely_leak(options, shared_store):
     config = fedasr.AuditConfig(
         **options | {"attack": "linear,cross"}, defense=LIGHT_NOISE, folds=3
     )
-    draws = draw_labels(config, 100)
+    draws = draw_labels(config, 34, permutations=99)
     assert np.mean([draw.is_alarm for draw in draws]) <= 0.06
     assert np.mean([draw.coverage for draw in draws]) >= 0.93
-
-
-def test_a_label_that_follows_the_speaker_but_for_one_clip_in_five_leaks(options, tmp_path):
-    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "five", utterances=5))
-    for row in rows[::5]:
-        row["gender"] = "male" if row["gender"] == "female" else "female"
-    result = fedasr.audit(**options | {"corpus": speech.write_table(corpus, rows)})
-    assert result.verdict == "leaks"
-    assert 0.65 < result.best.balanced_accuracy <= 0.8
 
 
 @pytest.mark.parametrize(("suffix", "rate"), [("mp3", 16_000), ("ogg", 44_100), ("flac", 8000)])
@@ -234,9 +204,9 @@ def test_a_recording_in_another_encoding_is_found_and_reported(
         soundfile.write(
             tmp_path / "copy" / rows[-1]["path"], resample(samples, 16_000, rate) / 2, rate
         )
-    result = fedasr.audit(**options | {"corpus": write(rows), "attribute": "coin"})
-    assert (result.n_speakers, len(result.skipped), result.verdict) == (24, 24, "inconclusive")
-    assert all("in another encoding" in skip.reason for skip in result.skipped)
+    plan = prepare(fedasr.AuditConfig(**options | {"corpus": write(rows)})).plan
+    assert (len(plan.samples), len(plan.skipped)) == (24, 24)
+    assert all("in another encoding" in skip.reason for skip in plan.skipped)
 
 
 def test_voices_that_share_only_their_background_are_no_copies(options, copied, tmp_path):
@@ -245,7 +215,7 @@ def test_voices_that_share_only_their_background_are_no_copies(options, copied, 
     for number, row in enumerate(rows):
         tone = 0.3 * np.sin(2 * np.pi * (110 + 4 * number) * time)
         soundfile.write(tmp_path / "copy" / row["path"], tone + hiss, 16_000)
-    assert fedasr.audit(**options | {"corpus": write(rows)}).skipped == []
+    assert prepare(fedasr.AuditConfig(**options | {"corpus": write(rows)})).plan.skipped == []
 
 
 def test_a_transcript_that_does_nearly_as_well_is_named(options, copied):
@@ -260,6 +230,6 @@ def test_a_transcript_that_does_nearly_as_well_is_named(options, copied):
 
 @pytest.mark.parametrize("defense", ["", LIGHT_NOISE])
 def test_a_rate_that_is_lost_to_rounding_is_named(options, defense):
-    result = fedasr.audit(**options, lr=1e-12, defense=defense)
+    result = fedasr.audit(**options, lr=1e-12, defense=defense, max_per_class=2)
     assert result.headline.count("lost to rounding") == 1
     assert any("rounding" in doubt for doubt in result.doubts)

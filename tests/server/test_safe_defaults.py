@@ -9,6 +9,7 @@ import pytest
 import fedasr
 from fedasr.plugins.loading import USER_DIRECTORY
 from fedasr.report.overview import row_of
+from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from server.audit.preparation import prepare
 from tests import speech
@@ -25,8 +26,12 @@ pytestmark = pytest.mark.usefixtures("no_figures")
         ({"defense": "local-dp:epsilon=8"}, "inconclusive", 3),
     ],
 )
-def test_a_gate_passes_only_on_a_proof_or_on_not_detected(options, run, change, verdict, code):
-    done = run("audit", "--fail-on-leak", **options | change | {"attack": "gram"})
+def test_a_gate_passes_only_on_a_proof_or_on_not_detected(
+    options, run, shared_store, change, verdict, code
+):
+    done = run(
+        "audit", "--fail-on-leak", **options | change | {"attack": "gram", "max_per_class": 6}
+    )
     result = fedasr.Result.load(options["out"])
     assert (result.verdict, done.code) == (verdict, code)
     assert result.model_copy(update={"verdict": "not detected"}).passes
@@ -46,15 +51,20 @@ def test_a_file_that_a_users_defense_reads_is_never_answered_from_the_store(
     verdicts = []
     for factor in "01":
         (tmp_path / "factor").write_text(factor)
-        verdicts.append(fedasr.audit(**options, defense="clip+scaled_by_file:Scale").verdict)
+        verdicts.append(
+            fedasr.audit(**options, defense="clip+scaled_by_file:Scale", max_per_class=6).verdict
+        )
     assert verdicts == ["inconclusive", "leaks"]
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])
-def test_real_sentences_are_shown_only_on_request(options, pairs, wide_whisper, run, is_asked_for):
+def test_real_sentences_are_shown_only_on_request(
+    options, pairs, wide_whisper, run, shared_store, is_asked_for
+):
     options |= {"corpus": pairs, "model": wide_whisper, "attribute": "text", "attack": "text"}
+    options["where"] = "speaker=" + "|".join(f"speaker{number}" for number in range(6))
     done = run("audit", *["--show-speech"] * is_asked_for, **options)
-    out, sentences = options["out"], [row["text"] for row in speech.read_rows(pairs)]
+    out, sentences = options["out"], [row["text"] for row in speech.read_rows(pairs)[:12]]
     shown = [
         done.text,
         repr(result := fedasr.Result.load(out)),
@@ -78,11 +88,11 @@ def test_an_old_overview_is_drawn_without_its_quotation(tmp_path, run):
 def test_terminal_escapes_reach_no_terminal_page_or_table(options, run, capsys):
     done = run("audit", **options, defense="freeze:train=\x1b[2J")
     assert (done.code, "\x1b" in done.text) == (2, False)
-    result = fedasr.audit(**options)
+    result = fedasr.audit(**options, max_per_class=2)
     result.classes = {f"\x1b[2J{name}": count for name, count in result.classes.items()}
     result.warnings.append("\x1b]0;title\x07")
-    result.page().write(options["out"])
-    Console().print_page(result.page(), options["out"])
+    render(result).write(options["out"])
+    Console().print_page(render(result), options["out"])
     written = [options["out"] / "report.html", *options["out"].glob("tables/*")]
     assert not any(
         "\x1b" in text for text in [capsys.readouterr().out, *map(Path.read_text, written)]
@@ -106,7 +116,7 @@ def test_a_store_that_is_a_link_is_cleared_and_stays_one(options, tmp_path, run)
 
 
 def test_a_speaker_who_is_in_two_classes_is_reported(options, tmp_path):
-    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "two", 8, utterances=2))
+    rows = speech.read_rows(corpus := speech.write_manifest(tmp_path / "two", 4, utterances=2))
     rows[0]["gender"] = "male" if rows[0]["gender"] == "female" else "female"
     result = fedasr.audit(**options | {"corpus": speech.write_table(corpus, rows)})
     assert any(f"count in each: {rows[0]['speaker']}." in warning for warning in result.warnings)

@@ -31,7 +31,7 @@ def traced_peak(updates, split, attacks):
 
 def test_fitting_keeps_only_one_folds_matrices(monkeypatch):
     """Those of all six folds and five attacks would take 200 bytes for each pair of updates."""
-    monkeypatch.setattr("server.questions.attribute.MOST_STUDIED", 100)
+    monkeypatch.setattr("fedasr.statistics.permutations.MOST_STUDIED", 100)
     peak, answer = traced_peak(600, "kfold", ["auto", "linear"])
     assert peak < 50 * 600**2
     assert min(answer["auto"].balanced_accuracy, answer["linear"].balanced_accuracy) > 0.8
@@ -44,7 +44,7 @@ def test_the_memory_of_leaving_one_speaker_out_grows_no_faster_than_one_kernel()
 
 def test_layers_are_studied_on_a_share_of_many_shadows_and_the_attack_on_all(monkeypatch):
     whole = fit_made_up(120, "kfold", ["gram"], permutations=19)["gram"]
-    monkeypatch.setattr("server.questions.attribute.MOST_STUDIED", 10)
+    monkeypatch.setattr("fedasr.statistics.permutations.MOST_STUDIED", 10)
     thinned = fit_made_up(120, "kfold", ["gram"], permutations=19)["gram"]
     assert (thinned.confusion, thinned.by_shadows) == (whole.confusion, whole.by_shadows)
     assert all(thinned.by_layer[layer] < score for layer, score in whole.by_layer.items())
@@ -68,16 +68,16 @@ def test_room_on_the_disk_counts_every_round_and_the_questions_that_follow(
 
 
 def test_an_audit_past_the_memory_is_refused_with_the_attacks_to_leave_out(options, monkeypatch):
-    options["attack"] = "gram,auto"
+    options |= {"attack": "gram,auto", "max_per_class": 3}
     audit = prepare(fedasr.AuditConfig(**options))
     sizes = capacity.feature_bytes(audit.attacks.featurizers, audit.model.layout)
     monkeypatch.setattr(
         capacity, "memory_limit", lambda: capacity.memory_needed(audit, sizes)["gram"]
     )
-    with pytest.raises(fedasr.InputError, match=r"24 updates needs about .* leave out auto\.$"):
+    with pytest.raises(fedasr.InputError, match=r"6 updates needs about .* leave out auto\.$"):
         fedasr.audit(**options)
     assert not list(Store().root.glob("updates/*"))
-    assert fedasr.audit(**options | {"attack": "gram"}).run.trained == 24
+    assert fedasr.audit(**options | {"attack": "gram"}).run.trained == 6
     key = next(Store().root.glob("updates/*")).name
     assert Store().features([key], "gram.1").values.nbytes == sizes["gram.1"]
 

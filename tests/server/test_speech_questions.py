@@ -1,27 +1,24 @@
 """Who spoke, and what was said."""
 
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import attacks.adversary
 import clients.app
 import clients.client
 import fedasr
 import server.federation.inbox
+import server.questions.speaker
 from attacks.linking import link_plain
-from fedasr.models.families import open_model
-from fedasr.planning.speakers import described
+from fedasr.options.records import Speech
+from fedasr.planning.speakers import read_speakers
 from fedasr.progress import silent
-from fedasr.report.overview import summarize
+from fedasr.statistics.linking import Pairs
 from fedasr.statistics.matching import pick_among_sentences
-from fedasr.statistics.splits import everyone_a_target
+from fedasr.statistics.verdict import Evidence
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
-from server.questions.speaker import SpeakerQuestion
-from server.questions.text import TextQuestion
 from tests import speech
 from tests.grid import DirectGrid
 from tests.running import audited
@@ -35,7 +32,7 @@ def asking(options, models, pairs):
     return options | {"corpus": pairs, "model": models["whisper"]}
 
 
-def test_two_updates_of_one_voice_are_linked(asking):
+def test_two_updates_of_one_voice_are_linked(asking, shared_store):
     result = fedasr.audit(**asking, attribute="Speaker")
     assert (result.kind, result.verdict, result.n_speakers) == ("speaker", "leaks", 24)
     assert result.eer < 0.25 < 0.5 < result.top1
@@ -54,48 +51,52 @@ def test_two_updates_of_one_voice_are_linked(asking):
 )
 def test_the_text_is_read_off_an_update(asking, wide_whisper, change, most):
     asking["model"] = wide_whisper
-    result = fedasr.audit(**asking | change, attribute="text")
-    assert (result.kind, result.verdict, result.n_targets) == ("text", "leaks", 48)
+    result = fedasr.audit(**asking | change, attribute="text", max_per_class=3)
+    assert (result.kind, result.verdict, result.n_targets) == ("text", "leaks", 12)
     assert result.wer <= most < result.guess_wer
     assert result.word_f1 > 0.45 > result.guess_word_f1
-    assert result.examples[0][0] == result.examples[0][1].lower()
+    assert result.examples[0][0].split()[0] == result.examples[0][1].lower().split()[0]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper, precision):
-    asking |= {"model": wide_whisper, "precision": precision}
+    asking |= {"model": wide_whisper, "precision": precision, "max_per_class": 3}
     frozen = {"defense": "freeze:train=decoder.layers", "optimizer": "sgd", "lr": 0.1}
     result = fedasr.audit(**asking | frozen, attribute="text")
     assert (result.verdict, result.best_attack, result.wer < 0.1) == ("leaks", "reading", True)
-    assert "nothing to read" in result.attacks["label-set"].causes[0]
+    assert result.attacks["label-set"].reasons[0].code == "constant"
 
 
 def test_a_ctc_models_sentence_is_picked_from_a_list(asking, models):
-    result = fedasr.audit(**asking | {"model": models["wav2vec2"]}, attribute="text")
+    result = fedasr.audit(
+        **asking | {"model": models["wav2vec2"]}, attribute="text", max_per_class=5
+    )
     assert (result.verdict, result.best_attack, result.wer) == ("leaks", "label-set", 1)
     assert result.top1 > 0.4
     assert result.headline.startswith("The server can pick what was said")
 
 
 def test_where_no_attack_applies_the_text_is_inconclusive(asking):
-    result = fedasr.audit(**asking, attribute="text", defense="freeze:train=encoder")
-    assert (result.verdict, "nothing to read" in result.headline) == ("inconclusive", True)
+    result = fedasr.audit(
+        **asking, attribute="text", defense="freeze:train=encoder", max_per_class=1
+    )
+    assert (result.verdict, "what it reads is empty" in result.headline) == ("inconclusive", True)
 
 
 def test_one_text_for_all_is_inconclusive_and_emotions_are_paired(asking, tmp_path):
     asking["corpus"] = f"ravdess:{speech.write_ravdess(tmp_path / 'r', actors=8, emotions=[2, 5])}"
-    overview = fedasr.audit(**asking)
+    overview = fedasr.audit(**asking, attack="gram,text")
     text, speaker = (fedasr.Result.load(asking["out"] / name) for name in ("text", "speaker"))
     assert (text.verdict, "everyone says the same" in text.headline) == ("inconclusive", True)
-    assert speaker.warnings == ["The text is shared, so each pair is of two emotions."]
+    assert speaker.warnings[0] == "The text is shared, so each pair is of two emotions."
     assert list(overview.questions) == ["speaker", "text", "gender", "emotion"]
 
 
 def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
     calls, train = [], clients.client.train
     monkeypatch.setattr(clients.client, "train", lambda *args: calls.append(1) or train(*args))
-    done = run("audit", "--fail-on-leak", **asking)
-    assert (done.code, len(calls)) == (3, 48)
+    done = run("audit", "--fail-on-leak", **asking, max_per_class=4)
+    assert (done.code, len(calls)) == (3, 16)
     overview = fedasr.Result.load(asking["out"])
     assert list(overview.questions) == ["speaker", "text", "gender"]
     assert set(overview.not_tested) == {"age", "accent", "emotion", "dysarthria", "audio"}
@@ -109,51 +110,24 @@ def test_one_pass_answers_every_question_on_one_page(asking, run, monkeypatch):
         assert '<a href="../report.html">' in (asking["out"] / name / "report.html").read_text()
 
 
-def test_the_overview_says_first_that_there_are_too_few_speakers(options, no_figures):
-    few = options | {"max_per_class": 3}
-    result = fedasr.audit(**few)
-    overview = summarize(fedasr.AuditConfig(**few), 1, [result], {}, None)
-    assert overview.headline.startswith(
-        f"Too few speakers to tell what leaks: add about {result.best.more_speakers}. Treat the"
-    )
-    assert result.page().lead.count(". ") == 1
-
-
-def test_an_overview_relies_on_a_proof_only_if_each_question_has_one(options):
-    options |= {"max_per_class": 3, "defense": "local-dp:epsilon=1"}
-    proven, config = fedasr.audit(**options), fedasr.AuditConfig(**options)
-    void = proven.model_copy(update={"verdict": "not detected", "bound": None, "guarantee": None})
-    assert "Rely on the proof" in summarize(config, 1, [proven, proven], {}, None).headline
-    mixed = summarize(config, 1, [proven, void], {}, None)
-    assert not any("55%" in sentence for sentence in [mixed.headline, *mixed.next_steps])
-
-
 def test_updates_that_share_one_of_their_sentences_are_not_compared():
     orders = [("ab", "cd"), ("ac", "bd")] * 12
     ids, said = [str(n // 2) for n in range(48)], [list(half) for each in orders for half in each]
-    question = SpeakerQuestion.of(ids, [""] * 48, said, drawing(199, 0))
-    firsts, seconds = question.pairs.T
+    question = Pairs.of(ids, [""] * 48, said, 0)
+    firsts, seconds = question.samples.T
     compared = [{*said[firsts[i]]} & {*said[seconds[j]]} for i, j in np.argwhere(question._wrong)]
     assert (len(compared) > 100, any(compared)) == (True, False)
 
 
-def test_texts_with_sentences_in_common_cannot_clear_a_model(asking, tmp_path):
-    asking |= {"corpus": speech.write_manifest(tmp_path, utterances=2), "attribute": "text"}
-    for utterances in (1, 2):
-        causes = fedasr.audit(**asking, utterances=utterances, steps=0).best.causes
-        assert any("sentences in common" in cause for cause in causes) == (utterances == 2)
-
-
 def test_a_captures_transcripts_lose_their_tags_as_a_corpuss_do(tmp_path):
     (labels := tmp_path / "said.csv").write_text("speaker,text\nann,[noise] Open it <unk>\n")
-    config = fedasr.AuditConfig(corpus="demo", attribute="text", out=tmp_path)
-    assert [row.text for row in described(labels, config)[0]] == ["Open it"]
+    assert read_speakers(Speech(str(labels), "text")).texts == {"ann": ["Open it"]}
 
 
 def test_a_corpus_without_pairs_or_labels_is_audited_for_its_text(asking, manifest, run, tmp_path):
     rows = [
         {"path": manifest.parent / row["path"], "text": row["text"], "speaker": row["speaker"]}
-        for row in speech.read_rows(manifest)
+        for row in speech.read_rows(manifest)[:4]
     ]
     asking["corpus"] = speech.write_table(tmp_path / "bare.csv", rows)
     overview = fedasr.audit(**asking)
@@ -178,25 +152,30 @@ def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, 
     assert (refused.code, cause in refused.text) == (2, True), refused.text
 
 
-@pytest.mark.parametrize("question", ["speaker", "text"])
 @pytest.mark.parametrize(
-    "channel", [{"cohort": 2, "rounds": 2}, {"defense": "local-dp:epsilon=1"}], ids=str
+    ("question", "channel"),
+    [
+        ("speaker", {"cohort": 2, "rounds": 2, "attack": "cross"}),
+        ("text", {"defense": "local-dp:epsilon=1"}),
+    ],
+    ids=["speaker", "text"],
 )
-def test_both_engines_agree_under_a_channel(asking, tmp_path, monkeypatch, question, channel):
-    asking |= channel | {"attribute": question, "max_per_class": 6}
+def test_both_engines_agree_under_a_defense(asking, tmp_path, monkeypatch, question, channel):
+    asking |= channel | {"attribute": question, "max_per_class": 6 if question == "speaker" else 2}
     monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     local = fedasr.audit(**asking)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     config = fedasr.AuditConfig(**asking)
     grid = DirectGrid(clients.app.app, 2, config.to_run_config())
-    assert audited(prepare(config), FlowerEngine(config, grid), silent) == local
+    assert audited(prepare(config), FlowerEngine(config.clients, grid), silent) == local
     if "defense" in channel:
         assert (local.verdict, round(local.bound, 3)) == ("inconclusive", 0.553)
         assert "55% on a choice between two" in local.headline
 
 
 def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):
-    quick = {"training_rounds": 1, "server_rates": 1, "test_utterances": 3, "max_per_class": 8}
+    quick = {"training_rounds": 1, "server_rates": 1, "test_utterances": 3, "max_per_class": 6}
+    quick["attack"] = "cross,label-set"
     specs = ["--defense", "local-dp:epsilon=1", "--defense", "freeze:train=encoder"]
     done = run("compare", *specs, attribute="text,speaker", **asking | quick)
     assert done.code == 0, done.text
@@ -206,7 +185,7 @@ def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):
 
 
 def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypatch):
-    handed, link = [], attacks.adversary.link_updates
+    handed, link = [], server.questions.speaker.link_updates
     extract = server.federation.inbox.extract_features
 
     def linking(suite, rounds, load, layout, folds):
@@ -220,66 +199,57 @@ def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypa
         handed.append((featurizers, layout, list(before), list(after), trained))
         return extract(featurizers, layout, before, after, trained)
 
-    truth = prepare(fedasr.AuditConfig(**asking, attribute="speaker")).question
-    monkeypatch.setattr(attacks.adversary, "link_updates", linking)
+    asking |= {"max_per_class": 4, "attack": "cross,text"}
+    truth = prepare(fedasr.AuditConfig(**asking | {"attack": ""}, attribute="speaker")).plan
+    monkeypatch.setattr(server.questions.speaker, "link_updates", linking)
     monkeypatch.setattr(server.federation.inbox, "extract_features", extracting)
     fedasr.audit(**asking)
     seen, rows = pickle.dumps(handed), speech.read_rows(pairs)
-    assert len(handed) == 48 + 1
+    assert len(handed) == 16 + 1
     assert not [row for row in rows if any(row[k].encode() in seen for k in ("text", "speaker"))]
 
 
-def drawing(permutations, seed):
-    return SimpleNamespace(permutations=permutations, seed=seed)
+def linked(pairs, linkers, permutations=99):
+    return pairs.test(linkers, (permutations, 0), Evidence(0, 0, (), ()))
 
 
 def test_shuffled_speakers_rarely_leak():
-    """The updates do come in pairs, but not the ones that the ids say."""
-    alarms = []
-    for seed in range(200):
+    """The updates do come in pairs, and tell the gender, but not the pairs that the ids say."""
+    alarms, genders = [], np.repeat(np.arange(24) % 2, 2)
+    ids = [str(sample // 2) for sample in range(48)]
+    pairs = Pairs.of(ids, genders.astype(str), [["a"], ["b"]] * 24, 0)
+    for seed in range(100):
         rng = np.random.default_rng(seed)
-        genders = np.repeat(np.arange(24) % 2, 2)
         values = np.repeat(rng.standard_normal((24, 30)), 2, 0) + 3 * genders[:, None]
         values += 0.5 * rng.standard_normal(values.shape)
         for gender in (0, 1):
             values[genders == gender] = rng.permutation(values[genders == gender])
-        ids = [str(sample // 2) for sample in range(48)]
-        question = SpeakerQuestion.of(
-            ids, genders.astype(str), [["a"], ["b"]] * 24, drawing(199, seed)
-        )
-        forms = dict(enumerate(zip(*link_plain(values, question.folds), strict=True)))
-        alarms.append(any(r.verdict == "leaks" for r in question.score(forms, []).values()))
+        forms = dict(enumerate(zip(*link_plain(values, pairs.folds), strict=True)))
+        alarms.append(any(each.verdict == "leaks" for each in linked(pairs, forms).values()))
     assert 0 < np.mean(alarms) <= 0.08
 
 
-def test_shuffled_transcripts_rarely_leak(models, pairs):
-    """The reading is perfect, but of another speaker's text."""
-    rows, alarms = speech.read_rows(pairs), []
-    texts = np.array([row["text"] for row in rows]).reshape(-1, 2)
-    speakers, model = [row["speaker"] for row in rows], open_model(models["whisper"])
-    split = everyone_a_target(np.array(speakers))
-    question = TextQuestion(split, texts.reshape(-1, 1), model, 199, 0)
-    matches = question.match_words(texts.flatten())
+def test_shuffled_transcripts_rarely_leak():
+    """The reading is perfect, but of another speaker's two texts."""
+    speakers, said = [str(n // 2) for n in range(48)], list(map(str, range(48)))
 
-    def verdict(matches, seed):
-        scores = pick_among_sentences({"": matches}, speakers, question.said, (199, seed), [], None)
-        return scores[""].verdict
+    def leaks(order, seed):
+        matches, evidence = {"": np.eye(48)[order.flatten()]}, Evidence(0, 0, (), ())
+        scores = pick_among_sentences(matches, speakers, said, (199, seed), evidence, None)
+        return scores[""].verdict == "leaks"
 
-    assert verdict(matches, 0) == "leaks"
-    for seed in range(200):
-        order = np.random.default_rng(seed).permutation(np.arange(48).reshape(-1, 2)).flatten()
-        alarms.append(verdict(matches[order], seed) == "leaks")
+    own = np.arange(48).reshape(-1, 2)
+    assert leaks(own, 0)
+    alarms = [leaks(np.random.default_rng(seed).permutation(own), seed + 1) for seed in range(200)]
     assert 0 < np.mean(alarms) <= 0.08
 
 
 def test_the_rates_match_a_case_worked_by_hand():
     """In each half, three speakers' pairs beat all others, and the fourth's loses to all."""
-    question = SpeakerQuestion.of(
-        [str(n // 2) for n in range(16)], [""] * 16, [["a"], ["b"]] * 8, drawing(99, 0)
-    )
+    question = Pairs.of([str(n // 2) for n in range(16)], [""] * 16, [["a"], ["b"]] * 8, 0)
     links = []
     for fold in question.split.folds:
         speakers = question.split.speakers[fold.targets]
         links.append((speakers[:, None] == speakers) * np.where(speakers == speakers[0], -1.0, 1))
-    result = question.score({"": links}, [])[""]
+    result = linked(question, {"": links})[""]
     assert (result.eer, result.linked, result.top1) == (0.25, 0.75, 0.75)

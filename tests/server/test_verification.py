@@ -12,7 +12,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 
 import fedasr
-from attacks.live.capture import Capture
+from attacks.live.folder import CaptureFolder
 from fedasr.defenses.specs import parse_channel
 from server.captures.verification import verify_capture
 from tests import secure_sum
@@ -62,7 +62,7 @@ def capture(tmp_path):
 
         adversary = fedasr.PassiveAdversary(FedAvg(), out=tmp_path / "c", attack="gram", **options)
         adversary.start(DirectGrid(client, nodes), ArrayRecord(drawn(0)), num_rounds=num_rounds)
-        return Capture.latest(tmp_path / "c").folder
+        return CaptureFolder.latest(tmp_path / "c").path
 
     return capture
 
@@ -109,8 +109,8 @@ def test_the_secure_sum_passes_in_either_order(faults, tmp_path, is_outside, kin
     app = secure_sum.stepping_app(fedasr.secure_mod(SUMMED, sends=sends), sends)
     strategy = listen(protect(kind())) if is_outside else protect(listen(kind()))
     strategy.start(secure_sum.fleet(app, 5, {2: "mask"}), ArrayRecord(drawn(0)), num_rounds=2)
-    sums = [e for e in Capture.latest(tmp_path / "c").entries().values() if not e.failure]
-    assert [sorted(entry.cohort) for entry in sums] == [list("1345")] * 2
+    sums = [e for e in CaptureFolder.latest(tmp_path / "c").entries() if not e.failure]
+    assert [sorted(entry.senders) for entry in sums] == [list("1345")] * 2
     assert faults(tmp_path / "c") == []
 
 
@@ -209,13 +209,35 @@ def test_more_updates_than_the_budget_fail_whatever_ids_the_devices_give(capture
     assert only(faults(capture(identify=lambda _: "Ann")), "Ann sent 8.")
 
 
+def test_a_counter_that_comes_back_unchanged_needs_no_noise(faults, tmp_path):
+    """FedAvg makes a float of it, which the devices then take for a weight."""
+
+    def client(message, context):
+        return reply_with(message, sent_in(message) | plus(gradient(0), sent_in(message)))
+
+    app, mod = DirectGrid(lambda m, c: mod(m, c, client), 4), fedasr.defense_mod(LOCAL)
+    start = ArrayRecord(drawn(0) | {"norm.num_batches_tracked": torch.tensor([3])})
+    adversary = fedasr.PassiveAdversary(FedAvg(fraction_evaluate=0), out=tmp_path / "c")
+    adversary.start(app, start, num_rounds=2)
+    assert faults(tmp_path / "c", LOCAL) == []
+
+
+def test_a_run_that_was_given_a_name_is_not_taken_for_the_latest(capture, faults, tmp_path):
+    capture(LOCAL).rename(tmp_path / "c" / "first-try")
+    capture(LOCAL, scale=0)
+    assert only(faults(tmp_path / "c", LOCAL), NOISE)
+
+
 def test_what_was_not_heard_does_not_pass(capture, faults):
-    assert only(faults(capture(rounds=[1])), HEARD, "not listened to: 2")
+    assert only(faults(capture(rounds=[1])), HEARD, "not recorded: 2")
     assert only(faults(capture(lost=range(1, 5))), HEARD, "No update arrived")
     shutil.rmtree((folder := capture()) / "round-2")
     assert only(faults(folder), HEARD, "off by 4")
     next((folder := capture()).rglob("sizes.json")).unlink()
     assert only(faults(folder), HEARD, "1 update could not be measured")
+    shutil.rmtree((folder := capture()) / "round-2")
+    next(folder.glob("replies-*")).unlink()
+    assert only(faults(folder), HEARD, "count of the replies is missing")
     record = capture() / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"schema_version": 3}))
     assert only(faults(record.parent), HEARD, "Capture again")

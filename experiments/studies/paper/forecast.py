@@ -85,7 +85,7 @@ class Forecast:
         self._counted.add(str(config.out))
         corpus = Files().corpus(config.corpus, ())
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
-        groups = select_by_class(labeled, Selector(audit.model, config.seed), config)
+        groups = select_by_class(labeled, Selector(audit.model, config.seed), config.speech)
         return self._study.config.epochs * sum(map(len, groups))
 
 

@@ -1,5 +1,6 @@
 """Running a study, and storing its result after each audit."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,14 +17,15 @@ from fedasr.errors import InputError, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
-from fedasr.planning.labels import Labeling
 from fedasr.planning.plan import Selector, in_turns
 from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
 from fedasr.results.questions import Result
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
+from fedasr.statistics.verdict import Evidence
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import digest, speaker_order
 from fedasr.storage.files import Say, occupied, quiet
@@ -33,7 +35,7 @@ from server.audit.preparation import Audit
 from server.audit.request import audit_job
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
-from server.questions.attribute import AttributeQuestion
+from server.questions.attribute import labeling_of
 
 
 def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
@@ -65,9 +67,9 @@ def run_study(study: Study, command: str, progress: Progress, say: Say) -> Repro
 
 def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> str:
     """The counts, where they are not the paper's."""
-    speakers, labels = audit.plan.split.speakers, audit.question.labels
-    classes = enumerate(audit.question.classes)
-    counts = {name: len(set(speakers[labels == i])) for i, name in classes}
+    pairs = {(audit.plan.speakers[sender], label) for sender, label in audit.plan.labels.items()}
+    sizes = Counter(label for _, label in pairs)
+    counts = {name: sizes[name] for name in labeling_of(audit.plan).classes}
     short = [name for name, n in protocol.speakers.items() if counts.get(name, 0) < n]
     if not failed and counts.keys() <= protocol.speakers.keys() - short:
         return f"it lacks {listing(short)}, and the other classes are full" if short else ""
@@ -124,19 +126,20 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
     config, speakers = first.config, first.plan.split.speakers
     labels = np.isin(speakers, speaker_order(speakers, config.seed)[::2]).astype(int)
     split = k_fold(labels, speakers, config.folds, config.seed)
-    coin = Labeling("coin", "coin", ("heads", "tails"))
-    question = AttributeQuestion(coin, labels, split, config.permutations, config.seed)
+    test = PermutationTest(split, labels, ("heads", "tails"), config.permutations, config.seed)
     (featurizer,) = first.attacks.members[PAPERS_ATTACK]
 
     def features(audit: Audit) -> np.ndarray:
         with runtime_for(config, LocalEngine(config.clients)) as runtime:
-            keys = Listener(replace(audit, plan=first.plan), runtime).listen().targets[0]
+            keys = Listener(replace(audit, plan=first.plan), runtime).listen().first_keys()
             return runtime.store.features([keys[s] for s in range(len(labels))], featurizer).values
 
     one, other = features(first), features(second)
     variants = {"one load": one, "a load for each class": np.where(labels[:, None], one, other)}
+    evidence = Evidence(failed=0, unmoved=0, unread=(), doubts=())
+    # One by one, so that neither p-value is corrected for the other.
     return {
-        name: question.score_alone(fit_plain(split, values, NearestCentroid()))
+        name: test.run({name: fit_plain(split, values, NearestCentroid())}, evidence)[0][name]
         for name, values in variants.items()
     }
 

@@ -63,7 +63,7 @@ def prepare_study(config: RecommendConfig) -> Study:
         model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
-    speech = Speech(config.corpus, config.columns, seed=config.seed)
+    speech = Speech(config.corpus, columns=config.columns, seed=config.seed)
     split = split_speakers(speech, model, config.test_utterances)
     study = Study(config, split, [], [], list(split.warnings))
     words = sum(len(words_of(each.text, config.language).split()) for each in split.test)

@@ -1,1 +1,0 @@
-from fedasr.results.base import Report  # noqa: F401

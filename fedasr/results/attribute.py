@@ -1,1 +1,0 @@
-from fedasr.results.questions import ClassCount, Result  # noqa: F401

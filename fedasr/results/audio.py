@@ -1,1 +1,0 @@
-from fedasr.results.questions import AudioResult, Clip  # noqa: F401

@@ -1,1 +1,0 @@
-from fedasr.results.findings import RoundResult, round_result  # noqa: F401

@@ -1,1 +1,0 @@
-from fedasr.results.questions import SpeakerResult  # noqa: F401

@@ -1,1 +1,0 @@
-from fedasr.results.findings import Stopped  # noqa: F401

@@ -1,1 +1,0 @@
-from fedasr.results.questions import TextResult  # noqa: F401

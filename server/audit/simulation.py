@@ -1,0 +1,78 @@
+"""The first stage: run an audit's federation, and give what the server saw and what is true."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fedasr.capture import Capture
+from fedasr.defenses.guarantee import BrokenSum
+from fedasr.errors import AuditError
+from fedasr.planning.truth import Plan
+from fedasr.reasons import Reason, because
+from fedasr.results.circumstances import Circumstances
+from fedasr.statistics.scores import ADAPTIVE
+from server.audit.ceiling import measure_ceiling
+from server.audit.listener import Listener, Recorded
+from server.audit.preparation import Audit
+from server.federation.runtime import Runtime
+
+
+def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple[Capture, Plan]:
+    """Each speaker trains on what the server sends, and the attacks' features go to the store."""
+    listener, store, config = Listener(audit, runtime), runtime.store, audit.config
+    recorded, start = listener.listen(), listener.federation.start
+    failures = recorded.failures
+    if failures.keys() >= set(audit.plan.split.targets):
+        raise AuditError(f"Every client failed. The first: {next(iter(failures.values()))}.")
+    proof = audit.channel.proof(
+        fakes_devices=audit.server.server.fakes_devices,
+        updates=audit.updates_a_speaker,
+        broken_sum=_broken_sum(audit, recorded),
+    )
+    circumstances = Circumstances(
+        server=audit.server.name,
+        guarantee=proof.guarantee,
+        reasons=list(_doubts(listener)),
+        warnings=[*map(str, proof.void), *config.notes, *filter(None, [audit.server.server.note])],
+        config=config.record(),
+        command=config.command_line(),
+        model_hash=start.sent.hash,
+        device=start.hardware.device,
+        precision=start.hardware.precision,
+        run=recorded.run,
+    )
+    if with_ceiling:
+        circumstances.ceiling = measure_ceiling(listener, recorded, runtime, proof.guarantee)
+    capture = Capture(
+        recorded.entries,
+        audit.attacks.loader(store.features_path),
+        audit.model.layout,
+        circumstances,
+        shadows=recorded.shadows,
+        store=store,
+    )
+    keys = recorded.first_keys(ADAPTIVE)
+    notes = (store.notes(keys[sample]) for sample in range(len(audit.plan.samples)))
+    losses = [(each.loss or 0) if each else 1 for each in notes]
+    return capture, replace(audit.plan, losses=losses, failures=failures)
+
+
+def _broken_sum(audit: Audit, recorded: Recorded) -> BrokenSum | None:
+    if recorded.failures:
+        return "lost-share"
+    for entry in recorded.entries:
+        if len({audit.plan.speakers[sender] for sender in entry.senders}) < len(entry.senders):
+            return "speaker-twice"
+    return None
+
+
+def _doubts(listener: Listener) -> Iterator[Reason]:
+    """Where the simulated server is weaker than a real one could be."""
+    audit, config = listener.audit, listener.audit.config
+    if audit.server.alters and not listener.is_altered:
+        yield because("no-trap", server=audit.server.name)
+    if audit.updates_allowed > audit.updates_a_speaker:
+        yield because("fewer-updates", seen=audit.updates_a_speaker, allowed=audit.updates_allowed)
+    if config.shadow_training != config.local_training:
+        yield because("other-training")
+    if config.shadow_corpus:
+        yield because("other-corpus")
