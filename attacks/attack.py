@@ -19,9 +19,7 @@ class TensorUpdate:
 
     name: str
     before: torch.Tensor
-    """This is the tensor in W_g, as the server sent it."""
     after: torch.Tensor
-    """This is the tensor in W_s, as the device returned it."""
     front_end: bool
     """This says whether the tensor is one of the weights nearest the audio."""
     layout: Layout = field(default_factory=Layout, repr=False)
@@ -29,7 +27,6 @@ class TensorUpdate:
 
     @cached_property
     def delta(self) -> torch.Tensor:
-        """Returns `after - before`, which is this tensor's part of the update."""
         return self.after - self.before
 
 

@@ -10,8 +10,7 @@ from attacks.centroid import Centroid, CentroidDelta
 from attacks.featurizer import Featurizer, UsersAttack
 from attacks.linear import Linear
 from attacks.servers.server import Server
-from attacks.sound import Sound
-from attacks.transcript import LabelSet, Reading
+from attacks.transcript import LabelSet, Reading, Sound
 from fedasr.capture import Loader
 from fedasr.errors import InputError, Problems, first_line, listing
 from fedasr.plugins.loading import load_plugin
@@ -43,7 +42,6 @@ ATTACKS: dict[str, tuple[str, ...]] = {
     **{n: (id_,) for id_ in FEATURIZERS if (n := id_.partition(".")[0]) not in _READ_OFF},
     "auto": ("channels.1", "vectors.1", "signs.1", "deep-signs.1"),
 }
-"""Those on an attribute."""
 LINEAR = "linear"
 SPEAKER_ATTACKS = {
     "voice": ("signs.1", "deep-signs.1"),
@@ -55,7 +53,6 @@ FAMILIES: dict[str, Mapping[str, tuple[str, ...]]] = {
     "text": TEXT_ATTACKS,
     "audio": AUDIO_ATTACKS,
 }
-"""The usual attacks of each kind of question."""
 _BUILT_IN: dict[Choice, tuple[str, ...]] = {
     name: ids for family in FAMILIES.values() for name, ids in family.items()
 }
@@ -65,10 +62,7 @@ _LEARNED = ("attribute", "speaker")
 
 @dataclass(frozen=True)
 class AttackSuite:
-    """A suite holds the attacks of one audit. They share one pass over each update."""
-
     featurizers: Mapping[str, Featurizer]
-    """By an id that changes when their features do."""
     members: Mapping[str, tuple[str, ...]]
     """For each attack's name, the ids of the featurizers that it draws on."""
 
@@ -78,8 +72,6 @@ class AttackSuite:
         )
 
     def loader(self, path_of: Callable[[str, str], Path], fill: bool = False) -> Loader:
-        """`path_of` finds a file by its entry's key and its featurizer's id."""
-
         def load(keys: Sequence[str], id_: str) -> Features:
             return self.featurizers[id_].load([path_of(key, id_) for key in keys], fill)
 
@@ -97,7 +89,6 @@ def check_attacks(attacks: Sequence[Choice], family: str, question: str) -> None
 
 
 def choose_attacks(names: Sequence[Choice], family: str = "attribute") -> AttackSuite:
-    """The family's usual attacks, where no name is given."""
     problems = Problems()
     featurizers: dict[str, Featurizer] = {}
     members = {}

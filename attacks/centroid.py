@@ -55,8 +55,6 @@ def equation_1(z: np.ndarray, centroids: np.ndarray) -> np.ndarray:
 
 
 class NearestCentroid(Classifier):
-    """This classifier gives each target the class whose shadows' mean is nearest."""
-
     def __init__(self, distance: Distance = equation_1) -> None:
         self.distance = distance
 

@@ -19,8 +19,6 @@ Variants = Callable[[str | None, np.ndarray], Scorer]
 
 @dataclass(frozen=True)
 class Shadows:
-    """Shadows are the updates that a classifier learns from, as features without their labels."""
-
     features: Features
     groups: np.ndarray
     """Rows that are not independent of each other, such as one speaker's, share a value."""
@@ -45,7 +43,6 @@ class Classifier(ABC):
     """
 
     standardizes = True
-    """Whether cosines between its features are taken after standardizing them."""
 
     @abstractmethod
     def prepare(self, shadows: Shadows, targets: Features) -> Scorer: ...
@@ -64,8 +61,6 @@ class Classifier(ABC):
 
 
 class SklearnClassifier(Classifier):
-    """This classifier wraps any of scikit-learn's, and fits it anew for each labeling."""
-
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 

@@ -1,6 +1,8 @@
-"""The one interface through which an audit runs any attack, its own or a user's."""
+"""The one interface through which an audit runs any attack, and one pass that serves them all."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from attacks.attack import Attack, TensorUpdate
 from attacks.classifier import Classifier, SklearnClassifier
 from attacks.ridge import BalancedRidge
 from attacks.servers.server import Server
+from fedasr.errors import AuditError
+from fedasr.hardware.cores import map_tensors
 from fedasr.models.layout import Layout
-from fedasr.storage.features import Features, load_features
+from fedasr.models.weights import Weights
+from fedasr.storage.features import Features, UpdateFeatures, load_features
 
 Tensors = Callable[[str], TensorUpdate]
-"""A whole update, which gives each tensor by its name."""
 
 
 class Featurizer:
@@ -38,18 +42,15 @@ class Featurizer:
         return self
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        """This tensor's features, equally many for every update, or `None` to pass it over."""
         return None
 
     def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor | None:
-        """Features that take several tensors at once."""
         return None
 
     def classifier(self) -> Classifier:
         return BalancedRidge()
 
     def load(self, paths: Sequence[Path], fill: bool = False) -> Features:
-        """A row for each file, as the classifier takes it."""
         return load_features(paths, fill)
 
     def comparable(self, features: Features) -> Features:
@@ -62,8 +63,6 @@ class Featurizer:
 
 
 class UsersAttack(Featurizer):
-    """This featurizer runs a user's own `Attack`."""
-
     is_built_in = False
 
     def __init__(self, attack: Attack) -> None:
@@ -80,3 +79,86 @@ class UsersAttack(Featurizer):
         if (chosen := self.attack.classifier()) is None:
             return super().classifier()
         return chosen if isinstance(chosen, Classifier) else SklearnClassifier(chosen)
+
+
+class BadUpdate(ValueError):
+    """A reply that no honest training produces."""
+
+
+@torch.no_grad()
+def extract_features(
+    featurizers: Mapping[str, Featurizer],
+    layout: Layout,
+    before: Weights,
+    after: Weights,
+    trained: Collection[str] = (),
+) -> UpdateFeatures:
+    """Read W_s against W_g. A tensor that the client did not send counts as unchanged.
+
+    One that is known to be `trained` and did not change was lost to rounding, and not frozen.
+    """
+    names = [name for name in layout.shapes if name in before]
+
+    @torch.no_grad()
+    def read(name: str, _: object = None) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
+        tensor = tensor_update(name, layout, before, after)
+        # A GPU is not waited for at each tensor. Its replies are checked through their features.
+        if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
+            raise BadUpdate(f"{name} is not finite")
+        values = {id_: _featurize(featurizer, tensor) for id_, featurizer in featurizers.items()}
+        return _count_changed(tensor.delta), values
+
+    # Neither a user's attack nor an open file is known to bear several threads.
+    in_memory = isinstance(before, dict) and isinstance(after, dict)
+    if in_memory and all(each.is_built_in for each in featurizers.values()):
+        found = map_tensors(read, {name: before[name] for name in names})
+    else:
+        found = {name: read(name) for name in names}
+    parts = {
+        id_: {n: v.flatten() for n, (_, values) in found.items() if (v := values[id_]) is not None}
+        for id_ in featurizers
+    }
+    for id_, featurizer in featurizers.items():
+        tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
+        if (values := featurizer.featurize_whole(tensors, layout)) is not None:
+            # Stored features have this name, whichever tensors they are of.
+            parts[id_]["decoder"] = values.flatten()
+    counts = torch.stack([changed for changed, _ in found.values()]).cpu().numpy()
+    sizes = np.array([math.prod(layout.shapes[name]) for name in names])
+    in_play = (counts > 0) | np.array([name in trained for name in names])
+    moved = float(counts.sum() / max(sizes[in_play].sum(), 1))
+    return UpdateFeatures({id_: _join(tensors) for id_, tensors in parts.items()}, moved)
+
+
+def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) -> TensorUpdate:
+    old = before[name]
+    new = after.get(name, old)
+    if new.shape != old.shape:
+        raise BadUpdate(f"{name} has shape {tuple(new.shape)}, not {tuple(old.shape)}")
+    # A client in half precision rounded W_g before it trained. That is not part of its update.
+    rounded = old.to(new.dtype).float()
+    return TensorUpdate(name, rounded, new.to(old.device).float(), name in layout.front_end, layout)
+
+
+def _count_changed(delta: torch.Tensor) -> torch.Tensor:
+    """On a CPU, NumPy counts in half the time."""
+    if delta.is_cuda:
+        return delta.count_nonzero()
+    return torch.tensor(np.count_nonzero(delta.numpy() != 0))
+
+
+def _featurize(featurizer: Featurizer, tensor: TensorUpdate) -> torch.Tensor | None:
+    try:
+        values = featurizer.featurize(tensor)
+        return None if values is None else torch.as_tensor(values)
+    except Exception as error:
+        raise AuditError(
+            f"The attack {featurizer.name} failed on {tensor.name}: {error!r}"
+        ) from error
+
+
+def _join(tensors: Mapping[str, torch.Tensor]) -> Features:
+    values = torch.cat(list(tensors.values())).cpu().numpy() if tensors else np.zeros(0)
+    if not np.isfinite(values).all():
+        raise BadUpdate("its features are not finite")
+    return Features(values[None], {name: len(tensor) for name, tensor in tensors.items()})

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
 from fedasr.progress import Progress, silent
 from fedasr.statistics.permutations import Attacker, PermutationTest, Scorer, Tally
-from fedasr.statistics.splits import Observations, Rows, Split
+from fedasr.statistics.splits import Fold, Observations, Rows, Split
 from fedasr.storage.features import Features
 
 # The variance of a speaker's score from round to round, over that between speakers.
@@ -34,7 +34,6 @@ class _Round:
         self._row_of = {key: row for row, key in enumerate(self.keys)}
 
     def shadows(self, number: int, features: Features) -> tuple[Shadows, np.ndarray]:
-        """With the sample that each row stands for."""
         fold, observed = self._split.folds[number], self.observed
         by_channel = [_within(rows, fold.shadows) for rows in observed.shadows]
         rows = [row for some in by_channel for row in some]
@@ -60,11 +59,8 @@ class _Round:
 
 @dataclass(frozen=True)
 class _Fit:
-    """A classifier on some of a fold's shadows."""
-
     scorer: Scorer
     shadow_of_row: np.ndarray
-    """Positions among those shadows."""
 
 
 class _Fitter:
@@ -106,8 +102,8 @@ class _Fitter:
         for name, tallies in self._tallies.items():
             ids = self._members[name]
             by_layer = self._by_layer[ids[0]] if len(ids) == 1 else {}
-            attacker = Attacker(
-                tallies[None].performance(),
+            attacker = replace(
+                tallies[None].attacker(),
                 varies=any(self._varies[id_] for id_ in ids),
                 gives_log_odds=self._is_ridge[ids[0]],
                 by_layer={layer: tally.accuracy() for layer, tally in by_layer.items()},
@@ -192,7 +188,6 @@ def fit_attacks(
 
 
 def sharing_features(attacks: AttackSuite) -> list[list[str]]:
-    """The attacks in groups, so that no featurizer serves two groups."""
     groups: list[list[str]] = []
     for name, ids in attacks.members.items():
         linked = [g for g in groups if any(set(ids) & set(attacks.members[n]) for n in g)]
@@ -201,23 +196,23 @@ def sharing_features(attacks: AttackSuite) -> list[list[str]]:
     return groups
 
 
-def fit_plain(split: Split, values: np.ndarray, classifier: Classifier | None = None) -> Attacker:
+def fit_plain(
+    test: PermutationTest, values: np.ndarray, classifier: Classifier | None = None
+) -> Attacker:
     """On a row for each sample. By default a ridge, or for one number the nearest class mean."""
-    features = Features(values, {"all": values.shape[1]})
+    features, speakers = Features(values, {"all": values.shape[1]}), test.split.speakers
     classifier = classifier or (BalancedRidge() if values.shape[1] > 1 else NearestCentroid(cdist))
 
-    def scorer(number: int) -> Scorer:
-        fold = split.folds[number]
-        shadows = Shadows.of(features.rows(fold.shadows), split.speakers[fold.shadows])
+    def scorer(fold: Fold) -> Scorer:
+        shadows = Shadows.of(features.rows(fold.shadows), speakers[fold.shadows])
         return classifier.prepare(shadows, features.rows(fold.targets))
 
-    return Attacker(scorer)
+    return test.attacker(map(scorer, test.split.folds))
 
 
 def _score(
     fit: _Fit, gather: csr_array, unmixing: np.ndarray | None, one_hot: np.ndarray
 ) -> np.ndarray:
-    """From the labels of a fold's shadows to the scores of its targets, by way of their rows."""
     by_row = fit.scorer(one_hot.T.take(fit.shadow_of_row, 1).T).T
     scores = np.stack([gather @ of_class for of_class in by_row])
     return (scores if unmixing is None else unmixing @ scores).T

@@ -35,8 +35,6 @@ _BYTES_AT_ONCE = 2**27
 
 
 class Linear(Featurizer):
-    """This attack reads every weight of an update, rounded to three levels, for a linear score."""
-
     is_streamed = True
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
@@ -105,7 +103,6 @@ _DIGITS_BY_BYTE = _digits_by_byte()
 
 
 def unpacked(packed: np.ndarray) -> np.ndarray:
-    """From rows of whole blocks to the values that they stand for."""
     blocks = packed.reshape(-1, BLOCK_BYTES)
     scales = torch.from_numpy(blocks[:, _CODES:].copy()).view(torch.bfloat16).float().numpy()
     digits = _DIGITS_BY_BYTE.take(blocks[:, :_CODES].view(np.uint8), axis=0).reshape(-1, _BLOCK)

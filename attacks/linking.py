@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from attacks.catalog import AttackSuite
-from attacks.similarities import cosines_by_part, normalized
+from attacks.ridge import cosines_by_part, normalized
 from fedasr.capture import Loader
 from fedasr.models.layout import Layout
 from fedasr.statistics.splits import Fold, Observations

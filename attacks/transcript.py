@@ -1,4 +1,4 @@
-"""Attacks on what was said. They need no shadows, and their features are personal data."""
+"""Attacks on what was said, and on the sound. Their features are personal data."""
 
 import numpy as np
 import torch
@@ -6,7 +6,10 @@ from torch.nn.functional import normalize
 
 from attacks.attack import TensorUpdate
 from attacks.featurizer import Featurizer, Tensors
+from attacks.servers.server import Server
+from fedasr.errors import AuditError
 from fedasr.models.layout import DecoderInput, Layout
+from fedasr.models.weights import LazyWeights
 
 CHOICES = 4
 """So many token ids are kept for each position, as the best may be a marker and no word."""
@@ -63,15 +66,12 @@ class Reading(Featurizer):
         return choices
 
     def interpret(self, rows: np.ndarray) -> list[list[list[int]]]:
-        """For each update and position, the likeliest token ids."""
         return [
             [(ids - 1).tolist() for ids in row.reshape(-1, CHOICES) if ids.any()] for row in rows
         ]
 
 
 class _Span:
-    """A span says how well each token at each position fits the inputs behind a gradient."""
-
     def __init__(self, gradient: torch.Tensor, tensors: Tensors, names: DecoderInput) -> None:
         gradient = gradient.double() / gradient.abs().max()
         energies, basis = torch.linalg.eigh(gradient.T @ gradient)
@@ -93,7 +93,6 @@ class _Span:
         return fits[:count] - _SHARE_TAKEN_OFF * ahead, fits[:count] - ahead
 
     def candidates(self, count: int, each: int) -> torch.Tensor:
-        """The tokens that are among the best for any of the first positions."""
         fits = self._fits(torch.arange(count, device=self._gain.device), slice(None))
         return fits.topk(min(each, fits.shape[1]), dim=1).indices.unique()
 
@@ -159,5 +158,38 @@ def _unit(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _squared_sums(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """The squared length of each row of one plus each row of the other."""
     return one.square().sum(1, keepdim=True) + other.square().sum(1) + 2 * one @ other.T
+
+
+_SAMPLES_KEPT = 30 * 16_000
+
+
+class Sound(Featurizer):
+    """This attack has the server rebuild the sound from an update.
+
+    Its features are the rebuilt samples, and so are personal data.
+    """
+
+    def __init__(self, server: Server | None = None) -> None:
+        self._server = server or Server()
+
+    def of_server(self, server: Server) -> "Sound":
+        return Sound(server)
+
+    def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor:
+        kept = torch.zeros(_SAMPLES_KEPT, dtype=torch.float16)
+        try:
+            sound = self._server.rebuild(
+                LazyWeights(layout.shapes, lambda name: tensors(name).delta)
+            )
+            if sound is not None:
+                samples = torch.as_tensor(sound).flatten()[:_SAMPLES_KEPT]
+                kept[: len(samples)] = (
+                    samples / samples.abs().max().clamp(min=1) if len(samples) else 0
+                )
+        except Exception as error:
+            raise AuditError(f"The server failed to rebuild the sound: {error!r}") from error
+        return kept
+
+    def interpret(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [np.trim_zeros(row, "b").astype(np.float32) for row in rows]

@@ -5,7 +5,7 @@ from typing import Any
 
 from experiments.studies.compare import comparison_job
 from experiments.studies.recommend.recommend import recommendation_job
-from server.audit.request import audit_job
+from server.audit.audit import audit_job
 from server.federation.runtime import Job, Runtime
 from server.training.training import training_job
 

@@ -16,7 +16,6 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 
 
 def harmless(text: object) -> str:
-    """Text that a client chose, with what a terminal would obey spelled out."""
     return _CONTROLS.sub(lambda c: " " if c[0].isspace() else ascii(c[0])[1:-1], str(text))
 
 
@@ -28,8 +27,6 @@ Loader = Callable[[Sequence[str], str], Features]
 
 
 class Entry(BaseModel, validate_assignment=True):
-    """An entry stands for one reply, or for one secure sum."""
-
     key: str = ""
     """Its features are filed under this name."""
     round: int

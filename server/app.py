@@ -21,7 +21,7 @@ from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from fedasr.storage.files import occupied
 from fedasr.version import check_flower_engine
-from server.audit.request import audit_job
+from server.audit.audit import audit_job
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
 from server.status import JOB_TABLE, STATUS_FILE, Status

@@ -6,7 +6,7 @@ from attacks.catalog import FAMILIES, LINEAR
 from fedasr.capture import Capture
 from fedasr.errors import listing
 from fedasr.hardware.machine import serial_operations
-from fedasr.planning.truth import Truth
+from fedasr.planning.plan import Truth
 from fedasr.progress import Progress, silent
 from fedasr.reasons import Reason, because
 from fedasr.statistics.verdict import MOST_LOST
@@ -42,7 +42,6 @@ def evaluate(
 
 
 def _weaknesses(seen: Selection, question: Question) -> Iterator[Reason]:
-    """Where noise or sums call for more than these attacks."""
     entries = [seen.entries[key] for _, key in seen.rows]
     if any(entry.is_sum for entry in entries) and not seen.capture.shadows:
         yield because("only-sums")

@@ -13,13 +13,12 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.models.layout import Layout
 from fedasr.planning.labels import Labeling
-from fedasr.planning.plan import CheckedUtterance, Sample
-from fedasr.planning.truth import Plan, Truth
+from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Truth
 from fedasr.report.render import described
 from fedasr.results.circumstances import Circumstances
-from fedasr.statistics.linking import Pairs
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.statistics.matching import Pairs
 from fedasr.statistics.splits import draw_cohorts, everyone_a_target, k_fold
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.storage.features import Features
 from server.evaluation import evaluate, question_named
 

@@ -85,7 +85,6 @@ class PassiveAdversary(Wrapper):
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
-        """Runs the wrapped strategy's rounds, and listens to them."""
         if type(self.strategy).start is Strategy.start:
             return super().start(grid, *args, **kwargs)
         # A loop of the user's own would bypass our methods, so the tap moves to the grid.
@@ -94,7 +93,6 @@ class PassiveAdversary(Wrapper):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Returns the wrapped strategy's messages, and notes what each node is sent."""
         self._recorder.begin_round(server_round, pack(arrays))
         messages = super().configure_train(server_round, arrays, config, grid)
         return overheard(messages, self._note_sent)
@@ -102,7 +100,6 @@ class PassiveAdversary(Wrapper):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Records each reply, and returns what the wrapped strategy makes of them."""
         try:
             return self.strategy.aggregate_train(server_round, overheard(replies, self._record))
         finally:
@@ -111,7 +108,6 @@ class PassiveAdversary(Wrapper):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Notes the names of what each reply holds, and passes it to the wrapped strategy."""
         return super().aggregate_evaluate(server_round, overheard(replies, self._note_other))
 
     def _note_sent(self, message: Message) -> None:

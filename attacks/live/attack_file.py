@@ -33,7 +33,6 @@ class AttackFileHeader(BaseModel):
     attribute: str
     classes: list[str]
     attacks: dict[str, tuple[str, ...]]
-    """For each attack, the ids of its features."""
     labels: list[int]
     groups: list[int]
     """Shadows of one speaker share a number."""
@@ -57,7 +56,6 @@ class AttackFileHeader(BaseModel):
             ) from error
 
     def fits(self, shadows: Mapping[str, np.ndarray]) -> bool:
-        """Whether its parts agree with each other and with the features."""
         shapes = {id_: (len(self.labels), sum(w.values())) for id_, w in self.widths.items()}
         return (
             shapes == {id_: rows.shape for id_, rows in shadows.items()}

@@ -36,19 +36,15 @@ RUN_NAME = "%Y%m%dT%H%M%S.%f"
 
 
 class RunRecord(BaseModel):
-    """A run record says what a capture is of: the model, the attacks and the tensors they read."""
-
     schema_version: Literal[1, 2, 3, 4, 5] = 5
     started: AwareDatetime | None = None
     model: str | None
     attacks: dict[str, tuple[str, ...]]
-    """For each attack, the ids of its features, which every usable reply has."""
     front_end: list[str]
     """The tensors that were read, in any reply, as the ones nearest the audio."""
     deep: list[str] = []
     """Those that were read as an encoder's feed-forward blocks."""
     layers: dict[str, str] | None = None
-    """The layer of each tensor, where the layers were inferred."""
     sends: Sends = "weights"
     unheard: list[int] = []
     """The rounds that the adversary was told not to record."""
@@ -60,8 +56,6 @@ class RunRecord(BaseModel):
 
 
 class Size(NamedTuple):
-    """A size says how large an update is in one array."""
-
     values: int
     magnitudes: float
     squares: float
@@ -76,8 +70,6 @@ class _StoredEntry(Entry):
 
 
 class CaptureFolder:
-    """This reads and writes the files of one run."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -125,7 +117,6 @@ class CaptureFolder:
 
     @property
     def layout(self) -> Layout:
-        """Which tensors the attacks read, and which layers those are in."""
         front_end, deep = frozenset(self.record.front_end), frozenset(self.record.deep)
         return Layout(front_end=front_end, deep=deep, layers=self.record.layers)
 

@@ -8,8 +8,7 @@ from torch.linalg import vector_norm
 
 from attacks.activations import looks_like_noise
 from attacks.catalog import ATTACKS, LINEAR, choose_attacks
-from attacks.extraction import BadUpdate, extract_features, tensor_update
-from attacks.featurizer import Featurizer
+from attacks.featurizer import BadUpdate, Featurizer, extract_features, tensor_update
 from attacks.live.folder import Size
 from attacks.live.replies import ReplyReader
 from fedasr.capture import Entry
@@ -27,10 +26,8 @@ class Keeper:
     """
 
     def __init__(self, names: Sequence[Choice], more: Mapping[str, Featurizer]) -> None:
-        """`names` are the attacks that the user chose. `more` are those of an attack file."""
         self.attacks, self._more, self._is_default = choose_attacks(names), more, not names
         self.read = Layout()
-        """All tensors that any update was read by."""
 
     def features(
         self, after: Weights, reader: ReplyReader, common: ReplyReader, entry: Entry

@@ -11,12 +11,11 @@ from typing import Any
 
 from attacks.attack import Attack
 from attacks.catalog import spelled
-from attacks.extraction import BadUpdate
-from attacks.live.alignment import Likeness, likeness_to, no_likeness
+from attacks.featurizer import BadUpdate
 from attacks.live.attack_file import AttackFileHeader, FittedAttack
 from attacks.live.folder import RUN_NAME, CaptureFolder, RunRecord
 from attacks.live.keeping import Keeper, sizes_of
-from attacks.live.replies import ReplyReader
+from attacks.live.replies import Likeness, ReplyReader, likeness_to, no_likeness
 from attacks.live.traffic import Arrival, Outbox, Packed, mean_of, unpack
 from fedasr.capture import Entry, Extras, harmless
 from fedasr.errors import first_line
@@ -35,15 +34,12 @@ from fedasr.storage.files import absolute_model, check_writable, write_private
 Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 
 UNKNOWN = "unknown"
-"""The id of a reply that could not be identified."""
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
 _MOST_EXTRAS, _LONGEST_NAME = 100, 100
 
 
 class Recorder:
-    """A recorder writes the capture of one run, as it is told what is sent and what arrives."""
-
     def __init__(
         self,
         out: str | Path,
@@ -94,7 +90,6 @@ class Recorder:
             self._expect(1)
 
     def note_other(self, arrays: Collection[str], values: Collection[str]) -> None:
-        """Keeps the names of what a reply holds that is no reply to training."""
         _add_names(self._other_arrays, arrays)
         _add_names(self._other_values, values)
         _add_names(self._extras, [*arrays, *values])
@@ -137,7 +132,6 @@ class Recorder:
             self._folder.put_count(self._due)
 
     def _put(self, cohort: Sequence[Arrival]) -> None:
-        """One entry, for a single reply or for the members of one sum."""
         self._position += len(cohort)
         arrays, excuse, features = cohort[0].arrays, cohort[0].excuse, None
         entry = Entry(

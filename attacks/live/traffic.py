@@ -23,15 +23,12 @@ _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
 
 @dataclass(frozen=True)
 class Arrival:
-    """An arrival is one node's reply to a request to train."""
-
     node: str
     identify: Callable[[], object]
     arrays: Packed = ()
     is_sum: bool = False
     """Whether the arrays are a cohort's mean, which each of its members seems to have sent."""
     excuse: str = ""
-    """What the client said in place of an update."""
     are_weights: bool = False
     """Whether a secure sum has made weights of the arrays, whatever the devices send."""
     other_arrays: Sequence[str] = ()
@@ -39,8 +36,6 @@ class Arrival:
 
 
 class Outbox:
-    """An outbox holds what each node was sent in one round. Equal arrays are held once."""
-
     def __init__(self) -> None:
         self._blobs: dict[bytes, bytes] = {}
         self._models: dict[Packed, Packed] = {}

@@ -1,17 +1,77 @@
-"""The servers by name."""
+"""The servers by name, among them those that send a trap."""
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
-from attacks.servers.against_sums import FakeDevices, Isolate
-from attacks.servers.server import Broadcast, Server
-from attacks.servers.trapping import QuietlyTrapping, Trapping, TrappingAmongFakes
+from attacks.servers.server import Broadcast, FakeDevices, Isolate, Server
+from attacks.traps.quiet_whisper import QuietWhisperTrap
+from attacks.traps.trap import Trap
+from attacks.traps.wav2vec2 import Wav2Vec2Trap
+from attacks.traps.whisper import WhisperTrap
+from attacks.traps.whisper_biases import BiasTrap
 from fedasr.errors import InputError, first_line, listing
+from fedasr.models.ctc import WaveformCtc
+from fedasr.models.model import Model
 from fedasr.models.weights import Weights, reply_fault
+from fedasr.models.whisper import Whisper
 from fedasr.plugins.loading import load_plugin
 from fedasr.plugins.objects import Choice
 from fedasr.training.global_model import GlobalModel
+from fedasr.training.local_training import LocalTraining
+
+
+def build_trap(
+    model: Model, start: GlobalModel, training: LocalTraining, quiet: bool = False
+) -> Trap | None:
+    """Return the trap for this model and training, or None, which does not mean that none exists.
+
+    A `quiet` trap leaves a model that still recognizes speech.
+    """
+    if training.steps == 0 or training.lr == 0:
+        return None
+    # Dropout would blur the position embedding, by which Whisper's units fire.
+    if isinstance(model, Whisper) and not (training.mode == "train" and model.config.dropout):
+        if quiet:
+            return QuietWhisperTrap.build(model, start, training)
+        return WhisperTrap.build(model, start, training) or BiasTrap.build(model, start, training)
+    if isinstance(model, WaveformCtc) and not quiet:
+        return Wav2Vec2Trap.build(model, start, training)
+    return None
+
+
+class Trapping(Server):
+    """This server sends a trap, and rebuilds the sound from each update.
+
+    Its model no longer recognizes speech, so a device could notice.
+    """
+
+    is_quiet = False
+
+    def __init__(self) -> None:
+        self._trap: Trap | None = None
+        self._built_from: object = None
+
+    def to_target(self, broadcast: Broadcast) -> Weights:
+        if self._built_from != (facts := (broadcast.start.hash, broadcast.training)):
+            self._trap = build_trap(
+                broadcast.model, broadcast.start, broadcast.training, self.is_quiet
+            )
+            self._built_from, self.note = facts, self._trap.built_for if self._trap else ""
+        return self._trap.weights if self._trap else broadcast.weights
+
+    def rebuild(self, update: Weights) -> np.ndarray | None:
+        return self._trap.rebuild(update) if self._trap else None
+
+
+class QuietlyTrapping(Trapping):
+    is_quiet = True
+
+
+class TrappingAmongFakes(Trapping):
+    fakes_devices = True
+
 
 HONEST = "honest"
 SERVERS: dict[str, type[Server]] = {
@@ -26,8 +86,6 @@ SERVERS: dict[str, type[Server]] = {
 
 @dataclass(frozen=True)
 class NamedServer:
-    """This is a server as the federation runs it: it has a name, and what it sends is checked."""
-
     name: str = HONEST
     server: Server = field(default_factory=Server)
     source: str = ""
@@ -47,7 +105,6 @@ class NamedServer:
         return self.isolates or self.server.fakes_devices
 
     def sends(self, broadcast: Broadcast) -> tuple[GlobalModel, GlobalModel | None]:
-        """To a target, and to the rest of its sum if they get something else."""
         target = self._sent("to_target", broadcast) if self.alters else None
         others = self._sent("to_others", broadcast) if self.isolates else None
         return target or broadcast.start, others
@@ -90,5 +147,4 @@ def choose_server(choice: Choice) -> NamedServer:
 
 
 def fakes_devices(choice: Choice) -> bool:
-    """Whether this server sees each device by itself, with only its own share of the noise."""
     return choose_server(choice or HONEST).server.fakes_devices

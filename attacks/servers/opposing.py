@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from attacks.servers.against_sums import silenced
+from attacks.servers.server import silenced
 from fedasr.defenses.defense import Update
 from fedasr.models.layout import FRONT_END
 from fedasr.training.global_model import GlobalModel

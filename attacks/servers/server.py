@@ -1,8 +1,9 @@
-"""What a server is: which devices take part, and what each of them is sent."""
+"""What a server is, and two that take one device's update out of a secure sum."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights
@@ -12,8 +13,6 @@ from fedasr.training.local_training import LocalTraining
 
 @dataclass(frozen=True)
 class Broadcast:
-    """A broadcast holds what an honest server would send in one round, and all that it knows."""
-
     start: GlobalModel
     model: Model
     training: LocalTraining
@@ -27,7 +26,6 @@ class Broadcast:
 
     @property
     def trained(self) -> frozenset[str]:
-        """Returns the names of the tensors that devices train and send back."""
         return self.start.trained
 
 
@@ -60,3 +58,29 @@ class Server:
     def rebuild(self, update: Weights) -> np.ndarray | None:
         """Returns the voice in a target's W_s - W_g as 16 kHz samples, or `None` if it cannot."""
         return None
+
+
+def silenced(weights: Weights) -> dict[str, torch.Tensor]:
+    """All zeros, but for directions under weight normalization, which divides by their norm."""
+    directions = ("parametrizations.weight.original1", "weight_v")
+    return {n: t if n.endswith(directions) else torch.zeros_like(t) for n, t in weights.items()}
+
+
+class Isolate(Server):
+    """This server sends all but the target a model without a gradient (Pasquini et al., 2022).
+
+    Their updates are then next to nothing, and the sum is the target's. Their noise stays in it.
+    """
+
+    def to_others(self, broadcast: Broadcast) -> Weights:
+        return silenced(broadcast.weights)
+
+
+class FakeDevices(Server):
+    """This server puts the target among devices of its own (Boenisch et al., 2023).
+
+    It knows their updates. What is left of the sum is the target's update, with the target's share
+    of the noise alone.
+    """
+
+    fakes_devices = True

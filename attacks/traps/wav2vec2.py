@@ -35,8 +35,6 @@ _LEAST_OVERLAP, _SAME = 4, 0.999
 
 
 class Wav2Vec2Trap(Trap):
-    """This trap has a Wav2Vec2's update carry the waveform, and gives up recognizing speech."""
-
     built_for = (
         "The trap was built for one step on one utterance, with the positional convolution trained "
         "and no added noise. It cannot hear what SpecAugment masks, and may lose a long clip's end."

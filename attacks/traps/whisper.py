@@ -9,8 +9,7 @@ import math
 import numpy as np
 import torch
 
-from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, zeroed
-from attacks.traps.vocoder import sound_of
+from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, sound_of, zeroed
 from fedasr.models.weights import Weights
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
@@ -27,8 +26,6 @@ _MARGIN_ITERATIONS = 24
 
 
 class WhisperTrap(Trap):
-    """This trap has a Whisper's update carry the spectrogram, and gives up recognizing speech."""
-
     built_for = (
         "The trap was built for any number of steps that train an encoder MLP, without dropout or "
         "added noise. Of several utterances it hears the first."

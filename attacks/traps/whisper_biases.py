@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import adaptive_avg_pool1d, interpolate
 
-from attacks.traps.trap import Trap, faint_gradient, gradient_of, zeroed
-from attacks.traps.vocoder import sound_of
+from attacks.traps.trap import Trap, faint_gradient, gradient_of, sound_of, zeroed
 from attacks.traps.whisper import ENCODER, LIFT, POSITIONS, lead_to_loss, steady_norm
 from fedasr.models.weights import Weights
 from fedasr.models.whisper import Whisper

@@ -10,7 +10,7 @@ import torch
 from attacks.attack import Attack, TensorUpdate
 from attacks.catalog import AttackSuite, choose_attacks
 from attacks.classifier import Shadows
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from experiments.contracts.clauses import AnyModel, StandIn, enforce, opened, require
 from fedasr.errors import listing
 from fedasr.hardware.machine import detect_hardware

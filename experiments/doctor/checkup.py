@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from attacks.catalog import choose_attacks
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from clients.client import defended
 from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_tiny
 from fedasr.defenses.channel import Channel

@@ -24,10 +24,9 @@ from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, par
 from fedasr.results.findings import Findings, Stopped
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import folder_name
-from server.audit.audit import run_or_stop
+from server.audit.audit import prepare_request, run_or_stop
 from server.audit.listener import train_together
 from server.audit.preparation import Audit
-from server.audit.request import prepare_request
 from server.federation.runtime import Job, Runtime
 from server.training.federated import TrainingPlan, without_device_noise
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from attacks.extraction import BadUpdate, extract_features
+from attacks.featurizer import BadUpdate, extract_features
 from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.live.replies import ReplyReader
 from fedasr.errors import InputError, Problems, counted

@@ -11,9 +11,8 @@ from fedasr.corpora.values import canonical
 from fedasr.errors import InputError, Problems, Skipped, listing
 from fedasr.options.records import Shadows, Speech
 from fedasr.planning.labels import Labeling, apply_filters, choose_labeling
-from fedasr.planning.plan import CheckedUtterance, Sample, Selector, into_samples
+from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.planning.sources import Source
-from fedasr.planning.truth import Plan
 from fedasr.statistics import splits
 from fedasr.storage.digests import digest, speaker_order
 
@@ -24,7 +23,6 @@ MIN_SPEAKERS_PER_CLASS = 2
 class LabeledCorpus:
     corpus: Corpus
     utterances: Utterances
-    """Those that pass the filters."""
     labeling: Labeling
 
 
@@ -42,7 +40,6 @@ def label_corpus(
 
 
 def open_corpora(speech: Speech, shadows: Shadows, source: Source) -> list[LabeledCorpus]:
-    """The targets' corpus, then the shadows' if they have their own. Opens no audio."""
     corpus = source.corpus(speech.corpus, speech.columns)
     targets = label_corpus(corpus, speech.where, speech.attribute, speech.classes)
     corpora = [targets]
@@ -81,7 +78,6 @@ def plan_attribute(
 
 
 def flaw_of(split: splits.Split, labels: np.ndarray, classes: int) -> str | None:
-    """Why no attack could be scored, if that is so."""
     if not split.folds or len(set(labels[split.targets])) < 2:
         return "the targets are of fewer than two classes"
     if any(len(set(labels[fold.shadows])) < classes for fold in split.folds):
@@ -92,7 +88,6 @@ def flaw_of(split: splits.Split, labels: np.ndarray, classes: int) -> str | None
 def select_by_class(
     labeled: LabeledCorpus, selector: Selector, speech: Speech, shadows: Shadows | None = None
 ) -> list[list[CheckedUtterance]]:
-    """The utterances of each speaker and class, within the caps."""
     labeling, everyone = labeled.labeling, labeled.utterances
     selector.class_of = lambda utterance: labeling.label(utterance.attributes)
     candidates: dict[str, list[tuple[str, Group]]] = defaultdict(list)

@@ -20,8 +20,6 @@ _RELATED_COLUMNS = {"accent": ("accents", "native_language"), "gender": ("sex",)
 
 @dataclass(frozen=True)
 class Labeling:
-    """A labeling puts utterances into the classes of one attribute, by one column of the corpus."""
-
     attribute: str
     column: str
     classes: tuple[str, ...]
@@ -33,7 +31,6 @@ class Labeling:
         return value is not None and (not banded or value[0].isdigit())
 
     def label(self, attributes: Mapping[str, str]) -> str | None:
-        """`None` outside the chosen classes."""
         value = canonical(self.attribute, attributes.get(self.column, ""))
         return next((name for name in self.classes if matches(value, name)), None)
 
@@ -41,7 +38,6 @@ class Labeling:
 def choose_labeling(
     described: Sequence[Mapping[str, str]], attribute: str, classes: Sequence[str]
 ) -> Labeling:
-    """Check an attribute and its classes against the attributes of all that are `described`."""
     available = sorted({name for attributes in described for name in attributes})
     columns = [c for c in (attribute, *_RELATED_COLUMNS.get(attribute, ())) if c in available]
     if not columns:
@@ -81,7 +77,6 @@ def _default_classes(attribute: str, values: Sequence[str]) -> tuple[str, ...]:
 
 
 def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> Utterances:
-    """Keep what passes every `COLUMN=A|B` and `COLUMN!=A|B`."""
     problems, everyone = Problems(), Utterances.of(utterances)
     groups = everyone.groups
     passed = [True] * len(groups)

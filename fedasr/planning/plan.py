@@ -1,19 +1,22 @@
-"""Picking the speech that takes part, with each utterance checked before any training."""
+"""Who takes part, with each utterance checked before any training, and the truth about them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
+from typing import Any, Self
 
 import numpy as np
 
 from fedasr.corpora.audio import FINGERPRINT_BITS, Recording
-from fedasr.corpora.utterances import Utterance, Utterances
-from fedasr.errors import UnusableUtterance
+from fedasr.corpora.utterances import Corpus, Utterance, Utterances
+from fedasr.errors import Skipped, UnusableUtterance
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
+from fedasr.planning.labels import Labeling
 from fedasr.planning.sources import AudioSummary, Files, Source
 from fedasr.skips import Skips
+from fedasr.statistics.splits import Split
 from fedasr.storage.digests import digest, speaker_order
 
 # Unrelated recordings differ in half of their bits.
@@ -24,8 +27,6 @@ _LENGTH_WITHIN = {"rel_tol": 0.1, "abs_tol": 0.2}
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedUtterance(Utterance):
-    """A checked utterance is one that was found fit to train on."""
-
     recording: Recording
     spectrum: np.ndarray = field(compare=False)
     cut: bool
@@ -87,7 +88,6 @@ class Selector:
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skips: Skips = field(default_factory=Skips)
     class_of: Callable[[Utterance], str | None] = lambda utterance: None
-    """What a skipped utterance is counted under."""
     _picked: _Picked = field(default_factory=_Picked)
 
     def skip(self, utterances: Iterable[Utterance], reason: str) -> None:
@@ -149,8 +149,6 @@ class Selector:
 
 @dataclass(frozen=True)
 class Sample:
-    """A sample is the utterances that one speaker trains on for one update."""
-
     utterances: tuple[CheckedUtterance, ...]
 
     @property
@@ -172,3 +170,64 @@ def into_samples(
         samples += [Sample(tuple(group[i : i + size])) for i in range(0, whole, size)]
         selector.skip(group[whole:], f"left over, as an update takes {size} utterances")
     return sorted(samples, key=lambda sample: digest(sample.content))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Truth:
+    """The truth about a capture's senders, by their ids. For a user's app it comes from a table."""
+
+    labels: Mapping[str, str | None]
+    """A class, or for the other questions a gender or "". `None` is outside of all classes."""
+    labeling: Labeling | None = None
+    texts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The sentences that a sender's updates may be of."""
+    speakers: Mapping[str, str] = field(default_factory=dict)
+    """The speaker behind each sender whose id is not a speaker's."""
+    left_out: Collection[str] = ()
+    most_updates: int | None = None
+    skipped: Sequence[Skipped] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Truth):
+    """A plan is the truth of a simulation, which also has the speech and has split the speakers.
+
+    Each sample is a sender, whose id is its position.
+    """
+
+    samples: Sequence[Sample]
+    split: Split
+    notes: Sequence[str] = ()
+    synthetic: bool = False
+    """If true, no target is a real person, so pages may show their speech."""
+    contents: Sequence[Sequence[str]] = ()
+    """For who spoke: what sets each sample's utterances apart, such as their texts."""
+    shares_room: bool = False
+    spare: Mapping[str, CheckedUtterance] = field(default_factory=dict)
+    """For each speaker who has one, a recording that is not trained on."""
+    losses: Sequence[float] = ()
+    failures: Mapping[int, str] = field(default_factory=dict)
+    """The simulation adds these two. A sample whose client failed once is used nowhere."""
+
+    @classmethod
+    def of(
+        cls,
+        samples: Sequence[Sample],
+        labels: Sequence[str],
+        corpora: Sequence[Corpus],
+        selector: Selector,
+        notes: Sequence[str] = (),
+        **own: Any,
+    ) -> Self:
+        return cls(
+            labels={str(i): label for i, label in enumerate(labels)},
+            speakers={str(i): sample.speaker for i, sample in enumerate(samples)},
+            samples=samples,
+            skipped=[*(skip for corpus in corpora for skip in corpus.skipped), *selector.skips],
+            notes=[*(note for corpus in corpora for note in corpus.notes), *notes],
+            synthetic=corpora[0].synthetic,
+            **own,
+        )
+
+    def label_of(self, sample: int) -> str | None:
+        return self.labels[str(sample)] or None

@@ -23,8 +23,6 @@ class AudioSummary:
 
 
 class Source(Protocol):
-    """A source tells a plan what a corpus holds, and what each of its recordings is like."""
-
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus: ...
 
     def measure(self, utterance: Utterance) -> AudioSummary:
@@ -104,8 +102,6 @@ class Inventory:
 
 
 class Inventories:
-    """This source offers the corpora of all nodes as one."""
-
     def __init__(self, inventories: Sequence[Inventory]) -> None:
         self._corpora = [inventory.corpus for inventory in inventories]
         self._measured = {h: m for inventory in inventories for h, m in inventory.measured.items()}
@@ -132,4 +128,3 @@ class Inventories:
 class NodeReport:
     hardware: Hardware
     inventory: Inventory | None
-    """From a node that holds a corpus of its own."""

@@ -15,10 +15,9 @@ from fedasr.corpora.values import attributes_from, tidy
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.records import Speech
 from fedasr.planning.labels import apply_filters, speaker_key
-from fedasr.planning.plan import CheckedUtterance, Selector, into_samples
+from fedasr.planning.plan import CheckedUtterance, Plan, Selector, Truth, into_samples
 from fedasr.planning.sources import Source
-from fedasr.planning.truth import Plan, Truth
-from fedasr.statistics.linking import Pairs
+from fedasr.statistics.matching import Pairs
 from fedasr.statistics.splits import everyone_a_target
 from fedasr.storage.digests import speaker_order
 
@@ -56,7 +55,6 @@ def plan_targets(speech: Speech, corpus: Corpus, selector: Selector, updates: in
 
 
 def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
-    """For who spoke. Each speaker sends two updates."""
     size = 2 * speech.utterances
     if speech.max_per_speaker and speech.max_per_speaker < size:
         raise InputError(f"Who spoke takes {size} utterances of each speaker.")
@@ -138,7 +136,6 @@ def what_sets_apart(utterances: Sequence[Utterance]) -> tuple[_Content, str | No
 
 
 def _has_distinct(count: int, values: Iterable[str]) -> bool:
-    """Looks no further than it must."""
     seen = set()
     for value in values:
         seen.add(value)

@@ -12,8 +12,8 @@ from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import may_show_speech, rate, span, unit, with_interval, within
 from fedasr.results.findings import AnyScore, Findings
 from fedasr.results.questions import AudioResult, Clip, Result, SpeakerResult, TextResult
-from fedasr.statistics.matched import Matched
-from fedasr.statistics.scores import ADAPTIVE, AttackResult, LinkResult, PickResult
+from fedasr.statistics.metrics import Matched
+from fedasr.statistics.verdict import ADAPTIVE, AttackResult, LinkResult, PickResult
 
 BASELINES = {
     "duration": "duration alone",

@@ -24,7 +24,7 @@ from fedasr.results.circumstances import Notes
 from fedasr.results.comparison import Comparison
 from fedasr.results.findings import Findings, RoundResult
 from fedasr.results.training import TrainingResult
-from fedasr.statistics.scores import Score
+from fedasr.statistics.verdict import Score
 
 _Result = TypeVar("_Result", bound=Report)
 

@@ -7,7 +7,7 @@ from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.results.circumstances import Notes
 from fedasr.results.findings import Findings
 from fedasr.results.overview import Overview
-from fedasr.statistics.scores import Score
+from fedasr.statistics.verdict import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
 NO_BOUND = 0.995

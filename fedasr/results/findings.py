@@ -9,8 +9,7 @@ from fedasr.reasons import because
 from fedasr.results.base import Details, Measurement, Report, ends
 from fedasr.results.circumstances import Circumstances, Notes
 from fedasr.skips import by_cause
-from fedasr.statistics.scores import ADAPTIVE, STALE, Score
-from fedasr.statistics.verdict import MARGIN, SIGNIFICANCE, Verdict, overall
+from fedasr.statistics.verdict import ADAPTIVE, MARGIN, SIGNIFICANCE, STALE, Score, Verdict, overall
 
 NOT_THE_VOICE = ("duration", "transcript", "loss")
 DISTINGUISHABLE = 0.95

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel, Field, computed_field
 
 from fedasr.results.findings import Findings
-from fedasr.statistics.matched import Matched
-from fedasr.statistics.scores import AttackResult, LinkResult, PickResult, Score
+from fedasr.statistics.metrics import Matched
+from fedasr.statistics.verdict import AttackResult, LinkResult, PickResult, Score
 
 _READABLE = 0.5
 """The WER up to which the text counts as read, and not just as recognized."""

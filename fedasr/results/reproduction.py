@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from fedasr.results.base import Measurement, Report
 from fedasr.results.questions import Result
-from fedasr.statistics.scores import AttackResult
+from fedasr.statistics.verdict import AttackResult
 from fedasr.storage.files import folder_name
 
 PAPERS_ATTACK = "centroid"

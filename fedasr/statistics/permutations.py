@@ -1,7 +1,7 @@
 """The permutation test: attacks are scored under the true labels, and under shuffled ones."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -12,9 +12,8 @@ from sklearn.metrics import roc_curve
 
 from fedasr.statistics import metrics
 from fedasr.statistics.metrics import effective_size, interval
-from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import Fold, Split, majority
-from fedasr.statistics.verdict import Evidence, Statistics, judge
+from fedasr.statistics.verdict import AttackResult, Evidence, Statistics, judge
 from fedasr.storage.digests import digest, speaker_order
 
 
@@ -63,24 +62,15 @@ MOST_STUDIED = 1000
 
 
 @dataclass(frozen=True)
-class Performance:
-    """This holds an attacker's performance under every labeling, the true one first."""
+class Attacker:
+    """An attacker holds how one attack did under every labeling, the true one first."""
 
     scores: np.ndarray
     """Under the true labeling, in the order of `Split.targets`."""
     accuracies: np.ndarray
     aucs: np.ndarray
     is_finite: bool
-
-
-@dataclass(frozen=True)
-class Attacker:
-    """An attacker is one attack as the permutation test takes it: scored, or ready to be."""
-
-    work: Performance | Callable[[int], Scorer]
-    """How it did, or else the scorer for each fold's number, ready to be told its labels."""
     varies: bool = True
-    """Whether its features differ between the targets."""
     gives_log_odds: bool = False
     may_be_blind: bool = False
     """Its shadows are unlike the targets, so it is no cause for doubt if it cannot guess."""
@@ -109,11 +99,10 @@ class Tally:
             self._scores[:, end - len(fold.targets) : end, chunk] += scores - scores.mean(0)
 
     def accuracy(self) -> float:
-        """The balanced accuracy under the first labeling, for studies that need no verdict."""
         truth, scores = self._labels[self._split.targets, :1].T, self._scores[:, :, :1].T
         return float(metrics.balanced_accuracy(truth, scores.argmax(2))[0])
 
-    def performance(self) -> Performance:
+    def attacker(self) -> Attacker:
         accuracies, aucs, targets = [], [], self._split.targets
         is_finite = bool(np.isfinite(self._scores).all())
         if not is_finite:
@@ -124,7 +113,7 @@ class Tally:
             accuracies.append(metrics.balanced_accuracy(truth, scores.argmax(2)))
             aucs.append(metrics.auc(truth, scores.astype(float)))
         true_scores = self._scores[:, :, 0].T.astype(float)
-        return Performance(true_scores, np.concatenate(accuracies), np.concatenate(aucs), is_finite)
+        return Attacker(true_scores, np.concatenate(accuracies), np.concatenate(aucs), is_finite)
 
 
 class PermutationTest:
@@ -145,25 +134,27 @@ class PermutationTest:
 
     def run(
         self, attackers: Mapping[_Name, Attacker], evidence: Evidence, bound: float | None = None
-    ) -> tuple[dict[_Name, AttackResult], dict[_Name, np.ndarray]]:
-        """Results and scores. Each p-value is against the best of all these attackers.
+    ) -> dict[_Name, AttackResult]:
+        """Each p-value is against the best of all these attackers.
 
         What they score above a proven `bound` is luck, and does not count toward a verdict.
         """
-        outcomes = {name: self._outcome(attacker) for name, attacker in attackers.items()}
-        best = (
-            np.max([outcome.accuracies for outcome in outcomes.values()], axis=0),
-            np.max([outcome.aucs for outcome in outcomes.values()], axis=0),
-        )
-        results = {
-            name: self._result(attackers[name], outcome, *best, evidence, bound or 1)
-            for name, outcome in outcomes.items()
+        accuracies = np.max([attacker.accuracies for attacker in attackers.values()], axis=0)
+        aucs = np.max([attacker.aucs for attacker in attackers.values()], axis=0)
+        return {
+            name: self._result(attacker, accuracies, aucs, evidence, bound or 1)
+            for name, attacker in attackers.items()
         }
-        return results, {name: outcome.scores for name, outcome in outcomes.items()}
+
+    def attacker(self, scorers: Iterable[Scorer]) -> Attacker:
+        """From a scorer for each fold."""
+        tally = self.tally()
+        for number, scorer in enumerate(scorers):
+            tally.add(number, scorer)
+        return tally.attacker()
 
     @property
     def identity(self) -> str:
-        """A digest of all that its results depend on, apart from the attackers."""
         arrays = [self.labels, self.split.speakers, self.split.blocks]
         arrays += [side for fold in self.split.folds for side in (fold.shadows, fold.targets)]
         return digest([a.tolist() for a in arrays], self.classes, len(self._labelings), self._seed)
@@ -173,7 +164,6 @@ class PermutationTest:
         return Tally(study, self.labels[None]) if study else Tally(self.split, self._labelings)
 
     def with_fewer_shadows(self) -> dict[int, Split]:
-        """The same folds with so many shadow speakers a class, as far as there are that many."""
         places, folds = self._places, self.split.folds
         queues = [[np.unique(places[some]) for some in self._by_class(fold)] for fold in folds]
         smaller = {}
@@ -188,8 +178,6 @@ class PermutationTest:
         return smaller
 
     def for_layers(self) -> Split:
-        """The same folds, with at most `MOST_STUDIED` shadows each."""
-
         def thinned(fold: Fold) -> Fold:
             if len(fold.shadows) <= MOST_STUDIED:
                 return fold
@@ -206,45 +194,35 @@ class PermutationTest:
 
     @cached_property
     def _places(self) -> np.ndarray:
-        """For each sample, its speaker's place in a shuffled queue."""
         queue = speaker_order(self.split.speakers, self._seed)
         places = {speaker: place for place, speaker in enumerate(queue)}
         return np.array([places[speaker] for speaker in self.split.speakers])
 
-    def _outcome(self, attacker: Attacker) -> Performance:
-        if isinstance(attacker.work, Performance):
-            return attacker.work
-        tally = self.tally()
-        for number in range(len(self.split.folds)):
-            tally.add(number, attacker.work(number))
-        return tally.performance()
-
     def _result(
         self,
         attacker: Attacker,
-        outcome: Performance,
         accuracies: np.ndarray,
         aucs: np.ndarray,
         evidence: Evidence,
         bound: float,
     ) -> AttackResult:
-        predicted = outcome.scores.argmax(1)
+        predicted = attacker.scores.argmax(1)
         statistics = Statistics(
-            score=float(outcome.accuracies[0]),
+            score=float(attacker.accuracies[0]),
             chance=self.chance,
-            p_value=p_value(min(outcome.accuracies[0], bound), accuracies),
-            auc=float(outcome.aucs[0]),
-            auc_p_value=p_value(outcome.aucs[0], aucs),
-            effective_size=effective_size(self.truth, self.speakers, outcome.accuracies[1:]),
+            p_value=p_value(min(attacker.accuracies[0], bound), accuracies),
+            auc=float(attacker.aucs[0]),
+            auc_p_value=p_value(attacker.aucs[0], aucs),
+            effective_size=effective_size(self.truth, self.speakers, attacker.accuracies[1:]),
             speakers=len(set(self.speakers)),
-            is_finite=outcome.is_finite,
-            varies=attacker.varies and bool(np.ptp(outcome.scores, axis=0).any()),
+            is_finite=attacker.is_finite,
+            varies=attacker.varies and bool(np.ptp(attacker.scores, axis=0).any()),
             is_one_class=len(set(predicted)) < 2 and not attacker.may_be_blind,
             bound=bound,
         )
         correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
         fold_ends = np.cumsum([len(fold.targets) for fold in self.split.folds])
-        roc = self._roc(outcome.scores)
+        roc = self._roc(attacker.scores)
         return AttackResult(
             accuracy=correct.mean(),
             balanced_accuracy=statistics.score,
@@ -256,7 +234,7 @@ class PermutationTest:
             fold_accuracies=[fold.mean() for fold in np.split(correct, fold_ends[:-1])],
             roc=roc,
             tpr_at_fpr=self._low_rates(roc),
-            brier=self._brier(outcome.scores) if attacker.gives_log_odds else None,
+            brier=self._brier(attacker.scores) if attacker.gives_log_odds else None,
             by_layer=attacker.by_layer,
             by_shadows=attacker.by_shadows,
         )

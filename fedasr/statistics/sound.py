@@ -65,5 +65,4 @@ def voice_embedding(samples: np.ndarray) -> np.ndarray:
 
 
 def fitted(samples: np.ndarray, length: int) -> np.ndarray:
-    """Cut to this length, or pad with silence."""
     return np.pad(samples[:length], (0, max(length - len(samples), 0))).astype(np.float32)

@@ -11,8 +11,6 @@ from fedasr.storage.digests import digest, speaker_order
 
 @dataclass(frozen=True)
 class Fold:
-    """A fold holds the shadows that an attack learns from, and the targets that it is scored on."""
-
     shadows: np.ndarray
     targets: np.ndarray
     """Both hold indices of samples."""
@@ -23,7 +21,6 @@ class Split:
     """A split says which samples are shadows and which are targets. It holds no label."""
 
     speakers: np.ndarray
-    """Of each sample."""
     folds: tuple[Fold, ...]
     blocks: np.ndarray
     """Labels were free to fall otherwise only among samples of one block."""
@@ -41,7 +38,6 @@ class Split:
         return replace(self, blocks=self.blocks * (groups.max() + 1) + groups)
 
     def without(self, samples: Sequence[int]) -> "Split":
-        """A fold that is left without targets goes too."""
         folds = (
             Fold(np.setdiff1d(fold.shadows, samples), np.setdiff1d(fold.targets, samples))
             for fold in self.folds
@@ -66,7 +62,6 @@ def k_fold(labels: np.ndarray, speakers: np.ndarray, folds: int, seed: int) -> S
 
 
 def majority(labels: np.ndarray) -> int | None:
-    """The label that one speaker has more often than any other."""
     counts = np.bincount(labels)
     return int(counts.argmax()) if np.sum(counts == counts.max()) == 1 else None
 
@@ -110,7 +105,6 @@ def _fold(is_target: np.ndarray) -> Fold:
 def _strata(
     labels: np.ndarray, speakers: np.ndarray, seed: int
 ) -> dict[tuple[int, ...], list[str]]:
-    """Shuffled speakers, grouped by the classes that they appear in."""
     classes_of = defaultdict(set)
     for speaker, label in zip(speakers.tolist(), labels.tolist(), strict=True):
         classes_of[speaker].add(label)

@@ -1,9 +1,11 @@
-"""The one rule for a verdict. There is no verdict "safe": a stronger attack may exist."""
+"""The one rule for a verdict, and the scores that carry one. There is no verdict "safe"."""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
 
 from fedasr.errors import listing
 from fedasr.reasons import Reason, because
@@ -51,8 +53,6 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Statistics:
-    """These are the figures of one attack that decide its verdict."""
-
     score: float
     """A balanced accuracy, or another rate that is `chance` where nothing leaks."""
     chance: float
@@ -65,7 +65,6 @@ class Statistics:
     speakers: int
     is_finite: bool
     varies: bool
-    """These two are of what the attack said of each target."""
     is_one_class: bool = False
     bound: float = 1.0
 
@@ -74,7 +73,6 @@ class Judgment(NamedTuple):
     verdict: Verdict
     reasons: list[Reason]
     more_speakers: int = 0
-    """About so many more targets would settle it, where nothing else is in doubt."""
 
 
 def judge(statistics: Statistics, evidence: Evidence) -> Judgment:
@@ -118,3 +116,76 @@ def _more_speakers(statistics: Statistics) -> int:
         if ruled_out or interval(accuracy, size, level=0.99)[0] > statistics.chance:
             return math.ceil(statistics.speakers * (growth - 1))
         growth *= 1.1
+
+
+ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
+"""The kinds of shadows: through the targets' whole channel, its fixed part, or none of it."""
+
+
+class Score(BaseModel):
+    """A score says how one attack did.
+
+    For the speaker, the text and the audio, it is on a choice between two.
+    """
+
+    balanced_accuracy: float
+    auc: float
+    ci95: tuple[float, float]
+    p_value: float
+    """The p-value is corrected over the attacks of the audit."""
+    verdict: Verdict
+    reasons: list[Reason] = []
+    """The reasons say why the verdict is inconclusive. Results of 0.3.0 and before have none."""
+    causes: list[str] = []
+    more_speakers: int = 0
+    """About this many more target speakers would settle it, where nothing else is in doubt."""
+    shadows: str = ADAPTIVE
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.balanced_accuracy, self.auc
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return self.model_dump(include={"balanced_accuracy", "auc", "top1", "eer"})
+
+
+class AttackResult(Score):
+    accuracy: float
+    confusion: list[list[int]]
+    """The matrix has a row for each true class, and a column for each predicted one."""
+    fold_accuracies: list[float]
+    roc: dict[str, list[tuple[float, float]]]
+    """Each curve lists the false and true positive rates of a class against the rest."""
+    tpr_at_fpr: dict[str, float]
+    """This gives the share of the second of two classes that is found, by false-positive rate.
+
+    It has only the rates that the number of speakers can resolve.
+    """
+    brier: float | None
+    """The Brier score is class-balanced. Only an attack whose scores are log odds has one."""
+    by_layer: dict[str, float] = {}
+    by_shadows: dict[int, float] = {}
+
+
+class PickResult(Score):
+    top1: float
+    """This is how often the right candidate ranks first."""
+    top1_ci95: tuple[float, float]
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Returns the key by which the best attack is picked.
+
+        The AUC comes first, as the p-value follows it.
+        """
+        return self.auc, self.balanced_accuracy
+
+
+class LinkResult(PickResult):
+    eer: float
+    """This is the equal error rate. Guessing gives 0.5, and a lower one leaks more."""
+    eer_ci95: tuple[float, float]
+    linked: float
+    """This is the share of same-speaker pairs that is linked at 1% false links."""
+    linked_ci95: tuple[float, float]

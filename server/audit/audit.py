@@ -1,16 +1,174 @@
-"""One audit in its three stages: simulate, evaluate, render."""
+"""An audit: one request, its questions, and the three stages of each."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
+from attacks.catalog import choose_attacks, serves, spelled
+from attacks.servers.catalog import HONEST
+from fedasr.defenses.channel import Channel
+from fedasr.errors import AuditError, InputError, Problems, first_line, listing
+from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
+from fedasr.planning.sources import Source
 from fedasr.report.output import write_report
+from fedasr.report.overview import summarize
+from fedasr.results.base import Report
 from fedasr.results.findings import Findings, Stopped
-from server.audit.listener import StoppedByGuard
-from server.audit.preparation import Audit
+from fedasr.results.questions import AudioResult
+from server.audit.capacity import check_memory
+from server.audit.ceiling import FalseGuarantee
+from server.audit.listener import Listener, StoppedByGuard
+from server.audit.preparation import Audit, prepare
 from server.audit.simulation import simulate
-from server.evaluation import evaluate
-from server.federation.runtime import Runtime
+from server.evaluation import evaluate, question_named
+from server.federation.runtime import Job, Runtime
 from server.questions.question import Answer
+
+_VOICES = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    audits: list[Audit]
+    not_tested: dict[str, str]
+    """Where no question was named: those that cannot be asked, each with its reason."""
+
+
+def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
+    request = prepare_request(config, runtime.source)
+    audits = request.audits
+    for audit in audits:
+        kind = "synthetic speakers" if audit.plan.synthetic else "speakers"
+        speakers = f"{len(set(audit.plan.split.speakers))} {kind}"
+        runtime.say(f"Auditing {audit.config.attribute} on {config.model}: {speakers}.")
+
+    def run() -> Sequence[Report]:
+        outcomes = [run_or_stop(audit, runtime) for audit in audits]
+        if config.attribute:
+            return outcomes
+        # A guard's answer is the same whatever the question.
+        if isinstance(outcomes[0], Stopped):
+            whole = {"config": config.record(), "command": config.command_line()}
+            write_report(config.out, stopped := outcomes[0].model_copy(update=whole))
+            return [stopped]
+        results = cast(list[Findings], outcomes)
+        not_tested, cheating = dict(request.not_tested), None
+        try:
+            own = _cheating(audits[0], config, runtime)
+            cheating = cast(AudioResult | Stopped, run_or_stop(own, runtime))
+        except FalseGuarantee:
+            raise
+        except (InputError, AuditError) as error:
+            not_tested["audio"] = first_line(error)
+        # What the server that was asked for hears is part of the verdict, and of the gate.
+        if isinstance(cheating, AudioResult) and cheating.server == results[0].server:
+            results, cheating = [*results, cheating], None
+        overview = summarize(config, audits[0].channel.cohort, results, not_tested, cheating)
+        write_report(config.out, overview)
+        return [overview]
+
+    folders = [audit.config.out for audit in audits] if config.attribute else [config.out]
+    return Job(run, folders, lambda: any(Listener(a, runtime).needs_devices() for a in audits))
+
+
+def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
+    """A few voices, against the config's server if that can hear one, or else the worst one."""
+    worst = "trap+fake-devices" if first.channel.cohort > 1 else "trap"
+    can_hear = first.server.alters and first.seen.cohort == 1
+    has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
+    own = config.but(
+        attribute="audio",
+        out=config.out / "audio",
+        server=config.server if can_hear else worst,
+        max_per_class=_VOICES // (2 if has_genders else 1),
+        max_per_speaker=None,
+    )
+    audit = prepare(_own_options(own), runtime.source, first.model, first.channel)
+    if not Listener(audit, runtime).is_altered:
+        raise InputError("fedasr has no trap for this model and training, though one may exist.")
+    return audit
+
+
+def prepare_request(config: AuditConfig, source: Source, channel: Channel | None = None) -> Request:
+    """The last of several audits is refused before the first one trains."""
+
+    def prepared(own: AuditConfig) -> Audit:
+        check_memory(audit := prepare(own, source, channel=channel))
+        return audit
+
+    if not config.attribute:
+        return _every_question(config, source, prepared)
+    configs, problems, audits = config.by_attribute(), Problems(), []
+    with problems.gather():
+        _refuse_unused(config, [each.attribute for each in configs])
+    for each in configs:
+        with problems.gather():
+            audits.append(prepared(_own_options(each) if len(configs) > 1 else each))
+    problems.raise_any()
+    return Request(_sharing(audits), {})
+
+
+def _every_question(
+    config: AuditConfig, source: Source, prepare_one: Callable[[AuditConfig], Audit]
+) -> Request:
+    """What the corpus cannot answer is listed as not tested. A bad option is refused."""
+    if named := config.changed("classes", "shadow_only"):
+        raise InputError(*(f"{flag} needs --attribute." for flag in named))
+
+    def prepared(name: str) -> Audit:
+        return prepare_one(_own_options(config.but(attribute=name, out=config.out / name)))
+
+    # The text asks the least of a corpus, so its faults are those of the whole request.
+    audits, faults = {"text": prepared("text")}, {}
+    choose_attacks(config.attack)
+    known, *_ = (source.corpus(spec, config.columns).attributes for spec in config.corpora)
+    for name in ("speaker", *NAMED_ATTRIBUTES):
+        try:
+            audits[name] = prepared(name)
+        except InputError as error:
+            faults[name] = error.problems
+    # A fault that every attribute meets, even one that the corpus lacks, lies in the options.
+    first, *others = (faults.get(name, ()) for name in NAMED_ATTRIBUTES)
+    if shared := [problem for problem in first if all(problem in other for other in others)]:
+        raise InputError(*shared)
+    reasons = {name: found[0] for name, found in faults.items() if name in ("speaker", *known)}
+    try:
+        _refuse_unused(config, list(audits))
+    except InputError as error:
+        why = (f"Not tested: {name}. {reason}" for name, reason in reasons.items())
+        raise InputError(*error.problems, *why) from None
+    in_order = sorted(audits.values(), key=lambda audit: audit.config.attribute != "speaker")
+    not_tested = {name: reasons.get(name, "The corpus has no such labels.") for name in faults}
+    return Request(_sharing(in_order), not_tested)
+
+
+def _refuse_unused(config: AuditConfig, questions: Sequence[str]) -> None:
+    kinds = list(map(question_named, questions))
+    unused = set.intersection(*(set(kind.unused_options) for kind in kinds))
+    if idle := config.changed(*sorted(unused)):
+        raise InputError(f"An audit of {listing(questions)} has no use for {listing(idle)}.")
+    odd = [a for a in spelled(config.attack) if not any(serves(a, kind.family) for kind in kinds)]
+    if len(questions) > 1 and odd:
+        raise InputError(f"None of the questions can be attacked by {listing(odd)}.")
+
+
+def _own_options(config: AuditConfig) -> AuditConfig:
+    kind, fields = question_named(config.attribute), AuditConfig.model_fields
+    defaults = {key: fields[key].default for key in kind.unused_options}
+    attacks = [name for name in spelled(config.attack) if serves(name, kind.family)]
+    return config.but(**defaults, attack=attacks)
+
+
+def _sharing(audits: Sequence[Audit]) -> list[Audit]:
+    """Each also keeps the features of those that follow. Only honest servers send the same."""
+    shared = []
+    for position, audit in enumerate(audits):
+        later = (a for a in audits[position:] if a.server.name == audit.server.name == HONEST)
+        shared.append(
+            replace(audit, for_later={k: v for a in later for k, v in a.featurizers.items()})
+        )
+    return shared
 
 
 def answer_audit(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> Answer:
@@ -30,7 +188,6 @@ def run_audit(audit: Audit, runtime: Runtime) -> Findings:
 
 
 def run_or_stop(audit: Audit, runtime: Runtime) -> Findings | Stopped:
-    """As `run_audit`, but it is a result too if the devices' guard stops the server."""
     try:
         return run_audit(audit, runtime)
     except StoppedByGuard as stop:

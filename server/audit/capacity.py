@@ -9,8 +9,7 @@ import psutil
 import torch
 
 from attacks.catalog import FEATURIZERS
-from attacks.extraction import extract_features
-from attacks.featurizer import Featurizer
+from attacks.featurizer import Featurizer, extract_features
 from attacks.fitting import sharing_features
 from fedasr.errors import InputError, counted, listing
 from fedasr.models.layout import Layout
@@ -86,7 +85,6 @@ def feature_bytes(featurizers: Mapping[str, Featurizer], layout: Layout) -> dict
 
 
 def memory_limit() -> int:
-    """The machine's, or its container's."""
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

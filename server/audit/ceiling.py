@@ -66,7 +66,6 @@ class Separation:
 def measure_ceiling(
     listener: Listener, recorded: Recorded, runtime: Runtime, guarantee: Guarantee | None
 ) -> float:
-    """Raises `FalseGuarantee` if it shows the guarantee to be false."""
     audit, one = listener.audit, _separation(listener, recorded, runtime)
     shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
     least = replace(one, estimate=one.lower_limit)
@@ -197,7 +196,6 @@ def most_opposed(
 
 
 def _opposed(model: Model, engine: Engine, conditions: Conditions, samples: list[Sample]) -> Pair:
-    """The updates of two recordings, from weights that were built for them."""
     # The server knows both recordings, so it can train on them as it likes.
     whole = probing(GlobalModel.build(model, Channel(), conditions.seed))
     step = replace(conditions.local_training, optimizer="sgd", lr=1.0, steps=1, mode="eval")

@@ -2,27 +2,104 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
 from pydantic import BaseModel
 
 from fedasr.capture import Entry
+from fedasr.defenses.channel import Channel
 from fedasr.errors import AuditError
 from fedasr.results.circumstances import Run
-from fedasr.statistics.scores import ADAPTIVE, NOISE_FREE
-from fedasr.storage.digests import digest, store_key
+from fedasr.statistics.splits import draw_cohorts
+from fedasr.statistics.verdict import ADAPTIVE, NOISE_FREE, STALE
+from fedasr.storage.digests import derive_seed, digest, speaker_order, store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Failure
 from server.audit.capacity import check_disk, check_memory
 from server.audit.preparation import Audit
-from server.audit.schedule import Uploads, schedule_round
 from server.federation.checkpoint import Checkpoint
 from server.federation.inbox import TRAINING, Inbox, Wanted
 from server.federation.loop import Federation, Noting, Round
 from server.federation.runtime import Runtime
-from server.federation.uploads import Upload, in_key_order
+from server.federation.uploads import Conditions, Upload, in_key_order
+
+Uploads = dict[int, Upload]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    targets: Uploads
+    shadows: dict[str, list[Uploads]]
+    """For each kind of shadows, their uploads through each of its channels."""
+
+    @property
+    def sides(self) -> list[Uploads]:
+        return list(chain([self.targets], *self.shadows.values()))
+
+    @property
+    def uploads(self) -> list[Upload]:
+        """Each once. Those from the same weights come together, so that these travel once."""
+        everyone = in_key_order(upload for side in self.sides for upload in side.values())
+        return sorted(everyone, key=lambda upload: upload.conditions.sent.hash)
+
+
+def schedule_round(audit: Audit, round_: Round) -> Schedule:
+    split, conditions = audit.plan.split, round_.conditions
+    guess = replace(conditions, local_training=audit.config.shadow_training)
+    # Under secure aggregation, the attacker can also study its own shadows one by one.
+    channels = dict.fromkeys([guess.channel, replace(guess.channel, cohort=1)])
+    adaptive = [replace(guess, channel=channel) for channel in channels]
+    shadows = {
+        ADAPTIVE: [uploads_of(audit, each, split.shadows, round_.others) for each in adaptive]
+    }
+    if audit.is_obscured:
+        clear = replace(guess, channel=audit.noise_free)
+        shadows[NOISE_FREE] = [uploads_of(audit, clear, split.shadows)]
+    if conditions.round == 1 and (stale := audit.stale_model):
+        start = conditions.sent
+        if stale is not audit.model or audit.channel.on("model").stages:
+            start = GlobalModel.build(stale, Channel(), conditions.seed)
+        # Where both train alike, these are the updates that an audit of the stale model has stored.
+        settings = (stale if stale.trains_like(audit.model) else audit.model).settings_digest
+        undefended = Channel(cohort=audit.seen.cohort)
+        old = replace(conditions, sent=start, model_settings=settings, channel=undefended)
+        shadows[STALE] = [uploads_of(audit, old, split.shadows)]
+    return Schedule(uploads_of(audit, conditions, split.targets, round_.others), shadows)
+
+
+def uploads_of(
+    audit: Audit, conditions: Conditions, samples: Iterable[int], others: GlobalModel | None = None
+) -> Uploads:
+    plan, cohort = audit.plan, conditions.channel.cohort
+    if others and audit.channel.cohort > 1:
+        return _isolated(audit, conditions, samples, others)
+    if cohort == 1:
+        return {int(i): Upload(conditions, (plan.samples[i],)) for i in samples}
+    uploads: Uploads = {}
+    for members in draw_cohorts(plan.split, cohort, conditions.seed, conditions.round):
+        uploads |= dict.fromkeys(
+            members, Upload(conditions, tuple(plan.samples[i] for i in members))
+        )
+    return {int(i): uploads[i] for i in samples}
+
+
+def _isolated(
+    audit: Audit, conditions: Conditions, samples: Iterable[int], others: GlobalModel
+) -> Uploads:
+    """Each has a sum of its own. The first few other speakers stand in for the rest of a fleet."""
+    one_each = {sample.speaker: sample for sample in audit.plan.samples}
+    queue = speaker_order(one_each, conditions.seed)[: audit.channel.cohort]
+    uploads = {}
+    for index in map(int, samples):
+        target = audit.plan.samples[index]
+        # Sums that shared their noise would let it be subtracted.
+        draw = derive_seed(target.content) if audit.is_obscured else 0
+        theirs = replace(conditions, sent=others, draw=draw)
+        mates = [Upload(theirs, (one_each[s],)) for s in queue if s != target.speaker]
+        uploads[index] = Upload(conditions, (target,), tuple(mates[: audit.channel.cohort - 1]))
+    return uploads
 
 
 class StoppedByGuard(AuditError):
@@ -30,8 +107,6 @@ class StoppedByGuard(AuditError):
 
 
 class Recorded(BaseModel):
-    """These are the parts of a `Capture` that grow with each round."""
-
     entries: list[Entry] = []
     shadows: dict[str, list[list[Entry]]] = {}
     run: Run = Run()
@@ -45,7 +120,6 @@ class Recorded(BaseModel):
 
     @property
     def failures(self) -> dict[int, str]:
-        """Reasons, by sample."""
         return {int(s): e.failure for e in self.everything() if e.failure for s in e.senders}
 
     def first_keys(self, *kinds: str) -> dict[int, str]:
@@ -62,8 +136,6 @@ class Recorded(BaseModel):
 
 
 class Listener(Noting[Recorded]):
-    """A listener observes an audit's federation, and has the store keep the updates it needs."""
-
     def __init__(self, audit: Audit, runtime: Runtime) -> None:
         self.audit, self._runtime, self.notes = audit, runtime, Recorded()
         self.federation = Federation(
@@ -82,11 +154,9 @@ class Listener(Noting[Recorded]):
 
     @property
     def is_altered(self) -> bool:
-        """Whether the targets are sent other weights than the true W_g."""
         return self.first_round.conditions.sent.hash != self.federation.start.sent.hash
 
     def listen(self) -> Recorded:
-        """Run the federation until the store has every update that the audit needs."""
         check_memory(self.audit)
         if self.federation.rounds == 1:
             self.federation.run([self], needs_model=False)

@@ -20,9 +20,8 @@ from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import check_cohort
-from fedasr.planning.plan import Selector
+from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Files, Source
-from fedasr.planning.truth import Plan
 from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.evaluation import QUESTIONS, question_named
@@ -32,8 +31,6 @@ from server.questions.question import Question
 
 @dataclass(frozen=True)
 class Audit:
-    """An audit holds a server, a model, a channel and a question, checked against each other."""
-
     config: AuditConfig
     server: NamedServer
     model: Model
@@ -77,7 +74,6 @@ class Audit:
 
     @property
     def is_obscured(self) -> bool:
-        """By noise, or by averaging."""
         return self.noise_free != self.seen
 
     def global_model(self) -> GlobalModel:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from fedasr.capture import Capture
 from fedasr.defenses.guarantee import BrokenSum
 from fedasr.errors import AuditError
-from fedasr.planning.truth import Plan
+from fedasr.planning.plan import Plan
 from fedasr.reasons import Reason, because
 from fedasr.results.circumstances import Circumstances
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.statistics.verdict import ADAPTIVE
 from server.audit.ceiling import measure_ceiling
 from server.audit.listener import Listener, Recorded
 from server.audit.preparation import Audit
@@ -66,7 +66,6 @@ def _broken_sum(audit: Audit, recorded: Recorded) -> BrokenSum | None:
 
 
 def _doubts(listener: Listener) -> Iterator[Reason]:
-    """Where the simulated server is weaker than a real one could be."""
     audit, config = listener.audit, listener.audit.config
     if audit.server.alters and not listener.is_altered:
         yield because("no-trap", server=audit.server.name)

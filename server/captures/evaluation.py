@@ -20,7 +20,7 @@ from fedasr.options.audit import AuditConfig
 from fedasr.options.base import command_line
 from fedasr.options.records import Speech
 from fedasr.planning.labels import speaker_key
-from fedasr.planning.truth import Truth
+from fedasr.planning.plan import Truth
 from fedasr.plugins.objects import Choice, names_code
 from fedasr.progress import Progress
 from fedasr.results.findings import Findings, RoundResult, round_result
@@ -35,7 +35,6 @@ from server.questions.selection import Selection
 
 _TRAINING = ("optimizer", "lr", "steps", "mode", "precision", "utterances", "batch_size", "epochs")
 _MOST_POINTS = 8
-"""So many rounds at most are scored one by one."""
 
 
 def evaluate_capture(

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from attacks.catalog import AttackSuite
-from attacks.extraction import BadUpdate
-from attacks.live.alignment import likeness_to
+from attacks.featurizer import BadUpdate
 from attacks.live.folder import CaptureFolder
-from attacks.live.replies import ReplyReader
+from attacks.live.replies import ReplyReader, likeness_to
 from fedasr.capture import Capture, Entry
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import takes_columns
@@ -24,19 +23,18 @@ from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, speaker_key
-from fedasr.planning.plan import Sample
-from fedasr.planning.truth import Truth
+from fedasr.planning.plan import Sample, Truth
 from fedasr.plugins.loading import load_plugin
 from fedasr.plugins.objects import Choice, Given
 from fedasr.progress import Progress
 from fedasr.reasons import because
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
 from fedasr.training.task import Failure, Reply
+from server.audit.listener import uploads_of
 from server.audit.preparation import Audit, prepare_attribute
-from server.audit.schedule import uploads_of
 from server.engines.local import LocalEngine
 from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Runtime, runtime_for
@@ -45,8 +43,6 @@ from server.questions.selection import Selection
 
 
 class ShadowTrainer:
-    """A shadow trainer makes shadows from a user's own W_g, with our code or with theirs."""
-
     def __init__(
         self, audit: Audit, trainer: Choice | None, runtime: Runtime, sends: Sends
     ) -> None:
@@ -182,7 +178,6 @@ def shadows_audit(
     trainer: Choice | None,
     is_known: bool,
 ) -> Audit:
-    """Of the shadow corpus of an `evaluate`, for the classes and attacks of its question."""
     if not (is_known or trainer):
         raise InputError("Shadows need the network, so give --model, or --trainer with your code.")
     if any(isinstance(attack, Given) for attack in config.attack):

@@ -39,7 +39,6 @@ class _Energy(NamedTuple):
 
 
 def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
-    """Checks the latest run in `capture` against the devices' `spec`, and writes the report."""
     privacy, cohort = _terms(spec)
     run = CaptureFolder.latest(capture)
     record, entries = run.record, run.entries()

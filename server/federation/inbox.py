@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attacks.extraction import BadUpdate, extract_features
-from attacks.featurizer import Featurizer
+from attacks.featurizer import BadUpdate, Featurizer, extract_features
 from fedasr.models.weights import RunningMean, Weights
 from fedasr.progress import Progress, silent
 from fedasr.storage.store import Store

@@ -15,18 +15,17 @@ from fedasr.errors import InputError, listing
 from fedasr.options.records import Shadows, Speech
 from fedasr.planning.attribute import flaw_of, open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
+from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
-from fedasr.planning.truth import Plan, Truth
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Cell, Table, inference_table
 from fedasr.results.findings import NOT_THE_VOICE
 from fedasr.results.questions import ClassCount, Result
-from fedasr.statistics.matched import Matched, on_matched
+from fedasr.statistics.metrics import Matched, on_matched
 from fedasr.statistics.permutations import Attacker, PermutationTest
-from fedasr.statistics.scores import ADAPTIVE, STALE, AttackResult
 from fedasr.statistics.splits import Observations, Rows, Split, given_sides, k_fold
-from fedasr.statistics.verdict import SIGNIFICANCE
+from fedasr.statistics.verdict import ADAPTIVE, SIGNIFICANCE, STALE, AttackResult
 from fedasr.storage.digests import store_key
 from server.questions.confounds import baseline_features, recording_caveats, treatment_of
 from server.questions.question import (
@@ -47,8 +46,6 @@ _FITTING, _FITTED = 30, 4
 
 
 class _Scores(BaseModel):
-    """Both are by the kind of shadows, and then by the attack's name."""
-
     results: dict[str, dict[str, AttackResult]]
     guesses: dict[str, dict[str, list[list[float]]]]
     """A row for each of `Split.targets`."""
@@ -142,11 +139,10 @@ class AttributeQuestion(Question):
                 for kind, by_name in with_each_kind(observations, fit).items()
                 for name, attacker in by_name.items()
             }
-            results, guesses = test.run(attackers, evidence, bound)
             scores = _Scores(results={}, guesses={})
-            for kind, name in attackers:
-                scores.results.setdefault(kind, {})[name] = results[kind, name]
-                scores.guesses.setdefault(kind, {})[name] = guesses[kind, name].tolist()
+            for (kind, name), result in test.run(attackers, evidence, bound).items():
+                scores.results.setdefault(kind, {})[name] = result
+                scores.guesses.setdefault(kind, {})[name] = attackers[kind, name].scores.tolist()
             return scores
 
         if capture.store is None:
@@ -202,22 +198,21 @@ def _read_metrics(seen: Selection, rounds: Mapping[int, Rows], test: Permutation
     means = {
         n: np.bincount(senders, ranks[:, 0]) / np.bincount(senders) for n, ranks in numbers.items()
     }
-    attackers = {name: fit_plain(test.split, mean[:, None]) for name, mean in means.items()}
-    doubt_telling_metrics(seen, test.run(attackers, seen.evidence)[0])
+    attackers = {name: fit_plain(test, mean[:, None]) for name, mean in means.items()}
+    doubt_telling_metrics(seen, test.run(attackers, seen.evidence))
 
 
 def _explanations(
     seen: Selection, test: PermutationTest, scores: _Scores
 ) -> tuple[dict[str, AttackResult], dict[str, Matched]]:
-    """The baselines, and the best attack on targets that are alike in each that succeeds."""
     ranks = {(k, n): r.rank for k, results in scores.results.items() for n, r in results.items()}
     kind, best = max(ranks, key=ranks.__getitem__)
-    baselines, matched, evidence = {}, {}, seen.evidence
+    baselines, matched, evidence = dict[str, AttackResult](), {}, seen.evidence
     for name, values in baseline_features(seen.plan).items():
-        results, guesses = test.run({name: fit_plain(test.split, values)}, evidence)
-        baselines[name] = results[name]
-        if name in NOT_THE_VOICE and results[name].p_value < SIGNIFICANCE:
-            explained = values[test.split.targets] if values.shape[1] == 1 else guesses[name]
+        plain = fit_plain(test, values)
+        baselines |= test.run({name: plain}, evidence)
+        if name in NOT_THE_VOICE and baselines[name].p_value < SIGNIFICANCE:
+            explained = values[test.split.targets] if values.shape[1] == 1 else plain.scores
             attack = np.array(scores.guesses[kind][best])
             matched[name] = on_matched(attack, explained, test.truth, test.speakers)
     return baselines, matched

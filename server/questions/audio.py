@@ -16,18 +16,17 @@ from fedasr.corpora.reading import NODES
 from fedasr.errors import InputError
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.records import Shadows, Speech
-from fedasr.planning.plan import CheckedUtterance
+from fedasr.planning.plan import CheckedUtterance, Plan
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets
-from fedasr.planning.truth import Plan
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
 from fedasr.results.questions import AudioResult, Clip
 from fedasr.statistics import sound
 from fedasr.statistics.matching import pick_among_sentences, top1
-from fedasr.statistics.scores import ADAPTIVE
 from fedasr.statistics.sound import SAMPLE_RATE
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.statistics.wer import count_errors, transcripts
 from server.questions.question import (
     Answer,

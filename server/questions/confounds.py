@@ -10,8 +10,7 @@ from scipy.stats.contingency import crosstab
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from fedasr.errors import listing
-from fedasr.planning.plan import CheckedUtterance
-from fedasr.planning.truth import Plan
+from fedasr.planning.plan import CheckedUtterance, Plan
 from fedasr.reasons import Reason, because
 from fedasr.statistics.verdict import SIGNIFICANCE
 from server.questions.selection import Selection
@@ -94,5 +93,4 @@ def recording_caveats(plan: Plan) -> Iterator[Reason]:
 
 
 def _follows(traits: Sequence[str], labels: Sequence[str], level: float) -> bool:
-    """Whether the trait differs between the classes by more than luck would make it."""
     return bool(chi2_contingency(crosstab(labels, traits).count, False).pvalue < level)

@@ -11,16 +11,14 @@ from fedasr.errors import AuditError, InputError, counted, listing
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.options.records import Shadows, Speech
-from fedasr.planning.plan import Selector
+from fedasr.planning.plan import Plan, Selector, Truth
 from fedasr.planning.sources import Source
-from fedasr.planning.truth import Plan, Truth
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
 from fedasr.results.findings import Findings
-from fedasr.statistics.scores import Score
 from fedasr.statistics.splits import Observations
-from fedasr.statistics.verdict import MOST_LOST, SIGNIFICANCE
+from fedasr.statistics.verdict import MOST_LOST, SIGNIFICANCE, Score
 from server.questions.selection import Selection
 
 Planner = Callable[[Selector], Plan]
@@ -32,9 +30,7 @@ _Work = TypeVar("_Work")
 class Answer:
     result: Findings
     predictions: Table
-    """What the attacks said of each target."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """Others that go into the output folder, by their path in it."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,6 @@ class Question(ABC):
     """Into so many the senders are split, unless a plan has split them."""
     model: Model | None = None
     hardware: Hardware | None = None
-    """The model decodes on this."""
 
     @staticmethod
     @abstractmethod
@@ -93,7 +88,6 @@ def result_of(
     /,
     **own: Any,
 ) -> _Result:
-    """From the attacks' scores with each kind of shadows, and the question's `own` fields."""
     given, evidence, plan = seen.capture.circumstances, seen.evidence, seen.plan
     found: dict[str, Any] = {
         "bound": bound_of(seen, chance),
@@ -136,7 +130,6 @@ def with_each_kind(
 
 
 def read_off(seen: Selection, attacks: AttackSuite, keys: Sequence[str]) -> dict[str, Any]:
-    """What each attack that needs no shadows reads off each of these updates."""
     return {
         name: attacks.featurizers[id_].interpret(seen.capture.load(keys, id_).values)
         for name, (id_,) in attacks.members.items()
@@ -144,5 +137,4 @@ def read_off(seen: Selection, attacks: AttackSuite, keys: Sequence[str]) -> dict
 
 
 def sources_of(plan: Plan) -> list[str]:
-    """Where each sample's audio lies, for the table of predictions."""
     return ["; ".join(u.name for u in sample.utterances) for sample in plan.samples]

@@ -10,11 +10,10 @@ from scipy.stats import rankdata
 from fedasr.capture import Capture, Entry
 from fedasr.errors import InputError, Skipped
 from fedasr.planning.labels import speaker_key
-from fedasr.planning.truth import Plan, Truth
+from fedasr.planning.plan import Plan, Truth
 from fedasr.reasons import Reason
-from fedasr.statistics.scores import ADAPTIVE, STALE
 from fedasr.statistics.splits import Observations, Rows
-from fedasr.statistics.verdict import Evidence
+from fedasr.statistics.verdict import ADAPTIVE, STALE, Evidence
 
 LEAST_MOVED = 0.1
 """An update in which a smaller share of the trained weights changed counts as lost to rounding."""
@@ -33,7 +32,6 @@ class Selection:
     rounds: dict[int, list[tuple[int, str]]] = field(default_factory=dict)
     """For each round, senders' positions with the keys of their updates."""
     entries: dict[str, Entry] = field(default_factory=dict)
-    """Those that are used, by key."""
     failed: int = 0
     unused: list[Skipped] = field(default_factory=list)
     doubts: list[Reason] = field(default_factory=list)
@@ -41,7 +39,6 @@ class Selection:
 
     @classmethod
     def of(cls, capture: Capture, truth: Truth) -> "Selection":
-        """Raises `InputError` if no update can be used."""
         selection = cls(capture, truth, doubts=[*capture.circumstances.reasons])
         if isinstance(truth, Plan):
             selection.positions = {sender: int(sender) for sender in truth.labels}
@@ -73,7 +70,6 @@ class Selection:
 
     @property
     def evidence(self) -> Evidence:
-        """How much of what reached the server the attacks get to read."""
         moved = dict(self._moved())
         unread = {name for entry in self.entries.values() for name in entry.unread}
         opaque = (
@@ -113,7 +109,6 @@ class Selection:
         return dict(observations)
 
     def incidents(self) -> dict[str, dict[str, int]]:
-        """What was skipped, cut or lost, counted by class."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for kind, label, count in self._incidents():
             counts[kind][label or "no class"] += count

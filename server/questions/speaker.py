@@ -13,6 +13,7 @@ from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import FOR_ATTRIBUTES
 from fedasr.options.records import Shadows, Speech
 from fedasr.planning.labels import speaker_key
+from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import (
     LEAST_PAIRS,
@@ -22,14 +23,13 @@ from fedasr.planning.speakers import (
     plan_pairs,
     read_speakers,
 )
-from fedasr.planning.truth import Plan, Truth
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
 from fedasr.results.questions import SpeakerResult
-from fedasr.statistics.linking import Links, Pairs
-from fedasr.statistics.scores import LinkResult
+from fedasr.statistics.matching import Links, Pairs
 from fedasr.statistics.splits import Observations, Rows
+from fedasr.statistics.verdict import LinkResult
 from server.questions.confounds import baseline_features
 from server.questions.question import (
     Answer,
@@ -57,7 +57,6 @@ class SpeakerQuestion(Question):
 
     @staticmethod
     def read_truth(table: Speech, capture: Capture) -> Truth:
-        """A table may give genders."""
         truth = read_speakers(table) if table.corpus else Truth(labels={})
         senders = (speaker_key(sender) for entry in capture.entries for sender in entry.senders)
         return replace(truth, labels={**dict.fromkeys(senders, NO_GENDER), **truth.labels})
@@ -165,7 +164,6 @@ class SpeakerQuestion(Question):
 
 
 def _predictions(pairs: Pairs, sources: Sequence[str], links: Links) -> Table:
-    """For each speaker's first update, whose second one it looked most like."""
     firsts = pairs.samples[:, 0]
     speakers = pairs.split.speakers[firsts].tolist()
     return Table(

@@ -15,15 +15,15 @@ from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.models.model import Model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.records import Shadows, Speech
+from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets, read_speakers
-from fedasr.planning.truth import Plan, Truth
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
 from fedasr.results.questions import TextResult
 from fedasr.statistics.matching import pick_among_sentences
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.statistics.wer import count_errors, words_of
 from server.questions.question import (
     Answer,
@@ -180,7 +180,6 @@ class _Texts:
 def _reading(
     texts: _Texts, speakers: list[str], said: Sequence[str], read: Sequence[str]
 ) -> dict[str, Any]:
-    """The fields of a `TextResult` that set what was read against what was said."""
     language = texts.model.language
     errors = count_errors(speakers, said, read, language)
     # Without the update, a server's best guess is the most typical sentence of the others.

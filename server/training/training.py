@@ -27,7 +27,7 @@ from fedasr.results.training import TrainingResult
 from fedasr.storage.digests import store_key
 from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel
-from server.audit.request import Request, prepare_request
+from server.audit.audit import Request, prepare_request
 from server.federation.checkpoint import Checkpoint
 from server.federation.runtime import Job, Runtime
 from server.federation.uploads import Conditions

@@ -8,11 +8,11 @@ import torch
 
 import fedasr
 from attacks.catalog import ATTACKS, choose_attacks
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from fedasr.capture import Entry
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
-from fedasr.planning.truth import Plan
+from fedasr.planning.plan import Plan
 from fedasr.statistics.splits import k_fold
 from server.evaluation import evaluate
 from server.questions.attribute import AttributeQuestion

@@ -5,10 +5,9 @@ import torch
 from attacks.catalog import choose_attacks
 from attacks.centroid import NearestCentroid, equation_1, summarize
 from attacks.classifier import Shadows
-from attacks.extraction import BadUpdate, extract_features
+from attacks.featurizer import BadUpdate, extract_features
 from attacks.live.replies import ReplyReader
-from attacks.ridge import BalancedRidge
-from attacks.similarities import Similarities
+from attacks.ridge import BalancedRidge, Similarities
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
 from fedasr.models.weights import weights_of

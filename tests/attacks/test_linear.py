@@ -101,6 +101,6 @@ def test_the_sums_that_a_speaker_was_part_of_add_up_over_rounds():
             for cohorts in (draw_cohorts(split, 8, 0, number) for number in range(rounds))
         ]
         attackers = fit_attacks(choose_attacks(["linear"]), seen, load, Layout(), test)
-        return test.run(attackers, Evidence(0, 0, (), ()))[0]["linear"].balanced_accuracy
+        return test.run(attackers, Evidence(0, 0, (), ()))["linear"].balanced_accuracy
 
     assert accuracy(1) < 0.7 < accuracy(10) < 0.95 < accuracy(40)

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedasr
 from attacks.catalog import choose_attacks
-from attacks.extraction import BadUpdate
+from attacks.featurizer import BadUpdate
 from attacks.live.folder import CaptureFolder
 from attacks.live.replies import ReplyReader
 from attacks.live.traffic import Outbox, pack

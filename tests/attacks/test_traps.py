@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from attacks.traps.catalog import build_trap
+from attacks.servers.catalog import build_trap
 from fedasr.defenses.guard import Guard
 from fedasr.defenses.specs import parse_channel
 from fedasr.hardware.machine import Hardware

@@ -10,7 +10,7 @@ from scipy.stats import norm
 
 import fedasr
 from attacks.catalog import choose_attacks
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.privacy import noise_multiplier

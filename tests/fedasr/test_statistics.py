@@ -6,8 +6,8 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from fedasr.reasons import because
 from fedasr.statistics import metrics, splits
-from fedasr.statistics.matched import on_matched
 from fedasr.statistics.membership import judge_membership
+from fedasr.statistics.metrics import on_matched
 from fedasr.statistics.permutations import labelings
 from fedasr.statistics.verdict import Evidence, Statistics, judge, overall
 from fedasr.statistics.wer import WordErrors, words_of

@@ -144,7 +144,7 @@ def test_the_running_mean_is_the_weighted_mean():
 def test_training_and_features_import_without_flower_or_audio_libraries():
     blocked = "import sys; sys.modules.update(flwr=None, ray=None, soundfile=None)"
     wanted = (
-        "import fedasr.training.loop, fedasr.models.families, attacks.extraction, attacks.catalog"
+        "import fedasr.training.loop, fedasr.models.families, attacks.featurizer, attacks.catalog"
     )
     assert subprocess.run([sys.executable, "-c", f"{blocked}; {wanted}"]).returncode == 0
 

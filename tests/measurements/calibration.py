@@ -13,7 +13,7 @@ from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.hardware.machine import serial_operations
 from fedasr.report.tables import Cell, Table
 from fedasr.statistics.metrics import balanced_accuracy
-from fedasr.statistics.permutations import Attacker, PermutationTest
+from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import Split, k_fold
 from fedasr.statistics.verdict import Evidence
 from fedasr.storage.digests import derive_seed
@@ -75,7 +75,7 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
             classifier().prepare(side, features.rows(fold.targets))
             for side, fold in zip(shadows, split.folds, strict=True)
         ]
-        result = trial.run({name: Attacker(scorers.__getitem__)}, Evidence(0, 0, (), ()))[0][name]
+        result = trial.run({name: trial.attacker(scorers)}, Evidence(0, 0, (), ()))[name]
         truth = _on_fresh_speakers(classifier(), split, labels, shadows, rng) if signal else 0.5
         # On an exception, a guess that fits the speaker is wrong.
         truth += (1 - 2 * truth) * scenario.exceptions / scenario.utterances

@@ -16,9 +16,9 @@ from attacks.attack import TensorUpdate
 from attacks.catalog import choose_attacks
 from attacks.linear import Linear, embed
 from fedasr.capture import Entry
-from fedasr.planning.truth import Plan
-from fedasr.statistics.scores import ADAPTIVE, AttackResult
+from fedasr.planning.plan import Plan
 from fedasr.statistics.splits import hold_out, k_fold, leave_one_speaker_out
+from fedasr.statistics.verdict import ADAPTIVE, AttackResult
 from fedasr.storage.digests import derive_seed
 from fedasr.storage.features import Features
 from tests import made_up

@@ -14,7 +14,7 @@ from itertools import cycle
 import numpy as np
 import torch
 
-from attacks.traps.catalog import build_trap
+from attacks.servers.catalog import build_trap
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.guard import Guard

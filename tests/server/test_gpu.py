@@ -10,7 +10,7 @@ import torch
 import clients.app
 import fedasr
 from attacks.catalog import FEATURIZERS
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.channel import Channel

@@ -6,7 +6,7 @@ import clients.app
 import fedasr
 from fedasr.defenses.guard import Guard
 from fedasr.results.base import Report
-from server.audit.request import audit_job
+from server.audit.audit import audit_job
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
 from tests.grid import DirectGrid

@@ -9,7 +9,7 @@ import torch
 
 import fedasr
 from attacks.catalog import choose_attacks
-from attacks.extraction import BadUpdate, extract_features
+from attacks.featurizer import BadUpdate, extract_features
 from fedasr.models.layout import Layout
 from fedasr.models.weights import RunningMean
 from fedasr.storage.store import Store

@@ -14,8 +14,7 @@ from attacks.linking import link_plain
 from fedasr.options.records import Speech
 from fedasr.planning.speakers import read_speakers
 from fedasr.progress import silent
-from fedasr.statistics.linking import Pairs
-from fedasr.statistics.matching import pick_among_sentences
+from fedasr.statistics.matching import Pairs, pick_among_sentences
 from fedasr.statistics.verdict import Evidence
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine

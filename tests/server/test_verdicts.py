@@ -8,7 +8,7 @@ import pytest
 import fedasr
 from fedasr.capture import Entry
 from fedasr.defenses.specs import parse_channel
-from fedasr.planning.truth import Truth
+from fedasr.planning.plan import Truth
 from fedasr.report.overview import summarize
 from fedasr.report.questions import causes
 from fedasr.report.render import render

@@ -5,7 +5,7 @@ import pytest
 
 import fedasr
 from fedasr.capture import Entry
-from fedasr.planning.truth import Truth
+from fedasr.planning.plan import Truth
 from tests import made_up
 
 NODES = range(1, 49)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from attacks.extraction import extract_features
+from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Step, Study
@@ -16,12 +16,11 @@ from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Files
 from fedasr.report.tables import Cell, Table
-from fedasr.statistics.scores import ADAPTIVE
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Task
-from server.audit.listener import Listener
+from server.audit.listener import Listener, schedule_round
 from server.audit.preparation import Audit
-from server.audit.schedule import schedule_round
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from server.federation.uploads import Upload

@@ -23,16 +23,15 @@ from fedasr.report.output import is_same, set_aside, write_report
 from fedasr.results.questions import Result
 from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.permutations import PermutationTest
-from fedasr.statistics.scores import AttackResult
 from fedasr.statistics.splits import k_fold
-from fedasr.statistics.verdict import Evidence
+from fedasr.statistics.verdict import AttackResult, Evidence
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import digest, speaker_order
 from fedasr.storage.files import Say, occupied, quiet
 from fedasr.storage.store import Store
+from server.audit.audit import audit_job
 from server.audit.listener import Listener
 from server.audit.preparation import Audit
-from server.audit.request import audit_job
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from server.questions.attribute import labeling_of
@@ -139,7 +138,7 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
     evidence = Evidence(failed=0, unmoved=0, unread=(), doubts=())
     # One by one, so that neither p-value is corrected for the other.
     return {
-        name: test.run({name: fit_plain(split, values, NearestCentroid())}, evidence)[0][name]
+        name: test.run({name: fit_plain(test, values, NearestCentroid())}, evidence)[name]
         for name, values in variants.items()
     }
 
