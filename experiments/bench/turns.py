@@ -17,7 +17,7 @@ from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.progress import silent
-from fedasr.training.task import Reply
+from fedasr.training.task import Failure, Reply
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
@@ -84,8 +84,8 @@ def _training(row: str, config: AuditConfig) -> Seconds:
             super().receive(reply, sent)
             watch(self.replies, len(self.tasks))
 
-        def fail(self, key: str, reason: str) -> None:
-            raise AuditError(f"An update failed: {reason}.")
+        def fail(self, key: str, failure: Failure) -> None:
+            raise AuditError(f"An update failed: {failure}.")
 
     engine.run(TimedInbox(Wanted(), [Upload(conditions, (each,)) for each in audit.plan.samples]))
     return {row: watch.pace().wall}

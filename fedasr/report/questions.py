@@ -106,7 +106,7 @@ def attribute_words(result: Result) -> Words:
 
 def attribute_sections(result: Result) -> list[Section]:
     header = ["Class", "Target speakers", "Target updates", "Shadow speakers"]
-    rows = [[n, c.target_speakers, c.targets, c.shadow_speakers] for n, c in result.classes.items()]
+    rows = [(n, c.target_speakers, c.targets, c.shadow_speakers) for n, c in result.classes.items()]
     classes = Section("Who took part", tables={"classes": Table(header, rows)}, in_terminal=True)
     untested = Section("Not tested here", _ONE_QUESTION, in_terminal=True)
     return [_attacks(result), _best(result), *_studies(result), classes, untested]
@@ -150,7 +150,8 @@ def _best(result: Result) -> Section:
         points.append(
             f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}."
         )
-    rows = [[name, *counts] for name, counts in zip(classes, best.confusion, strict=True)]
+    by_class = zip(classes, best.confusion, strict=True)
+    rows: list[list[Cell]] = [[name, *counts] for name, counts in by_class]
     return Section(
         f"The best attack: {result.best_attack}",
         "It was picked by its score on these targets, so its own figures lean a little high. "

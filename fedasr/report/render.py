@@ -65,14 +65,11 @@ def described(result: _Result) -> _Result:
 
 def _describe(part: Any) -> None:
     """The parts come first, as a headline quotes their words."""
-    if isinstance(part, BaseModel | dict):
-        inner = dict(part).values()
-    else:
-        inner = part if isinstance(part, list) else ()
-    for each in inner:
-        _describe(each)
     if isinstance(part, Score):
         part.causes = _with_words(part.causes, part.reasons)
+    elif isinstance(part, BaseModel | dict | list):
+        for each in part if isinstance(part, list) else dict(part).values():
+            _describe(each)
     if isinstance(part, Notes):
         part.doubts = _with_words(part.doubts, part.reasons)
         part.warnings = _with_words(part.warnings, part.caveats)

@@ -12,7 +12,7 @@ from experiments.studies.paper.reproduce import shortfall
 from experiments.studies.paper.study import Study
 from fedasr.options.studies import ReproduceConfig
 from fedasr.report.reproduction import t_interval
-from tests import speech
+from tests import speech, tiny
 
 PAPERS_TEN = [
     "english",
@@ -78,8 +78,10 @@ def test_each_protocol_has_the_papers_counts(models, tmp_path):
 
 
 def test_all_six_experiments_run_and_say_where_they_fall_short(
-    run, models, manifest, tmp_path, no_figures, monkeypatch
+    run, manifest, tmp_path, no_figures, monkeypatch
 ):
+    (tmp_path / "model").mkdir()
+    model = tiny.save_ctc(tmp_path / "model", "wav2vec2", config={"num_hidden_layers": 1})
     # These are the attacks that the page names.
     few = partial(fedasr.AuditConfig, attack="centroid,centroid-delta,channels")
     monkeypatch.setattr("experiments.studies.paper.study.AuditConfig", few)
@@ -87,10 +89,10 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     groups |= {("dutch", "male", 30): 14, ("czech", "male", 30): 7, ("danish", "female", 30): 6}
     options = {
         "saa": speech.write_saa(tmp_path / "saa", groups),
-        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=8),
+        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=6),
         "torgo": speech.write_torgo(tmp_path / "torgo", utterances=1),
         "wer_corpus": manifest,
-        "model": f"{models['wav2vec2']},{tmp_path / 'absent'}",
+        "model": f"{model},{tmp_path / 'absent'}",
         "engine": "local",
         "out": tmp_path / "out",
     }

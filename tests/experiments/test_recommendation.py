@@ -129,7 +129,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
         assert any("sums of 500" in each for each in trained.warnings) == (printed is recipe)
 
 
-def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, blank_figures):
+def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, no_figures):
     result = fedasr.recommend(**few | {"devices": 4, "per_round": 2, "limit": 0.01})
     assert result.recommended is None
     assert f"and has one is {result.smallest_deployment}" in result.headline

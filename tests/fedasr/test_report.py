@@ -123,7 +123,7 @@ def test_a_report_is_drawn_again_from_its_result(blank_figures, report, run):
 
 
 def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
-    page, options, pairs, models, monkeypatch, run, blank_figures
+    page, options, pairs, models, monkeypatch, run, no_figures
 ):
     hostile = "=1+1 <script>alert(1)</script>"
     monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)

@@ -218,7 +218,7 @@ class Search:
             defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[0].name
             self.trials[candidate, clients] = Trial(
                 trains=candidate.kind.trains,
-                defense=defense,  # type: ignore[arg-type]
+                defense=defense,
                 deployment=candidate.deployment,
                 clients=self.simulated(tried, clients).clients,
                 utterances=client.steps,
