@@ -2,6 +2,7 @@
 
 import errno
 import math
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -108,6 +109,12 @@ def test_a_run_whose_result_would_move_its_input_is_refused(kind, reads, tmp_pat
     check_inputs_stay(fedasr.AuditConfig(corpus="out/clips.csv", model="./out/model", out="out"))
     with pytest.raises(fedasr.InputError, match="Give another --out"):
         check_inputs_stay(kind(**options, out="out"))
+
+
+def test_a_training_is_refused_in_the_folder_of_the_model_that_it_starts_from(options):
+    model = shutil.copytree(options["model"], options["out"] / "model")
+    with pytest.raises(fedasr.InputError, match="--model reads"):
+        fedasr.train(**options | {"model": model}, rounds=1, per_round=2)
 
 
 def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkeypatch):

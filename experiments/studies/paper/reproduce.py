@@ -26,7 +26,7 @@ from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.verdict import AttackResult, Evidence
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
-from fedasr.storage.digests import digest, speaker_order
+from fedasr.storage.digests import speaker_order, store_key
 from fedasr.storage.files import Say, occupied, quiet
 from fedasr.storage.store import Store
 from server.audit.audit import audit_job
@@ -155,7 +155,8 @@ def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
 
     def measure(model: Model) -> WordErrors:
         network = model.load(config.seed).to(hardware.device)
-        key = digest(hash_weights(weights_of(network)), speech_digest(utterances), repr(hardware))
+        start = hash_weights(weights_of(network)), model.settings_digest
+        key = store_key("wer", start, speech_digest(utterances), repr(hardware))
         return store.remembered(
             key, WordErrors, lambda: word_errors(network, model, utterances, hardware)
         )

@@ -22,7 +22,7 @@ from fedasr.planning.plan import Sample
 from fedasr.progress import Progress
 from fedasr.results.recommendation import Reached, Recommended, SumsAlone
 from fedasr.statistics.membership import MembershipScore
-from fedasr.storage.digests import code_digest
+from fedasr.storage.digests import store_key
 from fedasr.training.local_training import LocalTraining
 from server.audit.ceiling import measure_separation, most_opposed, updates_of
 from server.federation.runtime import single_update
@@ -48,7 +48,7 @@ def attack_recipe(
         return Reached(honest=honest, cheating=cheating, membership=held)
 
     speech = split.turns(1, 1).identity, Turns(split.held_out, 1, 1).identity
-    key = start.key("attacks", code_digest(), speech, repr((recipe.deployment, recipe.server)))
+    key = store_key("attacks", start.key(speech), repr((recipe.deployment, recipe.server)))
     with suppress(UnusableUtterance, Diverged):
         return pricing.runtime.store.remembered(key, Reached, attack)
     return None
@@ -110,9 +110,8 @@ def attack_sums(
     if not (speakers := samples_for_sums(split)):
         return None
     samples = [sample for own in speakers for sample in own]
-    key = pricing.conditions(Channel(), LocalTraining()).key(
-        "sums", [sample.content for sample in samples]
-    )
+    start = pricing.conditions(Channel(), LocalTraining())
+    key = store_key("sums", start.key([sample.content for sample in samples]))
     rows = pricing.runtime.store.remembered(
         key, list[list[float]], lambda: _rows(pricing, samples, progress)
     )

@@ -24,6 +24,7 @@ from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import staged
 from fedasr.results.recommendation import Trial
 from fedasr.statistics.wer import WordErrors
+from fedasr.storage.digests import store_key
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import Runtime, single_update
@@ -124,12 +125,11 @@ class Search:
             lengths = []
             for sample in samples:
                 with suppress(UnusableUtterance):
-                    lengths.append(
-                        float(length(single_update(self._runtime.engine, probe, sample)))
-                    )
+                    update = single_update(self._runtime.engine, probe, sample)
+                    lengths.append(float(length(update)))
             return statistics.median(list(filter(math.isfinite, lengths)) or [0.0])
 
-        key = probe.key("gradient", [sample.content for sample in samples])
+        key = store_key("gradient", probe.key([sample.content for sample in samples]))
         if not (gradient := self._runtime.store.remembered(key, float, measure)):
             raise InputError("These weights get no gradient.")
         return Candidate(kind, self._config.deployment, gradient)
