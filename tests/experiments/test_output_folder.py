@@ -113,6 +113,7 @@ def test_a_run_whose_result_would_move_its_input_is_refused(kind, reads, tmp_pat
 
 def test_a_training_is_refused_in_the_folder_of_the_model_that_it_starts_from(options):
     model = shutil.copytree(options["model"], options["out"] / "model")
+    model.with_name("model.speakers.json").write_text('{"speakers": []}')
     with pytest.raises(fedasr.InputError, match="--model reads"):
         fedasr.train(**options | {"model": model}, rounds=1, per_round=2)
 

@@ -38,7 +38,7 @@ from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from server.training.federated import Diverged, TrainingPlan
-from tests import tones
+from tests import speech, tones
 from tests.releases.stored import stored
 
 LARGE = {"devices": 5000, "per_round": 500, "rounds": 200}
@@ -138,12 +138,13 @@ def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, no_figure
 
 
 def test_too_little_speech_is_inconclusive_and_is_said_before_the_training(
-    asked, models, manifest, trainings, monkeypatch, blank_figures
+    asked, models, tmp_path, trainings, monkeypatch, no_figures
 ):
     said = []
     monkeypatch.setattr(ProgressBar, "say", lambda _, text: trainings or said.append(text))
     del asked["public_corpus"]
-    asked |= {"model": models["wav2vec2"], "corpus": manifest, "simulated_updates": 4}
+    corpus = speech.write_manifest(tmp_path, speakers=8)
+    asked |= {"model": models["wav2vec2"], "corpus": corpus, "simulated_updates": 4}
     result = fedasr.recommend(**asked, train="biases")
     assert any("the result is inconclusive: give a larger --corpus" in text for text in said)
     assert (result.recommended, result.smallest_deployment) == (None, None)
@@ -224,9 +225,9 @@ def test_a_helper_shares_the_work_and_changes_no_result(
 def test_the_test_speakers_have_no_say_in_the_choice(run, few, monkeypatch, no_figures):
     heard, errors = [], Search.errors
 
-    def noting(self, candidate, clients, speech, repeat=0):
-        heard.append((candidate.noise == "none", frozenset(u.speaker for u in speech)))
-        return errors(self, candidate, clients, speech, repeat)
+    def noting(self, candidate, clients, tested, repeat=0):
+        heard.append((candidate.noise == "none", frozenset(u.speaker for u in tested)))
+        return errors(self, candidate, clients, tested, repeat)
 
     monkeypatch.setattr(Search, "errors", noting)
     assert run("recommend", **few | {"simulated_updates": 4}).code == 0

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 import fedasr
 from fedasr.errors import Skipped
 from fedasr.report.output import write_report
+from fedasr.report.overview import summarize
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import cautions
@@ -123,17 +124,16 @@ def test_a_report_is_drawn_again_from_its_result(blank_figures, report, run):
 
 
 def test_the_overview_links_to_each_question_and_what_was_read_stays_text(
-    page, options, pairs, models, monkeypatch, run, no_figures
+    page, run, tmp_path, no_figures
 ):
-    hostile = "=1+1 <script>alert(1)</script>"
-    monkeypatch.setattr("fedasr.models.whisper.Whisper.text_of", lambda *_: hostile)
-    monkeypatch.setattr("fedasr.results.questions.TextResult.is_read", True)
-    out = options["out"]
-    every = {"corpus": pairs, "model": models["whisper"], "attribute": "", "attack": "gram,reading"}
-    fedasr.audit(**options | every, max_per_class=4, show_speech=True)
-    assert {row["read"] for row in speech.read_rows(out / "text/predictions.csv")} == {
-        f"'{hostile}"
-    }
+    hostile, out = "=1+1 <script>alert(1)</script>", tmp_path / "out"
+    text = stored("text", verdict="leaks", wer=0.0, examples=[("red", hostile)])
+    results = [stored("speaker"), text, stored("audit")]
+    config = fedasr.AuditConfig(corpus="demo", out=out, show_speech=True)
+    for result in results:
+        write_report(out / result.attribute, result.model_copy(update={"config": config.record()}))
+    write_report(out, summarize(config, 1, results, {}, None))
+    assert speech.read_rows(out / "text/tables/examples.csv")[0]["Read"] == f"'{hostile}"
     (out / "report.html").unlink()
     assert run("report", out).code == 0
     page.set_viewport_size({"width": 360, "height": 800})
