@@ -74,16 +74,16 @@ class Report(BaseModel):
         """Returns its figures as rows of numbers, as `pandas.DataFrame` takes them."""
         return [measurement.record for measurement in self.measurements()]
 
-    def page(self) -> Any:
+    def _page(self) -> Any:
         """A notebook shows the page by itself, so this alone reaches up to the renderer."""
         return importlib.import_module("fedasr.report.render").render(self)
 
     def _repr_html_(self) -> str:
-        return self.page().summary_html()
+        return self._page().summary_html()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """IPython would otherwise print, and a notebook save, every field."""
-        page = self.page()
+        page = self._page()
         printer.text(f"{page.lead} {page.grounds}".strip())
 
 

@@ -181,10 +181,9 @@ def _with_best_shadows(by_kind: Mapping[str, AnyScore]) -> AnyScore:
     kinds = sorted(by_kind, key=lambda kind: by_kind[kind].rank, reverse=True)
     best, verdict = by_kind[kinds[0]], overall([each.verdict for each in by_kind.values()])
     best = best.model_copy(update={"shadows": kinds[0], "verdict": verdict})
-    if verdict == "inconclusive" and not (best.reasons or best.causes):
+    if verdict == "inconclusive" and not best.reasons:
         kind = next(kind for kind in kinds if by_kind[kind].verdict == "inconclusive")
         best.reasons = [r.model_copy(update={"shadows": kind}) for r in by_kind[kind].reasons]
-        best.causes = [f"with {kind} shadows, {cause}" for cause in by_kind[kind].causes]
     return best
 
 
