@@ -111,11 +111,11 @@ def test_a_run_whose_result_would_move_its_input_is_refused(kind, reads, tmp_pat
         check_inputs_stay(kind(**options, out="out"))
 
 
-def test_a_training_is_refused_in_the_folder_of_the_model_that_it_starts_from(options):
-    model = shutil.copytree(options["model"], options["out"] / "model")
-    model.with_name("model.speakers.json").write_text('{"speakers": []}')
-    with pytest.raises(fedasr.InputError, match="--model reads"):
-        fedasr.train(**options | {"model": model}, rounds=1, per_round=2)
+def test_an_audit_of_a_corpus_among_a_results_tables_is_refused(options, manifest):
+    write_report(options["out"], stored("stopped"))
+    inside = shutil.copytree(manifest.parent, options["out"] / "tables") / manifest.name
+    with pytest.raises(fedasr.InputError, match="--corpus reads"):
+        fedasr.audit(**options | {"corpus": inside})
 
 
 def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkeypatch):

@@ -8,7 +8,6 @@ import typer.main
 import fedasr
 from experiments.cli import commands
 from fedasr.plugins.packages import ROOT
-from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -16,18 +15,18 @@ def known():
     return typer.main.get_command(commands()).commands
 
 
-def test_the_tutorials_commands_lead_to_what_it_says(run, pairs, tmp_path, monkeypatch, no_figures):
+def test_the_tutorials_commands_lead_to_what_it_says(
+    run, models, pairs, tmp_path, monkeypatch, no_figures
+):
     """With a tiny model and few attacks, and in one process: other tests start Flower."""
-    (tmp_path / "model").mkdir()
-    model = tiny.save_ctc(tmp_path / "model", "wav2vec2", config={"num_hidden_layers": 1})
     monkeypatch.chdir(shutil.copytree(pairs.parent, tmp_path / "mine"))
     shutil.move(pairs.name, "clips.csv")
     page = (ROOT / "docs" / "tutorial.md").read_text()
     for line in re.findall(r"^fedasr (.+)", page, re.MULTILINE):
-        words = shlex.split(line.replace("openai/whisper-tiny", model))
-        attack = "linear" if "--defense" in words else "signs"
+        words = shlex.split(line.replace("openai/whisper-tiny", models["whisper"]))
+        attack = "linear" if "--defense" in words else "gram"
         if "--attribute" not in words:
-            attack += ",label-set"
+            attack += ",reading"
         done = run(*words, **{"engine": "local", "attack": attack} if words[0] == "audit" else {})
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
