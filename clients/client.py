@@ -33,7 +33,6 @@ class SimulatedClient:
     """
 
     def __init__(self, setup: ClientSetup, utterances: Iterable[Utterance]) -> None:
-        setup = setup.clients
         prepare_process(setup.compute.threads)
         self._seed = setup.seed
         self._hardware = detect_hardware(setup.compute.precision, setup.compute.device)

@@ -13,7 +13,6 @@ from fedasr.defenses.grammar import Step
 from fedasr.models.layout import Layout
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-REFUSED = "the device's guard refused the weights"
 
 
 @dataclass(frozen=True)

@@ -126,14 +126,6 @@ class Channel:
         return self.proof().guarantee
 
     @property
-    def guarantee_alone(self) -> Guarantee | None:
-        return self.proof(fakes_devices=True).guarantee
-
-    @property
-    def void_claims(self) -> list[str]:
-        return list(map(str, self.proof().void))
-
-    @property
     def encoding(self) -> Encoding:
         built_in = (stage.defense for stage in self.stages if isinstance(stage.defense, BuiltIn))
         return reduce(lambda before, defense: defense.encoding(before), built_in, Encoding())

@@ -53,7 +53,3 @@ class ClientSetup:
     language: str = "en"
     seed: int = 0
     compute: Compute = Compute()
-
-    @property
-    def clients(self) -> "ClientSetup":
-        return self

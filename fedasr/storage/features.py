@@ -15,9 +15,9 @@ import safetensors
 from fedasr.errors import AuditError
 from fedasr.storage import old_formats
 from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed
-from fedasr.storage.sealed import checksum as checksum
 
 FORMAT_VERSION = "2"
+_READABLE = ("1", FORMAT_VERSION)
 
 
 class UnreadableFeatures(AuditError):
@@ -73,10 +73,7 @@ def is_intact(path: Path, owner: str | None = None) -> bool:
         _, metadata = read_sealed(path, old_formats.features)
     except DamagedFile:
         return False
-    return metadata.get("version") in ("1", FORMAT_VERSION) and owner in (
-        None,
-        metadata.get("owner"),
-    )
+    return metadata.get("version") in _READABLE and owner in (None, metadata.get("owner"))
 
 
 def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
@@ -144,7 +141,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("version") not in ("1", FORMAT_VERSION):
+            if metadata.get("version") not in _READABLE:
                 raise UnreadableFeatures(f"{path} has format version {metadata.get('version')}")
             yield file, metadata["widths"]
     except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:

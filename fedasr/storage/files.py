@@ -113,7 +113,7 @@ def check_writable(folder: Path, role: str) -> None:
         raise InputError(f"{role} cannot be written at {folder}.")
 
 
-def check_output(folder: Path, capture: Path | None = None) -> None:
+def check_output(folder: Path) -> None:
     """Refuses a folder in which a result would replace the user's own files."""
     check_writable(folder, "The output folder")
     if any((folder / name).exists() for name in (RESULT_FILE, UNFINISHED_FILE)):

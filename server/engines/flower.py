@@ -46,7 +46,6 @@ class FlowerEngine:
     """
 
     def __init__(self, setup: ClientSetup, grid: Grid) -> None:
-        setup = setup.clients
         self._grid, self._workers = grid, setup.compute.workers
         self._is_deployed = setup.corpora[0] == NODES
         self._served: deque[str] = deque(maxlen=2)

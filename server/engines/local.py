@@ -34,7 +34,7 @@ _Outcome = tuple[Reply, Weights] | _Failed
 class LocalEngine:
     def __init__(self, setup: ClientSetup, speech: Iterable[Utterance] | None = None) -> None:
         """`speech` takes the place of the setup's corpora."""
-        self._setup, self._speech = setup.clients, speech
+        self._setup, self._speech = setup, speech
 
     def source(self, store: Store) -> Source:
         return Files(store)

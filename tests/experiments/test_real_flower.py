@@ -93,9 +93,13 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, monkeypatch):
-    monkeypatch.chdir(EXAMPLES)
-    options |= {"attack": "gram,my_attack:RowNorms", "defense": "my_defense:Drop"}
+def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLES, tmp_path / "mine"))
+    # The example's own classifier would take longer over the permutations than Flower does.
+    Path("quick.py").write_text(
+        "import my_attack\nclass RowNorms(my_attack.RowNorms):\n    def classifier(self): pass\n"
+    )
+    options |= {"attack": "gram,quick:RowNorms", "defense": "my_defense:Drop"}
     options |= {"split": "holdout", "max_per_class": 4}
     fedasr.audit(**options | {"engine": "flower", "workers": 1})
     assert predictions(options["out"]) == by_local_engine()

@@ -20,7 +20,7 @@ def main(folder):
     study = prepare_study(config := RecommendConfig(**result.config))
     utterances = sum(map(len, study.split.training))
     whole = RecommendConfig(**result.config | {"simulated_updates": utterances})
-    with runtime_for(config, LocalEngine(config)) as runtime:
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
         # The search is in the store.
         search, larger = (Search(each, study.split, runtime) for each in (config, whole))
         wide, narrow = candidates_of(study, search)

@@ -18,7 +18,7 @@ from server.federation.runtime import runtime_for
 def main(folder, *factors):
     result = fedasr.Result.load(folder)
     study = prepare_study(config := RecommendConfig(**result.config))
-    with runtime_for(config, LocalEngine(config)) as runtime:
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
         # The search is in the store.
         search = Search(config, study.split, runtime)
         wide, narrow = candidates_of(study, search)
