@@ -13,8 +13,7 @@ from attacks.servers.server import Server
 from attacks.transcript import LabelSet, Reading, Sound
 from fedasr.capture import Loader
 from fedasr.errors import InputError, Problems, first_line, listing
-from fedasr.plugins.loading import load_plugin
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice, load_plugin
 from fedasr.storage.digests import digest
 from fedasr.storage.features import Features
 

@@ -14,7 +14,7 @@ from attacks.classifier import Classifier, SklearnClassifier
 from attacks.ridge import BalancedRidge
 from attacks.servers.server import Server
 from fedasr.errors import AuditError
-from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import map_tensors
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.storage.features import Features, UpdateFeatures, load_features

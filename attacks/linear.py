@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 from attacks.attack import TensorUpdate
 from attacks.featurizer import Featurizer
 from attacks.ridge import LinearRidge
-from fedasr.hardware.cores import map_bounded
+from fedasr.hardware.machine import map_bounded
 from fedasr.storage.features import Features, stream_features
 
 _CODES, _DIGITS = 64, 5

@@ -14,7 +14,7 @@ import torch
 from scipy.linalg import lapack
 
 from attacks.classifier import Classifier, Shadows, Variants
-from fedasr.hardware.cores import map_bounded
+from fedasr.hardware.machine import map_bounded
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.features import Features

@@ -1,4 +1,4 @@
-"""A client that stands for many simulated speakers, and trains for one of them at a time."""
+"""A client that stands for many simulated speakers, with the guard that each may have."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache, partial
@@ -7,21 +7,67 @@ from typing import Any
 
 import numpy as np
 
-from clients.guarding import SimulatedGuard
-from fedasr.corpora.audio import read_audio
+from fedasr.corpora.audio import Audio, read_audio
+from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterance, Utterances
+from fedasr.defenses.built_in import Guarding
 from fedasr.defenses.channel import Channel
-from fedasr.errors import UnusableUtterance
-from fedasr.hardware.cores import map_tensors
-from fedasr.hardware.machine import detect_hardware, prepare_process, trim_freed_memory
+from fedasr.defenses.guard import Guard
+from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
+from fedasr.hardware.machine import detect_hardware, map_tensors, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
-from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
+from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights, weights_of
 from fedasr.options.records import ClientSetup
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
+
+_CLIPS = 4
+
+
+def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
+    """What a guard tests the model on. Raises `InputError` if that cannot be read."""
+    if not settings or settings.corpus == "none":
+        return []
+    public = read_corpus(settings.corpus).utterances
+    spread = range(0, len(public), len(public) // _CLIPS or 1)[:_CLIPS]
+    try:
+        return [(read_audio(public[i]), public[i].text) for i in spread]
+    except UnusableUtterance as error:
+        raise InputError(f"The guard cannot use a clip of {settings.corpus}: {error}.") from error
+
+
+class SimulatedGuard:
+    """A guard's answer does not depend on the speaker, so this checks each W_g only once."""
+
+    def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
+        network = model.load(seed)
+        channel.alter_model(network, seed)
+        speech = [
+            (audio.at_rate(model.sample_rate), text) for audio, text in public_clips(settings)
+        ]
+        self._guard = Guard(
+            weights_of(network),
+            trainable_weights(network),
+            model if speech else None,
+            speech,
+            network=network,
+            drift=settings.drift,
+        )
+        self._answers: list[tuple[Weights, str | None]] = []
+
+    def check(self, weights: Weights) -> None:
+        """Raises `GuardRefusal` if the device must not train on these weights."""
+        known = (a for a in self._answers if all(a[0].get(n) is t for n, t in weights.items()))
+        if not (answer := next(known, None)):
+            answer = dict(weights), self._guard.refusal(weights)
+            # Two are kept, as a server that isolates sends two in turn.
+            self._answers = [*self._answers[-1:], answer]
+        if answer[1]:
+            raise GuardRefusal(answer[1])
+
 
 _TRIM_EVERY = 16
 

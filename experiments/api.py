@@ -13,7 +13,7 @@ from fedasr.errors import InputError, listing
 from fedasr.options.audit import EVALUATED, AuditConfig
 from fedasr.options.base import ConfigError, Folder, Options, Seed, Validated
 from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
-from fedasr.plugins.objects import choices
+from fedasr.plugins.loading import choices
 from fedasr.progress import Progress, silent, staged
 from fedasr.report.output import write_report
 from fedasr.results.repeats import Repeats

@@ -19,7 +19,7 @@ from fedasr.errors import InputError, first_line
 from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends
 from fedasr.models.weights import Weights, hash_weights
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.storage import old_formats
 from fedasr.storage.features import Features, UpdateFeatures, shared_widths
 from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed

@@ -15,7 +15,7 @@ from fedasr.capture import Entry
 from fedasr.models.layout import Layout
 from fedasr.models.sends import Sends
 from fedasr.models.weights import LazyWeights, Weights
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.storage.features import UpdateFeatures
 
 

@@ -25,7 +25,7 @@ from fedasr.models.model import Model
 from fedasr.models.sends import Sends, parse_sends
 from fedasr.models.weights import hash_weights
 from fedasr.options.lists import split_commas
-from fedasr.plugins.objects import Choice, choices
+from fedasr.plugins.loading import Choice, choices
 from fedasr.report.tables import Cell, inference_table
 from fedasr.storage.digests import digest
 from fedasr.storage.features import UpdateFeatures

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from experiments.cli import auditing, housekeeping, own_system, studies
+from experiments.cli import auditing, housekeeping, studies
 from experiments.cli.framework import application
 
 
@@ -19,7 +19,7 @@ def main() -> None:
 def commands() -> typer.Typer:
     return application(
         *(auditing.audit, auditing.train, auditing.compare, auditing.recommend),
-        *(own_system.evaluate, own_system.verify, own_system.fit, own_system.infer),
+        *(auditing.evaluate, auditing.verify, auditing.fit, auditing.infer),
         *(studies.finetune, studies.reproduce, studies.bench, studies.doctor),
         *(housekeeping.data, housekeeping.report, housekeeping.cache),
     )

@@ -16,7 +16,7 @@ from fedasr.errors import listing
 from fedasr.hardware.machine import detect_hardware
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights, on_device, weights_of
-from fedasr.plugins.objects import choices
+from fedasr.plugins.loading import choices
 from fedasr.storage.features import Features
 
 _SHADOWS, _TARGETS = 16, 16

@@ -12,7 +12,7 @@ from torch import nn
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
-from fedasr.plugins.objects import choices
+from fedasr.plugins.loading import choices
 from fedasr.storage.files import absolute_model
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train

@@ -18,7 +18,7 @@ from experiments.contracts.clauses import (
 )
 from fedasr.defenses.channel import Channel
 from fedasr.models.weights import Weights, all_finite, hash_weights, trainable_weights
-from fedasr.plugins.objects import choices
+from fedasr.plugins.loading import choices
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 

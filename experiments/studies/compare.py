@@ -17,7 +17,7 @@ from fedasr.models.layout import Layout
 from fedasr.options.studies import CompareConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.progress import staged
 from fedasr.report.output import write_report
 from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, pareto_front

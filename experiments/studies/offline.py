@@ -15,7 +15,7 @@ from fedasr.models.sends import Sends
 from fedasr.models.weight_files import open_weights
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.skips import total

@@ -13,7 +13,7 @@ from fedasr.defenses.built_in import BuiltIn, Encoding, Positive
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import ASSUMED, Guarantee
 from fedasr.errors import Refusal
-from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import map_tensors
 
 LEVELS = 2**22
 """A secure sum rounds each value to one of so many."""

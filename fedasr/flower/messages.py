@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedasr.defenses.channel import Channel
 from fedasr.errors import Refusal
-from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Task

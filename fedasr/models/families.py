@@ -15,8 +15,7 @@ from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
 from fedasr.models.seq2seq import Moonshine
 from fedasr.models.whisper import Whisper
-from fedasr.plugins.loading import load_plugin
-from fedasr.plugins.objects import Choice, names_code
+from fedasr.plugins.loading import Choice, load_plugin, names_code
 
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 

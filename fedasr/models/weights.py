@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from fedasr.hardware.cores import map_tensors
+from fedasr.hardware.machine import map_tensors
 from fedasr.models.layout import Shapes
 
 Weights = Mapping[str, torch.Tensor]

@@ -26,7 +26,7 @@ from fedasr.defenses.grammar import NONE, parse_spec
 from fedasr.errors import InputError, listing
 from fedasr.options.lists import join_commas, split_commas
 from fedasr.options.records import ClientSetup, Compute
-from fedasr.plugins.objects import Choice, Given, choices, names_code
+from fedasr.plugins.loading import Choice, Given, choices, names_code
 from fedasr.storage.files import absolute_model
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"

@@ -2,15 +2,17 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from pydantic import TypeAdapter
 
+from fedasr.storage import old_formats
 from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.storage.files import (
     cache_dir,
@@ -19,7 +21,7 @@ from fedasr.storage.files import (
     make_private_folder,
     write_private,
 )
-from fedasr.storage.sealed import CHECKSUM, checksum
+from fedasr.storage.sealed import CHECKSUM, DamagedFile, checksum, read_sealed, write_sealed
 
 _Record = TypeVar("_Record")
 
@@ -109,3 +111,18 @@ def _read(path: Path, key: str, shape: type[_Record]) -> _Record | None:
         if stored[CHECKSUM] == checksum({}, {key: stored["record"]}):
             return _adapter(shape).validate_json(stored["record"])
     return None
+
+
+def save_tensors(path: Path, key: str, tensors: Mapping[str, torch.Tensor], note: str = "") -> None:
+    write_sealed(path, tensors, {"key": key, "note": note})
+
+
+def load_tensors(path: Path, key: str) -> tuple[dict[str, torch.Tensor], str] | None:
+    """Returns the tensors and the note that was saved with them."""
+    try:
+        arrays, metadata = read_sealed(path, partial(old_formats.checkpoint, key=key))
+    except DamagedFile:
+        return None
+    if metadata.get("key", key) != key:
+        return None
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}, metadata["note"]

@@ -14,7 +14,7 @@ from fedasr.errors import (
     is_out_of_memory,
 )
 from fedasr.models.weights import Weights
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.training.local_training import LocalTraining
 
 

@@ -24,8 +24,7 @@ from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.privacy import LocalDp, length, lengths
 from fedasr.errors import AuditError, UnusableUtterance
-from fedasr.hardware.cores import map_tensors
-from fedasr.hardware.machine import Hardware
+from fedasr.hardware.machine import Hardware, map_tensors
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, on_device
 from fedasr.planning.plan import Sample

@@ -8,7 +8,7 @@ from functools import cached_property
 from attacks.catalog import AttackSuite, check_attacks, choose_attacks
 from attacks.featurizer import Featurizer
 from attacks.servers.catalog import HONEST, NamedServer, choose_server
-from clients.guarding import public_clips
+from clients.client import public_clips
 from fedasr.corpora.reading import NODES, check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel

@@ -21,7 +21,7 @@ from fedasr.options.base import command_line
 from fedasr.options.records import Speech
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Truth
-from fedasr.plugins.objects import Choice, names_code
+from fedasr.plugins.loading import Choice, names_code
 from fedasr.progress import Progress
 from fedasr.results.findings import Findings, RoundResult, round_result
 from fedasr.storage.digests import speaker_order

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedasr.models.weights import Weights
-from fedasr.storage.tensors import load_tensors, save_tensors
+from fedasr.storage.store import load_tensors, save_tensors
 
 _OF_THE_STRATEGY = "strategy/"
 

@@ -9,7 +9,7 @@ from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.options.base import Options
 from fedasr.planning.plan import Sample
-from fedasr.plugins.objects import Choice
+from fedasr.plugins.loading import Choice
 from fedasr.storage.digests import store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from attacks.servers.catalog import fakes_devices
-from clients.guarding import public_clips
+from clients.client import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule

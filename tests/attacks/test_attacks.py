@@ -73,7 +73,7 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
     values = np.random.default_rng(0).standard_normal((12, 120_000)).astype(np.float32)
     features, kernels = Features(values, {"layers.0.a": 100_000, "b": 20_000}), []
     for cores in (1, 3):
-        monkeypatch.setattr("fedasr.hardware.cores.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr("fedasr.hardware.machine.usable_cores", lambda cores=cores: cores)
         kernels.append(
             Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
         )

@@ -93,7 +93,9 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_a_users_attack_and_defense_run_under_flower(options, by_local_engine, tmp_path, monkeypatch):
+def test_a_users_attack_and_defense_run_under_flower(
+    options, by_local_engine, tmp_path, monkeypatch
+):
     monkeypatch.chdir(shutil.copytree(EXAMPLES, tmp_path / "mine"))
     # The example's own classifier would take longer over the permutations than Flower does.
     Path("quick.py").write_text(

@@ -63,7 +63,9 @@ def test_the_bound_is_the_one_that_holds_against_the_server(options):
 
 def test_one_device_of_the_readmes_recipe_has_epsilon_220():
     spec = "distributed-dp:epsilon=3.24,updates=20,cohort=500"
-    assert parse_channel(spec).proof(fakes_devices=True).guarantee.epsilon == pytest.approx(220, rel=0.01)
+    assert parse_channel(spec).proof(fakes_devices=True).guarantee.epsilon == pytest.approx(
+        220, rel=0.01
+    )
 
 
 @pytest.mark.parametrize("name", [*(n for n in SERVERS if "trap" not in n), "my_server:Silencing"])

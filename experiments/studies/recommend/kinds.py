@@ -22,7 +22,7 @@ from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.storage.files import write_private
-from fedasr.storage.tensors import load_tensors, save_tensors
+from fedasr.storage.store import load_tensors, save_tensors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import single_update
