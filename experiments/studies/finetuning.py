@@ -8,14 +8,14 @@ from typing import Any
 
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns
-from fedasr.errors import AuditError, InputError, Problems, Skipped, UnusableUtterance
+from fedasr.errors import AuditError, InputError, NotFinite, Problems, Skipped, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, prepare_process
 from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example
 from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
-from fedasr.models.weights import hash_weights, weights_of
+from fedasr.models.weights import first_not_finite, hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import CheckedUtterance, Selector
@@ -23,6 +23,7 @@ from fedasr.planning.sources import Files
 from fedasr.progress import Progress
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.storage.files import check_writable
+from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
 
 
@@ -126,15 +127,24 @@ def _train(
         )
     ]
 
+    def example(utterance: CheckedUtterance) -> Example:
+        return model.example(read_audio(utterance).at_rate(model.sample_rate), utterance.text)
+
     def examples() -> Iterator[Example]:
         for done, utterance in enumerate(order):
             progress(done, len(order))
-            samples = read_audio(utterance).at_rate(model.sample_rate)
-            yield model.example(samples, utterance.text)
+            yield example(utterance)
 
     training = replace(config.local_training, steps=len(order))
+    seed = derive_seed(config.seed, "finetune")
     try:
-        train(model, network, examples(), training, hardware, derive_seed(config.seed, "finetune"))
+        train(model, network, examples(), training, hardware, seed)
+        # Each step's loss tried the step before, and nothing has tried the last one.
+        train(model, network, [example(order[0])], LocalTraining(steps=0, mode="eval"), hardware, 0)
+        if broken := first_not_finite(weights_of(network)):
+            raise NotFinite(broken)
+    except NotFinite as error:
+        raise AuditError(f"Fine-tuning diverged: {error}. Try a lower --lr.") from error
     except UnusableUtterance as error:
-        raise AuditError(f"Fine-tuning failed: {error}. Try a lower --lr.") from error
+        raise AuditError(f"Fine-tuning failed: {error}.") from error
     progress(len(order), len(order))

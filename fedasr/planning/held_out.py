@@ -173,5 +173,5 @@ def split_speakers(
         )
     validation, test = validation[: max(most // 3, 1)], test[:most]
     names = frozenset(Utterances.of(corpus.utterances).by_speaker())
-    training, others = speakers[held_out:], speakers[:held_out]
-    return UtilitySplit(training, others, validation, test, names, warnings, corpus.synthetic)
+    training, rest = speakers[held_out:], speakers[:held_out]
+    return UtilitySplit(training, rest, validation, test, names, warnings, corpus.synthetic)

@@ -22,6 +22,7 @@ from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
+from fedasr.report.wording import proviso_of, with_proviso
 from fedasr.results.kinds import Result
 from fedasr.results.training import TrainingResult
 from fedasr.storage.digests import store_key
@@ -286,5 +287,7 @@ class _Run:
 def _leaks_so_far(curve: Curve) -> Iterator[str]:
     """A training that diverged has no result, so its error keeps what the audits found."""
     for each in curve.notes.rounds:
-        if leaks := [name for name, verdict in each.verdicts.items() if verdict == "leaks"]:
-            yield f"The audit of round {each.round} found leaks: {listing(leaks)}."
+        for name, verdict in each.verdicts.items():
+            if verdict == "leaks":
+                leak = with_proviso(name, proviso_of(each.confounders.get(name, [])))
+                yield f"The updates of round {each.round} gave away {leak}."

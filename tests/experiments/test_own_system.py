@@ -116,11 +116,14 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
 def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
     folder = captured(speakers=6)
     for pattern in ("global.safetensors", "signs*", "entry.json", "run.json"):
-        for path in folder.rglob(pattern):
-            path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+        whole = {path: path.read_bytes() for path in folder.rglob(pattern)}
+        for path, content in whole.items():
+            path.write_bytes(content[:-20] + bytes(20))
         refused = run("evaluate", folder, labels=manifest, attribute="gender")
         assert (refused.code, "damaged" in refused.text) == (2, True), refused.text
         assert pattern.replace("signs*", "features") in refused.text
+        for path, content in whole.items():
+            path.write_bytes(content)
 
 
 @pytest.fixture(scope="module")
@@ -265,6 +268,17 @@ def test_a_fine_tuned_model_keeps_its_speakers_out_of_audits(run, options, model
     assert result.model_hash != GlobalModel.build(open_model(models[model]), Channel(), 0).hash
     assert set(result.stale_attacks) == {"gram"}
     assert "holds other files" in run("finetune", out=tmp_path / "tuned", **request).text
+
+
+def test_a_fine_tuning_that_diverges_in_its_last_step_saves_no_model(run, models, tmp_path):
+    corpus, out = speech.write_manifest(tmp_path, speakers=2), tmp_path / "out"
+    rows = speech.read_rows(corpus)
+    # Only the first can be read, so there is one step.
+    (tmp_path / rows[1]["path"]).unlink()
+    ended = run(
+        "finetune", corpus=corpus, attribute="gender", model=models["hubert"], lr=1e30, out=out
+    )
+    assert (ended.code, "diverged" in ended.text, out.exists()) == (1, True, False), ended.text
 
 
 class TestFineTuningAgain:

@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
+from fedasr.planning.plan import Truth
 from fedasr.statistics.wer import WordErrors, count_errors, words_of
-from server.questions.text import TextQuestion
+from server.questions.text import _reading, _Texts
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_runaway_has_more_errors_than_words():
 def test_a_text_that_was_read_is_scored_in_characters_too():
     said = ["今天天气很好", "我们明天再见"]
     model = SimpleNamespace(language="zh")
-    split = SimpleNamespace(speakers=np.array(["a", "b"]), targets=np.arange(2))
-    question = TextQuestion(split, [[text] for text in said], model, 999, 0)
-    scores = question.score_reading(["今天天汽很好", said[1]])
+    truth = Truth(labels={}, texts={"a": said[:1], "b": said[1:]})
+    texts = _Texts(model, truth, ["a", "b"])
+    scores = _reading(texts, ["a", "b"], said, ["今天天汽很好", said[1]])
     assert (scores["wer"], scores["metric"]) == (1 / 12, "CER")

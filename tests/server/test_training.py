@@ -208,7 +208,7 @@ def test_a_few_updates_that_overflow_are_only_failures(toned, monkeypatch):
 
 
 def test_a_leak_is_not_lost_where_the_training_then_diverges(audited):
-    with pytest.raises(fedasr.AuditError, match=r"diverged.* round 0 found leaks: gender"):
+    with pytest.raises(fedasr.AuditError, match=r"diverged.* round 0 gave away gender"):
         fedasr.train(**audited, server_rate=1e30)
 
 
