@@ -16,7 +16,7 @@ from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
 from fedasr.plugins.loading import choices
 from fedasr.progress import Progress, silent, staged
 from fedasr.report.output import write_report
-from fedasr.results.repeats import Repeats
+from fedasr.results.summaries import Repeats
 from fedasr.storage.files import Say, occupied, quiet
 from server.captures.evaluation import evaluate_capture
 from server.engines.local import LocalEngine

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from experiments.api import evaluate as evaluate
     from experiments.api import recommend as recommend
     from experiments.api import train as train
-    from experiments.contracts.attack_contract import check_attack as check_attack
-    from experiments.contracts.defense_contract import check_defense as check_defense
-    from experiments.contracts.model_contract import check_model as check_model
-    from experiments.contracts.server_contract import check_server as check_server
+    from experiments.contracts.model import check_model as check_model
+    from experiments.contracts.plugins import check_attack as check_attack
+    from experiments.contracts.plugins import check_defense as check_defense
+    from experiments.contracts.plugins import check_server as check_server
     from fedasr.defenses.defense import Defense as Defense
     from fedasr.defenses.guard import Guard as Guard
     from fedasr.defenses.specs import defend_model as defend_model

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator
 
 from fedasr.models.layout import Layout
-from fedasr.results.circumstances import Circumstances
+from fedasr.results.findings import Circumstances
 from fedasr.storage.features import Features
 from fedasr.storage.store import Store
 

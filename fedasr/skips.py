@@ -59,7 +59,6 @@ def total(skipped: Iterable[Skipped]) -> int:
 
 
 def by_cause(skipped: Iterable[Skipped], examples: int = _EXAMPLES) -> list[Cause]:
-    """The most frequent first."""
     kinds = defaultdict(list)
     for skip in skipped:
         kinds[_kind(skip.reason)].append(skip)

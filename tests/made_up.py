@@ -15,7 +15,7 @@ from fedasr.models.layout import Layout
 from fedasr.planning.labels import Labeling
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Truth
 from fedasr.report.render import described
-from fedasr.results.circumstances import Circumstances
+from fedasr.results.findings import Circumstances
 from fedasr.statistics.matching import Pairs
 from fedasr.statistics.splits import draw_cohorts, everyone_a_target, k_fold
 from fedasr.statistics.verdict import ADAPTIVE

@@ -26,7 +26,7 @@ from fedasr.models.sends import Sends
 from fedasr.models.weight_files import ORDER
 from fedasr.models.weights import Weights, hash_weights
 from fedasr.reasons import Reason, because
-from fedasr.results.circumstances import Circumstances
+from fedasr.results.findings import Circumstances
 from fedasr.storage import old_formats
 from fedasr.storage.features import UpdateFeatures, is_intact
 from fedasr.storage.files import read_record, write_private

@@ -46,7 +46,6 @@ _FILES = {
 def benchmark(
     options: Mapping[str, Any], n_clips: int, passes: int, progress: Progress
 ) -> tuple[list[Table], str]:
-    """Measure updates, whole audits and training, and say under which conditions."""
     seconds, peaks = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -150,7 +149,6 @@ def _repeat(config: AuditConfig, store: Path) -> float:
 
 
 def _run(name: str, module: list[str], store: Path) -> tuple[str, int]:
-    """Its output and its peak memory."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             [sys.executable, "-m", *module],

@@ -23,7 +23,6 @@ from server.status import Status
 
 
 def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:
-    """The network, and every utterance of the corpus as an example."""
     model = open_model(config.model, config.language)
     assert isinstance(model, HuggingFaceModel)
     network = model.load(config.seed, stock=stock)

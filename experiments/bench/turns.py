@@ -9,21 +9,63 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from pydantic import BaseModel
+
 from experiments.bench import stock
-from experiments.bench.stopwatch import PACE_FILE, Pace, Stopwatch
 from experiments.launcher.launch import COMPONENTS, run_app, workers_for
 from fedasr.errors import AuditError
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.progress import silent
+from fedasr.storage.files import write_private
 from fedasr.training.task import Failure, Reply
+from server.app import server_app
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
-from server.federation.inbox import Inbox, Wanted
+from server.federation.inbox import TRAINING, Inbox, Wanted
 from server.federation.runtime import runtime_for
 from server.federation.uploads import Upload
+
+PACE_FILE = "FEDASR_PACE_FILE"
+"""The environment variable that says where a ServerApp leaves its pace."""
+
+
+class Pace(BaseModel):
+    wall: float
+    thread: float
+    """CPU time of the thread that reports progress."""
+    process: float
+
+
+class Stopwatch:
+    """A `Progress` that notes when each step of the training ends."""
+
+    def __init__(self, steps_an_update: int = 1) -> None:
+        self._steps, self._ticks = steps_an_update, dict[int, np.ndarray]()
+
+    def __call__(self, done: int, due: int, stage: str = "") -> None:
+        if done and done % self._steps == 0 and stage in ("", TRAINING):
+            clocks = [time.perf_counter(), time.thread_time(), time.process_time()]
+            self._ticks.setdefault(done // self._steps, np.array(clocks))
+
+    def pace(self) -> Pace:
+        """From the end of the first update, which also pays for starting up."""
+        first, last = min(self._ticks), max(self._ticks)
+        wall, thread, process = (self._ticks[last] - self._ticks[first]) / max(last - first, 1)
+        return Pace(wall=wall, thread=thread, process=process)
+
+
+def _tick(watch: Stopwatch, done: int, due: int, stage: str = "") -> None:
+    watch(done, due, stage)
+    if done == due > 0:
+        write_private(Path(os.environ[PACE_FILE]), watch.pace().model_dump_json())
+
+
+app = server_app(progress=partial(_tick, Stopwatch()))
+
 
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 LOCAL, FLOWER = "local engine", "flower engine"
@@ -32,11 +74,9 @@ SERIAL, SERVER = "flower's server, CPU that cannot overlap", "flower's server, a
 WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
 """The turns whose whole audit is timed too."""
 TRAININGS = {"all weights": "", "biases only": "biases"}
-"""The defense of each."""
-TIMED_SERVER = "experiments.bench.stopwatch:app"
+TIMED_SERVER = "experiments.bench.turns:app"
 
 Seconds = dict[str, float]
-"""By the name of a row."""
 
 
 def _plain(row: str, config: AuditConfig) -> Seconds:

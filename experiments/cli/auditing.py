@@ -63,7 +63,7 @@ def recommend(
     if not dry_run:
         show_results(_run(RecommendConfig, options))
         return
-    from experiments.studies.recommend.dry_run import forecast
+    from experiments.studies.recommend.recommend import forecast
     from experiments.studies.recommend.study import prepare_study
 
     sentences, work = forecast(prepare_study(RecommendConfig(**options)))

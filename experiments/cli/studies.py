@@ -47,8 +47,7 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.studies.paper.forecast import Forecast
-    from experiments.studies.paper.reproduce import run_study
+    from experiments.studies.paper.reproduce import Forecast, run_study
     from experiments.studies.paper.study import Study
     from fedasr.hardware.machine import keep_freed_memory
 
@@ -95,7 +94,7 @@ def bench(
 @takes(AuditConfig, ["device", "precision", "threads"])
 def doctor(options: Flags) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
-    from experiments.doctor.checkup import examine
+    from experiments.doctor import examine
     from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
 
     config = AuditConfig(corpus="demo", out=".", **options)

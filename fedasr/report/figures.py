@@ -47,7 +47,6 @@ class Estimate:
     low: float
     high: float
     group: str
-    """Estimates of a group share a color and a legend entry."""
 
 
 @dataclass(frozen=True)
@@ -142,8 +141,6 @@ def tradeoff(
     untrained: float,
     metric: str = "WER",
 ) -> Picture:
-    """Leakage against the error rate."""
-
     def percent(rate: float) -> float:
         return 100 * max(rate, 0.001)
 
@@ -179,7 +176,6 @@ def spectrograms(name: str, panels: Mapping[str, np.ndarray]) -> Picture:
 def by_round(
     wer: Mapping[int, float], leakage: Mapping[str, Mapping[int, float]], metric: str = "WER"
 ) -> Picture:
-    """The error rate and each question's leakage against the round, on one axis of percent."""
     with _drawing(6.4, 3.8) as axes:
         series = {f"{metric} on held-out speakers": wer} if wer else {}
         series |= {f"leakage: {name}": values for name, values in leakage.items()}
@@ -205,7 +201,6 @@ def cost_curve(
     marked: int,
     metric: str = "WER",
 ) -> Picture:
-    """The error rate, with its interval, against the devices a round."""
     sizes, *rates = np.transpose(sorted(points))
     values, lows, highs = 100 * np.array(rates)
     # A ruined model would flatten the rest.

@@ -62,7 +62,6 @@ def stopped_page(result: Stopped) -> Page:
 
 
 def claim(result: Findings) -> str:
-    """Returns the verdict as one plain sentence."""
     own = words(result)
     if lacking := result.speakers_lacking:
         return f"Too few speakers to tell whether {own.subject} leaks: add about {lacking}."
@@ -76,7 +75,6 @@ def claim(result: Findings) -> str:
 
 
 def advice(result: Findings) -> str:
-    """Returns what to do about the verdict, as one plain sentence."""
     if result.is_proven():
         return (
             f"Rely on the proof that no attack exceeds {result.bound:.0%}, and check with "

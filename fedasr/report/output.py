@@ -73,7 +73,6 @@ def check_inputs_stay(config: Options) -> None:
 
 
 def redraw(folder: Path, show_speech: bool = False) -> None:
-    """Draw the page, figures and tables of the result that is there."""
     Result.load(folder)  # Before the lock, which would make the folder.
     with lock_in(folder, "write"):
         result = Result.load(folder)

@@ -11,8 +11,8 @@ from fedasr.report.page import Card, Page, Section
 from fedasr.report.questions import clip_section
 from fedasr.report.wording import SYNTHETIC, may_show_speech, qualified, title_of
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
-from fedasr.results.overview import Overview, Row
 from fedasr.results.questions import AudioResult
+from fedasr.results.summaries import Overview, Row
 from fedasr.statistics.verdict import overall
 from fedasr.storage.files import folder_name
 
@@ -110,7 +110,6 @@ def _card(row: Row, name: str, shows_speech: bool) -> Card:
 
 
 def _finding(results: Sequence[Findings]) -> str:
-    """What was found, and what to do."""
     if leaks := [each for each in results if each.verdict == "leaks"]:
         learned = listing(qualified(title_of(each.attribute).lower(), each) for each in leaks)
         server = "A curious server" if leaks[0].server == "honest" else "A server that cheats"

@@ -74,8 +74,6 @@ def _trust_table(name: str, recipe: Recommended) -> Table:
 
 
 def trial_section(recipes: Mapping[str, Recommended], config: Mapping[str, Any]) -> Section:
-    """The commands that run each recipe on a few real devices."""
-
     def command(name: str, recipe: Recommended) -> str:
         given = ("corpus", "columns", "model", "language")
         options = {key: config[key] for key in given if config.get(key)} | {

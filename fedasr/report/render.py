@@ -20,9 +20,8 @@ from fedasr.report.page import Page
 from fedasr.report.reasons import worded
 from fedasr.report.wording import proviso_of
 from fedasr.results.base import Report
-from fedasr.results.circumstances import Notes
 from fedasr.results.comparison import Comparison
-from fedasr.results.findings import Findings, RoundResult
+from fedasr.results.findings import Findings, Notes, RoundResult
 from fedasr.results.training import TrainingResult
 from fedasr.statistics.verdict import Score
 

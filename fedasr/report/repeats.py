@@ -12,7 +12,7 @@ from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, cautions, in_words
 from fedasr.results.comparison import Comparison
 from fedasr.results.findings import Findings
-from fedasr.results.repeats import Repeats, Spread
+from fedasr.results.summaries import Repeats, Spread
 
 _ACCURACY = "balanced_accuracy"
 _HEADINGS = {"auc": "AUC", "eer": "EER", "wer": "WER", "top1": "Top-1", "word_f1": "Word F1"}

@@ -15,7 +15,7 @@ from fedasr.report.page import Card, Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, qualified, with_interval
 from fedasr.results.questions import Result
-from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, audit_folder
+from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, audit_folder
 from fedasr.statistics.verdict import AttackResult
 from fedasr.storage.files import PAGE_FILE
 

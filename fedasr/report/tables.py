@@ -32,8 +32,6 @@ _LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class Table:
-    """A table holds a header and rows, and writes them as CSV, Markdown or LaTeX."""
-
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""

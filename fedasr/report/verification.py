@@ -17,7 +17,6 @@ _UNSEEN = (
 
 
 def headline(result: Verification) -> str:
-    """Returns the outcome in words, with the first check that failed."""
     if result.passed:
         return "The capture shows the protection that the spec states."
     first = next(check for check in result.checks if not check.passed)

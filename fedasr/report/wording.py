@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedasr.defenses.grammar import Step, parse_spec
-from fedasr.results.circumstances import Notes
-from fedasr.results.findings import Findings
-from fedasr.results.overview import Overview
+from fedasr.results.findings import Findings, Notes
+from fedasr.results.summaries import Overview
 from fedasr.statistics.verdict import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
@@ -47,7 +46,6 @@ def within(interval: tuple[float, float]) -> str:
 
 
 def unit(metric: str) -> str:
-    """What an error rate counts."""
     return "character" if metric == "CER" else "word"
 
 

@@ -19,8 +19,6 @@ Details = dict[str, str | float | None]
 
 @dataclass(frozen=True)
 class Measurement:
-    """A measurement is one row of a result's numbers."""
-
     names: Mapping[str, str]
     """The names say what was measured. They are the same under every seed."""
     figures: Mapping[str, float | None]

@@ -22,11 +22,8 @@ class Wer(BaseModel):
 
 
 class DefenseResult(BaseModel):
-    """A defense result says what still leaks under one defense, and what that defense costs."""
-
     spec: str
     audits: dict[str, Nested[Findings]]
-    """This has the result of each question, by attribute."""
     stopped: dict[str, Stopped] = {}
     """These questions have no audit, as the devices' guard refused the server's weights."""
     wer_detail: Wer
@@ -63,7 +60,6 @@ class DefenseResult(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def wer(self) -> float:
-        """Returns the word error rate after training with this defense."""
         return self.wer_detail.value
 
     @property
@@ -75,8 +71,6 @@ class DefenseResult(BaseModel):
 
 
 class Scale(BaseModel):
-    """A scale says how large a federation was trained, and which one its WER stands for."""
-
     rounds: int
     clients: int
     deployment: Deployment | None = None
@@ -122,7 +116,6 @@ class Comparison(Report):
 
     @property
     def by_spec(self) -> dict[str, DefenseResult]:
-        """Returns undefended training first, and then each defense."""
         return {each.spec: each for each in (self.undefended, *self.defenses)}
 
     def measurements(self) -> Iterator[Measurement]:

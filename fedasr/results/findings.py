@@ -3,13 +3,65 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
-from fedasr.reasons import because
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.errors import Skipped
+from fedasr.reasons import Reason, because
 from fedasr.results.base import Details, Measurement, Report, ends
-from fedasr.results.circumstances import Circumstances, Notes
 from fedasr.skips import by_cause
 from fedasr.statistics.verdict import ADAPTIVE, MARGIN, SIGNIFICANCE, STALE, Score, Verdict, overall
+from fedasr.version import versions
+
+
+class Run(BaseModel):
+    """A run record holds what may differ between two runs with the same outcome.
+
+    It counts the updates that were trained, that came from the store, and that failed.
+    """
+
+    trained: int = 0
+    stored: int = 0
+    failed: int = 0
+    aggregate_hash: str | None = None
+    """This is the hash of W_g after the last round, unless updates came from the store."""
+
+
+class Notes(BaseModel):
+    """The notes on an audit go wherever its figure goes."""
+
+    reasons: list[Reason] = []
+    """The reasons say why a failure of every attack would not show that nothing leaks."""
+    doubts: list[str] = []
+    """The doubts say the same in words."""
+    caveats: list[Reason] = []
+    warnings: list[str] = []
+    """The warnings have the caveats in words, after what the corpus and the options remarked."""
+    incidents: dict[str, dict[str, int]] = {}
+    """The incidents count what was skipped, cut or lost, by class."""
+
+
+class Circumstances(Notes):
+    server: str = "honest"
+    bound: float | None = None
+    """It is proven against this server that no attack can exceed this balanced accuracy."""
+    guarantee: Guarantee | None = None
+    ceiling: float | None = None
+    """The ceiling is how often a server told apart two known recordings through the channel."""
+    skipped: list[Skipped] = []
+    """This lists what was left out, up to 100 of each cause and class."""
+    synthetic: bool = False
+    config: dict[str, Any]
+    command: str
+    model_hash: str
+    """This is the SHA-256 of W_g."""
+    device: str | None = None
+    precision: str | None = None
+    hardly_trained: bool = False
+    """If true, many updates were zero, or mostly lost to rounding."""
+    versions: dict[str, str] = Field(default_factory=versions)
+    run: Run = Run()
+
 
 NOT_THE_VOICE = ("duration", "transcript", "loss")
 DISTINGUISHABLE = 0.95
@@ -20,8 +72,6 @@ AnyScore = TypeVar("AnyScore", bound=Score)
 
 
 class RoundResult(BaseModel):
-    """A round result holds what was measured at one round of a training or a capture."""
-
     round: int
     wer: float | None = None
     """This is the word error rate on held-out speakers. A capture has none."""
@@ -46,7 +96,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     chance: float
     n_targets: int
     n_speakers: int
-    """This counts the speakers among the targets."""
     best_attack: str
     attacks: dict[str, AnyScore]
     """This has each attack's score by name, with the kind of shadows that served it best."""
@@ -80,7 +129,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def skipped_counts(self) -> dict[str, int]:
-        """Returns how many utterances were skipped, by cause."""
         return {cause.reason: cause.count for cause in by_cause(self.skipped)}
 
     @property
@@ -107,11 +155,9 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
         return self.best.more_speakers if self.verdict == "inconclusive" else 0
 
     def figures_of(self, score: Score) -> dict[str, float | None]:
-        """Returns the rates that the row of this score shows."""
         return score.figures
 
     def measurements(self) -> Iterator[Measurement]:
-        """Yields a row for each attack, stale attack and baseline."""
         roles = {"attack": self.attacks, "stale": self.stale_attacks, "baseline": self.baselines}
         for role, scores in roles.items():
             for name, score in scores.items():
@@ -150,7 +196,6 @@ class Stopped(Report):
 
     @property
     def passes(self) -> bool:
-        """Returns false, as a gate does not pass where nothing was cleared."""
         return False
 
 

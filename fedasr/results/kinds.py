@@ -1,10 +1,8 @@
 """Every kind of result. Importing one is what lets `Result.load` read it."""
 
 import fedasr.results.comparison
-import fedasr.results.overview
 import fedasr.results.recommendation
-import fedasr.results.repeats
-import fedasr.results.reproduction
+import fedasr.results.summaries
 import fedasr.results.training
 import fedasr.results.verification  # noqa: F401
 from fedasr.results.questions import Result

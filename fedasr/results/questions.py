@@ -18,8 +18,6 @@ _BANDS = 80
 
 
 class ClassCount(BaseModel):
-    """A class count says how many speakers and target updates one class has."""
-
     target_speakers: int
     shadow_speakers: int
     targets: int
@@ -63,13 +61,11 @@ class SpeakerResult(Findings[LinkResult]):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def eer(self) -> float:
-        """Returns the best attack's equal error rate."""
         return self.best.eer
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def top1(self) -> float:
-        """Returns how often the best attack ranks the same speaker's other update first."""
         return self.best.top1
 
 

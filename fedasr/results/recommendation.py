@@ -44,8 +44,6 @@ class Cost(BaseModel):
 
 
 class GroupCost(BaseModel):
-    """A group cost gives the word error rates of one group of test speakers, such as a gender."""
-
     speakers: int
     untrained: float
     undefended: float
@@ -111,12 +109,9 @@ class Recommended(Cost):
 
 
 class Trial(BaseModel):
-    """A trial is one simulated training, scored on the validation speakers."""
-
     trains: str
     defense: Literal["none", "distributed-dp", "local-dp"]
     deployment: Deployment
-    """The trial was priced for this deployment."""
     clients: int
     """This many devices were simulated in each round."""
     utterances: int | None = None
@@ -160,9 +155,7 @@ class Recommendation(Report):
     wer_public: float | None = None
     """This is the WER after training on the public corpus alone, if one was given."""
     recommended: Recommended | None
-    """This recipe holds if the server follows the protocol."""
     recommended_untrusted: Recommended | None = None
-    """This recipe holds whatever the server does."""
     smallest_deployment: Deployment | None
     """Without a `recommended`, this is the smallest deployment tried that has a clear gain."""
     trials: list[Trial]
@@ -205,6 +198,5 @@ class Recommendation(Report):
 
     @property
     def recipes(self) -> dict[str, Recommended]:
-        """Returns the recipes that were found, by their field's name."""
         found = {name: getattr(self, name) for name in ("recommended", "recommended_untrusted")}
         return {name: recipe for name, recipe in found.items() if recipe}

@@ -9,8 +9,6 @@ from fedasr.results.base import Report
 
 
 class Check(BaseModel):
-    """A check holds one claim about a capture, whether it passed, and what was found."""
-
     claim: str
     passed: bool
     finding: str
@@ -40,5 +38,4 @@ class Verification(Report):
     checks: list[Check]
 
     def rows(self) -> list[dict[str, str | float]]:
-        """Returns a row for each check."""
         return [check.model_dump() for check in self.checks]

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from fedasr.capture import Entry
 from fedasr.defenses.channel import Channel
 from fedasr.errors import AuditError
-from fedasr.results.circumstances import Run
+from fedasr.results.findings import Run
 from fedasr.statistics.splits import draw_cohorts
 from fedasr.statistics.verdict import ADAPTIVE, NOISE_FREE, STALE
 from fedasr.storage.digests import derive_seed, digest, speaker_order, store_key

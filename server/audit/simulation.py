@@ -8,7 +8,7 @@ from fedasr.defenses.guarantee import BrokenSum
 from fedasr.errors import AuditError
 from fedasr.planning.plan import Plan
 from fedasr.reasons import Reason, because
-from fedasr.results.circumstances import Circumstances
+from fedasr.results.findings import Circumstances
 from fedasr.statistics.verdict import ADAPTIVE
 from server.audit.ceiling import measure_ceiling
 from server.audit.listener import Listener, Recorded

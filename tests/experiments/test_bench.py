@@ -12,7 +12,7 @@ import torch
 from flwr.supercore.object_ref import validate
 
 import fedasr
-from experiments.bench import benchmark, stock, stopwatch, turns
+from experiments.bench import benchmark, stock, turns
 from experiments.bench.benchmark import peak_memory
 from fedasr.models.weights import RunningMean
 from fedasr.plugins.packages import ROOT
@@ -30,8 +30,8 @@ def test_flower_finds_the_benchmarks_apps(reference):
 def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
     ends = [100, 102, 106]
     clocks = {c: iter(ends).__next__ for c in ("perf_counter", "thread_time", "process_time")}
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(**clocks))
-    watch = stopwatch.Stopwatch(steps_an_update=2)
+    monkeypatch.setattr(turns, "time", SimpleNamespace(**clocks))
+    watch = turns.Stopwatch(steps_an_update=2)
     for done in range(7):
         watch(done, 6, TRAINING)
         watch(done, 6, "fitting")
@@ -61,7 +61,7 @@ def test_each_contender_trains_on_every_clip(
 
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: passes.append(backward(loss)))
     monkeypatch.setattr(turns, "run_app", run_app)
-    monkeypatch.setenv(stopwatch.PACE_FILE, "")
+    monkeypatch.setenv(turns.PACE_FILE, "")
     monkeypatch.setattr(benchmark, "_run", run_module)
     monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
     options = {"corpus": manifest, "model": models["wav2vec2"], "out": tmp_path / "out"}

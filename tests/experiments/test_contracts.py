@@ -6,7 +6,7 @@ import torch
 from sklearn.dummy import DummyClassifier
 
 import fedasr
-from experiments.contracts.clauses import StandIn
+from experiments.contracts.model import StandIn
 from tests.gpu import pretend_gpu
 
 

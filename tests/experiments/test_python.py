@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fedasr
-from experiments.contracts.clauses import StandIn
+from experiments.contracts.model import StandIn
 from fedasr.storage.store import Store
 from tests import tones
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from experiments.contracts.clauses import StandIn
+from experiments.contracts.model import StandIn
 from fedasr.errors import InputError
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models import ctc

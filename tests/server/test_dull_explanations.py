@@ -9,7 +9,7 @@ import soundfile
 import fedasr
 from fedasr.report.overview import summarize
 from fedasr.report.render import render
-from fedasr.results.reproduction import PaperCell, Reproduction
+from fedasr.results.summaries import PaperCell, Reproduction
 from server.audit.preparation import prepare
 from tests import speech
 

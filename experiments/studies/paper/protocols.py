@@ -17,11 +17,9 @@ class Protocol:
     task: str
     corpus: str
     options: Mapping[str, Any]
-    """Of the audit."""
     speakers: Mapping[str, int]
     """For each class, as many as the paper has."""
     paper: Mapping[str, str] = field(default_factory=dict)
-    """By model."""
 
 
 def _table1(

@@ -1,39 +1,52 @@
-"""Running a study, and storing its result after each audit."""
+"""Running a study, and forecasting how long that takes."""
 
+import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 
 from attacks.centroid import NearestCentroid
+from attacks.featurizer import extract_features
 from attacks.fitting import fit_plain
+from clients.client import SimulatedClient
 from experiments.launcher.running import run_job
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
 from experiments.studies.paper.study import Step, Study
 from fedasr.corpora.reading import read_corpus
+from fedasr.defenses.channel import Channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
+from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import Selector, in_turns
+from fedasr.planning.sources import Files
 from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
+from fedasr.report.tables import Cell, Table
 from fedasr.results.questions import Result
-from fedasr.results.reproduction import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import k_fold
-from fedasr.statistics.verdict import AttackResult, Evidence
+from fedasr.statistics.verdict import ADAPTIVE, AttackResult, Evidence
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import speaker_order, store_key
 from fedasr.storage.files import Say, occupied, quiet
 from fedasr.storage.store import Store
+from fedasr.training.global_model import GlobalModel
+from fedasr.training.task import Task
 from server.audit.audit import audit_job
-from server.audit.listener import Listener
+from server.audit.listener import Listener, schedule_round
 from server.audit.preparation import Audit
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
+from server.federation.uploads import Upload
 from server.questions.attribute import labeling_of
 
 
@@ -65,7 +78,6 @@ def run_study(study: Study, command: str, progress: Progress, say: Say) -> Repro
 
 
 def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> str:
-    """The counts, where they are not the paper's."""
     pairs = {(audit.plan.speakers[sender], label) for sender, label in audit.plan.labels.items()}
     sizes = Counter(label for _, label in pairs)
     counts = {name: sizes[name] for name in labeling_of(audit.plan).classes}
@@ -144,7 +156,6 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
 
 
 def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
-    """From the audit's stale model to its model."""
     config, store = audit.config, Store()
     hardware = detect_hardware(config.precision, config.device)
     selector = Selector(audit.model, config.seed)
@@ -169,3 +180,82 @@ def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
         words=sum(before.words),
         speakers=len(set(before.speakers)),
     )
+
+
+class Forecast:
+    """A forecast says how many updates a study still needs, and how long they will take.
+
+    It times one update for each model and corpus, and stores nothing.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._counted: set[str] = set()
+        self._seconds_a_step: dict[tuple[str, str], float] = {}
+
+    def table(self) -> Table:
+        rows: list[list[Cell]] = []
+        updates, seconds = 0, 0.0
+        for step in self._study.steps():
+            try:
+                count, duration, note = self._step(step)
+            except InputError as error:
+                count, duration, note = 0, 0.0, f"not run: {error.problems[0]}"
+            updates, seconds = updates + count, seconds + duration
+            names = [step.experiment, step.protocol.task, Path(step.model).name]
+            rows.append([*names, count, _clock(duration), note])
+        rows.append(["all", "", "", updates, _clock(seconds), ""])
+        return Table(["Experiment", "Task", "Model", "New updates", "Time", "Note"], rows)
+
+    def _step(self, step: Step) -> tuple[int, float, str]:
+        study = self._study
+        awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
+        audit = study.prepare(step, step.is_finetuned and not awaits_model)
+        config, samples = audit.config, audit.plan.samples
+        with runtime_for(config, LocalEngine(config.clients)) as runtime:
+            listener = Listener(audit, runtime)
+            schedule = schedule_round(audit, listener.first_round)
+            if awaits_model:
+                count = len(samples) + self._finetuning_steps(step, audit)
+                stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
+                count += self._count(listener.missing(stale))
+            else:
+                count = self._count(listener.missing(schedule.uploads))
+        if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
+            self._seconds_a_step[key] = _time_one_step(audit, listener.first_round.conditions.sent)
+        seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
+        note = shortfall(step.protocol, audit)
+        return count, seconds, note and f"reduced: {note}"
+
+    def _count(self, uploads: Iterable[Upload]) -> int:
+        """Each update counts for the first step that needs it."""
+        new = {upload.key for upload in uploads} - self._counted
+        self._counted |= new
+        return len(new)
+
+    def _finetuning_steps(self, step: Step, audit: Audit) -> int:
+        config = self._study.finetuning(step.model)
+        if str(config.out) in self._counted:
+            return 0
+        self._counted.add(str(config.out))
+        corpus = Files().corpus(config.corpus, ())
+        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
+        groups = select_by_class(labeled, Selector(audit.model, config.seed), config.speech)
+        return self._study.config.epochs * sum(map(len, groups))
+
+
+def _time_one_step(audit: Audit, model: GlobalModel) -> float:
+    firsts = [sample.utterances[0] for sample in audit.plan.samples]
+    utterance = sorted(firsts, key=lambda each: each.recording.seconds)[len(firsts) // 2]
+    client = SimulatedClient(audit.config.clients, [utterance])
+    client.network(client.model(audit.config.model), audit.channel, model.weights)
+    start = time.perf_counter()
+    one_step = replace(audit.config.local_training, steps=1)
+    task = Task((utterance.handle,), audit.config.model, one_step, 1, {"": Channel()})
+    (reply,) = client.run(task, model.weights)
+    extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
+    return time.perf_counter() - start
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

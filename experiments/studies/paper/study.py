@@ -13,7 +13,7 @@ from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import ReproduceConfig
-from fedasr.results.reproduction import audit_folder
+from fedasr.results.summaries import audit_folder
 from fedasr.storage.files import absolute_model, check_output, folder_name
 from server.audit.preparation import Audit, prepare_attribute
 
@@ -38,7 +38,6 @@ class Study:
     config: ReproduceConfig
     experiments: Sequence[str]
     shared: Mapping[str, Any] = field(default_factory=dict)
-    """Options for every audit."""
 
     def check(self) -> None:
         """A corpus that is left out is "not run". One that is given must be there."""

@@ -38,7 +38,6 @@ _GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
 @dataclass(frozen=True)
 class Kind:
     trains: str
-    """In words."""
     spec: str
 
 

@@ -71,14 +71,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Size:
-    """A size says how many rounds a simulation has, and how many devices train in each."""
-
     rounds: int
     clients: int
 
     @classmethod
     def of(cls, config: RecommendConfig, split: UtilitySplit) -> "Size":
-        """The final one."""
         rounds = min(config.rounds, config.simulated_updates // SMALLER)
         most = min(config.per_round, len(split.training))
         return cls(rounds, min(config.simulated_updates // rounds, most))
@@ -100,8 +97,6 @@ def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, l
 
 
 class Search:
-    """A search tries recipes in a small simulation, and tunes their server's rate."""
-
     def __init__(self, config: RecommendConfig, split: UtilitySplit, runtime: Runtime) -> None:
         self._config, self._split, self._runtime = config, split, runtime
         self.pricing = Pricing(config, runtime)
@@ -135,7 +130,6 @@ class Search:
         return Candidate(kind, self._config.deployment, gradient)
 
     def client(self, candidate: Candidate) -> tuple[LocalTraining, str]:
-        """How a device trains, and the defense of its update."""
         steps = self._config.utterances * candidate.turn
         if candidate.gradient is None:
             return LocalTraining("sgd", 1e-3, steps), ""

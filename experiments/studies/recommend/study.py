@@ -31,13 +31,10 @@ _MOST_HALTED = 0.25
 
 @dataclass(frozen=True)
 class Study:
-    """A study holds all that a recommendation checks and decides before any training."""
-
     config: RecommendConfig
     split: UtilitySplit
     kinds: list[Kind]
     public: list[CheckedUtterance]
-    """Its speech, if there is a use for it."""
     warnings: list[str]
 
     @property

@@ -1,7 +1,9 @@
-"""Versions and hardware, then a model on the device against the same model on the CPU."""
+"""`fedasr doctor`: the versions and hardware, and a model on the device against the CPU."""
 
+import json
 import math
 import platform
+import string
 import tempfile
 import time
 from collections import defaultdict
@@ -14,16 +16,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from attacks.catalog import choose_attacks
 from attacks.featurizer import extract_features
 from clients.client import defended
-from experiments.doctor.random_models import save_wav2vec2_base, save_whisper_tiny
 from fedasr.defenses.channel import Channel
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import first_line
 from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import quietly
 from fedasr.models.layout import Layout
 from fedasr.models.model import Example
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
@@ -31,6 +35,43 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
 from fedasr.version import VERSION
+
+_END, _START = "<|endoftext|>", "<|startoftranscript|>"
+
+
+def save_wav2vec2_base(folder: Path, **sizes: object) -> None:
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
+    vocabulary = folder / "vocab.json"
+    vocabulary.write_text(json.dumps({letter: id_ for id_, letter in enumerate(letters)}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(str(vocabulary))
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
+    _save(transformers.Wav2Vec2ForCTC, transformers.Wav2Vec2Config(**sizes), folder)
+
+
+def save_whisper_tiny(folder: Path, **sizes: object) -> None:
+    """It spells byte by byte, and leaves the rest of its vocabulary unused."""
+    tokens = {token: id_ for id_, token in enumerate([*sorted(ByteLevel.alphabet()), _END])}
+    tokenizer = transformers.WhisperTokenizer(vocab=tokens, merges=[], pad_token=_END)
+    tokenizer.add_tokens([_START, "<|notimestamps|>"], special_tokens=True)
+    tokenizer.set_prefix_tokens()
+    extractor = transformers.WhisperFeatureExtractor()
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    settings = {
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], tokens[_END]),
+        "decoder_start_token_id": tokenizer.convert_tokens_to_ids(_START),
+        "vocab_size": 51_864,
+        "begin_suppress_tokens": None,
+    }
+    config = transformers.WhisperConfig(**settings | sizes)
+    _save(transformers.WhisperForConditionalGeneration, config, folder)
+
+
+def _save(architecture: type, config: object, folder: Path) -> None:
+    with quietly(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        architecture(config).save_pretrained(folder)
+
 
 MODELS: dict[str, Callable[[Path], None]] = {
     "Wav2Vec2-Base": save_wav2vec2_base,
@@ -59,7 +100,6 @@ class Finding:
 
 
 def examine(hardware: Hardware) -> Iterator[Finding]:
-    """Each finding as soon as it is made."""
     yield Finding("fedasr", f"{VERSION} on Python {platform.python_version()}")
     for library, need in _LIBRARIES.items():
         try:
@@ -112,8 +152,6 @@ def _kernels(hardware: Hardware) -> Iterator[Finding]:
 
 
 class _Patient:
-    """A patient is one random model, with clips of noise for it to train on."""
-
     def __init__(self, name: str, folder: str, hardware: Hardware) -> None:
         self._name, self._hardware, self._model = name, hardware, open_model(folder)
         self._start = GlobalModel.build(self._model, Channel(), 0)

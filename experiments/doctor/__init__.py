@@ -1,1 +1,0 @@
-"""`fedasr doctor`: does this installation train, and how fast?"""
