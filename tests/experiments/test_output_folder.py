@@ -17,7 +17,7 @@ from experiments.studies.paper import reproduce
 from fedasr.options.studies import CompareConfig, TrainConfig, from_run_config
 from fedasr.report.output import check_inputs_stay, set_aside, write_report
 from fedasr.storage.files import check_output, occupied
-from server.audit import request
+from server.audit import audit
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from tests.releases.stored import stored
@@ -168,13 +168,18 @@ def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatc
     def server_app(components, run_config, federation, progress):
         config = from_run_config(run_config)
         with runtime_for(config, LocalEngine(config.clients), progress) as runtime:
-            request.audit_job(config, runtime).run()
+            audit.audit_job(config, runtime).run()
 
     written = []
     monkeypatch.setattr("experiments.launcher.running.run_app", server_app)
-    monkeypatch.setattr(request, "write_report", lambda *a: written.append(write_report(*a)))
+
+    def noting(folder, result, *files):
+        written.append(result.kind)
+        return write_report(folder, result, *files)
+
+    monkeypatch.setattr(audit, "write_report", noting)
     overview = fedasr.audit(**everything | {"engine": "flower"})
-    assert (overview.kind, len(written)) == ("overview", 1)
+    assert (overview.kind, written.count("overview")) == ("overview", 1)
     by_question = {row["attribute"]: row for row in overview.rows()}
     assert by_question["speaker"]["eer"] == fedasr.Result.load(everything["out"] / "speaker").eer
 
