@@ -26,7 +26,7 @@ from fedasr.errors import InputError
 from fedasr.flower.secure_aggregation import SecureAggregation, is_flowers_own
 from fedasr.flower.wrapper import Wrapper
 from fedasr.models.model import Model
-from fedasr.models.sends import Sends
+from fedasr.models.weights import Sends
 
 Identify = Callable[..., object]
 

@@ -17,8 +17,7 @@ from attacks.live.replies import ReplyReader
 from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
 from fedasr.models.layout import Layout
-from fedasr.models.sends import Sends
-from fedasr.models.weights import Weights, hash_weights
+from fedasr.models.weights import Sends, Weights, hash_weights
 from fedasr.plugins.loading import Choice
 from fedasr.storage import old_formats
 from fedasr.storage.features import Features, UpdateFeatures, shared_widths

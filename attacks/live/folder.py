@@ -22,9 +22,8 @@ from attacks.catalog import AttackSuite
 from fedasr.capture import Capture, Entry, Text
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import Layout
-from fedasr.models.sends import Sends
 from fedasr.models.weight_files import ORDER
-from fedasr.models.weights import Weights, hash_weights
+from fedasr.models.weights import Sends, Weights, hash_weights
 from fedasr.reasons import Reason, because
 from fedasr.results.findings import Circumstances
 from fedasr.storage import old_formats

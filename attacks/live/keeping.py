@@ -13,8 +13,7 @@ from attacks.live.folder import Size
 from attacks.live.replies import ReplyReader
 from fedasr.capture import Entry
 from fedasr.models.layout import Layout
-from fedasr.models.sends import Sends
-from fedasr.models.weights import LazyWeights, Weights
+from fedasr.models.weights import LazyWeights, Sends, Weights
 from fedasr.plugins.loading import Choice
 from fedasr.storage.features import UpdateFeatures
 

@@ -22,8 +22,7 @@ from fedasr.errors import first_line
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
-from fedasr.models.sends import Sends, parse_sends
-from fedasr.models.weights import hash_weights
+from fedasr.models.weights import Sends, hash_weights, parse_sends
 from fedasr.options.lists import split_commas
 from fedasr.plugins.loading import Choice, choices
 from fedasr.report.tables import Cell, inference_table

@@ -9,11 +9,9 @@ import torch
 
 from attacks.featurizer import BadUpdate, tensor_update
 from fedasr.errors import InputError
-from fedasr.models.layers import infer_layout
-from fedasr.models.layout import Layout
+from fedasr.models.layout import Layout, infer_layout
 from fedasr.models.model import Model
-from fedasr.models.sends import Sends, contradiction
-from fedasr.models.weights import LazyWeights, Weights, shapes_of, weights_of
+from fedasr.models.weights import LazyWeights, Sends, Weights, contradiction, shapes_of, weights_of
 
 Likeness = Callable[[str, torch.Tensor], float]
 """From 0 to 1: how much an array's values resemble those of the model's tensor of this name."""

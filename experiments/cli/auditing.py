@@ -126,7 +126,7 @@ def fit(
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
     from experiments.studies.offline import fit_attack
-    from fedasr.models.sends import parse_sends
+    from fedasr.models.weights import parse_sends
 
     config = AuditConfig(**options)
     with progress_bar() as bar:
@@ -151,7 +151,7 @@ def infer(
     """Score saved updates with a fitted attack."""
     from attacks.live.attack_file import FittedAttack
     from experiments.studies import offline
-    from fedasr.models.sends import parse_sends
+    from fedasr.models.weights import parse_sends
 
     if out and out.suffix.lower() != ".csv":
         raise InputError(f"--out must end in .csv, and {out} does not.")

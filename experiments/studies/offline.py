@@ -10,10 +10,9 @@ from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprint
 from attacks.live.replies import ReplyReader
 from fedasr.errors import InputError, Problems, counted
 from fedasr.models.families import open_model
-from fedasr.models.opaque import OpaqueModel
-from fedasr.models.sends import Sends
+from fedasr.models.model import OpaqueModel
 from fedasr.models.weight_files import open_weights
-from fedasr.models.weights import Weights
+from fedasr.models.weights import Sends, Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.plugins.loading import Choice
 from fedasr.progress import Progress

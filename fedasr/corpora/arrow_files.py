@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedasr.corpora.headers import Header, Record
-from fedasr.corpora.limits import Allowance
+from fedasr.corpora.headers import Allowance, Header, Record
 from fedasr.corpora.utterances import Entry
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line

@@ -1,4 +1,4 @@
-"""Which column of a table is which, under our names, a format's usual ones, or the user's."""
+"""What every reader of tables needs: which column is which, and how much a file may unpack to."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,10 @@ _USUAL_NAMES = {
     "start": ("offset", "start_time", "begin_time"),
     "end": ("end_time", "stop"),
 }
+MAX_BYTES = 2**30
+"""Of a table's text."""
+# Tables of real speech shrink to a thirtieth at best.
+_ALWAYS_ALLOWED, _MOST_GROWTH = 32 * 2**20, 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,3 +88,17 @@ class Header:
             if ours not in present and ours not in self._chosen and (theirs := next(usual, None)):
                 renamed[theirs] = ours
         return renamed
+
+
+class Allowance:
+    def __init__(self, path: Path, most: float = MAX_BYTES) -> None:
+        self._path, self._taken = path, 0
+        self._limit = min(most, max(_ALWAYS_ALLOWED, _MOST_GROWTH * path.stat().st_size))
+
+    def take(self, size: int) -> None:
+        self._taken += size
+        if self._taken > self._limit:
+            raise InputError(
+                f"{self._path} holds over the limit of {self._limit / 2**20:,.0f} MiB, once it is "
+                "unpacked. Save the rows that you need, without compression."
+            )

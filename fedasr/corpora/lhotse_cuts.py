@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedasr.corpora.limits import Allowance
-from fedasr.corpora.pipes import Piped, locate, read_pipe
+from fedasr.corpora.headers import Allowance
+from fedasr.corpora.kaldi import Piped, locate, read_pipe
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
 from fedasr.errors import InputError, UnusableUtterance, first_line, missing_extra

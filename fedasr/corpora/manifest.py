@@ -9,10 +9,9 @@ from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 
 from fedasr.corpora.headers import Header, Record
-from fedasr.corpora.rows import checked_row
 from fedasr.corpora.table_files import read_records
 from fedasr.corpora.utterances import Corpus, Entry, Group, Utterance, Utterances, bucket
-from fedasr.corpora.values import attributes_from, canonical, tidy
+from fedasr.corpora.values import attributes_from, canonical, checked_row, tidy
 from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
 

@@ -1,8 +1,8 @@
-"""Research corpora in the layouts in which they are published. TORGO has a module of its own."""
+"""Research corpora, each in the layout in which it is published."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +14,16 @@ from fedasr.errors import InputError, Skipped, counted
 _RAVDESS_NAME = re.compile(r"0[123]-0([12])-0([1-8])-0([12])-0([12])-0([12])-(\d\d)")
 _EMOTIONS = ("neutral", "calm", "happy", "sad", "angry", "fearful", "disgust", "surprised")
 _STATEMENTS = {"1": "Kids are talking by the door", "2": "Dogs are sitting by the door"}
+_TORGO_SPEAKER = re.compile(r"([FM])(C?)\d\d")
+# Both record the same utterance. The array comes first, as some sessions lack the head microphone.
+_MICROPHONES = {"wav_arraymic": "array", "wav_headmic": "head"}
+_NOT_SPOKEN = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|\[[^\]]*\]")
+_WAV_HEADER_BYTES = 44
+# Both give the speaker, the session and the number.
+_FLAT = re.compile(r"([fm]c?\d\d)_(session[\d_]+)_(\d+)")
+_OFFICIAL = re.compile(r"([fm]c?\d\d)\W(session[\d_]+)\W\w+\W(\d+)")
+_Take = tuple[Path, str, str | None, dict[str, str]]
+"""A recording, its speaker, its prompt, and further attributes."""
 
 
 def read_saa(root: Path) -> Corpus:
@@ -92,7 +102,7 @@ def read_librispeech(root: Path) -> Corpus:
     if not chapters:
         raise InputError(f"{root} has no .trans.txt file at any depth, as LibriSpeech would.")
     recordings = {(path.parent, path.stem): path for path in audio_files(root)}
-    readers_at, utterances, notes = cache(_readers), [], set()
+    readers_at, utterances, notes = cache(_librispeech_readers), [], set()
     for chapter in chapters:
         tables = (folder / "SPEAKERS.TXT" for folder in chapter.parents[:4])
         table = next(filter(Path.is_file, tables), None)
@@ -108,7 +118,7 @@ def read_librispeech(root: Path) -> Corpus:
     return Corpus(utterances, skipped, sorted(notes))
 
 
-def _readers(table: Path) -> dict[str, Mapping[str, str]]:
+def _librispeech_readers(table: Path) -> dict[str, Mapping[str, str]]:
     """Its lines read ID | SEX | SUBSET | MINUTES | NAME, and a name may hold a bar."""
     lines = (line.split("|") for line in read_text(table).splitlines() if not line.startswith(";"))
     return {
@@ -116,3 +126,64 @@ def _readers(table: Path) -> dict[str, Mapping[str, str]]:
         for cells in lines
         if len(cells) > 2
     }
+
+
+def read_torgo(root: Path) -> Corpus:
+    """Reads TORGO (Rudzicz, Namasivayam and Wolff, 2012): speakers with dysarthria, and controls.
+
+    The layout is `<speaker>/Session<N>/{wav_arrayMic,wav_headMic,prompts}/NNNN.*`, at any depth.
+    Kaggle's copy has files such as `F01_Session1_0006.wav`, and needs the prompts in a `torgo.csv`.
+    """
+    files = list(audio_files(root))
+    takes = [*_torgo_takes(files), *_kaggle_takes(root, files)]
+    utterances, skipped = [], []
+    for path, name, prompt, more in takes:
+        if not (speaker := _TORGO_SPEAKER.fullmatch(name.upper())):
+            skipped.append(Skipped(str(path), "not in a TORGO speaker's folder"))
+        elif prompt is None:
+            skipped.append(Skipped(str(path), "it has no prompt"))
+        elif not (text := _torgo_transcript(prompt)):
+            skipped.append(Skipped(str(path), "its prompt is not a transcript"))
+        else:
+            attributes = {
+                "gender": "female" if speaker[1] == "F" else "male",
+                "dysarthria": "control" if speaker[2] else "dysarthric",
+            }
+            utterances.append(Utterance(path, text, speaker[0], attributes | more))
+    return Corpus(utterances, skipped)
+
+
+def _torgo_takes(files: Sequence[Path]) -> Iterator[_Take]:
+    takes = defaultdict(list)
+    for path in files:
+        if path.parent.name.lower() in _MICROPHONES:
+            takes[path.parent.parent, path.stem].append(path)
+    for (session, number), paths in takes.items():
+        path = next((p for p in paths if p.stat().st_size > _WAV_HEADER_BYTES), paths[0])
+        file = session / "prompts" / f"{number}.txt"
+        prompt = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
+        microphone = _MICROPHONES[path.parent.name.lower()]
+        yield path, session.parent.name, prompt, {"microphone": microphone}
+
+
+def _kaggle_takes(root: Path, files: Sequence[Path]) -> Iterator[_Take]:
+    named = {path: found for path in files if (found := _FLAT.fullmatch(path.stem.lower()))}
+    if not named:
+        return
+    if not (table := next(iter(sorted(root.rglob("torgo.csv"))), None)):
+        raise InputError(
+            f"{root} has Kaggle's copy of TORGO, which holds no prompts. Put a torgo.csv there "
+            "with the columns audio, as in /F01/Session1/wav_arrayMic/0006.wav, and text."
+        )
+    prompts = {}
+    for row in read_table(table, ["path", "text"]):
+        if found := _OFFICIAL.search(row.cells["path"].lower()):
+            prompts[found.groups()] = row.cells["text"]
+    for path, found in named.items():
+        yield path, found[1], prompts.get(found.groups()), {}
+
+
+def _torgo_transcript(prompt: str) -> str:
+    """Empty for an instruction, a picture to describe, or a take that was marked as spoiled."""
+    text = tidy(_NOT_SPOKEN.sub("", prompt))
+    return "" if text.lower() == "xxx" or text.lower().endswith(".jpg") else text

@@ -9,10 +9,9 @@ from fedasr.corpora.hugging_face import absolute_location, read_hugging_face
 from fedasr.corpora.kaldi import read_kaldi
 from fedasr.corpora.lhotse_cuts import read_lhotse
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
-from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa
-from fedasr.corpora.rows import checked_row
-from fedasr.corpora.torgo import read_torgo
+from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
+from fedasr.corpora.values import checked_row
 from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.skips import Skips
 

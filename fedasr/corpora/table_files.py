@@ -9,11 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedasr.corpora.delimited import delimited_records
-from fedasr.corpora.headers import Header, Record, parse_columns
-from fedasr.corpora.limits import MAX_BYTES, Allowance
+from fedasr.corpora.headers import Allowance, Header, Record
 from fedasr.errors import InputError
-
-__all__ = ["MAX_BYTES", "Row", "parse_columns", "read_records", "read_table", "read_text"]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""Attribute values, freed of the ways in which people type them."""
+"""Attribute values, speakers and transcripts, freed of the ways in which people type them."""
 
 import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import lru_cache
+
+from fedasr.errors import UnusableUtterance
 
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 _MISSING = frozenset({"", "-", "?", "n/a", "na", "<na>", "nan", "null", *_SPREADSHEET_ERRORS})
@@ -29,6 +31,24 @@ _SYNONYMS = {
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
+_LONGEST_TEXT = 20_000
+"""In characters. Nobody says a third of that in the longest recording."""
+_NOBODY = re.compile(
+    r"\W*(speaker[ _-]?)?(unk|unknown|unidentified|undefined|none|missing|anon|anonymous|tbd|other"
+    r"|multiple|various|mixed|inter_segment_gap)([ _-]?speakers?)?\W*|-1(\.0)?|\W+"
+)
+# What Kaldi, ESPnet and lhotse add to an id when they change its speed or its room.
+_CHANGE = r"(?:(?:sp|tp|vp)\d\.\d+|re?vb?\d+|reverb\d*)"
+_AUGMENTED = re.compile(rf"^(?:{_CHANGE}[-_])+|(?:[-_]{_CHANGE})+$")
+_EVENTS = (
+    "noise|music|laugh\\w*|cough\\w*|breath\\w*|applause|silence|pause|inaudible|unintelligible"
+)
+_NOT_SPOKEN = re.compile(
+    r"\[[^\[\]]{1,80}\]|<[^\s<>][^<>]{0,80}>|\{[^{}]{1,80}\}|\+\+\w+\+\+"
+    rf"|\((?:{_EVENTS}|%\w+|\s*)\)(?!\))|\(\(|\)\)|(?<=\w)\(\d\)(?!\S)"
+    r"|(?<!\S)(?:%hesitation|!sil|ignore_time_segment_in_scoring)\b",
+    re.IGNORECASE,
+)
 
 
 def tidy(text: str) -> str:
@@ -78,3 +98,26 @@ def matches(value: str, wanted: str) -> bool:
     low, high = (float(end.replace(",", ".")) for end in (band[1], band[2] or "inf"))
     # Someone of 24.5 is still 24.
     return low <= number <= high or (high.is_integer() and low <= int(number) <= high)
+
+
+def checked_row(text: str, speaker: str) -> tuple[str, str]:
+    """Returns the words that were spoken and who spoke them, or raises `UnusableUtterance`."""
+    if not (person := _person(speaker)):
+        raise UnusableUtterance(f"its speaker {tidy(speaker)!r} is a placeholder, and no person")
+    return spoken_words(text), person
+
+
+def spoken_words(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        raise UnusableUtterance(f"its transcript has over {_LONGEST_TEXT:,} characters")
+    words, tags = _NOT_SPOKEN.subn(" ", text)
+    if tags and not re.search(r"\w", words):
+        raise UnusableUtterance("its transcript has only tags, and no spoken word")
+    return re.sub(r" (?=[,.?!])", "", tidy(words)) if tags else text
+
+
+@lru_cache(maxsize=256)
+def _person(speaker: str) -> str:
+    """Empty for a placeholder, under which many people would count as one."""
+    is_given = attributes_from({"speaker": speaker}) and not _NOBODY.fullmatch(speaker.lower())
+    return _AUGMENTED.sub("", speaker) if is_given else ""

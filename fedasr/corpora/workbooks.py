@@ -12,8 +12,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet._reader import WorkSheetParser
 
-from fedasr.corpora.headers import WITHIN_LINES, Header, Record
-from fedasr.corpora.limits import Allowance
+from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record
 from fedasr.errors import InputError, first_line, listing
 
 MAX_UNPACKED_BYTES = 100 * 2**20

@@ -29,8 +29,7 @@ from fedasr.flower.protection import (
 )
 from fedasr.flower.received import GlobalArrays, check_shapes, twins_in
 from fedasr.flower.secagg import RoundCheck
-from fedasr.models.sends import Sends, parse_sends
-from fedasr.models.weights import Weights
+from fedasr.models.weights import Sends, Weights, parse_sends
 
 _LEGACY_MODEL = "fitins.parameters"
 

@@ -24,8 +24,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import GuardRefusal, InputError, NotFinite, Refusal
 from fedasr.flower.messages import EXAMPLES, as_weights, model_key, weights_in
 from fedasr.flower.received import GlobalArrays, twins_in
-from fedasr.models.sends import Sends, parse_sends
-from fedasr.models.weights import Weights, all_finite
+from fedasr.models.weights import Sends, Weights, all_finite, parse_sends
 
 Next = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Next], Message]

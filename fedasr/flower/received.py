@@ -8,8 +8,7 @@ import torch
 from fedasr.defenses.defense import Update
 from fedasr.errors import Refusal
 from fedasr.models.layout import Layout
-from fedasr.models.sends import Sends, contradiction
-from fedasr.models.weights import Weights
+from fedasr.models.weights import Sends, Weights, contradiction
 
 
 @dataclass(frozen=True)

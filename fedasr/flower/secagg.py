@@ -20,7 +20,7 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.errors import AuditError, InputError, Refusal
 from fedasr.flower.budget import is_supernode
 from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
-from fedasr.models.sends import Sends
+from fedasr.models.weights import Sends
 from fedasr.storage.digests import digest
 
 _MODULUS = 2**32

@@ -17,8 +17,7 @@ from fedasr.flower.protection import DeviceSpec, device_channel, is_for_training
 from fedasr.flower.received import GlobalArrays, twins_in
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
 from fedasr.flower.wrapper import Wrapper
-from fedasr.models.sends import Sends
-from fedasr.models.weights import shapes_of
+from fedasr.models.weights import Sends, shapes_of
 
 SUM = "fedasr-sum"
 """The record that marks a reply's arrays as the mean of so many `devices`.

@@ -22,7 +22,7 @@ from fedasr.flower.protection import (
     withheld,
 )
 from fedasr.flower.secure_sum import MASKED, PACKET, Member, Packet, Terms
-from fedasr.models.sends import Sends
+from fedasr.models.weights import Sends
 from fedasr.storage.files import lock_in, write_private
 
 _STATE = "fedasr-member"

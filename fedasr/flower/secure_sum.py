@@ -31,7 +31,7 @@ from fedasr.defenses.channel import Channel
 from fedasr.defenses.privacy import LEVELS, LocalDp
 from fedasr.errors import InputError, Refusal
 from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
-from fedasr.models.sends import Sends
+from fedasr.models.weights import Sends
 from fedasr.storage.digests import digest
 
 PACKET, MASKED = "fedasr-protocol", "masked"

@@ -13,8 +13,7 @@ from fedasr.models.adapters import CONFIG_NAME, base_of
 from fedasr.models.ctc import SpectrogramCtc, WaveformCtc
 from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
-from fedasr.models.seq2seq import Moonshine
-from fedasr.models.whisper import Whisper
+from fedasr.models.whisper import Moonshine, Whisper
 from fedasr.plugins.loading import Choice, load_plugin, names_code
 
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from fedasr.errors import InputError, UnusableUtterance, first_line, listing
-from fedasr.models.layers import infer_layout
-from fedasr.models.layout import Layout
+from fedasr.models.layout import Layout, infer_layout
 from fedasr.models.spelling import check_spelled
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from fedasr.storage.digests import digest
 
 Example = dict[str, torch.Tensor]
 """One utterance with its transcript, as `Model.loss` takes it."""
+NOT_GIVEN = "not given"
+"""Stands for the model's name in results."""
 
 
 class Model(ABC):
@@ -181,3 +182,32 @@ def _copied(network: torch.nn.Module) -> torch.nn.Module:
         if torch.is_tensor(value) and not value.is_leaf
     }
     return deepcopy(network, computed)
+
+
+class OpaqueModel(Model):
+    """This model stands in for a network that only `--trainer` has.
+
+    It takes any transcript for that trainer's shadows, and knows no tensor.
+    """
+
+    name = NOT_GIVEN
+
+    def build(self) -> torch.nn.Module:
+        raise InputError("only --trainer has its network")
+
+    def encode(self, text: str) -> list[int]:
+        return list(map(ord, text))
+
+    def decode(self, labels: Sequence[int]) -> str:
+        return "".join(map(chr, labels))
+
+    def loss(self, network: Any, example: Example) -> torch.Tensor:
+        raise InputError("only --trainer has its loss")
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout()
+
+    @cached_property
+    def settings_digest(self) -> str:
+        return NOT_GIVEN

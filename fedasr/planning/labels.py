@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fedasr.corpora.table_files import parse_columns, read_table
+from fedasr.corpora.headers import parse_columns
+from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
 from fedasr.errors import InputError, Problems, listing

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedasr.corpora.rows import spoken_words
-from fedasr.corpora.table_files import parse_columns, read_table
+from fedasr.corpora.headers import parse_columns
+from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
-from fedasr.corpora.values import attributes_from, tidy
+from fedasr.corpora.values import attributes_from, spoken_words, tidy
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.records import Speech
 from fedasr.planning.labels import apply_filters, speaker_key

@@ -15,7 +15,7 @@ from fedasr.capture import Capture
 from fedasr.errors import AuditError, InputError, Problems, listing
 from fedasr.hardware.machine import prepare_process
 from fedasr.models.families import open_model
-from fedasr.models.opaque import NOT_GIVEN
+from fedasr.models.model import NOT_GIVEN
 from fedasr.options.audit import AuditConfig
 from fedasr.options.base import command_line
 from fedasr.options.records import Speech

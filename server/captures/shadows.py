@@ -18,9 +18,8 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import takes_columns
 from fedasr.errors import AuditError, InputError, Skipped, first_line, listing
 from fedasr.models.layout import Layout
-from fedasr.models.opaque import OpaqueModel
-from fedasr.models.sends import Sends
-from fedasr.models.weights import Weights
+from fedasr.models.model import OpaqueModel
+from fedasr.models.weights import Sends, Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, speaker_key
 from fedasr.planning.plan import Sample, Truth

@@ -17,8 +17,7 @@ import fedasr
 from attacks.activations import Signs
 from attacks.live.folder import CaptureFolder
 from fedasr.models.families import open_model
-from fedasr.models.layers import infer_layout
-from fedasr.models.layout import FRONT_END, Layout
+from fedasr.models.layout import FRONT_END, Layout, infer_layout
 from fedasr.models.weights import shapes_of, weights_of
 from fedasr.progress import silent
 from server.audit.preparation import prepare

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.demo import demo_manifest
+from fedasr.corpora.headers import MAX_BYTES
 from fedasr.corpora.reading import read_corpus
-from fedasr.corpora.table_files import MAX_BYTES
 from fedasr.corpora.utterances import Utterance
 from fedasr.corpora.values import attributes_from, canonical, matches
 from fedasr.errors import InputError, UnusableUtterance

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 import fedasr
 from fedasr.corpora.audio import read_audio
-from fedasr.corpora.pipes import Piped, read_pipe
+from fedasr.corpora.kaldi import Piped, read_pipe
 from fedasr.corpora.reading import absolute_spec, read_corpora, read_corpus
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.planning.sources import Inventory

@@ -16,7 +16,7 @@ from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
 from fedasr.flower.protection import secret_generator
 from fedasr.flower.received import GlobalArrays
-from fedasr.models.sends import contradiction
+from fedasr.models.weights import contradiction
 from tests.fedasr.test_defenses import through_mod
 from tests.secure_sum import fleet, record, stepping_app
 
