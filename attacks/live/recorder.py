@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,6 +37,8 @@ UNKNOWN = "unknown"
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
 _MOST_EXTRAS, _LONGEST_NAME = 100, 100
+# It is never stored, so a capture shows only which replies held the same text.
+_SALT = secrets.token_hex()
 
 
 class Recorder:
@@ -250,7 +253,7 @@ def _extras_of(values: Mapping[str, Any], id_: str) -> Extras:
     for name, value in values.items():
         if str(value) != id_:
             is_number = isinstance(value, int | float) and math.isfinite(value)
-            extras[name] = float(value) if is_number else digest(repr(value))[:16]
+            extras[name] = float(value) if is_number else digest(_SALT, repr(value))[:16]
     return extras
 
 
