@@ -6,8 +6,7 @@ each input channel, an update therefore tells how strong the channels were and w
 
 import torch
 
-from attacks.attack import TensorUpdate
-from attacks.featurizer import Featurizer
+from attacks.featurizer import Featurizer, TensorUpdate
 from attacks.ridge import LinearRidge
 from fedasr.models.layout import MOST_CHANNELS
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
-from attacks.attack import Attack
 from attacks.centroid import Centroid, CentroidDelta
-from attacks.featurizer import Featurizer, UsersAttack
+from attacks.featurizer import Attack, Featurizer, UsersAttack
 from attacks.linear import Linear
 from attacks.servers.server import Server
 from attacks.transcript import LabelSet, Reading, Sound

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from attacks.attack import TensorUpdate
 from attacks.classifier import Classifier, Shadows
-from attacks.featurizer import Featurizer
+from attacks.featurizer import Featurizer, TensorUpdate
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.features import Features
 

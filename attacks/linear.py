@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
-from attacks.attack import TensorUpdate
-from attacks.featurizer import Featurizer
+from attacks.featurizer import Featurizer, TensorUpdate
 from attacks.ridge import LinearRidge
 from fedasr.hardware.machine import map_bounded
 from fedasr.storage.features import Features, stream_features

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from attacks.attack import TensorUpdate
-from attacks.featurizer import Featurizer, Tensors
+from attacks.featurizer import Featurizer, Tensors, TensorUpdate
 from attacks.servers.server import Server
 from fedasr.errors import AuditError
 from fedasr.models.layout import DecoderInput, Layout
@@ -161,7 +160,7 @@ def _squared_sums(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return one.square().sum(1, keepdim=True) + other.square().sum(1) + 2 * one @ other.T
 
 
-_SAMPLES_KEPT = 30 * 16_000
+SAMPLES_KEPT = 30 * 16_000
 
 
 class Sound(Featurizer):
@@ -177,13 +176,13 @@ class Sound(Featurizer):
         return Sound(server)
 
     def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor:
-        kept = torch.zeros(_SAMPLES_KEPT, dtype=torch.float16)
+        kept = torch.zeros(SAMPLES_KEPT, dtype=torch.float16)
         try:
             sound = self._server.rebuild(
                 LazyWeights(layout.shapes, lambda name: tensors(name).delta)
             )
             if sound is not None:
-                samples = torch.as_tensor(sound).flatten()[:_SAMPLES_KEPT]
+                samples = torch.as_tensor(sound).flatten()[:SAMPLES_KEPT]
                 kept[: len(samples)] = (
                     samples / samples.abs().max().clamp(min=1) if len(samples) else 0
                 )

@@ -12,8 +12,8 @@ from fedasr.plugins.packages import ROOT, packages_of
 from fedasr.version import VERSION
 
 if TYPE_CHECKING:
-    from attacks.attack import Attack as Attack
-    from attacks.attack import TensorUpdate as TensorUpdate
+    from attacks.featurizer import Attack as Attack
+    from attacks.featurizer import TensorUpdate as TensorUpdate
     from attacks.live.adversary import PassiveAdversary as PassiveAdversary
     from attacks.servers.server import Server as Server
     from experiments.api import audit as audit

@@ -10,9 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from attacks.attack import Attack
 from attacks.catalog import spelled
-from attacks.featurizer import BadUpdate
+from attacks.featurizer import Attack, BadUpdate
 from attacks.live.attack_file import AttackFileHeader, FittedAttack
 from attacks.live.folder import RUN_NAME, CaptureFolder, RunRecord
 from attacks.live.keeping import Keeper, sizes_of

@@ -18,7 +18,7 @@ from fedasr.models.model import Example
 from fedasr.models.weights import on_device
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import from_run_config
-from fedasr.planning.sources import Files
+from fedasr.planning.sources import Source
 from server.status import Status
 
 
@@ -26,7 +26,7 @@ def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:
     model = open_model(config.model, config.language)
     assert isinstance(model, HuggingFaceModel)
     network = model.load(config.seed, stock=stock)
-    utterances = Files().corpus(config.corpus, ()).utterances
+    utterances = Source().corpus(config.corpus, ()).utterances
     examples = [model.example(read_audio(u).at_rate(model.sample_rate), u.text) for u in utterances]
     return network.train(), examples
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from attacks.attack import Attack, TensorUpdate
 from attacks.catalog import AttackSuite, choose_attacks
 from attacks.classifier import Shadows
-from attacks.featurizer import extract_features
+from attacks.featurizer import Attack, TensorUpdate, extract_features
 from attacks.servers.catalog import NamedServer, choose_server
 from attacks.servers.server import Broadcast, Server
 from experiments.contracts.model import (

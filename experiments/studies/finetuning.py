@@ -19,7 +19,7 @@ from fedasr.models.weights import first_not_finite, hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import CheckedUtterance, Selector
-from fedasr.planning.sources import Files
+from fedasr.planning.sources import Source
 from fedasr.progress import Progress
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.storage.files import check_writable
@@ -38,7 +38,7 @@ def finetune(
         check_writable(config.out, "The model folder")
     with problems.gather():
         check_columns(config.columns, [config.corpus])
-        corpus = Files().corpus(config.corpus, config.columns)
+        corpus = Source().corpus(config.corpus, config.columns)
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
     with problems.gather():
         model = open_model(config.model, config.language)

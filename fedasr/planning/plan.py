@@ -10,11 +10,11 @@ import numpy as np
 
 from fedasr.corpora.audio import FINGERPRINT_BITS, Recording
 from fedasr.corpora.utterances import Corpus, Utterance, Utterances
-from fedasr.errors import Skipped, UnusableUtterance
+from fedasr.errors import AuditError, Skipped, UnusableUtterance, counted
 from fedasr.models.model import Model
 from fedasr.models.provenance import Provenance
 from fedasr.planning.labels import Labeling
-from fedasr.planning.sources import AudioSummary, Files, Source
+from fedasr.planning.sources import AudioSummary, Source
 from fedasr.skips import Skips
 from fedasr.statistics.splits import Split
 from fedasr.storage.digests import digest, speaker_order
@@ -83,7 +83,7 @@ class Selector:
 
     model: Model
     seed: int
-    source: Source = field(default_factory=Files)
+    source: Source = field(default_factory=Source)
     barred: dict[str, str] = field(default_factory=dict)
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skips: Skips = field(default_factory=Skips)
@@ -228,6 +228,12 @@ class Plan(Truth):
             synthetic=corpora[0].synthetic,
             **own,
         )
+
+    def left_too_few(self, flaw: str) -> AuditError:
+        if not self.failures:
+            return AuditError(f"Through these sums, {flaw}. Add speakers.")
+        failed, cause = counted(len(self.failures), "client"), next(iter(self.failures.values()))
+        return AuditError(f"{failed} failed, and now {flaw}. The first: {cause}.")
 
     def label_of(self, sample: int) -> str | None:
         return self.labels[str(sample)] or None

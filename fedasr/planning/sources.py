@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 from fedasr.corpora.audio import Recording, encoded_audio, read_audio
 from fedasr.corpora.reading import read_corpus
@@ -22,18 +21,8 @@ class AudioSummary:
     fingerprint: int
 
 
-class Source(Protocol):
-    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus: ...
-
-    def measure(self, utterance: Utterance) -> AudioSummary:
-        """Raises `UnusableUtterance`."""
-
-    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
-        """Of two whose fingerprints agree."""
-
-
-class Files:
-    """This source reads the speech from files on this machine.
+class Source:
+    """A source tells a plan what a corpus holds, and what each of its recordings is like.
 
     It reads a corpus once for all the questions of a request, and a recording once for good.
     """
@@ -56,6 +45,7 @@ class Files:
         return self._store.remembered(self._key(utterance), AudioSummary, summarize)
 
     def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
+        """Whether two recordings with like fingerprints are one."""
         return read_audio(one).sounds_like(read_audio(other))
 
     def _key(self, utterance: Utterance) -> str:
@@ -92,7 +82,7 @@ class Inventory:
     @classmethod
     def of(cls, corpus: Corpus) -> "Inventory":
         measured: dict[str, AudioSummary | str] = {}
-        corpus, files = replace(corpus, utterances=list(corpus.utterances)), Files()
+        corpus, files = replace(corpus, utterances=list(corpus.utterances)), Source()
         for utterance in corpus.utterances:
             try:
                 measured[utterance.handle] = files.measure(utterance)
@@ -101,16 +91,18 @@ class Inventory:
         return cls(corpus, measured)
 
 
-class Inventories:
+class Inventories(Source):
+    """The corpora of all nodes, as one. Their audio is not on this machine."""
+
     def __init__(self, inventories: Sequence[Inventory]) -> None:
-        self._corpora = [inventory.corpus for inventory in inventories]
+        self._parts = [inventory.corpus for inventory in inventories]
         self._measured = {h: m for inventory in inventories for h, m in inventory.measured.items()}
 
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
         return Corpus(
-            [utterance for corpus in self._corpora for utterance in corpus.utterances],
-            [skip for corpus in self._corpora for skip in corpus.skipped],
-            synthetic=all(corpus.synthetic for corpus in self._corpora),
+            [utterance for corpus in self._parts for utterance in corpus.utterances],
+            [skip for corpus in self._parts for skip in corpus.skipped],
+            synthetic=all(corpus.synthetic for corpus in self._parts),
         )
 
     def measure(self, utterance: Utterance) -> AudioSummary:

@@ -11,6 +11,7 @@ import torch
 from attacks.catalog import FEATURIZERS
 from attacks.featurizer import Featurizer, extract_features
 from attacks.fitting import sharing_features
+from attacks.transcript import SAMPLES_KEPT
 from fedasr.errors import InputError, counted, listing
 from fedasr.models.layout import Layout
 from fedasr.storage.store import Store
@@ -22,6 +23,8 @@ _FILE_BYTES = 4096
 _PROCESS_BYTES, _MODELS_HELD = 10**9, 3
 # Bytes for each pair of updates, while whole updates are turned into short rows.
 _EMBEDDING = 16
+# The same while a ridge is fitted, and once it is.
+_FITTING, _FITTED = 30, 4
 
 
 def check_disk(
@@ -63,17 +66,33 @@ def memory_needed(audit: Audit, sizes: Mapping[str, int]) -> dict[str, int]:
     held = _PROCESS_BYTES + _MODELS_HELD * _model_bytes(layout)
     # Noise-free shadows are other updates than the targets, and cohorts add a row for each member.
     rows = len(audit.plan.samples) * (2 if audit.is_obscured else 1)
-    copies, layers = min(audit.seen.cohort, 2), len(set(map(layout.layer_of, layout.shapes)))
     needs: dict[str, int] = {}
     for names in sharing_features(attacks):
         ids = {id_ for name in names for id_ in attacks.members[name]}
         streamed = {id_ for id_ in ids if attacks.featurizers[id_].is_streamed}
         features = [4 * rows**2 if id_ in streamed else rows * sizes[id_] for id_ in ids]
-        work = audit.question.working_bytes(audit.plan, len(names), len(ids), layers, copies)
+        work = _scoring_bytes(audit, len(names), len(ids))
         # A fold's rows are a copy.
         peak = max(sum(features) + max(features) + work, _EMBEDDING * rows**2 * len(streamed))
         needs |= dict.fromkeys(names, held + peak)
     return needs
+
+
+def _scoring_bytes(audit: Audit, attacks: int, featurizers: int) -> int:
+    plan, layout, samples = audit.plan, audit.model.layout, len(audit.plan.samples)
+    match audit.question.family:
+        case "audio":
+            return 16 * SAMPLES_KEPT * samples
+        case "text":
+            return 64 * samples**2
+        case "speaker":
+            # A kernel for each fold, featurizer and layer, also of the other attacks, and a copy.
+            layers = len(set(map(layout.layer_of, layout.shapes)))
+            return 16 * (featurizers + 3) * layers * samples**2
+    shadows = min(audit.seen.cohort, 2) * max(len(fold.shadows) for fold in plan.split.folds)
+    pairs = shadows * (shadows + max(len(fold.targets) for fold in plan.split.folds))
+    scores = len(set(plan.labels.values())) * len(plan.split.targets) * audit.question.permutations
+    return (_FITTING + _FITTED * featurizers) * pairs + 4 * attacks * scores
 
 
 def feature_bytes(featurizers: Mapping[str, Featurizer], layout: Layout) -> dict[str, int]:

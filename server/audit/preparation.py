@@ -21,7 +21,7 @@ from fedasr.models.spelling import letters_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import check_cohort
 from fedasr.planning.plan import Plan, Selector
-from fedasr.planning.sources import Files, Source
+from fedasr.planning.sources import Source
 from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.evaluation import QUESTIONS, question_named
@@ -100,7 +100,7 @@ def prepare(
 
     A `model` or a `channel` takes the place of the one that the config names.
     """
-    source, problems, cohort = source or Files(), Problems(), config.cohort
+    source, problems, cohort = source or Source(), Problems(), config.cohort
     kind = question_named(config.attribute)
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")

@@ -19,7 +19,7 @@ from fedasr.flower import messages
 from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import first_not_finite, on_device, reply_fault
 from fedasr.options.records import ClientSetup
-from fedasr.planning.sources import Files, Inventories, NodeReport, Source
+from fedasr.planning.sources import Inventories, NodeReport, Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
@@ -53,7 +53,7 @@ class FlowerEngine:
 
     def source(self, store: Store) -> Source:
         if not self._is_deployed:
-            return Files(store)
+            return Source(store)
         return Inventories([r.inventory for r in self._reports.values() if r.inventory])
 
     def hardware(self) -> Hardware:

@@ -15,7 +15,7 @@ from fedasr.errors import NotFinite
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.weights import Weights, first_not_finite
 from fedasr.options.records import ClientSetup
-from fedasr.planning.sources import Files, Source
+from fedasr.planning.sources import Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
@@ -37,7 +37,7 @@ class LocalEngine:
         self._setup, self._speech = setup, speech
 
     def source(self, store: Store) -> Source:
-        return Files(store)
+        return Source(store)
 
     def hardware(self) -> Hardware:
         return detect_hardware(self._setup.compute.precision, self._setup.compute.device)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +15,11 @@ from fedasr.errors import InputError, listing
 from fedasr.options.records import Shadows, Speech
 from fedasr.planning.attribute import flaw_of, open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
-from fedasr.planning.plan import Plan, Truth
+from fedasr.planning.plan import Truth
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress
 from fedasr.reasons import because
-from fedasr.report.tables import Cell, Table, inference_table
+from fedasr.report.tables import Cell, inference_table
 from fedasr.results.findings import NOT_THE_VOICE
 from fedasr.results.questions import ClassCount, Result
 from fedasr.statistics.metrics import Matched, on_matched
@@ -28,21 +28,8 @@ from fedasr.statistics.splits import Observations, Rows, Split, given_sides, k_f
 from fedasr.statistics.verdict import ADAPTIVE, SIGNIFICANCE, STALE, AttackResult
 from fedasr.storage.digests import store_key
 from server.questions.confounds import baseline_features, recording_caveats, treatment_of
-from server.questions.question import (
-    Answer,
-    Planner,
-    Question,
-    bound_of,
-    doubt_telling_metrics,
-    left_too_few,
-    result_of,
-    sources_of,
-    with_each_kind,
-)
+from server.questions.question import Answer, Planner, Question
 from server.questions.selection import Selection
-
-# Bytes for each pair of updates that are compared, while a ridge is fitted and once it is.
-_FITTING, _FITTED = 30, 4
 
 
 class _Scores(BaseModel):
@@ -68,30 +55,20 @@ class AttributeQuestion(Question):
         )
         return Truth(labels=labels, labeling=labeling, left_out=left_out)
 
-    def working_bytes(
-        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
-    ) -> int:
-        shadows = copies * max(len(fold.shadows) for fold in plan.split.folds)
-        pairs = shadows * (shadows + max(len(fold.targets) for fold in plan.split.folds))
-        classes = len(set(plan.labels.values()))
-        scores = 4 * classes * len(plan.split.targets) * (self.permutations + 1)
-        return (_FITTING + _FITTED * featurizers) * pairs + attacks * scores
-
     def answer(self, seen: Selection, progress: Progress) -> Answer:
-        labeling, plan = labeling_of(seen.truth), seen.plan
+        labeling, plan, speakers = labeling_of(seen.truth), seen.plan, seen.speakers.tolist()
         labels = np.array([labeling.classes.index(label) for label in seen.labels])
         rounds, split = _fairly(seen, self._split(seen, labels))
         test = PermutationTest(split, labels, labeling.classes, self.permutations, self.seed)
         _read_metrics(seen, rounds, test)
         if plan:
             seen.caveats += recording_caveats(plan)
-        scores = self._scores(seen, seen.observations(rounds), test, progress)
+        scores = self._scores(seen, rounds, test, progress)
         baselines, matched = _explanations(seen, test, scores)
-        result = result_of(
+        result = seen.result(
             Result,
-            seen,
             scores.results,
-            test.chance,
+            chance=test.chance,
             attribute=labeling.attribute,
             n_targets=len(split.targets),
             n_speakers=len(set(test.speakers)),
@@ -106,14 +83,19 @@ class AttributeQuestion(Question):
             result.makeup_correlation = _makeup_correlation(
                 test, cohorts, guesses[result.best_attack]
             )
-        sources = sources_of(plan) if plan and plan.samples else split.speakers.tolist()
-        return Answer(result, _predictions(test, sources, guesses))
+        targets: list[list[Cell]] = [
+            [seen.source(i, speakers[i]), speakers[i], number, test.classes[labels[i]]]
+            for number, fold in enumerate(split.folds, start=1)
+            for i in fold.targets
+        ]
+        header = ["path", "speaker", "fold", "label"]
+        return Answer(result, inference_table(header, targets, test.classes, guesses))
 
     def _split(self, seen: Selection, labels: np.ndarray) -> Split:
         if plan := seen.plan:
             split = plan.split.without(list(plan.failures))
             if flaw := flaw_of(split, labels, len(labeling_of(plan).classes)):
-                raise left_too_few(plan, flaw)
+                raise plan.left_too_few(flaw)
             return split
         if seen.capture.shadows:
             return given_sides(seen.speakers, np.isin(range(len(labels)), list(dict(seen.rows))))
@@ -121,22 +103,18 @@ class AttributeQuestion(Question):
         return k_fold(labels, seen.speakers, self.folds, self.seed)
 
     def _scores(
-        self,
-        seen: Selection,
-        observations: Mapping[str, Sequence[Observations]],
-        test: PermutationTest,
-        progress: Progress,
+        self, seen: Selection, rounds: Mapping[int, Rows], test: PermutationTest, progress: Progress
     ) -> _Scores:
         """Each p-value is against the best of all attacks, with any kind of shadows."""
-        capture, evidence, bound = seen.capture, seen.evidence, bound_of(seen, test.chance)
+        capture, evidence, bound = seen.capture, seen.evidence, seen.bound(test.chance)
 
-        def fit(rounds: Sequence[Observations]) -> dict[str, Attacker]:
-            return fit_attacks(self.attacks, rounds, capture.load, capture.layout, test, progress)
+        def fit(own: Sequence[Observations]) -> dict[str, Attacker]:
+            return fit_attacks(self.attacks, own, capture.load, capture.layout, test, progress)
 
         def score() -> _Scores:
             attackers = {
                 (kind, name): replace(attacker, may_be_blind=kind != ADAPTIVE)
-                for kind, by_name in with_each_kind(observations, fit).items()
+                for kind, by_name in seen.with_each_kind(rounds, fit).items()
                 for name, attacker in by_name.items()
             }
             scores = _Scores(results={}, guesses={})
@@ -147,7 +125,7 @@ class AttributeQuestion(Question):
 
         if capture.store is None:
             return score()
-        updates = {kind: list(map(astuple, rounds)) for kind, rounds in observations.items()}
+        updates = repr(seen.observations(rounds))
         terms = test.identity, repr(evidence.reasons), bound, list(self.attacks.members.items())
         return capture.store.remembered(store_key("scores", terms, updates), _Scores, score)
 
@@ -199,7 +177,7 @@ def _read_metrics(seen: Selection, rounds: Mapping[int, Rows], test: Permutation
         n: np.bincount(senders, ranks[:, 0]) / np.bincount(senders) for n, ranks in numbers.items()
     }
     attackers = {name: fit_plain(test, mean[:, None]) for name, mean in means.items()}
-    doubt_telling_metrics(seen, test.run(attackers, seen.evidence))
+    seen.doubt_telling_metrics(test.run(attackers, seen.evidence))
 
 
 def _explanations(
@@ -228,17 +206,6 @@ def _class_counts(test: PermutationTest) -> dict[str, ClassCount]:
             targets=len(targets),
         )
     return counts
-
-
-def _predictions(
-    test: PermutationTest, sources: Sequence[str], guesses: Mapping[str, np.ndarray]
-) -> Table:
-    targets: list[list[Cell]] = [
-        [sources[i], str(test.split.speakers[i]), number, test.classes[test.labels[i]]]
-        for number, fold in enumerate(test.split.folds, start=1)
-        for i in fold.targets
-    ]
-    return inference_table(["path", "speaker", "fold", "label"], targets, test.classes, guesses)
 
 
 def _makeup_correlation(

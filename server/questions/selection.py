@@ -1,20 +1,24 @@
 """Which of a capture's updates can be used, and what the others mean for the verdict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.stats import rankdata
 
 from fedasr.capture import Capture, Entry
-from fedasr.errors import InputError, Skipped
+from fedasr.errors import InputError, Skipped, listing
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Plan, Truth
-from fedasr.reasons import Reason
+from fedasr.reasons import Reason, because
+from fedasr.results.findings import Findings
 from fedasr.statistics.splits import Observations, Rows
-from fedasr.statistics.verdict import ADAPTIVE, STALE, Evidence
+from fedasr.statistics.verdict import ADAPTIVE, MOST_LOST, SIGNIFICANCE, STALE, Evidence, Score
 
+_Result = TypeVar("_Result", bound=Findings)
+_Work = TypeVar("_Work")
 LEAST_MOVED = 0.1
 """An update in which a smaller share of the trained weights changed counts as lost to rounding."""
 
@@ -108,14 +112,50 @@ class Selection:
                 observations[kind].append(Observations(rows, shadows, is_like_targets))
         return dict(observations)
 
-    def incidents(self) -> dict[str, dict[str, int]]:
-        counts: dict[str, Counter[str]] = defaultdict(Counter)
-        for kind, label, count in self._incidents():
-            counts[kind][label or "no class"] += count
-        return {kind: dict(sorted(by_class.items())) for kind, by_class in counts.items()}
+    def with_each_kind(
+        self, rounds: Mapping[int, Rows], work: Callable[[Sequence[Observations]], _Work]
+    ) -> dict[str, _Work]:
+        """Kinds of shadows that turn out to be the same updates share the work."""
+        observations, done = self.observations(rounds), dict[str, _Work]()
+        for kind, own in observations.items():
+            alike = [other for other in done if observations[other] == own]
+            done[kind] = done[alike[0]] if alike else work(own)
+        return done
 
-    def skipped(self) -> list[Skipped]:
-        return [*self.truth.skipped, *self._failed_clients(), *self.unused]
+    def doubt_telling_metrics(self, scores: Mapping[str, Score]) -> None:
+        """A reply's metrics are read one by one. If one gives the answer, nothing is cleared."""
+        if names := [name for name, score in scores.items() if score.p_value < SIGNIFICANCE]:
+            self.doubts.append(because("telling-metrics", names=listing(names)))
+
+    def bound(self, chance: float = 0.5) -> float | None:
+        guarantee = self.capture.circumstances.guarantee
+        return guarantee.bound(chance) if guarantee else None
+
+    def source(self, sample: int, otherwise: str) -> str:
+        """Where a sample's audio lies, if that is known, for the table of predictions."""
+        if self.plan and self.plan.samples:
+            return "; ".join(utterance.name for utterance in self.plan.samples[sample].utterances)
+        return otherwise
+
+    def result(
+        self, kind: type[_Result], by_kind: Mapping[str, Mapping[str, Score]], /, **own: Any
+    ) -> _Result:
+        """From the attacks' scores with each kind of shadows, and the question's `own` fields."""
+        found, evidence = self.capture.circumstances.model_copy(deep=True), self.evidence
+        found.bound = self.bound(own.setdefault("chance", 0.5))
+        found.reasons, found.hardly_trained = evidence.reasons, evidence.unmoved > MOST_LOST
+        found.caveats += self.caveats
+        found.skipped = [*self.truth.skipped, *self._failed_clients(), *self.unused]
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for incident, label, count in self._incidents():
+            counts[incident][label or "no class"] += count
+        found.incidents = {name: dict(sorted(counts[name].items())) for name in counts}
+        if self.plan:
+            found.warnings += self.plan.notes
+            found.synthetic = self.plan.synthetic
+        else:
+            found.run.failed = self.failed
+        return kind.of(found, by_kind, **own)
 
     def _sort_entries(self) -> None:
         truth, updates, unlabeled = self.truth, Counter[str](), []

@@ -7,22 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from attacks.linking import link_plain, link_updates
+from attacks.fitting import link_plain, link_updates
 from fedasr.capture import Capture
 from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import FOR_ATTRIBUTES
 from fedasr.options.records import Shadows, Speech
+from fedasr.planning import speakers as picking
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
-from fedasr.planning.speakers import (
-    LEAST_PAIRS,
-    NO_GENDER,
-    NOT_COMPARABLE,
-    filtered_corpus,
-    plan_pairs,
-    read_speakers,
-)
+from fedasr.planning.speakers import LEAST_PAIRS, NO_GENDER, NOT_COMPARABLE
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
@@ -31,17 +25,7 @@ from fedasr.statistics.matching import Links, Pairs
 from fedasr.statistics.splits import Observations, Rows
 from fedasr.statistics.verdict import LinkResult
 from server.questions.confounds import baseline_features
-from server.questions.question import (
-    Answer,
-    Planner,
-    Question,
-    bound_of,
-    doubt_telling_metrics,
-    left_too_few,
-    result_of,
-    sources_of,
-    with_each_kind,
-)
+from server.questions.question import Answer, Planner, Question
 from server.questions.selection import Selection
 
 
@@ -53,19 +37,13 @@ class SpeakerQuestion(Question):
 
     @staticmethod
     def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
-        return partial(plan_pairs, speech, filtered_corpus(speech, source))
+        return partial(picking.plan_pairs, speech, picking.filtered_corpus(speech, source))
 
     @staticmethod
     def read_truth(table: Speech, capture: Capture) -> Truth:
-        truth = read_speakers(table) if table.corpus else Truth(labels={})
+        truth = picking.read_speakers(table) if table.corpus else Truth(labels={})
         senders = (speaker_key(sender) for entry in capture.entries for sender in entry.senders)
         return replace(truth, labels={**dict.fromkeys(senders, NO_GENDER), **truth.labels})
-
-    def working_bytes(
-        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
-    ) -> int:
-        """A kernel for each fold, featurizer and layer, also of the other attacks, and a copy."""
-        return 16 * (featurizers + 3) * layers * len(plan.samples) ** 2
 
     def answer(self, seen: Selection, progress: Progress) -> Answer:
         capture, plan, draws = seen.capture, seen.plan, (self.permutations, self.seed)
@@ -77,7 +55,7 @@ class SpeakerQuestion(Question):
             ranks = seen.numbers(rows)
             plain = {name: link_plain(column, pairs.folds) for name, column in ranks.items()}
             by_name = {name: [forms[0] for forms in by_fold] for name, by_fold in plain.items()}
-            doubt_telling_metrics(seen, pairs.test(by_name, draws, seen.evidence) if plain else {})
+            seen.doubt_telling_metrics(pairs.test(by_name, draws, seen.evidence) if plain else {})
 
         def link(rounds: Sequence[Observations]) -> dict[str, list[np.ndarray]]:
             return link_updates(self.attacks, rounds, capture.load, capture.layout, pairs.folds)
@@ -86,7 +64,7 @@ class SpeakerQuestion(Question):
             scores = pairs.test(dict(enumerate(zip(*by_fold, strict=True))), draws, evidence)
             return max(scores.values(), key=lambda each: each.rank)
 
-        linked, evidence = with_each_kind(seen.observations(rounds), link), seen.evidence
+        linked, evidence = seen.with_each_kind(rounds, link), seen.evidence
         # An attack links in several forms, and the p-value allows for all of them.
         linkers = {
             (kind, name, form): links
@@ -94,11 +72,10 @@ class SpeakerQuestion(Question):
             for name, by_fold in linked[kind].items()
             for form, links in enumerate(zip(*by_fold, strict=True))
         }
-        scores = pairs.test(linkers, draws, evidence, bound_of(seen))
+        scores = pairs.test(linkers, draws, evidence, seen.bound())
         best = {key[:2]: key for key in sorted(scores, key=lambda key: scores[key].rank)}
-        result = result_of(
+        result = seen.result(
             SpeakerResult,
-            seen,
             {kind: {name: scores[best[kind, name]] for name in linked[kind]} for kind in linked},
             attribute="speaker",
             n_targets=pairs.samples.size,
@@ -111,7 +88,7 @@ class SpeakerQuestion(Question):
                 if name in ("duration", "audio")
             },
         )
-        sources = sources_of(plan) if plan and plan.samples else pairs.updates.tolist()
+        sources = [seen.source(sample, key) for sample, key in enumerate(pairs.updates.tolist())]
         links = linkers[best[result.best.shadows, result.best_attack]]
         return Answer(result, _predictions(pairs, sources, links))
 
@@ -121,7 +98,7 @@ class SpeakerQuestion(Question):
         updates = np.array([first_round.get(sample, "") for sample in range(len(seen.labels))])
         pairs = replace(pairs.without(list(plan.failures)), updates=updates, are_sums_random=True)
         if not pairs.can_be_compared:
-            raise left_too_few(plan, NOT_COMPARABLE)
+            raise plan.left_too_few(NOT_COMPARABLE)
         return pairs
 
     def _first_and_last(self, seen: Selection) -> tuple[Pairs, Rows]:

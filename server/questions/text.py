@@ -25,15 +25,7 @@ from fedasr.results.questions import TextResult
 from fedasr.statistics.matching import pick_among_sentences
 from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.statistics.wer import count_errors, words_of
-from server.questions.question import (
-    Answer,
-    Planner,
-    Question,
-    bound_of,
-    read_off,
-    result_of,
-    sources_of,
-)
+from server.questions.question import Answer, Planner, Question
 from server.questions.selection import Selection
 
 _EXAMPLES = 5
@@ -55,11 +47,6 @@ class TextQuestion(Question):
             raise InputError("Give --labels, with the columns speaker and text.")
         return read_speakers(table)
 
-    def working_bytes(
-        self, plan: Plan, attacks: int, featurizers: int, layers: int, copies: int
-    ) -> int:
-        return 64 * len(plan.samples) ** 2
-
     def answer(self, seen: Selection, progress: Progress) -> Answer:
         assert self.model
         plan, ids = seen.plan, list(seen.positions)
@@ -71,7 +58,7 @@ class TextQuestion(Question):
         matches: dict[str, Any] = defaultdict(float)
         read = [""] * len(senders)
         for rows in reversed(rounds):
-            for name, found in read_off(seen, self.attacks, [key for _, key in rows]).items():
+            for name, found in self.read_off(seen, [key for _, key in rows]).items():
                 if name == "reading":
                     read = [tidy(self.model.text_of(choices)) for choices in found]
                     matches[name] += texts.match_words(read)
@@ -90,12 +77,11 @@ class TextQuestion(Question):
             texts.names,
             (self.permutations, self.seed),
             evidence,
-            bound_of(seen),
+            seen.bound(),
         )
         said = texts.nearest(read)
-        result = result_of(
+        result = seen.result(
             TextResult,
-            seen,
             {ADAPTIVE: scores},
             **_reading(texts, speakers, said, read),
             attribute="text",
@@ -104,8 +90,7 @@ class TextQuestion(Question):
             top1=max(scores.values(), key=lambda each: each.rank).top1,
             candidates=len(set(texts.names)),
         )
-        sources = sources_of(plan) if plan and plan.samples else None
-        paths = [sources[sender] if sources else key for sender, key in rounds[0]]
+        paths = [seen.source(*row) for row in rounds[0]]
         table = list(zip(paths, speakers, said, read, strict=True))
         return Answer(result, Table(["path", "speaker", "said", "read"], table))
 

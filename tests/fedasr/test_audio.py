@@ -15,7 +15,7 @@ from fedasr.corpora.audio import FINGERPRINT_BITS, Recording, read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.errors import UnusableUtterance
 from fedasr.planning.plan import Selector
-from fedasr.planning.sources import AudioSummary, Files
+from fedasr.planning.sources import AudioSummary, Source
 from tests.speech import voice
 
 RATE = 16_000
@@ -229,11 +229,11 @@ def test_a_recording_is_measured_once_and_again_when_it_changes(tmp_path, monkey
     )
     soundfile.write(path := tmp_path / "a.wav", SPEECH, RATE)
     whole, part = Utterance(path, "a", "a"), Utterance(path, "a", "a", start=1.0)
-    first = Files().measure(whole)
-    assert (Files().measure(whole), len(decoded)) == (first, 1)
-    assert Files().measure(part).recording.seconds == pytest.approx(2.3)
+    first = Source().measure(whole)
+    assert (Source().measure(whole), len(decoded)) == (first, 1)
+    assert Source().measure(part).recording.seconds == pytest.approx(2.3)
     soundfile.write(path, SPEECH[::-1], RATE)
-    assert Files().measure(whole).recording != first.recording
+    assert Source().measure(whole).recording != first.recording
 
 
 def test_a_copy_is_found_among_many_recordings_and_nothing_else_is_compared():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedasr.statistics.sound import correlation, intelligibility, log_mel, voice_embedding
+from server.questions.audio import correlation, intelligibility, log_mel, voice_embedding
 from tests.speech import voice
 
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from attacks.attack import TensorUpdate
 from attacks.catalog import choose_attacks
+from attacks.featurizer import TensorUpdate
 from attacks.linear import Linear, embed
 from fedasr.capture import Entry
 from fedasr.planning.plan import Plan

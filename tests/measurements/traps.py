@@ -22,11 +22,11 @@ from fedasr.defenses.specs import parse_channel
 from fedasr.hardware.machine import Hardware, prepare_process
 from fedasr.models.families import open_model
 from fedasr.models.weights import load_weights, trainable_weights
-from fedasr.statistics.sound import SAMPLE_RATE, correlation, intelligibility
 from fedasr.statistics.wer import count_errors
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
+from server.questions.audio import SAMPLE_RATE, correlation, intelligibility
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 SGD, BF16 = LocalTraining("sgd", 1e-3), Hardware("cpu", "bf16")

@@ -10,7 +10,7 @@ import clients.client
 import fedasr
 import server.federation.inbox
 import server.questions.speaker
-from attacks.linking import link_plain
+from attacks.fitting import link_plain
 from fedasr.options.records import Speech
 from fedasr.planning.speakers import read_speakers
 from fedasr.progress import silent

@@ -26,7 +26,7 @@ from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import Selector, in_turns
-from fedasr.planning.sources import Files
+from fedasr.planning.sources import Source
 from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
 from fedasr.report.tables import Cell, Table
@@ -238,7 +238,7 @@ class Forecast:
         if str(config.out) in self._counted:
             return 0
         self._counted.add(str(config.out))
-        corpus = Files().corpus(config.corpus, ())
+        corpus = Source().corpus(config.corpus, ())
         labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
         groups = select_by_class(labeled, Selector(audit.model, config.seed), config.speech)
         return self._study.config.epochs * sum(map(len, groups))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 
-from attacks.attack import TensorUpdate
+from attacks.featurizer import TensorUpdate
 from attacks.linear import Linear, embed
 from experiments.studies.pricing import Pricing
 from fedasr.defenses.channel import Channel
