@@ -84,7 +84,7 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
     corpus = speech.write_manifest(tmp_path / "crowd", speakers=200)
     specs = ["local-dp:epsilon=8,norm=10", "secure-agg:cohort=2+distributed-dp:epsilon=1+topk"]
     options |= QUICK | {"corpus": corpus, "attack": "linear", "server_rates": "1", "limit": 0.25}
-    options |= {"max_per_class": None, "folds": 3}
+    options |= {"max_per_class": 100, "folds": 3}
     assert run("compare", *defenses(*specs), **options).code == 0
     comparison = fedasr.Result.load(options["out"])
     measured, void = comparison.defenses
