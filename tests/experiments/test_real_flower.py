@@ -110,13 +110,14 @@ def test_a_users_attack_and_defense_run_under_flower(
 @pytest.mark.slow
 def test_a_worker_that_is_killed_fails_the_run_and_loses_nothing(options, tmp_path):
     options |= {"engine": "flower", "workers": 1}
-    command, family = started_training(options, tmp_path)
+    # The updates from before the kill might be enough for a result, but not for a second round.
+    command, family = started_training(options | {"rounds": 2}, tmp_path)
     (worker,) = (process for process in family if "ClientApp" in " ".join(process.cmdline()))
     assert worker.nice() == os.nice(0)
     worker.kill()
     output = command.communicate(timeout=PATIENCE)[0]
     assert "Traceback" not in output
-    assert (command.returncode, "clients failed" in output) == (1, True), output
+    assert (command.returncode, "ActorDiedError" in output) == (1, True), output
     assert not (options["out"] / "result.json").exists()
     assert fedasr.audit(**options | {"engine": "local"}).run.stored >= 3
 
