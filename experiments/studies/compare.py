@@ -20,7 +20,7 @@ from fedasr.planning.plan import CheckedUtterance
 from fedasr.plugins.loading import Choice
 from fedasr.progress import staged
 from fedasr.report.output import write_report
-from fedasr.results.comparison import Comparison, DefenseResult, Scale, Wer, pareto_front
+from fedasr.results.defenses import Comparison, DefenseResult, Scale, Wer, pareto_front
 from fedasr.results.findings import Findings, Stopped
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import folder_name

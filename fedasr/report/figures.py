@@ -5,9 +5,8 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -16,7 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fedasr.errors import printable
 from fedasr.report.page import Picture
-from fedasr.results.comparison import pareto_front
+from fedasr.results.defenses import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -39,18 +38,18 @@ _LETTER, _KEY, _LINE = 0.085, 0.75, 0.21
 _WIDEST_LINEAR_RANGE = 5
 _MOST_CLASSES_ANNOTATED = 15
 
+Series = Mapping[str, Mapping[Any, float]]
+Levels = Mapping[str, float]
 
-@dataclass(frozen=True)
-class Estimate:
+
+class Estimate(NamedTuple):
     label: str
     value: float
-    low: float
-    high: float
+    interval: tuple[float, float]
     group: str
 
 
-@dataclass(frozen=True)
-class TradeoffPoint:
+class Tradeoff(NamedTuple):
     label: str
     wer: float
     wer_interval: tuple[float, float]
@@ -68,12 +67,11 @@ def intervals(
             beside = [e for e in estimates if e.label == estimate.label]
             offset = (beside.index(estimate) - (len(beside) - 1) / 2) * 0.7 / len(beside)
             y, color = labels.index(estimate.label) + offset, _color(groups.index(estimate.group))
-            axes.plot([estimate.low, estimate.high], [y, y], color=color)
+            axes.plot(estimate.interval, [y, y], color=color)
             axes.plot(estimate.value, y, "o", color=color, label=estimate.group, clip_on=False)
         axes.axvline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.set_yticks(range(len(labels)), map(_short, labels))
         axes.set(xlim=(0, 1), ylim=(len(labels) - 0.5, -0.5), xlabel=axis)
-        _legend(axes)
         return _picture(name, title, axes)
 
 
@@ -101,20 +99,13 @@ def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]
         for number, (label, points) in enumerate(curves.items()):
             axes.plot(*np.transpose(points), label=label, clip_on=False, **_line(number))
         axes.plot([0, 1], [0, 1], color=_GRAY, linestyle=":", label="chance")
-        axes.set(
-            xlim=(0, 1), ylim=(0, 1), xlabel="False positive rate", ylabel="True positive rate"
-        )
-        _legend(axes)
+        axes.set(xlabel="False positive rate", ylabel="True positive rate")
+        axes.set(xlim=(0, 1), ylim=(0, 1))
         return _picture(name, title, axes)
 
 
 def lines(
-    name: str,
-    title: str,
-    series: Mapping[str, Mapping[Any, float]],
-    chance: float,
-    axis: str,
-    levels: Mapping[str, float] | None = None,
+    name: str, title: str, series: Series, chance: float, axis: str, levels: Levels | None = None
 ) -> Picture:
     """Balanced accuracy along named steps. A series' level is drawn as a dashed line."""
     steps = list(dict.fromkeys(step for values in series.values() for step in values))
@@ -129,17 +120,11 @@ def lines(
         slanted = {"rotation": 45, "ha": "right"} if isinstance(steps[0], str) else {}
         axes.set_xticks(range(len(steps)), map(str, steps), **slanted)
         axes.set(ylim=(0, 1.02), xlabel=axis, ylabel="Balanced accuracy")
-        _legend(axes)
         return _picture(name, title, axes)
 
 
 def tradeoff(
-    name: str,
-    title: str,
-    points: Sequence[TradeoffPoint],
-    chance: float,
-    untrained: float,
-    metric: str = "WER",
+    name: str, title: str, points: Sequence[Tradeoff], chance: float, untrained: float, metric: str
 ) -> Picture:
     def percent(rate: float) -> float:
         return 100 * max(rate, 0.001)
@@ -157,14 +142,12 @@ def tradeoff(
         axes.axvline(percent(untrained), color=_GRAY, linestyle="--", lw=1, label="no training")
         _scale_rates(axes)
         axes.set(xlabel=f"{metric} (%)", ylabel="Best attack", ylim=(None, 1.02))
-        _legend(axes)
         return _picture(name, title, axes)
 
 
 def spectrograms(name: str, panels: Mapping[str, np.ndarray]) -> Picture:
     """Side by side. Each is (band, frame), with a frame every 10 ms."""
-    with _styled():
-        row = Figure(figsize=(9, 2.8), layout="constrained").subplots(1, len(panels), sharey=True)
+    with _drawing(9, 2.8, ncols=len(panels), sharey=True) as row:
         for axes, (title, levels) in zip(row, panels.items(), strict=True):
             extent = (0, levels.shape[1] / 100, 0, len(levels))
             axes.imshow(levels, origin="lower", aspect="auto", cmap="magma", extent=extent)
@@ -173,9 +156,7 @@ def spectrograms(name: str, panels: Mapping[str, np.ndarray]) -> Picture:
         return Picture(name, f"Spectrograms. {'; '.join(panels)}.", partial(_render, row[0].figure))
 
 
-def by_round(
-    wer: Mapping[int, float], leakage: Mapping[str, Mapping[int, float]], metric: str = "WER"
-) -> Picture:
+def by_round(wer: Mapping[int, float], leakage: Series, metric: str) -> Picture:
     with _drawing(6.4, 3.8) as axes:
         series = {f"{metric} on held-out speakers": wer} if wer else {}
         series |= {f"leakage: {name}": values for name, values in leakage.items()}
@@ -186,21 +167,12 @@ def by_round(
             axes.plot(list(values), percent, marker=marker, label=label, clip_on=False, **style)
         axes.axhline(50, color=_GRAY, linestyle=":", label="guessing between two")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(
-            xlabel="Round", ylabel="Percent", ylim=(0, max(102, 102 * max(wer.values(), default=0)))
-        )
-        _legend(axes)
+        axes.set(xlabel="Round", ylabel="Percent", ylim=(0, 102 * max([1, *wer.values()])))
         return _picture("by-round", "Round by round", axes)
 
 
-def cost_curve(
-    name: str,
-    title: str,
-    points: Sequence[tuple[int, float, float, float]],
-    levels: Mapping[str, float],
-    marked: int,
-    metric: str = "WER",
-) -> Picture:
+def cost_curve(points: Sequence[Any], levels: Levels, marked: int, metric: str) -> Picture:
+    """Each point is the devices a round, their error rate, and the ends of its interval."""
     sizes, *rates = np.transpose(sorted(points))
     values, lows, highs = 100 * np.array(rates)
     # A ruined model would flatten the rest.
@@ -213,17 +185,15 @@ def cost_curve(
             style = {"color": COLORS[0], "clip_on": False, "label": "off the scale"}
             axes.plot(sizes[is_above], shown[is_above], "^", **style)
         ring = {"color": "black", "fillstyle": "none", "markersize": 11, "clip_on": False}
-        axes.plot(
-            sizes[sizes == marked], shown[sizes == marked], "o", label="your deployment", **ring
-        )
+        is_marked = sizes == marked
+        axes.plot(sizes[is_marked], shown[is_marked], "o", label="your deployment", **ring)
         for number, (label, level) in enumerate(levels.items(), start=1):
             axes.axhline(100 * level, color=_color(number), linestyle="--", lw=1, label=label)
         axes.set(xscale="log", xlabel="Devices a round", ylabel=f"{metric} (%)", ylim=(0, top))
         ticks = _far_apart(sizes, marked)
         axes.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
-        _legend(axes)
-        return _picture(name, title, axes)
+        return _picture("cost-by-size", f"{metric} against devices a round", axes)
 
 
 def _far_apart(sizes: np.ndarray, first: float) -> list[float]:
@@ -256,13 +226,15 @@ def _styled() -> Iterator[None]:
 
 
 @contextmanager
-def _drawing(width: float, height: float) -> Iterator[Any]:
+def _drawing(width: float, height: float, **grid: Any) -> Iterator[Any]:
     """The height is without the legend."""
     with _styled():
-        yield Figure(figsize=(width, height), layout="constrained").subplots()
+        yield Figure(figsize=(width, height), layout="constrained").subplots(**grid)
 
 
 def _picture(name: str, title: str, axes: Any) -> Picture:
+    if axes.lines:
+        _legend(axes)
     axes.figure.suptitle(printable(title), fontsize=11, x=0.01, ha="left", wrap=True)
     return Picture(name, title, partial(_render, axes.figure))
 

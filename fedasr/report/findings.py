@@ -1,19 +1,33 @@
-"""The page of one question: its verdict, what to do about it, and what it rests on."""
+"""The pages of an audit: one for each question, and an overview that links to them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted, listing
-from fedasr.report import figures, questions
-from fedasr.report.page import Page, Section
+from fedasr.options.audit import AuditConfig
+from fedasr.report import questions
+from fedasr.report.page import Card, Detail, Page, Section
 from fedasr.report.questions import BASELINES, Words
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, proviso_of, title_of, with_proviso
-from fedasr.results.findings import Findings, RoundResult, Stopped
+from fedasr.report.training import rounds_section
+from fedasr.report.wording import (
+    NO_BOUND,
+    SYNTHETIC,
+    cautions,
+    may_show_speech,
+    proviso_of,
+    qualified,
+    title_of,
+)
+from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
+from fedasr.results.questions import AudioResult
+from fedasr.results.summaries import Overview, Row
 from fedasr.skips import by_cause
-from fedasr.statistics.verdict import MARGIN
+from fedasr.statistics.verdict import MARGIN, overall
+from fedasr.storage.files import folder_name
 
 _AS_WELL_WITHIN = 0.02
 _KINDS: dict[str, tuple[Callable[[Any], Words], Callable[[Any], list[Section]]]] = {
@@ -53,10 +67,8 @@ def stopped_headline(result: Stopped) -> str:
 
 
 def stopped_page(result: Stopped) -> Page:
-    sections = [
-        Section("Why", f"For every target, {result.reason}.", in_terminal=True),
-        Section("Reproduce it", code=result.command),
-    ]
+    why = Section("Why", f"For every target, {result.reason}.")
+    sections = [why, Detail("Reproduce it", code=result.command)]
     title = f"fedasr audit: {result.config['model']}, against the server {result.server}"
     return Page(title, result.headline, sections, result.verdict)
 
@@ -91,52 +103,6 @@ def advice(result: Findings) -> str:
         "not detected": f"For a guarantee against better attacks, {remedy}.",
         "inconclusive": "Treat it as if it leaks, until the cause below is removed.",
     }[result.verdict]
-
-
-def rounds_section(
-    rounds: Sequence[RoundResult], metric: str = "WER", known: Sequence[str] = ()
-) -> Section:
-    """Each round's notes stand below its figures, unless they are `known` from elsewhere."""
-
-    def cell(each: RoundResult, question: str) -> str:
-        if question not in each.leakage:
-            return "failed" if question in each.failures else ""
-        found = f"{each.leakage[question]:.0%}, {each.verdicts[question]}"
-        return with_proviso(found, each.provisos.get(question, ""))
-
-    wer = {each.round: each.wer for each in rounds if each.wer is not None}
-    questions = list(dict.fromkeys(q for each in rounds for q in (*each.leakage, *each.failures)))
-    leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
-    rows: list[list[Cell]] = [[r.round, *(cell(r, q) for q in questions)] for r in rounds]
-    header = ["Round", *questions]
-    if wer:
-        header.insert(1, metric)
-        for row, each in zip(rows, rounds, strict=True):
-            row.insert(1, f"{each.wer:.1%}")
-    text = "What the updates leak was not measured."
-    if any(leakage.values()):
-        text = (
-            "Leakage is the balanced accuracy of the best attack on the updates of that round "
-            "alone. The best of several attacks leans high, so go by the verdict beside it."
-        )
-    figure, tables = figures.by_round(wer, leakage, metric), {"rounds": Table(header, rows)}
-    points = notes_by_round(rounds, known)
-    return Section("Round by round", text, [figure], tables, points, in_terminal=True)
-
-
-def notes_by_round(rounds: Sequence[RoundResult], known: Sequence[str] = ()) -> list[str]:
-    numbers = defaultdict(list)
-    for each in rounds:
-        for question, error in each.failures.items():
-            numbers[question, f"The audit failed. {error}"].append(each.round)
-        for question, notes in each.notes.items():
-            for line in cautions(notes):
-                numbers[question, line].append(each.round)
-    return [
-        f"{title_of(question)}, {'round' if len(some) == 1 else 'rounds'} {listing(some)}: {line}"
-        for (question, line), some in numbers.items()
-        if line not in known
-    ]
 
 
 def _grounds(result: Findings) -> Iterator[str]:
@@ -190,22 +156,19 @@ def _rivals(result: Findings) -> Iterator[str]:
 
 
 def _limits(result: Findings) -> Iterator[Section]:
-    lines = []
+    if result.ceiling is None:
+        return
+    proof = (
+        "No differential privacy is proven here, so nothing limits what a better attack could "
+        "learn."
+    )
     if (terms := result.guarantee) and result.bound:
-        lines.append(
-            f"{_proof(result, terms, result.bound)} It assumes that {'; '.join(terms.assumes)}."
-        )
-    elif result.ceiling is not None:
-        lines.append(
-            "No differential privacy is proven here, so nothing limits what a better attack "
-            "could learn."
-        )
-    if result.ceiling is not None:
-        lines.append(
-            "The measured ceiling is an easier test: a server that is given two recordings "
-            f"tells which of them a device trained on {result.ceiling:.0%} of the time."
-        )
-        yield Section("What any attack could do", points=lines, in_terminal=True)
+        proof = f"{_proof(result, terms, result.bound)} It assumes that {'; '.join(terms.assumes)}."
+    ceiling = (
+        "The measured ceiling is an easier test: a server that is given two recordings tells which "
+        f"of them a device trained on {result.ceiling:.0%} of the time."
+    )
+    yield Section("What any attack could do", points=[proof, ceiling])
 
 
 def _data(result: Findings) -> Section:
@@ -216,17 +179,137 @@ def _data(result: Findings) -> Section:
             for skip in cause.examples
         )
         rows.append([cause.reason, cause.count, "; ".join(examples)])
-    return Section(
-        "Data and warnings",
-        "" if cautions(result) or rows else "There are no warnings, and nothing was skipped.",
-        tables={"skipped": Table(["Cause", "Skipped", "Examples"], rows)},
-        points=cautions(result),
-        in_terminal=True,
-    )
+    points, tables = cautions(result), {"skipped": Table(["Cause", "Skipped", "Examples"], rows)}
+    text = "" if points or rows else "There are no warnings, and nothing was skipped."
+    return Section("Data and warnings", text, tables=tables, points=points)
 
 
 def _rerun(result: Findings) -> Section:
     versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
     hardware = f"Trained on {result.device} in {result.precision}. " if result.device else ""
     text = f"{hardware}{versions}. The global model's SHA-256 is {result.model_hash}."
-    return Section("Reproduce it", text, code=result.command)
+    return Detail("Reproduce it", text, code=result.command)
+
+
+def summarize(
+    config: AuditConfig,
+    cohort: int,
+    results: Sequence[Findings],
+    not_tested: Mapping[str, str],
+    cheating: AudioResult | Stopped | None,
+) -> Overview:
+    """An overview stores a line on each question, and not the questions' own results."""
+    headline, synthetic = _finding(results), all(result.synthetic for result in results)
+    if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
+        headline += f" A server that cheats can {words(cheating).leak}."
+    return Overview(
+        verdict=overall([result.verdict for result in results]),
+        headline=f"{headline} {SYNTHETIC}" if synthetic else headline,
+        date=date.today().isoformat(),
+        questions={result.attribute: row_of(result) for result in results},
+        cohort=cohort,
+        not_tested=dict(not_tested),
+        next_steps=list(_next_steps(results, not_tested)),
+        config=config.record(),
+        command=config.command_line(),
+        synthetic=synthetic,
+        cheating=cheating,
+    )
+
+
+def overview_page(result: Overview) -> Page:
+    config, shows_speech = result.config, may_show_speech(result)
+    cards = [_card(row, name, shows_speech) for name, row in result.questions.items()]
+    by_reason = defaultdict(list)
+    for name, reason in result.not_tested.items():
+        by_reason[reason].append(title_of(name).lower())
+    untested = [f"{listing(names).capitalize()}. {why}" for why, names in by_reason.items()]
+    seen = "each update" if result.cohort == 1 else f"the mean of every {result.cohort} updates"
+    manner = "is honest but curious: it follows the protocol, and"
+    if (server := config.get("server") or "honest") != "honest":
+        manner = f"cheats, as {server!r} does, in a system where it"
+    threat = (
+        f"The server {manner} looks at {seen}. It knows the model, the training and the defense, "
+        "and has speech of other people to learn from. It has none of the speakers' audio. The "
+        f"defense here: {config['defense'] or 'none'}."
+    )
+    sections = [
+        Section("", cards=cards),
+        *_if_it_cheats(result.cheating, shows_speech),
+        Detail("What to do next", points=result.next_steps),
+        Section("Not tested", points=[*untested, "Whether a given person took part."]),
+        Detail("The threat model", threat),
+        Detail("Reproduce it", code=result.command),
+    ]
+    heading = f"fedasr audit of {config['model']}, {result.date}"
+    return Page(heading, result.headline, sections, result.verdict)
+
+
+def _if_it_cheats(result: AudioResult | Stopped | None, shows_speech: bool) -> Iterator[Section]:
+    if not result:
+        return
+    if isinstance(result, Stopped):
+        row = Row(verdict=result.verdict, sentence=result.headline, figure="no update was sent")
+    else:
+        row = row_of(result)
+    text = "A server can also alter the model that it sends, so that an update carries the sound."
+    yield Section("If the server cheats", text, cards=[_card(row, "audio", shows_speech)])
+    if isinstance(result, AudioResult) and result.examples and shows_speech:
+        yield questions.clip_section(result.examples[len(result.examples) // 2], "", "audio/")
+
+
+def row_of(result: Findings) -> Row:
+    return Row(
+        verdict=result.verdict,
+        sentence=claim(result),
+        figure=words(result).figure,
+        example=words(result).example,
+        passes=result.passes,
+        numbers=result.figures_of(result.best) | {"bound": result.bound, "ceiling": result.ceiling},
+    )
+
+
+def _card(row: Row, name: str, shows_speech: bool) -> Card:
+    # Overviews of version 0.2.0 hold their example inside the sentence.
+    sentence, _, quoted = row.sentence.partition(', such as "')
+    example = (row.example or quoted.removesuffix('"')) if shows_speech else ""
+    sentence = sentence.removesuffix(".") + (f', such as "{example}"' if example else ".")
+    link = f"{folder_name(name)}/report.html"
+    return Card(title_of(name), row.verdict, sentence, row.figure, link)
+
+
+def _finding(results: Sequence[Findings]) -> str:
+    if leaks := [each for each in results if each.verdict == "leaks"]:
+        learned = listing(qualified(title_of(each.attribute).lower(), each) for each in leaks)
+        server = "A curious server" if leaks[0].server == "honest" else "A server that cheats"
+        return f"{server} can learn this from the updates: {learned}. {advice(leaks[0])}"
+    weakest = max(results, key=lambda r: (not r.passes, r.speakers_lacking, not r.is_proven()))
+    found = f"Of {counted(len(results), 'question')}, none was shown to leak."
+    if weakest.speakers_lacking:
+        found = f"Too few speakers to tell what leaks: add about {weakest.speakers_lacking}."
+    found += f" {advice(weakest) if weakest.passes else 'Treat the updates as if they leak.'}"
+    if any(result.is_distinguishable for result in results):
+        found += " The update still gives the speech away, and only these attacks failed."
+    return found
+
+
+def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:
+    verdicts = {result.verdict for result in results}
+    bound = max(r.guarantee.bound(0.5) if r.guarantee else 1 for r in results)
+    if "leaks" in verdicts:
+        yield "Treat each update as you would the recording that it was made from."
+    if bound < DISTINGUISHABLE:
+        yield (
+            f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
+            "The command fedasr recommend finds the cheapest such recipe for your deployment."
+        )
+    else:
+        yield (
+            "Only differential privacy limits attacks that were not tried. The command fedasr "
+            "recommend finds the cheapest recipe with a proof for your deployment, and fedasr "
+            "compare prices defenses of your choice."
+        )
+    if unsure := [title_of(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
+        yield f"See what it would take to settle these, on their pages: {listing(unsure)}."
+    if not_tested:
+        yield "If what was not tested matters to you, audit a corpus that has it."

@@ -11,7 +11,7 @@ import jinja2
 
 from fedasr.errors import printable
 from fedasr.report.tables import Table
-from fedasr.report.terms import explained
+from fedasr.report.wording import ATTACKS, TERMS
 from fedasr.storage.files import PAGE_FILE, write_private
 
 _WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
@@ -51,9 +51,8 @@ class Player:
     def uri(self, folder: Path) -> str:
         path = (folder / self.file).resolve()
         # A result is data, and must not make the page take in a file from elsewhere.
-        sound = (
-            path.read_bytes() if path.is_file() and path.is_relative_to(folder.resolve()) else b""
-        )
+        is_own = path.is_file() and path.is_relative_to(folder.resolve())
+        sound = path.read_bytes() if is_own else b""
         return "data:audio/wav;base64," + base64.b64encode(sound).decode()
 
 
@@ -66,7 +65,7 @@ class Card:
     link: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Section:
     title: str
     text: str = ""
@@ -75,21 +74,18 @@ class Section:
     """By the name of their files."""
     points: Sequence[str] = ()
     code: str = ""
-    in_terminal: bool = False
-    """And in a notebook: it is more than detail."""
     cards: Sequence[Card] = ()
     players: Sequence[Player] = ()
 
     def __post_init__(self) -> None:
-        vars(self)["tables"] = {name: table for name, table in self.tables.items() if table.rows}
-
-    @property
-    def is_empty(self) -> bool:
-        parts = self.figures, self.tables, self.points, self.cards, self.players
-        return not (self.text or self.code or any(parts))
+        self.tables = {name: table for name, table in self.tables.items() if table.rows}
 
 
-@dataclass(frozen=True)
+class Detail(Section):
+    """A detail is on the page, but not in the terminal."""
+
+
+@dataclass
 class Page:
     title: str
     lead: str
@@ -99,7 +95,8 @@ class Page:
     """What the lead rests on, and how sure it is."""
 
     def __post_init__(self) -> None:
-        vars(self)["sections"] = [section for section in self.sections if not section.is_empty]
+        """A section with nothing but its title is left out."""
+        self.sections = [s for s in self.sections if any(vars(replace(s, title="")).values())]
 
     def write(self, folder: Path) -> None:
         self._write_html(folder)
@@ -120,12 +117,13 @@ class Page:
 
     def summary_html(self) -> str:
         """For a notebook: the first section, and the others that are more than detail."""
-        sections = [s for number, s in enumerate(self.sections) if number == 0 or s.in_terminal]
+        sections = [s for n, s in enumerate(self.sections) if n == 0 or not isinstance(s, Detail)]
         return _compiled(_SUMMARY).render(page=self, sections=sections)
 
     def _write_html(self, folder: Path) -> None:
         """The pages that it links to get a link back, which they keep when they are drawn again."""
-        path, sections = folder / PAGE_FILE, [*self.sections, *self._terms()]
+        path, terms = folder / PAGE_FILE, self._terms()
+        sections = [*self.sections, Detail("Terms", points=terms)] if terms else self.sections
         html = _compiled(_PAGE).render(page=self, sections=sections, folder=folder)
         back = _WAY_BACK.search(path.read_text("utf-8", "replace")) if path.is_file() else None
         write_private(path, html.replace("<nav></nav>", back[0]) if back else html)
@@ -135,24 +133,26 @@ class Page:
                 way_back = f'<nav><a href="{up}">Back to the overview</a></nav>'
                 write_private(part, _WAY_BACK.sub(way_back, part.read_text("utf-8", "replace")))
 
-    def _terms(self) -> list[Section]:
+    def _terms(self) -> list[str]:
+        """Explains those that it uses. An attack counts only where a cell names it."""
         prose, cells = [self.verdict, self.lead, self.grounds], []
         for section in self.sections:
             prose += [section.title, section.text, *section.points]
             prose += [f"{card.verdict} {card.sentence} {card.figure}" for card in section.cards]
             for table in section.tables.values():
                 cells += [cell for row in [table.header, *table.text_rows] for cell in row]
-        terms = explained(" ".join(prose), cells)
-        return [Section("Terms", points=terms)] if terms else []
+        text, named = " ".join(prose + cells), {cell.partition(" ")[0] for cell in cells}
+        used = (term for term in TERMS if re.search(rf"\b{term}s?\b", text, re.IGNORECASE))
+        attacks = (f"The attack {n} reads {what}." for n, what in ATTACKS.items() if n in named)
+        return [*(f"{term}: {TERMS[term]}" for term in used), *attacks]
 
 
 @cache
 def _compiled(template: str) -> jinja2.Template:
-    return jinja2.Environment(autoescape=True, finalize=_shown).from_string(template)
+    def shown(value: object) -> object:
+        return printable(value) if type(value) is str else value
 
-
-def _shown(value: object) -> object:
-    return printable(value) if type(value) is str else value
+    return jinja2.Template(template, autoescape=True, finalize=shown)
 
 
 # The HTML is kept in the source, as Flower's app bundle drops HTML files.

@@ -1,19 +1,18 @@
 """What a page says of each kind of question: an attribute, who spoke, the text and the sound."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
-from fedasr.report.page import Player, Section
+from fedasr.report.page import Detail, Player, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import may_show_speech, rate, span, unit, with_interval, within
-from fedasr.results.findings import AnyScore, Findings
+from fedasr.results.findings import Findings
 from fedasr.results.questions import AudioResult, Clip, Result, SpeakerResult, TextResult
 from fedasr.statistics.metrics import Matched
-from fedasr.statistics.verdict import ADAPTIVE, AttackResult, LinkResult, PickResult
+from fedasr.statistics.verdict import ADAPTIVE, LinkResult, PickResult
 
 BASELINES = {
     "duration": "duration alone",
@@ -21,9 +20,6 @@ BASELINES = {
     "loss": "loss alone",
     "audio": "audio itself",
 }
-_ONE_QUESTION = (
-    "This result does not test who spoke or what was said. An audit without --attribute asks both."
-)
 _LINKING = (
     "Each speaker sends two updates. At the equal error rate, one speaker's pairs are missed as "
     "often as two speakers' pairs are linked; guessing gives 0.50. Linked is the share that is "
@@ -37,8 +33,7 @@ _PICKING = (
 )
 
 
-@dataclass(frozen=True)
-class Words:
+class Words(NamedTuple):
     """These are the phrases in which one kind of question differs from the others."""
 
     subject: str
@@ -47,7 +42,6 @@ class Words:
     """This is what the server can do if it leaks, such as "read what was said"."""
     figure: str
     evidence: str
-    """This gives the main figures in a sentence or two."""
     explanations: Sequence[str] = ()
     example: str = ""
     """This is something that the server learned of one person. It is personal data."""
@@ -64,24 +58,21 @@ def causes(result: Findings) -> list[str]:
     for name, attack in result.attacks.items():
         for cause in attack.causes:
             attacks[cause].append(name)
-    everyone = list(result.attacks)
-    whom = {c: listing(n) if n != everyone else "every attack" for c, n in attacks.items()}
+    whom = {c: "every attack" if n == [*result.attacks] else listing(n) for c, n in attacks.items()}
     return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
 
 
-def estimates(
-    result: Findings[AnyScore], measure: Callable[[AnyScore], tuple[float, tuple[float, float]]]
-) -> list[figures.Estimate]:
-    """`measure` picks the figure to plot, and its interval, from each attack and baseline."""
+def _estimates(result: Findings, figure: str, interval: str) -> list[figures.Estimate]:
+    """Takes the fields of these names from each attack and baseline."""
     groups = {
         "attack, with its best shadows": result.attacks,
         "with stale shadows": result.stale_attacks,
         "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
     }
     return [
-        figures.Estimate(name, value, *interval, group)
+        figures.Estimate(name, getattr(score, figure), getattr(score, interval), group)
         for group, scores in groups.items()
-        for name, (value, interval) in zip(scores, map(measure, scores.values()), strict=True)
+        for name, score in scores.items()
     ]
 
 
@@ -93,27 +84,27 @@ def attribute_words(result: Result) -> Words:
             explanations.append(f"The {gives}, but more than that leaks.")
         if matched.holds or name in result.rivals():
             explanations.append(_on_matched(name, matched))
-    return Words(
-        subject=result.attribute,
-        leak=f"infer {result.attribute} from the model updates",
-        figure=f"{best.balanced_accuracy:.0%} right (guessing: {result.chance:.0%})",
-        evidence=f"{best_attack(result)} was right {best.balanced_accuracy:.0%} of the time "
-        f"{within(best.ci95)} on {result.n_speakers} speakers that it had not seen, where "
-        f"guessing gives {result.chance:.0%}.",
-        explanations=explanations,
+    right, guessing = f"{best.balanced_accuracy:.0%}", f"{result.chance:.0%}"
+    evidence = (
+        f"{best_attack(result)} was right {right} of the time {within(best.ci95)} on "
+        f"{result.n_speakers} speakers that it had not seen, where guessing gives {guessing}."
     )
+    leak = f"infer {result.attribute} from the model updates"
+    figure = f"{right} right (guessing: {guessing})"
+    return Words(result.attribute, leak, figure, evidence, explanations)
 
 
 def attribute_sections(result: Result) -> list[Section]:
     header = ["Class", "Target speakers", "Target updates", "Shadow speakers"]
     rows = [(n, c.target_speakers, c.targets, c.shadow_speakers) for n, c in result.classes.items()]
-    classes = Section("Who took part", tables={"classes": Table(header, rows)}, in_terminal=True)
-    untested = Section("Not tested here", _ONE_QUESTION, in_terminal=True)
+    classes = Section("Who took part", tables={"classes": Table(header, rows)})
+    text = "This result does not test who spoke or what was said."
+    untested = Section("Not tested here", f"{text} An audit without --attribute asks both.")
     return [_attacks(result), _best(result), *_studies(result), classes, untested]
 
 
 def _attacks(result: Result) -> Section:
-    points = estimates(result, lambda attack: (attack.balanced_accuracy, attack.ci95))
+    points = _estimates(result, "balanced_accuracy", "ci95")
     title = "Attacks and baselines, with 95% intervals"
     return Section(
         "Attacks against chance",
@@ -125,7 +116,6 @@ def _attacks(result: Result) -> Section:
         [figures.intervals("attacks", title, points, result.chance, "Balanced accuracy")],
         {"attacks": _attack_table(result)},
         [*causes(result), *(_on_matched(*each) for each in result.matched.items())],
-        in_terminal=True,
     )
 
 
@@ -145,21 +135,16 @@ def _best(result: Result) -> Section:
         "of the others for them."
         for limit, rate in best.tpr_at_fpr.items()
     ]
-    if best.brier is not None:
+    if (brier := best.brier) is not None:
         guessing = (1 - result.chance) / 2
-        points.append(
-            f"Its probabilities' Brier score is {best.brier:.3f}; guessing: {guessing:.3f}."
-        )
-    by_class = zip(classes, best.confusion, strict=True)
-    rows: list[list[Cell]] = [[name, *counts] for name, counts in by_class]
-    return Section(
+        points.append(f"Its probabilities' Brier score is {brier:.3f}; guessing: {guessing:.3f}.")
+    matrix = figures.confusion("confusion", "Confusion matrix", classes, best.confusion)
+    rows: list[list[Cell]] = [[c, *row] for c, row in zip(classes, best.confusion, strict=True)]
+    return Detail(
         f"The best attack: {result.best_attack}",
         "It was picked by its score on these targets, so its own figures lean a little high. "
         "The p-value allows for that.",
-        [
-            figures.confusion("confusion", "Confusion matrix", classes, best.confusion),
-            figures.roc("roc", "ROC, a class against the rest", best.roc),
-        ],
+        [matrix, figures.roc("roc", "ROC, a class against the rest", best.roc)],
         {"confusion": Table(["True class", *classes], rows)},
         points,
     )
@@ -168,36 +153,32 @@ def _best(result: Result) -> Section:
 def _studies(result: Result) -> Iterator[Section]:
     layers = {name: attack.by_layer for name, attack in result.attacks.items() if attack.by_layer}
     if layers:
-        yield Section(
-            "Leakage by layer",
+        figure = figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")
+        text = (
             "Each attack, refitted on one layer's tensors alone. These are single estimates, "
-            "as uncertain as those above.",
-            [figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")],
+            "as uncertain as those above."
         )
+        yield Detail("Leakage by layer", text, [figure])
     shadows = {name: a.by_shadows for name, a in result.attacks.items() if len(a.by_shadows) > 1}
     if shadows:
         title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
-        yield Section(
-            "How many shadows it takes",
-            "An attack that is still rising would do better with more labeled speech.",
-            [figures.lines("shadows", title, shadows, result.chance, axis)],
-        )
+        figure = figures.lines("shadows", title, shadows, result.chance, axis)
+        text = "An attack that is still rising would do better with more labeled speech."
+        yield Detail("How many shadows it takes", text, [figure])
 
 
 def _attack_table(result: Result) -> Table:
-    def row(name: str, attack: AttackResult, verdict: str) -> list[Cell]:
-        p_value = f"{attack.p_value:.3f}"
-        return [name, attack.balanced_accuracy, span(attack.ci95), attack.auc, p_value, verdict]
-
-    rows = [row(name, attack, attack.verdict) for name, attack in result.attacks.items()]
-    rows += [row(f"{name} (stale)", a, a.verdict) for name, a in result.stale_attacks.items()]
-    rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
     header = ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"]
-    if not result.adaptive_attacks:
-        return Table(header, rows)
-    kinds = [attack.shadows for attack in result.attacks.values()]
-    rows = [[*row, kind] for row, kind in zip_longest(rows, kinds, fillvalue="")]
-    return Table([*header, "Best shadows"], rows)
+    scores = [(name, a, str(a.verdict), a.shadows) for name, a in result.attacks.items()]
+    scores += [(f"{name} (stale)", a, a.verdict, "") for name, a in result.stale_attacks.items()]
+    scores += [(BASELINES[name], a, "baseline", "") for name, a in result.baselines.items()]
+    rows = [
+        (name, a.balanced_accuracy, span(a.ci95), a.auc, f"{a.p_value:.3f}", verdict, shadows)
+        for name, a, verdict, shadows in scores
+    ]
+    if result.adaptive_attacks:
+        return Table([*header, "Best shadows"], rows)
+    return Table(header, [row[:-1] for row in rows])
 
 
 def speaker_words(result: SpeakerResult) -> Words:
@@ -225,10 +206,10 @@ def speaker_sections(result: SpeakerResult) -> list[Section]:
     rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
     header = ["Attack", "Equal error rate", "Linked", f"Top-1 of {result.candidates}"]
     tables = {"attacks": Table([*header, "p", "Verdict"], rows)}
-    points = estimates(result, lambda attack: (attack.eer, attack.eer_ci95))
+    points = _estimates(result, "eer", "eer_ci95")
     title, axis = "Linking two updates, with 95% intervals", "Equal error rate: lower leaks more"
     figure = figures.intervals("attacks", title, points, result.chance, axis)
-    return [Section("Who spoke", _LINKING, [figure], tables, causes(result), in_terminal=True)]
+    return [Section("Who spoke", _LINKING, [figure], tables, causes(result))]
 
 
 def text_words(result: TextResult) -> Words:
@@ -255,27 +236,20 @@ def text_words(result: TextResult) -> Words:
 
 def text_sections(result: TextResult) -> list[Section]:
     word = unit(result.metric)
-    rates: list[list[Cell]] = [
-        ["read off the update", result.wer, result.word_f1],
-        ["best guess without it", result.guess_wer, result.guess_word_f1],
-    ]
+    read = "read off the update", result.wer, result.word_f1
+    guessed = "best guess without it", result.guess_wer, result.guess_word_f1
     header = ["Text", f"{word.capitalize()} error rate", f"F1 of its {word}s"]
-    tables = {"reading": Table(header, rates)}
+    tables = {"reading": Table(header, [read, guessed])}
     text = f"The error rate counts wrong, missing and extra {word}s against those that were said."
     if result.examples and may_show_speech(result):
         tables["examples"] = Table(["Said", "Read"], result.examples, "Examples")
         text += " The examples run from the best reading to the worst."
     elif result.examples:
         text += " The sentences are in predictions.csv, and --show-speech puts some here."
-    picks = Table(
-        ["Attack", "Between two", f"Top-1 of {result.candidates}", "p", "Verdict"],
-        [[name, *_picked(attack)] for name, attack in result.attacks.items()],
-    )
-    title = "Picking the sentence from a list"
-    return [
-        Section("What was read", text, tables=tables, in_terminal=True),
-        Section(title, _PICKING, [], {"attacks": picks}, causes(result), in_terminal=True),
-    ]
+    header = ["Attack", "Between two", f"Top-1 of {result.candidates}", "p", "Verdict"]
+    picks = {"attacks": Table(header, [[n, *_picked(a)] for n, a in result.attacks.items()])}
+    picking = Section("Picking the sentence from a list", _PICKING, [], picks, causes(result))
+    return [Section("What was read", text, tables=tables), picking]
 
 
 def audio_words(result: AudioResult) -> Words:
@@ -305,11 +279,8 @@ def audio_sections(result: AudioResult) -> list[Section]:
     ]
     rows = [(name, a, b) for name, a, b in measures if a is not None and b is not None]
     header = ["Between two", f"Top-1 of {result.n_targets}", "p", "Verdict"]
-    caption = "Matching each rebuilt sound to its recording"
-    tables = {
-        "sound": Table(["Measure", "Rebuilt", "Recording"], rows),
-        "attacks": Table(header, [_picked(result.best)], caption),
-    }
+    picks = Table(header, [_picked(result.best)], "Matching each rebuilt sound to its recording")
+    tables = {"sound": Table(["Measure", "Rebuilt", "Recording"], rows), "attacks": picks}
     text = (
         "The verdict asks whether each rebuilt sound matches its own recording better than the "
         "others, over a length that all share and without each clip's average spectrum. "
@@ -321,8 +292,7 @@ def audio_sections(result: AudioResult) -> list[Section]:
         clips = list(map(clip_section, result.examples, titles))
     else:
         text += " With --show-speech, this page shows and plays some of them."
-    heard = Section("What the server hears", text, [], tables, causes(result), in_terminal=True)
-    return [heard, *clips]
+    return [Section("What the server hears", text, [], tables, causes(result)), *clips]
 
 
 def clip_section(clip: Clip, title: str, folder: str = "") -> Section:
@@ -332,7 +302,7 @@ def clip_section(clip: Clip, title: str, folder: str = "") -> Section:
         panels[heading] = clip.spectrogram(label)
         players.append(Player(heading, f"{folder}sound/{clip.name}-{label}.wav"))
     picture = figures.spectrograms(f"spectrograms-{clip.name}", panels)
-    return Section(title, f'Said: "{clip.said}"', [picture], players=players)
+    return Detail(title, f'Said: "{clip.said}"', [picture], players=players)
 
 
 def _picked(attack: PickResult) -> list[Cell]:

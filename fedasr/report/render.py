@@ -6,21 +6,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from fedasr.reasons import Reason
-from fedasr.report import (
-    comparison,
-    findings,
-    overview,
-    recommendation,
-    repeats,
-    reproduction,
-    training,
-    verification,
-)
+from fedasr.report import defenses, findings, recommendation, repeats, reproduction, training
 from fedasr.report.page import Page
 from fedasr.report.reasons import worded
 from fedasr.report.wording import proviso_of
 from fedasr.results.base import Report
-from fedasr.results.comparison import Comparison
+from fedasr.results.defenses import Comparison
 from fedasr.results.findings import Findings, Notes, RoundResult
 from fedasr.results.training import TrainingResult
 from fedasr.statistics.verdict import Score
@@ -29,10 +20,10 @@ _Result = TypeVar("_Result", bound=Report)
 
 _PAGES: dict[str, Callable[[Any], Page]] = {
     "stopped": findings.stopped_page,
-    "overview": overview.page,
+    "overview": findings.overview_page,
     "training": training.page,
-    "verification": verification.page,
-    "comparison": comparison.page,
+    "verification": defenses.verification_page,
+    "comparison": defenses.comparison_page,
     "recommendation": recommendation.page,
     "repeats": repeats.page,
     "reproduction": reproduction.page,
@@ -40,8 +31,8 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 _HEADLINES: dict[str, Callable[[Any], str]] = {
     "stopped": findings.stopped_headline,
     "training": training.headline,
-    "verification": verification.headline,
-    "comparison": comparison.headline,
+    "verification": defenses.verification_headline,
+    "comparison": defenses.comparison_headline,
     "recommendation": recommendation.headline,
 }
 
@@ -75,9 +66,9 @@ def _describe(part: Any) -> None:
     if isinstance(part, RoundResult):
         part.provisos |= {name: proviso_of(found) for name, found in part.confounders.items()}
     if isinstance(part, TrainingResult):
-        part.warnings = list(dict.fromkeys([*part.warnings, *findings.notes_by_round(part.rounds)]))
+        part.warnings = list(dict.fromkeys([*part.warnings, *training.notes_by_round(part.rounds)]))
     if isinstance(part, Comparison) and part.scale:
-        part.priced = comparison.priced(part.scale)
+        part.priced = defenses.priced(part.scale)
     if isinstance(part, Report) and getattr(part, "headline", None) == "":
         headline = findings.headline if isinstance(part, Findings) else _HEADLINES[part.kind]
         part.headline = headline(part)  # type: ignore[attr-defined, arg-type]

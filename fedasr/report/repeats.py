@@ -7,10 +7,10 @@ from typing import Any
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
-from fedasr.report.page import Page, Picture, Section
-from fedasr.report.tables import Cell, Table
+from fedasr.report.page import Detail, Page, Picture, Section
+from fedasr.report.tables import Table
 from fedasr.report.wording import SYNTHETIC, cautions, in_words
-from fedasr.results.comparison import Comparison
+from fedasr.results.defenses import Comparison
 from fedasr.results.findings import Findings
 from fedasr.results.summaries import Repeats, Spread
 
@@ -29,16 +29,12 @@ def page(result: Repeats[Any]) -> Page:
         terms += " A score above the proven bound is luck."
     headlines = _by_seed({seed: [run.headline] for seed, run in runs.items()})
     notes = _by_seed({seed: _notes(run) for seed, run in runs.items()})
+    tables = {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))}
     sections = [
-        Section(
-            "Over the seeds",
-            terms,
-            list(_pictures(list(runs.values()), spreads)),
-            {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))},
-        ),
-        Section("Conclusions", points=headlines, in_terminal=True),
-        Section("Notes", points=notes, in_terminal=True),
-        Section("Reproduce it", code="\n".join(run.command for run in runs.values())),
+        Detail("Over the seeds", terms, list(_pictures(list(runs.values()), spreads)), tables),
+        Section("Conclusions", points=headlines),
+        Section("Notes", points=notes),
+        Detail("Reproduce it", code="\n".join(run.command for run in runs.values())),
     ]
     lead = f"Seeds: {listing(runs)}."
     if hasattr(first, "verdict"):
@@ -65,51 +61,32 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
     shown = list(dict.fromkeys(n for s in spreads for n, values in s.values.items() if values))
     headings = _HEADINGS | {"wer": metric}
     header = [headings.get(name, name.replace("_", " ").capitalize()) for name in names + shown]
-    rows: list[list[Cell]] = [
-        [
-            *(_label(name, spread.names.get(name, "")) for name in names),
-            *(cell(spread, figure) for figure in shown),
-            _tally(spread.verdicts),
-        ]
-        for spread in spreads
-    ]
+    rows = []
+    for spread in spreads:
+        labels = {n: in_words(v) if n == "defense" else v for n, v in spread.names.items()}
+        cells = [labels.get(name, "") for name in names] + [cell(spread, name) for name in shown]
+        rows.append([*cells, _tally(spread.verdicts)])
     if any(spread.verdicts for spread in spreads):
         return Table([*header, "Verdicts"], rows)
     return Table(header, [row[:-1] for row in rows])
 
 
-def _label(column: str, name: str) -> str:
-    return in_words(name) if column == "defense" else name
+def _pictures(runs: Sequence[Any], spreads: Sequence[Spread]) -> Iterator[Picture]:
+    def reach(spread: Spread, figure: str = _ACCURACY) -> tuple[float, tuple[float, float]]:
+        return spread.mean(figure), (min(spread.values[figure]), max(spread.values[figure]))
 
-
-def _pictures(runs: Sequence[object], spreads: Sequence[Spread]) -> Iterator[Picture]:
-    def reach(spread: Spread, figure: str) -> tuple[float, float]:
-        return min(spread.values[figure]), max(spread.values[figure])
-
-    if isinstance(runs[0], Findings):
-        estimates = [
-            figures.Estimate(
-                s.names["attack"], s.mean(_ACCURACY), *reach(s, _ACCURACY), s.names["role"]
-            )
-            for s in spreads
-        ]
+    if isinstance(first := runs[0], Findings):
+        means = [figures.Estimate(s.names["attack"], *reach(s), s.names["role"]) for s in spreads]
         title = "Attacks and baselines: mean and range over the seeds"
-        yield figures.intervals("attacks", title, estimates, runs[0].chance, "Balanced accuracy")
-    if comparisons := [run for run in runs if isinstance(run, Comparison)]:
-        untrained = fmean(comparison.untrained.value for comparison in comparisons)
-        for number, audit in enumerate(comparisons[0].undefended.audits.values(), start=1):
+        yield figures.intervals("attacks", title, means, first.chance, "Balanced accuracy")
+    if isinstance(first, Comparison):
+        untrained, metric = fmean(run.untrained.value for run in runs), first.metric
+        for number, audit in enumerate(first.undefended.audits.values(), start=1):
             points = [
-                figures.TradeoffPoint(
-                    in_words(s.names["defense"]),
-                    s.mean("wer"),
-                    reach(s, "wer"),
-                    s.mean(_ACCURACY),
-                    reach(s, _ACCURACY),
-                )
+                figures.Tradeoff(in_words(s.names["defense"]), *reach(s, "wer"), *reach(s))
                 for s in spreads
                 if s.names["attribute"] == audit.attribute and s.values.get(_ACCURACY)
             ]
-            metric = comparisons[0].metric
             title = f"Leakage of {audit.attribute} against {metric}: mean and range over the seeds"
             name = f"tradeoff-{number}"
             yield figures.tradeoff(name, title, points, audit.chance, untrained, metric)
@@ -128,8 +105,7 @@ def _by_seed(lines: Mapping[int, Sequence[str]]) -> list[str]:
 
 
 def _notes(run: object) -> list[str]:
-    of_audits = (line for audit in _audits(run) for line in cautions(audit))
-    return [*getattr(run, "warnings", ()), *of_audits]
+    return [*getattr(run, "warnings", ()), *(line for a in _audits(run) for line in cautions(a))]
 
 
 def _audits(run: object) -> list[Findings]:

@@ -10,8 +10,9 @@ from scipy.stats import sem, t
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
+from fedasr.report.figures import Estimate
 from fedasr.report.findings import advice, claim, words
-from fedasr.report.page import Card, Page, Picture, Section
+from fedasr.report.page import Card, Detail, Page, Picture, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, qualified, with_interval
 from fedasr.results.questions import Result
@@ -19,25 +20,21 @@ from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, aud
 from fedasr.statistics.verdict import AttackResult
 from fedasr.storage.files import PAGE_FILE
 
-_LAYER_ATTACKS = (PAPERS_ATTACK, "channels")
+_Attacks = dict[str, AttackResult]
 _SCORES = "Our scores are balanced accuracies, with 95% intervals that count target speakers."
 
 
-def page(reproduction: Reproduction) -> Page:
-    sections = list(_experiments(reproduction.cells))
-    warnings = _warnings(reproduction.cells)
-    hardware = {f"{audit.device} in {audit.precision}" for _, audit in _audits(reproduction.cells)}
-    sections += [
-        Section("Each audit in a sentence", cards=_cards(reproduction.cells)),
-        Section("Warnings", "" if warnings else "There are none.", points=warnings),
-        Section(
-            "Reproduce it",
-            f"On {reproduction.machine}: {', '.join(sorted(hardware)) or 'nothing ran'}.",
-            code="\n".join(reproduction.commands),
-        ),
+def page(result: Reproduction) -> Page:
+    cells, warnings = result.cells, _warnings(result.cells)
+    hardware = sorted({f"{audit.device} in {audit.precision}" for _, audit in _audits(cells)})
+    machine = f"On {result.machine}: {', '.join(hardware) or 'nothing ran'}."
+    sections = [
+        *_experiments(cells),
+        Detail("Each audit in a sentence", cards=_cards(cells)),
+        Detail("Warnings", "" if warnings else "There are none.", points=warnings),
+        Detail("Reproduce it", machine, code="\n".join(result.commands)),
     ]
-    lead, grounds = _lead(reproduction.cells), _grounds(reproduction.cells)
-    return Page("fedasr: the paper's experiments", lead, sections, grounds=grounds)
+    return Page("fedasr: the paper's experiments", _lead(cells), sections, grounds=_grounds(cells))
 
 
 def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
@@ -48,13 +45,10 @@ def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
             by_model[experiment != "table1" and cell.model].append(cell)
         for number, own in enumerate(by_model.values(), start=1):
             section, suffix = section_of(own), f"-{number}" if number > 1 else ""
-            model = f" on {_name(own[0])}" if len(by_model) > 1 else ""
-            yield replace(
-                section,
-                title=section.title + model,
-                figures=[replace(each, name=each.name + suffix) for each in section.figures],
-                tables={name + suffix: table for name, table in section.tables.items()},
-            )
+            section.title += f" on {_name(own[0])}" if len(by_model) > 1 else ""
+            section.figures = [replace(each, name=each.name + suffix) for each in section.figures]
+            section.tables = {name + suffix: table for name, table in section.tables.items()}
+            yield section
 
 
 def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
@@ -93,7 +87,7 @@ def _cards(cells: Sequence[PaperCell]) -> list[Card]:
 
 
 def _warnings(cells: Sequence[PaperCell]) -> list[str]:
-    """Each once a model, with the tasks that it is about."""
+    """A warning is given once for a model, with the tasks that it is about."""
     tasks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for cell, audit in _audits(cells):
         for line in cautions(audit):
@@ -106,57 +100,49 @@ def _table1(cells: Sequence[PaperCell]) -> Section:
     for cell, audit in _audits(cells):
         if len(folds := audit.attacks[PAPERS_ATTACK].fold_accuracies) > 1:
             mean, low, high = t_interval(folds)
-            means.append(figures.Estimate(cell.task, mean, max(low, 0), min(high, 1), _name(cell)))
+            means.append(Estimate(cell.task, mean, (max(low, 0), min(high, 1)), _name(cell)))
     title = "Figure 1: the paper's attack, with t-intervals over folds"
-    pictures = [figures.intervals("figure-1", title, means, 0.5, "Accuracy")] if means else []
+    figure_1 = [figures.intervals("figure-1", title, means, 0.5, "Accuracy")] if means else []
     models = enumerate(dict.fromkeys(cell.model for cell, _ in _audits(cells)), start=1)
-    return Section(
-        "Table 1",
-        f"{_SCORES} Figure 1's t-intervals treat folds as independent, which they are not.",
-        [*(_against_paper(cells, model, number) for number, model in models), *pictures],
-        {"table1": _overview(cells)},
-        in_terminal=True,
-    )
+    pictures = [_against_paper(cells, model, number) for number, model in models] + figure_1
+    text = f"{_SCORES} Figure 1's t-intervals treat folds as independent, which they are not."
+    return Section("Table 1", text, pictures, {"table1": _overview(cells)})
 
 
 def _against_paper(cells: Sequence[PaperCell], model: str, number: int) -> Picture:
     estimates = []
     for cell, audit in _audits([cell for cell in cells if cell.model == model]):
         if paper := float(cell.paper or 0):
-            estimates.append(figures.Estimate(cell.task, paper, paper, paper, "as published"))
+            estimates.append(Estimate(cell.task, paper, (paper, paper), "as published"))
         ours = {"the paper's attack here": audit.attacks[PAPERS_ATTACK], "best attack": audit.best}
-        for group, attack in ours.items():
-            low, high = attack.ci95
-            estimates.append(
-                figures.Estimate(cell.task, attack.balanced_accuracy, low, high, group)
-            )
+        estimates += [Estimate(cell.task, a.balanced_accuracy, a.ci95, g) for g, a in ours.items()]
     title = f"What a server infers from one update of {Path(model).name}"
     return figures.intervals(f"table1-{number}", title, estimates, 0.5, "Balanced accuracy")
 
 
 def _layers(cells: Sequence[PaperCell]) -> Section:
     pictures = []
-    for name in _LAYER_ATTACKS if _audits(cells) else ():
+    for name in (PAPERS_ATTACK, "channels") if _audits(cells) else ():
         attacks = {cell.task: audit.attacks[name] for cell, audit in _audits(cells)}
         series = {task: attack.by_layer for task, attack in attacks.items()}
         whole = {task: attack.balanced_accuracy for task, attack in attacks.items()}
         title = f"Figure 2 with the {name} attack; dashed: the whole model"
         pictures.append(figures.lines(f"figure-2-{name}", title, series, 0.5, "Layer", whole))
-    return Section("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
+    return Detail("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
 
 
 def _accents(cells: Sequence[PaperCell]) -> Section:
-    pictures = [p for c, a in _audits(cells) for p in _matrices(c, "3a", a, a.attacks, "")]
-    overview = {"accents": _overview(cells)}
-    return Section("Accents", _SCORES, pictures, overview, _chance(cells), in_terminal=True)
+    pictures = [p for c, a in _audits(cells) for p in _matrices(c.task, a, a.attacks)]
+    return Section("Accents", _SCORES, pictures, {"accents": _overview(cells)}, _chance(cells))
 
 
 def _finetuning(cells: Sequence[PaperCell]) -> Section:
-    pictures, rows, points = [], [], _chance(cells)
+    pictures: list[Picture] = []
+    rows, points = [], _chance(cells)
     for cell, audit in _audits(cells):
         adaptive = audit.adaptive_attacks or audit.attacks
         for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": adaptive}.items():
-            pictures += _matrices(cell, f"3b-{attacker}", audit, attacks, f", {attacker}")
+            pictures += _matrices(cell.task, audit, attacks, attacker)
             best, papers = _best(attacks), attacks[PAPERS_ATTACK]
             rows.append([attacker, with_interval(papers), f"{best} {with_interval(attacks[best])}"])
         if wer := cell.wer:
@@ -173,7 +159,7 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
         "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
         "them again on the new model. The defense is judged by the better of the two."
     )
-    return Section("Diverse fine-tuning", text, pictures, both, points, in_terminal=True)
+    return Section("Diverse fine-tuning", text, pictures, both, points)
 
 
 def _unseen(cells: Sequence[PaperCell]) -> Section:
@@ -186,52 +172,40 @@ def _unseen(cells: Sequence[PaperCell]) -> Section:
             rows += [[name, c, *row] for c, row in zip(audit.classes, scores.tolist(), strict=True)]
     table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows, "By accent")
     both = {"unseen-accents": _overview(cells), "table2": table2}
-    return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells), in_terminal=True)
+    return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells))
 
 
 def _sensitivity(cells: Sequence[PaperCell]) -> Section:
-    factors = Table(
-        ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"],
-        [
-            [
-                cell.task,
-                *(with_interval(audit.attacks[n]) for n in (PAPERS_ATTACK, "centroid-delta")),
-                f"{audit.best_attack} {with_interval(audit.best)}",
-                _note(cell),
-            ]
-            for cell, audit in _audits(cells)
-        ]
-        + [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit],
-    )
+    rows = []
+    for cell, audit in _audits(cells):
+        papers = (with_interval(audit.attacks[name]) for name in (PAPERS_ATTACK, "centroid-delta"))
+        best = f"{audit.best_attack} {with_interval(audit.best)}"
+        rows.append([cell.task, *papers, best, _note(cell)])
+    rows += [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit]
+    header = ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"]
     points = [
         f"With random labels and {name}, the paper's attack scores {with_interval(attack)}."
         for cell in cells
         for name, attack in cell.demonstration.items()
     ]
-    return Section(
-        "Sensitivity",
+    text = (
         "Calm against angry, with one factor changed at a time. The demonstration is no leak: a "
-        "Wav2Vec2 checkpoint draws one tensor anew at each load, and the attack can read the load.",
-        tables={"sensitivity": factors},
-        points=points,
-        in_terminal=True,
+        "Wav2Vec2 checkpoint draws one tensor anew at each load, and the attack can read the load."
     )
+    return Section("Sensitivity", text, tables={"sensitivity": Table(header, rows)}, points=points)
 
 
 def _overview(cells: Sequence[PaperCell]) -> Table:
-    def measured(audit: Result | None) -> list[Cell]:
-        if audit is None:
-            return [""] * 5
-        return [
-            with_interval(audit.attacks[PAPERS_ATTACK]),
-            f"{audit.best_attack} {with_interval(audit.best)}",
-            qualified(audit.verdict, audit),
-            audit.n_speakers,
-            audit.baselines["duration"].balanced_accuracy,
-        ]
-
+    rows = []
+    for cell in cells:
+        scores: list[Cell] = [""] * 5
+        if audit := cell.audit:
+            papers, best = audit.attacks[PAPERS_ATTACK], with_interval(audit.best)
+            scores = [with_interval(papers), f"{audit.best_attack} {best}"]
+            duration = audit.baselines["duration"].balanced_accuracy
+            scores += [qualified(audit.verdict, audit), audit.n_speakers, duration]
+        rows.append([cell.task, _name(cell), cell.paper, *scores, _note(cell)])
     columns = ["Published", "Paper's attack here", "Best attack", "Verdict", "Target speakers"]
-    rows = [[c.task, _name(c), c.paper, *measured(c.audit), _note(c)] for c in cells]
     return Table(["Task", "Model", *columns, "Duration alone", "Note"], rows)
 
 
@@ -239,21 +213,14 @@ def _chance(cells: Sequence[PaperCell]) -> list[str]:
     return sorted({f"Guessing gives {audit.chance:.2f}." for _, audit in _audits(cells)})
 
 
-def _matrices(
-    cell: PaperCell, figure: str, audit: Result, attacks: dict[str, AttackResult], suffix: str
-) -> list[Picture]:
-    return [
-        figures.confusion(
-            f"figure-{figure}-{name}",
-            f"{cell.task.capitalize()}: {name}{suffix}",
-            list(audit.classes),
-            attacks[name].confusion,
-        )
-        for name in dict.fromkeys([PAPERS_ATTACK, _best(attacks)])
-    ]
+def _matrices(task: str, audit: Result, attacks: _Attacks, attacker: str = "") -> Iterator[Picture]:
+    figure, by = (f"figure-3b-{attacker}", f", {attacker}") if attacker else ("figure-3a", "")
+    for name in dict.fromkeys([PAPERS_ATTACK, _best(attacks)]):
+        title, counts = f"{task.capitalize()}: {name}{by}", attacks[name].confusion
+        yield figures.confusion(f"{figure}-{name}", title, list(audit.classes), counts)
 
 
-def _best(attacks: dict[str, AttackResult]) -> str:
+def _best(attacks: _Attacks) -> str:
     return max(attacks, key=lambda name: attacks[name].rank)
 
 

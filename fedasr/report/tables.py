@@ -62,9 +62,8 @@ class Table:
 
     def to_latex(self) -> str:
         """A `tabular` that needs no package, inside a `table` if it has a caption."""
-        header, *rows = (
-            " & ".join(map(_typeset, row)) + r" \\" for row in [self.header, *self.text_rows]
-        )
+        cells = [self.header, *self.text_rows]
+        header, *rows = (" & ".join(map(_typeset, row)) + r" \\" for row in cells)
         begin = r"\begin{tabular}{" + "l" * len(self.header) + "}"
         lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
         if self.caption:
@@ -94,16 +93,9 @@ def inference_table(
     scores: Mapping[str, np.ndarray],
 ) -> Table:
     """A row for each attack and update. Scores that are all zero predict nothing."""
-    return Table(
-        [*columns, "attack", "predicted", *(f"score:{name}" for name in classes)],
-        [
-            [
-                *update,
-                attack,
-                classes[row.argmax()] if row.any() else "",
-                *(float(f"{score:.4g}") for score in row),
-            ]
-            for attack, rows in scores.items()
-            for update, row in zip(updates, rows, strict=True)
-        ],
-    )
+    rows: list[list[Cell]] = []
+    for attack, by_update in scores.items():
+        for update, row in zip(updates, by_update, strict=True):
+            predicted = classes[row.argmax()] if row.any() else ""
+            rows.append([*update, attack, predicted, *(float(f"{score:.4g}") for score in row)])
+    return Table([*columns, "attack", "predicted", *(f"score:{name}" for name in classes)], rows)

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from fedasr.errors import Skipped, printable
-from fedasr.report.page import Page
+from fedasr.report.page import Detail, Page
 from fedasr.report.tables import Table
 from fedasr.skips import by_cause
 from fedasr.storage.files import PAGE_FILE, RESULT_FILE
@@ -22,17 +22,12 @@ _PROSE, _PROSE_WIDTH, _PADDING = 30, 22, 3
 
 
 class Console(rich.console.Console):
-    """The console prints results in the terminal.
-
-    It prints users' text as text, and never as markup or as a command to the terminal.
-    """
+    """This console prints users' text as text: never as markup, or as a command to the terminal."""
 
     def __init__(self, *, stderr: bool = False, width: int | None = None) -> None:
         # A notebook's kernel asks for color, and would then get every frame of a progress bar.
         is_terminal = None if (sys.stderr if stderr else sys.stdout).isatty() else False
-        plain: dict[str, Any] = dict.fromkeys(
-            ("markup", "emoji", "highlight", "force_jupyter"), False
-        )
+        plain: Any = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
         super().__init__(stderr=stderr, width=width, force_terminal=is_terminal, **plain)
 
     def render_str(self, text: str, **options: Any) -> Text:
@@ -68,7 +63,7 @@ class Console(rich.console.Console):
     def print_page(self, page: Page, folder: Path) -> None:
         """The sections that are more than detail, then the conclusion and where the files are."""
         for section in page.sections:
-            if not section.in_terminal:
+            if isinstance(section, Detail):
                 continue
             if section.title:
                 self.print(f"\n{section.title}", style="bold")
@@ -85,9 +80,8 @@ class Console(rich.console.Console):
                 self.print(section.code, soft_wrap=True)
         self.print()
         if page.verdict:
-            self.print(
-                Text.assemble("Verdict: ", (page.verdict, _STYLES.get(page.verdict, "bold")))
-            )
+            style = _STYLES.get(page.verdict, "bold")
+            self.print(Text.assemble("Verdict: ", (page.verdict, style)))
         self.print("\n\n".join(filter(None, [page.lead, page.grounds])))
         self.print(f"Report: {folder / PAGE_FILE}\nResult: {folder / RESULT_FILE}", soft_wrap=True)
 

@@ -1,11 +1,15 @@
-"""The page of `fedasr train`."""
+"""The page of `fedasr train`, and its section on rounds, which a capture's page has too."""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 from fedasr.errors import listing
-from fedasr.report.findings import rounds_section
-from fedasr.report.page import Page, Section
+from fedasr.report import figures
+from fedasr.report.page import Detail, Page, Section
 from fedasr.report.reasons import worded
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC, rate, title_of, unit, with_proviso
+from fedasr.report.wording import SYNTHETIC, cautions, rate, title_of, unit, with_proviso
+from fedasr.results.findings import RoundResult
 from fedasr.results.training import TrainingResult
 from fedasr.statistics.verdict import MARGIN
 
@@ -30,12 +34,8 @@ def page(result: TrainingResult) -> Page:
         )
     rounds = rounds_section(result.rounds, result.metric)
     notes += [line for line in result.warnings if line not in rounds.points]
-    sections = [
-        rounds,
-        _membership(result),
-        Section("Notes", points=notes, in_terminal=True),
-        Section("Reproduce it", code=result.command),
-    ]
+    rerun = Detail("Reproduce it", code=result.command)
+    sections = [rounds, _membership(result), Section("Notes", points=notes), rerun]
     title = f"fedasr training: {result.config['model']}"
     return Page(title, _lead(result), sections, grounds=_grounds(result))
 
@@ -72,25 +72,18 @@ def _grounds(result: TrainingResult) -> str:
         f"{100 * (result.wer - result.wer_untrained):+.1f} points (95% interval {-100 * high:+.1f} "
         f"to {-100 * low:+.1f}). The test of whose speech trained the model has an AUC of "
         f"{result.membership.utterance.auc:.2f} for an utterance and "
-        f"{result.membership.speaker.auc:.2f} for a speaker, where guessing "
-        "gives 0.50."
+        f"{result.membership.speaker.auc:.2f} for a speaker, where guessing gives 0.50."
     )
     return f"{grounds} {SYNTHETIC}" if result.synthetic else grounds
 
 
 def _membership(result: TrainingResult) -> Section:
     scores = {"an utterance": result.membership.utterance, "a speaker": result.membership.speaker}
-    rows: list[list[Cell]] = [
-        [
-            name,
-            rate(score.auc, score.ci95),
-            ", ".join(f"{t:.0%} at {float(f):.0%}" for f, t in score.tpr_at_fpr.items()),
-            f"{score.members} and {score.non_members}",
-            f"{score.p_value:.3f}",
-            score.verdict,
-        ]
-        for name, score in scores.items()
-    ]
+    rows = []
+    for name, score in scores.items():
+        rates = ", ".join(f"{t:.0%} at {float(f):.0%}" for f, t in score.tpr_at_fpr.items())
+        auc, counts = rate(score.auc, score.ci95), f"{score.members} and {score.non_members}"
+        rows.append([name, auc, rates, counts, f"{score.p_value:.3f}", score.verdict])
     found = "Found, at false positives"
     header = ["Membership of", "AUC", found, "Members and others", "p", "Verdict"]
     causes = [f"Inconclusive: {worded(reason)}." for reason in result.membership.reasons]
@@ -110,5 +103,48 @@ def _membership(result: TrainingResult) -> Section:
         "the recording's loss fell. The AUC is how often a member outscores a non-member.",
         tables={"membership": Table(header, rows)},
         points=[*causes, covers],
-        in_terminal=True,
     )
+
+
+def rounds_section(
+    rounds: Sequence[RoundResult], metric: str = "WER", known: Sequence[str] = ()
+) -> Section:
+    """Each round's notes stand below its figures, unless they are `known` from elsewhere."""
+
+    def cell(each: RoundResult, question: str) -> str:
+        if question not in each.leakage:
+            return "failed" if question in each.failures else ""
+        found = f"{each.leakage[question]:.0%}, {each.verdicts[question]}"
+        return with_proviso(found, each.provisos.get(question, ""))
+
+    wer = {each.round: each.wer for each in rounds if each.wer is not None}
+    questions = list(dict.fromkeys(q for each in rounds for q in (*each.leakage, *each.failures)))
+    leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
+    header = ["Round", metric, *questions] if wer else ["Round", *questions]
+    rows: list[list[Cell]] = []
+    for each in rounds:
+        errors = [f"{each.wer:.1%}"] if wer else []
+        rows.append([each.round, *errors, *(cell(each, question) for question in questions)])
+    text = "What the updates leak was not measured."
+    if any(leakage.values()):
+        text = (
+            "Leakage is the balanced accuracy of the best attack on the updates of that round "
+            "alone. The best of several attacks leans high, so go by the verdict beside it."
+        )
+    figure, tables = figures.by_round(wer, leakage, metric), {"rounds": Table(header, rows)}
+    return Section("Round by round", text, [figure], tables, notes_by_round(rounds, known))
+
+
+def notes_by_round(rounds: Sequence[RoundResult], known: Sequence[str] = ()) -> list[str]:
+    numbers = defaultdict(list)
+    for each in rounds:
+        for question, error in each.failures.items():
+            numbers[question, f"The audit failed. {error}"].append(each.round)
+        for question, notes in each.notes.items():
+            for line in cautions(notes):
+                numbers[question, line].append(each.round)
+    return [
+        f"{title_of(question)}, {'round' if len(some) == 1 else 'rounds'} {listing(some)}: {line}"
+        for (question, line), some in numbers.items()
+        if line not in known
+    ]

@@ -1,16 +1,68 @@
-"""The phrases that several pages share."""
+"""The phrases that several pages share, and the terms that they use, in plain words."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.grammar import Step, parse_spec
+from fedasr.errors import counted
 from fedasr.results.findings import Findings, Notes
+from fedasr.results.recommendation import LEAST_SPEAKERS, LEAST_WORDS
 from fedasr.results.summaries import Overview
 from fedasr.statistics.verdict import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
 NO_BOUND = 0.995
 """A bound from here up rules out nothing."""
+TERMS = {
+    "Update": "What a device sends after it has trained the model on its owner's speech.",
+    "Leaks": "An attack does better than luck, even allowing for how many were tried.",
+    "Not detected": "Every attack that was tried stays near guessing. A better one may exist.",
+    "Inconclusive": "Neither a leak nor its absence was shown.",
+    "Target": "A speaker about whom the server tries to learn something.",
+    "Shadow": "An update that the server makes from other people's speech, to learn from. "
+    "Adaptive shadows go through the defense, noise-free ones through all but its noise, and "
+    "stale ones through none of it.",
+    "Baseline": "A classifier that sees no update, but only the duration, the transcript, the "
+    "device's training loss or the audio.",
+    "Balanced accuracy": "The share of correct guesses, with each class counting the same.",
+    "AUC": "How often the scores put two cases of different classes in the right order. Guessing "
+    "gives 0.50.",
+    "Brier score": "The mean squared error of an attack's probabilities. Lower is better.",
+    "Equal error rate": "How often a pair of updates is misjudged as one person's or as two "
+    "people's. Guessing gives 50%.",
+    "Word error rate": "The share of words that are wrong, missing or extra.",
+    "WER": "Word error rate: the share of words that are wrong, missing or extra.",
+    "CER": "Character error rate: the share of characters that are wrong, missing or extra.",
+    "Differential privacy": "Noise on the device, with a proof of how little any attack can learn.",
+    "Local DP": "Differential privacy in which each device adds all of the noise itself.",
+    "Distributed DP": "Differential privacy in which the devices of a secure sum share the noise.",
+    "Secure sum": "A protocol that shows the server only the sum of many devices' updates.",
+    "Cohort": "The devices whose updates are in one secure sum.",
+    "Clipping norm": "The greatest length that an update may have. The noise is set from it.",
+    "Epsilon": "The strength of differential privacy. Lower is more private.",
+    "Delta": "The small chance that the promise of epsilon does not hold.",
+    "Bound": "The highest score that any attack can have, by proof.",
+    "Ceiling": "How often a server tells which of two known recordings a device trained on.",
+    "Ledger": "A device's own record of the privacy budget that it has spent.",
+    "W_g": "The global model, which the server sends. W_s is a device's, after it has trained.",
+}
+ATTACKS = {
+    "centroid": "four statistics of each tensor of the returned model, as in the paper",
+    "centroid-delta": "the paper's four statistics of each tensor of the update",
+    "channels": "how strongly each layer's input channels moved",
+    "gram": "how the channels nearest the audio moved together",
+    "vectors": "the direction in which each bias moved",
+    "signs": "which weights rose or fell together, in the layers nearest the audio",
+    "deep-signs": "which weights rose or fell together, in each encoder layer",
+    "cross": "products of different channels, which noise does not shift",
+    "linear": "every weight of the update, which holds up under noise",
+    "auto": "what channels, vectors, signs and deep-signs read, together",
+    "voice": "what signs and deep-signs read, to compare two updates",
+    "reading": "the words in order, off the decoder's embeddings",
+    "label-set": "which tokens were said, off the output layer",
+}
 _QUESTIONS = {"speaker": "Who spoke", "text": "What was said", "audio": "The voice itself"}
 _DEFENSES = {
     "clip": "clipping",
@@ -96,3 +148,40 @@ def in_words(spec: str) -> str:
         return f"{name} ({', '.join(settings)})" if settings else name
 
     return " + ".join(map(worded, parse_spec(spec).steps)) or "no defense"
+
+
+def device_spec(deployment: Deployment, spec: str, cohort: int) -> str:
+    """Devices that side with the server count toward a sum, and add no secret noise."""
+    if cohort == 1 or not deployment.colluding or parse_spec(spec).find("secure-agg"):
+        return spec
+    fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
+    return f"{Step.of('secure-agg', cohort=fewest)}+{spec}"
+
+
+def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
+    """`spec` defends the update, and `rate` is the server's in the first round."""
+    is_summed, spec = cohort > 1, device_spec(deployment, spec, cohort)
+    lines = [
+        "# On the server and on each device. Send only what then requires a gradient.",
+        f"fedasr.defend_model(model, {model_spec!r})" if model_spec else None,
+        f"SPEC = {spec!r}",
+        "",
+        "# On each device, which returns its weights.",
+        f"app = ClientApp(mods=[fedasr.{'secure_mod' if is_summed else 'defense_mod'}(SPEC)])",
+        "",
+        f"# On the server: {deployment.per_round} devices a round, taking equal turns.",
+        "strategy = fedasr.SecureAggregation(strategy, SPEC)\n" if is_summed else None,
+        "# In the strategy's aggregate_train, from the mean of the replies.",
+        f"rate = {rate:g} * (1 - (server_round - 1) / {deployment.rounds})",
+        "weights = {name: w + rate * (mean[name] - w) for name, w in weights.items()}",
+    ]
+    return "\n".join(line for line in lines if line is not None)
+
+
+def too_little_speech(words: int, speakers: int) -> str:
+    """This is said before the training, and again with the result."""
+    return (
+        f"The test speech is {counted(words, 'word')} of {counted(speakers, 'speaker')}, and it "
+        f"takes {LEAST_WORDS:,} of {LEAST_SPEAKERS} to price a recipe. Unless a recipe gains "
+        "clearly even so, the result is inconclusive: give a larger --corpus."
+    )

@@ -85,6 +85,19 @@ class Report(BaseModel):
         printer.text(f"{page.lead} {page.grounds}".strip())
 
 
+class Priced(Report):
+    """This is a result with word error rates, which were measured on held-out speakers."""
+
+    headline: str = ""
+    metric: str = "WER"
+    """The metric is "CER" where the text has no spaces. Then each `wer` counts characters."""
+    test_speakers: int
+    test_words: int
+    warnings: list[str]
+    config: dict[str, Any]
+    command: str
+
+
 def _of_its_kind(stored: Any) -> Report:
     if isinstance(stored, Report):
         return stored

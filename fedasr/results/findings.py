@@ -15,14 +15,12 @@ from fedasr.version import versions
 
 
 class Run(BaseModel):
-    """A run record holds what may differ between two runs with the same outcome.
-
-    It counts the updates that were trained, that came from the store, and that failed.
-    """
+    """A run record holds what may differ between two runs with the same outcome."""
 
     trained: int = 0
     stored: int = 0
     failed: int = 0
+    """These three count the updates. The `stored` came from the store."""
     aggregate_hash: str | None = None
     """This is the hash of W_g after the last round, unless updates came from the store."""
 
@@ -31,30 +29,24 @@ class Notes(BaseModel):
     """The notes on an audit go wherever its figure goes."""
 
     reasons: list[Reason] = []
-    """The reasons say why a failure of every attack would not show that nothing leaks."""
+    """The reasons are the codes of the `doubts`."""
     doubts: list[str] = []
-    """The doubts say the same in words."""
     caveats: list[Reason] = []
     warnings: list[str] = []
     """The warnings have the caveats in words, after what the corpus and the options remarked."""
     incidents: dict[str, dict[str, int]] = {}
-    """The incidents count what was skipped, cut or lost, by class."""
 
 
 class Circumstances(Notes):
     server: str = "honest"
     bound: float | None = None
-    """It is proven against this server that no attack can exceed this balanced accuracy."""
     guarantee: Guarantee | None = None
     ceiling: float | None = None
-    """The ceiling is how often a server told apart two known recordings through the channel."""
     skipped: list[Skipped] = []
-    """This lists what was left out, up to 100 of each cause and class."""
     synthetic: bool = False
     config: dict[str, Any]
     command: str
     model_hash: str
-    """This is the SHA-256 of W_g."""
     device: str | None = None
     precision: str | None = None
     hardly_trained: bool = False
@@ -79,12 +71,10 @@ class RoundResult(BaseModel):
     """This gives each question's best balanced accuracy on that round's updates."""
     verdicts: dict[str, Verdict]
     confounders: dict[str, list[str]] = {}
-    """These baselines may explain a question's leak."""
+    """These baselines may explain a question's leak. The `provisos` say the same in words."""
     provisos: dict[str, str] = {}
-    """The provisos say the same in words, such as "perhaps only by the duration"."""
     notes: dict[str, Notes] = {}
     failures: dict[str, str] = {}
-    """This gives the error of each question whose audit failed in this round."""
 
 
 class Findings(Circumstances, Report, Generic[AnyScore]):
@@ -98,15 +88,11 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     n_speakers: int
     best_attack: str
     attacks: dict[str, AnyScore]
-    """This has each attack's score by name, with the kind of shadows that served it best."""
     stale_attacks: dict[str, AnyScore] = {}
-    """These are the scores with stale shadows, made without the defense or on an earlier model."""
     adaptive_attacks: dict[str, AnyScore] = {}
-    """These are the scores with adaptive shadows. It is empty where there is no other kind."""
     baselines: dict[str, AnyScore] = {}
     """The baselines are classifiers that see no update. Their p-values are not corrected."""
     rounds: list[RoundResult] = []
-    """For a capture of several rounds, this has the leakage of some of them, each by itself."""
 
     @classmethod
     def of(
@@ -141,7 +127,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
         return (self.ceiling or 0) >= DISTINGUISHABLE
 
     def is_proven(self, limit: float = MARGIN) -> bool:
-        """Returns whether the bound keeps every attack within this limit of chance."""
         return self.bound is not None and self.bound <= self.chance + limit
 
     @property
@@ -169,10 +154,8 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     def rivals(self) -> list[str]:
         """Returns the baselines that beat chance without the voice, and near the best attack."""
         least = min(self.best.balanced_accuracy - _NEARLY_WITHIN, self.best.ci95[0])
-        dull = {name: self.baselines[name] for name in NOT_THE_VOICE if name in self.baselines}
-        return [
-            n for n, b in dull.items() if b.p_value < SIGNIFICANCE and b.balanced_accuracy >= least
-        ]
+        near = {name: b for name, b in self.baselines.items() if b.balanced_accuracy >= least}
+        return [n for n in NOT_THE_VOICE if n in near and near[n].p_value < SIGNIFICANCE]
 
     @property
     def confounders(self) -> list[str]:
@@ -209,8 +192,7 @@ def round_result(
     wer: float | None = None,
     failures: Mapping[str, str] | None = None,
 ) -> RoundResult:
-    measured = RoundResult(round=number, wer=wer, leakage={}, verdicts={})
-    measured.failures.update(failures or {})
+    measured = RoundResult(round=number, wer=wer, leakage={}, verdicts={}, failures=failures or {})
     for result in results:
         question = result.attribute
         measured.leakage[question] = result.best.balanced_accuracy

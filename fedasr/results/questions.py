@@ -35,15 +35,8 @@ class Result(Findings[AttackResult]):
     kind: Literal["audit"] = "audit"
     classes: dict[str, ClassCount]
     makeup_correlation: float | None = None
-    """This is the correlation of the best attack's scores with the cohorts' class shares.
-
-    Only an audit of one round under secure aggregation has it.
-    """
+    """In one round of secure sums, the best scores correlate so with the cohorts' class shares."""
     matched: dict[str, Matched] = {}
-    """This has the best attack's score on targets that are alike in a baseline.
-
-    It has one for each of the duration, the transcript and the loss that beats chance.
-    """
 
     def rivals(self) -> list[str]:
         return [n for n in super().rivals() if not (n in self.matched and self.matched[n].holds)]
@@ -81,10 +74,8 @@ class TextResult(Findings[PickResult]):
     word_f1: float
     guess_wer: float
     guess_word_f1: float
-    """`guess_wer` and `guess_word_f1` score the best guess without the update."""
     top1: float
     candidates: int
-    """The top-1 rate is among this many sentences."""
     examples: list[tuple[str, str]] = Field(repr=False)
     """Each example pairs what was said with what was read, from the best reading to the worst."""
 
@@ -108,10 +99,10 @@ class Clip(BaseModel):
 
     @classmethod
     def of(cls, name: str, said: str, **log_mels: np.ndarray) -> "Clip":
-        scaled = {k: 255 * (v - v.min()) / max(np.ptp(v), 1e-9) for k, v in log_mels.items()}
-        encoded = {
-            k: base64.b64encode(v.astype(np.uint8).tobytes()).decode() for k, v in scaled.items()
-        }
+        encoded = {}
+        for label, mels in log_mels.items():
+            levels = 255 * (mels - mels.min()) / max(np.ptp(mels), 1e-9)
+            encoded[label] = base64.b64encode(levels.astype(np.uint8).tobytes()).decode()
         return cls(name=name, said=said, spectrograms=encoded)
 
     def spectrogram(self, label: str) -> np.ndarray:
@@ -127,20 +118,14 @@ class AudioResult(Findings[PickResult]):
     correlation: float
     """This is the median correlation of the rebuilt and the true log-mel spectrogram."""
     correlation_other: float
-    """This is the same with another speaker's clip of that length in place of the true one."""
     stoi: float
     """This is the median intelligibility, from 0 to 1."""
     wer: float | None
     """This is the unaltered model's word error rate on the rebuilt sound, if it can decode."""
     wer_recording: float | None
-    """This is the same on the original recordings."""
     speaker_top1: float | None
-    """This is how often the rebuilt sound is nearest to its own speaker's other recording.
-
-    It counts only the speakers who have two.
-    """
+    """Of speakers with two recordings, this share's rebuilt sound is nearest to their other one."""
     speaker_top1_recording: float | None
-    """This is the same for the original recordings."""
     examples: list[Clip] = Field(repr=False)
     """The examples run from the best clip to the worst."""
 

@@ -1,14 +1,14 @@
 """The result of `fedasr recommend`: the recipes, what they cost, and what else was tried."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.results.base import Measurement, Report, ends
+from fedasr.results.base import Measurement, Priced, ends
 from fedasr.statistics.membership import MembershipScore
 from fedasr.training.local_training import LocalTraining
 
@@ -23,10 +23,7 @@ def is_enough_speech(words: int, speakers: int) -> bool:
 
 
 class Cost(BaseModel):
-    """A cost is one model's word error rate on held-out speakers, and what training gained.
-
-    Intervals are 95%, and resample the speakers.
-    """
+    """A cost is one model's WER on held-out speakers, with 95% intervals that resample them."""
 
     wer: float
     wer_ci95: Interval
@@ -57,7 +54,6 @@ class Reached(BaseModel):
     cheating: float
     """`honest` and `cheating` are how often such a server tells two known recordings apart."""
     membership: MembershipScore
-    """This says whether the holder of the final model can tell that a speaker trained it."""
 
 
 class Recommended(Cost):
@@ -69,11 +65,9 @@ class Recommended(Cost):
     spec: str
     """This is the whole channel, as `--defense` takes it."""
     trains: str
-    """This says in words which weights are trained."""
     model_spec: str
-    """This is the spec for `defend_model`. It is empty where all weights are trained."""
     mod_spec: str
-    """This is the spec for `secure_mod`, or under local DP for `defense_mod`."""
+    """These two are for `defend_model`, and for `secure_mod` or under local DP `defense_mod`."""
     bound: float
     """No attack is right more often than this on a choice between two."""
     epsilon: float
@@ -84,7 +78,6 @@ class Recommended(Cost):
     trained_weights: int
     client: LocalTraining
     server: ServerRule
-    """This rule is for the deployment's rounds."""
     secagg: dict[str, int | float] | None
     """These are the arguments of `SecAggPlusWorkflow`, or `None` under local DP or collusion."""
     share_kept: float | None
@@ -113,11 +106,9 @@ class Trial(BaseModel):
     defense: Literal["none", "distributed-dp", "local-dp"]
     deployment: Deployment
     clients: int
-    """This many devices were simulated in each round."""
     utterances: int | None = None
-    """A device trains on this many utterances for one update."""
     server: ServerRule
-    """This rule is for the simulated rounds."""
+    """This rule is for the simulated rounds, and a recipe's is for the deployment's."""
     cost: Cost
 
 
@@ -126,12 +117,11 @@ class SumsAlone(BaseModel):
 
     speakers: int
     recording: float
-    """The server is right this often if it holds both recordings."""
     speaker: float | None
-    """The server is right this often if it holds another recording of both speakers."""
+    """For `recording`, it holds both recordings. For `speaker`, it holds others of both people."""
 
 
-class Recommendation(Report):
+class Recommendation(Priced):
     """A recommendation gives a deployment a recipe for an honest server, and one for any server.
 
         result = fedasr.recommend(corpus="a.csv", devices=5000, per_round=500, rounds=200, out="b")
@@ -143,12 +133,9 @@ class Recommendation(Report):
     """
 
     kind: Literal["recommendation"] = "recommendation"
-    headline: str = ""
     limit: float
     """Each recipe keeps any attack on a choice between two within this much of one half."""
     deployment: Deployment
-    metric: str
-    """The metric is "WER", or "CER" where each `wer` counts characters."""
     wer_untrained: float
     wer_undefended: float
     undefended: Cost
@@ -168,12 +155,7 @@ class Recommendation(Report):
     validation_undefended: float
     """These two word error rates are the levels against which to read the curve."""
     secure_aggregation_alone: SumsAlone | None
-    test_speakers: int
-    test_words: int
-    warnings: list[str]
     synthetic: bool = False
-    config: dict[str, Any]
-    command: str
 
     def measurements(self) -> Iterator[Measurement]:
         def row(training: str, cost: Cost) -> Measurement:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Generic, Literal, TypeVar, get_args
@@ -15,6 +15,9 @@ from fedasr.results.findings import Stopped
 from fedasr.results.questions import AudioResult, Result
 from fedasr.statistics.verdict import AttackResult, Verdict
 from fedasr.storage.files import folder_name
+
+PAPERS_ATTACK = "centroid"
+_Run = TypeVar("_Run", bound=Report)
 
 
 class Row(BaseModel):
@@ -45,7 +48,6 @@ class Overview(Report):
     """The server saw only the mean of this many updates."""
     questions: dict[str, Row]
     not_tested: dict[str, str]
-    """This names each question that was not asked, with the reason."""
     next_steps: list[str]
     config: dict[str, Any]
     command: str
@@ -63,17 +65,14 @@ class Overview(Report):
             yield Measurement({"attribute": name}, row.numbers, {"verdict": row.verdict})
 
 
-_Run = TypeVar("_Run", bound=Report)
-
-
-@dataclass(frozen=True)
 class Spread:
-    names: Mapping[str, str]
-    values: Mapping[str, Sequence[float]]
-    """This has each figure's values, under the seeds that gave one."""
-    seeds: int
-    verdicts: Counter[str]
-    """This counts the seeds by verdict. It is empty for a row without one, such as a baseline's."""
+    """A spread has one row's `values` of each figure, under the seeds that gave one."""
+
+    def __init__(self, rows: Sequence[Measurement]) -> None:
+        self.names, self.seeds = rows[0].names, len(rows)
+        names = dict.fromkeys(name for row in rows for name in row.figures)
+        self.values = {n: [v for r in rows if (v := r.figures.get(n)) is not None] for n in names}
+        self.verdicts = Counter(str(r.details["verdict"]) for r in rows if r.details.get("verdict"))
 
     def mean(self, figure: str) -> float:
         return fmean(values) if (values := self.values[figure]) else math.nan
@@ -86,11 +85,10 @@ class Spread:
         numbers: dict[str, float | None] = {}
         for name in self.values:
             numbers |= {f"{name}_mean": self.mean(name), f"{name}_std": self.deviation(name)}
-        counts = {
-            verdict.replace(" ", "_"): self.verdicts[verdict] if self.verdicts else None
-            for verdict in get_args(Verdict)
-        }
-        return Measurement(self.names, numbers, {"seeds": self.seeds, **counts}).record
+        numbers["seeds"] = self.seeds
+        for verdict in get_args(Verdict):
+            numbers[verdict.replace(" ", "_")] = self.verdicts[verdict] if self.verdicts else None
+        return Measurement(self.names, numbers).record
 
 
 class Repeats(Report, Generic[_Run]):
@@ -115,22 +113,10 @@ class Repeats(Report, Generic[_Run]):
         alike = defaultdict(list)
         for row in (row for run in self.runs.values() for row in run.measurements()):
             alike[tuple(row.names.items())].append(row)
-        return list(map(_spread, alike.values()))
-
-
-def _spread(rows: Sequence[Measurement]) -> Spread:
-    names = dict.fromkeys(name for row in rows for name in row.figures)
-    values = {n: [v for row in rows if (v := row.figures.get(n)) is not None] for n in names}
-    verdicts = Counter(str(row.details["verdict"]) for row in rows if row.details.get("verdict"))
-    return Spread(rows[0].names, values, len(rows), verdicts)
-
-
-PAPERS_ATTACK = "centroid"
+        return list(map(Spread, alike.values()))
 
 
 class WerChange(BaseModel):
-    """This gives the word error rate before and after the paper's fine-tuning."""
-
     before: float
     after: float
     change_ci95: tuple[float, float]
@@ -146,7 +132,6 @@ class PaperCell(BaseModel):
     note: str = ""
     """The note gives the counts of a reduced cell, or says why the cell was not run."""
     paper: str = ""
-    """This is what the paper reports."""
     audit: Result | None = None
     wer: WerChange | None = None
     demonstration: dict[str, AttackResult] = {}
@@ -165,9 +150,8 @@ class Reproduction(Report):
         for cell in self.cells:
             names = {"experiment": cell.experiment, "task": cell.task, "model": cell.model}
             for row in cell.audit.measurements() if cell.audit else [Measurement({}, {})]:
-                yield Measurement(
-                    {**names, **row.names}, row.figures, {**row.details, "status": cell.status}
-                )
+                details = {**row.details, "status": cell.status}
+                yield Measurement({**names, **row.names}, row.figures, details)
 
 
 def audit_folder(model: str, task: str) -> str:

@@ -1,10 +1,10 @@
 """The result of `fedasr train`."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.results.base import Measurement, Report
+from fedasr.results.base import Measurement, Priced
 from fedasr.results.findings import RoundResult
 from fedasr.statistics.membership import MembershipScore
 from fedasr.statistics.verdict import overall
@@ -29,7 +29,7 @@ class Membership(MembershipScore):
         return cls(**whole, utterance=utterance, speaker=speaker)
 
 
-class TrainingResult(Report):
+class TrainingResult(Priced):
     """A training result says how the word error rate changed, and what leaked along the way.
 
         result = fedasr.train(corpus="clips.csv", rounds=50, per_round=4, out="results/trained")
@@ -39,28 +39,17 @@ class TrainingResult(Report):
     """
 
     kind: Literal["training"] = "training"
-    headline: str = ""
     wer_untrained: float
     wer: float
     gain_ci95: tuple[float, float]
     """This is the 95% interval of how far the WER fell, paired by speaker."""
-    metric: str
-    """The metric is "WER", or "CER" where each `wer` counts characters."""
-    test_speakers: int
-    test_words: int
     rounds: list[RoundResult]
     """These are the rounds that were measured. Round 0 is before any training."""
     membership: Membership
     guarantee: Guarantee | None
     bound: float | None
-    """No attack is right more often than this on a choice between two.
-
-    That holds for all of a device's updates, and so for the final model.
-    """
-    warnings: list[str]
+    """It holds on a choice between two, for all of a device's updates and the final model."""
     synthetic: bool
-    config: dict[str, Any]
-    command: str
     model_hash: str
     inputs: str
     """This is a digest of all that decided the training."""

@@ -11,8 +11,8 @@ from fedasr.defenses.channel import Channel
 from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
+from fedasr.report.findings import summarize
 from fedasr.report.output import write_report
-from fedasr.report.overview import summarize
 from fedasr.results.base import Report
 from fedasr.results.findings import Findings, Stopped
 from fedasr.results.questions import AudioResult

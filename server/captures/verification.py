@@ -15,7 +15,7 @@ from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report
-from fedasr.results.verification import Check, Verification
+from fedasr.results.defenses import Check, Verification
 from fedasr.storage.files import occupied
 
 _FIRST_VERSION = 4

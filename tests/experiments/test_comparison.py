@@ -14,7 +14,7 @@ from fedasr.models.families import open_model
 from fedasr.options.records import Speech
 from fedasr.options.studies import from_run_config
 from fedasr.planning.held_out import split_speakers
-from fedasr.results.comparison import pareto_front
+from fedasr.results.defenses import pareto_front
 from fedasr.statistics.wer import WordErrors
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for

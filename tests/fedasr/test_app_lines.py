@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import FedAvg
 import fedasr
 from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.specs import parse_channel
-from fedasr.report.recipes import app_lines
+from fedasr.report.wording import app_lines
 from tests.secure_sum import fleet, record, stepping_app
 
 TERMS = "epsilon=1e6,norm=0.1"

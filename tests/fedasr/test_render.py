@@ -5,7 +5,7 @@ import pytest
 from fedasr.defenses.deployment import Deployment
 from fedasr.reasons import because
 from fedasr.report.render import described, render
-from fedasr.results.comparison import Scale
+from fedasr.results.defenses import Scale
 from fedasr.results.findings import Circumstances, round_result
 from fedasr.results.questions import Result
 from tests.releases.stored import stored

@@ -6,8 +6,8 @@ from playwright.sync_api import sync_playwright
 
 import fedasr
 from fedasr.errors import Skipped
+from fedasr.report.findings import summarize
 from fedasr.report.output import write_report
-from fedasr.report.overview import summarize
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import cautions

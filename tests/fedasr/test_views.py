@@ -83,10 +83,10 @@ def ticks_of(axes):
 @pytest.mark.parametrize("rates", [(0.301, 0.302, 0.304), (0.2, 0.5, 0.9), (0, 0.3, 22.6)])
 def test_the_comparisons_ticks_stand_apart_and_its_legend_is_whole(rates):
     points = [
-        figures.TradeoffPoint(f"{SPEC}{n}", rate, (rate, rate * 1.01), 0.9 - n / 10, (0.5, 1))
+        figures.Tradeoff(f"{SPEC}{n}", rate, (rate, rate * 1.01), 0.9 - n / 10, (0.5, 1))
         for n, rate in enumerate(rates)
     ]
-    figure = drawn(figures.tradeoff("t", "T", points, 0.5, rates[1]))
+    figure = drawn(figures.tradeoff("t", "T", points, 0.5, rates[1], "WER"))
     ticks, (legend,) = ticks_of(figure.axes[0]), figure.legends
     assert len(ticks) >= 3
     assert all(left.x1 + 3 < right.x0 for left, right in pairwise(ticks))
@@ -101,7 +101,7 @@ def test_the_cost_curve_keeps_its_scale_beside_a_ruined_model():
         (500, 0.4, 0.3, 0.5),
         (5000, 0.3, 0.2, 0.4),
     ]
-    picture = figures.cost_curve("c", "C", points, {"no training": 0.5}, marked=500)
+    picture = figures.cost_curve(points, {"no training": 0.5}, marked=500, metric="WER")
     axes = drawn(picture).axes[0]
     assert (axes.get_ylim(), list(axes.get_xticks())) == ((0, 100), [50, 500, 5000])
     pdf = picture.render("pdf")

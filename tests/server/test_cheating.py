@@ -11,7 +11,7 @@ from attacks.servers.catalog import SERVERS
 from fedasr.defenses.privacy import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.weights import hash_weights
-from fedasr.report.overview import summarize
+from fedasr.report.findings import summarize
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from tests import speech, tiny

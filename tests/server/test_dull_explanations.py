@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import fedasr
-from fedasr.report.overview import summarize
+from fedasr.report.findings import summarize
 from fedasr.report.render import render
 from fedasr.results.summaries import PaperCell, Reproduction
 from server.audit.preparation import prepare

@@ -8,7 +8,7 @@ import pytest
 
 import fedasr
 from fedasr.plugins.loading import USER_DIRECTORY
-from fedasr.report.overview import row_of
+from fedasr.report.findings import row_of
 from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from server.audit.preparation import prepare

@@ -9,7 +9,7 @@ import fedasr
 from fedasr.capture import Entry
 from fedasr.defenses.specs import parse_channel
 from fedasr.planning.plan import Truth
-from fedasr.report.overview import summarize
+from fedasr.report.findings import summarize
 from fedasr.report.questions import causes
 from fedasr.report.render import render
 from fedasr.statistics.splits import k_fold

@@ -37,8 +37,9 @@ from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.progress import staged
 from fedasr.report.output import write_report
-from fedasr.report.recipes import TITLES, app_lines, device_spec
+from fedasr.report.recommendation import TITLES
 from fedasr.report.tables import Table
+from fedasr.report.wording import app_lines, device_spec
 from fedasr.results.recommendation import Recommendation, Recommended, Trial
 from fedasr.statistics.wer import WordErrors
 from server.federation.runtime import Job, Runtime

@@ -21,7 +21,7 @@ from fedasr.options.records import Speech
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.report.recommendation import too_little_speech
+from fedasr.report.wording import too_little_speech
 from fedasr.results.recommendation import is_enough_speech
 from fedasr.statistics.wer import words_of
 from fedasr.storage.files import cache_dir, check_output, check_writable

@@ -1,4 +1,4 @@
-"""The result of a comparison of defenses."""
+"""The results on defenses: a comparison of several, and the verification of one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, computed_field
 
 from fedasr.defenses.deployment import Deployment
-from fedasr.results.base import Measurement, Nested, Report, ends
+from fedasr.results.base import Measurement, Nested, Priced, Report, ends
 from fedasr.results.findings import Findings, Stopped, details_of
 from fedasr.statistics.verdict import Verdict, overall
 
@@ -30,7 +30,7 @@ class DefenseResult(BaseModel):
     wer_by_class: dict[str, Wer]
     server_rate: float
     validation_wer: dict[float, float]
-    """This gives the validation speakers' word error rate at each server rate that was tried."""
+    """The keys are the server rates that were tried."""
     failed_updates: int
     diverged: bool = False
     """If true, training diverged at every server rate, and the WER counts every word as wrong."""
@@ -48,7 +48,6 @@ class DefenseResult(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        """Returns the verdict over all attributes."""
         return overall([each.verdict for each in (self.audits | self.stopped).values()])
 
     @computed_field  # type: ignore[prop-decorator]
@@ -80,7 +79,7 @@ class Scale(BaseModel):
     """If true, a user's own defense may add noise, which is not scaled to the deployment."""
 
 
-class Comparison(Report):
+class Comparison(Priced):
     """A comparison says what still leaks under each defense, and what each costs in word errors.
 
         result = fedasr.compare(corpus="a.csv", defense=["clip", "lora"], out="results/compared")
@@ -91,28 +90,17 @@ class Comparison(Report):
     """
 
     kind: Literal["comparison"] = "comparison"
-    headline: str = ""
     limit: float
     """A defense meets the limit if it keeps every attack within this much of chance."""
     cheapest: list[str]
-    """These are the specs of the cheapest defenses that meet the limit.
-
-    The first has the lowest WER, and the others cannot be told from it.
-    """
+    """These specs meet the limit. The first has the lowest WER, and the others may tie with it."""
     defenses: list[DefenseResult]
     undefended: DefenseResult
     untrained: Wer
     untrained_by_class: dict[str, Wer]
-    test_speakers: int
-    test_words: int
-    metric: str = "WER"
-    """The metric is "CER" where the text has no spaces. Then each `wer` counts characters."""
     scale: Scale | None = None
     priced: str = ""
     """This gives the scale in words. Results of 0.3.0 and before have only these."""
-    warnings: list[str]
-    config: dict[str, Any]
-    command: str
 
     @property
     def by_spec(self) -> dict[str, DefenseResult]:
@@ -121,12 +109,8 @@ class Comparison(Report):
     def measurements(self) -> Iterator[Measurement]:
         for spec, defense in self.by_spec.items():
             for attribute, audit in defense.audits.items():
-                numbers = {
-                    "balanced_accuracy": audit.best.balanced_accuracy,
-                    "wer": defense.wer,
-                    "bound": audit.bound,
-                    "ceiling": audit.ceiling,
-                }
+                numbers = {"balanced_accuracy": audit.best.balanced_accuracy, "wer": defense.wer}
+                limits = {"bound": audit.bound, "ceiling": audit.ceiling}
                 details = details_of(audit.best) | {
                     "verdict": audit.verdict,
                     "chance": audit.chance,
@@ -138,7 +122,8 @@ class Comparison(Report):
                     "bytes_sent": defense.bytes_sent,
                     "meets_limit": defense.meets_limit,
                 }
-                yield Measurement({"defense": spec, "attribute": attribute}, numbers, details)
+                names = {"defense": spec, "attribute": attribute}
+                yield Measurement(names, numbers | limits, details)
             for attribute, stopped in defense.stopped.items():
                 names = {"defense": spec, "attribute": attribute}
                 yield Measurement(names, {"wer": defense.wer}, {"verdict": stopped.verdict})
@@ -147,3 +132,35 @@ class Comparison(Report):
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
     """For each point, whether no other is at least as low on both axes and lower on one."""
     return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
+
+
+class Check(BaseModel):
+    claim: str
+    passed: bool
+    finding: str
+
+    @classmethod
+    def of(cls, claim: str, faults: Sequence[str], otherwise: str) -> "Check":
+        return cls(claim=claim, passed=not faults, finding=" ".join(faults) or otherwise)
+
+
+class Verification(Report):
+    """A verification says whether a capture shows the protection that a spec states."""
+
+    kind: Literal["verification"] = "verification"
+    headline: str = ""
+    capture: str
+    defense: str
+    passed: bool
+    summed: bool
+    """If true, every update was a sum of at least the spec's cohort. `local-dp` needs no sum."""
+    noise_expected: float | None
+    """The spec gives this deviation to each value that the server saw: in a sum, to the mean."""
+    noise_measured: float | None
+    """This is the root mean square of those values, which also hold the clipped updates."""
+    values: int
+    without_update: int
+    checks: list[Check]
+
+    def rows(self) -> list[dict[str, str | float]]:
+        return [check.model_dump() for check in self.checks]

@@ -1,0 +1,200 @@
+"""The pages on defenses: a comparison of several, and the verification of one."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from fedasr.errors import counted
+from fedasr.report import figures
+from fedasr.report.page import Detail, Page, Section
+from fedasr.report.tables import Cell, Table
+from fedasr.report.wording import cautions, in_words, qualified, unit, with_interval
+from fedasr.results.defenses import Comparison, DefenseResult, Scale, Verification, Wer
+
+_UNSEEN = (
+    "Whether the noise is secret and drawn afresh each time. Only its size is measured, and an "
+    "array of a few values can lack it unnoticed.",
+    "Whether the devices clip their updates, where the noise is larger than an unclipped update.",
+    "Whether the devices in a sum are real and honest, and whether the masks of the sum hold. The "
+    "capture begins where the sum has been opened.",
+    "What the devices sent in other runs, under other ids, or in messages that passed the "
+    "strategy by.",
+    "What the text of an error, the time of a reply, or taking part at all gives away.",
+)
+
+
+def comparison_headline(comparison: Comparison) -> str:
+    sentences = [*_conclusion(comparison), comparison.priced]
+    if any(audit.synthetic for audit in comparison.undefended.audits.values()):
+        sentences.append("The voices are synthetic.")
+    return " ".join(sentences)
+
+
+def priced(scale: Scale) -> str:
+    trained = f"{counted(scale.rounds, 'round')} of {scale.clients} clients"
+    if not scale.deployment:
+        return (
+            f"Priced at {trained}. Noise costs far less in a larger federation: to price one, give "
+            "--devices and --per-round."
+        )
+    sentence = (
+        f"Priced for {scale.deployment}, by extrapolation: {trained} were trained, with the noise "
+        "that the mean of all of the deployment's updates would have."
+    )
+    if scale.audits_sum_fewer:
+        sentence += f" The audits sum only {scale.clients} updates, with the same noise."
+    if scale.own_noise:
+        sentence += " Noise that a defense of your own adds is priced at the small size."
+    return sentence
+
+
+def _conclusion(comparison: Comparison) -> Iterator[str]:
+    goal, metric = f"every attack within {comparison.limit:.2f} of chance", comparison.metric
+    if not (winners := [comparison.by_spec[spec] for spec in comparison.cheapest]):
+        yield f"No defense was shown to keep {goal}."
+        return
+    first, untrained = winners[0], comparison.untrained.value
+    price = (
+        f"{first.wer:.1%}, against {comparison.undefended.wer:.1%} undefended and {untrained:.1%} "
+        "without any training"
+    )
+    if len(winners) == 1:
+        yield f"The cheapest that keeps {goal} is {first.spec}. Its {metric} is {price}."
+    else:
+        specs = "; ".join(comparison.cheapest)
+        yield f"These keep {goal}, and the data cannot tell their {metric} apart: {specs}."
+        yield f"The lowest is {price}."
+    if first.wer >= untrained:
+        yield "That is no better than not training at all."
+    for winner in winners:
+        spec, audits = winner.spec, winner.audits.values()
+        if audits and all(audit.is_proven(comparison.limit) for audit in audits):
+            yield f"For {spec} the limit is proven."
+        elif any(audit.is_distinguishable for audit in audits):
+            yield f"Under {spec} the speech still gets through, and only these attacks failed."
+        else:
+            yield f"For {spec} the limit is measured on these attacks, and not proven."
+
+
+def comparison_page(comparison: Comparison) -> Page:
+    rows = list(comparison.by_spec.values())
+    sections = [_tradeoffs(comparison), _leakage(comparison), _cost(comparison, rows)]
+    sections += [_by_class(comparison, rows), Detail("Notes", points=_notes(rows))]
+    sections.append(Detail("Reproduce it", code=comparison.command))
+    return Page(f"fedasr comparison: {comparison.config['model']}", comparison.headline, sections)
+
+
+def _tradeoffs(comparison: Comparison) -> Section:
+    metric, untrained, pictures = comparison.metric, comparison.untrained.value, []
+    for number, (name, plain) in enumerate(comparison.undefended.audits.items(), start=1):
+        points = []
+        for spec, row in comparison.by_spec.items():
+            if audit := row.audits.get(name):
+                best = audit.best.balanced_accuracy, audit.best.ci95
+                points.append(figures.Tradeoff(in_words(spec), row.wer, row.wer_detail.ci95, *best))
+        file, title = f"tradeoff-{number}", f"Leakage of {name} against {metric}"
+        pictures.append(figures.tradeoff(file, title, points, plain.chance, untrained, metric))
+    text = (
+        "Lower and further left is better. The line joins the defenses that no other beats on both "
+        "counts. Bars are 95% intervals."
+    )
+    return Detail(f"Leakage against {unit(metric)} error rate", text, pictures)
+
+
+def _leakage(comparison: Comparison) -> Section:
+    rows = []
+    for name, defense in product(comparison.undefended.audits, comparison.by_spec.values()):
+        cells: list[Cell] = ["stopped by the guard", "", "", "", "", "", "inconclusive"]
+        if audit := defense.audits.get(name):
+            stale = max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
+            cells = [with_interval(audit.best), audit.best_attack, audit.best.shadows, stale]
+            cells += [audit.bound or "", audit.ceiling or "", qualified(audit.verdict, audit)]
+        rows.append([in_words(defense.spec), name, *cells])
+    best = ["Best score", "Its attack", "Its shadows", "With stale shadows"]
+    header = ["Defense", "Attribute", *best, "Bound", "Ceiling", "Verdict"]
+    text = (
+        "Balanced accuracy of the best attack, with the shadows that serve it best, and with stale "
+        "ones that know nothing of the defense. A score above the bound is luck. The ceiling is "
+        "how often a server tells apart two known recordings. For the speaker, the score is "
+        "1 - EER. For the text, it is how often the true sentence beats another."
+    )
+    return Section("What leaks", text, tables={"leakage": Table(header, rows)})
+
+
+def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Section:
+    def cells(row: DefenseResult) -> list[Cell]:
+        change = _change(row.wer_detail) if row is not rows[0] else ""
+        epsilon = "" if row.epsilon is None else f"{row.epsilon:g}"
+        marks = ["yes" if mark else "no" for mark in (row.meets_limit, row.on_front)]
+        wer = ("diverged", "") if row.diverged else (f"{100 * row.wer:.1f}", change)
+        rate, megabytes = f"{row.server_rate:g}", row.bytes_sent / 1e6
+        return [in_words(row.spec), *wer, rate, megabytes, epsilon, *marks]
+
+    metric, untrained = comparison.metric, comparison.untrained
+    price = [metric, "Change", "Server rate", "MB sent"]
+    header = ["Defense", *price, "Epsilon", "Meets limit", "Best trade-off"]
+    first = ["no training", f"{100 * untrained.value:.1f}", _change(untrained), "", "", "", "", ""]
+    text = (
+        f"{metric} in percent, on {comparison.test_words} {unit(metric)}s of "
+        f"{comparison.test_speakers} held-out speakers. The change is from undefended training, "
+        f"paired by speaker. {comparison.priced}"
+    )
+    tables = {"cost": Table(header, [first, *map(cells, rows)])}
+    return Section("What it costs", text, tables=tables, points=comparison.warnings)
+
+
+def _by_class(comparison: Comparison, rows: list[DefenseResult]) -> Section:
+    models = [("no training", comparison.untrained_by_class)]
+    models += [(in_words(row.spec), row.wer_by_class) for row in rows]
+    cells = [
+        [name, *(f"{100 * wer.value:.1f} {_change(wer)}" for wer in rates.values())]
+        for name, rates in models
+    ]
+    table = Table(["Defense", *comparison.untrained_by_class], cells)
+    return Detail(f"{comparison.metric} by class", tables={"wer-by-class": table})
+
+
+def _change(wer: Wer) -> str:
+    low, high = wer.change_ci95
+    return f"({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def _notes(rows: list[DefenseResult]) -> list[str]:
+    notes = ["Central DP adds its noise after the server has seen each update: it does not help."]
+    for row in rows:
+        if row.ideal:
+            notes.append(f"{row.spec} is simulated as ideal: no dropouts, rounding or collusion.")
+        if guarantee := next((audit.guarantee for audit in row.audits.values()), None):
+            notes.append(f"The bound of {row.spec} assumes that {'; '.join(guarantee.assumes)}.")
+        notes += [f"Under {row.spec}: {stopped.headline}" for stopped in row.stopped.values()]
+        if row.diverged:
+            notes.append(f"Under {row.spec}, training diverged at every server rate.")
+        if row.failed_updates:
+            failed = counted(row.failed_updates, "update")
+            notes.append(f"Under {row.spec}, {failed} of the training failed.")
+        for name, audit in row.audits.items():
+            notes += [f"{name.capitalize()}: {line}" for line in cautions(audit)]
+    return list(dict.fromkeys(notes))
+
+
+def verification_headline(result: Verification) -> str:
+    if result.passed:
+        return "The capture shows the protection that the spec states."
+    first = next(check for check in result.checks if not check.passed)
+    return f"The capture does not show that {first.claim.lower()}. {first.finding}"
+
+
+def verification_page(result: Verification) -> Page:
+    rows = [[c.claim, "passed" if c.passed else "failed", c.finding] for c in result.checks]
+    facts = [f"The spec is {result.defense}, and the run is {result.capture}."]
+    if result.values:
+        facts.append(
+            f"The noise should have a deviation of {result.noise_expected:.3g}. The "
+            f"{result.values:,} values that the server saw have {result.noise_measured:.3g}."
+        )
+    if result.without_update:
+        facts.append(f"Replies that were errors or never came: {result.without_update}.")
+    tables = {"checks": Table(["Check", "Result", "Finding"], rows)}
+    unseen = Section("What a capture cannot show", points=_UNSEEN)
+    sections = [Section("Checks", tables=tables, points=facts), unseen]
+    verdict = "passed" if result.passed else "failed"
+    return Page("Verification of a defense", result.headline, sections, verdict)
