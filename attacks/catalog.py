@@ -12,9 +12,9 @@ from attacks.servers.server import Server
 from attacks.transcript import LabelSet, Reading, Sound
 from fedasr.capture import Loader
 from fedasr.errors import InputError, Problems, first_line, listing
-from fedasr.plugins.loading import Choice, load_plugin
+from fedasr.plugins import Choice, load_plugin
 from fedasr.storage.digests import digest
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 # Stored features are filed under these ids. When a featurizer's output changes, it gets a new id
 # and the old line stays: captures and attack files name it.

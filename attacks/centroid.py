@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from attacks.classifier import Classifier, Shadows
 from attacks.featurizer import Featurizer, TensorUpdate
 from fedasr.statistics.permutations import Scorer
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 # Values are widened in pieces that stay in a CPU's cache.
 _PIECE = 2**16

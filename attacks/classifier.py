@@ -11,7 +11,7 @@ from sklearn.base import clone
 from fedasr.errors import AuditError
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 Variants = Callable[[str | None, np.ndarray], Scorer]
 """A scorer on one layer's tensors (`None`: on all), and with only these shadows labeled."""

@@ -17,7 +17,7 @@ from fedasr.errors import AuditError
 from fedasr.hardware.machine import map_tensors
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
-from fedasr.storage.features import Features, UpdateFeatures, load_features
+from fedasr.storage.store import Features, UpdateFeatures, load_features
 
 
 @dataclass(frozen=True)

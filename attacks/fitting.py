@@ -20,7 +20,7 @@ from fedasr.models.layout import Layout
 from fedasr.progress import Progress, silent
 from fedasr.statistics.permutations import Attacker, PermutationTest, Scorer, Tally
 from fedasr.statistics.splits import Fold, Observations, Rows, Split
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 # The variance of a speaker's score from round to round, over that between speakers.
 _SCORE_NOISE = 0.25

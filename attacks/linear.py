@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 from attacks.featurizer import Featurizer, TensorUpdate
 from attacks.ridge import LinearRidge
 from fedasr.hardware.machine import map_bounded
-from fedasr.storage.features import Features, stream_features
+from fedasr.storage.store import Features, stream_features
 
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""

@@ -17,7 +17,7 @@ from attacks.classifier import Classifier, Shadows, Variants
 from fedasr.hardware.machine import map_bounded
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 _COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.

@@ -10,16 +10,16 @@ import numpy as np
 from fedasr.corpora.audio import Audio, read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterance, Utterances
-from fedasr.defenses.built_in import Guarding
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.defense import Guarding
 from fedasr.defenses.guard import Guard
+from fedasr.defenses.specs import Channel
 from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, map_tensors, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights, weights_of
-from fedasr.options.records import ClientSetup
+from fedasr.options.base import ClientSetup
 from fedasr.storage.digests import derive_seed, digest
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task

@@ -6,21 +6,33 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from experiments.jobs import JOBS
 from experiments.launcher.display import ProgressBar
-from experiments.launcher.running import run_job
+from experiments.launcher.launch import run_job
+from experiments.studies.compare import comparison_job
+from experiments.studies.recommend.recommend import recommendation_job
 from fedasr.errors import InputError, listing
 from fedasr.options.audit import EVALUATED, AuditConfig
 from fedasr.options.base import ConfigError, Folder, Options, Seed, Validated
 from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
-from fedasr.plugins.loading import choices
+from fedasr.plugins import choices
 from fedasr.progress import Progress, silent, staged
 from fedasr.report.output import write_report
 from fedasr.results.summaries import Repeats
 from fedasr.storage.files import Say, occupied, quiet
+from server.audit.audit import audit_job
 from server.captures.evaluation import evaluate_capture
 from server.engines.local import LocalEngine
-from server.federation.runtime import runtime_for
+from server.federation.runtime import Job, Runtime, runtime_for
+from server.training.training import training_job
+
+JOBS: dict[str, Callable[[Any, Runtime], Job]] = {
+    "audit": audit_job,
+    "train": training_job,
+    "compare": comparison_job,
+    "recommend": recommendation_job,
+}
+"""Each checks its options, and raises `InputError` before anything is trained."""
+
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Work = Callable[[dict[str, Any], Progress, Say], Any]

@@ -22,8 +22,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from attacks.catalog import choose_attacks
 from attacks.featurizer import extract_features
 from clients.client import defended
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import first_line
 from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model

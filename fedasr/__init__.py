@@ -8,7 +8,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedasr.plugins.packages import ROOT, packages_of
+from fedasr.plugins import ROOT, packages_of
 from fedasr.version import VERSION
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from fedasr.errors import AuditError as AuditError
     from fedasr.errors import InputError as InputError
     from fedasr.flower.mod import defense_mod as defense_mod
+    from fedasr.flower.mod import secure_mod as secure_mod
     from fedasr.flower.secagg import secagg_settings as secagg_settings
     from fedasr.flower.secure_aggregation import SecureAggregation as SecureAggregation
-    from fedasr.flower.secure_mod import secure_mod as secure_mod
     from fedasr.models.model import Model as Model
     from fedasr.options.audit import AuditConfig as AuditConfig
     from fedasr.results.kinds import Result as Result

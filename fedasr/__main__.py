@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from fedasr.plugins.packages import ROOT, packages_of
+from fedasr.plugins import ROOT, packages_of
 
 
 def main() -> None:

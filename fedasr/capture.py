@@ -9,8 +9,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from fedasr.models.layout import Layout
 from fedasr.results.findings import Circumstances
-from fedasr.storage.features import Features
-from fedasr.storage.store import Store
+from fedasr.storage.store import Features, Store
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -23,8 +23,7 @@ from fedasr.storage.files import occupied
 from fedasr.version import check_flower_engine
 from server.audit.audit import audit_job
 from server.engines.flower import FlowerEngine
-from server.federation.runtime import runtime_for
-from server.status import JOB_TABLE, STATUS_FILE, Status
+from server.federation.runtime import JOB_TABLE, STATUS_FILE, Status, runtime_for
 from server.training.training import training_job
 
 _MOST_THREADS = 16

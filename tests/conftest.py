@@ -11,7 +11,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from experiments import cli
-from fedasr.plugins.loading import USER_DIRECTORY
+from fedasr.plugins import USER_DIRECTORY
 from fedasr.report import figures
 from fedasr.report.page import Picture
 from tests import speech, tiny

@@ -19,7 +19,7 @@ from fedasr.results.findings import Circumstances
 from fedasr.statistics.matching import Pairs
 from fedasr.statistics.splits import draw_cohorts, everyone_a_target, k_fold
 from fedasr.statistics.verdict import ADAPTIVE
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 from server.evaluation import evaluate, question_named
 
 GENDER = Labeling("gender", "gender", ("female", "male"))

@@ -23,8 +23,7 @@ from attacks.live.traffic import (
     values_in,
 )
 from fedasr.errors import InputError
-from fedasr.flower.secure_aggregation import SecureAggregation, is_flowers_own
-from fedasr.flower.wrapper import Wrapper
+from fedasr.flower.secure_aggregation import SecureAggregation, Wrapper, is_flowers_own
 from fedasr.models.model import Model
 from fedasr.models.weights import Sends
 

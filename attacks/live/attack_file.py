@@ -18,10 +18,10 @@ from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Sends, Weights, hash_weights
-from fedasr.plugins.loading import Choice
+from fedasr.plugins import Choice
 from fedasr.storage import old_formats
-from fedasr.storage.features import Features, UpdateFeatures, shared_widths
 from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed
+from fedasr.storage.store import Features, UpdateFeatures, shared_widths
 
 _HEADER = "fedasr-attack"
 

@@ -27,9 +27,9 @@ from fedasr.models.weights import Sends, Weights, hash_weights
 from fedasr.reasons import Reason, because
 from fedasr.results.findings import Circumstances
 from fedasr.storage import old_formats
-from fedasr.storage.features import UpdateFeatures, is_intact
 from fedasr.storage.files import read_record, write_private
 from fedasr.storage.sealed import DamagedFile, read_sealed, write_sealed
+from fedasr.storage.store import UpdateFeatures, is_intact
 
 RUN_NAME = "%Y%m%dT%H%M%S.%f"
 

@@ -14,8 +14,8 @@ from attacks.live.replies import ReplyReader
 from fedasr.capture import Entry
 from fedasr.models.layout import Layout
 from fedasr.models.weights import LazyWeights, Sends, Weights
-from fedasr.plugins.loading import Choice
-from fedasr.storage.features import UpdateFeatures
+from fedasr.plugins import Choice
+from fedasr.storage.store import UpdateFeatures
 
 
 class Keeper:

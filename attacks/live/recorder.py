@@ -24,11 +24,11 @@ from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.weights import Sends, hash_weights, parse_sends
 from fedasr.options.lists import split_commas
-from fedasr.plugins.loading import Choice, choices
+from fedasr.plugins import Choice, choices
 from fedasr.report.tables import Cell, inference_table
 from fedasr.storage.digests import digest
-from fedasr.storage.features import UpdateFeatures
 from fedasr.storage.files import absolute_model, check_writable, write_private
+from fedasr.storage.store import UpdateFeatures
 
 Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 

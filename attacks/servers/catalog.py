@@ -16,7 +16,7 @@ from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, reply_fault
 from fedasr.models.whisper import Whisper
-from fedasr.plugins.loading import Choice, load_plugin
+from fedasr.plugins import Choice, load_plugin
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 

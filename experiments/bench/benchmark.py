@@ -26,7 +26,7 @@ from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from fedasr.progress import Progress
 from fedasr.report.tables import Cell, Table
 from fedasr.storage.files import check_replaceable, write_private

@@ -19,7 +19,7 @@ from fedasr.models.weights import on_device
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import from_run_config
 from fedasr.planning.sources import Source
-from server.status import Status
+from server.federation.runtime import Status
 
 
 def load(config: AuditConfig, stock: bool) -> tuple[Any, list[Example]]:

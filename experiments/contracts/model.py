@@ -14,7 +14,7 @@ from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model
 from fedasr.models.model import Example, Model
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, weights_of
-from fedasr.plugins.loading import choices
+from fedasr.plugins import choices
 from fedasr.statistics.wer import transcripts
 from fedasr.storage.files import absolute_model
 from fedasr.training.local_training import LocalTraining

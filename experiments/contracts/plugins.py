@@ -23,9 +23,8 @@ from experiments.contracts.model import (
     step,
     tone,
 )
-from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Defense, Update
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import listing
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.layout import Layout
@@ -39,8 +38,8 @@ from fedasr.models.weights import (
     weights_of,
 )
 from fedasr.options.base import spec_of
-from fedasr.plugins.loading import choices
-from fedasr.storage.features import Features
+from fedasr.plugins import choices
+from fedasr.storage.store import Features
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded

@@ -1,4 +1,4 @@
-"""What `flwr run` lacks: a true outcome, progress, and no process left behind."""
+"""Running a job on an engine. It adds what `flwr run` lacks: an outcome, progress and cleanup."""
 
 import json
 import os
@@ -9,26 +9,67 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import psutil
 import tomli_w
 import torch
 from huggingface_hub.constants import HF_HOME
 
-from fedasr.errors import AuditError, InputError, counted
-from fedasr.hardware.machine import detect_hardware, usable_cores
-from fedasr.options.records import Compute
-from fedasr.plugins.loading import USER_DIRECTORY
-from fedasr.plugins.packages import ROOT
+from fedasr.errors import AuditError, InputError, Problems, counted
+from fedasr.hardware.machine import detect_hardware, trim_freed_memory, usable_cores
+from fedasr.options.base import Compute, Options
+from fedasr.plugins import ROOT, USER_DIRECTORY
 from fedasr.progress import Progress
-from fedasr.storage.files import cache_dir
+from fedasr.report.output import check_inputs_stay
+from fedasr.results.kinds import Result
+from fedasr.storage.files import Say, cache_dir, check_output, occupied
 from fedasr.version import VERSION, check_flower_engine
-from server.status import JOB_TABLE, NODE_COUNT, STATUS_FILE, Status
+from server.engines.local import LocalEngine
+from server.federation.runtime import (
+    JOB_TABLE,
+    NODE_COUNT,
+    STATUS_FILE,
+    Job,
+    Runtime,
+    Status,
+    runtime_for,
+)
+
+
+def run_job(
+    prepare: Callable[[Any, Runtime], Job], config: Options, progress: Progress, say: Say
+) -> Sequence[Any]:
+    """Returns the job's results. Its options are checked here, before any engine starts."""
+    with ExitStack() as stack:
+        runtime = stack.enter_context(
+            runtime_for(config, LocalEngine(config.clients), progress, say)
+        )
+        try:
+            job = prepare(config, runtime)
+        except InputError as error:
+            # `occupied` would refuse the folder only once these problems are mended.
+            problems = Problems(error.problems)
+            with problems.gather():
+                check_output(config.out)
+            problems.raise_any()
+        check_inputs_stay(config)
+        for folder in sorted({config.out, *job.folders}):
+            stack.enter_context(occupied(folder, say))
+        # This machine's hardware says nothing of a cluster's, and it is part of each key.
+        if config.engine == "local" or not (on_cluster() or job.needs_devices()):
+            return job.run()
+        folders = job.folders
+        del job
+        trim_freed_memory()
+        run_app(COMPONENTS, config.to_run_config(), workers_for(config.compute), progress)
+        return list(map(Result.load, folders))
+
 
 COMPONENTS = {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
 
@@ -120,7 +161,7 @@ def _supervise(scratch: Path, workers: Workers, progress: Progress) -> Status:
     status_file = scratch / "status.json"
     environment = private_environment(scratch) | {
         STATUS_FILE: str(status_file),
-        JOB_TABLE: "experiments.jobs:JOBS",
+        JOB_TABLE: "experiments.api:JOBS",
         NODE_COUNT: str(workers.nodes),
         "OMP_NUM_THREADS": str(workers.threads),
     }

@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from attacks.servers.catalog import fakes_devices
 from experiments.studies.pricing import Price, Pricing
 from fedasr.corpora.reading import check_columns
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.after_training import DistributedDp
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.grammar import FINETUNED, NONE, Spec, parse_spec, parse_sweeps
-from fedasr.defenses.privacy import DistributedDp
-from fedasr.defenses.specs import parse_channel, with_sums_of
+from fedasr.defenses.specs import Channel, parse_channel, with_sums_of
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.layout import Layout
 from fedasr.options.studies import CompareConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance
-from fedasr.plugins.loading import Choice
+from fedasr.plugins import Choice
 from fedasr.progress import staged
 from fedasr.report.output import write_report
 from fedasr.results.defenses import Comparison, DefenseResult, Scale, Wer, pareto_front

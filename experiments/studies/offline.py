@@ -14,7 +14,7 @@ from fedasr.models.model import OpaqueModel
 from fedasr.models.weight_files import open_weights
 from fedasr.models.weights import Sends, Weights
 from fedasr.options.audit import AuditConfig
-from fedasr.plugins.loading import Choice
+from fedasr.plugins import Choice
 from fedasr.progress import Progress
 from fedasr.report.tables import Table, inference_table
 from fedasr.skips import total

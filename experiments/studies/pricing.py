@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.models.families import open_model
 from fedasr.options.base import Options
 from fedasr.planning.plan import CheckedUtterance

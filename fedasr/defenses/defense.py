@@ -1,9 +1,14 @@
 """A defense is something that a client does to its audio, its model or its update."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+from fedasr.defenses.grammar import Step
+from fedasr.models.layout import Layout
 
 Update = dict[str, torch.Tensor]
 """W_s - W_g in float32, for the tensors that are sent. They are on a GPU if training was."""
@@ -36,3 +41,49 @@ class Defense:
         Its tensors may be on a GPU. Make new ones on their device, as `delta.new_tensor` does.
         """
         return update
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """An encoding says how compactly an update could be written."""
+
+    fraction: float = 1.0
+    """The share of its values that is sent."""
+    bits: int = 32
+
+    def size(self, values: int) -> int:
+        """Returns the bytes. A sparse update needs a 32-bit index for each value, or a mask."""
+        positions = min(32 * self.fraction, 1) if self.fraction < 1 else 0
+        return round(values * (self.fraction * self.bits + positions) / 8)
+
+
+class BuiltIn(BaseModel, Defense):
+    """This is the base of the built-in defenses. A subclass's fields are the keys of its spec."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    _layout: Layout = PrivateAttr()
+
+    def model_post_init(self, layout: Layout | None, /) -> None:
+        self._layout = layout or Layout()
+
+    def spelled(self, name: str) -> str:
+        """Returns its spec under this name, with every option."""
+        return str(Step.of(name, **self.model_dump(exclude_none=True)))
+
+    def encoding(self, before: Encoding) -> Encoding:
+        return before
+
+
+class Guarding(BuiltIn):
+    """These settings give a simulated device a guard.
+
+    It checks W_g and leaves the update alone, so it is the channel's `guard` and not a stage.
+    """
+
+    drift: Positive = 0.5
+    """How far one unit's weights may move from the shipped ones, as a share of their size."""
+    corpus: str = "demo-pairs"
+    """Public speech that the model must still recognize, or `none`."""

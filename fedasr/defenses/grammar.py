@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fedasr.errors import InputError
-from fedasr.plugins.loading import Choice, Given, choices, names_code
+from fedasr.plugins import Choice, Given, choices, names_code
 from fedasr.storage.files import absolute_model
 
 NONE = "none"

@@ -8,7 +8,7 @@ import platformdirs
 from flwr.app import ConfigRecord, Context
 from pydantic import BaseModel, ValidationError
 
-from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.after_training import LocalDp
 from fedasr.errors import Refusal, counted
 from fedasr.storage.digests import digest
 from fedasr.storage.files import lock_in, write_private

@@ -13,7 +13,7 @@ from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.errors import Refusal
 from fedasr.hardware.machine import map_tensors
 from fedasr.models.weights import LazyWeights, Weights

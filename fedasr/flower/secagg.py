@@ -15,11 +15,11 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.server.workflow import SecAggPlusWorkflow
 
-from fedasr.defenses.privacy import LEVELS, DistributedDp, LocalDp
+from fedasr.defenses.after_training import LEVELS, DistributedDp, LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import AuditError, InputError, Refusal
 from fedasr.flower.budget import is_supernode
-from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
+from fedasr.flower.secure_sum import SMALLEST, neighborhoods
 from fedasr.models.weights import Sends
 from fedasr.storage.digests import digest
 

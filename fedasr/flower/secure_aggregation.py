@@ -13,11 +13,47 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_record, as_weights, model_key
-from fedasr.flower.protection import DeviceSpec, device_channel, is_for_training, log
-from fedasr.flower.received import GlobalArrays, twins_in
+from fedasr.flower.protection import (
+    DeviceSpec,
+    GlobalArrays,
+    device_channel,
+    is_for_training,
+    log,
+    twins_in,
+)
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
-from fedasr.flower.wrapper import Wrapper
 from fedasr.models.weights import Sends, shapes_of
+
+
+class Wrapper(Strategy):
+    strategy: Strategy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.strategy.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        return self.strategy.aggregate_train(server_round, replies)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self.strategy.aggregate_evaluate(server_round, replies)
+
+    def summary(self) -> None:
+        self.strategy.summary()
+
 
 SUM = "fedasr-sum"
 """The record that marks a reply's arrays as the mean of so many `devices`.

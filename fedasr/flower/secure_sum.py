@@ -13,7 +13,7 @@ then, the masked update tells nothing, and a halted round costs no budget.
 
 import base64
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,13 +26,32 @@ from flwr.common.secure_aggregation.crypto import shamir, symmetric_encryption
 from flwr.common.secure_aggregation.quantization import dequantize, quantize
 from flwr.supercore.primitives import asymmetric
 from pydantic import BaseModel, ConfigDict
+from scipy.stats import hypergeom
 
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.privacy import LEVELS, LocalDp
+from fedasr.defenses.after_training import LEVELS, LocalDp
+from fedasr.defenses.specs import Channel
 from fedasr.errors import InputError, Refusal
-from fedasr.flower.neighborhoods import SMALLEST, neighborhoods
 from fedasr.models.weights import Sends
 from fedasr.storage.digests import digest
+
+SMALLEST = 101
+"""Shamir's scheme costs the square of this. Flower wants an odd number."""
+_HALTED = 0.01
+
+
+def neighborhoods(devices: int, lost: int) -> Iterator[tuple[int, int]]:
+    """Yields sizes, the cheapest first, each with the highest threshold that outlasts the loss.
+
+    If `lost` devices drop out at random, all neighborhoods keep the threshold in 99% of rounds, by
+    a union bound. A threshold is a majority, so that no two disjoint groups both reach it. The
+    last size is the whole round, which always keeps its threshold.
+    """
+    for size in range(SMALLEST, devices, 20):
+        threshold = size - int(hypergeom.isf(_HALTED / devices, devices, lost, size) if lost else 0)
+        if 2 * threshold > size:
+            yield size, threshold
+    yield devices, devices - lost
+
 
 PACKET, MASKED = "fedasr-protocol", "masked"
 Stage = Literal["setup", "share", "mask", "confirm", "unmask"]

@@ -14,7 +14,7 @@ from fedasr.models.ctc import SpectrogramCtc, WaveformCtc
 from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
 from fedasr.models.whisper import Moonshine, Whisper
-from fedasr.plugins.loading import Choice, load_plugin, names_code
+from fedasr.plugins import Choice, load_plugin, names_code
 
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 

@@ -18,11 +18,12 @@ from fedasr.options.base import (
     Names,
     Options,
     Rate,
+    Shadows,
+    Speech,
     Steps,
     one_choice,
 )
-from fedasr.options.records import Shadows, Speech
-from fedasr.plugins.loading import Choice, names_code
+from fedasr.plugins import Choice, names_code
 from fedasr.storage.files import folder_name
 from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining, Mode, Optimizer
 

@@ -24,7 +24,7 @@ from fedasr.options.base import (
     spec_of,
 )
 from fedasr.options.lists import split_commas
-from fedasr.plugins.loading import Choice, Given
+from fedasr.plugins import Choice, Given
 from fedasr.training.local_training import LocalTraining
 
 Devices = Annotated[int, Field(ge=1, le=10**10)]

@@ -9,7 +9,7 @@ import numpy as np
 from fedasr.corpora.utterances import Corpus, Group, Utterances
 from fedasr.corpora.values import canonical
 from fedasr.errors import InputError, Problems, Skipped, listing
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning.labels import Labeling, apply_filters, choose_labeling
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.planning.sources import Source

@@ -12,7 +12,7 @@ from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance, trained_speakers
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.skips import by_cause, total
 from fedasr.statistics.wer import words_of

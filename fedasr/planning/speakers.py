@@ -13,7 +13,7 @@ from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
 from fedasr.corpora.values import attributes_from, spoken_words, tidy
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.planning.labels import apply_filters, speaker_key
 from fedasr.planning.plan import CheckedUtterance, Plan, Selector, Truth, into_samples
 from fedasr.planning.sources import Source

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fedasr.defenses.after_training import LEVELS
 from fedasr.defenses.deployment import Deployment
-from fedasr.defenses.privacy import LEVELS
 from fedasr.errors import counted
 from fedasr.options.base import command_line
 from fedasr.report import figures

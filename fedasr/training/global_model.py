@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.weights import (

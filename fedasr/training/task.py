@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.errors import (
     OUT_OF_MEMORY,
     GuardRefusal,
@@ -14,7 +14,7 @@ from fedasr.errors import (
     is_out_of_memory,
 )
 from fedasr.models.weights import Weights
-from fedasr.plugins.loading import Choice
+from fedasr.plugins import Choice
 from fedasr.training.local_training import LocalTraining
 
 

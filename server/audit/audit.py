@@ -7,7 +7,7 @@ from typing import cast
 
 from attacks.catalog import choose_attacks, serves, spelled
 from attacks.servers.catalog import HONEST
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source

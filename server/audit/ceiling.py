@@ -19,10 +19,10 @@ from scipy.spatial.distance import pdist, squareform
 
 from attacks.catalog import LINEAR
 from attacks.servers.opposing import opposing, probing
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.after_training import LocalDp, length, lengths
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.privacy import LocalDp, length, lengths
+from fedasr.defenses.specs import Channel
 from fedasr.errors import AuditError, UnusableUtterance
 from fedasr.hardware.machine import Hardware, map_tensors
 from fedasr.models.model import Model

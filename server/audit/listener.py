@@ -9,7 +9,7 @@ from itertools import chain
 from pydantic import BaseModel
 
 from fedasr.capture import Entry
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.errors import AuditError
 from fedasr.results.findings import Run
 from fedasr.statistics.splits import draw_cohorts

@@ -10,8 +10,7 @@ from attacks.featurizer import Featurizer
 from attacks.servers.catalog import HONEST, NamedServer, choose_server
 from clients.client import public_clips
 from fedasr.corpora.reading import NODES, check_columns
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model

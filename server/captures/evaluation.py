@@ -17,11 +17,10 @@ from fedasr.hardware.machine import prepare_process
 from fedasr.models.families import open_model
 from fedasr.models.model import NOT_GIVEN
 from fedasr.options.audit import AuditConfig
-from fedasr.options.base import command_line
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech, command_line
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Truth
-from fedasr.plugins.loading import Choice, names_code
+from fedasr.plugins import Choice, names_code
 from fedasr.progress import Progress
 from fedasr.results.findings import Findings, RoundResult, round_result
 from fedasr.storage.digests import speaker_order

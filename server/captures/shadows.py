@@ -23,7 +23,7 @@ from fedasr.models.weights import Sends, Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.labels import Labeling, speaker_key
 from fedasr.planning.plan import Sample, Truth
-from fedasr.plugins.loading import Choice, Given, load_plugin
+from fedasr.plugins import Choice, Given, load_plugin
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.statistics.verdict import ADAPTIVE

@@ -11,7 +11,7 @@ from scipy.stats import chi2, ncx2, norm
 
 from attacks.live.folder import CaptureFolder, Size
 from fedasr.capture import Entry
-from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.after_training import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report

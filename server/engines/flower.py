@@ -18,13 +18,13 @@ from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.flower import messages
 from fedasr.hardware.machine import Hardware
 from fedasr.models.weights import first_not_finite, on_device, reply_fault
-from fedasr.options.records import ClientSetup
+from fedasr.options.base import ClientSetup
 from fedasr.planning.sources import Inventories, NodeReport, Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
 from server.federation.inbox import Inbox
-from server.status import NODE_COUNT
+from server.federation.runtime import NODE_COUNT
 
 _POLL_SECONDS, _CONNECT_SECONDS, _ANSWER_SECONDS = 0.02, 300, 3600
 _MOST_IN_FLIGHT = 8

@@ -14,7 +14,7 @@ from fedasr.corpora.utterances import Utterance
 from fedasr.errors import NotFinite
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.weights import Weights, first_not_finite
-from fedasr.options.records import ClientSetup
+from fedasr.options.base import ClientSetup
 from fedasr.planning.sources import Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident

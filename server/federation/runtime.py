@@ -1,10 +1,13 @@
-"""What a command is handed to do its work with, and what it hands back before it starts."""
+"""What a command is handed to work with, what it hands back, and how it says where it stands."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
+
+from pydantic import BaseModel
 
 from fedasr.defenses.defense import Update
 from fedasr.errors import UnusableUtterance
@@ -14,7 +17,7 @@ from fedasr.planning.plan import Sample
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress, silent
 from fedasr.results.base import Report
-from fedasr.storage.files import Say, quiet
+from fedasr.storage.files import Say, quiet, write_private
 from fedasr.storage.store import Store
 from server.federation.inbox import Inbox, Wanted
 from server.federation.uploads import Conditions, Upload
@@ -82,3 +85,29 @@ class Job:
     """Of those results."""
     needs_devices: Callable[[], bool] = lambda: True
     """Not so where the store has every update, and Flower need not be started."""
+
+
+STATUS_FILE = "FEDASR_STATUS_FILE"
+"""The environment variable that names the file."""
+NODE_COUNT = "FEDASR_NODE_COUNT"
+"""The one in which the launcher says how many nodes it starts."""
+JOB_TABLE = "FEDASR_JOB_TABLE"
+"""The one in which it names its table of commands, as MODULE:NAME."""
+
+
+class Status(BaseModel):
+    state: Literal["running", "done", "bad input", "failed"] = "running"
+    done: int = 0
+    due: int = 0
+    stage: str = ""
+    problems: list[str] = []
+
+    def publish(self) -> None:
+        # On a full disk the launcher still has the log, and the audit meets the error itself.
+        with suppress(OSError):
+            if path := os.environ.get(STATUS_FILE):
+                write_private(Path(path), self.model_dump_json())
+
+    @classmethod
+    def read(cls, path: Path) -> "Status":
+        return cls.model_validate_json(path.read_bytes()) if path.is_file() else cls()

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.options.base import Options
 from fedasr.planning.plan import Sample
-from fedasr.plugins.loading import Choice
+from fedasr.plugins import Choice
 from fedasr.storage.digests import store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from attacks.fitting import fit_attacks, fit_plain
 from fedasr.capture import Capture
 from fedasr.errors import InputError, listing
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning.attribute import flaw_of, open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Truth

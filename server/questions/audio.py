@@ -20,7 +20,7 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import NODES
 from fedasr.errors import InputError
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning.plan import CheckedUtterance, Plan
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets

@@ -10,7 +10,7 @@ from fedasr.capture import Capture
 from fedasr.errors import InputError
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning.plan import Plan, Selector, Truth
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress

@@ -11,7 +11,7 @@ from attacks.fitting import link_plain, link_updates
 from fedasr.capture import Capture
 from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import FOR_ATTRIBUTES
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning import speakers as picking
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Plan, Truth

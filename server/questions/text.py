@@ -14,7 +14,7 @@ from fedasr.corpora.values import tidy
 from fedasr.errors import InputError, UnusableUtterance, listing
 from fedasr.models.model import Model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
-from fedasr.options.records import Shadows, Speech
+from fedasr.options.base import Shadows, Speech
 from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets, read_speakers

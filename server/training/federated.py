@@ -11,10 +11,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedasr.corpora.audio import read_audio
-from fedasr.defenses.channel import Channel, Stage
+from fedasr.defenses.after_training import Clip, LocalDp, add_noise
 from fedasr.defenses.defense import Update
 from fedasr.defenses.deployment import Deployment, ServerRule
-from fedasr.defenses.privacy import Clip, LocalDp, add_noise
+from fedasr.defenses.specs import Channel, Stage
 from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model

@@ -9,10 +9,9 @@ from functools import cached_property
 from attacks.servers.catalog import fakes_devices
 from clients.client import public_clips
 from fedasr.corpora.reading import check_columns
-from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.specs import cohort_in_rounds, parse_channel, with_sums_of
+from fedasr.defenses.specs import Channel, cohort_in_rounds, parse_channel, with_sums_of
 from fedasr.errors import AuditError, InputError, Problems, counted, listing
 from fedasr.models.export import check_disk_for, digest_of_files, save_model
 from fedasr.models.families import open_model

@@ -11,7 +11,7 @@ from attacks.ridge import BalancedRidge, Similarities
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
 from fedasr.models.weights import weights_of
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 FEATURIZERS = choose_attacks([]).featurizers
 

@@ -15,7 +15,7 @@ from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import draw_cohorts, k_fold
 from fedasr.statistics.verdict import Evidence
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 
 def featurized(attack, delta):

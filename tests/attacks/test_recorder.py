@@ -20,7 +20,7 @@ from attacks.live.folder import CaptureFolder
 from attacks.live.replies import ReplyReader
 from attacks.live.traffic import Outbox, pack
 from fedasr.models.layout import Layout
-from fedasr.storage.features import load_features
+from fedasr.storage.store import load_features
 from tests.federation import as_sum, drawn, gradient, plus, reply_with, sent_in
 from tests.grid import DirectGrid
 

@@ -15,9 +15,9 @@ import fedasr
 from experiments.bench import benchmark, stock, turns
 from experiments.bench.benchmark import peak_memory
 from fedasr.models.weights import RunningMean
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from server.federation.inbox import TRAINING
-from server.status import Status
+from server.federation.runtime import Status
 from tests import speech
 from tests.grid import DirectGrid
 

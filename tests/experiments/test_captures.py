@@ -23,7 +23,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 from tests import speech

@@ -15,7 +15,7 @@ import fedasr
 from clients.client import SimulatedClient
 from experiments.cli import datasets, main
 from fedasr.options.studies import TrainConfig, from_run_config
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from fedasr.storage.files import cache_dir
 from tests import speech
 

@@ -7,11 +7,11 @@ import pytest
 import clients.app
 import clients.client
 import fedasr
-from experiments.jobs import JOBS
+from experiments.api import JOBS
 from experiments.studies.compare import cheapest, parse_candidates
 from fedasr.errors import InputError
 from fedasr.models.families import open_model
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.options.studies import from_run_config
 from fedasr.planning.held_out import split_speakers
 from fedasr.results.defenses import pareto_front
@@ -255,6 +255,6 @@ def test_both_engines_price_a_defense_alike(options, tmp_path, monkeypatch, no_f
     options |= QUICK | {"defense": "quantize", "server_rates": "1"}
     local = fedasr.compare(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
-    monkeypatch.setattr("experiments.launcher.running.run_app", server_app)
+    monkeypatch.setattr("experiments.launcher.launch.run_app", server_app)
     flower = fedasr.compare(**options | {"engine": "flower", "out": tmp_path / "by-flower"})
     assert (flower.config["engine"], flower.rows()) == ("flower", local.rows())

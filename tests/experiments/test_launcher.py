@@ -8,7 +8,7 @@ from fedasr.defenses.grammar import parse_sweeps
 from fedasr.defenses.specs import parse_channel, restore_channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.layout import Layout
-from fedasr.options.records import Compute
+from fedasr.options.base import Compute
 from fedasr.options.studies import CompareConfig, from_run_config
 
 HEAD, CPUS, GPUS = (0, 0), (16, 0), (16, 2)

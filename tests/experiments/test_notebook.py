@@ -5,7 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 import fedasr
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from fedasr.storage.store import Store
 
 NOTEBOOK = ROOT / "docs" / "examples" / "own_defense.ipynb"

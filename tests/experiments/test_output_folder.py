@@ -171,7 +171,7 @@ def test_under_flower_only_the_server_writes_the_overview(everything, monkeypatc
             audit.audit_job(config, runtime).run()
 
     written = []
-    monkeypatch.setattr("experiments.launcher.running.run_app", server_app)
+    monkeypatch.setattr("experiments.launcher.launch.run_app", server_app)
 
     def noting(folder, result, *files):
         written.append(result.kind)

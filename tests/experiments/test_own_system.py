@@ -17,8 +17,7 @@ from attacks.live.attack_file import FittedAttack
 from clients.client import SimulatedClient
 from experiments.studies.offline import fit_attack
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
 from fedasr.progress import silent

@@ -15,7 +15,7 @@ import fedasr
 from experiments.launcher.supervisor import free_port
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses import privacy
+from fedasr.defenses import after_training
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.families import open_model
 from fedasr.planning.plan import Sample, Selector
@@ -133,8 +133,11 @@ def test_the_secure_sum_is_the_simulated_one(app, config, simulated, tmp_path, m
     ],
 )
 def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, monkeypatch):
-    add_noise, share = privacy.add_noise, {"no noise": 0, "half the noise": 0.5}.get(fault, 1)
-    monkeypatch.setattr(privacy, "add_noise", lambda u, size, rng: add_noise(u, share * size, rng))
+    add_noise = after_training.add_noise
+    share = {"no noise": 0, "half the noise": 0.5}.get(fault, 1)
+    monkeypatch.setattr(
+        after_training, "add_noise", lambda u, size, rng: add_noise(u, share * size, rng)
+    )
     if fault == "no sum":
         same_noise = f"local-dp:epsilon=3,norm={NORM / math.sqrt(DEVICES)},updates=20"
         monkeypatch.setattr(fedasr, "secure_mod", lambda spec: fedasr.defense_mod(same_noise))

@@ -19,7 +19,7 @@ from flwr.cli.build import build_fab_from_disk
 
 import fedasr
 from experiments.launcher import supervisor
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from tests import speech
 from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, alive, services, start_fedasr, wait_for

@@ -22,12 +22,11 @@ from experiments.studies.recommend.search import Search, privacy_spec
 from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import Biases
+from fedasr.defenses.in_training import Biases, bases_file, fit_bases
 from fedasr.defenses.specs import parse_channel
-from fedasr.defenses.subspace import bases_file, fit_bases
 from fedasr.errors import InputError
 from fedasr.models.families import open_model
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import split_speakers
 from fedasr.progress import silent

@@ -7,7 +7,7 @@ import typer.main
 
 import fedasr
 from experiments.cli import commands
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import fedasr
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models import ctc, recomputing

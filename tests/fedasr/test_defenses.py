@@ -13,13 +13,13 @@ from attacks.catalog import choose_attacks
 from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.privacy import noise_multiplier
+from fedasr.defenses.after_training import noise_multiplier
 from fedasr.defenses.specs import BUILT_IN, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.messages import weights_in
 from fedasr.models.weights import hash_weights
-from fedasr.options.records import ClientSetup, Compute
-from fedasr.plugins.loading import load_plugin
+from fedasr.options.base import ClientSetup, Compute
+from fedasr.plugins import load_plugin
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task

@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedasr
-from fedasr.defenses.privacy import clipped, length
+from fedasr.defenses.after_training import clipped, length
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.messages import weights_in
 from fedasr.statistics.splits import draw_cohorts, given_sides

@@ -3,7 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import server
-from fedasr.plugins.packages import ROOT, packages_of
+from fedasr.plugins import ROOT, packages_of
 
 
 def test_each_thread_gets_the_module_of_its_own_directory(tmp_path):

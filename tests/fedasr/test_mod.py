@@ -14,8 +14,7 @@ import fedasr
 from fedasr.defenses.specs import defend_model
 from fedasr.errors import InputError
 from fedasr.flower.messages import weights_in
-from fedasr.flower.protection import secret_generator
-from fedasr.flower.received import GlobalArrays
+from fedasr.flower.protection import GlobalArrays, secret_generator
 from fedasr.models.weights import contradiction
 from tests.fedasr.test_defenses import through_mod
 from tests.secure_sum import fleet, record, stepping_app

@@ -14,7 +14,7 @@ import fedasr
 from attacks.catalog import stored_attacks
 from fedasr.defenses.specs import parse_channel
 from fedasr.options.studies import CompareConfig, TrainConfig
-from fedasr.plugins.loading import load_plugin
+from fedasr.plugins import load_plugin
 from fedasr.progress import silent
 from fedasr.storage.digests import digest
 from fedasr.storage.store import Store
@@ -132,7 +132,7 @@ def test_a_module_of_the_same_name_in_another_directory_is_that_directorys(write
 def test_a_script_can_name_its_own_code_until_it_is_edited(write):
     script = write(
         "script.py",
-        "from fedasr.plugins.loading import load_plugin\ndef value(): return 7\n"
+        "from fedasr.plugins import load_plugin\ndef value(): return 7\n"
         "print(load_plugin('__main__:value').value())\n"
         "open(__file__, 'a').write('#')\nload_plugin('__main__:value')\n",
     )
@@ -144,7 +144,7 @@ def test_an_edit_in_the_first_moments_of_a_process_is_noticed(write):
     write("mine.py", "def value(): return 1")
     program = (
         "import time, mine; time.sleep(0.05); open('mine.py', 'w').write('def value(): return 2')\n"
-        "from fedasr.plugins.loading import load_plugin; print(load_plugin('mine:value').value())"
+        "from fedasr.plugins import load_plugin; print(load_plugin('mine:value').value())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"
 

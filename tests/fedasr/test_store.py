@@ -7,10 +7,17 @@ import torch
 
 from fedasr.errors import InputError
 from fedasr.storage.digests import store_key
-from fedasr.storage.features import Features, UpdateFeatures, is_intact, load_features
 from fedasr.storage.files import occupied
 from fedasr.storage.sealed import checksum
-from fedasr.storage.store import Store, load_tensors, save_tensors
+from fedasr.storage.store import (
+    Features,
+    Store,
+    UpdateFeatures,
+    is_intact,
+    load_features,
+    load_tensors,
+    save_tensors,
+)
 
 FEATURES = Features(np.arange(1, 6, dtype=np.float32)[None], {"a": 2, "b": 3})
 

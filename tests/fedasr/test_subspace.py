@@ -4,7 +4,7 @@ import torch
 
 import fedasr
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.subspace import bases_file, fit_bases
+from fedasr.defenses.in_training import bases_file, fit_bases
 from fedasr.errors import InputError
 from fedasr.models.weights import hash_weights
 

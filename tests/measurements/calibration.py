@@ -17,7 +17,7 @@ from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import Split, k_fold
 from fedasr.statistics.verdict import Evidence
 from fedasr.storage.digests import derive_seed
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 
 # Every built-in attack uses one of these three, so they stand for all.
 CLASSIFIERS: dict[str, Callable[[], Classifier]] = {

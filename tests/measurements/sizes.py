@@ -20,7 +20,7 @@ from fedasr.planning.plan import Plan
 from fedasr.statistics.splits import hold_out, k_fold, leave_one_speaker_out
 from fedasr.statistics.verdict import ADAPTIVE, AttackResult
 from fedasr.storage.digests import derive_seed
-from fedasr.storage.features import Features
+from fedasr.storage.store import Features
 from tests import made_up
 
 # About what each attack reads of a tiny model.

@@ -24,8 +24,8 @@ from fedasr.models.layout import Layout
 from fedasr.models.provenance import FILE_NAME
 from fedasr.options.studies import ReproduceConfig
 from fedasr.progress import silent
-from fedasr.storage.features import Features, UpdateFeatures
 from fedasr.storage.files import quiet
+from fedasr.storage.store import Features, UpdateFeatures
 from server.captures.verification import verify_capture
 from tests import speech, tiny, tones
 from tests.releases.test_formats import BUDGETED, MATRIX, SHAPES, featurize

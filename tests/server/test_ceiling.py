@@ -7,8 +7,8 @@ import torch
 from scipy.stats import norm
 
 import fedasr
-from fedasr.defenses import privacy
-from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses import after_training
+from fedasr.defenses.after_training import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.hardware.machine import Hardware
 from fedasr.progress import silent
@@ -48,12 +48,14 @@ def test_a_tenth_too_little_noise_is_caught(cheating, monkeypatch):
 
 
 def test_a_small_tensor_without_noise_is_caught(monkeypatch):
-    add_noise, channel = privacy.add_noise, parse_channel("local-dp:epsilon=1")
+    add_noise, channel = after_training.add_noise, parse_channel("local-dp:epsilon=1")
     pair = [{"large": torch.zeros(10**5), "small": torch.full((4,), side)} for side in (0.5, -0.5)]
 
     def separation():
         return measure_separation(channel, [pair], 0, Hardware("cpu", "fp32"), silent).lower_limit
 
     assert separation() == pytest.approx(channel.guarantee.separation, rel=0.02)
-    monkeypatch.setattr(privacy, "add_noise", lambda u, *rest: add_noise({"": u["large"]}, *rest))
+    monkeypatch.setattr(
+        after_training, "add_noise", lambda u, *rest: add_noise({"": u["large"]}, *rest)
+    )
     assert separation() > 1000

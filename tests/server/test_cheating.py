@@ -8,7 +8,7 @@ import torch
 import clients.app
 import fedasr
 from attacks.servers.catalog import SERVERS
-from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.after_training import LocalDp
 from fedasr.defenses.specs import parse_channel
 from fedasr.models.weights import hash_weights
 from fedasr.report.findings import summarize

@@ -19,7 +19,7 @@ from fedasr.errors import GuardRefusal, NotFinite, UnusableUtterance
 from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from fedasr.progress import silent
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
@@ -29,7 +29,7 @@ from server.engines.flower import FlowerEngine
 from server.engines.local import LocalEngine
 from server.federation import inbox
 from server.federation.inbox import Inbox
-from server.status import NODE_COUNT
+from server.federation.runtime import NODE_COUNT
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid

@@ -13,10 +13,9 @@ from attacks.catalog import FEATURIZERS
 from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.channel import Channel
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.specs import parse_channel
-from fedasr.defenses.subspace import bases_file, fit_bases
+from fedasr.defenses.in_training import bases_file, fit_bases
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model

@@ -11,7 +11,7 @@ from torchaudio.functional import resample
 
 import clients.client
 import fedasr
-from fedasr.defenses.privacy import LocalDp
+from fedasr.defenses.after_training import LocalDp
 from server.audit.preparation import prepare
 from tests import speech
 from tests.measurements.random_labels import draw_labels

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fedasr
-from fedasr.plugins.loading import USER_DIRECTORY
+from fedasr.plugins import USER_DIRECTORY
 from fedasr.report.findings import row_of
 from fedasr.report.render import render
 from fedasr.report.terminal import Console

@@ -11,7 +11,7 @@ import fedasr
 import server.federation.inbox
 import server.questions.speaker
 from attacks.fitting import link_plain
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.planning.speakers import read_speakers
 from fedasr.progress import silent
 from fedasr.statistics.matching import Pairs, pick_among_sentences

@@ -14,15 +14,14 @@ from flwr.serverapp import strategy as flower
 import clients.app
 import clients.client
 import fedasr
-from fedasr.defenses.channel import Channel
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import NotFinite, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.export import save_model
 from fedasr.models.families import open_model
 from fedasr.models.provenance import trained_speakers
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, split_speakers
 from fedasr.statistics.membership import judge_membership

@@ -14,12 +14,12 @@ from attacks.centroid import NearestCentroid
 from attacks.featurizer import extract_features
 from attacks.fitting import fit_plain
 from clients.client import SimulatedClient
-from experiments.launcher.running import run_job
+from experiments.launcher.launch import run_job
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
 from experiments.studies.paper.study import Step, Study
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.specs import Channel
 from fedasr.errors import InputError, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model

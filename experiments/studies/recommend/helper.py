@@ -19,7 +19,7 @@ from experiments.studies.recommend.search import Search
 from experiments.studies.recommend.study import candidates_of, prepare_study
 from fedasr.hardware.machine import keep_freed_memory, prepare_process
 from fedasr.options.studies import RecommendConfig
-from fedasr.plugins.packages import ROOT
+from fedasr.plugins import ROOT
 from fedasr.progress import silent
 from server.engines.local import LocalEngine
 from server.federation.runtime import Runtime, runtime_for

@@ -10,10 +10,10 @@ from scipy.special import ndtri
 
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.channel import Channel
 from fedasr.defenses.defense import Update
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.subspace import Bases, bases_file, fit_bases, narrowed
+from fedasr.defenses.in_training import Bases, bases_file, fit_bases, narrowed
+from fedasr.defenses.specs import Channel
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.models.model import Model

@@ -13,9 +13,8 @@ from scipy.special import ndtr
 from attacks.featurizer import TensorUpdate
 from attacks.linear import Linear, embed
 from experiments.studies.pricing import Pricing
-from fedasr.defenses.channel import Channel
 from fedasr.defenses.deployment import Deployment, ServerRule
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import UnusableUtterance
 from fedasr.planning.held_out import Turns, UtilitySplit
 from fedasr.planning.plan import Sample

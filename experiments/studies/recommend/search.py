@@ -11,12 +11,11 @@ from typing import Literal
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
-from fedasr.defenses.channel import Channel
+from fedasr.defenses.after_training import LocalDp, length
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import epsilon_for
-from fedasr.defenses.privacy import LocalDp, length
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit

@@ -17,7 +17,7 @@ from fedasr.corpora.reading import check_columns
 from fedasr.defenses.deployment import Deployment
 from fedasr.errors import InputError, Problems
 from fedasr.models.families import open_model
-from fedasr.options.records import Speech
+from fedasr.options.base import Speech
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance

@@ -1,1 +1,0 @@
-"""Users' own attacks, defenses, models and servers, and how they are loaded."""
