@@ -5,7 +5,7 @@ import json
 import math
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -16,115 +16,104 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import soundfile
+from pyarrow import ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError
 
 from fedasr.corpora.headers import Allowance, Header, Record
 from fedasr.corpora.utterances import Entry
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
-_DAMAGE = (
-    pa.ArrowInvalid,
-    pa.ArrowNotImplementedError,
-    pa.ArrowSerializationError,
-    OSError,
-    struct.error,
-)
+_DAMAGE = ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError, OSError, struct.error
 _ROWS_AT_ONCE, _BYTES_AT_ONCE, _BYTES_A_VALUE = 8192, 2**27, 8
 # Places of fields in the flatbuffers of Arrow's Message.fbs.
 _HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 
 
-class ArrowTable:
-    def __init__(self, header: Header) -> None:
-        self._path, self._is_parquet = header.path, header.path.suffix.lower() == ".parquet"
-        try:
-            read_schema = pq.read_schema if self._is_parquet else lambda path: _mapped(path).schema
-            self._schema = read_schema(self._path)
-        except _DAMAGE as error:
-            raise self._damaged(error) from error
-        # Beside the audio, a column `path` only says where it once was.
-        audio = [field.name for field in self._schema if _holds_audio(field)]
+def arrow_records(header: Header) -> Iterator[Record]:
+    """Reads no audio. Where the table holds it, the path is the table's own."""
+    path = header.path
+    try:
+        schema = _mapped(path).schema if path.suffix.lower() == ".arrow" else pq.read_schema(path)
+        ours, audio = _columns(schema, header)
+        names, own = tuple(ours.values()), []
         if audio:
-            first = min(audio, key=lambda name: column_name(name) != "audio")
-            header = header.preferring("path", first)
-        names = dict(zip(self._schema.names, header.names(self._schema.names, 1), strict=True))
-        self._audio = next((theirs for theirs in audio if names[theirs] == "path"), None)
-        self._names = {
-            field.name: names[field.name]
-            for field in self._schema
-            if names[field.name] and field.name not in audio and not pa.types.is_nested(field.type)
-        }
-        if not self._audio and "path" in {*names.values()} - {*self._names.values()}:
-            raise InputError(f"{self._path}: its audio is neither files' names nor their bytes.")
+            names, own = (*names, "path"), [path.name]
+        line, allowance = 0, Allowance(path)
+        classes = {theirs: _class_names(schema, theirs) for theirs in ours}
+        for batch in _batches(path, list(ours)):
+            allowance.take(sum(map(_unpacked_size, batch.columns)))
+            columns = [_cells(batch[theirs], classes[theirs]) for theirs in ours]
+            for cells in zip(*columns, strict=True):
+                line += 1
+                yield Record(line, names, [*cells, *own], audio)
+    except _DAMAGE as error:
+        raise InputError(f"{path} is not a readable table: {first_line(error)}") from error
 
-    def entry(self, line: int) -> Entry | None:
-        container: Any = "parquet" if self._is_parquet else "arrow"
-        return Entry(container, line - 1, self._audio) if self._audio else None
 
-    def records(self) -> Iterator[Record]:
-        """Reads no audio. Where the table holds it, the path is the table's own."""
-        names, own = tuple(self._names.values()), []
-        if self._audio:
-            names, own = (*names, "path"), [self._path.name]
-        line, classes = 0, {theirs: self._class_names(theirs) for theirs in self._names}
-        allowance = Allowance(self._path)
-        try:
-            for batch in self._batches(list(self._names)):
-                allowance.take(sum(map(_unpacked_size, batch.columns)))
-                columns = [_cells(batch[theirs], classes[theirs]) for theirs in self._names]
-                for cells in zip(*columns, strict=True):
-                    line += 1
-                    yield Record(line, names, [*cells, *own])
-        except _DAMAGE as error:
-            raise self._damaged(error) from error
+def _columns(schema: Any, header: Header) -> tuple[dict[str, str], str]:
+    """Returns our name for each column of plain values, and the column of recordings, if any."""
+    # Beside the audio, a column `path` only says where it once was.
+    if holders := [field.name for field in schema if _holds_audio(field)]:
+        first = min(holders, key=lambda name: column_name(name) != "audio")
+        header = Header(header.path, header.required, {"path": first} | header.columns)
+    names = dict(zip(schema.names, header.names(schema.names, 1), strict=True))
+    audio = next((theirs for theirs in holders if names[theirs] == "path"), "")
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    ours = {theirs: names[theirs] for theirs in flat if names[theirs] and theirs not in holders}
+    if not audio and "path" in {*names.values()} - {*ours.values()}:
+        raise InputError(f"{header.path}: its audio is neither files' names nor their bytes.")
+    return ours, audio
 
-    def _batches(self, columns: list[str]) -> Iterator[Any]:
-        if not self._is_parquet:
-            return iter(_mapped(self._path).select(columns).to_batches(_ROWS_AT_ONCE))
-        file, chunks = _parquet(self._path, columns, None, Allowance(self._path))
-        # In these, each value can repeat one that is as long as the whole chunk.
-        sizes = [
-            chunk.total_uncompressed_size
-            for chunk in chunks
-            if "DELTA_BYTE_ARRAY" in chunk.encodings or chunk.physical_type.startswith("FIXED")
-        ]
-        rows = min(_BYTES_AT_ONCE // max([1, *sizes]) + 1, _ROWS_AT_ONCE)
-        return file.iter_batches(rows, columns=columns)
 
-    def _class_names(self, column: str) -> Sequence[str]:
-        """Hugging Face stores a class as its number, and the names in the schema."""
-        try:
-            features = json.loads(self._schema.metadata[b"huggingface"])["info"]["features"]
-            return list(features[column]["names"])
-        except (KeyError, TypeError, ValueError):
-            return []
+def _batches(path: Path, columns: list[str]) -> Iterable[Any]:
+    if path.suffix.lower() == ".arrow":
+        return _mapped(path).select(columns).to_batches(_ROWS_AT_ONCE)
+    file, chunks = _parquet(path, columns, None, Allowance(path))
+    # In these, each value can repeat one that is as long as the whole chunk.
+    sizes = [
+        chunk.total_uncompressed_size
+        for chunk in chunks
+        if "DELTA_BYTE_ARRAY" in chunk.encodings or chunk.physical_type.startswith("FIXED")
+    ]
+    rows = min(_BYTES_AT_ONCE // max([1, *sizes]) + 1, _ROWS_AT_ONCE)
+    return file.iter_batches(rows, columns=columns)
 
-    def _damaged(self, error: Exception) -> InputError:
-        return InputError(f"{self._path} is not a readable table: {first_line(error)}")
+
+def _class_names(schema: Any, column: str) -> Sequence[str]:
+    """Hugging Face stores a class as its number, and the names in the schema."""
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return list(features[column]["names"])
+    return []
 
 
 def read_entry(path: Path, entry: Entry) -> bytes | Path:
     """An encoded recording, or the file that the row names in its place."""
     try:
-        if entry.container == "arrow":
-            value = _mapped(path)[entry.column][entry.position].as_py()
-        else:
-            file = pq.ParquetFile(path)
-            sizes = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
-            firsts = list(accumulate(sizes, initial=0))
-            group = bisect_right(firsts, entry.position) - 1
-            cells = _row_group(path, path.stat().st_mtime_ns, entry.column, group)
-            value = cells[entry.position - firsts[group]].as_py()
-    except (*_DAMAGE, ValueError) as error:
+        value = _cell_at(path, entry.column, entry.position).as_py()
+        audio = value if isinstance(value, dict) else {"bytes": value}
+        if audio.get("bytes"):
+            return bytes(audio["bytes"])
+        if audio.get("array") and audio.get("sampling_rate"):
+            samples, rate = np.asarray(audio["array"], np.float32), int(audio["sampling_rate"])
+            soundfile.write(wav := io.BytesIO(), samples, rate, format="WAV", subtype="FLOAT")
+            return wav.getvalue()
+    except (*_DAMAGE, ValueError, OverflowError, soundfile.LibsndfileError) as error:
         raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
-    audio = value if isinstance(value, dict) else {"bytes": value}
-    if audio.get("bytes"):
-        return bytes(audio["bytes"])
-    if audio.get("array") and audio.get("sampling_rate"):
-        return _as_wav(audio["array"], audio["sampling_rate"])
-    if audio.get("path"):
-        return path.parent / audio["path"]
-    raise UnusableUtterance("its row has no audio")
+    if not audio.get("path"):
+        raise UnusableUtterance("its row has no audio")
+    return path.parent / audio["path"]
+
+
+def _cell_at(path: Path, column: str, row: int) -> Any:
+    if path.suffix.lower() == ".arrow":
+        return _mapped(path)[column][row]
+    metadata = pq.read_metadata(path)
+    sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
+    firsts = list(accumulate(sizes, initial=0))
+    group = bisect_right(firsts, row) - 1
+    return _row_group(path, path.stat().st_mtime_ns, column, group)[row - firsts[group]]
 
 
 @lru_cache(maxsize=1)
@@ -156,7 +145,7 @@ def _unpacked_size(column: Any) -> int:
     if not pa.types.is_dictionary(column.type):
         # A column of nulls or of runs takes no room, however many rows it has.
         return max(column.nbytes, _BYTES_A_VALUE * len(column))
-    with suppress(pa.ArrowNotImplementedError):
+    with suppress(ArrowNotImplementedError):
         return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
     return _BYTES_A_VALUE * len(column)
 
@@ -223,14 +212,3 @@ def _value(cell: Any) -> Any:
     with suppress(OverflowError, ValueError):
         return cell.as_py()
     return None
-
-
-def _as_wav(samples: Sequence[float], rate: int) -> bytes:
-    import soundfile
-
-    try:
-        values = np.asarray(samples, np.float32)
-        soundfile.write(wav := io.BytesIO(), values, int(rate), format="WAV", subtype="FLOAT")
-    except (ValueError, OverflowError, soundfile.LibsndfileError) as error:
-        raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
-    return wav.getvalue()

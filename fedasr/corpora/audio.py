@@ -61,8 +61,7 @@ class Audio:
             return resample_poly(self.samples, sample_rate, rates[0])
         from torchaudio.functional import resample
 
-        samples = torch.from_numpy(self.samples)
-        return resample(samples, self.recording.sample_rate, sample_rate).numpy()
+        return resample(torch.from_numpy(self.samples), *rates).numpy()
 
     @cached_property
     def _measured(self) -> np.ndarray:
@@ -113,15 +112,13 @@ def read_audio(utterance: Utterance) -> Audio:
     from fedasr.corpora.audio_decoding import open_decoder
 
     with open_decoder(encoded_audio(utterance)) as decoder:
-        rate, file_format = decoder.rate, decoder.file_format
+        rate, channels = decoder.rate, decoder.channels
         start, end = _slice(utterance, decoder.seconds)
         seconds = (decoder.seconds if end is None else end) - start
         if seconds > MAX_SECONDS + _OVERSHOOT_SECONDS:
             raise UnusableUtterance(_TOO_LONG)
-        if rate > _HIGHEST_RATE or seconds * rate * decoder.channels > _MOST_VALUES:
-            raise UnusableUtterance(
-                f"too large to decode: {decoder.channels} channels at {rate} Hz"
-            )
+        if rate > _HIGHEST_RATE or seconds * rate * channels > _MOST_VALUES:
+            raise UnusableUtterance(f"too large to decode: {channels} channels at {rate} Hz")
         last = start + MAX_SECONDS + 1 if end is None else end
         samples = _mono(decoder.read(round(start * rate), round(last * rate)), utterance.channel)
     if len(samples) > MAX_SECONDS * rate:
@@ -136,7 +133,7 @@ def read_audio(utterance: Utterance) -> Audio:
     if np.ptp(samples) == 0 or np.abs(samples).max() < 1 / _INTEGER_SCALES[0]:
         raise UnusableUtterance("the recording is silent")
     content = hashlib.sha256(f"{rate}:".encode() + samples.tobytes()).hexdigest()
-    return Audio(samples, Recording(content, len(samples) / rate, rate, file_format))
+    return Audio(samples, Recording(content, len(samples) / rate, rate, decoder.file_format))
 
 
 def encoded_audio(utterance: Utterance) -> Path | bytes:
@@ -144,7 +141,7 @@ def encoded_audio(utterance: Utterance) -> Path | bytes:
     path, entry = _existing(utterance.path), utterance.entry
     if entry is None:
         return path
-    if entry.container == "ark":
+    if not entry.column:
         return _archived_wav(path, entry.position)
     from fedasr.corpora.arrow_files import read_entry
 

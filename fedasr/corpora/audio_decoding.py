@@ -11,8 +11,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain, groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -32,25 +34,17 @@ _MP3_DELAY = 1105
 Encoded = Path | bytes
 
 
-class Decoder(Protocol):
-    rate: int
-    channels: int
-    file_format: str
-    seconds: float
-    """To within an encoder's padding."""
-
-    def read(self, first: int, last: int) -> np.ndarray:
-        """Frames by channels, in float32. Fewer where the recording ends."""
-
-
 @contextmanager
-def open_decoder(encoded: Encoded) -> Iterator[Decoder]:
-    """Raises `UnusableUtterance`, also for what goes wrong while reading."""
+def open_decoder(encoded: Encoded) -> Iterator["_Libsndfile | _FFmpeg"]:
+    """Raises `UnusableUtterance`, also for what goes wrong while reading.
+
+    A decoder knows its `seconds` to within an encoder's padding. Its `read` gives frames by
+    channels in float32, and fewer where the recording ends.
+    """
+    source = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
     try:
         try:
-            file = soundfile.SoundFile(
-                encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
-            )
+            file = soundfile.SoundFile(source)
         # The TypeError asks for the rate of a file that is named .raw.
         except (soundfile.LibsndfileError, TypeError):
             yield _FFmpeg(encoded)
@@ -65,7 +59,7 @@ def open_decoder(encoded: Encoded) -> Iterator[Decoder]:
         raise UnusableUtterance("not readable as audio: damaged, or without a header") from error
 
 
-def _checked(file: soundfile.SoundFile, encoded: Encoded) -> Decoder:
+def _checked(file: soundfile.SoundFile, encoded: Encoded) -> "_Libsndfile | _FFmpeg":
     stated = file.frames / file.samplerate
     if file.format in ("WAV", "WAVEX") and _wav_runs_on(encoded):
         return _FFmpeg(encoded, ignore_length=True)
@@ -143,7 +137,7 @@ class _FFmpeg:
             return first, frames
         if frame.time is None or (position := round((frame.time - origin) * self.rate)) > first:
             raise UnusableUtterance("not readable as audio: its timestamps miss the slice")
-        return position, (each for some in ([frame], frames) for each in some)
+        return position, chain([frame], frames)
 
     def _frames(self, track: Any) -> Iterator[Any]:
         for packet in track.container.demux(track):
@@ -156,12 +150,10 @@ class _FFmpeg:
 
 def _as_floats(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[np.ndarray]:
     """Interleaved. Where files were joined, the rate and the channels may change on the way."""
-    resampler, setup = None, None
-    for frame in frames:
-        if (now := (frame.format.name, frame.layout.name, frame.sample_rate)) != setup:
-            resampler, setup = av.AudioResampler("flt", layout, rate), now
-        assert resampler is not None
-        yield from (converted.to_ndarray() for converted in resampler.resample(frame))
+    for _, alike in groupby(frames, attrgetter("format.name", "layout.name", "sample_rate")):
+        resampler = av.AudioResampler("flt", layout, rate)
+        for frame in alike:
+            yield from (converted.to_ndarray() for converted in resampler.resample(frame))
 
 
 @contextmanager
@@ -193,9 +185,8 @@ def _count(encoded: Encoded, ignore_length: bool, _state: object) -> tuple[float
         # Where Vorbis trims more than its last packet, that packet's duration wraps around.
         packets = track.container.demux(track)
         durations = [packet.duration for packet in packets if 0 < (packet.duration or 0) < 2**31]
-        seconds, longest = (
-            float(n * track.time_base) for n in (sum(durations), max(durations, default=0))
-        )
+        seconds = float(sum(durations) * track.time_base)
+        longest = float(max(durations, default=0) * track.time_base)
         if track.codec_context.name == "flac":
             return seconds, 0.5 / track.rate
         if track.container.format.name == "ogg":

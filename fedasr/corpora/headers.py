@@ -37,6 +37,8 @@ class Record:
     names: tuple[str, ...]
     """Our name for each cell, or "" for one that is to be ignored."""
     cells: Sequence[str]
+    audio_column: str = ""
+    """Where the table holds the recordings themselves, this is its name for their column."""
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
@@ -52,18 +54,14 @@ class Header:
     """
 
     def __init__(self, path: Path, required: Sequence[str], columns: Mapping[str, str]) -> None:
-        self.path, self._required = path, required
-        self._chosen = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
-
-    def preferring(self, ours: str, theirs: str) -> "Header":
-        """Returns a header with one more mapping, unless the user gave their own."""
-        return Header(self.path, self._required, {ours: theirs} | self._chosen)
+        self.path, self.required = path, required
+        self.columns = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
 
     def lacks(self, titles: Sequence[str]) -> list[str]:
         present = set(map(column_name, titles))
-        found = present - self._chosen.keys() | {*self._ours(present).values()}
-        lacking = [theirs for theirs in self._chosen.values() if theirs and theirs not in present]
-        return [n for n in self._required if n not in found and not self._chosen.get(n)] + lacking
+        found = present - self.columns.keys() | {*self._ours(present).values()}
+        lacking = [theirs for theirs in self.columns.values() if theirs and theirs not in present]
+        return [n for n in self.required if n not in found and not self.columns.get(n)] + lacking
 
     def names(self, titles: Sequence[str], line: int) -> tuple[str, ...]:
         theirs = [column_name(title) for title in titles]
@@ -73,7 +71,7 @@ class Header:
                 f"{listing(filter(None, theirs))}. "
                 "Rename them, or map them as in --columns text=sentence."
             )
-        replaced = dict.fromkeys(self._chosen, "") | self._ours(set(theirs))
+        replaced = dict.fromkeys(self.columns, "") | self._ours(set(theirs))
         names = tuple(replaced.get(name, name) for name in theirs)
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{self.path}, line {line}: two columns are named {repeated[0]!r}.")
@@ -81,11 +79,11 @@ class Header:
 
     def _ours(self, present: set[str]) -> dict[str, str]:
         """Maps the table's names to ours."""
-        renamed = {theirs: ours for ours, theirs in self._chosen.items() if theirs}
+        renamed = {theirs: ours for ours, theirs in self.columns.items() if theirs}
         # A table of labels has no audio, and its other columns keep their names.
-        for ours in _USUAL_NAMES if "path" in self._required else self._required:
+        for ours in _USUAL_NAMES if "path" in self.required else self.required:
             usual = (n for n in _USUAL_NAMES.get(ours, ()) if n in present and n not in renamed)
-            if ours not in present and ours not in self._chosen and (theirs := next(usual, None)):
+            if ours not in present and ours not in self.columns and (theirs := next(usual, None)):
                 renamed[theirs] = ours
         return renamed
 

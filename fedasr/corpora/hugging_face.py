@@ -14,13 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifests
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, first_line, listing, missing_extra
 from fedasr.storage.digests import digest
 from fedasr.storage.files import cache_dir, write_private
 
-_CHOICE = re.compile(r"(.+?)((?:[:,](?:config|split|revision)=[^,:]+)*)")
 _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _TABLES = (*MANIFEST_SUFFIXES, ".arrow")
 
@@ -28,20 +29,11 @@ _Splits = dict[str, list[str]]
 """Each split's files."""
 
 
-def absolute_location(location: str) -> str:
-    """A folder is made absolute; an id stays as it is."""
-    name, choices = _split_choices(location)
-    folder = Path(name).expanduser()
-    is_folder = folder.exists() or name.startswith((".", "~"))
-    return f"{folder.resolve() if is_folder else name}{choices}"
-
-
-def read_hugging_face(location: str, columns: Mapping[str, str]) -> Corpus:
-    """`location` may end in `:config=NAME,split=NAME,revision=NAME`. Splits are an attribute."""
-    name, choices = _split_choices(location)
+def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Corpus:
+    """`choices` are as in `:config=NAME,split=NAME,revision=NAME`. Splits are an attribute."""
     chosen = dict(pair.split("=", 1) for pair in re.split("[:,]", choices) if pair)
     if Path(name).is_absolute() and not Path(name).is_dir():
-        raise InputError(f"Corpus 'hf:{location}': {name} is not a folder.")
+        raise InputError(f"Corpus 'hf:{name}{choices}': {name} is not a folder.")
     try:
         import datasets
     except ImportError as error:
@@ -69,14 +61,11 @@ def read_hugging_face(location: str, columns: Mapping[str, str]) -> Corpus:
         raise
     except Exception as error:
         choice = " Choose one as in hf:ID:config=NAME." if "onfig" in str(error) else ""
-        raise InputError(f"The dataset {name} cannot be opened: {_gist(error)}{choice}") from error
+        # The second line lists the configs.
+        gist = " ".join(str(error).strip().splitlines()[:2])[:600] or first_line(error)
+        raise InputError(f"The dataset {name} cannot be opened: {gist}{choice}") from error
     corpus = read_manifests([(paths[file], {"split": files[file]}) for file in tables], columns)
     return replace(corpus, notes=notes + corpus.notes)
-
-
-def _split_choices(location: str) -> tuple[str, str]:
-    parts = _CHOICE.fullmatch(location)
-    return (parts[1], parts[2]) if parts else (location, "")
 
 
 def _listed(
@@ -96,9 +85,9 @@ def _listed(
     note = f"The Hub could not be asked, so {name} is read as far as this machine's cache has it."
     if kept.is_file():
         return json.loads(kept.read_bytes()), [note]
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(name, repo_type="dataset", revision=revision, local_files_only=True)
+    folder = hub.snapshot_download(
+        name, repo_type="dataset", revision=revision, local_files_only=True
+    )
     return _files_by_split(datasets, str(folder), config), [note]
 
 
@@ -120,8 +109,6 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
 
 
 def _check_space(name: str, files: Sequence[str]) -> None:
-    import huggingface_hub as hub
-
     absent = {
         parts[3]: parts[2]
         for parts in filter(None, map(_ON_THE_HUB.fullmatch, files))
@@ -146,15 +133,5 @@ def _local(file: str) -> Path:
     """The Hub's cache keeps a repository's layout, so an audiofolder's paths hold there."""
     if not (parts := _ON_THE_HUB.fullmatch(file)):
         return Path(file)
-    import huggingface_hub
-
     repository, revision, name = parts.groups()
-    return Path(
-        huggingface_hub.hf_hub_download(repository, name, repo_type="dataset", revision=revision)
-    )
-
-
-def _gist(error: Exception) -> str:
-    """Its second line lists the configs."""
-    lines = str(error).strip().splitlines()
-    return " ".join(lines[:2])[:600] if lines else first_line(error)
+    return Path(hub.hf_hub_download(repository, name, repo_type="dataset", revision=revision))

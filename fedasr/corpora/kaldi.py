@@ -1,35 +1,47 @@
-"""A Kaldi data directory: `wav.scp`, `text` and `utt2spk`, and optionally `segments`.
+"""Kaldi's data directories and lhotse's cuts, whose recordings may be given as commands."""
 
-Each `spk2NAME` or `utt2NAME` file gives the attribute NAME. `utt2uniq` names the original of each
-augmented utterance.
-"""
-
+import gzip
+import json
+import math
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from fedasr.corpora.headers import Allowance
 from fedasr.corpora.table_files import read_text
 from fedasr.corpora.utterances import Corpus, Entry, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
-from fedasr.errors import InputError, Skipped, UnusableUtterance, listing
+from fedasr.errors import InputError, Skipped, UnusableUtterance, first_line, listing, missing_extra
+from fedasr.skips import Skips
 
 _NOT_ATTRIBUTES = frozenset({"spk2utt", "utt2spk", "utt2dur", "utt2num_frames", "utt2uniq"})
 _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 _IN_ARCHIVE = re.compile(r"(.+):(\d+)")
 _NEVER_RUN = "its command does more than decode one file, and commands are never run"
 _STANDARD_STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
+_OVERHANG_SECONDS = 0.01
+_LONGEST_LINE = 2**24
 
 
 def read_kaldi(root: Path) -> Corpus:
-    folder = _data_directory(root)
+    """Reads `wav.scp`, `text`, `utt2spk`, and optionally `segments`.
+
+    Each `spk2NAME` or `utt2NAME` file gives the attribute NAME. `utt2uniq` names the original of
+    each augmented utterance.
+    """
+    found = list(root.glob("wav.scp")) or root.glob("*/wav.scp")
+    if len(inside := sorted(path.parent for path in found)) != 1:
+        raise InputError(f"{root} has no wav.scp. Data directories inside it: {listing(inside)}.")
+    (folder,) = inside
     sources, texts, speakers = (_read_map(folder / name) for name in ("wav.scp", "text", "utt2spk"))
-    segments, originals = (
-        _read_map(path) if path.is_file() else {}
-        for path in (folder / "segments", folder / "utt2uniq")
-    )
+    segments = _read_map(folder / "segments") if (folder / "segments").is_file() else {}
     segments = segments or {id_: f"{id_} 0 -1" for id_ in sources}
+    originals = _read_map(folder / "utt2uniq") if (folder / "utt2uniq").is_file() else {}
     by_speaker, by_utterance = _read_attributes(folder, "spk2"), _read_attributes(folder, "utt2")
 
     utterances, skipped = [], []
@@ -51,30 +63,20 @@ def read_kaldi(root: Path) -> Corpus:
         # Where the original is absent, its copies are still of one person.
         speaker = speaker_of.setdefault(original, speaker)
         channel = channel if piped_channel is None else piped_channel
-        utterances.append(
-            Utterance(path, text, speaker, attributes_from(cells), start, end, channel, entry)
-        )
+        attributes = attributes_from(cells)
+        utterances.append(Utterance(path, text, speaker, attributes, start, end, channel, entry))
     skipped += [Skipped(id_, "it has a text and no audio") for id_ in texts if id_ not in segments]
     return Corpus(utterances, skipped)
-
-
-def _data_directory(root: Path) -> Path:
-    if (root / "wav.scp").is_file():
-        return root
-    inside = sorted(path.parent for path in root.glob("*/wav.scp"))
-    if len(inside) != 1:
-        raise InputError(f"{root} has no wav.scp. Data directories inside it: {listing(inside)}.")
-    return inside[0]
 
 
 def _recording(source: str, folder: Path) -> tuple[Path, Entry | None, int | None]:
     """From a file's name, an archive's with an offset, or a command. Last comes the channel."""
     if source.endswith("|"):
         piped = read_pipe(source)
-        return locate(piped.file, folder), None, piped.channel
+        return _locate(piped.file, folder), None, piped.channel
     if archived := _IN_ARCHIVE.fullmatch(source):
-        return locate(archived[1], folder), Entry("ark", int(archived[2])), None
-    return locate(source, folder), None, None
+        return _locate(archived[1], folder), Entry(int(archived[2])), None
+    return _locate(source, folder), None, None
 
 
 def _read_map(path: Path) -> dict[str, str]:
@@ -117,8 +119,11 @@ def read_pipe(command: str) -> Piped:
 
     A command that does more might change the speech, and raises `UnusableUtterance`.
     """
+    command = re.sub(r"\s2> ?/dev/null", "", command)
+    lexer = shlex.shlex(command, posix=True, punctuation_chars="|;&")
+    lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        words = list(_lexer(command))
+        words = list(lexer)
         stages: list[list[str]] = [[]]
         for word in words[:-1] if words[-1:] == ["|"] else words:
             if word == "|":
@@ -134,23 +139,13 @@ def read_pipe(command: str) -> Piped:
     return Piped(first.file, next(channels, None))
 
 
-def locate(source: str, folder: Path) -> Path:
+def _locate(source: str, folder: Path) -> Path:
     """A recipe's paths start from its root, which lies at or above its data directory."""
     candidates = [base / source for base in (folder, *folder.parents[:3])]
     return next((path for path in candidates if path.is_file()), folder.parent / source)
 
 
-def _lexer(command: str) -> shlex.shlex:
-    lexer = shlex.shlex(
-        re.sub(r"\s2> ?/dev/null", "", command), posix=True, punctuation_chars="|;&"
-    )
-    lexer.whitespace_split, lexer.commenters = True, ""
-    return lexer
-
-
-def _operands(
-    words: Sequence[str], flags: str, valued: str = ""
-) -> tuple[list[str], dict[str, str]]:
+def _operands(words: list[str], flags: str, valued: str) -> tuple[list[str], dict[str, str]]:
     """What is no option, and the options' values. An option outside the patterns is an error."""
     operands, values, rest = [], {}, iter(words)
     for word in rest:
@@ -165,14 +160,11 @@ def _operands(
     return operands, values
 
 
-def _plain(flags: str, valued: str = "") -> Callable[[Sequence[str]], Piped]:
-    def read(words: Sequence[str]) -> Piped:
-        file, *output = _operands(words, flags, valued)[0]
-        if output not in ([], ["-"]):
-            raise ValueError(output)
-        return Piped(file)
-
-    return read
+def _plain(words: list[str], flags: str = "", valued: str = "") -> Piped:
+    (file, *output), _ = _operands(words, flags, valued)
+    if output not in ([], ["-"]):
+        raise ValueError(output)
+    return Piped(file)
 
 
 def _from_one(number: str) -> int:
@@ -181,12 +173,12 @@ def _from_one(number: str) -> int:
     return int(number) - 1
 
 
-def _sph2pipe(words: Sequence[str]) -> Piped:
+def _sph2pipe(words: list[str]) -> Piped:
     (file,), values = _operands(words, "-p", "-f|-c")
     return Piped(file, _from_one(values["-c"]) if "-c" in values else None)
 
 
-def _sox(words: Sequence[str]) -> Piped:
+def _sox(words: list[str]) -> Piped:
     formats = "-[tbcer]|--(type|bits|channels|encoding|rate|endian)"
     (file, output, *effects), _ = _operands(words, r"-[qRDGsL]|-V\d?|-[tbcer][\w.-]+", formats)
     # Before the input, a rate overrides the file's own, which changes the speed.
@@ -201,7 +193,7 @@ def _sox(words: Sequence[str]) -> Piped:
     return Piped(file, channel)
 
 
-def _ffmpeg(words: Sequence[str]) -> Piped:
+def _ffmpeg(words: list[str]) -> Piped:
     valued = "-(i|f|ar|ac|ab|v|loglevel|acodec|c:a|sample_fmt|threads)"
     (output,), values = _operands(words, "-(y|vn|nostdin|nostats|hide_banner)", valued)
     if output != "-" or words.count("-i") != 1:
@@ -209,14 +201,117 @@ def _ffmpeg(words: Sequence[str]) -> Piped:
     return Piped("-" if values["-i"] in _STANDARD_STREAMS else values["-i"])
 
 
-_PROGRAMS: dict[str, Callable[[Sequence[str]], Piped]] = {
-    "flac": _plain("-[cds]+|--(decode|stdout|silent|totally-silent)"),
-    "cat": _plain(""),
-    "wav-copy": _plain(""),
-    "lame": _plain("--(decode|silent|quiet)|-S"),
-    "mpg123": _plain("-[qm]", "-w|-r"),
-    "opusdec": _plain("--(quiet|force-wav)", "--rate"),
+_PROGRAMS: dict[str, Callable[[list[str]], Piped]] = {
+    "flac": lambda words: _plain(words, "-[cds]+|--(decode|stdout|silent|totally-silent)"),
+    "cat": _plain,
+    "wav-copy": _plain,
+    "lame": lambda words: _plain(words, "--(decode|silent|quiet)|-S"),
+    "mpg123": lambda words: _plain(words, "-[qm]", "-w|-r"),
+    "opusdec": lambda words: _plain(words, "--(quiet|force-wav)", "--rate"),
     "sph2pipe": _sph2pipe,
     "sox": _sox,
     "ffmpeg": _ffmpeg,
 }
+
+
+def read_lhotse(path: Path) -> Corpus:
+    """Each supervision is an utterance, and its custom fields are attributes."""
+    # lhotse only parses the file. Its loader would run a recording's command, or fetch its URL.
+    try:
+        import lhotse
+    except ImportError as error:
+        raise missing_extra("lhotse", "lhotse:FILE") from error
+    utterances, skips = [], Skips()
+    for number, entry in enumerate(_entries(path, lhotse), start=1):
+        with _skipping(f"{path}, cut {number}", skips):
+            fields = json.loads(entry) if isinstance(entry, bytes) else entry
+            if not isinstance(cut := lhotse.serialization.deserialize_item(fields), lhotse.cut.Cut):
+                kind = type(cut).__name__
+                raise UnusableUtterance(f"a {kind} is no cut: see `lhotse cut simple`")
+            if not (cut := _without_padding(cut)).supervisions:
+                skips.add(cut.id, "the cut has no supervision")
+            for supervision in cut.supervisions:
+                with _skipping(supervision.id, skips):
+                    utterances.append(_utterance(cut, supervision, path.parent))
+    return Corpus(utterances, list(skips))
+
+
+@contextmanager
+def _skipping(name: str, skips: Skips) -> Iterator[None]:
+    """lhotse checks no field's type, so a damaged cut can raise anything."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except UnusableUtterance as error:
+        skips.add(name, str(error))
+    except Exception as error:
+        skips.add(name, f"the cut is damaged: {first_line(error)}")
+
+
+def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
+    """Each cut's line, or its fields where the file is one list."""
+    opened: Any = partial(gzip.open if path.suffix == ".gz" else open, path, "rb")
+    try:
+        with opened() as file:
+            allowance = Allowance(path, math.inf)
+            while block := file.read(2**20):
+                allowance.take(len(block))
+        if ".jsonl" not in path.suffixes:
+            kind = "json" if ".json" in path.suffixes else "yaml"
+            yield from getattr(lhotse.serialization, f"load_{kind}")(path)
+            return
+        with opened() as file:
+            yield from filter(bytes.strip, iter(partial(file.readline, _LONGEST_LINE), b""))
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is not a file of lhotse cuts: {first_line(error)}") from error
+
+
+def _without_padding(cut: Any) -> Any:
+    tracks = [t.cut for t in getattr(cut, "tracks", ()) if type(t.cut).__name__ != "PaddingCut"]
+    return tracks[0] if len(tracks) == 1 else cut
+
+
+def _utterance(cut: Any, supervision: Any, folder: Path) -> Utterance:
+    if hasattr(cut, "tracks"):
+        raise UnusableUtterance("the cut is a mix of several")
+    if not cut.has_recording:
+        raise UnusableUtterance("the cut has no recording")
+    for change in cut.recording.transforms or ():
+        if (change["name"] if isinstance(change, dict) else type(change).__name__) != "Resample":
+            raise UnusableUtterance("the cut is augmented")
+    if supervision.start < -_OVERHANG_SECONDS or supervision.end > cut.duration + _OVERHANG_SECONDS:
+        raise UnusableUtterance("the cut holds only a part of its supervision")
+    if not 0 < cut.start + supervision.end < math.inf:
+        raise UnusableUtterance("the cut is damaged: its times are not seconds")
+    text, speaker = (tidy(str(field or "")) for field in (supervision.text, supervision.speaker))
+    if not (text and speaker):
+        raise UnusableUtterance(f"the supervision has no {'speaker' if text else 'text'}")
+
+    own = {"gender": supervision.gender, "language": supervision.language}
+    fields = (cut.custom or {}) | (supervision.custom or {}) | {k: v for k, v in own.items() if v}
+    cells = {column_name(k): str(v) for k, v in fields.items() if isinstance(v, str | int | float)}
+    source, start = _source(cut, supervision), max(cut.start + supervision.start, 0.0)
+    path, end = _locate(source.file, folder), start + supervision.duration
+    return Utterance(path, text, speaker, attributes_from(cells), start, end, source.channel)
+
+
+def _source(cut: Any, supervision: Any) -> Piped:
+    """The file with the speaker's channels, and which of the file's that is, if just one."""
+    channels = _channels(supervision.channel) & _channels(cut.channel)
+    sources = [source for source in cut.recording.sources if channels & set(source.channels)]
+    if len(sources) != 1 or 1 < len(channels) < len(sources[0].channels):
+        raise UnusableUtterance("its channels are not one, or all, of one file")
+    (source,) = sources
+    if source.type not in ("file", "command"):
+        raise UnusableUtterance(f"its recording is not a file on this machine: {source.type}")
+    piped = read_pipe(source.source) if source.type == "command" else Piped(source.source)
+    if len(channels) < len(source.channels):
+        return Piped(piped.file, source.channels.index(channels.pop()))
+    return piped
+
+
+def _channels(channel: int | list[int]) -> set[int]:
+    return {channel} if isinstance(channel, int) else set(channel)

@@ -3,8 +3,7 @@
 import math
 import re
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 
@@ -36,15 +35,11 @@ def read_manifests(
     skips, spellings = Skips(), _Spellings()
     parts, notes = [], []
     for path, shared in tables:
-        header, rows = Header(path, _REQUIRED, columns), _Rows(path, skips, spellings, shared)
-        if path.suffix.lower() in (".parquet", ".arrow"):
-            from fedasr.corpora.arrow_files import ArrowTable
-
-            table = ArrowTable(header)
-            parts.append(rows.read(table.records(), table.entry))
-        else:
-            parts.append(rows.read(read_records(header)))
-        notes += rows.notes()
+        rows = _Rows(path, skips, spellings)
+        parts.append(rows.read(read_records(Header(path, _REQUIRED, columns)), shared))
+        channels = {channel for *_, channel in rows.places.values()} - {None}
+        if channels and 0 not in channels:
+            notes.append(f"The channels of {path.name} count from 0, so 1 is the second.")
     return Corpus(Utterances.joined(parts), list(skips), list(dict.fromkeys(notes)))
 
 
@@ -52,10 +47,9 @@ def read_commonvoice(location: Path) -> Corpus:
     """A folder with `validated.tsv` and `clips/`, or one of its TSVs."""
     table = location / "validated.tsv" if location.is_dir() else location
     skips = Skips()
-    rows = _CommonVoiceRows(table, skips, _Spellings(), {})
     # Its sentences hold bare quotation marks, which are text and not CSV quoting.
     records = read_records(Header(table, _REQUIRED, {}), quoted=False)
-    return Corpus(rows.read(records), list(skips))
+    return Corpus(_CommonVoiceRows(table, skips, _Spellings()).read(records, {}), list(skips))
 
 
 class _Spellings(dict[str, str]):
@@ -75,28 +69,24 @@ class _Rows:
 
     _subfolder = ""
 
-    def __init__(
-        self, table: Path, skips: Skips, spellings: _Spellings, shared: Mapping[str, str]
-    ) -> None:
-        self._table, self._skips, self._spellings, self._shared = table, skips, spellings, shared
+    def __init__(self, table: Path, skips: Skips, spellings: _Spellings) -> None:
+        self._table, self._skips, self._spellings = table, skips, spellings
         self._folder = table.parent / self._subfolder
         self._packed, self._ends = bytearray(), array("Q", [0])
         """Each row's path, a line break, and its text."""
         self._lines, self._buckets = array("I"), array("H")
         self._group_of: list[Group] = []
-        self._places: dict[int, _Place] = {}
+        self.places: dict[int, _Place] = {}
         self._sliced: set[str] = set()
 
-    def read(
-        self, records: Iterable[Record], entry: Callable[[int], Entry | None] = lambda line: None
-    ) -> Utterances:
+    def read(self, records: Iterable[Record], shared: Mapping[str, str]) -> Utterances:
         groups: dict[tuple[str, int], Group] = {}
         known: dict[tuple[object, ...], Mapping[str, str]] = {}
         names = None
         for record in records:
             cells = record.cells
             if record.names is not names:
-                names = record.names
+                names, self._audio_column = record.names, record.audio_column
                 required = itemgetter(*map(names.index, _REQUIRED))
                 columns = self._attribute_columns(names)
                 labels, label_places = tuple(columns), [*map(names.index, columns.values())]
@@ -108,14 +98,14 @@ class _Rows:
                     raise UnusableUtterance(f"line {record.line} has no {' and no '.join(empty)}")
                 text, speaker = checked_row(text, speaker)
                 if has_place:
-                    self._note_place(len(self._lines), self._file(path), record)
+                    self._note_place(self._file(path), record)
             except UnusableUtterance as error:
                 self._skips.add(path or self._table, str(error))
                 continue
             values = [cells[place] for place in label_places]
             if (attributes := known.get(key := (labels, *values))) is None:
                 written = dict(zip(labels, values, strict=True))
-                attributes = known[key] = attributes_from({**self._shared, **written})
+                attributes = known[key] = attributes_from({**shared, **written})
             speaker, path, row = self._spellings[speaker], self._file(path), len(self._lines)
             if (group := groups.get((speaker, id(attributes)))) is None:
                 group = groups[speaker, id(attributes)] = Group(speaker, attributes, array("I"))
@@ -126,19 +116,10 @@ class _Rows:
             self._packed += f"{path}\n{text}".encode(errors="surrogatepass")
             self._ends.append(len(self._packed))
         if self._lines and not self._build(0).path.exists() and (self._folder / "clips").is_dir():
-            self._look_in_clips()
-
-        def build(row: int) -> Utterance:
-            held = entry(self._lines[row])
-            return replace(self._build(row), entry=held) if held else self._build(row)
-
-        return Utterances(list(groups.values()), build, self._buckets)
-
-    def notes(self) -> list[str]:
-        channels = {place[3] for place in self._places.values()} - {None}
-        if channels and 0 not in channels:
-            return [f"The channels of {self._table.name} count from 0, so 1 is the second."]
-        return []
+            beside, self._folder = self._folder, self._folder / "clips"
+            if not self._build(0).path.exists():
+                self._folder = beside
+        return Utterances(list(groups.values()), self._build, self._buckets)
 
     def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
         others = (*_REQUIRED, "start", "end", *(["duration"] if "start" in names else []))
@@ -147,26 +128,22 @@ class _Rows:
     def _file(self, cell: str) -> str:
         return cell.replace("\\", "/").replace("\n", " ").replace("\0", " ")
 
-    def _look_in_clips(self) -> None:
-        beside, self._folder = self._folder, self._folder / "clips"
-        if not self._build(0).path.exists():
-            self._folder = beside
-
     def _build(self, row: int) -> Utterance:
         packed = self._packed[self._ends[row] : self._ends[row + 1]]
         file, _, text = packed.decode(errors="surrogatepass").partition("\n")
         on_a_drive = file[1:2] == ":" and PureWindowsPath(file).drive
         path, group = Path(file) if on_a_drive else self._folder / file, self._group_of[row]
-        start, end, duration, channel = self._places.get(row, (0.0, None, None, None))
+        start, end, duration, channel = self.places.get(row, (0.0, None, None, None))
         # Without any start, a duration only describes its file.
         if end is None and duration and file in self._sliced:
             end = start + duration
+        entry = Entry(self._lines[row] - 1, self._audio_column) if self._audio_column else None
         return Utterance(
-            path, tidy(text), group.speaker, group.attributes, start, end, channel,
+            path, tidy(text), group.speaker, group.attributes, start, end, channel, entry,
             may_be_whole=end is not None,
         )  # fmt: skip
 
-    def _note_place(self, row: int, file: str, record: Record) -> None:
+    def _note_place(self, file: str, record: Record) -> None:
         cells = dict(zip(record.names, record.cells, strict=True))
         start, end, duration, channel = (canonical(name, cells.get(name, "")) for name in _PLACE)
 
@@ -194,7 +171,7 @@ class _Rows:
             self._sliced.add(file)
         is_number = re.fullmatch(r"\d\d?(\.0)?", channel)
         number = int(float(channel)) if is_number else _CHANNELS.get(channel)
-        self._places[row] = first or 0.0, last, length, number
+        self.places[len(self._lines)] = first or 0.0, last, length, number
 
 
 class _CommonVoiceRows(_Rows):
@@ -220,4 +197,4 @@ def _seconds(cell: str) -> float | None:
         value = float(cell.removesuffix("s"))
     except ValueError:
         return None
-    return value if math.isfinite(value) and 0 <= value < 1e9 else None
+    return value if 0 <= value < 1e9 else None

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from fedasr.corpora.table_files import read_table, read_text
-from fedasr.corpora.utterances import Corpus, Utterance, audio_files
+from fedasr.corpora.utterances import AUDIO_SUFFIXES, Corpus, Utterance
 from fedasr.corpora.values import attributes_from, tidy
 from fedasr.errors import InputError, Skipped, counted
 
@@ -18,6 +18,8 @@ _TORGO_SPEAKER = re.compile(r"([FM])(C?)\d\d")
 # Both record the same utterance. The array comes first, as some sessions lack the head microphone.
 _MICROPHONES = {"wav_arraymic": "array", "wav_headmic": "head"}
 _NOT_SPOKEN = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|\[[^\]]*\]")
+# What is left of an instruction, a take that was marked as spoiled, or a picture to describe.
+_NO_TRANSCRIPT = re.compile(r"|xxx|.*\.jpg", re.IGNORECASE)
 _WAV_HEADER_BYTES = 44
 # Both give the speaker, the session and the number.
 _FLAT = re.compile(r"([fm]c?\d\d)_(session[\d_]+)_(\d+)")
@@ -38,7 +40,7 @@ def read_saa(root: Path) -> Corpus:
         if row.cells.get("file_missing?", "").lower() != "true":
             described[row.cells["filename"].lower()].append(_saa_attributes(row.cells))
 
-    recordings = {path.stem.lower(): path for path in audio_files(root)}
+    recordings = {path.stem.lower(): path for path in _audio_files(root)}
     utterances, skipped = [], []
     for name, path in recordings.items():
         if not (candidates := described.get(name)):
@@ -69,7 +71,7 @@ def read_ravdess(root: Path) -> Corpus:
     """
     utterances: dict[str, Utterance] = {}
     skipped, songs, copies = [], 0, 0
-    for path in audio_files(root):
+    for path in _audio_files(root):
         if not (name := _RAVDESS_NAME.fullmatch(path.stem)):
             skipped.append(Skipped(str(path), "not a RAVDESS file name"))
             continue
@@ -98,10 +100,9 @@ def read_librispeech(root: Path) -> Corpus:
 
     Each `<subset>/<reader>/<chapter>/` has a recording for each line of its `.trans.txt`.
     """
-    chapters = sorted(path for path in root.rglob("*.trans.txt") if not path.name.startswith("."))
-    if not chapters:
+    if not (chapters := sorted(root.rglob("[!.]*.trans.txt"))):
         raise InputError(f"{root} has no .trans.txt file at any depth, as LibriSpeech would.")
-    recordings = {(path.parent, path.stem): path for path in audio_files(root)}
+    recordings = {(path.parent, path.stem): path for path in _audio_files(root)}
     readers_at, utterances, notes = cache(_librispeech_readers), [], set()
     for chapter in chapters:
         tables = (folder / "SPEAKERS.TXT" for folder in chapter.parents[:4])
@@ -134,15 +135,14 @@ def read_torgo(root: Path) -> Corpus:
     The layout is `<speaker>/Session<N>/{wav_arrayMic,wav_headMic,prompts}/NNNN.*`, at any depth.
     Kaggle's copy has files such as `F01_Session1_0006.wav`, and needs the prompts in a `torgo.csv`.
     """
-    files = list(audio_files(root))
-    takes = [*_torgo_takes(files), *_kaggle_takes(root, files)]
+    files = _audio_files(root)
     utterances, skipped = [], []
-    for path, name, prompt, more in takes:
+    for path, name, prompt, more in [*_torgo_takes(files), *_kaggle_takes(root, files)]:
         if not (speaker := _TORGO_SPEAKER.fullmatch(name.upper())):
             skipped.append(Skipped(str(path), "not in a TORGO speaker's folder"))
         elif prompt is None:
             skipped.append(Skipped(str(path), "it has no prompt"))
-        elif not (text := _torgo_transcript(prompt)):
+        elif _NO_TRANSCRIPT.fullmatch(text := tidy(_NOT_SPOKEN.sub("", prompt))):
             skipped.append(Skipped(str(path), "its prompt is not a transcript"))
         else:
             attributes = {
@@ -170,7 +170,7 @@ def _kaggle_takes(root: Path, files: Sequence[Path]) -> Iterator[_Take]:
     named = {path: found for path in files if (found := _FLAT.fullmatch(path.stem.lower()))}
     if not named:
         return
-    if not (table := next(iter(sorted(root.rglob("torgo.csv"))), None)):
+    if not (table := min(root.rglob("torgo.csv"), default=None)):
         raise InputError(
             f"{root} has Kaggle's copy of TORGO, which holds no prompts. Put a torgo.csv there "
             "with the columns audio, as in /F01/Session1/wav_arrayMic/0006.wav, and text."
@@ -183,7 +183,6 @@ def _kaggle_takes(root: Path, files: Sequence[Path]) -> Iterator[_Take]:
         yield path, found[1], prompts.get(found.groups()), {}
 
 
-def _torgo_transcript(prompt: str) -> str:
-    """Empty for an instruction, a picture to describe, or a take that was marked as spoiled."""
-    text = tidy(_NOT_SPOKEN.sub("", prompt))
-    return "" if text.lower() == "xxx" or text.lower().endswith(".jpg") else text
+def _audio_files(root: Path) -> list[Path]:
+    """Every recording below a folder, without the `._` companions that macOS adds to archives."""
+    return sorted(path for path in root.rglob("[!.]*") if path.suffix.lower() in AUDIO_SUFFIXES)

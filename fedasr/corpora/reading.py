@@ -1,13 +1,12 @@
 """From a corpus's name on the command line to its utterances."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedasr.corpora.headers import parse_columns
-from fedasr.corpora.hugging_face import absolute_location, read_hugging_face
-from fedasr.corpora.kaldi import read_kaldi
-from fedasr.corpora.lhotse_cuts import read_lhotse
+from fedasr.corpora.kaldi import read_kaldi, read_lhotse
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
 from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
@@ -27,15 +26,16 @@ LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
     "librispeech": read_librispeech,
     "lhotse": read_lhotse,
 }
-_HUGGING_FACE = "hf:"
+# A dataset's id or folder, and the choices that follow it.
+_DATASET = re.compile(r"(?i:hf):(.+?)((?:[:,](?:config|split|revision)=[^,:]+)*)", re.DOTALL)
 
 
 def absolute_spec(spec: str) -> str:
     """The same corpus, named so that a process in another directory finds it."""
     if (name := spec.strip().lower()) in (DEMO, DEMO_PAIRS, NODES):
         return name
-    if location := _dataset(spec):
-        return f"{_HUGGING_FACE}{absolute_location(location)}"
+    if dataset := _DATASET.fullmatch(spec.strip()):
+        return f"hf:{_id_or_folder(dataset[1])}{dataset[2]}"
     try:
         layout, path = _parse(spec)
     except InputError:
@@ -77,8 +77,10 @@ def _checked(corpus: Corpus) -> Corpus:
 
 
 def _read(spec: str, columns: Mapping[str, str]) -> Corpus:
-    if location := _dataset(spec):
-        return read_hugging_face(absolute_location(location), columns)
+    if dataset := _DATASET.fullmatch(spec.strip()):
+        from fedasr.corpora.hugging_face import read_hugging_face
+
+        return read_hugging_face(_id_or_folder(dataset[1]), dataset[2], columns)
     layout, path = _parse(spec)
     if not path.exists():
         raise InputError(f"Corpus {spec!r}: {path} does not exist.")
@@ -101,9 +103,9 @@ def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> Utterances:
     return Utterances.joined([Utterances.of(corpus.utterances) for corpus in corpora])
 
 
-def _dataset(spec: str) -> str:
-    spec = spec.strip()
-    return spec[len(_HUGGING_FACE) :] if spec.lower().startswith(_HUGGING_FACE) else ""
+def _id_or_folder(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.exists() or name.startswith((".", "~")) else name
 
 
 def _parse(spec: str) -> tuple[str | None, Path]:

@@ -1,16 +1,22 @@
 """The rows of a table, whatever its file format."""
 
+import csv
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from fedasr.corpora.delimited import delimited_records
-from fedasr.corpora.headers import Allowance, Header, Record
+from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record
+from fedasr.corpora.utterances import AUDIO_SUFFIXES
 from fedasr.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_MOST_LINES_IN_A_CELL = 200
+_QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 
 
 @dataclass(frozen=True)
@@ -52,15 +58,15 @@ def _records(header: Header, quoted: bool) -> Iterator[Record]:
 
         yield from workbook_records(header)
     elif suffix in (".parquet", ".arrow"):
-        from fedasr.corpora.arrow_files import ArrowTable
+        from fedasr.corpora.arrow_files import arrow_records
 
-        yield from ArrowTable(header).records()
+        yield from arrow_records(header)
     else:
         with _as_text(path), path.open(encoding="utf-8-sig") as lines:
             if suffix in (".json", ".jsonl"):
                 yield from _json_records(lines, header)
             else:
-                yield from delimited_records(lines, header, quoted=quoted)
+                yield from _delimited_records(lines, header, quoted)
 
 
 @contextmanager
@@ -81,31 +87,101 @@ def _json_records(lines: Iterator[str], header: Header) -> Iterator[Record]:
             raise InputError(f"{header.path}, line {line}: each row must be one JSON object.")
         if (keys := tuple(entry)) not in names:
             names[keys] = header.names(keys, line)
-        yield Record(line, names[keys], [_cell(value) for value in entry.values()])
-
-
-def _cell(value: object) -> str:
-    """Hugging Face writes a recording as {"path": ...}."""
-    value = value.get("path", value) if isinstance(value, dict) else value
-    return "" if value is None else str(value)
+        # Hugging Face writes a recording as {"path": ...}.
+        values = (v.get("path", v) if isinstance(v, dict) else v for v in entry.values())
+        yield Record(line, names[keys], ["" if value is None else str(value) for value in values])
 
 
 def _json_entries(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
     """An object on each line, as NeMo has it. In a list or a dictionary, entries count as lines."""
-
-    def parsed(source: str, line: int) -> Any:
-        try:
-            return json.loads(source)
-        except (ValueError, RecursionError) as error:
-            line += getattr(error, "lineno", 1) - 1
-            raise InputError(f"{path}, line {line}: not JSON ({error}).") from error
-
     for line, source in enumerate(lines, start=1):
         if not (source := source.strip()):
             continue
         if source == "{" or source.startswith("["):
             source = "".join(chain([source, "\n"], lines))
-        entry = parsed(source, line)
+        try:
+            entry = json.loads(source)
+        except (ValueError, RecursionError) as error:
+            line += getattr(error, "lineno", 1) - 1
+            raise InputError(f"{path}, line {line}: not JSON ({error}).") from error
         if isinstance(entry, dict) and entry and all(isinstance(v, dict) for v in entry.values()):
             entry = list(entry.values())
         yield from enumerate(entry, start=1) if isinstance(entry, list) else [(line, entry)]
+
+
+def _delimited_records(lines: Iterator[str], header: Header, quoted: bool) -> Iterator[Record]:
+    """Reads CSV and TSV as people save them. Without `quoted`, a quotation mark is always text."""
+    top = list(islice(lines, WITHIN_LINES)) or [""]
+    # The header is the line, and the separator the one, that yield the most of our columns.
+    candidates = [
+        (number, separator, [cell.strip().strip('"') for cell in line.split(separator)])
+        for number, line in enumerate(top, start=1)
+        for separator in _SEPARATORS
+    ]
+    start, separator, _ = min(candidates, key=lambda c: (len(header.lacks(c[2])), len(c[2]) < 2))
+    # A copy of a tee looks ahead, for the rest of a cell that has line breaks.
+    (rest,) = tee(enumerate(chain(top[start - 1 :], lines), start), 1)
+    titles: list[str] = []
+    for number, line in rest:
+        line, width = line.rstrip(" \n"), len(titles)
+        cells = line.split(separator)
+        if quoted and '"' in line:
+            try:
+                cells, further = _with_quotes(line, tee(rest)[1], separator, width)
+            except csv.Error as error:
+                where = f"{header.path}, line {number}"
+                raise InputError(f"{where}: check its quotes ({error}).") from error
+            for _ in range(further):
+                next(rest)
+        if not titles:
+            titles, names = cells, header.names(cells, start)
+            continue
+        if len(cells) != width:
+            if "".join(cells[width:]).strip():
+                raise InputError(
+                    f"{header.path}, line {number}: more cells than the header's {width}. "
+                    f"Put quotes around a cell that contains {separator!r}."
+                )
+            cells = [*cells, *[""] * width][:width]
+        if any(map(str.strip, cells)) and cells != titles:
+            yield Record(number, names, cells)
+
+
+def _with_quotes(
+    line: str, ahead: Iterator[tuple[int, str]], separator: str, width: int
+) -> tuple[list[str], int]:
+    """Returns the cells, and how many further lines they take.
+
+    It tells quoting from the quotation marks of a transcript, which must never merge rows.
+    """
+    following, seen = tee(text for _, text in islice(ahead, _MOST_LINES_IN_A_CELL))
+    texts = (text.rstrip(" \n") + "\n" for text in chain([line], following))
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+    plain = line.split(separator)
+    try:
+        cells = next(reader)
+        swallowed = islice(seen, reader.line_num - 1)
+        if any(_is_row(other.split(separator), plain, width) for other in swallowed):
+            raise csv.Error("one that opens here closes in a later row")
+    except csv.Error:
+        # Transcripts hold no tabs, so there a row may also lack its empty last cells.
+        if len(plain) == width or (separator == "\t" and width):
+            return [_unquoted(cell) for cell in plain], 0
+        raise
+    return cells, reader.line_num - 1
+
+
+def _is_row(cells: list[str], opening: list[str], width: int) -> bool:
+    """Tells a new row from the rest of a cell that has a line break."""
+    if _names_audio(opening):
+        return _names_audio(cells)
+    # If the first cell has the break, the last line alone has a row's width, and closes it.
+    return len(cells) >= width > 0 and not cells[0].rstrip().endswith('"')
+
+
+def _names_audio(cells: list[str]) -> bool:
+    return any(cell.strip().strip('"').lower().endswith(AUDIO_SUFFIXES) for cell in cells)
+
+
+def _unquoted(cell: str) -> str:
+    return quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell

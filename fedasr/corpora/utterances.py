@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Literal, overload
+from typing import overload
 
 from fedasr.errors import Skipped
 from fedasr.storage.digests import digest
@@ -22,9 +22,8 @@ AUDIO_SUFFIXES = (
 
 @dataclass(frozen=True)
 class Entry:
-    """An entry locates a recording in a larger file, by a Kaldi archive's byte or a table's row."""
+    """An entry locates a recording in a larger file by a Kaldi archive's byte or a table's cell."""
 
-    container: Literal["ark", "parquet", "arrow"]
     position: int
     column: str = ""
 
@@ -165,9 +164,3 @@ class Corpus:
     def attributes(self) -> list[str]:
         groups = Utterances.of(self.utterances).groups
         return sorted({name for group in groups for name in group.attributes})
-
-
-def audio_files(root: Path) -> list[Path]:
-    """Every recording below a folder, without the `._` companions that macOS adds to archives."""
-    found = (path for path in root.rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    return sorted(path for path in found if not path.name.startswith("."))

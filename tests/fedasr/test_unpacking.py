@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fedasr.corpora.arrow_files import ArrowTable, decompressed_bytes
+from fedasr.corpora.arrow_files import arrow_records, decompressed_bytes
 from fedasr.corpora.headers import Header
 from fedasr.corpora.reading import read_corpus
 from fedasr.errors import InputError
@@ -59,4 +59,4 @@ def test_an_arrow_streams_size_is_known_without_unpacking_it(tmp_path, compressi
     assert decompressed_bytes(path) == pytest.approx(4 * 10**7, abs=100)
     assert decompressed_bytes(arrow_stream(tmp_path / "plain.arrow", text)) == 0
     with pytest.raises(InputError, match="over the limit of 32 MiB"):
-        ArrowTable(Header(path, ["path", "text"], {}))
+        next(arrow_records(Header(path, ["path", "text"], {})))
