@@ -9,9 +9,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -28,7 +29,7 @@ from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import quietly
 from fedasr.models.layout import Layout
-from fedasr.models.model import Example
+from fedasr.models.model import Example, Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
@@ -91,8 +92,7 @@ _SECONDS_TIMED = 1.5
 _MOST_ERROR = 3e-5
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     subject: str
     text: str
     is_fault: bool = False
@@ -113,7 +113,7 @@ def examine(hardware: Hardware) -> Iterator[Finding]:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 save(Path(folder))
-                yield from _Patient(name, folder, hardware).findings()
+                yield from _training(name, folder, hardware)
         except Exception as error:
             yield Finding(name, f"{type(error).__name__}: {first_line(error)}", is_fault=True)
 
@@ -150,65 +150,53 @@ def _kernels(hardware: Hardware) -> Iterator[Finding]:
             yield Finding(name, text, is_fault=not error < _MOST_ERROR)
 
 
-class _Patient:
-    def __init__(self, name: str, folder: str, hardware: Hardware) -> None:
-        self._name, self._hardware, self._model = name, hardware, open_model(folder)
-        self._start = GlobalModel.build(self._model, Channel(), 0)
-        self._network = self._model.load(0)
-        self._rng = np.random.default_rng(0)
-        self._example = self._new_example()
+def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
+    """Compares an update on this hardware with the CPU's, and then times some."""
+    model, rng = open_model(folder), np.random.default_rng(0)
+    start, network = GlobalModel.build(model, Channel(), 0), model.load(0)
+    example, updates, losses = _random_example(model, rng), [], []
+    for on in (Hardware("cpu", "fp32"), hardware):
+        load_weights(network.to(on.device), start.weights)
+        losses.append(train(model, network, [example], _COMPARED, on, 0))
+        after = trainable_weights(network)
+        updates.append({key: t.cpu() - start.weights[key] for key, t in after.items()})
+    cosine, (expected, loss) = _least_cosine(updates.pop(), updates.pop(), start.layout), losses
+    is_close = math.isclose(loss, expected, rel_tol=_LOSS_WITHIN)
+    agrees = is_close and cosine >= _LEAST_COSINE[hardware.precision]
+    found = f"least cosine of a layer {cosine:.4f}, loss {loss:.3f} for {expected:.3f}"
+    yield Finding(name, f"against the CPU in fp32: {found}", is_fault=not agrees)
 
-    def _new_example(self) -> Example:
-        """Each has lengths of its own, as in a corpus: some kernels plan anew for each length."""
-        seconds = self._rng.uniform(_SECONDS - 1, _SECONDS + 1)
-        clip = self._rng.uniform(-0.1, 0.1, int(seconds * self._model.sample_rate))
-        return self._model.example(clip.astype(np.float32), _TEXT[self._rng.integers(12) :])
+    before, featurizers = on_device(start.weights, hardware.device), choose_attacks([]).featurizers
 
-    def findings(self) -> Iterator[Finding]:
-        expected, expected_loss = self._step(Hardware("cpu", "fp32"))
-        self._network.to(self._hardware.device)
-        update, loss = self._step(self._hardware)
-        cosine = _least_cosine(update, expected, self._start.layout)
-        del update, expected
-        agrees = cosine >= _LEAST_COSINE[self._hardware.precision]
-        yield Finding(
-            self._name,
-            f"against the CPU in fp32: least cosine of a layer {cosine:.4f}, loss {loss:.3f} for "
-            f"{expected_loss:.3f}",
-            is_fault=not (agrees and math.isclose(loss, expected_loss, rel_tol=_LOSS_WITHIN)),
-        )
-        before = on_device(self._start.weights, self._hardware.device)
-        for work, attacks, defense in (
-            ("training alone", False, ""),
-            ("with the default attacks", True, ""),
-            ("with those and local-dp", True, "local-dp:epsilon=8"),
-        ):
-            rate = self._rate(before, attacks, parse_channel(defense, layout=self._start.layout))
-            yield Finding(self._name, f"{rate:.2f} updates a second, {work}")
+    def update(attacks: bool, channel: Channel, seed: int) -> None:
+        load_weights(network, before)
+        train(model, network, [_random_example(model, rng)], LocalTraining(), hardware, seed)
+        if attacks:
+            sent = defended(channel, before, trainable_weights(network), rng)
+            extract_features(featurizers, start.layout, before, sent)
 
-    def _step(self, hardware: Hardware) -> tuple[Weights, float]:
-        load_weights(self._network, self._start.weights)
-        loss = train(self._model, self._network, [self._example], _COMPARED, hardware, 0)
-        after = trainable_weights(self._network)
-        return {name: t.cpu() - self._start.weights[name] for name, t in after.items()}, loss
+    for work, attacks, defense in (
+        ("training alone", False, ""),
+        ("with the default attacks", True, ""),
+        ("with those and local-dp", True, "local-dp:epsilon=8"),
+    ):
+        rate = _rate(partial(update, attacks, parse_channel(defense, layout=start.layout)))
+        yield Finding(name, f"{rate:.2f} updates a second, {work}")
 
-    def _rate(self, before: Weights, attacks: bool, channel: Channel) -> float:
-        featurizers = choose_attacks([]).featurizers
 
-        def update(seed: int) -> None:
-            load_weights(self._network, before)
-            examples = [self._new_example()]
-            train(self._model, self._network, examples, LocalTraining(), self._hardware, seed)
-            if attacks:
-                sent = defended(channel, before, trainable_weights(self._network), self._rng)
-                extract_features(featurizers, self._start.layout, before, sent)
+def _random_example(model: Model, rng: np.random.Generator) -> Example:
+    """Each has lengths of its own, as in a corpus: some kernels plan anew for each length."""
+    clip = rng.uniform(-0.1, 0.1, int(rng.uniform(_SECONDS - 1, _SECONDS + 1) * model.sample_rate))
+    return model.example(clip.astype(np.float32), _TEXT[rng.integers(12) :])
 
-        # The first also loads libraries and kernels. Each ends by waiting for a GPU's results.
-        update(0)
-        start, done = time.perf_counter(), 0
-        while not done or time.perf_counter() - start < _SECONDS_TIMED:
-            update(done := done + 1)
-        return done / (time.perf_counter() - start)
+
+def _rate(update: Callable[[int], None]) -> float:
+    # The first also loads libraries and kernels. Each ends by waiting for a GPU's results.
+    update(0)
+    start, done = time.perf_counter(), 0
+    while not done or time.perf_counter() - start < _SECONDS_TIMED:
+        update(done := done + 1)
+    return done / (time.perf_counter() - start)
 
 
 def _least_cosine(one: Weights, other: Weights, layout: Layout) -> float:

@@ -10,27 +10,57 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import soundfile
 
-from experiments.bench.turns import BARE, DEFAULT, METHODS, SCRIPT, STOCK, TRAININGS, WHOLE, Seconds
+from experiments.bench import stock
+from experiments.launcher.launch import COMPONENTS, run_app, workers_for
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.errors import AuditError, InputError
-from fedasr.hardware.machine import describe_machine, detect_hardware
+from fedasr.hardware.machine import (
+    describe_machine,
+    detect_hardware,
+    keep_freed_memory,
+    prepare_process,
+)
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
+from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.plugins import ROOT
-from fedasr.progress import Progress
+from fedasr.progress import Progress, silent
 from fedasr.report.tables import Cell, Table
 from fedasr.storage.files import check_replaceable, write_private
+from fedasr.training.task import Failure, Reply
+from server.app import server_app
+from server.audit.audit import run_audit
+from server.audit.preparation import prepare
+from server.engines.local import LocalEngine
+from server.federation.inbox import TRAINING, Inbox, Wanted
+from server.federation.runtime import runtime_for
+from server.federation.uploads import Upload
 
+PACE_FILE = "FEDASR_PACE_FILE"
+"""The environment variable that says where a ServerApp leaves its pace."""
+BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
+LOCAL, FLOWER = "local engine", "flower engine"
+DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attacks, local-dp"
+SERIAL, SERVER = "flower's server, CPU that cannot overlap", "flower's server, all CPU"
+WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
+"""The turns whose whole audit is timed too."""
+TRAININGS = {"all weights": "", "biases only": "biases"}
+TIMED_SERVER = "experiments.bench.benchmark:app"
+
+Seconds = dict[str, float]
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 _REPEATED = "default attacks, repeated: the whole command"
 _SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
@@ -41,6 +71,110 @@ _FILES = {
     "bench.md": "| Contender",
 }
 """Each file's start tells it from a user's own of that name."""
+
+
+class Pace(NamedTuple):
+    wall: float
+    thread: float
+    """CPU time of the thread that reports progress."""
+    process: float
+
+
+class Stopwatch:
+    """A `Progress` that notes when each step of the training ends."""
+
+    def __init__(self, steps_an_update: int = 1) -> None:
+        self._steps, self._ticks = steps_an_update, dict[int, np.ndarray]()
+
+    def __call__(self, done: int, due: int, stage: str = "") -> None:
+        if done and done % self._steps == 0 and stage in ("", TRAINING):
+            clocks = [time.perf_counter(), time.thread_time(), time.process_time()]
+            self._ticks.setdefault(done // self._steps, np.array(clocks))
+
+    def pace(self) -> Pace:
+        """From the end of the first update, which also pays for starting up."""
+        first, last = min(self._ticks), max(self._ticks)
+        return Pace(*(self._ticks[last] - self._ticks[first]) / max(last - first, 1))
+
+
+def _tick(watch: Stopwatch, done: int, due: int, stage: str = "") -> None:
+    watch(done, due, stage)
+    if done == due > 0:
+        write_private(Path(os.environ[PACE_FILE]), json.dumps(watch.pace()))
+
+
+app = server_app(progress=partial(_tick, Stopwatch()))
+
+
+def _plain(row: str, config: AuditConfig) -> Seconds:
+    if row == BARE:
+        keep_freed_memory()
+    hardware, watch = detect_hardware(config.precision, config.device), Stopwatch()
+    network, examples = stock.load(config, stock=row == SCRIPT)
+    network.to(hardware.device)
+    for done, example in enumerate(examples, start=1):
+        if row == BARE:
+            stock.bare_pass(network, example, hardware)
+        else:
+            stock.plain_update(network, example, config.local_training.lr)
+        watch(done, len(examples))
+    return {row: watch.pace().wall}
+
+
+def _stock_flower(config: AuditConfig) -> Seconds:
+    nodes, watch = len(prepare(config).plan.samples), Stopwatch()
+    federation = replace(workers_for(config.compute), nodes=nodes)
+    run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
+    return {STOCK: watch.pace().wall}
+
+
+def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
+    keep_freed_memory()
+    start, audit = time.perf_counter(), prepare(config.but(**changes))
+    # Under noise, each training also gives a noise-free shadow.
+    watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
+    with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
+        run_audit(audit, runtime)
+    whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
+    return {row: watch.pace().wall, **whole}
+
+
+def _training(row: str, config: AuditConfig) -> Seconds:
+    """One round as `fedasr train` runs it: each update joins the mean, and no attack reads it."""
+    keep_freed_memory()
+    audit, watch = prepare(config.but(defense=TRAININGS[row])), Stopwatch()
+    engine = LocalEngine(audit.config.clients)
+    conditions = audit.conditions(audit.global_model(), engine.hardware())
+
+    class TimedInbox(Inbox):
+        def receive(self, reply: Reply, sent: Weights) -> None:
+            super().receive(reply, sent)
+            watch(self.replies, len(self.tasks))
+
+        def fail(self, key: str, failure: Failure) -> None:
+            raise AuditError(f"An update failed: {failure}.")
+
+    engine.run(TimedInbox(Wanted(), [Upload(conditions, (each,)) for each in audit.plan.samples]))
+    return {row: watch.pace().wall}
+
+
+def _flower(config: AuditConfig) -> Seconds:
+    os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
+    components = COMPONENTS | {"serverapp": TIMED_SERVER}
+    run_app(components, config.to_run_config(), workers_for(config.compute), silent)
+    pace = Pace(*json.loads(Path(os.environ[PACE_FILE]).read_bytes()))
+    return {FLOWER: pace.wall, SERIAL: pace.thread, SERVER: pace.process}
+
+
+METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
+    **{row: partial(_plain, row) for row in (BARE, SCRIPT)},
+    LOCAL: partial(_local, LOCAL),
+    DEFAULT: partial(_local, DEFAULT, attack=""),
+    PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),
+    **{row: partial(_training, row) for row in TRAININGS},
+    STOCK: _stock_flower,
+    FLOWER: _flower,
+}
 
 
 def benchmark(
@@ -59,7 +193,8 @@ def benchmark(
         for done, (number, method) in enumerate(turns):
             progress(done, len(turns), method)
             store = scratch / f"{number} {method}"
-            rows, peak = _take_turn(method, turn, store)
+            output, peak = _run(method, [__name__, method, turn.model_dump_json()], store)
+            rows = json.loads(output.splitlines()[-1])
             if method == DEFAULT:
                 rows[_REPEATED] = _repeat(turn, store)
             for row, each in rows.items():
@@ -132,12 +267,6 @@ def _write_manifest(folder: Path, clips: list[CheckedUtterance]) -> Path:
     return folder / "clips.jsonl"
 
 
-def _take_turn(method: str, config: AuditConfig, store: Path) -> tuple[Seconds, int]:
-    command = ["experiments.bench.turns", method, config.model_dump_json()]
-    output, peak = _run(method, command, store)
-    return json.loads(output.splitlines()[-1]), peak
-
-
 def _repeat(config: AuditConfig, store: Path) -> float:
     """The second of two equal commands, from its start to its exit."""
     options = config.but(attack="").model_dump(mode="json", exclude_defaults=True)
@@ -189,3 +318,13 @@ def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
             with suppress(psutil.Error):
                 total += size(member)
     return total
+
+
+def main(name: str, config: AuditConfig) -> None:
+    """Takes one turn, in a process of its own."""
+    prepare_process(config.threads)
+    print(json.dumps(METHODS[name](config)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], AuditConfig.model_validate_json(sys.argv[2]))

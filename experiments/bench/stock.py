@@ -85,9 +85,8 @@ def train(message: Message, context: Context) -> Message:
     network, examples = load(config, stock=True)
     network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     network.to(detect_hardware("fp32", config.device).device)
-    plain_step(
-        network, examples[int(context.node_config["partition-id"])], config.local_training.lr
-    )
+    example = examples[int(context.node_config["partition-id"])]
+    plain_step(network, example, config.local_training.lr)
     content = RecordDict({"arrays": ArrayRecord(network.state_dict())})
     content["metrics"] = MetricRecord({"num-examples": 1})
     return Message(content, reply_to=message)

@@ -47,8 +47,7 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.studies.paper.reproduce import Forecast, run_study
-    from experiments.studies.paper.study import Study
+    from experiments.studies.paper.reproduce import Forecast, Study, run_study
     from fedasr.hardware.machine import keep_freed_memory
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})

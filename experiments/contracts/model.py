@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
@@ -20,25 +20,41 @@ from fedasr.storage.files import absolute_model
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
 
-CPU = Hardware("cpu", "fp32")
+CPU, _HALF = Hardware("cpu", "fp32"), Hardware("cpu", "bf16")
 TEXT = "a red hall"
 
 AnyModel = str | os.PathLike[str] | Model | type[Model]
 _WIDTH, _HOP, _BYTES = 16, 320, 256
 
 
-def enforce(contract: object, name: str) -> None:
-    """Each public method of a contract is a clause: it raises unless what its name says is so."""
-    breaches: dict[str, Exception] = {}
-    for clause in (key for key in vars(type(contract)) if not key.startswith("_")):
-        try:
-            getattr(contract, clause)()
-        except Exception as error:
-            cause = str(error) if type(error) is AssertionError else repr(error)
-            breaches[f"- {clause.replace('_', ' ')}: {cause}"] = error
-    if breaches:
-        lines = "\n".join([f"{name} breaks its contract, which is that", *breaches])
-        raise AssertionError(lines) from next(iter(breaches.values()))
+@dataclass(frozen=True)
+class Contract:
+    """Each public method of a subclass is a clause: it raises unless what its name says is so."""
+
+    model: Model
+    text: str = field(default=TEXT, kw_only=True)
+
+    def enforce(self, name: str) -> None:
+        breaches: dict[str, Exception] = {}
+        for clause in (key for key in vars(type(self)) if not key.startswith("_")):
+            try:
+                getattr(self, clause)()
+            except Exception as error:
+                cause = str(error) if type(error) is AssertionError else repr(error)
+                breaches[f"- {clause.replace('_', ' ')}: {cause}"] = error
+        if breaches:
+            lines = "\n".join([f"{name} breaks its contract, which is that", *breaches])
+            raise AssertionError(lines) from next(iter(breaches.values()))
+
+    def _tone(self, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:
+        time = np.arange(round(seconds * self.model.sample_rate)) / self.model.sample_rate
+        noise = np.random.default_rng(0).standard_normal(len(time))
+        return (0.3 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise).astype(np.float32)
+
+    def _step(self, network: Any, samples: np.ndarray, on: Hardware = CPU, **how: Any) -> float:
+        """Trains on one recording as a device does, and returns the loss before it."""
+        examples = repeat(self.model.example(samples, self.text))
+        return train(self.model, network, examples, LocalTraining(**how), on, 0)
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -52,17 +68,6 @@ def opened(model: AnyModel, language: str = "en") -> Model:
     return open_model(choices(name)[0], language)
 
 
-def step(model: Model, network: Any, example: Example, on: Hardware = CPU, **how: Any) -> float:
-    """Trains on one example as a device does, and returns the loss before it."""
-    return train(model, network, repeat(example), LocalTraining(**how), on, 0)
-
-
-def tone(rate: int, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:
-    time = np.arange(round(seconds * rate)) / rate
-    noise = np.random.default_rng(0).standard_normal(len(time))
-    return (0.3 * np.sin(2 * np.pi * pitch * time) + 0.02 * noise).astype(np.float32)
-
-
 class StandIn(Model):
     def build(self) -> nn.Module:
         def block() -> nn.Module:
@@ -70,13 +75,8 @@ class StandIn(Model):
             return nn.Sequential(nn.LayerNorm(_WIDTH), *inner)
 
         first, second = nn.Conv1d(1, _WIDTH, _HOP, _HOP // 2), nn.Conv1d(_WIDTH, _WIDTH, 3, 2)
-        return nn.ModuleDict(
-            {
-                "front": nn.Sequential(first, nn.GELU(), second),
-                "layers": nn.Sequential(block(), block()),
-                "head": nn.Linear(_WIDTH, _BYTES),
-            }
-        )
+        front, layers = nn.Sequential(first, nn.GELU(), second), nn.Sequential(block(), block())
+        return nn.ModuleDict({"front": front, "layers": layers, "head": nn.Linear(_WIDTH, _BYTES)})
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -89,9 +89,6 @@ class StandIn(Model):
         scores, labels = network.head(network.layers(frames)).log_softmax(-1), example["labels"]
         lengths = torch.tensor([len(scores), labels.shape[1]])
         return nn.functional.ctc_loss(scores, labels[0], lengths[0], lengths[1])
-
-
-_HALF = Hardware("cpu", "bf16")
 
 
 def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> None:
@@ -107,20 +104,10 @@ def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> N
         InputError: If it is no model at all.
     """
     recognizer = opened(model, language)
-    enforce(_ModelContract(recognizer, text), recognizer.name)
+    _ModelContract(recognizer, text=text).enforce(recognizer.name)
 
 
-@dataclass(frozen=True)
-class _ModelContract:
-    model: Model
-    text: str
-
-    def _recording(self, pitch: float = 200, seconds: float = 1.0) -> np.ndarray:
-        return tone(self.model.sample_rate, pitch, seconds)
-
-    def _example(self, pitch: float = 200) -> Example:
-        return self.model.example(self._recording(pitch), self.text)
-
+class _ModelContract(Contract):
     def a_seed_gives_the_same_weights_in_a_new_network(self) -> None:
         """The server and each client build W_g for themselves."""
         hashes = []
@@ -146,27 +133,26 @@ class _ModelContract:
     @torch.no_grad()
     def its_loss_depends_on_the_audio_and_the_text(self) -> None:
         model, network = self.model, self.model.load(0).eval()
-        shorter = model.example(self._recording(), self.text[: len(self.text) // 2 or 1])
-        examples = (self._example(), self._example(pitch=900), shorter)
-        loss, by_audio, by_text = (model.loss(network, example) for example in examples)
+        text, shorter = self.text, self.text[: len(self.text) // 2 or 1]
+        speech = (self._tone(), text), (self._tone(pitch=900), text), (self._tone(), shorter)
+        loss, by_audio, by_text = (model.loss(network, model.example(*each)) for each in speech)
         require(loss.ndim == 0 and loss.isfinite(), f"it is {loss}, and no finite number")
         require(by_audio != loss, "it is the same for other audio")
         require(by_text != loss, "it is the same for another text")
 
     def training_lowers_its_loss(self) -> None:
-        model, network, example = self.model, self.model.load(0), self._example()
-        before = step(model, network, example, steps=3, mode="eval")
-        after = model.loss(network, example).item()
+        network = self.model.load(0)
+        before = self._step(network, self._tone(), steps=3, mode="eval")
+        after = self.model.loss(network, self.model.example(self._tone(), self.text)).item()
         require(after < before, f"it went from {before:g} to {after:g}")
 
     def a_seed_repeats_an_update_in_float32_and_in_bfloat16(self) -> None:
         """With dropout on. Where the hardware has bfloat16, audits use it."""
-        model = self.model
         for hardware in (CPU, _HALF):
-            networks = [model.load(0), model.load(0)]
+            networks = [self.model.load(0), self.model.load(0)]
             start = hash_weights(weights_of(networks[0]))
             for network in networks:
-                step(model, network, self._example(), hardware)
+                self._step(network, self._tone(), hardware)
             first, again = map(weights_of, networks)
             where = f"in {hardware.precision}"
             require(all_finite(first.values()), f"the weights are not finite {where}")
@@ -180,7 +166,7 @@ class _ModelContract:
         if type(model).transcribe is Model.transcribe:
             return
         network = model.load(0).eval()
-        recordings = [self._recording(seconds=0.6), self._recording(900, seconds=1.5)]
+        recordings = [self._tone(seconds=0.6), self._tone(900, seconds=1.5)]
         alone = [text for samples in recordings for text in model.transcribe(network, [samples])]
         together = list(model.transcribe(network, recordings))
         require([type(text) for text in alone] == [str, str], "it should give one str a recording")
@@ -192,6 +178,6 @@ class _ModelContract:
         if (gpu := detect_hardware("auto")).device == "cuda":
             model, network = self.model, self.model.load(0).to(gpu.device)
             for mode in ("train", "eval"):
-                step(model, network, self._example(), gpu, mode=mode)
+                self._step(network, self._tone(), gpu, mode=mode)
             if type(model).transcribe is not Model.transcribe:
-                transcripts(network, model, [self._recording()], gpu)
+                transcripts(network, model, [self._tone()], gpu)

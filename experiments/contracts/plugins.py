@@ -1,6 +1,7 @@
 """The contracts of an attack, a defense and a server."""
 
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,31 +13,12 @@ from attacks.classifier import Shadows
 from attacks.featurizer import Attack, TensorUpdate, extract_features
 from attacks.servers.catalog import NamedServer, choose_server
 from attacks.servers.server import Broadcast, Server
-from experiments.contracts.model import (
-    CPU,
-    TEXT,
-    AnyModel,
-    StandIn,
-    enforce,
-    opened,
-    require,
-    step,
-    tone,
-)
+from experiments.contracts.model import CPU, AnyModel, Contract, StandIn, opened, require
 from fedasr.defenses.defense import Defense, Update
 from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import listing
 from fedasr.hardware.machine import Hardware, detect_hardware
-from fedasr.models.layout import Layout
-from fedasr.models.model import Model
-from fedasr.models.weights import (
-    Weights,
-    all_finite,
-    hash_weights,
-    on_device,
-    trainable_weights,
-    weights_of,
-)
+from fedasr.models.weights import Weights, all_finite, hash_weights, on_device, trainable_weights
 from fedasr.options.base import spec_of
 from fedasr.plugins import choices
 from fedasr.storage.store import Features
@@ -62,14 +44,13 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         InputError: If it is no attack at all.
     """
     suite, recognizer = choose_attacks(choices(attack)), opened(model)
-    contract = _AttackContract(suite, recognizer.layout, weights_of(recognizer.load(0)))
-    enforce(contract, listing(suite.members))
+    before = GlobalModel.build(recognizer, Channel(), 0).weights
+    _AttackContract(recognizer, suite, before).enforce(listing(suite.members))
 
 
 @dataclass(frozen=True)
-class _AttackContract:
+class _AttackContract(Contract):
     suite: AttackSuite
-    layout: Layout
     before: Weights
 
     def _after(self, seed: int, lean: float = 0.0) -> Weights:
@@ -82,16 +63,16 @@ class _AttackContract:
         return {name: tensor + 0.01 * change(tensor.shape) for name, tensor in self.before.items()}
 
     def _features(self, after: Weights) -> dict[str, Features]:
-        update = extract_features(self.suite.featurizers, self.layout, self.before, after)
+        update = extract_features(self.suite.featurizers, self.model.layout, self.before, after)
         return dict(update.features)
 
     def it_leaves_the_update_alone(self) -> None:
         after = self._after(0)
         for name, before in self.before.items():
-            is_front_end = name in self.layout.front_end
+            is_front_end = name in self.model.layout.front_end
             for featurizer in self.suite.featurizers.values():
                 old, new = before.clone(), after[name].clone()
-                tensor = TensorUpdate(name, old, new, is_front_end, self.layout)
+                tensor = TensorUpdate(name, old, new, is_front_end, self.model.layout)
                 featurizer.featurize(tensor)
                 pairs = [(old, before), (new, after[name]), (tensor.delta, after[name] - before)]
                 require(all(torch.equal(*pair) for pair in pairs), f"it changed {name} in place")
@@ -119,13 +100,11 @@ class _AttackContract:
         labels, suite = np.arange(_SHADOWS + _TARGETS) % 2, self.suite
         shadows, targets = np.split(np.arange(len(labels)), [_SHADOWS])
         with tempfile.TemporaryDirectory() as folder:
-            paths = {
-                id_: [Path(folder, f"{n}-{id_}") for n in range(len(labels))]
-                for id_ in suite.featurizers
-            }
+            paths = defaultdict(list)
             for sample, label in enumerate(labels):
                 for id_, features in self._features(self._after(sample, 5.0 * label)).items():
-                    features.save(paths[id_][sample])
+                    features.save(path := Path(folder, f"{sample}-{id_}"))
+                    paths[id_].append(path)
             for id_, featurizer in suite.featurizers.items():
                 loaded = featurizer.load(paths[id_])
                 taught = replace(Shadows.of(loaded.rows(shadows), shadows), like_targets=True)
@@ -151,13 +130,12 @@ def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = S
     channel = parse_channel(defense, layout=recognizer.layout)
     # That it does not fit this model is said once, and not by every clause.
     GlobalModel.build(recognizer, channel, 0)
-    enforce(_DefenseContract(channel, recognizer), spec_of(defense))
+    _DefenseContract(recognizer, channel).enforce(spec_of(defense))
 
 
 @dataclass(frozen=True)
-class _DefenseContract:
+class _DefenseContract(Contract):
     channel: Channel
-    model: Model
 
     def _update(self, scale: float = 1.0) -> Update:
         start, generator = self._start(), torch.Generator().manual_seed(0)
@@ -176,22 +154,20 @@ class _DefenseContract:
     def _sent(self, hardware: Hardware = CPU) -> Update:
         network = self._start().network(self.model, self.channel, 0).to(hardware.device)
         before = {name: tensor.clone() for name, tensor in trainable_weights(network).items()}
-        example = self.model.example(self._heard(tone(self.model.sample_rate)), TEXT)
-        step(self.model, network, example, hardware, mode="eval")
+        self._step(network, self._heard(self._tone()), hardware, mode="eval")
         return self._defended({n: t - before[n] for n, t in trainable_weights(network).items()})
 
     def it_leaves_its_arguments_alone(self) -> None:
         """One training serves several defenses."""
-        rate = self.model.sample_rate
-        update, samples = self._update(), tone(rate)
+        update, samples = self._update(), self._tone()
         expected = hash_weights(update)
         self._defended(update)
         self._heard(samples)
         require(hash_weights(update) == expected, "it changed the update in place")
-        require(np.array_equal(samples, tone(rate)), "it changed the samples in place")
+        require(np.array_equal(samples, self._tone()), "it changed the samples in place")
 
     def it_returns_mono_float32_audio(self) -> None:
-        samples = self._heard(tone(self.model.sample_rate))
+        samples = self._heard(self._tone())
         form = f"it returned {samples.dtype} of shape {samples.shape}"
         require(samples.dtype == np.float32 and samples.ndim == 1 and samples.size, form)
         require(np.isfinite(samples).all(), "the samples are not finite")
@@ -207,18 +183,13 @@ class _DefenseContract:
         outcomes = []
         for seed in (0, 1):
             with seeded(seed, CPU):
-                outcomes.append(
-                    {
-                        "alter_audio": self._heard(tone(self.model.sample_rate)).tobytes(),
-                        "alter_model": self._start().hash,
-                        "alter_update": hash_weights(self._defended(self._update())),
-                    }
-                )
-        for method, outcome in outcomes[0].items():
-            require(outcome == outcomes[1][method], f"{method} gave two results for one input")
+                heard, start = self._heard(self._tone()).tobytes(), self._start().hash
+                outcomes.append((heard, start, hash_weights(self._defended(self._update()))))
+        for altered, first, again in zip(("audio", "model", "update"), *outcomes, strict=True):
+            require(first == again, f"alter_{altered} gave two results for one input")
 
     def a_client_trains_under_it_and_sends_something_else(self) -> None:
-        sent, plain = self._sent(), _DefenseContract(Channel(), self.model)._sent()
+        sent, plain = self._sent(), replace(self, channel=Channel())._sent()
         # A threshold may lie above anything that one step does.
         large = self._update()
         acts = hash_weights(self._defended(large)) != hash_weights(large)
@@ -244,11 +215,12 @@ def check_server(server: str | Server | type[Server], *, model: AnyModel = Stand
     """
     named, recognizer = choose_server(choices(server)[0]), opened(model)
     start = GlobalModel.build(recognizer, Channel(), 0)
-    enforce(_ServerContract(named, Broadcast(start, recognizer, LocalTraining(), 1)), named.name)
+    broadcast = Broadcast(start, recognizer, LocalTraining(), 1)
+    _ServerContract(recognizer, named, broadcast).enforce(named.name)
 
 
 @dataclass(frozen=True)
-class _ServerContract:
+class _ServerContract(Contract):
     server: NamedServer
     broadcast: Broadcast
 
@@ -256,8 +228,8 @@ class _ServerContract:
         return list(filter(None, self.server.sends(self.broadcast)))
 
     def _update(self, sent: GlobalModel) -> Weights:
-        model, network = self.broadcast.model, sent.network(self.broadcast.model, Channel(), 0)
-        step(model, network, model.example(tone(model.sample_rate), TEXT))
+        network = sent.network(self.model, Channel(), 0)
+        self._step(network, self._tone())
         return {name: t - sent.weights[name] for name, t in trainable_weights(network).items()}
 
     def it_leaves_the_broadcast_alone(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from flwr.supercore.object_ref import validate
 
 import fedasr
-from experiments.bench import benchmark, stock, turns
+from experiments.bench import benchmark, stock
 from experiments.bench.benchmark import peak_memory
 from fedasr.models.weights import RunningMean
 from fedasr.plugins import ROOT
@@ -22,7 +22,7 @@ from tests import speech
 from tests.grid import DirectGrid
 
 
-@pytest.mark.parametrize("reference", [*stock.COMPONENTS.values(), turns.TIMED_SERVER])
+@pytest.mark.parametrize("reference", [*stock.COMPONENTS.values(), benchmark.TIMED_SERVER])
 def test_flower_finds_the_benchmarks_apps(reference):
     assert validate(reference, project_dir=ROOT) == (True, None)
 
@@ -30,8 +30,8 @@ def test_flower_finds_the_benchmarks_apps(reference):
 def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
     ends = [100, 102, 106]
     clocks = {c: iter(ends).__next__ for c in ("perf_counter", "thread_time", "process_time")}
-    monkeypatch.setattr(turns, "time", SimpleNamespace(**clocks))
-    watch = turns.Stopwatch(steps_an_update=2)
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(**clocks))
+    watch = benchmark.Stopwatch(steps_an_update=2)
     for done in range(7):
         watch(done, 6, TRAINING)
         watch(done, 6, "fitting")
@@ -54,23 +54,23 @@ def test_each_contender_trains_on_every_clip(
         monkeypatch.setenv("FEDASR_CACHE", str(store))
         passes.clear()
         with redirect_stdout(io.StringIO()) as output:
-            turns.main(module[1], fedasr.AuditConfig.model_validate_json(module[2]))
+            benchmark.main(module[1], fedasr.AuditConfig.model_validate_json(module[2]))
         assert len(passes) >= 4, name
         seconds.update(json.loads(output.getvalue()))
         return output.getvalue(), 2e9
 
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: passes.append(backward(loss)))
-    monkeypatch.setattr(turns, "run_app", run_app)
-    monkeypatch.setenv(turns.PACE_FILE, "")
+    monkeypatch.setattr(benchmark, "run_app", run_app)
+    monkeypatch.setenv(benchmark.PACE_FILE, "")
     monkeypatch.setattr(benchmark, "_run", run_module)
     monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
     options = {"corpus": manifest, "model": models["wav2vec2"], "out": tmp_path / "out"}
     done = run("bench", clips=4, passes=1, threads=1, **options)
     assert done.code == 0, done.text
-    assert seconds.keys() >= turns.METHODS.keys()
+    assert seconds.keys() >= benchmark.METHODS.keys()
     for file, row, column, yardstick in [
-        ("bench", turns.FLOWER, "x bare", turns.BARE),
-        ("bench", turns.LOCAL, "x stock", turns.STOCK),
+        ("bench", benchmark.FLOWER, "x bare", benchmark.BARE),
+        ("bench", benchmark.LOCAL, "x stock", benchmark.STOCK),
         ("audits", "default attacks, local-dp", "x undefended", "default attacks"),
         ("training", "biases only", "x all weights", "all weights"),
     ]:
@@ -93,7 +93,7 @@ def test_the_row_of_biases_sends_only_vectors(options, monkeypatch):
     monkeypatch.setattr(
         RunningMean, "add", lambda _, weights, n: sent.update(t.ndim for t in weights.values())
     )
-    turns.METHODS["biases only"](fedasr.AuditConfig(**options, max_per_class=2))
+    benchmark.METHODS["biases only"](fedasr.AuditConfig(**options, max_per_class=2))
     assert sent == {1}
 
 

@@ -8,8 +8,7 @@ import pytest
 import fedasr
 from experiments.studies.paper import protocols
 from experiments.studies.paper.protocols import EXPERIMENTS
-from experiments.studies.paper.reproduce import shortfall
-from experiments.studies.paper.study import Study
+from experiments.studies.paper.reproduce import Study, shortfall
 from fedasr.options.studies import ReproduceConfig
 from fedasr.report.reproduction import t_interval
 from tests import speech, tiny
@@ -84,7 +83,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     model = tiny.save_ctc(tmp_path / "model", "wav2vec2", config={"num_hidden_layers": 1})
     # These are the attacks that the page names.
     few = partial(fedasr.AuditConfig, attack="centroid,centroid-delta,channels")
-    monkeypatch.setattr("experiments.studies.paper.study.AuditConfig", few)
+    monkeypatch.setattr("experiments.studies.paper.reproduce.AuditConfig", few)
     groups = {("english", "female", 30): 5, ("english", "male", 20): 5, ("english", "male", 40): 5}
     groups |= {("dutch", "male", 30): 14, ("czech", "male", 30): 7, ("danish", "female", 30): 6}
     options = {

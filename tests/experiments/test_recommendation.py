@@ -17,7 +17,7 @@ import fedasr
 from experiments.launcher.display import ProgressBar
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.reached import accuracy_through_sums
+from experiments.studies.recommend.recipe import accuracy_through_sums
 from experiments.studies.recommend.search import Search, privacy_spec
 from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
@@ -288,7 +288,7 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     config = RecommendConfig(
         corpus="demo", out="out", limit=limit, dropouts=share, colluding=share, **sizes
     )
-    privacy = parse_channel(privacy_spec(config, config.deployment, 1, local=False)).privacy
+    privacy = parse_channel(privacy_spec(config, config.deployment, 1, "shared")).privacy
     assert privacy.updates * sizes["devices"] >= rounds * per_round
     in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9

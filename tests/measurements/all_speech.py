@@ -4,11 +4,12 @@ python -m tests.measurements.all_speech RECOMMENDATION_FOLDER
 """
 
 import sys
+from dataclasses import replace
 
 import fedasr
 from experiments.studies.recommend.costs import share_kept
 from experiments.studies.recommend.search import Search
-from experiments.studies.recommend.study import candidates_of, prepare_study
+from experiments.studies.recommend.study import prepare_study
 from fedasr.hardware.machine import keep_freed_memory
 from fedasr.options.studies import RecommendConfig
 from server.engines.local import LocalEngine
@@ -22,8 +23,8 @@ def main(folder):
     whole = RecommendConfig(**result.config | {"simulated_updates": utterances})
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         # The search is in the store.
-        search, larger = (Search(each, study.split, runtime) for each in (config, whole))
-        wide, narrow = candidates_of(study, search)
+        search, larger = (Search(replace(study, config=each), runtime) for each in (config, whole))
+        wide, narrow = search.candidates()
         summed = search.tuned(search.best(wide))
         recipes = {"secure sum": summed, "local DP": search.untrusting([summed, *narrow])}
         untrained = search.pricing.untrained(study.split.test)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import fedasr
 from experiments.studies.recommend.search import Search
-from experiments.studies.recommend.study import candidates_of, prepare_study
+from experiments.studies.recommend.study import prepare_study
 from fedasr.hardware.machine import keep_freed_memory
 from fedasr.options.studies import RecommendConfig
 from server.engines.local import LocalEngine
@@ -20,8 +20,8 @@ def main(folder, *factors):
     study = prepare_study(config := RecommendConfig(**result.config))
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         # The search is in the store.
-        search = Search(config, study.split, runtime)
-        wide, narrow = candidates_of(study, search)
+        search = Search(study, runtime)
+        wide, narrow = search.candidates()
         chosen = search.untrusting([search.best(wide), *narrow])
         for factor in map(float, factors):
             larger = replace(chosen, deployment=chosen.deployment.scaled(factor))

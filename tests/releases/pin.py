@@ -15,8 +15,7 @@ from attacks.catalog import FEATURIZERS, choose_attacks
 from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.live.folder import CaptureFolder, RunRecord
 from experiments.studies.finetuning import finetune
-from experiments.studies.paper.reproduce import run_study
-from experiments.studies.paper.study import Study
+from experiments.studies.paper.reproduce import Study, run_study
 from fedasr.capture import Entry
 from fedasr.defenses.specs import parse_channel
 from fedasr.flower.budget import FOLDER_KEY, spend

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedasr.corpora.utterances import Corpus
 
@@ -12,28 +11,23 @@ EXPERIMENTS = ("table1", "layers", "accents", "diverse-finetuning", "unseen-acce
 FINETUNING_SPEAKERS = 20
 
 
-@dataclass(frozen=True)
-class Protocol:
+class Protocol(NamedTuple):
     task: str
     corpus: str
-    options: Mapping[str, Any]
+    options: dict[str, Any]
     speakers: Mapping[str, int]
     """For each class, as many as the paper has."""
-    paper: Mapping[str, str] = field(default_factory=dict)
+    paper: Mapping[str, str]
 
 
-def _table1(
-    task: str, corpus: str, speakers: dict[str, int], paper: str, **options: Any
-) -> Protocol:
-    options |= {"classes": list(speakers), "max_per_class": max(speakers.values())}
-    return Protocol(task, corpus, options, speakers, dict(zip(MODELS, paper.split(), strict=True)))
+def _table1(task: str, corpus: str, sizes: dict[str, int], paper: str, **options: Any) -> Protocol:
+    options |= {"classes": list(sizes), "max_per_class": max(sizes.values())}
+    return Protocol(task, corpus, options, sizes, dict(zip(MODELS, paper.split(), strict=True)))
 
 
 def _emotion(first: str, second: str, paper: str) -> Protocol:
-    where, speakers = "statement=1,repetition=1,intensity=normal", {first: 24, second: 24}
-    return _table1(
-        f"{first}/{second}", "ravdess", speakers, paper, attribute="emotion", where=where
-    )
+    options = {"attribute": "emotion", "where": "statement=1,repetition=1,intensity=normal"}
+    return _table1(f"{first}/{second}", "ravdess", {first: 24, second: 24}, paper, **options)
 
 
 # Section 3.2 and Table 1.
@@ -80,10 +74,8 @@ _LEAST_ACCENTS = 3
 
 def sensitivity(seed: int) -> list[Protocol]:
     factors = _FACTORS | {OTHER_SEED: {"seed": seed ^ 1}}
-    return [
-        replace(CALM_ANGRY, task=task, options={**CALM_ANGRY.options, **options})
-        for task, options in factors.items()
-    ]
+    base = CALM_ANGRY.options
+    return [CALM_ANGRY._replace(task=task, options=base | own) for task, own in factors.items()]
 
 
 def accents(saa: Corpus | None) -> Protocol:
@@ -98,7 +90,7 @@ def accents(saa: Corpus | None) -> Protocol:
 
 
 def finetuned_accents(saa: Corpus | None) -> Protocol:
-    return replace(accents(saa), task="after fine-tuning", paper={MODELS[0]: "0.20 or less each"})
+    return accents(saa)._replace(task="after fine-tuning", paper={MODELS[0]: "0.20 or less each"})
 
 
 def unseen_accents(saa: Corpus | None) -> Protocol:
@@ -115,13 +107,8 @@ def unseen_accents(saa: Corpus | None) -> Protocol:
 
 
 def _holdout(classes: Sequence[str], shadows: int, targets: int) -> dict[str, Any]:
-    return {
-        "attribute": "native_language",
-        "classes": classes,
-        "split": "holdout",
-        "shadows_per_class": shadows,
-        "max_per_class": shadows + targets,
-    }
+    sizes = {"shadows_per_class": shadows, "max_per_class": shadows + targets}
+    return {"attribute": "native_language", "classes": classes, "split": "holdout", **sizes}
 
 
 def _languages(saa: Corpus | None) -> Counter[str]:

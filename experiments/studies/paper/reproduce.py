@@ -1,12 +1,14 @@
-"""Running a study, and forecasting how long that takes."""
+"""The audits that the paper's experiments consist of: running them, and forecasting their time."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +19,15 @@ from clients.client import SimulatedClient
 from experiments.launcher.launch import run_job
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
-from experiments.studies.paper.study import Step, Study
 from fedasr.corpora.reading import read_corpus
+from fedasr.corpora.utterances import Corpus
 from fedasr.defenses.specs import Channel
-from fedasr.errors import InputError, counted, listing
+from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import hash_weights, weights_of
+from fedasr.options.audit import AuditConfig
+from fedasr.options.studies import ReproduceConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
 from fedasr.planning.plan import Selector, in_turns
 from fedasr.planning.sources import Source
@@ -31,23 +35,132 @@ from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
 from fedasr.report.tables import Cell, Table
 from fedasr.results.questions import Result
-from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
+from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, WerChange, audit_folder
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.verdict import ADAPTIVE, AttackResult, Evidence
 from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
 from fedasr.storage.digests import speaker_order, store_key
-from fedasr.storage.files import Say, occupied, quiet
+from fedasr.storage.files import Say, absolute_model, check_output, folder_name, occupied, quiet
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Task
 from server.audit.audit import audit_job
 from server.audit.listener import Listener, schedule_round
-from server.audit.preparation import Audit
+from server.audit.preparation import Audit, prepare_attribute
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from server.federation.uploads import Upload
 from server.questions.attribute import labeling_of
+
+_Done = dict[tuple[str, str], tuple[Audit, Result]]
+"""The audits that have been run, by model and task."""
+
+
+class Step(NamedTuple):
+    experiment: str
+    protocol: protocols.Protocol
+    model: str
+
+    @property
+    def is_finetuned(self) -> bool:
+        return self.experiment in ("diverse-finetuning", "unseen-accents")
+
+    @property
+    def has_stale_attacker(self) -> bool:
+        return self.experiment == "diverse-finetuning"
+
+
+@dataclass
+class Study:
+    config: ReproduceConfig
+    experiments: Sequence[str]
+    shared: Mapping[str, Any] = field(default_factory=dict)
+
+    def check(self) -> None:
+        """A corpus that is left out is "not run". One that is given must be there."""
+        problems, config = Problems(), self.config
+        for name in set(self.experiments) - set(protocols.EXPERIMENTS):
+            problems.add(f"Unknown experiment {name!r}. Choose: {listing(protocols.EXPERIMENTS)}.")
+        corpora = [spec for name in ("saa", "ravdess", "torgo") if (spec := config.corpus(name))]
+        if not corpora:
+            problems.add("Give --saa, --ravdess or --torgo. `fedasr data` says how to get them.")
+        for spec in filter(None, [*corpora, config.wer_corpus]):
+            with problems.gather():
+                read_corpus(spec)
+        with problems.gather():
+            check_output(config.out)
+        with problems.gather():
+            AuditConfig(corpus="demo", attribute="gender", out=config.out, **self.shared)
+        problems.raise_any()
+
+    def notes(self) -> Iterator[str]:
+        """Of options that were given, but serve only experiments that were left out."""
+        served = {
+            "wer_corpus": {"diverse-finetuning"},
+            "wer_utterances": {"diverse-finetuning"} if self.config.wer_corpus else set(),
+            "epochs": {"diverse-finetuning", "unseen-accents"},
+        }
+        for key, experiments in served.items():
+            if key in self.config.model_fields_set and experiments.isdisjoint(self.experiments):
+                yield f"These experiments do not use --{key.replace('_', '-')}."
+        if len(self.models) > 1 and self.config.model and "table1" not in self.experiments:
+            yield "These experiments use only the first --model."
+
+    @cached_property
+    def models(self) -> list[str]:
+        return [absolute_model(name) for name in self.config.model or protocols.MODELS]
+
+    def steps(self) -> Iterator[Step]:
+        by_experiment = {
+            "table1": protocols.TABLE_1,
+            "layers": protocols.LAYERS,
+            "accents": [protocols.accents(self._saa)],
+            "diverse-finetuning": [protocols.finetuned_accents(self._saa)],
+            "unseen-accents": [protocols.unseen_accents(self._saa)],
+            "sensitivity": protocols.sensitivity(int(self.shared.get("seed", 0))),
+        }
+        for experiment in filter(self.experiments.__contains__, by_experiment):
+            for model in self.models if experiment == "table1" else self.models[:1]:
+                yield from (Step(experiment, p, model) for p in by_experiment[experiment])
+
+    def prepare(self, step: Step, finetuned: bool = False) -> Audit:
+        """Raises `InputError` with the reason why it cannot be run."""
+        protocol, options = step.protocol, dict(step.protocol.options)
+        if not (corpus := self.config.corpus(protocol.corpus)):
+            raise InputError(f"--{protocol.corpus} was not given.")
+        if "classes" in options and len(options["classes"]) < 2:
+            raise InputError("The corpus has too few languages with enough speakers.")
+        if cap := self.config.max_per_class:
+            least = options.get("shadows_per_class", 0) + 2
+            options["max_per_class"] = min(options["max_per_class"], max(cap, least))
+        options["model"] = self.finetuned_model(step.model) if finetuned else step.model
+        if finetuned and step.has_stale_attacker:
+            options["stale_model"] = step.model
+        out = self.config.out / audit_folder(step.model, protocol.task)
+        return prepare_attribute(AuditConfig(**{**self.shared, **options}, corpus=corpus, out=out))
+
+    def finetuned_model(self, model: str) -> Path:
+        config, seed = self.config, self.shared.get("seed", 0)
+        name = f"{Path(model).name} {config.epochs} {config.max_per_class} {seed}"
+        return config.out / "models" / folder_name(name)
+
+    def finetuning(self, model: str) -> AuditConfig:
+        """On the speakers of the audited accents whom that audit does not use."""
+        audit = self.prepare(Step("accents", protocols.accents(self._saa), model))
+        used, audited = set(audit.plan.split.speakers), audit.config
+        others = (u for u in (self._saa.utterances if self._saa else ()) if u.speaker not in used)
+        left = {u.attributes.get("native_language") for u in others} - set(audited.shadow_only)
+        if len(classes := [name for name in audited.classes if name in left]) < 2:
+            raise InputError("No speakers are left for the fine-tuning.")
+        cap = min(protocols.FINETUNING_SPEAKERS, self.config.max_per_class or 10**9)
+        where, out = [f"speaker!={'|'.join(sorted(used))}"], self.finetuned_model(model)
+        return audited.but(where=where, classes=classes, max_per_class=cap, out=out)
+
+    @cached_property
+    def _saa(self) -> Corpus | None:
+        spec = self.config.corpus("saa")
+        return read_corpus(spec) if spec else None
 
 
 def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
@@ -61,7 +174,7 @@ def run_study(study: Study, command: str, progress: Progress, say: Say) -> Repro
         reproduction.commands = list(dict.fromkeys([*reproduction.commands, command]))
         cells = {(cell.experiment, cell.model, cell.task): cell for cell in reproduction.cells}
         unsaved = {key: cell.audit for key, cell in cells.items() if cell.audit}
-        done: dict[str, tuple[Audit, Result]] = {}
+        done: _Done = {}
         for step in study.steps():
             say(f"{step.experiment}: {step.protocol.task} on {step.model}")
             cell = _cell(study, step, done, progress)
@@ -100,14 +213,10 @@ def _earlier(study: Study) -> Reproduction:
     return Reproduction(cells=[], commands=[], machine=describe_machine())
 
 
-def _cell(
-    study: Study, step: Step, done: dict[str, tuple[Audit, Result]], progress: Progress
-) -> PaperCell:
-    protocol = step.protocol
-    paper = protocol.paper.get(step.model, "")
+def _cell(study: Study, step: Step, done: _Done, progress: Progress) -> PaperCell:
+    protocol, key = step.protocol, (step.model, step.protocol.task)
     names = {"experiment": step.experiment, "task": protocol.task, "model": step.model}
-    cell = PaperCell(**names, status="not run", paper=paper)
-    key = f"{step.model} {protocol.task}"
+    cell = PaperCell(**names, status="not run", paper=protocol.paper.get(step.model, ""))
     try:
         if key not in done:
             study.prepare(step)
@@ -124,7 +233,7 @@ def _cell(
     if step.experiment == "diverse-finetuning" and study.config.wer_corpus:
         cell.wer = wer_change(audit, study.config.wer_corpus, study.config.wer_utterances)
     if protocol.task == protocols.OTHER_SEED:
-        cell.demonstration = loading_trap(done[f"{step.model} {protocols.BASE_TRAINING}"][0], audit)
+        cell.demonstration = loading_trap(done[step.model, protocols.BASE_TRAINING][0], audit)
     return cell
 
 
@@ -156,9 +265,8 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
 
 
 def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
-    config, store = audit.config, Store()
+    config, selector = audit.config, Selector(audit.model, audit.config.seed)
     hardware = detect_hardware(config.precision, config.device)
-    selector = Selector(audit.model, config.seed)
     speech = in_turns(selector.by_speaker(read_corpus(corpus).utterances))
     utterances = [utterance for utterance in speech if not utterance.cut][:most]
     if not (utterances and audit.stale_model):
@@ -168,9 +276,8 @@ def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
         network = model.load(config.seed).to(hardware.device)
         start = hash_weights(weights_of(network)), model.settings_digest
         key = store_key("wer", start, speech_digest(utterances), repr(hardware))
-        return store.remembered(
-            key, WordErrors, lambda: word_errors(network, model, utterances, hardware)
-        )
+        decode = partial(word_errors, network, model, utterances, hardware)
+        return Store().remembered(key, WordErrors, decode)
 
     before, after = measure(audit.stale_model), measure(audit.model)
     return WerChange(
@@ -183,10 +290,7 @@ def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
 
 
 class Forecast:
-    """A forecast says how many updates a study still needs, and how long they will take.
-
-    It times one update for each model and corpus, and stores nothing.
-    """
+    """A forecast counts a study's missing updates, and times one for each model and corpus."""
 
     def __init__(self, study: Study) -> None:
         self._study = study

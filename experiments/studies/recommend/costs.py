@@ -63,19 +63,7 @@ def by_group(
     undefended: WordErrors,
     untrained: WordErrors,
 ) -> dict[str, GroupCost]:
-    return {
-        name: GroupCost(
-            speakers=len({tested[row].speaker for row in rows}),
-            untrained=untrained.of(rows).rate,
-            undefended=undefended.of(rows).rate,
-            recommended=cost_of([errors.of(rows) for errors in defended], untrained.of(rows)),
-        )
-        for name, rows in _groups(tested).items()
-    }
-
-
-def _groups(tested: Sequence[CheckedUtterance]) -> dict[str, list[int]]:
-    """The largest few of each attribute. Ages go by decade."""
+    """Prices the largest few groups of each attribute. Ages go by decade."""
     groups = {}
     for attribute in _GROUPED_BY:
         rows = defaultdict(list)
@@ -86,5 +74,11 @@ def _groups(tested: Sequence[CheckedUtterance]) -> dict[str, list[int]]:
         sizes = {value: len({tested[row].speaker for row in rows[value]}) for value in rows}
         for value in sorted(sorted(rows, key=sizes.__getitem__)[-_MOST_GROUPS:]):
             if sizes[value] >= _LEAST_SPEAKERS:
-                groups[f"{attribute}: {value}"] = rows[value]
+                own, before = rows[value], untrained.of(rows[value])
+                groups[f"{attribute}: {value}"] = GroupCost(
+                    speakers=sizes[value],
+                    untrained=before.rate,
+                    undefended=undefended.of(own).rate,
+                    recommended=cost_of([errors.of(own) for errors in defended], before),
+                )
     return groups

@@ -1,52 +1,39 @@
 """From a deployment and a limit to two recipes: for an honest server, and for any."""
 
 import math
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
-from experiments.studies.recommend.costs import (
-    by_group,
-    cost_of,
-    pooled,
-    share_kept,
-    without_runaways,
-)
-from experiments.studies.recommend.helper import helped
-from experiments.studies.recommend.kinds import FITTED_ON
-from experiments.studies.recommend.reached import (
-    KNOWN_RECORDINGS,
-    MEMBERS,
-    attack_recipe,
-    attack_sums,
-    samples_for_sums,
-)
-from experiments.studies.recommend.search import (
-    MOST_RATES,
-    PROBES,
-    Candidate,
-    Search,
-    Size,
-    privacy_spec,
-)
-from experiments.studies.recommend.study import Study, candidates_of, prepare_study
-from fedasr.defenses.grammar import Step
+import psutil
+import torch
+
+from experiments.studies.recommend import recipe
+from experiments.studies.recommend.costs import cost_of
+from experiments.studies.recommend.search import MOST_RATES, PROBES, Candidate, Search, privacy_spec
+from experiments.studies.recommend.study import FITTED_ON, Study, prepare_study
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import counted, listing
-from fedasr.flower.secagg import secagg_settings
+from fedasr.hardware.machine import keep_freed_memory, prepare_process
 from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
-from fedasr.progress import staged
+from fedasr.plugins import ROOT
 from fedasr.report.output import write_report
 from fedasr.report.recommendation import TITLES
 from fedasr.report.tables import Table
-from fedasr.report.wording import app_lines, device_spec
-from fedasr.results.recommendation import Recommendation, Recommended, Trial
-from fedasr.statistics.wer import WordErrors
-from server.federation.runtime import Job, Runtime
+from fedasr.report.wording import app_lines
+from fedasr.results.recommendation import Recommendation, Trial
+from server.engines.local import LocalEngine
+from server.federation.runtime import Job, Runtime, runtime_for
 
 SMALLER_STEPS, LARGER_STEPS = (1 / 16,), tuple(4**power for power in range(1, 8))
 """Factors on the deployment's devices."""
 _GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
+_BYTES_A_PROCESS, _BYTES_A_WEIGHT = 2**31, 64
 
 
 def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
@@ -55,8 +42,7 @@ def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
         runtime.say(warning)
 
     def run() -> list[Recommendation]:
-        shapes = open_model(config.model, config.language).layout.shapes
-        with helped(config, runtime, sum(map(math.prod, shapes.values()))):
+        with _helped(config, runtime):
             recommendation = _recommend(study, runtime)
         return [write_report(config.out, recommendation)]
 
@@ -65,11 +51,11 @@ def recommendation_job(config: RecommendConfig, runtime: Runtime) -> Job:
 
 def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     config, split, deployment = study.config, study.split, study.config.deployment
-    search, say = Search(config, split, runtime), runtime.say
+    search, say = Search(study, runtime), runtime.say
     say("Searching, on the validation speakers.")
     # First, as a model that cannot decode has to show before any training.
     _ = search.untrained
-    candidates, narrow = candidates_of(study, search)
+    candidates, narrow = search.candidates()
     best = search.tuned(search.best(candidates))
     untrusting = search.untrusting([best, *narrow])
     if best.deployment.cohort == 1:
@@ -82,23 +68,18 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     say("Confirming in a larger simulation, on the test speakers.")
     clients, untrained = search.size.clients, search.pricing.untrained(split.test)
     undefended = search.errors(plain, clients, split.test)
-    untrusted = _confirmed(study, search, untrusting, undefended, untrained)
-    public = search.public_errors(plain, study.public) if study.prices_public else None
+    untrusted = recipe.confirmed(search, untrusting, undefended, untrained)
+    public = search.public_errors(plain) if study.prices_public else None
     check = [search.trial(best), search.trial(best, clients)]
-    summed = None if best == untrusting else _confirmed(study, search, best, undefended, untrained)
+    summed = None if best == untrusting else recipe.confirmed(search, best, undefended, untrained)
     # What holds against any server also holds against an honest one.
     recommended = summed or untrusted
-    is_worth = recommended is not None
 
     say("Pricing other deployments.")
     reference = cost_of([undefended], untrained)
-    curve = _curve(search, best, plain, is_worth, reference.is_clear)
+    curve = _curve(search, best, plain, bool(recommended), reference.is_clear)
     larger = (trial for trial in curve if trial.deployment.per_round > deployment.per_round)
     smallest = next((trial.deployment for trial in larger if trial.cost.is_clear), None)
-    sums = attack_sums(
-        search.pricing, split, deployment, staged(runtime.progress, "attacking the sums")
-    )
-
     return Recommendation(
         limit=config.limit,
         deployment=deployment,
@@ -109,14 +90,14 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         wer_public=public.rate if public else None,
         recommended=recommended,
         recommended_untrusted=untrusted,
-        smallest_deployment=None if is_worth else smallest,
+        smallest_deployment=None if recommended else smallest,
         trials=trials,
         curve=curve,
         check=check,
         simulated_rounds=search.size.rounds,
         validation_untrained=search.untrained.rate,
         validation_undefended=search.trial(plain).cost.wer,
-        secure_aggregation_alone=sums,
+        secure_aggregation_alone=recipe.attack_sums(search),
         test_speakers=len(set(untrained.speakers)),
         test_words=sum(untrained.words),
         warnings=[*study.warnings, *_doubts(search, check, plain)],
@@ -147,56 +128,6 @@ def _curve(
     return list({trial.deployment: trial for trial in curve}.values())
 
 
-def _confirmed(
-    study: Study, search: Search, best: Candidate, undefended: WordErrors, untrained: WordErrors
-) -> Recommended | None:
-    """The recipe, if its gain on the test speakers is clear."""
-    tested, repeats = study.split.test, range(study.config.repeats)
-    defended = [search.errors(best, search.size.clients, tested, n) for n in repeats]
-    if not (cost := cost_of(defended, untrained)).is_clear:
-        return None
-    deployment, (client, mod_spec) = best.deployment, search.client(best)
-    privacy = parse_channel(mod_spec).privacy
-    assert privacy
-    guarantee, is_summed = privacy.guarantee, privacy.guarantee.cohort > 1
-    devices, dropouts = deployment.per_round, 1 - deployment.quorum / deployment.per_round
-    models = pooled(defended), *(pooled([e] * len(defended)) for e in (undefended, untrained))
-    share, interval = share_kept(*models)
-    calm_share, calm_interval = share_kept(*without_runaways(*models))
-    server = search.server(best, search.size.clients).stretched(
-        search.simulated(best, search.size.clients).rounds, deployment.rounds
-    )
-    summing = str(Step.of("secure-agg", cohort=devices)) if is_summed else ""
-    recipe = Recommended(
-        **cost.model_dump(),
-        spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
-        trains=best.kind.trains,
-        model_spec=best.kind.spec,
-        mod_spec=device_spec(deployment, mod_spec, guarantee.cohort),
-        bound=guarantee.bound(0.5),
-        epsilon=guarantee.epsilon,
-        delta=guarantee.delta,
-        updates_per_device=guarantee.updates,
-        noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
-        trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
-        client=client,
-        server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
-        # Under Flower's own sum, a device cannot insist on more devices than share the noise.
-        secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
-        if is_summed and not deployment.colluding
-        else None,
-        share_kept=share if interval else None,
-        share_kept_ci95=interval,
-        share_kept_without_runaways=calm_share if calm_interval else None,
-        repeats=[cost_of([errors], untrained) for errors in defended],
-        groups=by_group(tested, defended, undefended, untrained),
-        deployment=deployment,
-    )
-    progress = staged(search.pricing.runtime.progress, "attacking the recipe")
-    recipe.reached = attack_recipe(recipe, search.pricing, study.split, progress)
-    return recipe
-
-
 def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterator[str]:
     if search.is_at_an_end(plain):
         yield (
@@ -216,11 +147,11 @@ def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterato
 
 def forecast(study: Study) -> tuple[list[str], Table]:
     config, split, deployment = study.config, study.split, study.config.deployment
-    spec = privacy_spec(config, deployment, norm=1.0, local=False)
-    guarantee, size = parse_channel(spec).guarantee, Size.of(config, split)
+    spec, alone = (privacy_spec(config, deployment, 1.0, noise) for noise in ("shared", "local"))
+    guarantee, size = parse_channel(spec).guarantee, study.size
     assert guarantee
     kinds = [kind.trains for kind in study.kinds]
-    probes = 2 * (KNOWN_RECORDINGS + MEMBERS) + sum(map(len, samples_for_sums(split)))
+    probes = recipe.updates_for_attacks(split)
     if study.tries_subspace:
         kinds += ["a subspace", "a few directions"]
         probes += len(study.public[:FITTED_ON])
@@ -248,6 +179,66 @@ def forecast(study: Study) -> tuple[list[str], Table]:
         f"{TITLES['recommended']}:",
         app_lines(deployment, "biases", spec, guarantee.cohort, rate=1.0),
         f"{TITLES['recommended_untrusted']}:",
-        app_lines(deployment, "biases", privacy_spec(config, deployment, 1.0, True), 1, rate=1.0),
+        app_lines(deployment, "biases", alone, 1, rate=1.0),
     ]
     return sentences, Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)
+
+
+@contextmanager
+def _helped(config: RecommendConfig, runtime: Runtime) -> Iterator[None]:
+    """Gives half of the threads to a second process, which works from the study's other end.
+
+    A CPU gets through two trainings side by side in about the time of one on all of its cores. The
+    study finds what is done in the store, waits for what is under way, and does the rest by itself.
+    """
+    shapes = open_model(config.model, config.language).layout.shapes
+    threads, weights = torch.get_num_threads(), sum(map(math.prod, shapes.values()))
+    fits = psutil.virtual_memory().available > 2 * (_BYTES_A_PROCESS + _BYTES_A_WEIGHT * weights)
+    is_here = isinstance(runtime.engine, LocalEngine) and runtime.engine.hardware().device == "cpu"
+    # The store is not shared with a user's own code.
+    if threads < 2 or config.threads or config.plugins or not (is_here and fits):
+        yield
+        return
+    helper = subprocess.Popen(
+        [sys.executable, "-m", __name__, config.model_dump_json(exclude_unset=True)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd=ROOT,
+        env=os.environ | {"OMP_NUM_THREADS": str(threads // 2)},
+    )
+    with helper:
+        torch.set_num_threads(threads // 2)
+        try:
+            yield
+        finally:
+            helper.kill()
+            torch.set_num_threads(threads)
+
+
+def _help(config: RecommendConfig) -> None:
+    study = prepare_study(config)
+    with runtime_for(config, LocalEngine(config.clients)) as runtime:
+        search, tested = Search(study, runtime), study.split.test
+        search.pricing.untrained(tested)
+        search.errors(plain := search.undefended(), search.size.clients, tested)
+        recipe.attack_sums(search)
+        best = search.tuned(search.best(search.candidates()[0]))
+        search.trial(best, search.size.clients)
+        for repeat in range(config.repeats):
+            search.errors(best, search.size.clients, tested, repeat)
+        if study.prices_public:
+            search.public_errors(plain)
+
+
+def _end_with_the_parent() -> None:
+    """Its end closes our input, even if it was killed."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    keep_freed_memory()
+    prepare_process(None)
+    _help(RecommendConfig.model_validate_json(sys.argv[1]))

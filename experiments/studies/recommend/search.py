@@ -10,15 +10,21 @@ from typing import Literal
 
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.kinds import EVERY_WEIGHT, Kind
-from fedasr.defenses.after_training import LocalDp, length
+from experiments.studies.recommend.study import (
+    EVERY_WEIGHT,
+    SUBSPACE,
+    Kind,
+    Size,
+    Study,
+    subspace_kinds,
+)
+from fedasr.defenses.after_training import length
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import epsilon_for
 from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.studies import RecommendConfig
-from fedasr.planning.held_out import UtilitySplit
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.progress import staged
 from fedasr.results.recommendation import Trial
@@ -29,8 +35,6 @@ from server.engines.local import LocalEngine
 from server.federation.runtime import Runtime, single_update
 from server.training.federated import TrainingPlan
 
-SMALLER = 4
-"""The search has so many times fewer clients a round than the final simulation."""
 PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
 _LARGEST_TURN = 10
 """Under local DP, one update may take the place of so many."""
@@ -63,43 +67,22 @@ class Candidate:
         fewer = asked.model_copy(update={"rounds": rounds})
         return replace(self, deployment=fewer, turn=asked.updates // updates)
 
-    def in_turns_of(self, turn: int) -> "Candidate":
-        """A stand-in with shorter turns. More devices then hold the same amount of speech."""
-        return replace(self, turn=turn, deployment=self.deployment.scaled(self.turn / turn))
 
-
-@dataclass(frozen=True)
-class Size:
-    rounds: int
-    clients: int
-
-    @classmethod
-    def of(cls, config: RecommendConfig, split: UtilitySplit) -> "Size":
-        rounds = min(config.rounds, config.simulated_updates // SMALLER)
-        most = min(config.per_round, len(split.training))
-        return cls(rounds, min(config.simulated_updates // rounds, most))
-
-    @property
-    def searching_clients(self) -> int:
-        return max(self.clients // SMALLER, 1)
-
-
-def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, local: bool) -> str:
+def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, noise: str) -> str:
     """Composed over the cap on a device's updates, with no credit for sampling."""
     # Far below one in the number of devices, as delta is a chance that the promise fails.
     delta = 10.0 ** -min(max(math.ceil(math.log10(deployment.devices)) + 1, 5), 15)
     terms = f"epsilon={epsilon_for(0.5 + config.limit, delta):g},delta={delta:g},norm={norm:g}"
     terms += f",updates={deployment.updates}"
-    if local or deployment.cohort == 1:
+    if noise == "local" or deployment.cohort == 1:
         return f"local-dp:{terms}"
     return f"distributed-dp:{terms},cohort={deployment.cohort}"
 
 
 class Search:
-    def __init__(self, config: RecommendConfig, split: UtilitySplit, runtime: Runtime) -> None:
-        self._config, self._split, self._runtime = config, split, runtime
-        self.pricing = Pricing(config, runtime)
-        self.size = Size.of(config, split)
+    def __init__(self, study: Study, runtime: Runtime) -> None:
+        self.study, self.config, self.split = study, study.config, study.split
+        self.runtime, self.pricing, self.size = runtime, Pricing(study.config, runtime), study.size
         self.trials: dict[tuple[Candidate, int], Trial] = {}
         self.failed_updates = 0
         self.diverged: list[str] = []
@@ -108,36 +91,48 @@ class Search:
     @cached_property
     def untrained(self) -> WordErrors:
         """On the validation speakers, and capped as a trial's errors are."""
-        return self.pricing.untrained(self._split.validation).capped()
+        return self.pricing.untrained(self.split.validation).capped()
 
-    def candidate(self, kind: Kind) -> Candidate:
+    def candidates(self) -> tuple[list[Candidate], list[Candidate]]:
+        """Those for any noise, and those that only the far larger noise of local DP calls for."""
+        study, candidates, narrow = self.study, [], []
+        for kind in study.kinds:
+            with study.if_it_fits(kind.trains):
+                candidates.append(self._candidate(kind))
+        if study.tries_subspace:
+            with study.if_it_fits(SUBSPACE):
+                wide, few = subspace_kinds(study, self.pricing)
+                candidates.append(self._candidate(wide))
+                narrow.append(self._candidate(few))
+        return candidates or [self._candidate(EVERY_WEIGHT)], narrow
+
+    def _candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
         probe = self.pricing.conditions(self._channel(kind.spec), LocalTraining("sgd", lr=1.0))
-        samples = self._split.turns(PROBES, utterances=1).round(1)
+        samples = self.split.turns(PROBES, utterances=1).round(1)
 
         def measure() -> float:
             lengths = []
             for sample in samples:
                 with suppress(UnusableUtterance):
-                    update = single_update(self._runtime.engine, probe, sample)
+                    update = single_update(self.runtime.engine, probe, sample)
                     lengths.append(float(length(update)))
             return statistics.median(list(filter(math.isfinite, lengths)) or [0.0])
 
         key = store_key("gradient", probe.key([sample.content for sample in samples]))
-        if not (gradient := self._runtime.store.remembered(key, float, measure)):
+        if not (gradient := self.runtime.store.remembered(key, float, measure)):
             raise InputError("These weights get no gradient.")
-        return Candidate(kind, self._config.deployment, gradient)
+        return Candidate(kind, self.config.deployment, gradient)
 
     def client(self, candidate: Candidate) -> tuple[LocalTraining, str]:
-        steps = self._config.utterances * candidate.turn
+        steps = self.config.utterances * candidate.turn
         if candidate.gradient is None:
             return LocalTraining("sgd", 1e-3, steps), ""
-        lr = _rounded(_LOSS_STEP / candidate.gradient**2)
+        client = LocalTraining("sgd", _rounded(_LOSS_STEP / candidate.gradient**2), steps)
         norm = _norm(candidate.gradient, steps)
         if candidate.noise == "none":
-            return LocalTraining("sgd", lr, steps), f"clip:norm={norm:g}"
-        spec = privacy_spec(self._config, candidate.deployment, norm, candidate.noise == "local")
-        return LocalTraining("sgd", lr, steps), spec
+            return client, f"clip:norm={norm:g}"
+        return client, privacy_spec(self.config, candidate.deployment, norm, candidate.noise)
 
     def server(self, candidate: Candidate, clients: int) -> ServerRule:
         """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
@@ -147,7 +142,11 @@ class Search:
         whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
         if gradient := candidate.gradient:
             client, spec = self.client(candidate)
-            distance = _distance(parse_channel(spec).privacy, candidate.deployment)
+            distance = _DISTANCE
+            # Under more noise, a model has to stay nearer to where it started.
+            if privacy := parse_channel(spec).privacy:
+                noise = candidate.deployment.noise_in_mean(privacy.deviation, 1) / privacy.norm
+                distance *= min(_DISTANCE_NOISE / noise, 1) ** 0.75
             rate = distance / gradient / _norm(gradient, client.steps)
             whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
         rule = whole.stretched(1, self.simulated(candidate, clients).rounds)
@@ -161,51 +160,46 @@ class Search:
         return Size(rounds, min(updates // rounds, clients))
 
     def errors(
-        self,
-        candidate: Candidate,
-        clients: int,
-        tested: Sequence[CheckedUtterance],
-        repeat: int = 0,
+        self, chosen: Candidate, clients: int, tested: Sequence[CheckedUtterance], repeat: int = 0
     ) -> WordErrors:
-        training = self._training(candidate, clients, repeat)
-        trains = "undefended" if candidate.noise == "none" else candidate.kind.trains
-        stage = (
-            f"{trains}, {candidate.deployment.per_round:,} a round, rate {training.server.rate:g}"
-        )
-        measured = self.pricing.measure(training, tested, staged(self._runtime.progress, stage))
+        plan = self._plan(chosen, clients, repeat)
+        trains = "undefended" if chosen.noise == "none" else chosen.kind.trains
+        stage = f"{trains}, {chosen.deployment.per_round:,} a round, rate {plan.server.rate:g}"
+        measured = self.pricing.measure(plan, tested, staged(self.runtime.progress, stage))
         self.failed_updates = max(self.failed_updates, measured.failed_updates)
-        if measured.diverged and tested is self._split.test:
+        if measured.diverged and tested is self.split.test:
             self.diverged.append(stage)
         return measured.errors
 
-    def public_errors(self, plain: Candidate, public: Sequence[CheckedUtterance]) -> WordErrors:
+    def public_errors(self, plain: Candidate) -> WordErrors:
         """On the test speakers, after the server has trained by itself as `plain` does."""
-        training = self._training(plain, self.size.clients, repeat=0)
-        training = replace(training, turns=replace(training.turns, speakers=[[u] for u in public]))
-        alone = replace(self._runtime, engine=LocalEngine(self._config.clients, public))
-        progress = staged(self._runtime.progress, "public speech alone")
-        measured = Pricing(self._config, alone).measure(training, self._split.test, progress)
+        plan, public = self._plan(plain, self.size.clients, repeat=0), self.study.public
+        plan = replace(plan, turns=replace(plan.turns, speakers=[[u] for u in public]))
+        alone = replace(self.runtime, engine=LocalEngine(self.config.clients, public))
+        progress = staged(self.runtime.progress, "public speech alone")
+        measured = Pricing(self.config, alone).measure(plan, self.split.test, progress)
         if measured.diverged:
             self.diverged.append("public speech alone")
         return measured.errors
 
-    def _training(self, candidate: Candidate, clients: int, repeat: int) -> TrainingPlan:
-        client, spec = self.client(candidate)
-        size = self.simulated(candidate, clients)
-        turns = self._split.turns(size.clients, client.steps, repeat)
+    def _plan(self, candidate: Candidate, clients: int, repeat: int) -> TrainingPlan:
+        (client, spec), size = self.client(candidate), self.simulated(candidate, clients)
+        turns = self.split.turns(size.clients, client.steps, repeat)
         channel = self._channel(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        training = TrainingPlan(channel, client, turns, size.rounds, server, repeat=repeat)
-        return training.at_scale(candidate.deployment)
+        plan = TrainingPlan(channel, client, turns, size.rounds, server, repeat=repeat)
+        return plan.at_scale(candidate.deployment)
 
     def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
         """On so few words one runaway would decide, so the errors are capped."""
-        clients, tested = clients or self.size.searching_clients, self._split.validation
+        clients, tested = clients or self.size.searching_clients, self.split.validation
         if (candidate, clients) not in self.trials:
             # A few long turns would leave too few rounds, and those bear only a low rate.
             rounds = min(self.size.rounds, candidate.deployment.rounds)
             turn = min(self.size.rounds * clients // rounds, candidate.turn)
-            tried = candidate.in_turns_of(turn) if turn < candidate.turn else candidate
+            # With shorter turns, more devices hold the same amount of speech.
+            larger = candidate.deployment.scaled(candidate.turn / turn)
+            tried = replace(candidate, turn=turn, deployment=larger)
             errors = self.errors(tried, clients, tested).capped()
             client, spec = self.client(candidate)
             defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[0].name
@@ -222,7 +216,7 @@ class Search:
 
     def validation_wer(self, candidate: Candidate) -> float:
         """At the final size, where a recipe with larger turns needs no stand-in."""
-        return self.errors(candidate, self.size.clients, self._split.validation).capped().rate
+        return self.errors(candidate, self.size.clients, self.split.validation).capped().rate
 
     def best(self, candidates: Sequence[Candidate]) -> Candidate:
         return min(candidates, key=lambda candidate: self.trial(candidate).cost.wer)
@@ -244,9 +238,9 @@ class Search:
 
     def undefended(self) -> Candidate:
         """With Adam on the server. Where that gains nothing, also with clipped steps."""
-        tried = [self.tuned(Candidate(EVERY_WEIGHT, self._config.deployment, None, "none"))]
+        tried = [self.tuned(Candidate(EVERY_WEIGHT, self.config.deployment, None, "none"))]
         if not self.trial(tried[0]).cost.is_clear:
-            tried.append(self.tuned(replace(self.candidate(EVERY_WEIGHT), noise="none")))
+            tried.append(self.tuned(replace(self._candidate(EVERY_WEIGHT), noise="none")))
         return self.best(tried)
 
     def untrusting(self, candidates: Sequence[Candidate]) -> Candidate:
@@ -260,14 +254,6 @@ class Search:
 
 def _norm(gradient: float, steps: int) -> float:
     return _rounded(_CLIPPED_TO * _LOSS_STEP / gradient * math.sqrt(steps))
-
-
-def _distance(privacy: LocalDp | None, deployment: Deployment) -> float:
-    """Under more noise, a model has to stay nearer to where it started."""
-    if privacy is None:
-        return _DISTANCE
-    noise = deployment.noise_in_mean(privacy.deviation, rounds=1) / privacy.norm
-    return _DISTANCE * min(_DISTANCE_NOISE / noise, 1) ** 0.75
 
 
 def _rounded(value: float) -> float:

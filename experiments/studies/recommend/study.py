@@ -1,32 +1,71 @@
-"""What a recommendation will try: all that is checked and decided before any training."""
+"""What a recommendation will try: the kinds of recipe, and all that is checked before training."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from experiments.studies.recommend.kinds import (
-    EVERY_WEIGHT,
-    KINDS,
-    SUBSPACE,
-    Kind,
-    public_speech,
-    subspace_kinds,
-)
-from experiments.studies.recommend.search import Candidate, Search
-from fedasr.corpora.reading import check_columns
-from fedasr.defenses.deployment import Deployment
-from fedasr.errors import InputError, Problems
+import torch
+from scipy.special import ndtri
+
+from experiments.studies.pricing import Pricing
+from fedasr.corpora.reading import check_columns, read_corpus
+from fedasr.defenses.defense import Update
+from fedasr.defenses.grammar import Step
+from fedasr.defenses.in_training import Bases, bases_file, fit_bases, narrowed
+from fedasr.defenses.specs import Channel
+from fedasr.errors import InputError, Problems, listing
 from fedasr.models.families import open_model
+from fedasr.models.layout import FRONT_END
+from fedasr.models.model import Model
 from fedasr.options.base import Speech
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.held_out import UtilitySplit, split_speakers
-from fedasr.planning.plan import CheckedUtterance
+from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.report.wording import too_little_speech
 from fedasr.results.recommendation import is_enough_speech
 from fedasr.statistics.wer import words_of
-from fedasr.storage.files import cache_dir, check_output, check_writable
+from fedasr.storage.files import cache_dir, check_output, check_writable, write_private
+from fedasr.storage.store import load_tensors, save_tensors
+from fedasr.training.local_training import LocalTraining
+from server.engines.local import LocalEngine
+from server.federation.runtime import single_update
 
+SUBSPACE = "subspace"
+_PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
+FITTED_ON = 48
+"""So many public utterances give the subspaces."""
 _MOST_HALTED = 0.25
+_SMALLER = 4
+"""The search has so many times fewer clients a round than the final simulation."""
+# At this rate, an update is the gradient itself.
+_GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
+
+
+class Kind(NamedTuple):
+    trains: str
+    spec: str
+
+
+EVERY_WEIGHT = Kind("all weights", "")
+KINDS = {
+    "biases": Kind("biases and norms", "biases"),
+    "adapters": Kind("adapters", "lora:rank=4"),
+    "encoder": Kind("the encoder's layers", "freeze:train=encoder.layers"),
+    "decoder": Kind("the decoder's layers", "freeze:train=decoder.layers"),
+    "all": EVERY_WEIGHT,
+}
+
+
+class Size(NamedTuple):
+    rounds: int
+    clients: int
+
+    @property
+    def searching_clients(self) -> int:
+        return max(self.clients // _SMALLER, 1)
 
 
 @dataclass(frozen=True)
@@ -38,6 +77,12 @@ class Study:
     warnings: list[str]
 
     @property
+    def size(self) -> Size:
+        rounds = min(self.config.rounds, self.config.simulated_updates // _SMALLER)
+        most = min(self.config.per_round, len(self.split.training))
+        return Size(rounds, min(self.config.simulated_updates // rounds, most))
+
+    @property
     def tries_subspace(self) -> bool:
         return bool(self.public) and SUBSPACE in self.config.train
 
@@ -45,6 +90,16 @@ class Study:
     def prices_public(self) -> bool:
         """The default is synthetic speech, on which nobody would train."""
         return "public_corpus" in self.config.given
+
+    @contextmanager
+    def if_it_fits(self, kind: str) -> Iterator[None]:
+        """What the user asked for has to fit. Of the usual kinds, the others will do."""
+        try:
+            yield
+        except InputError as error:
+            if "train" in self.config.given or (kind == SUBSPACE and self.prices_public):
+                raise
+            self.warnings.append(f"Not tried: {kind}. {error}")
 
 
 def prepare_study(config: RecommendConfig) -> Study:
@@ -54,7 +109,13 @@ def prepare_study(config: RecommendConfig) -> Study:
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
-        _check_rounds_finish(config.deployment)
+        # The simulation takes every step, so its price would be that of another deployment.
+        if (halted := config.deployment.halted) > _MOST_HALTED:
+            raise InputError(
+                f"With --dropouts {config.dropouts:g}, {halted:.0%} of the rounds lack the "
+                "majority that a secure sum needs. Count in --per-round only the devices that are "
+                "likely to finish, and lower --dropouts."
+            )
     with problems.gather():
         check_columns(config.columns, config.corpora)
         model = open_model(config.model, config.language)
@@ -62,47 +123,71 @@ def prepare_study(config: RecommendConfig) -> Study:
     problems.raise_any()
     speech = Speech(config.corpus, columns=config.columns, seed=config.seed)
     split = split_speakers(speech, model, config.test_utterances)
-    study = Study(config, split, [], [], list(split.warnings))
+    kinds = [KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE]
+    study = Study(config, split, kinds, [], list(split.warnings))
     words = sum(len(words_of(each.text, config.language).split()) for each in split.test)
     if not is_enough_speech(words, speakers := len({each.speaker for each in split.test})):
         study.warnings.append(too_little_speech(words, speakers))
-    study.kinds.extend(KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE)
     if SUBSPACE in config.train or study.prices_public:
-        with _if_it_fits(study, SUBSPACE):
-            study.public.extend(public_speech(config.public_corpus, config, model, split))
+        with study.if_it_fits(SUBSPACE):
+            study.public.extend(public_speech(study, model))
     return study
 
 
-def _check_rounds_finish(deployment: Deployment) -> None:
-    """The simulation takes every step, so its price would be that of another deployment."""
-    if deployment.halted > _MOST_HALTED:
+def public_speech(study: Study, model: Model) -> list[CheckedUtterance]:
+    """The subspace is sent to everyone, so it must owe nothing to the speakers it is to protect."""
+    spec, split = study.config.public_corpus, study.split
+    selector = Selector(model, study.config.seed)
+    speech = selector.by_speaker(read_corpus(spec).utterances, _PUBLIC_SPEAKERS, _PUBLIC_EACH)
+    held = [*(u for spoken in split.training for u in spoken), *split.validation, *split.test]
+    digests = {utterance.recording.digest for utterance in held}
+    shared = {
+        spoken[0].speaker
+        for spoken in speech
+        if spoken[0].speaker in split.names or any(u.recording.digest in digests for u in spoken)
+    }
+    if shared:
         raise InputError(
-            f"With --dropouts {deployment.dropouts:g}, {deployment.halted:.0%} of the rounds lack "
-            "the majority that a secure sum needs. Count in --per-round only the devices that "
-            "are likely to finish, and lower --dropouts."
+            f"The public corpus shares a speaker's name or audio with the corpus: "
+            f"{listing(sorted(shared)[:3])}."
         )
+    if not speech:
+        raise InputError(f"The model can train on nothing in the public corpus {spec}.")
+    return in_turns(speech)
 
 
-@contextmanager
-def _if_it_fits(study: Study, kind: str) -> Iterator[None]:
-    """What the user asked for has to fit. Of the usual kinds, the others will do."""
-    try:
-        yield
-    except InputError as error:
-        if "train" in study.config.given or (kind == SUBSPACE and study.prices_public):
-            raise
-        study.warnings.append(f"Not tried: {kind}. {error}")
+def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
+    """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
+    config, speech = study.config, study.public[:FITTED_ON]
+    engine, start = LocalEngine(config.clients, speech), pricing.conditions(Channel(), _GRADIENT)
+    samples, layout = [Sample((utterance,)) for utterance in speech], pricing.model.layout
+    key = start.key(_RANK, [sample.content for sample in samples])
+    layers = [
+        name
+        for name, module in pricing.model.load(config.seed).named_modules()
+        if isinstance(module, torch.nn.Linear)
+        and layout.layer_of(f"{name}.weight") not in (None, FRONT_END)
+    ]
 
+    def gradients() -> Iterator[Update]:
+        for done, sample in enumerate(samples):
+            pricing.runtime.progress(done, len(samples), "fitting a subspace to public speech")
+            update = single_update(engine, start, sample)
+            yield {name: update[f"{name}.weight"] for name in layers if f"{name}.weight" in update}
 
-def candidates_of(study: Study, search: Search) -> tuple[list[Candidate], list[Candidate]]:
-    """Those for any noise, and those that only the far larger noise of local DP calls for."""
-    candidates, narrow = [], []
-    for kind in study.kinds:
-        with _if_it_fits(study, kind.trains):
-            candidates.append(search.candidate(kind))
-    if study.tries_subspace:
-        with _if_it_fits(study, SUBSPACE):
-            wide, few = subspace_kinds(study.config, study.public, search.pricing)
-            candidates.append(search.candidate(wide))
-            narrow.append(search.candidate(few))
-    return candidates or [search.candidate(EVERY_WEIGHT)], narrow
+    stored = pricing.runtime.store.tensors_path(key)
+    saved = load_tensors(stored, key)
+    tensors: Bases = saved[0] if saved else fit_bases(gradients(), _RANK)
+    if not tensors:
+        raise InputError("The model trains no linear layer to take a subspace of.")
+    save_tensors(stored, key, tensors)
+
+    def kind(trains: str, rank: int) -> Kind:
+        path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
+        write_private(path, bases_file(narrowed(tensors, rank)))
+        return Kind(f"{trains} from public speech", str(Step.of(SUBSPACE, file=path)))
+
+    # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
+    weights = ndtri(0.5 + config.limit) ** 2 * config.devices
+    few = min(max(math.isqrt(int(weights / (len(tensors) / 2))), 1), _RANK)
+    return kind("a subspace", _RANK), kind("a few directions", few)

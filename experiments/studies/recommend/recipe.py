@@ -1,0 +1,194 @@
+"""A recipe's confirmation on the test speakers, and what attacks reach with and without it."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import torch
+from scipy.special import ndtr
+
+from attacks.featurizer import TensorUpdate
+from attacks.linear import Linear, embed
+from experiments.studies.recommend import costs
+from experiments.studies.recommend.search import Candidate, Search
+from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.grammar import Step
+from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.errors import UnusableUtterance
+from fedasr.flower.secagg import secagg_settings
+from fedasr.planning.held_out import Turns, UtilitySplit
+from fedasr.planning.plan import Sample
+from fedasr.progress import Progress, staged
+from fedasr.report.wording import device_spec
+from fedasr.results.recommendation import Reached, Recommended, SumsAlone
+from fedasr.statistics.membership import MembershipScore
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.digests import store_key
+from fedasr.training.local_training import LocalTraining
+from server.audit.ceiling import measure_separation, most_opposed, updates_of
+from server.federation.runtime import single_update
+from server.federation.uploads import Conditions
+from server.training.federated import Diverged, TrainingPlan, without_device_noise
+from server.training.membership import Dealt, membership_in
+
+_RECORDINGS, _MEMBERS = 4, 16
+_MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
+
+
+def confirmed(
+    search: Search, best: Candidate, undefended: WordErrors, untrained: WordErrors
+) -> Recommended | None:
+    """The recipe, if its gain on the test speakers is clear."""
+    tested, clients = search.split.test, search.size.clients
+    defended = [search.errors(best, clients, tested, n) for n in range(search.config.repeats)]
+    if not (cost := costs.cost_of(defended, untrained)).is_clear:
+        return None
+    deployment, (client, mod_spec) = best.deployment, search.client(best)
+    privacy = parse_channel(mod_spec).privacy
+    assert privacy
+    guarantee, is_summed = privacy.guarantee, privacy.guarantee.cohort > 1
+    devices, dropouts = deployment.per_round, 1 - deployment.quorum / deployment.per_round
+    repeated = ([errors] * len(defended) for errors in (undefended, untrained))
+    models = [costs.pooled(each) for each in (defended, *repeated)]
+    share, interval = costs.share_kept(*models)
+    calm_share, calm_interval = costs.share_kept(*costs.without_runaways(*models))
+    rounds = search.simulated(best, clients).rounds
+    server = search.server(best, clients).stretched(rounds, deployment.rounds)
+    summing = str(Step.of("secure-agg", cohort=devices)) if is_summed else ""
+    recipe = Recommended(
+        **cost.model_dump(),
+        spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
+        trains=best.kind.trains,
+        model_spec=best.kind.spec,
+        mod_spec=device_spec(deployment, mod_spec, guarantee.cohort),
+        bound=guarantee.bound(0.5),
+        epsilon=guarantee.epsilon,
+        delta=guarantee.delta,
+        updates_per_device=guarantee.updates,
+        noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
+        trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
+        client=client,
+        server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
+        # Under Flower's own sum, a device cannot insist on more devices than share the noise.
+        secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
+        if is_summed and not deployment.colluding
+        else None,
+        share_kept=share if interval else None,
+        share_kept_ci95=interval,
+        share_kept_without_runaways=calm_share if calm_interval else None,
+        repeats=[costs.cost_of([errors], untrained) for errors in defended],
+        groups=costs.by_group(tested, defended, undefended, untrained),
+        deployment=deployment,
+    )
+    recipe.reached = _attacked(recipe, search)
+    return recipe
+
+
+def _attacked(recipe: Recommended, search: Search) -> Reached | None:
+    """Each device holds one utterance, which is the easiest case for an attack."""
+    pricing, split = search.pricing, search.split
+    channel = parse_channel(recipe.spec, layout=pricing.model.layout)
+    client = replace(recipe.client, lr=recipe.client.lr * recipe.client.steps, steps=1)
+    start = pricing.conditions(channel, client)
+
+    def attack() -> Reached:
+        progress = staged(search.runtime.progress, "attacking the recipe")
+        honest, cheating = _ceilings(start, search, progress)
+        held = _membership(recipe, start, search, progress)
+        return Reached(honest=honest, cheating=cheating, membership=held)
+
+    speech = split.turns(1, 1).identity, Turns(split.held_out, 1, 1).identity
+    key = store_key("attacks", start.key(speech), repr((recipe.deployment, recipe.server)))
+    with suppress(UnusableUtterance, Diverged):
+        return search.runtime.store.remembered(key, Reached, attack)
+    return None
+
+
+def _ceilings(start: Conditions, search: Search, progress: Progress) -> tuple[float, float]:
+    """Of an honest server, and of one that alters the model and fakes the rest of each sum."""
+    engine, channel, guarantee = search.runtime.engine, start.channel, start.channel.guarantee
+    assert guarantee
+    undefended = replace(start, channel=channel.on("model"))
+    # Of different speakers, as one recording cannot be told from itself.
+    samples = Turns([*search.split.training, *search.split.held_out], _RECORDINGS, 1).round(1)
+    pairs = [list(pair) for pair in combinations(updates_of(engine, undefended, samples), 2)]
+    honest = measure_separation(channel, pairs, start.seed, start.hardware.nearest(), progress)
+    # Devices may fail on the weights that were built for two recordings.
+    with suppress(UnusableUtterance):
+        pairs.append(most_opposed(search.pricing.model, samples[:3], engine, undefended))
+    alone = measure_separation(channel, pairs, start.seed, start.hardware.nearest(), progress)
+    return honest.ceiling(guarantee.updates, guarantee.cohort), alone.ceiling(guarantee.updates, 1)
+
+
+def _membership(
+    recipe: Recommended, start: Conditions, search: Search, progress: Progress
+) -> MembershipScore:
+    """A few devices move the model as far as they do in the deployment, under all of its noise."""
+    assert recipe.deployment
+    deployment, split = recipe.deployment, search.split
+    dealt = Dealt.of(split.training[:_MEMBERS], start.seed)
+    turns = Turns(dealt.trainable, len(dealt.trainable), 1)
+    all_updates = deployment.rounds * deployment.per_round
+    share = min(turns.per_round * deployment.updates / all_updates, 1)
+    clipping, deviation = without_device_noise(start.channel)
+    rule = ServerRule(rate=recipe.server.stretched(deployment.rounds, 1).rate * share)
+    noise = deployment.noise_in_mean(deviation, 1) / share
+    plan = TrainingPlan(Channel(clipping.stages), start.local_training, turns, 1, rule, noise)
+    trained, strangers = search.pricing.trained(plan, progress), split.held_out[:_MEMBERS]
+    return membership_in(trained, dealt, strangers, recipe.guarantee.separation, progress).speaker
+
+
+def updates_for_attacks(split: UtilitySplit) -> int:
+    return 2 * (_RECORDINGS + _MEMBERS) + sum(map(len, _samples_for_sums(split)))
+
+
+def _samples_for_sums(split: UtilitySplit) -> list[list[Sample]]:
+    """By speaker: two utterances each where enough speakers have two, and otherwise one."""
+    for count in (2, 1):
+        speakers = [spoken for spoken in split.training if len(spoken) >= count][:_MOST_SPEAKERS]
+        if len(speakers) >= _LEAST_SPEAKERS:
+            return [[Sample((u,)) for u in spoken[:count]] for spoken in speakers]
+    return []
+
+
+def attack_sums(search: Search) -> SumsAlone | None:
+    """Attacks secure aggregation alone, over all of a device's rounds."""
+    if not (speakers := _samples_for_sums(search.split)):
+        return None
+    samples, runtime = [sample for own in speakers for sample in own], search.runtime
+    start = search.pricing.conditions(Channel(), LocalTraining())
+
+    def short_rows() -> list[list[float]]:
+        """They have the cosines of the undefended updates."""
+        progress, packed = staged(runtime.progress, "attacking the sums"), []
+        for done, sample in enumerate(samples):
+            progress(done, len(samples))
+            update = single_update(runtime.engine, start, sample)
+            tensors = (TensorUpdate(n, torch.zeros_like(t), t, False) for n, t in update.items())
+            packed.append(torch.cat([Linear().featurize(each) for each in tensors]).cpu().numpy())
+        return embed([np.stack(packed)], len(packed)).values.tolist()
+
+    key = store_key("sums", start.key([sample.content for sample in samples]))
+    rows = runtime.store.remembered(key, list[list[float]], short_rows)
+    updates = np.reshape(rows, (len(speakers), len(speakers[0]), -1))
+    deployment = search.config.deployment
+    same = accuracy_through_sums(updates, 0, deployment)
+    other = accuracy_through_sums(updates, 1, deployment) if updates.shape[1] > 1 else None
+    return SumsAlone(speakers=len(speakers), recording=same, speaker=other)
+
+
+def accuracy_through_sums(updates: np.ndarray, known: int, deployment: Deployment) -> float:
+    """The server scores each sum along the difference of two updates that it made itself.
+
+    `updates` is (speaker, utterance, value). A device sends its first, and `known` is held.
+    """
+    # Evidence adds up over a device's rounds, and each mate adds noise of its own.
+    factor = math.sqrt(deployment.updates / max(deployment.per_round - 1, 1e-12))
+    separations = []
+    for one, other in combinations(range(len(updates)), 2):
+        scores = updates @ (updates[one, known] - updates[other, known])
+        spread = np.delete(scores, [one, other], axis=0).std(ddof=1)
+        separations.append((scores[one, 0] - scores[other, 0]) / max(spread, 1e-12))
+    return float(ndtr(factor * np.array(separations) / 2).mean())
