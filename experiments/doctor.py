@@ -151,7 +151,6 @@ def _kernels(hardware: Hardware) -> Iterator[Finding]:
 
 
 def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
-    """Compares an update on this hardware with the CPU's, and then times some."""
     model, rng = open_model(folder), np.random.default_rng(0)
     start, network = GlobalModel.build(model, Channel(), 0), model.load(0)
     example, updates, losses = _random_example(model, rng), [], []

@@ -11,14 +11,10 @@ from fedasr.errors import Skipped
 
 MOST_LISTED = 100
 """For each cause and class."""
-_EXAMPLES = 3
 
 
 class Skips:
-    """This collects what was left out, and lists the first of each cause and class.
-
-    The last that is listed counts the rest as well.
-    """
+    """This lists the first skips of each cause and class. The last listed counts the rest too."""
 
     def __init__(self, skipped: Iterable[Skipped] = ()) -> None:
         self._listed: list[Skipped] = []
@@ -58,16 +54,15 @@ def total(skipped: Iterable[Skipped]) -> int:
     return sum(skip.count for skip in skipped)
 
 
-def by_cause(skipped: Iterable[Skipped], examples: int = _EXAMPLES) -> list[Cause]:
+def by_cause(skipped: Iterable[Skipped], examples: int = 3) -> list[Cause]:
     kinds = defaultdict(list)
     for skip in skipped:
         kinds[_kind(skip.reason)].append(skip)
     causes = []
     for kind, alike in kinds.items():
         reasons = {skip.reason for skip in alike}
-        causes.append(
-            Cause(kind if len(reasons) > 1 else reasons.pop(), total(alike), alike[:examples])
-        )
+        reason = kind if len(reasons) > 1 else reasons.pop()
+        causes.append(Cause(reason, total(alike), alike[:examples]))
     return sorted(causes, key=lambda cause: -cause.count)
 
 

@@ -14,9 +14,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import psutil
 import soundfile
 
@@ -25,12 +24,7 @@ from experiments.launcher.launch import COMPONENTS, run_app, workers_for
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.errors import AuditError, InputError
-from fedasr.hardware.machine import (
-    describe_machine,
-    detect_hardware,
-    keep_freed_memory,
-    prepare_process,
-)
+from fedasr.hardware import machine
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.weights import Weights
@@ -50,17 +44,15 @@ from server.federation.runtime import runtime_for
 from server.federation.uploads import Upload
 
 PACE_FILE = "FEDASR_PACE_FILE"
-"""The environment variable that says where a ServerApp leaves its pace."""
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 LOCAL, FLOWER = "local engine", "flower engine"
 DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attacks, local-dp"
-SERIAL, SERVER = "flower's server, CPU that cannot overlap", "flower's server, all CPU"
+_CLOCKS = FLOWER, "flower's server, CPU that cannot overlap", "flower's server, all CPU"
+"""The rows for the wall clock, the thread that reports progress, and its whole process."""
 WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
 """The turns whose whole audit is timed too."""
 TRAININGS = {"all weights": "", "biases only": "biases"}
 TIMED_SERVER = "experiments.bench.benchmark:app"
-
-Seconds = dict[str, float]
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 _REPEATED = "default attacks, repeated: the whole command"
 _SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
@@ -72,35 +64,31 @@ _FILES = {
 }
 """Each file's start tells it from a user's own of that name."""
 
-
-class Pace(NamedTuple):
-    wall: float
-    thread: float
-    """CPU time of the thread that reports progress."""
-    process: float
+Seconds = dict[str, float]
 
 
 class Stopwatch:
     """A `Progress` that notes when each step of the training ends."""
 
     def __init__(self, steps_an_update: int = 1) -> None:
-        self._steps, self._ticks = steps_an_update, dict[int, np.ndarray]()
+        self._steps, self._ticks = steps_an_update, dict[int, list[float]]()
 
     def __call__(self, done: int, due: int, stage: str = "") -> None:
         if done and done % self._steps == 0 and stage in ("", TRAINING):
             clocks = [time.perf_counter(), time.thread_time(), time.process_time()]
-            self._ticks.setdefault(done // self._steps, np.array(clocks))
+            self._ticks.setdefault(done // self._steps, clocks)
 
-    def pace(self) -> Pace:
+    def pace(self, clock: int = 0) -> float:
         """From the end of the first update, which also pays for starting up."""
         first, last = min(self._ticks), max(self._ticks)
-        return Pace(*(self._ticks[last] - self._ticks[first]) / max(last - first, 1))
+        return (self._ticks[last][clock] - self._ticks[first][clock]) / max(last - first, 1)
 
 
 def _tick(watch: Stopwatch, done: int, due: int, stage: str = "") -> None:
     watch(done, due, stage)
     if done == due > 0:
-        write_private(Path(os.environ[PACE_FILE]), json.dumps(watch.pace()))
+        paces = {row: watch.pace(clock) for clock, row in enumerate(_CLOCKS)}
+        write_private(Path(os.environ[PACE_FILE]), json.dumps(paces))
 
 
 app = server_app(progress=partial(_tick, Stopwatch()))
@@ -108,8 +96,8 @@ app = server_app(progress=partial(_tick, Stopwatch()))
 
 def _plain(row: str, config: AuditConfig) -> Seconds:
     if row == BARE:
-        keep_freed_memory()
-    hardware, watch = detect_hardware(config.precision, config.device), Stopwatch()
+        machine.keep_freed_memory()
+    hardware, watch = machine.detect_hardware(config.precision, config.device), Stopwatch()
     network, examples = stock.load(config, stock=row == SCRIPT)
     network.to(hardware.device)
     for done, example in enumerate(examples, start=1):
@@ -118,30 +106,30 @@ def _plain(row: str, config: AuditConfig) -> Seconds:
         else:
             stock.plain_update(network, example, config.local_training.lr)
         watch(done, len(examples))
-    return {row: watch.pace().wall}
+    return {row: watch.pace()}
 
 
 def _stock_flower(config: AuditConfig) -> Seconds:
     nodes, watch = len(prepare(config).plan.samples), Stopwatch()
     federation = replace(workers_for(config.compute), nodes=nodes)
     run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
-    return {STOCK: watch.pace().wall}
+    return {STOCK: watch.pace()}
 
 
 def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
-    keep_freed_memory()
+    machine.keep_freed_memory()
     start, audit = time.perf_counter(), prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
     watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
     with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
         run_audit(audit, runtime)
     whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
-    return {row: watch.pace().wall, **whole}
+    return {row: watch.pace(), **whole}
 
 
 def _training(row: str, config: AuditConfig) -> Seconds:
     """One round as `fedasr train` runs it: each update joins the mean, and no attack reads it."""
-    keep_freed_memory()
+    machine.keep_freed_memory()
     audit, watch = prepare(config.but(defense=TRAININGS[row])), Stopwatch()
     engine = LocalEngine(audit.config.clients)
     conditions = audit.conditions(audit.global_model(), engine.hardware())
@@ -155,15 +143,14 @@ def _training(row: str, config: AuditConfig) -> Seconds:
             raise AuditError(f"An update failed: {failure}.")
 
     engine.run(TimedInbox(Wanted(), [Upload(conditions, (each,)) for each in audit.plan.samples]))
-    return {row: watch.pace().wall}
+    return {row: watch.pace()}
 
 
 def _flower(config: AuditConfig) -> Seconds:
     os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
     components = COMPONENTS | {"serverapp": TIMED_SERVER}
     run_app(components, config.to_run_config(), workers_for(config.compute), silent)
-    pace = Pace(*json.loads(Path(os.environ[PACE_FILE]).read_bytes()))
-    return {FLOWER: pace.wall, SERIAL: pace.thread, SERVER: pace.process}
+    return json.loads(Path(os.environ[PACE_FILE]).read_bytes())
 
 
 METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
@@ -208,32 +195,23 @@ def benchmark(
         spread = f"{min(seconds[row]):.2f}-{max(seconds[row]):.2f}"
         return [row, median[row], spread, *(median[row] / median[other] for other in yardsticks)]
 
-    whole = [*WHOLE.values(), _REPEATED]
-    tables = {
-        "bench": Table(
-            ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"],
-            [
-                [*cells(row, BARE, SCRIPT, STOCK), max(peaks[row]) / 1e9 if row in peaks else ""]
-                for row in seconds
-                if row not in (*whole, *TRAININGS)
-            ],
-        ),
-        "audits": Table(
-            ["Whole audit", "Seconds", "Range", "x undefended"],
-            [cells(row, whole[0]) for row in whole],
-        ),
-        "training": Table(
-            ["One update of fedasr train", "Seconds", "Range", "x all weights"],
-            [cells(row, next(iter(TRAININGS))) for row in TRAININGS],
-        ),
-    }
-    hardware = detect_hardware(config.precision, config.device)
+    whole, updates = [*WHOLE.values(), _REPEATED], []
+    for row in (row for row in seconds if row not in (*whole, *TRAININGS)):
+        gigabytes: Cell = max(peaks[row]) / 1e9 if row in peaks else ""
+        updates.append([*cells(row, BARE, SCRIPT, STOCK), gigabytes])
+    header = ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"]
+    tables = {"bench": Table(header, updates)}
+    header = ["Whole audit", "Seconds", "Range", "x undefended"]
+    tables["audits"] = Table(header, [cells(row, whole[0]) for row in whole])
+    header = ["One update of fedasr train", "Seconds", "Range", "x all weights"]
+    tables["training"] = Table(header, [cells(row, "all weights") for row in TRAININGS])
+    hardware = machine.detect_hardware(config.precision, config.device)
     lengths = [clip.recording.seconds for clip in clips]
     conditions = (
         f"{config.model}, {len(clips)} clips of {min(lengths):.1f} to {max(lengths):.1f} s, median "
-        f"of {passes} turns. {describe_machine()}; {hardware.device} in {hardware.precision}, but "
-        f"the script and stock Flower in fp32. Unless a row says otherwise, the engines run "
-        f"--attack {_ATTACKS}."
+        f"of {passes} turns. {machine.describe_machine()}; {hardware.device} in "
+        f"{hardware.precision}, but the script and stock Flower in fp32. Unless a row says "
+        f"otherwise, the engines run --attack {_ATTACKS}."
     )
     if "out" in options:
         for name, table in tables.items():
@@ -279,13 +257,8 @@ def _repeat(config: AuditConfig, store: Path) -> float:
 
 def _run(name: str, module: list[str], store: Path) -> tuple[str, int]:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *module],
-            cwd=ROOT,
-            env=os.environ | {"FEDASR_CACHE": str(store)},
-            stdout=output,
-            stderr=errors,
-        )
+        command, env = [sys.executable, "-m", *module], os.environ | {"FEDASR_CACHE": str(store)}
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=errors)
         peak = peak_memory(process)
         for file in (output, errors):
             file.seek(0)
@@ -321,8 +294,7 @@ def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
 
 
 def main(name: str, config: AuditConfig) -> None:
-    """Takes one turn, in a process of its own."""
-    prepare_process(config.threads)
+    machine.prepare_process(config.threads)
     print(json.dumps(METHODS[name](config)))
 
 

@@ -10,18 +10,10 @@ from fedasr.errors import counted, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.report import questions
 from fedasr.report.page import Card, Detail, Page, Section
-from fedasr.report.questions import BASELINES, Words
-from fedasr.report.tables import Cell, Table
+from fedasr.report.questions import BASELINES, Words, clip_section, may_show_speech
+from fedasr.report.tables import Table
 from fedasr.report.training import rounds_section
-from fedasr.report.wording import (
-    NO_BOUND,
-    SYNTHETIC,
-    cautions,
-    may_show_speech,
-    proviso_of,
-    qualified,
-    title_of,
-)
+from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, proviso_of, qualified, title_of
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
 from fedasr.results.summaries import Overview, Row
@@ -30,6 +22,7 @@ from fedasr.statistics.verdict import MARGIN, overall
 from fedasr.storage.files import folder_name
 
 _AS_WELL_WITHIN = 0.02
+_STILL_THERE = "The update still gives the speech away, and only these attacks failed"
 _KINDS: dict[str, tuple[Callable[[Any], Words], Callable[[Any], list[Section]]]] = {
     "audit": (questions.attribute_words, questions.attribute_sections),
     "speaker": (questions.speaker_words, questions.speaker_sections),
@@ -121,10 +114,8 @@ def _grounds(result: Findings) -> Iterator[str]:
         if is_luck:
             yield "The score above that is luck: the measured ceiling found the noise intact."
     if result.verdict != "leaks" and result.is_distinguishable:
-        yield (
-            "The update still gives the speech away, and only these attacks failed: a server "
-            f"tells two known recordings apart {result.ceiling:.0%} of the time."
-        )
+        apart = f"a server tells two known recordings apart {result.ceiling:.0%} of the time"
+        yield f"{_STILL_THERE}: {apart}."
     if not result.is_proven():
         yield from _rivals(result)
         yield from words(result).explanations
@@ -172,13 +163,11 @@ def _limits(result: Findings) -> Iterator[Section]:
 
 
 def _data(result: Findings) -> Section:
-    rows: list[list[Cell]] = []
+    rows = []
     for cause in by_cause(result.skipped):
-        examples = (
-            skip.path if skip.reason == cause.reason else f"{skip.path} ({skip.reason})"
-            for skip in cause.examples
-        )
-        rows.append([cause.reason, cause.count, "; ".join(examples)])
+        reason, examples = cause.reason, cause.examples
+        paths = (s.path if s.reason == reason else f"{s.path} ({s.reason})" for s in examples)
+        rows.append((reason, cause.count, "; ".join(paths)))
     points, tables = cautions(result), {"skipped": Table(["Cause", "Skipped", "Examples"], rows)}
     text = "" if points or rows else "There are no warnings, and nothing was skipped."
     return Section("Data and warnings", text, tables=tables, points=points)
@@ -198,7 +187,6 @@ def summarize(
     not_tested: Mapping[str, str],
     cheating: AudioResult | Stopped | None,
 ) -> Overview:
-    """An overview stores a line on each question, and not the questions' own results."""
     headline, synthetic = _finding(results), all(result.synthetic for result in results)
     if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
         headline += f" A server that cheats can {words(cheating).leak}."
@@ -235,7 +223,7 @@ def overview_page(result: Overview) -> Page:
     )
     sections = [
         Section("", cards=cards),
-        *_if_it_cheats(result.cheating, shows_speech),
+        *(_if_it_cheats(result.cheating, shows_speech) if result.cheating else ()),
         Detail("What to do next", points=result.next_steps),
         Section("Not tested", points=[*untested, "Whether a given person took part."]),
         Detail("The threat model", threat),
@@ -245,9 +233,7 @@ def overview_page(result: Overview) -> Page:
     return Page(heading, result.headline, sections, result.verdict)
 
 
-def _if_it_cheats(result: AudioResult | Stopped | None, shows_speech: bool) -> Iterator[Section]:
-    if not result:
-        return
+def _if_it_cheats(result: AudioResult | Stopped, shows_speech: bool) -> Iterator[Section]:
     if isinstance(result, Stopped):
         row = Row(verdict=result.verdict, sentence=result.headline, figure="no update was sent")
     else:
@@ -255,7 +241,7 @@ def _if_it_cheats(result: AudioResult | Stopped | None, shows_speech: bool) -> I
     text = "A server can also alter the model that it sends, so that an update carries the sound."
     yield Section("If the server cheats", text, cards=[_card(row, "audio", shows_speech)])
     if isinstance(result, AudioResult) and result.examples and shows_speech:
-        yield questions.clip_section(result.examples[len(result.examples) // 2], "", "audio/")
+        yield clip_section(result.examples[len(result.examples) // 2], "", "audio/")
 
 
 def row_of(result: Findings) -> Row:
@@ -288,9 +274,7 @@ def _finding(results: Sequence[Findings]) -> str:
     if weakest.speakers_lacking:
         found = f"Too few speakers to tell what leaks: add about {weakest.speakers_lacking}."
     found += f" {advice(weakest) if weakest.passes else 'Treat the updates as if they leak.'}"
-    if any(result.is_distinguishable for result in results):
-        found += " The update still gives the speech away, and only these attacks failed."
-    return found
+    return f"{found} {_STILL_THERE}." if any(r.is_distinguishable for r in results) else found
 
 
 def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:

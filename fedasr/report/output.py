@@ -15,26 +15,16 @@ from fedasr.options.base import Options
 from fedasr.report.render import described, render
 from fedasr.results.base import Report
 from fedasr.results.kinds import Result
-from fedasr.storage.files import (
-    BESIDE_A_RESULT,
-    RESULT_FILE,
-    UNFINISHED_FILE,
-    folder_name,
-    lock_in,
-    make_private_folder,
-    write_private,
-)
+from fedasr.storage import files
 
 TRAINED_ON = "model.speakers.json"
 
+Files = Mapping[str, str | bytes]
 _Result = TypeVar("_Result", bound=Report)
 
 
 def write_report(
-    folder: Path,
-    result: _Result,
-    files: Mapping[str, str | bytes] | None = None,
-    extends: bool = False,
+    folder: Path, result: _Result, beside: Files | None = None, extends: bool = False
 ) -> _Result:
     """Writes a result with its page, figures and tables, and returns it with its words.
 
@@ -43,25 +33,25 @@ def write_report(
     """
     result = described(result)
     content, page = result.model_dump_json(indent=2) + "\n", render(result)
-    with lock_in(folder, "write"):
-        current = folder / RESULT_FILE
+    with files.lock_in(folder, "write"):
+        current = folder / files.RESULT_FILE
         if not current.is_file():
             set_aside(folder, with_model=False)
         elif not extends and _outcome(current.read_bytes()) != _outcome(content):
             if folder.name in _questions_of(folder.parent):
                 set_aside(folder.parent, with_model=False)
             set_aside(folder, with_model=False)
-        write_private(folder / UNFINISHED_FILE, content)
-        for name, other in (files or {}).items():
-            write_private(folder / name, other)
+        files.write_private(folder / files.UNFINISHED_FILE, content)
+        for name, other in (beside or {}).items():
+            files.write_private(folder / name, other)
         page.write(folder)
-        (folder / UNFINISHED_FILE).replace(current)
+        (folder / files.UNFINISHED_FILE).replace(current)
     return result
 
 
 def check_inputs_stay(config: Options) -> None:
     """Refuses a run that reads a file which its own result would move to `earlier/N`."""
-    names = [*BESIDE_A_RESULT, *(["model"] if config.command == "train" else [])]
+    names = [*files.BESIDE_A_RESULT, *(["model"] if config.command == "train" else [])]
     taken = {(config.out / name).resolve() for name in names}
     for option, value in config.record().items():
         for path in _paths_in(option, value):
@@ -74,7 +64,7 @@ def check_inputs_stay(config: Options) -> None:
 
 def redraw(folder: Path, show_speech: bool = False) -> None:
     Result.load(folder)  # Before the lock, which would make the folder.
-    with lock_in(folder, "write"):
+    with files.lock_in(folder, "write"):
         result = Result.load(folder)
         if show_speech and hasattr(result, "config"):
             result.config["show_speech"] = True
@@ -82,7 +72,7 @@ def redraw(folder: Path, show_speech: bool = False) -> None:
             render(result).write(folder)
         except (LookupError, ValueError, ArithmeticError, StopIteration, TypeError) as error:
             raise InputError(
-                f"{folder / RESULT_FILE} is damaged, as its fields do not fit together: "
+                f"{folder / files.RESULT_FILE} is damaged, as its fields do not fit together: "
                 f"{type(error).__name__} {first_line(error)}"
             ) from error
 
@@ -92,8 +82,8 @@ def set_aside(folder: Path, with_model: bool = True) -> None:
 
     Only a new model takes a trained model's place. Any other run may be reading it.
     """
-    result, unfinished = folder / RESULT_FILE, folder / UNFINISHED_FILE
-    with lock_in(folder, "write"):
+    result, unfinished = folder / files.RESULT_FILE, folder / files.UNFINISHED_FILE
+    with files.lock_in(folder, "write"):
         # A model that fedasr did not put there stays.
         model = ("model", TRAINED_ON) if with_model and (folder / TRAINED_ON).exists() else ()
         is_finished = result.is_file()
@@ -101,18 +91,18 @@ def set_aside(folder: Path, with_model: bool = True) -> None:
             return
         numbered = (folder / "earlier" / str(number) for number in count(1))
         archive = next(path for path in numbered if not path.exists())
-        make_private_folder(archive)
+        files.make_private_folder(archive)
         for question in filter(lambda name: (folder / name).is_dir(), _questions_of(folder)):
             others = shutil.ignore_patterns("earlier", ".*")
             shutil.copytree(folder / question, archive / question, ignore=others)
         # If the move is cut short, the next run finds the unfinished file and moves the rest.
         if is_finished:
             result.replace(unfinished)
-        for name in (*model, *BESIDE_A_RESULT, UNFINISHED_FILE):
+        for name in (*model, *files.BESIDE_A_RESULT, files.UNFINISHED_FILE):
             if (folder / name).exists():
                 (folder / name).rename(archive / name)
         if is_finished:
-            (archive / UNFINISHED_FILE).rename(archive / RESULT_FILE)
+            (archive / files.UNFINISHED_FILE).rename(archive / files.RESULT_FILE)
 
 
 def is_same(one: Report, other: Report) -> bool:
@@ -133,9 +123,9 @@ def _paths_in(option: str, value: object) -> list[Path]:
 def _questions_of(folder: Path) -> list[str]:
     """The folders of its overview's questions, if it holds an overview."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads((folder / RESULT_FILE).read_bytes())
+        stored = json.loads((folder / files.RESULT_FILE).read_bytes())
         linked = [*stored["questions"], *(["audio"] if stored.get("cheating") else [])]
-        return list(map(folder_name, linked)) if stored["kind"] == "overview" else []
+        return list(map(files.folder_name, linked)) if stored["kind"] == "overview" else []
     return []
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
@@ -42,8 +43,7 @@ class Picture:
             write_private(pdf, self.render("pdf"))
 
 
-@dataclass(frozen=True)
-class Player:
+class Player(NamedTuple):
     label: str
     file: str
     """A WAV file, from the page's folder."""
@@ -56,8 +56,7 @@ class Player:
         return "data:audio/wav;base64," + base64.b64encode(sound).decode()
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     title: str
     verdict: str
     sentence: str

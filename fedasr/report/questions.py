@@ -8,9 +8,10 @@ from fedasr.errors import counted, listing
 from fedasr.report import figures
 from fedasr.report.page import Detail, Player, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import may_show_speech, rate, span, unit, with_interval, within
+from fedasr.report.wording import rate, span, unit, with_interval, within
 from fedasr.results.findings import Findings
 from fedasr.results.questions import AudioResult, Clip, Result, SpeakerResult, TextResult
+from fedasr.results.summaries import Overview
 from fedasr.statistics.metrics import Matched
 from fedasr.statistics.verdict import ADAPTIVE, LinkResult, PickResult
 
@@ -47,13 +48,17 @@ class Words(NamedTuple):
     """This is something that the server learned of one person. It is personal data."""
 
 
+def may_show_speech(result: Findings | Overview) -> bool:
+    """What real people said stays in the owner's files, unless it is asked for."""
+    return result.synthetic or bool(result.config.get("show_speech"))
+
+
 def best_attack(result: Findings) -> str:
     shadows = "" if result.best.shadows == ADAPTIVE else f", with {result.best.shadows} shadows"
     return f"The best attack ({result.best_attack}{shadows})"
 
 
 def causes(result: Findings) -> list[str]:
-    """Returns why attacks are inconclusive. Each cause is given once."""
     attacks = defaultdict(list)
     for name, attack in result.attacks.items():
         for cause in attack.causes:

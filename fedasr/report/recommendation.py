@@ -18,11 +18,6 @@ TITLES = {
     "recommended_untrusted": "Whatever the server does",
 }
 _SENTENCES = 100
-_PARTIES = (
-    "A server that follows the protocol",
-    "A server that alters the model or fakes devices",
-    "Whoever gets the final model from an honest server",
-)
 _HOW_ATTACKED = (
     "Both servers get the strongest attack of fedasr audit, the ceiling: they know two recordings "
     "and all other devices' speech, and say which of the two a device has trained on.",
@@ -257,14 +252,18 @@ def _trust(recipes: Mapping[str, Recommended]) -> Section:
 
 
 def _trust_table(name: str, recipe: Recommended) -> Table:
-    bounds = recipe.bound, recipe.guarantee.alone().bound(0.5), recipe.bound
-    proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds]
-    measured = ["not measured"] * len(_PARTIES)
+    bounds = {
+        "A server that follows the protocol": recipe.bound,
+        "A server that alters the model or fakes devices": recipe.guarantee.alone().bound(0.5),
+        "Whoever gets the final model from an honest server": recipe.bound,
+    }
+    proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds.values()]
+    measured = ["not measured"] * len(bounds)
     if reached := recipe.reached:
         held = f"AUC {rate(reached.membership.auc, reached.membership.ci95)}"
         measured = [f"{reached.honest:.1%}", f"{reached.cheating:.1%}", held]
     header = ["Who", "Proven, for any attack", "What our attack reached"]
-    rows = list(zip(_PARTIES, proven, measured, strict=True))
+    rows = list(zip(bounds, proven, measured, strict=True))
     return Table(header, rows, f"{TITLES[name]}: {_protection(recipe)}")
 
 
@@ -298,28 +297,25 @@ def _proof(recipes: Mapping[str, Recommended], deployment: Deployment) -> Sectio
         f"right one {recipe.guarantee.bound(1 / _SENTENCES):.1%} of the time at most. Guessing "
         f"gives {1 / _SENTENCES:.0%}.",
     }
+    points = [
+        "Assumed: nobody resets a device's ledger, and the noise is exactly Gaussian. A device "
+        "draws it from ChaCha20, but in floating point, which the proof does not allow for."
+    ]
+    if recipe.cohort > 1:
+        colluding = f"at most {deployment.colluding:.0%}" if deployment.colluding else "none"
+        points.append(
+            f"Assumed for the secure sum: there are no fake devices, and {colluding} of a round's "
+            "devices side with the server. Its code has had no outside review, and rounds each "
+            f"value to one of {LEVELS:,} levels, which the proof does not allow for."
+        )
     return Section(
         "What is proven",
         f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
         "of its speech and all of its updates. No credit is taken for sampling, as the server "
         "picks the devices. These limits hold for every attack on the updates, tried or not.",
         tables={"bounds": Table(["Question", "Limit"], list(limits.items()))},
-        points=[*_assumed(recipe, deployment), *(f"Not covered: {text}" for text in _NOT_COVERED)],
+        points=[*points, *(f"Not covered: {text}" for text in _NOT_COVERED)],
     )
-
-
-def _assumed(recipe: Recommended, deployment: Deployment) -> Iterator[str]:
-    yield (
-        "Assumed: nobody resets a device's ledger, and the noise is exactly Gaussian. A device "
-        "draws it from ChaCha20, but in floating point, which the proof does not allow for."
-    )
-    if recipe.cohort > 1:
-        colluding = f"at most {deployment.colluding:.0%}" if deployment.colluding else "none"
-        yield (
-            f"Assumed for the secure sum: there are no fake devices, and {colluding} of a round's "
-            "devices side with the server. Its code has had no outside review, and rounds each "
-            f"value to one of {LEVELS:,} levels, which the proof does not allow for."
-        )
 
 
 def _recipe(name: str, recipe: Recommended, asked: Deployment) -> Section:

@@ -6,41 +6,35 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from fedasr.reasons import Reason
-from fedasr.report import defenses, findings, recommendation, repeats, reproduction, training
+from fedasr.report import defenses, findings, recommendation, summaries, training
 from fedasr.report.page import Page
 from fedasr.report.reasons import worded
 from fedasr.report.wording import proviso_of
 from fedasr.results.base import Report
 from fedasr.results.defenses import Comparison
-from fedasr.results.findings import Findings, Notes, RoundResult
-from fedasr.results.training import TrainingResult
+from fedasr.results.findings import Notes, RoundResult
+from fedasr.results.summaries import TrainingResult
 from fedasr.statistics.verdict import Score
 
 _Result = TypeVar("_Result", bound=Report)
 
-_PAGES: dict[str, Callable[[Any], Page]] = {
-    "stopped": findings.stopped_page,
-    "overview": findings.overview_page,
-    "training": training.page,
-    "verification": defenses.verification_page,
-    "comparison": defenses.comparison_page,
-    "recommendation": recommendation.page,
-    "repeats": repeats.page,
-    "reproduction": reproduction.page,
+_WRITERS: dict[str, tuple[Callable[[Any], Page], Any]] = {
+    "stopped": (findings.stopped_page, findings.stopped_headline),
+    "overview": (findings.overview_page, None),
+    "training": (training.page, training.headline),
+    "verification": (defenses.verification_page, defenses.verification_headline),
+    "comparison": (defenses.comparison_page, defenses.comparison_headline),
+    "recommendation": (recommendation.page, recommendation.headline),
+    "repeats": (summaries.repeats_page, None),
+    "reproduction": (summaries.reproduction_page, None),
 }
-_HEADLINES: dict[str, Callable[[Any], str]] = {
-    "stopped": findings.stopped_headline,
-    "training": training.headline,
-    "verification": defenses.verification_headline,
-    "comparison": defenses.comparison_headline,
-    "recommendation": recommendation.headline,
-}
+"""Each kind's page and headline. Any other kind is the findings on one question."""
+_FINDINGS = findings.page, findings.headline
 
 
 def render(result: Report) -> Page:
-    """Returns the result's page, for the browser, the terminal and a notebook alike."""
-    page = findings.page if isinstance(result, Findings) else _PAGES[result.kind]
-    return page(described(result))  # type: ignore[arg-type]
+    page, _ = _WRITERS.get(result.kind, _FINDINGS)
+    return page(described(result))
 
 
 def described(result: _Result) -> _Result:
@@ -70,8 +64,8 @@ def _describe(part: Any) -> None:
     if isinstance(part, Comparison) and part.scale:
         part.priced = defenses.priced(part.scale)
     if isinstance(part, Report) and getattr(part, "headline", None) == "":
-        headline = findings.headline if isinstance(part, Findings) else _HEADLINES[part.kind]
-        part.headline = headline(part)  # type: ignore[attr-defined, arg-type]
+        _, headline = _WRITERS.get(part.kind, _FINDINGS)
+        part.headline = headline(part)  # type: ignore[attr-defined]
 
 
 def _with_words(sentences: Sequence[str], reasons: Sequence[Reason]) -> list[str]:

@@ -53,7 +53,6 @@ class Console(rich.console.Console):
             self.print(view)
 
     def print_skipped(self, skipped: Sequence[Skipped], most: int = 3) -> None:
-        """Lists `most` of each cause."""
         for cause in by_cause(skipped, most):
             for skip in cause.examples:
                 self.print(f"Skipped {skip.path}: {skip.reason}", soft_wrap=True)
@@ -61,7 +60,6 @@ class Console(rich.console.Console):
                 self.print(f"... {cause.count:,} in all: {cause.reason}", soft_wrap=True)
 
     def print_page(self, page: Page, folder: Path) -> None:
-        """The sections that are more than detail, then the conclusion and where the files are."""
         for section in page.sections:
             if isinstance(section, Detail):
                 continue

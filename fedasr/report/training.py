@@ -10,7 +10,7 @@ from fedasr.report.reasons import worded
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import SYNTHETIC, cautions, rate, title_of, unit, with_proviso
 from fedasr.results.findings import RoundResult
-from fedasr.results.training import TrainingResult
+from fedasr.results.summaries import TrainingResult
 from fedasr.statistics.verdict import MARGIN
 
 _OF_THE_MODEL = {
@@ -97,13 +97,12 @@ def _membership(result: TrainingResult) -> Section:
             "It does not cover the checkpoint of this simulation, whose noise is drawn from "
             "the seed so that a run repeats."
         )
-    return Section(
-        "Whose speech trained it?",
-        "The attacker has the first model, the final one and a recording, and scores how far "
-        "the recording's loss fell. The AUC is how often a member outscores a non-member.",
-        tables={"membership": Table(header, rows)},
-        points=[*causes, covers],
+    text = (
+        "The attacker has the first model, the final one and a recording, and scores how far the "
+        "recording's loss fell. The AUC is how often a member outscores a non-member."
     )
+    tables = {"membership": Table(header, rows)}
+    return Section("Whose speech trained it?", text, tables=tables, points=[*causes, covers])
 
 
 def rounds_section(

@@ -9,7 +9,6 @@ from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.errors import counted
 from fedasr.results.findings import Findings, Notes
 from fedasr.results.recommendation import LEAST_SPEAKERS, LEAST_WORDS
-from fedasr.results.summaries import Overview
 from fedasr.statistics.verdict import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
@@ -119,7 +118,6 @@ def qualified(words: str, result: Findings) -> str:
 
 
 def cautions(notes: Notes) -> list[str]:
-    """Returns all that a reader should know before trusting an audit's figure."""
     lines = [f"An attack that fails here shows little: {doubt}." for doubt in notes.doubts]
     lines += notes.warnings
     for kind, counts in notes.incidents.items():
@@ -128,11 +126,6 @@ def cautions(notes: Notes) -> list[str]:
     if (correlation := getattr(notes, "makeup_correlation", None)) is not None:
         lines.append(f"Scores and cohorts' makeup correlate at {correlation:.2f}.")
     return lines
-
-
-def may_show_speech(result: Findings | Overview) -> bool:
-    """What real people said stays in the owner's files, unless it is asked for."""
-    return result.synthetic or bool(result.config.get("show_speech"))
 
 
 def in_words(spec: str) -> str:

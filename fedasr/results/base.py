@@ -3,9 +3,8 @@
 import importlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
@@ -17,12 +16,10 @@ Record = dict[str, str | float]
 Details = dict[str, str | float | None]
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     names: Mapping[str, str]
-    """The names say what was measured. They are the same under every seed."""
     figures: Mapping[str, float | None]
-    details: Mapping[str, str | float | None] = field(default_factory=dict)
+    details: Mapping[str, str | float | None] = {}
     """The details are what has no mean over seeds: verdicts, intervals and p-values."""
 
     @property
@@ -65,8 +62,7 @@ class Report(BaseModel):
 
     def measurements(self) -> Iterator[Measurement]:
         """Yields the result's rows. By default there is one, with the fields that are floats."""
-        numbers = {name: value for name, value in self if isinstance(value, float)}
-        yield Measurement({}, numbers)
+        yield Measurement({}, {name: value for name, value in self if isinstance(value, float)})
 
     def rows(self) -> list[Record]:
         """Returns its figures as rows of numbers, as `pandas.DataFrame` takes them."""

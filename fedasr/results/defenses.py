@@ -13,8 +13,6 @@ from fedasr.statistics.verdict import Verdict, overall
 
 
 class Wer(BaseModel):
-    """This is one model's word error rate on the test speakers, with 95% intervals."""
-
     value: float
     ci95: tuple[float, float]
     change_ci95: tuple[float, float]
@@ -130,7 +128,6 @@ class Comparison(Priced):
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
-    """For each point, whether no other is at least as low on both axes and lower on one."""
     return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
 
 

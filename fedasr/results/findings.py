@@ -68,7 +68,6 @@ class RoundResult(BaseModel):
     wer: float | None = None
     """This is the word error rate on held-out speakers. A capture has none."""
     leakage: dict[str, float]
-    """This gives each question's best balanced accuracy on that round's updates."""
     verdicts: dict[str, Verdict]
     confounders: dict[str, list[str]] = {}
     """These baselines may explain a question's leak. The `provisos` say the same in words."""
@@ -98,7 +97,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     def of(
         cls, circumstances: Circumstances, by_kind: Mapping[str, Mapping[str, AnyScore]], **own: Any
     ) -> Self:
-        """Builds the result from each kind of shadows' scores, and the question's `own` fields."""
         attacks = {
             name: _with_best_shadows({kind: scores[name] for kind, scores in by_kind.items()})
             for name in by_kind[ADAPTIVE]
@@ -131,7 +129,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
 
     @property
     def passes(self) -> bool:
-        """Returns whether a gate passes, which it does only on `not detected` or on a proof."""
         return self.verdict == "not detected" or self.is_proven()
 
     @property
@@ -159,7 +156,6 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
 
     @property
     def confounders(self) -> list[str]:
-        """Returns the rivals, if there is a leak for them to explain."""
         return self.rivals() if self.verdict == "leaks" else []
 
 

@@ -1,4 +1,4 @@
 """Every kind of result. Importing one is what lets `Result.load` read it."""
 
-from fedasr.results import defenses, recommendation, summaries, training  # noqa: F401
+from fedasr.results import defenses, recommendation, summaries  # noqa: F401
 from fedasr.results.questions import Result as Result

@@ -35,7 +35,7 @@ class Result(Findings[AttackResult]):
     kind: Literal["audit"] = "audit"
     classes: dict[str, ClassCount]
     makeup_correlation: float | None = None
-    """In one round of secure sums, the best scores correlate so with the cohorts' class shares."""
+    """In one round of secure sums, this correlates the scores with the cohorts' class shares."""
     matched: dict[str, Matched] = {}
 
     def rivals(self) -> list[str]:
@@ -106,7 +106,6 @@ class Clip(BaseModel):
         return cls(name=name, said=said, spectrograms=encoded)
 
     def spectrogram(self, label: str) -> np.ndarray:
-        """Returns that of the "recording" or the "rebuilt" sound, as (band, frame)."""
         levels = np.frombuffer(base64.b64decode(self.spectrograms[label]), np.uint8)
         return levels.reshape(_BANDS, -1)
 
@@ -116,7 +115,6 @@ class AudioResult(Findings[PickResult]):
 
     kind: Literal["audio"] = "audio"
     correlation: float
-    """This is the median correlation of the rebuilt and the true log-mel spectrogram."""
     correlation_other: float
     stoi: float
     """This is the median intelligibility, from 0 to 1."""
@@ -124,7 +122,7 @@ class AudioResult(Findings[PickResult]):
     """This is the unaltered model's word error rate on the rebuilt sound, if it can decode."""
     wer_recording: float | None
     speaker_top1: float | None
-    """Of speakers with two recordings, this share's rebuilt sound is nearest to their other one."""
+    """This is how often a rebuilt sound is nearest to its speaker's other recording, if any."""
     speaker_top1_recording: float | None
     examples: list[Clip] = Field(repr=False)
     """The examples run from the best clip to the worst."""

@@ -69,7 +69,6 @@ class Recommended(Cost):
     mod_spec: str
     """These two are for `defend_model`, and for `secure_mod` or under local DP `defense_mod`."""
     bound: float
-    """No attack is right more often than this on a choice between two."""
     epsilon: float
     delta: float
     updates_per_device: int
@@ -140,7 +139,6 @@ class Recommendation(Priced):
     wer_undefended: float
     undefended: Cost
     wer_public: float | None = None
-    """This is the WER after training on the public corpus alone, if one was given."""
     recommended: Recommended | None
     recommended_untrusted: Recommended | None = None
     smallest_deployment: Deployment | None

@@ -1,19 +1,20 @@
-"""Results that sum up others: of all questions, of several seeds, and of the paper's audits."""
+"""Results that sum up audits: of all questions, seeds or rounds, and of the paper's experiments."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field
 
-from fedasr.results.base import Measurement, Nested, Record, Report
-from fedasr.results.findings import Stopped
+from fedasr.defenses.guarantee import Guarantee
+from fedasr.results.base import Measurement, Nested, Priced, Record, Report
+from fedasr.results.findings import RoundResult, Stopped
 from fedasr.results.questions import AudioResult, Result
-from fedasr.statistics.verdict import AttackResult, Verdict
+from fedasr.statistics.membership import MembershipScore
+from fedasr.statistics.verdict import AttackResult, Verdict, overall
 from fedasr.storage.files import folder_name
 
 PAPERS_ATTACK = "centroid"
@@ -57,7 +58,6 @@ class Overview(Report):
 
     @property
     def passes(self) -> bool:
-        """Returns whether every question that was asked passes a gate."""
         return all(row.passes for row in self.questions.values())
 
     def measurements(self) -> Iterator[Measurement]:
@@ -99,15 +99,13 @@ class Repeats(Report, Generic[_Run]):
 
     kind: Literal["repeats"] = "repeats"
     runs: dict[int, Nested[_Run]]
-    """This has each seed's result, which is also in the folder `seed-N`."""
 
     def summary(self) -> list[Record]:
-        """Returns rows that have each figure's mean and standard deviation over the seeds."""
         return [spread.record for spread in self.spreads()]
 
     def measurements(self) -> Iterator[Measurement]:
         for seed, run in self.runs.items():
-            yield from (replace(m, details={**m.details, "seed": seed}) for m in run.measurements())
+            yield from (m._replace(details={**m.details, "seed": seed}) for m in run.measurements())
 
     def spreads(self) -> list[Spread]:
         alike = defaultdict(list)
@@ -137,6 +135,10 @@ class PaperCell(BaseModel):
     demonstration: dict[str, AttackResult] = {}
     """These are the scores of the paper's attack on random labels."""
 
+    @staticmethod
+    def folder_of(model: str, task: str) -> str:
+        return f"audits/{folder_name(f'{Path(model).name} {task}')}"
+
 
 class Reproduction(Report):
     """A reproduction sets the results of the paper's experiments beside the published figures."""
@@ -154,5 +156,65 @@ class Reproduction(Report):
                 yield Measurement({**names, **row.names}, row.figures, details)
 
 
-def audit_folder(model: str, task: str) -> str:
-    return f"audits/{folder_name(f'{Path(model).name} {task}')}"
+class Membership(MembershipScore):
+    """This says whether the final model gives away which utterances and speakers trained it.
+
+    Its own figures are for utterances. Its verdict is for utterances and speakers together.
+    """
+
+    utterance: MembershipScore
+    speaker: MembershipScore
+
+    @classmethod
+    def of(cls, utterance: MembershipScore, speaker: MembershipScore) -> "Membership":
+        verdict = overall([utterance.verdict, speaker.verdict])
+        reasons = []
+        if verdict == "inconclusive":
+            reasons = utterance.reasons + [r for r in speaker.reasons if r not in utterance.reasons]
+        whole = dict(utterance) | {"verdict": verdict, "reasons": reasons}
+        return cls(**whole, utterance=utterance, speaker=speaker)
+
+
+class TrainingResult(Priced):
+    """A training result says how the word error rate changed, and what leaked along the way.
+
+        result = fedasr.train(corpus="clips.csv", rounds=50, per_round=4, out="results/trained")
+        print(result.wer_untrained, result.wer, result.gain_ci95, result.membership.verdict)
+
+    The model itself is in the folder `model` of `out`.
+    """
+
+    kind: Literal["training"] = "training"
+    wer_untrained: float
+    wer: float
+    gain_ci95: tuple[float, float]
+    """This is the 95% interval of how far the WER fell, paired by speaker."""
+    rounds: list[RoundResult]
+    """These are the rounds that were measured. Round 0 is before any training."""
+    membership: Membership
+    guarantee: Guarantee | None
+    bound: float | None
+    """It holds on a choice between two, for all of a device's updates and the final model."""
+    synthetic: bool
+    model_hash: str
+    inputs: str
+    """This is a digest of all that decided the training."""
+    model_digest: str = ""
+
+    @property
+    def leaks(self) -> dict[str, RoundResult]:
+        """Returns each question that leaks, with the round that shows it.
+
+        Only its latest sound audit speaks for a question, as the best of several would lean high.
+        """
+        latest = {}
+        for each in self.rounds:
+            for question, verdict in each.verdicts.items():
+                notes = each.notes.get(question)
+                if verdict == "leaks" or not (notes and (notes.reasons or notes.doubts)):
+                    latest[question] = each
+        return {name: each for name, each in latest.items() if each.verdicts[name] == "leaks"}
+
+    def measurements(self) -> Iterator[Measurement]:
+        for each in self.rounds:
+            yield Measurement({"round": str(each.round)}, {"wer": each.wer, **each.leakage})

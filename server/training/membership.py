@@ -8,7 +8,7 @@ import numpy as np
 from fedasr.planning.held_out import Speakers, Turns
 from fedasr.planning.plan import CheckedUtterance, in_turns
 from fedasr.progress import Progress
-from fedasr.results.training import Membership
+from fedasr.results.summaries import Membership
 from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.storage.digests import digest
 from server.training.federated import Diverged, Trained

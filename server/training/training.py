@@ -23,7 +23,7 @@ from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
 from fedasr.report.wording import proviso_of, with_proviso
 from fedasr.results.kinds import Result
-from fedasr.results.training import TrainingResult
+from fedasr.results.summaries import TrainingResult
 from fedasr.storage.digests import store_key
 from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel

@@ -35,7 +35,7 @@ def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
     for done in range(7):
         watch(done, 6, TRAINING)
         watch(done, 6, "fitting")
-    assert watch.pace().wall == 3
+    assert watch.pace() == 3
 
 
 def test_each_contender_trains_on_every_clip(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -35,7 +35,7 @@ from fedasr.progress import Progress
 from fedasr.report.output import is_same, set_aside, write_report
 from fedasr.report.tables import Cell, Table
 from fedasr.results.questions import Result
-from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, WerChange, audit_folder
+from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, WerChange
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.verdict import ADAPTIVE, AttackResult, Evidence
@@ -50,11 +50,9 @@ from server.audit.listener import Listener, schedule_round
 from server.audit.preparation import Audit, prepare_attribute
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
-from server.federation.uploads import Upload
 from server.questions.attribute import labeling_of
 
 _Done = dict[tuple[str, str], tuple[Audit, Result]]
-"""The audits that have been run, by model and task."""
 
 
 class Step(NamedTuple):
@@ -137,7 +135,7 @@ class Study:
         options["model"] = self.finetuned_model(step.model) if finetuned else step.model
         if finetuned and step.has_stale_attacker:
             options["stale_model"] = step.model
-        out = self.config.out / audit_folder(step.model, protocol.task)
+        out = self.config.out / PaperCell.folder_of(step.model, protocol.task)
         return prepare_attribute(AuditConfig(**{**self.shared, **options}, corpus=corpus, out=out))
 
     def finetuned_model(self, model: str) -> Path:
@@ -170,7 +168,12 @@ def run_study(study: Study, command: str, progress: Progress, say: Say) -> Repro
     """
     out = study.config.out
     with occupied(out, say):
-        reproduction = _earlier(study)
+        reproduction = None
+        with suppress(InputError):
+            reproduction = Result.load(out)
+        if not isinstance(reproduction, Reproduction):
+            set_aside(out, with_model=False)
+            reproduction = Reproduction(cells=[], commands=[], machine=describe_machine())
         reproduction.commands = list(dict.fromkeys([*reproduction.commands, command]))
         cells = {(cell.experiment, cell.model, cell.task): cell for cell in reproduction.cells}
         unsaved = {key: cell.audit for key, cell in cells.items() if cell.audit}
@@ -203,14 +206,6 @@ def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> st
         + (f"; {counted(shadows, 'shadow')} each" if shadows else "")
         + (f"; {counted(failed, 'client')} failed" if failed else "")
     )
-
-
-def _earlier(study: Study) -> Reproduction:
-    with suppress(InputError):
-        if isinstance(earlier := Result.load(study.config.out), Reproduction):
-            return earlier
-    set_aside(study.config.out, with_model=False)
-    return Reproduction(cells=[], commands=[], machine=describe_machine())
 
 
 def _cell(study: Study, step: Step, done: _Done, progress: Progress) -> PaperCell:
@@ -307,8 +302,8 @@ class Forecast:
                 count, duration, note = 0, 0.0, f"not run: {error.problems[0]}"
             updates, seconds = updates + count, seconds + duration
             names = [step.experiment, step.protocol.task, Path(step.model).name]
-            rows.append([*names, count, _clock(duration), note])
-        rows.append(["all", "", "", updates, _clock(seconds), ""])
+            rows.append([*names, count, str(timedelta(seconds=round(duration))), note])
+        rows.append(["all", "", "", updates, str(timedelta(seconds=round(seconds))), ""])
         return Table(["Experiment", "Task", "Model", "New updates", "Time", "Note"], rows)
 
     def _step(self, step: Step) -> tuple[int, float, str]:
@@ -319,23 +314,20 @@ class Forecast:
         with runtime_for(config, LocalEngine(config.clients)) as runtime:
             listener = Listener(audit, runtime)
             schedule = schedule_round(audit, listener.first_round)
+            count, uploads = 0, list(schedule.uploads)
             if awaits_model:
                 count = len(samples) + self._finetuning_steps(step, audit)
                 stale = schedule.shadows[ADAPTIVE][0].values() if step.has_stale_attacker else ()
-                count += self._count(listener.missing(stale))
-            else:
-                count = self._count(listener.missing(schedule.uploads))
+                uploads = list(stale)
+            # Each update counts for the first step that needs it.
+            new = {upload.key for upload in listener.missing(uploads)} - self._counted
+        self._counted |= new
+        count += len(new)
         if count and (key := (step.model, config.corpus)) not in self._seconds_a_step:
             self._seconds_a_step[key] = _time_one_step(audit, listener.first_round.conditions.sent)
         seconds = count and count * config.steps * self._seconds_a_step[step.model, config.corpus]
         note = shortfall(step.protocol, audit)
         return count, seconds, note and f"reduced: {note}"
-
-    def _count(self, uploads: Iterable[Upload]) -> int:
-        """Each update counts for the first step that needs it."""
-        new = {upload.key for upload in uploads} - self._counted
-        self._counted |= new
-        return len(new)
 
     def _finetuning_steps(self, step: Step, audit: Audit) -> int:
         config = self._study.finetuning(step.model)
@@ -359,7 +351,3 @@ def _time_one_step(audit: Audit, model: GlobalModel) -> float:
     (reply,) = client.run(task, model.weights)
     extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
     return time.perf_counter() - start
-
-
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

@@ -40,7 +40,6 @@ _MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
 def confirmed(
     search: Search, best: Candidate, undefended: WordErrors, untrained: WordErrors
 ) -> Recommended | None:
-    """The recipe, if its gain on the test speakers is clear."""
     tested, clients = search.split.test, search.size.clients
     defended = [search.errors(best, clients, tested, n) for n in range(search.config.repeats)]
     if not (cost := costs.cost_of(defended, untrained)).is_clear:

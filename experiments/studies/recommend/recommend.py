@@ -2,12 +2,12 @@
 
 import math
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from subprocess import DEVNULL, PIPE, Popen
 
 import psutil
 import torch
@@ -129,7 +129,8 @@ def _curve(
 
 
 def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterator[str]:
-    if search.is_at_an_end(plain):
+    boosts = [each.boost for each, _ in search.trials if replace(each, boost=plain.boost) == plain]
+    if plain.boost in (min(boosts), max(boosts)):
         yield (
             "The best undefended rate was the last that was tried, so undefended training may "
             "gain more than is shown."
@@ -199,15 +200,9 @@ def _helped(config: RecommendConfig, runtime: Runtime) -> Iterator[None]:
     if threads < 2 or config.threads or config.plugins or not (is_here and fits):
         yield
         return
-    helper = subprocess.Popen(
-        [sys.executable, "-m", __name__, config.model_dump_json(exclude_unset=True)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": str(threads // 2)},
-    )
-    with helper:
+    command = [sys.executable, "-m", __name__, config.model_dump_json(exclude_unset=True)]
+    env = os.environ | {"OMP_NUM_THREADS": str(threads // 2)}
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, cwd=ROOT, env=env) as helper:
         torch.set_num_threads(threads // 2)
         try:
             yield

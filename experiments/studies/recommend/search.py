@@ -10,14 +10,7 @@ from typing import Literal
 
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.study import (
-    EVERY_WEIGHT,
-    SUBSPACE,
-    Kind,
-    Size,
-    Study,
-    subspace_kinds,
-)
+from experiments.studies.recommend.study import EVERY_WEIGHT, Kind, Size, Study, subspace_kinds
 from fedasr.defenses.after_training import length
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
@@ -100,7 +93,7 @@ class Search:
             with study.if_it_fits(kind.trains):
                 candidates.append(self._candidate(kind))
         if study.tries_subspace:
-            with study.if_it_fits(SUBSPACE):
+            with study.if_it_fits("subspace"):
                 wide, few = subspace_kinds(study, self.pricing)
                 candidates.append(self._candidate(wide))
                 narrow.append(self._candidate(few))
@@ -229,12 +222,6 @@ class Search:
             while len(tried) < MOST_RATES and self.best(tried) == edge:
                 tried.append(edge := replace(edge, boost=edge.boost * step))
         return self.best(tried)
-
-    def is_at_an_end(self, candidate: Candidate) -> bool:
-        """Whether no higher, or no lower, rate was tried."""
-        others = (each for each, _ in self.trials)
-        boosts = [o.boost for o in others if replace(o, boost=candidate.boost) == candidate]
-        return candidate.boost in (min(boosts), max(boosts))
 
     def undefended(self) -> Candidate:
         """With Adam on the server. Where that gains nothing, also with clipped steps."""

@@ -33,7 +33,6 @@ from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import single_update
 
-SUBSPACE = "subspace"
 _PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
 FITTED_ON = 48
 """So many public utterances give the subspaces."""
@@ -84,7 +83,7 @@ class Study:
 
     @property
     def tries_subspace(self) -> bool:
-        return bool(self.public) and SUBSPACE in self.config.train
+        return bool(self.public) and "subspace" in self.config.train
 
     @property
     def prices_public(self) -> bool:
@@ -97,7 +96,7 @@ class Study:
         try:
             yield
         except InputError as error:
-            if "train" in self.config.given or (kind == SUBSPACE and self.prices_public):
+            if "train" in self.config.given or (kind == "subspace" and self.prices_public):
                 raise
             self.warnings.append(f"Not tried: {kind}. {error}")
 
@@ -123,13 +122,13 @@ def prepare_study(config: RecommendConfig) -> Study:
     problems.raise_any()
     speech = Speech(config.corpus, columns=config.columns, seed=config.seed)
     split = split_speakers(speech, model, config.test_utterances)
-    kinds = [KINDS[name] for name in dict.fromkeys(config.train) if name != SUBSPACE]
+    kinds = [KINDS[name] for name in dict.fromkeys(config.train) if name != "subspace"]
     study = Study(config, split, kinds, [], list(split.warnings))
     words = sum(len(words_of(each.text, config.language).split()) for each in split.test)
     if not is_enough_speech(words, speakers := len({each.speaker for each in split.test})):
         study.warnings.append(too_little_speech(words, speakers))
-    if SUBSPACE in config.train or study.prices_public:
-        with study.if_it_fits(SUBSPACE):
+    if "subspace" in config.train or study.prices_public:
+        with study.if_it_fits("subspace"):
             study.public.extend(public_speech(study, model))
     return study
 
@@ -185,7 +184,7 @@ def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
     def kind(trains: str, rank: int) -> Kind:
         path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
         write_private(path, bases_file(narrowed(tensors, rank)))
-        return Kind(f"{trains} from public speech", str(Step.of(SUBSPACE, file=path)))
+        return Kind(f"{trains} from public speech", str(Step.of("subspace", file=path)))
 
     # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
     weights = ndtri(0.5 + config.limit) ** 2 * config.devices
