@@ -53,7 +53,7 @@ def report(message: Message, context: Context) -> Message:
         setup, inventory = worker.setup, None
         if worker.is_deployed:
             inventory = Inventory.of(read_corpus(setup.corpora[0], setup.columns))
-        hardware = detect_hardware(setup.compute.precision, setup.compute.device)
+        hardware = detect_hardware(setup.precision, setup.device)
         content = NodeReport(hardware, inventory)
     except InputError as error:
         return _failure(message, str(error))

@@ -25,6 +25,7 @@ from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
 
 _CLIPS = 4
+_TRIM_EVERY = 16
 
 
 def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
@@ -45,17 +46,10 @@ class SimulatedGuard:
     def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
         network = model.load(seed)
         channel.alter_model(network, seed)
-        speech = [
-            (audio.at_rate(model.sample_rate), text) for audio, text in public_clips(settings)
-        ]
-        self._guard = Guard(
-            weights_of(network),
-            trainable_weights(network),
-            model if speech else None,
-            speech,
-            network=network,
-            drift=settings.drift,
-        )
+        speech = [(clip.at_rate(model.sample_rate), text) for clip, text in public_clips(settings)]
+        shipped, trained = weights_of(network), trainable_weights(network)
+        tested = model if speech else None
+        self._guard = Guard(shipped, trained, tested, speech, network=network, drift=settings.drift)
         self._answers: list[tuple[Weights, str | None]] = []
 
     def check(self, weights: Weights) -> None:
@@ -69,9 +63,6 @@ class SimulatedGuard:
             raise GuardRefusal(answer[1])
 
 
-_TRIM_EVERY = 16
-
-
 class SimulatedClient:
     """A simulated client plays the device of any speaker: it trains, and defends the update.
 
@@ -79,9 +70,9 @@ class SimulatedClient:
     """
 
     def __init__(self, setup: ClientSetup, utterances: Iterable[Utterance]) -> None:
-        prepare_process(setup.compute.threads)
+        prepare_process(setup.threads)
         self._seed = setup.seed
-        self._hardware = detect_hardware(setup.compute.precision, setup.compute.device)
+        self._hardware = detect_hardware(setup.precision, setup.device)
         self.model = cache(partial(open_model, language=setup.language))
         self._guard = lru_cache(maxsize=1)(SimulatedGuard)
         self._utterances = Utterances.of(utterances)

@@ -10,7 +10,7 @@ from experiments.launcher.display import ProgressBar
 from experiments.launcher.launch import run_job
 from experiments.studies.compare import comparison_job
 from experiments.studies.recommend.recommend import recommendation_job
-from fedasr.errors import InputError, listing
+from fedasr.errors import InputError, Problems, listing
 from fedasr.options.audit import EVALUATED, AuditConfig
 from fedasr.options.base import ConfigError, Folder, Options, Seed, Validated
 from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
@@ -22,18 +22,15 @@ from fedasr.storage.files import Say, occupied, quiet
 from server.audit.audit import audit_job
 from server.captures.evaluation import evaluate_capture
 from server.engines.local import LocalEngine
-from server.federation.runtime import Job, Runtime, runtime_for
+from server.federation.runtime import Prepare, runtime_for
 from server.training.training import training_job
 
-JOBS: dict[str, Callable[[Any, Runtime], Job]] = {
+JOBS: dict[str, Prepare] = {
     "audit": audit_job,
     "train": training_job,
     "compare": comparison_job,
     "recommend": recommendation_job,
 }
-"""Each checks its options, and raises `InputError` before anything is trained."""
-
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Work = Callable[[dict[str, Any], Progress, Say], Any]
 _SHARED_HELP = """
@@ -179,16 +176,13 @@ def run_command(
     try:
         config = kind(**options)
     except ConfigError as error:
-        more: Sequence[str] = ()
+        problems = Problems(error.problems)
         if error.keys and not error.keys & {"corpus", "attribute", "out"}:
-            try:
-                with suppress(ConfigError):
-                    rest = kind(**{k: v for k, v in options.items() if k not in error.keys})
-                    with runtime_for(rest, LocalEngine(rest.clients)) as runtime:
-                        JOBS[kind.command](rest, runtime)
-            except InputError as other:
-                more = other.problems
-        raise InputError(*error.problems, *more) from None
+            with problems.gather(), suppress(ConfigError):
+                rest = kind(**{k: v for k, v in options.items() if k not in error.keys})
+                with runtime_for(rest, LocalEngine(rest.clients)) as runtime:
+                    JOBS[kind.command](rest, runtime)
+        raise InputError(*problems.found) from None
     return run_job(JOBS[kind.command], config, progress, say)
 
 

@@ -39,17 +39,9 @@ if TYPE_CHECKING:
     from fedasr.results.kinds import Result as Result
 
 __version__ = VERSION
-
-
-def _homes() -> dict[str, str]:
-    """Returns the module of each public name, from the imports above, which never run."""
-    statements = ast.parse(Path(__file__).read_bytes()).body
-    (block,) = (statement for statement in statements if isinstance(statement, ast.If))
-    imports = (line for line in block.body if isinstance(line, ast.ImportFrom))
-    return {alias.name: str(line.module) for line in imports for alias in line.names}
-
-
-_HOMES = _homes()
+# The imports above never run. They say where each public name is, to us and to type checkers.
+(_block,) = (s for s in ast.parse(Path(__file__).read_bytes()).body if isinstance(s, ast.If))
+_HOMES = {s.names[0].name: str(s.module) for s in _block.body if isinstance(s, ast.ImportFrom)}
 __all__ = sorted(_HOMES)
 
 

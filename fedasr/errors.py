@@ -11,10 +11,7 @@ _CHOICES_SHOWN = 40
 
 
 class InputError(ValueError):
-    """This error means that a request cannot be run as given.
-
-    Its `problems` lists all that were found.
-    """
+    """This error means that a request cannot be run as given. Its `problems` lists each cause."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -29,10 +26,7 @@ class AuditError(RuntimeError):
 
 
 class UnusableUtterance(ValueError):
-    """This error means that one utterance cannot be trained on.
-
-    It is reported, and the run goes on.
-    """
+    """This error means that one utterance cannot be trained on. The run reports it, and goes on."""
 
 
 class NotFinite(UnusableUtterance):
@@ -65,21 +59,21 @@ class Problems:
     """This gathers the failures of independent checks, so that users can mend them in one go."""
 
     def __init__(self, found: Iterable[str] = ()) -> None:
-        self._found = list(found)
+        self.found = list(found)
 
     def add(self, problem: str) -> None:
-        self._found.append(problem)
+        self.found.append(problem)
 
     @contextmanager
     def gather(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            self._found.extend(error.problems)
+            self.found.extend(error.problems)
 
     def raise_any(self) -> None:
-        if self._found:
-            raise InputError(*dict.fromkeys(self._found))
+        if self.found:
+            raise InputError(*dict.fromkeys(self.found))
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:

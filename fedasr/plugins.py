@@ -4,7 +4,6 @@ Our top-level packages can be imported beside a user's own `server.py` or `clien
 """
 
 import ast
-import importlib
 import importlib.util
 import inspect
 import os
@@ -28,10 +27,17 @@ from fedasr.storage.digests import digest
 
 PACKAGES = ("attacks", "clients", "experiments", "server")
 ROOT = Path(__file__).parents[1]
+USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
+"""How the launcher tells Flower's processes where the user was standing."""
+_PLAIN_VALUE = re.compile(r"[\w.-]{1,24}")
+_SETTINGS_SHOWN = 3
 
 _lock = threading.RLock()
 _set_aside: dict[tuple[str, Path | None], dict[str, ModuleType]] = {}
 """A top-level module with its submodules, by its name and file."""
+_executed: dict[str, tuple[Path, str]] = {}
+"""For each of the user's modules, the file and the text that it was run from."""
+_added_to_path: list[str] = []
 
 
 @contextmanager
@@ -42,9 +48,8 @@ def packages_of(directory: Path, names: Collection[str] = PACKAGES) -> Iterator[
     these packages inside functions. Other threads see the change too, so ask for few `names`.
     """
     with _lock:
-        found = {
-            name: PathFinder.find_spec(name, [str(directory)]) for name in PACKAGES if name in names
-        }
+        ours = [name for name in PACKAGES if name in names]
+        found = {name: PathFinder.find_spec(name, [str(directory)]) for name in ours}
         specs = {name: s for name, s in found.items() if _file(s) not in (None, _owner(name))}
         earlier = {name: _owner(name) for name in specs}
         finder: Any = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))
@@ -75,10 +80,6 @@ def _hand_over(package: str, old: Path | None, new: Path | None) -> None:
     names = [name for name in sys.modules.copy() if name.partition(".")[0] == package]
     _set_aside[package, old] = {name: sys.modules.pop(name) for name in names}
     sys.modules.update(_set_aside.pop((package, new), {}))
-
-
-_PLAIN_VALUE = re.compile(r"[\w.-]{1,24}")
-_SETTINGS_SHOWN = 3
 
 
 class Given:
@@ -132,14 +133,6 @@ def _settings(value: Any) -> str:
 def names_code(name: Choice) -> bool:
     """Returns whether this is an object or a MODULE:NAME, which are all that can be loaded."""
     return ":" in str(name) and not Path(str(name)).is_absolute()
-
-
-USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
-"""How the launcher tells Flower's processes where the user was standing."""
-
-_executed: dict[str, tuple[Path, str]] = {}
-"""For each of the user's modules, the file and the text that it was run from."""
-_added_to_path: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import pkgutil
 from contextlib import nullcontext
 from functools import partial
 from logging import ERROR, INFO
-from typing import Any
 
 from flwr.app import Context
 from flwr.common import log
@@ -23,7 +22,7 @@ from fedasr.storage.files import occupied
 from fedasr.version import check_flower_engine
 from server.audit.audit import audit_job
 from server.engines.flower import FlowerEngine
-from server.federation.runtime import JOB_TABLE, STATUS_FILE, Status, runtime_for
+from server.federation.runtime import JOB_TABLE, STATUS_FILE, Prepare, Status, runtime_for
 from server.training.training import training_job
 
 _MOST_THREADS = 16
@@ -35,7 +34,7 @@ def report_progress(done: int, due: int, stage: str = "") -> None:
         log(INFO, "%s: %d of %d", stage, done, due)
 
 
-def server_app(progress: Progress = report_progress) -> ServerApp:
+def server_app(progress: Progress) -> ServerApp:
     made = ServerApp()
     made.main()(partial(_main, progress=progress))
     return made
@@ -59,16 +58,12 @@ def _main(grid: Grid, context: Context, progress: Progress) -> None:
 def _serve(grid: Grid, config: Options, progress: Progress) -> None:
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
-    engine, console, say = (
-        FlowerEngine(config.clients, grid),
-        Console(width=100),
-        partial(log, INFO, "%s"),
-    )
+    engine, say = FlowerEngine(config.clients, grid), partial(log, INFO, "%s")
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()
     # The launcher also runs the studies, which no app bundle holds.
-    jobs: dict[str, Any] = {"audit": audit_job, "train": training_job}
+    jobs: dict[str, Prepare] = {"audit": audit_job, "train": training_job}
     if table := os.environ.get(JOB_TABLE):
         jobs = pkgutil.resolve_name(table)
     if config.command not in jobs:
@@ -79,10 +74,11 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
         # The launcher's process already holds the folder.
         with nullcontext() if STATUS_FILE in os.environ else occupied(config.out, say):
             results = job.run()
+    console = Console(width=100)
     with console.capture() as summary:
         for result, folder in zip(results, job.folders, strict=True):
             console.print_page(render(result), folder)
     log(INFO, "\n%s", summary.get())
 
 
-app = server_app()
+app = server_app(report_progress)

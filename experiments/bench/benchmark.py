@@ -111,7 +111,7 @@ def _plain(row: str, config: AuditConfig) -> Seconds:
 
 def _stock_flower(config: AuditConfig) -> Seconds:
     nodes, watch = len(prepare(config).plan.samples), Stopwatch()
-    federation = replace(workers_for(config.compute), nodes=nodes)
+    federation = replace(workers_for(config.clients), nodes=nodes)
     run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
     return {STOCK: watch.pace()}
 
@@ -149,7 +149,7 @@ def _training(row: str, config: AuditConfig) -> Seconds:
 def _flower(config: AuditConfig) -> Seconds:
     os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
     components = COMPONENTS | {"serverapp": TIMED_SERVER}
-    run_app(components, config.to_run_config(), workers_for(config.compute), silent)
+    run_app(components, config.to_run_config(), workers_for(config.clients), silent)
     return json.loads(Path(os.environ[PACE_FILE]).read_bytes())
 
 

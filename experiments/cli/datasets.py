@@ -2,7 +2,6 @@
 
 import zipfile
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,29 +15,32 @@ from fedasr.skips import Skips, by_cause
 from fedasr.storage.files import check_writable
 
 _VALUES_SHOWN = 12
+RAVDESS_URL = "https://zenodo.org/records/1188976/files/Audio_Speech_Actors_01-24.zip"
+RAVDESS_CHECKSUM = "md5:bc696df654c87fed845eb13823edef8a"
+HOW_TO_GET = """\
+RAVDESS (Livingstone and Russo, 2018), CC BY-NC-SA 4.0, 199 MiB:
+    fedasr data ravdess --download DIR        then use ravdess:DIR
+
+Speech Accent Archive (Weinberger, George Mason University), CC BY-NC-SA 2.0:
+    Download "Speech Accent Archive" from Kaggle, which takes an account, and unpack it so that
+    DIR holds speakers_all.csv, reading-passage.txt and recordings/. Then use saa:DIR
+
+TORGO (Rudzicz, Namasivayam and Wolff, 2012), for academic use, not to be redistributed:
+    Get F, FC, M and MC from its page at the University of Toronto, under the terms given there,
+    and unpack them into one folder. Then use torgo:DIR
+
+`fedasr data CORPUS` summarizes a corpus."""
 
 
-@dataclass(frozen=True)
-class Download:
-    url: str
-    checksum: str
-
-
-RAVDESS = Download(
-    "https://zenodo.org/records/1188976/files/Audio_Speech_Actors_01-24.zip",
-    "md5:bc696df654c87fed845eb13823edef8a",
-)
-
-
-def download(source: Download, folder: Path) -> int:
-    """Fetches, checks and unpacks an archive. Returns how many files it held."""
+def download(url: str, folder: Path) -> int:
+    """Fetches, checks and unpacks RAVDESS. Returns how many files it held."""
     check_writable(folder, "The corpus")
     pooch.get_logger().setLevel("WARNING")
     try:
         # pooch names the archive by its address, so it takes the place of no file of the user's.
-        path = pooch.retrieve(source.url, source.checksum, path=folder, progressbar=True)
+        path = pooch.retrieve(url, RAVDESS_CHECKSUM, path=folder, progressbar=True)
     except (OSError, ValueError) as error:
-        raise AuditError(f"{source.url} could not be fetched: {first_line(error)}") from error
+        raise AuditError(f"{url} could not be fetched: {first_line(error)}") from error
     with zipfile.ZipFile(path) as archive:
         names = [member.filename for member in archive.infolist() if not member.is_dir()]
         for name in names:

@@ -1,8 +1,8 @@
 """What all commands share: options from the config's fields, and errors as exit codes."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from typer.core import TyperCommand
 
 from fedasr.errors import InputError, explain, printable
-from fedasr.options.audit import AuditConfig
-from fedasr.options.base import read_config_file
+from fedasr.options.audit import PASSED_ON, AuditConfig
+from fedasr.options.base import Options, read_config_file
 from fedasr.options.lists import join_commas
 from fedasr.version import VERSION
 
@@ -24,8 +24,6 @@ FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 
 Command = Callable[..., None]
 Flags = dict[str, Any]
-_HOW = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")
-"""These come last in the help."""
 
 
 class _PlainCommand(TyperCommand):
@@ -60,7 +58,9 @@ def takes(
     Values stay text here, so that the config can name all that is wrong with them at once.
     """
     known = kind.model_fields | {name: AuditConfig.model_fields[name] for name in of_audits}
-    order = sorted(names or known, key=lambda name: (not known[name].is_required(), name in _HOW))
+    order = sorted(
+        names or known, key=lambda name: (not known[name].is_required(), name in PASSED_ON)
+    )
     fields = {name: known[name] for name in order if name not in without}
     flags = [_flag(name, field, name in optional) for name, field in fields.items()]
     hint = "A TOML file with these options as keys. Flags override it."
@@ -77,15 +77,15 @@ def takes(
                     "set them against each other with `fedasr compare`."
                 )
             for name, value in given.items():
-                if value not in (None, []):
-                    options[name] = (
-                        ",".join(dict.fromkeys(value)) if isinstance(value, list) else value
-                    )
+                if isinstance(value, list) and value:
+                    options[name] = ",".join(dict.fromkeys(value))
+                elif value not in (None, []):
+                    options[name] = value
             command(options, **arguments)
 
-        others = list(inspect.signature(command).parameters.values())[1:]
+        others = list(signature(command).parameters.values())[1:]
         parameters = [*flags, *(p.replace(kind=p.KEYWORD_ONLY) for p in others)]
-        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         with_options.__annotations__ = {p.name: p.annotation for p in parameters}
         return with_options
 
@@ -110,7 +110,25 @@ def show(result: Any, folder: Path) -> None:
     console().print_page(render(result), folder)
 
 
-def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
+def gate(results: Sequence[Any], fail_on_leak: bool) -> None:
+    if fail_on_leak and not all(result.passes for result in results):
+        typer.echo("The gate fails: it passes only on `not detected`, or on a proof.", err=True)
+        raise typer.Exit(LEAK)
+
+
+def run(kind: type[Options], options: Flags) -> Sequence[Any]:
+    from experiments.api import run_command
+    from fedasr.hardware.machine import keep_freed_memory
+
+    keep_freed_memory()
+    with progress_bar("steps") as bar:
+        results = run_command(kind, options, bar, bar.say)
+    for result in results:
+        show(result, Path(result.config["out"]))
+    return results
+
+
+def _flag(name: str, field: Any, optional: bool) -> Parameter:
     if field.default is False:
         switch = typer.Option(f"--{name.replace('_', '-')}", help=field.description)
         return _keyword(name, Annotated[bool | None, switch])
@@ -126,10 +144,8 @@ def _flag(name: str, field: Any, optional: bool) -> inspect.Parameter:
     return _keyword(name, Annotated[(list[str] if repeats else str) | None, option])
 
 
-def _keyword(name: str, annotation: Any) -> inspect.Parameter:
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+def _keyword(name: str, annotation: Any) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _with_exit_codes(command: Command) -> Command:

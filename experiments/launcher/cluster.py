@@ -4,12 +4,7 @@ import json
 
 import ray
 
-
-def main() -> None:
+if __name__ == "__main__":
     ray.init(include_dashboard=False, log_to_driver=False)
     machines = (node["Resources"] for node in ray.nodes())
     print(json.dumps([[machine.get("CPU", 0), machine.get("GPU", 0)] for machine in machines]))
-
-
-if __name__ == "__main__":
-    main()

@@ -6,6 +6,7 @@ Parsing builds no defense and loads no code, so options and pages can use it too
 import math
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -44,22 +45,21 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self._head.lower().replace("_", "-")
+        return str(self).partition(":")[0].strip().lower().replace("_", "-")
 
     @property
     def code(self) -> Choice | None:
         """Returns the object or the MODULE:CLASS of a user's own defense. Nothing else is run."""
         if isinstance(self.written, Given):
             return self.written
-        attribute = self._rest.partition(":")[0].strip()
-        if attribute.isidentifier() or self._head == "object":
-            return f"{self._head}:{attribute}"
-        return None
+        module, attribute, *_ = map(str.strip, f"{self}:".split(":"))
+        return f"{module}:{attribute}" if attribute.isidentifier() or module == "object" else None
 
     @property
     def options(self) -> dict[str, str]:
         """Returns its settings. Raises `InputError` unless they read key=value."""
-        text = self._rest.partition(":")[2] if self.code else self._rest
+        rest = str(self).partition(":")[2].strip()
+        text = rest.partition(":")[2] if self.code else rest
         options: dict[str, str] = {}
         for pair in filter(str.strip, text.split(",")):
             key, equals, value = (piece.strip() for piece in pair.partition("="))
@@ -70,14 +70,6 @@ class Step:
                 )
             options[key] = _unescaped(value) if _PATHS.get(self.name) == key else value
         return options
-
-    @property
-    def _head(self) -> str:
-        return str(self).partition(":")[0].strip()
-
-    @property
-    def _rest(self) -> str:
-        return str(self).partition(":")[2].strip()
 
 
 @dataclass(frozen=True)
@@ -120,12 +112,11 @@ class Spec:
     def own_code(self) -> list[Choice]:
         """Returns all code of the user's that this spec would run."""
         found = [step.code for step in self.steps if step.code]
-        try:
-            model = self.model
-        except InputError:
-            # Such a spec is refused before anything runs.
-            return found
-        return [*found, model] if model and names_code(model) else found
+        # A spec that names its model wrongly is refused before anything runs.
+        with suppress(InputError):
+            if (model := self.model) and names_code(model):
+                found.append(model)
+        return found
 
     @property
     def noise_cohort(self) -> int:

@@ -1,8 +1,7 @@
 """What differential privacy proves about every attack, tried or not."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 from scipy.optimize import brentq
@@ -14,11 +13,7 @@ ASSUMED = [
 ]
 
 BrokenSum = Literal["lost-share", "speaker-twice"]
-Flaw = Literal["altered-share", "after-noise", "more-updates"] | BrokenSum
-_FLAWS: dict[Flaw, str] = {
-    "altered-share": "{} alters each share of the noise before the sum. Put it first",
-    "after-noise": "{} acts after the noise, and has seen the training. Put it first",
-    "more-updates": "a speaker sends {} updates in this audit",
+BROKEN_SUMS = {
     "lost-share": "clients failed, so a sum lacked their share of the noise",
     "speaker-twice": "a speaker is in one cohort twice. Lower --max-per-speaker",
 }
@@ -51,6 +46,9 @@ class Guarantee(BaseModel):
         """Returns how often any attack can be right, where guessing is right with this chance."""
         return float(ndtr(ndtri(chance) + self.separation / 2))
 
+    def voided(self, why: str) -> str:
+        return f"Epsilon {self.epsilon:g} does not hold: {why}."
+
     def alone(self) -> "Guarantee":
         """Returns what is left where the server sees a reply with only one share of the noise."""
         if self.cohort == 1:
@@ -59,26 +57,10 @@ class Guarantee(BaseModel):
         return self.model_copy(update={"epsilon": epsilon, "cohort": 1, "assumes": ASSUMED})
 
 
-@dataclass(frozen=True)
-class VoidClaim:
-    """This says why the epsilon that a defense claims is not proven."""
-
-    epsilon: float
-    flaw: Flaw
-    particular: str | int = ""
-    """The defense that is at fault, or the number of updates."""
-
-    def __str__(self) -> str:
-        why = _FLAWS[self.flaw].format(self.particular)
-        return f"Epsilon {self.epsilon:g} does not hold: {why}."
-
-
-@dataclass(frozen=True)
-class Proof:
-    """A proof holds the guarantee that is true of a run, if any, and the claims that are not."""
-
+class Proof(NamedTuple):
     guarantee: Guarantee | None
-    void: list[VoidClaim]
+    void: list[str]
+    """For each epsilon that a defense claims and that is not proven, the reason."""
 
 
 def epsilon_for(bound: float, delta: float) -> float:

@@ -13,7 +13,7 @@ from fedasr.defenses.defense import BuiltIn, Update
 from fedasr.errors import InputError, first_line, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.storage import old_formats
-from fedasr.storage.sealed import DamagedFile, read_sealed, sealed
+from fedasr.storage.sealed import DamagedFile, read_sealed
 
 # What architectures call the projections of their queries and values.
 _USUAL_TARGETS = ("q_proj|v_proj", "linear_q|linear_v", "query_proj|value_proj")
@@ -190,10 +190,6 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
 def narrowed(bases: Bases, rank: int) -> Bases:
     """Keeps only the strongest directions of each layer, which come last."""
     return {n: t[:, -rank:] if n.endswith(".U") else t[-rank:] for n, t in bases.items()}
-
-
-def bases_file(bases: Bases) -> bytes:
-    return sealed(bases)
 
 
 def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

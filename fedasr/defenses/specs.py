@@ -13,13 +13,14 @@ from pydantic import ValidationError
 from fedasr.defenses.after_training import Clip, DistributedDp, LocalDp, Quantize, Summing, TopK
 from fedasr.defenses.defense import BuiltIn, Defense, Encoding, Guarding, Update
 from fedasr.defenses.grammar import Step, parse_spec
-from fedasr.defenses.guarantee import BrokenSum, Guarantee, Proof, VoidClaim
+from fedasr.defenses.guarantee import BROKEN_SUMS, BrokenSum, Guarantee, Proof
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb, Subspace
 from fedasr.errors import InputError, NotFinite, Problems, UnusableUtterance, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import all_finite
 from fedasr.plugins import load_plugin
 
+DeviceSpec = str | Defense | type[Defense]
 MUTED = "~"
 """Marks a muted stage in the spec that a simulated client is sent."""
 
@@ -39,14 +40,10 @@ class Stage:
     def __str__(self) -> str:
         return MUTED + self.spec if self.muted else self.spec
 
-    def acts_on(self, step: str) -> bool:
-        if self.muted and step == "update":
-            return False
-        return getattr(type(self.defense), f"alter_{step}") is not getattr(Defense, f"alter_{step}")
-
-    @property
-    def acts_in_training(self) -> bool:
-        return self.acts_on("audio") or self.acts_on("model")
+    def acts_on(self, *steps: str) -> bool:
+        """Whether it alters any of these: "audio", "model" or "update"."""
+        methods = [f"alter_{step}" for step in steps if not (self.muted and step == "update")]
+        return any(getattr(type(self.defense), m) is not getattr(Defense, m) for m in methods)
 
     def adds_noise(self, layout: Layout) -> bool:
         """Whether it treats the same update differently each time. A user's own is tried out."""
@@ -110,7 +107,7 @@ class Channel:
             if not isinstance(stage.defense, LocalDp):
                 continue
             if flaw := _undone_by(Channel(self.stages[position + 1 :]), stage.defense.guarantee):
-                void.append(flaw)
+                void.append(stage.defense.guarantee.voided(f"{flaw}. Put it first"))
             else:
                 proven.append(stage.defense.guarantee)
         if not proven:
@@ -119,9 +116,10 @@ class Channel:
         if fakes_devices:
             best = best.alone()
         if updates > best.updates:
-            return Proof(None, [*void, VoidClaim(best.epsilon, "more-updates", updates)])
+            why = f"a speaker sends {updates} updates in this audit"
+            return Proof(None, [*void, best.voided(why)])
         if broken_sum and best.cohort > 1:
-            return Proof(None, [*void, VoidClaim(best.epsilon, broken_sum)])
+            return Proof(None, [*void, best.voided(BROKEN_SUMS[broken_sum])])
         return Proof(best, void)
 
     @property
@@ -135,14 +133,13 @@ class Channel:
         return reduce(lambda before, defense: defense.encoding(before), built_in, Encoding())
 
     def on(self, *steps: str) -> "Channel":
-        """Returns the stages that act on "audio", "model" or "update"."""
-        stages = (stage for stage in self.stages if any(map(stage.acts_on, steps)))
+        stages = (stage for stage in self.stages if stage.acts_on(*steps))
         return Channel(tuple(replace(s, muted=s.muted and "update" in steps) for s in stages))
 
     def without_noise(self, layout: Layout) -> "Channel":
         """The same training, and of the rest only what is the same each time. No cohorts."""
         stages = (replace(stage, muted=stage.adds_noise(layout)) for stage in self.stages)
-        return Channel(tuple(s for s in stages if not s.muted or s.acts_in_training))
+        return Channel(tuple(s for s in stages if not s.muted or s.acts_on("audio", "model")))
 
     def alter_audio(self, samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
         for stage in self.stages:
@@ -171,13 +168,13 @@ class Channel:
         return update
 
 
-def _undone_by(later: Channel, claim: Guarantee) -> VoidClaim | None:
+def _undone_by(later: Channel, claim: Guarantee) -> str | None:
     for stage in later.on("update").stages:
         name = stage.spec if stage.source else Step(stage.spec).name
         if claim.cohort > 1:
-            return VoidClaim(claim.epsilon, "altered-share", name)
-        if stage.acts_in_training:
-            return VoidClaim(claim.epsilon, "after-noise", name)
+            return f"{name} alters each share of the noise before the sum"
+        if stage.acts_on("audio", "model"):
+            return f"{name} acts after the noise, and has seen the training"
     return None
 
 
@@ -224,7 +221,21 @@ def parse_channel(
     return _channel(stages, cohort or 1)
 
 
-def defend_model(network: Any, spec: str | Defense | type[Defense], *, seed: int = 0) -> None:
+def device_channel(spec: DeviceSpec) -> Channel:
+    """Raises `InputError` for a spec that a mod could not honor."""
+    channel = parse_channel(spec)
+    if channel.guard:
+        raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
+    if not channel.stages:
+        raise InputError("The spec names no defense, so the update would leave as it is.")
+    if inside := channel.on("audio", "model").spec:
+        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
+    if void := channel.proof().void:
+        raise InputError(*void)
+    return channel
+
+
+def defend_model(network: Any, spec: DeviceSpec, *, seed: int = 0) -> None:
     """Apply the defenses that choose what is trained, such as `freeze` or `lora`, in place.
 
     Call it alike on the server and on each client, and send only the parameters that then require
@@ -267,13 +278,12 @@ def cohort_in_rounds(spec: Any, per_round: int) -> int:
 
 def with_sums_of(channel: Channel, cohort: int) -> Channel:
     """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
-
-    def smaller(stage: Stage) -> Stage:
-        if not isinstance(shared := stage.defense, DistributedDp):
-            return stage
-        return stage_of(shared.model_copy(update={"cohort": min(cohort, shared.cohort)}))
-
-    return replace(channel, stages=tuple(map(smaller, channel.stages)), cohort=cohort)
+    stages = list(channel.stages)
+    for place, stage in enumerate(stages):
+        if isinstance(stage.defense, DistributedDp):
+            smaller = stage.defense.model_copy(update={"cohort": min(cohort, stage.defense.cohort)})
+            stages[place] = Stage(smaller.spelled("distributed-dp"), smaller)
+    return replace(channel, stages=tuple(stages), cohort=cohort)
 
 
 def _channel(stages: list[Stage], cohort: int) -> Channel:
@@ -285,10 +295,8 @@ def _channel(stages: list[Stage], cohort: int) -> Channel:
 
 
 def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
-    if step.name in BUILT_IN and not step.code:
-        return _built_in(step, updates, cohort, layout)
     if step.name in BUILT_IN:
-        raise InputError(f"The options of {str(step)!r} should read key=value,key=value.")
+        return _built_in(step, updates, cohort, layout)
     if not step.code:
         raise InputError(
             f"Unknown defense {step.name!r}. Choose from: {listing(BUILT_IN)}, or MODULE:CLASS for "
@@ -307,6 +315,8 @@ def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout |
 
 
 def _built_in(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:
+    if step.code:
+        raise InputError(f"The options of {str(step)!r} should read key=value,key=value.")
     name, kind = step.name, BUILT_IN[step.name]
     known = {"updates": updates, "cohort": cohort}
     facts = {key: value for key, value in known.items() if value and key in kind.model_fields}
@@ -321,11 +331,6 @@ def _built_in(step: Step, updates: int | None, cohort: int | None, layout: Layou
         raise InputError(f"Defense {name}: a speaker sends up to {updates} updates here.")
     if isinstance(defense, DistributedDp) and cohort and defense.cohort > cohort:
         raise InputError(f"Defense {name}: its noise needs --cohort {defense.cohort} or more.")
-    return stage_of(defense)
-
-
-def stage_of(defense: BuiltIn) -> Stage:
-    name = next(name for name, kind in BUILT_IN.items() if kind is type(defense))
     return Stage(defense.spelled(name), defense)
 
 

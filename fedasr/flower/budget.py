@@ -32,22 +32,13 @@ class Ledger(BaseModel):
     spent: list[float]
 
 
-def check_budget(privacy: LocalDp, context: Context) -> None:
-    """Raises if the device could not pay for one more update."""
-    _pay(privacy, context, is_kept=False)
-
-
-def spend(privacy: LocalDp, context: Context) -> None:
+def spend(privacy: LocalDp, context: Context, *, dry_run: bool = False) -> None:
     """Pays for one update, or raises. Call it before the server can learn from the update."""
-    _pay(privacy, context, is_kept=True)
-
-
-def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
     if (folder := own_folder(context)) is None:
         stored = context.state.config_records.get(_STATE, ConfigRecord()).get("json")
         ledger = Ledger.model_validate_json(str(stored)) if stored else _opened(privacy, [])
         paid = _charged(ledger, privacy, context)
-        if is_kept:
+        if not dry_run:
             context.state[_STATE] = ConfigRecord({"json": paid})
         return
     try:
@@ -57,7 +48,7 @@ def _pay(privacy: LocalDp, context: Context, is_kept: bool) -> None:
             else:
                 ledger = _opened(privacy, list(folder.glob(f"**/{_SPEC_FOLDER}/1")))
             paid = _charged(ledger, privacy, context)
-            if is_kept:
+            if not dry_run:
                 write_private(path, paid)
                 with path.open("ab") as file:
                     os.fsync(file.fileno())

@@ -20,7 +20,11 @@ from fedasr.models.weights import LazyWeights, Weights
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Task
 
+ARRAYS, METRICS, NOTE, EXAMPLES, LOSS = "arrays", "metrics", "note", "num-examples", "loss"
+NEEDS_WEIGHTS = "this process does not hold the global model"
+LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
 _LONGEST_HEADER, _LONGEST_REASON = 1024, 300
+_Note = TypeVar("_Note")
 
 
 def as_weights(record: ArrayRecord) -> Weights:
@@ -78,10 +82,13 @@ def weights_in(message: Message) -> Weights | None:
     return None if key is None else as_weights(message.content.array_records[key])
 
 
-ARRAYS, METRICS, NOTE, EXAMPLES, LOSS = "arrays", "metrics", "note", "num-examples", "loss"
-NEEDS_WEIGHTS = "this process does not hold the global model"
-
-_Note = TypeVar("_Note")
+def arrays_in(reply: Message) -> Weights:
+    records = reply.content.array_records
+    if (key := model_key(reply)) is None or not any(a.data for a in records[key].values()):
+        raise Refusal(f"this mod sees no arrays in the reply. {LIST_IT_LAST}")
+    if len(records) > 1:
+        raise Refusal("the reply holds several array records")
+    return dict(as_weights(records[key]))
 
 
 @dataclass(frozen=True)
@@ -110,9 +117,8 @@ class Assignment:
         channels = {key: restore(spec) for key, spec in self.defenses.items()}
         if [stage.source for each in channels.values() for stage in each.stages] != self.sources:
             raise Refusal("its code for the defense is not the server's. Was it edited?")
-        return Task(
-            self.utterances, self.model, self.local_training, self.round, channels, self.draw
-        )
+        work = self.utterances, self.model, self.local_training, self.round
+        return Task(*work, channels, self.draw)
 
 
 def failure_text(failure: Failure) -> str:

@@ -1,42 +1,34 @@
 """The client mods for a user's own app: defenses alone, or with a secure sum."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from cryptography.fernet import InvalidToken
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
-from fedasr.defenses.after_training import COARSEST_STEP, Clip, TopK
+from fedasr.defenses.after_training import COARSEST_STEP
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import Channel
-from fedasr.errors import AuditError, InputError, Refusal, UnusableUtterance, first_line
-from fedasr.flower.budget import check_budget, own_folder, spend
-from fedasr.flower.messages import EXAMPLES, METRICS, as_record, model_key, weights_in
-from fedasr.flower.protection import (
-    LIST_IT_LAST,
-    DeviceSpec,
-    GlobalArrays,
-    Metrics,
-    Mod,
-    Next,
-    Protection,
-    arrays_in,
-    check_guard,
-    check_shapes,
-    device_channel,
-    is_for_training,
-    secret_generator,
-    twins_in,
-    withheld,
+from fedasr.defenses.specs import DeviceSpec, device_channel
+from fedasr.errors import (
+    AuditError,
+    GuardRefusal,
+    InputError,
+    Refusal,
+    UnusableUtterance,
+    first_line,
 )
+from fedasr.flower.budget import own_folder, spend
+from fedasr.flower.messages import EXAMPLES, LIST_IT_LAST, METRICS, as_record, as_weights, model_key
+from fedasr.flower.protection import Metrics, Next, Protection, defended, is_for_training, withheld
 from fedasr.flower.secagg import RoundCheck
 from fedasr.flower.secure_sum import MASKED, PACKET, Member, Packet, Terms
 from fedasr.models.weights import Sends, Weights, parse_sends
 from fedasr.storage.files import lock_in, write_private
 
-_LEGACY_MODEL = "fitins.parameters"
+Mod = Callable[[Message, Context, Next], Message]
+_LEGACY_MODEL, _STATE = "fitins.parameters", "fedasr-member"
 
 
 def defense_mod(
@@ -74,13 +66,13 @@ def defense_mod(
         if protocol is not None and Key.STAGE in protocol:
             return withheld(message, f"SecAgg+ would hide it from this mod. {LIST_IT_LAST}")
         try:
-            check_guard(guard, message)
+            _check_guard(guard, message)
             if not is_for_training(message):
                 if protection:
                     return protection.answer_other(message, context, call_next)
                 return call_next(message, context)
             if not protection:
-                return _defended(channel, sends, message, context, call_next)
+                return defended(channel, sends, message, context, call_next)
             if round_check:
                 round_check(protection.privacy, sends, message, context)
             return _private(protection, bool(round_check), message, context, call_next)
@@ -92,6 +84,13 @@ def defense_mod(
             raise AuditError(refusal.error.reason) from None
 
     return mod
+
+
+def _check_guard(guard: Guard | None, message: Message) -> None:
+    """Checks all arrays in any message: a client may load those and train on them later."""
+    for record in message.content.array_records.values():
+        if guard and (why := guard.refusal(as_weights(record))):
+            raise GuardRefusal(why)
 
 
 def _private(
@@ -138,29 +137,6 @@ def _content(key: str, arrays: Weights, metrics: Metrics) -> RecordDict:
     )
 
 
-def _defended(
-    channel: Channel, sends: Sends, message: Message, context: Context, call_next: Next
-) -> Message:
-    """Without a guarantee, the client's reply keeps all but the values of its arrays."""
-    # Taken first: the client may take the arrays out of the message.
-    before = weights_in(message) or {}
-    if (reply := call_next(message, context)).has_error():
-        return reply
-    check_shapes(before, after := arrays_in(reply))
-    start = {name: before[name].to(tensor.dtype) for name, tensor in after.items()}
-    twins = {a: b for a, b in twins_in(start).items() if torch.equal(after[a], after[b])}
-    # These two only shorten a step. Any other defense could turn a variance negative.
-    is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in channel.stages)
-    received = GlobalArrays.of(start, twins, statistics=is_gentle)
-    update = channel.alter_update(received.update(after, sends), secret_generator())
-    types = {name: tensor.dtype for name, tensor in after.items()}
-    reply.content[str(model_key(reply))] = as_record(received.arrays(update, sends, types))
-    return reply
-
-
-_STATE = "fedasr-member"
-
-
 def secure_mod(
     spec: DeviceSpec,
     *,
@@ -188,7 +164,7 @@ def secure_mod(
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
         try:
-            check_guard(guard, message)
+            _check_guard(guard, message)
             if not is_for_training(message):
                 return protection.answer_other(message, context, call_next)
             content = _answer(protection, terms, message, context, call_next)
@@ -216,11 +192,9 @@ def _answer(
     if asked.stage == "setup":
         if asked.terms != str(terms):
             raise Refusal(f"the server's spec is not this device's, which is {terms}")
-        check_budget(protection.privacy, context)
-        turn, member = (
-            _next_turn(context, None),
-            Member.new(message.metadata.dst_node_id, context.run_id, terms),
-        )
+        spend(protection.privacy, context, dry_run=True)
+        turn = _next_turn(context, None)
+        member = Member.new(message.metadata.dst_node_id, context.run_id, terms)
         answer.roster = {member.node: member.public_keys}
     elif stored is None:
         raise Refusal(f"the stage {asked.stage} belongs to no round of this device")

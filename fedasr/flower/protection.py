@@ -17,14 +17,20 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from randomgen import ChaCha
 
-from fedasr.defenses.after_training import LocalDp
-from fedasr.defenses.defense import Defense, Update
-from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import Channel, parse_channel
-from fedasr.errors import GuardRefusal, InputError, NotFinite, Refusal
-from fedasr.flower.messages import EXAMPLES, as_weights, model_key, weights_in
+from fedasr.defenses.after_training import Clip, LocalDp, TopK
+from fedasr.defenses.defense import Update
+from fedasr.defenses.specs import Channel
+from fedasr.errors import InputError, NotFinite, Refusal
+from fedasr.flower.messages import EXAMPLES, arrays_in, as_record, as_weights, model_key, weights_in
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Sends, Weights, all_finite, contradiction, parse_sends
+
+Next = Callable[[Message, Context], Message]
+Twins = dict[str, str]
+Metrics = dict[str, int | float]
+_OTHER_MESSAGES = ("evaluate", "query", "get_parameters", "get_properties")
+# Flower shows this logger in a node's log.
+log = logging.getLogger("flwr").getChild("fedasr")
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,13 @@ class GlobalArrays:
     weights: Weights
     names: list[str]
     """The arrays that make up the update. All others but the twins go back as they came."""
-    twins: dict[str, str]
+    twins: Twins
     """A `state_dict()` has a tied matrix twice. It is defended once, and stays tied."""
 
     @classmethod
-    def of(cls, weights: Weights, twins: dict[str, str], statistics: bool = False) -> Self:
+    def of(cls, weights: Weights, twins: Twins | None = None, statistics: bool = False) -> Self:
         """Counters are no part of an update, and BatchNorm's `statistics` only if asked for."""
+        twins = _twins_in(weights) if twins is None else twins
         counters = _counters(weights)
         kept_back = {*twins, *counters, *(() if statistics else _statistics(weights, counters))}
         if not (names := [n for n, t in weights.items() if t.numel() and n not in kept_back]):
@@ -51,7 +58,7 @@ class GlobalArrays:
 
     def update(self, reply: Weights, sends: Sends) -> Update:
         """W_s - W_g. An array that the reply lacks has not moved."""
-        check_shapes(self.weights, reply)
+        _check_shapes(self.weights, reply)
         after = {name: reply[name] for name in self.names if name in reply}
         start = {name: self.weights[name].to(tensor.dtype) for name, tensor in after.items()}
         _check_sends(sends, start, after)
@@ -69,14 +76,14 @@ class GlobalArrays:
         return sent | {twin: sent[name] for twin, name in self.twins.items() if name in update}
 
 
-def check_shapes(before: Weights, reply: Weights) -> None:
+def _check_shapes(before: Weights, reply: Weights) -> None:
     if odd := [n for n, t in reply.items() if n not in before or before[n].shape != t.shape]:
         raise Refusal(f"the server sent no array like {odd[0]!r} to compare it with")
 
 
-def twins_in(weights: Weights) -> dict[str, str]:
+def _twins_in(weights: Weights) -> Twins:
     """For each matrix that repeats an earlier one, that one's name."""
-    twins: dict[str, str] = {}
+    twins: Twins = {}
     first_with: dict[tuple[torch.Size, torch.dtype, float], str] = {}
     for name, tensor in weights.items():
         if tensor.ndim == 2 and tensor.is_floating_point() and tensor.any():
@@ -125,38 +132,6 @@ def _statistics(arrays: Weights, counters: set[str]) -> set[str]:
     return found
 
 
-Next = Callable[[Message, Context], Message]
-Mod = Callable[[Message, Context, Next], Message]
-DeviceSpec = str | Defense | type[Defense]
-Metrics = dict[str, int | float]
-
-LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
-_OTHER_MESSAGES = ("evaluate", "query", "get_parameters", "get_properties")
-# Flower shows this logger in a node's log.
-log = logging.getLogger("flwr").getChild("fedasr")
-
-
-def device_channel(spec: DeviceSpec) -> Channel:
-    """Raises `InputError` for a spec that a mod could not honor."""
-    channel = parse_channel(spec)
-    if channel.guard:
-        raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
-    if not channel.stages:
-        raise InputError("The spec names no defense, so the update would leave as it is.")
-    if inside := channel.on("audio", "model").spec:
-        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
-    if void := channel.proof().void:
-        raise InputError(*map(str, void))
-    return channel
-
-
-def check_guard(guard: Guard | None, message: Message) -> None:
-    """Checks all arrays in any message: a client may load those and train on them later."""
-    for record in message.content.array_records.values():
-        if guard and (why := guard.refusal(as_weights(record))):
-            raise GuardRefusal(why)
-
-
 @dataclass(frozen=True)
 class Protection:
     """A protection holds the terms under which a device's mod trains and answers.
@@ -191,7 +166,7 @@ class Protection:
         weights = weights_in(message) or {}
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise Refusal("the server sent weights that are not finite")
-        return GlobalArrays.of(weights, twins_in(weights) if ties else {})
+        return GlobalArrays.of(weights, None if ties else {})
 
     def train(
         self, received: GlobalArrays, message: Message, context: Context, call_next: Next
@@ -236,17 +211,28 @@ class Protection:
         return metrics
 
 
+def defended(
+    channel: Channel, sends: Sends, message: Message, context: Context, call_next: Next
+) -> Message:
+    """Without a guarantee, the client's reply keeps all but the values of its arrays."""
+    # Taken first: the client may take the arrays out of the message.
+    before = weights_in(message) or {}
+    if (reply := call_next(message, context)).has_error():
+        return reply
+    _check_shapes(before, after := arrays_in(reply))
+    start = {name: before[name].to(tensor.dtype) for name, tensor in after.items()}
+    twins = {a: b for a, b in _twins_in(start).items() if torch.equal(after[a], after[b])}
+    # These two only shorten a step. Any other defense could turn a variance negative.
+    is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in channel.stages)
+    received = GlobalArrays.of(start, twins, statistics=is_gentle)
+    update = channel.alter_update(received.update(after, sends), secret_generator())
+    types = {name: tensor.dtype for name, tensor in after.items()}
+    reply.content[str(model_key(reply))] = as_record(received.arrays(update, sends, types))
+    return reply
+
+
 def is_for_training(message: Message) -> bool:
     return _category(message.metadata.message_type) == MessageType.TRAIN
-
-
-def arrays_in(reply: Message) -> Weights:
-    records = reply.content.array_records
-    if (key := model_key(reply)) is None or not any(a.data for a in records[key].values()):
-        raise Refusal(f"this mod sees no arrays in the reply. {LIST_IT_LAST}")
-    if len(records) > 1:
-        raise Refusal("the reply holds several array records")
-    return dict(weights_in(reply) or {})
 
 
 def secret_generator() -> np.random.Generator:

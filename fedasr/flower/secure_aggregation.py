@@ -11,16 +11,10 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from fedasr.defenses.specs import DeviceSpec, device_channel
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_record, as_weights, model_key
-from fedasr.flower.protection import (
-    DeviceSpec,
-    GlobalArrays,
-    device_channel,
-    is_for_training,
-    log,
-    twins_in,
-)
+from fedasr.flower.protection import GlobalArrays, is_for_training, log
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
 from fedasr.models.weights import Sends, shapes_of
 
@@ -124,20 +118,15 @@ class _SummingGrid:
 
 class _Round:
     def __init__(
-        self,
-        owner: SecureAggregation,
-        grid: Grid,
-        messages: Iterable[Message],
-        timeout: float | None,
+        self, owner: SecureAggregation, grid: Grid, asked: Iterable[Message], timeout: float | None
     ) -> None:
         self._terms, self._wants_weights = owner._terms, is_flowers_own(owner.strategy)
         self._grid, self._timeout = grid, timeout
-        self._asked = {message.metadata.dst_node_id: message for message in messages}
+        self._asked = {message.metadata.dst_node_id: message for message in asked}
         self._lost: dict[int, Error] = {}
         self._extras: set[str] = set()
 
     def begin(self) -> list[Message]:
-        """Has the devices exchange keys, and returns the messages that make them train."""
         self._quorum = self._terms.cohort
         setup = Packet(stage="setup", terms=str(self._terms))
         keys = self._ask(dict.fromkeys(self._asked, setup))
@@ -245,10 +234,9 @@ def _mean_sent(messages: list[Message]) -> GlobalArrays:
     """The mean of the devices' W_g, which a strategy may have picked one by one."""
     records = [message.content.array_records[str(model_key(message))] for message in messages]
     counts, distinct = Counter(map(id, records)), {id(r): as_weights(r) for r in records}
-    first, *others = (GlobalArrays.of(weights, twins_in(weights)) for weights in distinct.values())
-    if any(
-        (o.names, shapes_of(o.weights)) != (first.names, shapes_of(first.weights)) for o in others
-    ):
+    first, *others = (GlobalArrays.of(weights) for weights in distinct.values())
+    shapes = shapes_of(first.weights)
+    if any(other.names != first.names or shapes_of(other.weights) != shapes for other in others):
         raise InputError("A secure sum needs the same names and shapes sent to each device.")
     mean = dict(first.weights)
     for name in first.names:

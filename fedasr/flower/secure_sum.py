@@ -71,10 +71,7 @@ class _Record(BaseModel):
 
 
 class Packet(_Record):
-    """A packet is what the server and a device say to each other.
-
-    Each stage fills the fields that it needs.
-    """
+    """A packet passes between the server and a device. Each stage fills the fields it needs."""
 
     stage: Stage
     terms: str = ""
@@ -92,10 +89,7 @@ class Packet(_Record):
 
 
 class Terms(_Record):
-    """The terms are what the spec fixes about a sum.
-
-    A device joins only a sum that has its own terms.
-    """
+    """The terms are what the spec fixes about a sum. A device joins only under its own terms."""
 
     noise: str
     cohort: int
@@ -131,10 +125,7 @@ class Terms(_Record):
 
 
 class Member(_Record):
-    """A member is one device's side of one round of the secure sum.
-
-    Each method raises where the server asks for too much.
-    """
+    """A member is one device's side of one round. It raises where the server asks for too much."""
 
     node: int
     run: int
@@ -232,11 +223,11 @@ class Member(_Record):
         return dict(zip(neighbors, shamir.create_shares(secret, threshold, size), strict=True))
 
     def _seal(self, view: bytes, shares: Mapping[int, bytes]) -> dict[int, bytes]:
-        def letter(to: int) -> bytes:
+        letters = {}
+        for to in self.members:
             text = plaintexts.share_keys_plaintext_concat(self.node, to, view, shares.get(to, b""))
-            return symmetric_encryption.encrypt(self.shared_keys[to], text)
-
-        return {node: letter(node) for node in self.members}
+            letters[to] = symmetric_encryption.encrypt(self.shared_keys[to], text)
+        return letters
 
     def _unseal(self, view: bytes, letters: Mapping[int, bytes]) -> dict[int, bytes]:
         shares = {}

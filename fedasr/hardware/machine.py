@@ -21,12 +21,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedasr.errors import InputError, counted
 
 Precision = Literal["fp32", "bf16"]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 # oneDNN keeps a compiled kernel for each input length, which grows by gigabytes over a corpus.
 _KERNEL_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # cuDNN's attention is left out, as it makes a new plan for each length of recording.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Below this many values, handing tensors to threads takes longer than the work.
+_WORTH_SHARING = 2**20
+_BYTES_UNDER_WAY = 2**28
 
 
 @dataclass(frozen=True)
@@ -148,14 +153,6 @@ def describe_machine() -> str:
     return f"{name[1] if name else platform.machine()}, {cores}, {memory:.0f} GiB"
 
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-# Below this many values, handing tensors to threads takes longer than the work.
-_WORTH_SHARING = 2**20
-_BYTES_UNDER_WAY = 2**28
-
-
 def map_tensors(
     work: Callable[[str, torch.Tensor], _Result], tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, _Result]:
@@ -164,7 +161,8 @@ def map_tensors(
     Tensors on a GPU, and those that are fetched on demand, are taken in turn.
     """
     threads = torch.get_num_threads()
-    if threads > 1 and isinstance(tensors, dict) and _is_large_and_on_cpu(tensors):
+    at_hand = tensors.values() if isinstance(tensors, dict) else ()
+    if threads > 1 and sum(tensor.numel() for tensor in at_hand if tensor.is_cpu) >= _WORTH_SHARING:
         results = _pool(threads, os.getpid()).map(work, tensors, tensors.values())
         return dict(zip(tensors, results, strict=True))
     return {name: work(name, tensor) for name, tensor in tensors.items()}
@@ -180,10 +178,6 @@ def map_bounded(
         return
     with ThreadPoolExecutor(threads) as pool:
         yield from pool.map(work, items)
-
-
-def _is_large_and_on_cpu(tensors: dict[str, torch.Tensor]) -> bool:
-    return sum(tensor.numel() for tensor in tensors.values() if tensor.is_cpu) >= _WORTH_SHARING
 
 
 @cache

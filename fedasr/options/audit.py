@@ -8,21 +8,8 @@ from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, mod
 from fedasr.corpora.values import column_name
 from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, listing
-from fedasr.options.base import (
-    AnyCase,
-    Choices,
-    CorpusSpec,
-    Count,
-    DefenseSpec,
-    ModelName,
-    Names,
-    Options,
-    Rate,
-    Shadows,
-    Speech,
-    Steps,
-    one_choice,
-)
+from fedasr.options import base
+from fedasr.options.base import AnyCase, Count, Names, Options, Rate, Shadows, Speech, Steps
 from fedasr.plugins import Choice, names_code
 from fedasr.storage.files import folder_name
 from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining, Mode, Optimizer
@@ -42,6 +29,8 @@ FOR_OWN_SHADOWS = (
 """What `fit` takes, beside its corpus."""
 EVALUATED = (*FOR_OWN_SHADOWS, "shadow_corpus", "folds", "permutations", "show_speech")
 """What `evaluate` takes."""
+PASSED_ON = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")
+"""These say how a command runs. Every audit of a reproduction gets them."""
 
 
 def _column_names(text: str) -> str:
@@ -91,13 +80,15 @@ class AuditConfig(Options):
     epochs: Count | None = Field(
         None, le=1000, description="Passes over those utterances, in place of --steps."
     )
-    defense: DefenseSpec = Field("", description="Such as local-dp:epsilon=8, or clip:norm=1+topk.")
+    defense: base.DefenseSpec = Field(
+        "", description="Such as local-dp:epsilon=8, or clip:norm=1+topk."
+    )
     rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to listen to.")
     cohort: Count = Field(
         1, description="Secure aggregation: the server sees only the mean of this many updates."
     )
 
-    server: Annotated[Choice, PlainValidator(one_choice), PlainSerializer(str, str)] = Field(
+    server: Annotated[Choice, PlainValidator(base.one_choice), PlainSerializer(str, str)] = Field(
         "",
         description="honest, or one that cheats: trap, quiet-trap, isolate, fake-devices or "
         "MODULE:CLASS. Default: honest, and trap for the audio.",
@@ -105,10 +96,10 @@ class AuditConfig(Options):
     show_speech: bool = Field(
         False, description="Show what real people said, and play their voices, in the report."
     )
-    attack: Choices = Field(
+    attack: base.Choices = Field(
         (), description="Attacks to run, or MODULE:CLASS. Default: all built in."
     )
-    shadow_corpus: CorpusSpec | None = Field(
+    shadow_corpus: base.CorpusSpec | None = Field(
         None, description="Take the shadows from this corpus, and all targets from the other."
     )
     shadow_optimizer: Annotated[Optimizer, AnyCase] | None = Field(
@@ -116,7 +107,7 @@ class AuditConfig(Options):
     )
     shadow_lr: Rate | None = Field(None, description="The attacker's guess at the learning rate.")
     shadow_steps: Steps | None = Field(None, description="The attacker's guess at the steps.")
-    stale_model: ModelName | None = Field(
+    stale_model: base.ModelName | None = Field(
         None, description="Also score an attacker whose shadows come from this earlier model."
     )
 

@@ -7,21 +7,12 @@ import os
 import shlex
 import tomllib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from fedasr.corpora.reading import absolute_spec
 from fedasr.corpora.table_files import read_text
@@ -31,6 +22,8 @@ from fedasr.errors import InputError, listing
 from fedasr.options.lists import join_commas, split_commas
 from fedasr.plugins import Choice, Given, choices, names_code
 from fedasr.storage.files import absolute_model
+
+DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 
 @dataclass(frozen=True)
@@ -63,28 +56,19 @@ class Shadows:
 
 
 @dataclass(frozen=True)
-class Compute:
-    """Compute says what simulated devices train on. `None` leaves the number to the machine."""
-
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    threads: int | None = None
-    workers: int | None = None
-    gpu_share: float = 1.0
-
-
-@dataclass(frozen=True)
 class ClientSetup:
     """This is all that a simulated client knows before it gets a task."""
 
-    corpora: tuple[str, ...] = ()
+    corpora: Sequence[str] = ()
     columns: tuple[str, ...] = ()
     language: str = "en"
     seed: int = 0
-    compute: Compute = Compute()
-
-
-DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: int | None = None
+    """`None` leaves the number to the machine, as it does for the workers."""
+    workers: int | None = None
+    gpu_share: float = 1.0
 
 
 def _lower(value: object) -> object:
@@ -96,11 +80,7 @@ def _text(value: object) -> object:
 
 
 def _model(value: Any) -> Choice:
-    return (
-        absolute_model(os.fspath(value))
-        if isinstance(value, str | os.PathLike)
-        else one_choice(value)
-    )
+    return absolute_model(name) if isinstance(name := _text(value), str) else one_choice(value)
 
 
 def one_choice(value: Any) -> Choice:
@@ -110,12 +90,10 @@ def one_choice(value: Any) -> Choice:
 
 
 def _several(value: Any) -> tuple[Choice, ...]:
+    if isinstance(value, str):
+        return split_commas(value)
     named = (split_commas([c]) if isinstance(c, str) else [c] for c in choices(value))
-    return (
-        split_commas(value)
-        if isinstance(value, str)
-        else tuple(dict.fromkeys(c for some in named for c in some))
-    )
+    return tuple(dict.fromkeys(c for some in named for c in some))
 
 
 def spec_of(defenses: Any) -> str:
@@ -143,6 +121,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Steps = Annotated[int, Field(ge=0, le=100_000)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 AnyCase = BeforeValidator(_lower)
+Engine = Annotated[Literal["flower", "local"], AnyCase]
 
 
 class ConfigError(InputError):
@@ -153,20 +132,19 @@ class ConfigError(InputError):
         self.keys = keys
 
 
-class Validated(BaseModel):
+class Validated(pydantic.BaseModel):
     """This is the base of all frozen options. Making one reports every problem at once."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             faults = error.errors()
             problems = (_explain(fault, type(self).model_fields) for fault in faults)
-            raise ConfigError(
-                problems, {str(key) for fault in faults for key in fault["loc"][:1]}
-            ) from None
+            keys = {str(key) for fault in faults for key in fault["loc"][:1]}
+            raise ConfigError(problems, keys) from None
 
     def but(self, **changes: Any) -> Self:
         """Returns a validated copy with some values changed."""
@@ -179,8 +157,8 @@ class Validated(BaseModel):
 
     def changed(self, *keys: str) -> list[str]:
         """Returns the flags of those keys whose value is not the default."""
-        fields = type(self).model_fields
-        return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != fields[k].default]
+        known = type(self).model_fields
+        return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != known[k].default]
 
     def record(self) -> dict[str, Any]:
         """Returns the options as a result stores them."""
@@ -208,9 +186,7 @@ class Options(Validated):
     precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = Field(
         "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."
     )
-    engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
-        "flower", description="flower, or local for one process without Flower."
-    )
+    engine: Engine = Field("flower", description="flower, or local for one process without Flower.")
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field(
         "auto", description="auto, cpu or cuda. auto takes a GPU where there is one."
     )
@@ -219,7 +195,7 @@ class Options(Validated):
     threads: Count | None = Field(None, le=1024, description="CPU threads for each client.")
     seed: Seed = Field(0, description="Fixes selection, splits and training.")
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _keep_objects_in_this_process(self) -> Self:
         if any(isinstance(choice, Given) for choice in self.plugins):
             if self.engine == "flower" and "engine" in self.model_fields_set:
@@ -241,13 +217,8 @@ class Options(Validated):
         return [self.model] if names_code(self.model) else []
 
     @property
-    def compute(self) -> Compute:
-        return Compute(self.device, self.precision, self.threads, self.workers, self.gpu_share)
-
-    @property
     def clients(self) -> ClientSetup:
-        corpora = tuple(self.corpora)
-        return ClientSetup(corpora, self.columns, self.language, self.seed, self.compute)
+        return ClientSetup(**{key.name: getattr(self, key.name) for key in fields(ClientSetup)})
 
     def command_line(self) -> str:
         """Returns the shell command that has these options."""

@@ -10,25 +10,19 @@ from fedasr.corpora.reading import takes_columns
 from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, listing
+from fedasr.options import base
 from fedasr.options.audit import AuditConfig
-from fedasr.options.base import (
-    AnyCase,
-    CorpusSpec,
-    Count,
-    Folder,
-    Names,
-    Options,
-    Rate,
-    Validated,
-    as_defenses,
-    spec_of,
-)
+from fedasr.options.base import AnyCase, Count, Engine, Names, Options, Rate
 from fedasr.options.lists import split_commas
 from fedasr.plugins import Choice, Given
 from fedasr.training.local_training import LocalTraining
 
 Devices = Annotated[int, Field(ge=1, le=10**10)]
 Rounds = Annotated[int, Field(ge=1, le=10**6)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+KindName = Annotated[
+    Literal["biases", "subspace", "adapters", "encoder", "decoder", "all"], AnyCase
+]
 _TEST_UTTERANCES = (
     "At most this many for the WER, and a third as many for validation. "
     "Default: enough for 2,000 words."
@@ -45,7 +39,7 @@ def _candidates(value: Any) -> tuple[str | tuple[Choice, ...], ...]:
     """Flower's run config holds them as one text. A list in the list is one defense."""
     taken: dict[str, Given] = {}
     listed = split_commas(value) if isinstance(value, str) else value
-    return tuple(as_defenses(each, taken) or "none" for each in listed)
+    return tuple(base.as_defenses(each, taken) or "none" for each in listed)
 
 
 class _Study(AuditConfig):
@@ -95,12 +89,10 @@ class CompareConfig(_Study):
     candidates: Annotated[
         tuple[str | tuple[Choice, ...], ...],
         PlainValidator(_candidates),
-        PlainSerializer(lambda each: [*map(spec_of, each)]),
+        PlainSerializer(lambda each: [*map(base.spec_of, each)]),
     ] = Field((), description="The defenses to compare.")
-    engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
-        "local", description="local, or flower to run it all through Flower."
-    )
-    utility_corpus: CorpusSpec | None = Field(
+    engine: Engine = Field("local", description="local, or flower to run it all through Flower.")
+    utility_corpus: base.CorpusSpec | None = Field(
         None, description="Train and measure WER on this corpus. Default: the audited one."
     )
     training_rounds: Count = Field(10, le=10_000, description="Rounds of training for the WER.")
@@ -148,18 +140,10 @@ class CompareConfig(_Study):
         return [*flags.items(), *defenses]
 
 
-Share = Annotated[float, Field(ge=0, lt=1)]
-KindName = Annotated[
-    Literal["biases", "subspace", "adapters", "encoder", "decoder", "all"], AnyCase
-]
-
-
 class RecommendConfig(Options):
     command: ClassVar[str] = "recommend"
 
-    engine: Annotated[Literal["flower", "local"], AnyCase] = Field(
-        "local", description="local, or flower to train through Flower."
-    )
+    engine: Engine = Field("local", description="local, or flower to train through Flower.")
     devices: Devices = Field(description="How many devices take part in all.")
     per_round: Count = Field(le=10**6, description="How many of them in each round.")
     rounds: Rounds = Field(description="How many rounds.")
@@ -178,7 +162,7 @@ class RecommendConfig(Options):
         min_length=1,
         description="What to try training: biases, subspace, adapters, encoder, decoder, all.",
     )
-    public_corpus: CorpusSpec = Field(
+    public_corpus: base.CorpusSpec = Field(
         "demo-pairs",
         description="Other speakers' speech: for the subspaces, and to price training on it alone.",
     )
@@ -196,16 +180,12 @@ class RecommendConfig(Options):
         return _deployment(self.devices, self.per_round, self.rounds, **shares)
 
 
-PASSED_ON = ("precision", "engine", "device", "workers", "gpu_share", "threads", "seed")
-"""The options that every audit of a reproduction gets."""
-
-
-class ReproduceConfig(Validated):
-    out: Folder = Field(description="The folder for the results.")
+class ReproduceConfig(base.Validated):
+    out: base.Folder = Field(description="The folder for the results.")
     saa: Path | None = Field(None, description="The Speech Accent Archive's folder.")
     ravdess: Path | None = Field(None, description="RAVDESS's folder.")
     torgo: Path | None = Field(None, description="TORGO's folder.")
-    wer_corpus: CorpusSpec | None = Field(
+    wer_corpus: base.CorpusSpec | None = Field(
         None, description="Speech with other text, for the WER around fine-tuning."
     )
     wer_utterances: Count = Field(300, description="At most this many of its utterances.")

@@ -17,16 +17,11 @@ import torch
 from pydantic import TypeAdapter
 
 from fedasr.errors import AuditError
-from fedasr.storage import old_formats
-from fedasr.storage.files import (
-    cache_dir,
-    check_writable,
-    lock_in,
-    make_private_folder,
-    write_private,
-)
+from fedasr.storage import files, old_formats
 from fedasr.storage.sealed import CHECKSUM, DamagedFile, checksum, read_sealed, write_sealed
 
+_Record = TypeVar("_Record")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 FORMAT_VERSION = "2"
 _READABLE = ("1", FORMAT_VERSION)
 
@@ -102,7 +97,7 @@ def load_features(paths: Sequence[Path], fill: bool = False) -> Features:
 
     A tensor that some files lack is left out. With `fill`, it is zero in those, as if unchanged.
     """
-    all_widths = [json.loads(header) for header in dict.fromkeys(_headers(paths))]
+    all_widths = [json.loads(header) for header in dict.fromkeys(map(_header, paths))]
     every = {name: width for widths in all_widths for name, width in widths.items() if fill}
     widths = shared_widths([every | own for own in all_widths])
     values = np.zeros(0)
@@ -118,7 +113,7 @@ def load_features(paths: Sequence[Path], fill: bool = False) -> Features:
 
 def stream_features(paths: Sequence[Path], columns: int) -> Iterator[np.ndarray]:
     """What `load_features` gives, but at most so many columns at a time."""
-    headers = _headers(paths)
+    headers = list(map(_header, paths))
     widths = {header: json.loads(header) for header in headers}
     if len(widths) == 1:
         widths = {header: {"all": sum(each.values())} for header, each in widths.items()}
@@ -138,12 +133,9 @@ def _columns(path: Path, first: int, count: int) -> np.ndarray:
         return file.get_slice("values")[:, first : first + count]
 
 
-def _headers(paths: Sequence[Path]) -> list[str]:
-    headers = []
-    for path in paths:
-        with _opened(path) as (_, header):
-            headers.append(sys.intern(header))
-    return headers
+def _header(path: Path) -> str:
+    with _opened(path) as (_, header):
+        return sys.intern(header)
 
 
 @contextmanager
@@ -169,9 +161,6 @@ class UpdateFeatures:
     """Of the weights that were trained, the share that changed. Rounding lowers it."""
 
 
-_Record = TypeVar("_Record")
-
-
 @dataclass(frozen=True)
 class UpdateNotes:
     loss: float | None
@@ -186,13 +175,13 @@ class Store:
 
     def __init__(self, root: Path | None = None) -> None:
         """By default it is the one that all of this user's runs share."""
-        self.root = root or cache_dir() / "store" / "v1"
+        self.root = root or files.cache_dir() / "store" / "v1"
 
     @contextmanager
     def scratch(self) -> Iterator["Store"]:
         """An empty store for a while. It lies in this one, so that clearing finds what is left."""
-        check_writable(self.root, "The store (FEDASR_CACHE)")
-        make_private_folder(self.root)
+        files.check_writable(self.root, "The store (FEDASR_CACHE)")
+        files.make_private_folder(self.root)
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.root) as folder:
             yield Store(Path(folder))
 
@@ -204,10 +193,11 @@ class Store:
     def put(self, key: str, update: UpdateFeatures, loss: float | None) -> None:
         for id_, features in update.features.items():
             features.save(self.features_path(key, id_), f"{key}/{id_}")
-        _write(self._notes_path(key), key, UpdateNotes, UpdateNotes(loss, update.moved))
+        notes = UpdateNotes(loss, update.moved)
+        _write(self.root / "updates" / key / "receipt.json", key, UpdateNotes, notes)
 
     def notes(self, key: str) -> UpdateNotes | None:
-        return _read(self._notes_path(key), key, UpdateNotes)
+        return _read(self.root / "updates" / key / "receipt.json", key, UpdateNotes)
 
     def features(self, keys: Sequence[str], featurizer: str) -> Features:
         """Loads entries that `has` has checked."""
@@ -221,34 +211,25 @@ class Store:
 
     def computed_once(self, key: str, shape: type[_Record], work: Callable[[], _Record]) -> _Record:
         """As `remembered`, but it waits for another process that is at the same measurement."""
-        with lock_in(self.root / "under-way", key):
+        with files.lock_in(self.root / "under-way", key):
             return self.remembered(key, shape, work)
 
     def recall(self, key: str, shape: type[_Record]) -> _Record | None:
-        return _read(self._measurement_path(key), key, shape)
+        return _read(self.root / "measurements" / f"{key}.json", key, shape)
 
     def remember(self, key: str, shape: type[_Record], record: _Record) -> None:
-        _write(self._measurement_path(key), key, shape, record)
+        _write(self.root / "measurements" / f"{key}.json", key, shape, record)
 
     def features_path(self, key: str, featurizer: str) -> Path:
         return self.root / "updates" / key / f"{featurizer}.safetensors"
-
-    def _measurement_path(self, key: str) -> Path:
-        return self.root / "measurements" / f"{key}.json"
-
-    def _notes_path(self, key: str) -> Path:
-        return self.root / "updates" / key / "receipt.json"
 
     def tensors_path(self, key: str) -> Path:
         return self.root / "tensors" / f"{key}.safetensors"
 
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
 def _write(path: Path, key: str, shape: type[_Record], record: _Record) -> None:
     text = _adapter(shape).dump_json(record).decode()
-    write_private(path, json.dumps({CHECKSUM: checksum({}, {key: text}), "record": text}))
+    files.write_private(path, json.dumps({CHECKSUM: checksum({}, {key: text}), "record": text}))
 
 
 def _read(path: Path, key: str, shape: type[_Record]) -> _Record | None:

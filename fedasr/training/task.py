@@ -3,16 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fedasr import errors
 from fedasr.defenses.specs import Channel
-from fedasr.errors import (
-    OUT_OF_MEMORY,
-    GuardRefusal,
-    NotFinite,
-    Refusal,
-    UnusableUtterance,
-    first_line,
-    is_out_of_memory,
-)
 from fedasr.models.weights import Weights
 from fedasr.plugins import Choice
 from fedasr.training.local_training import LocalTraining
@@ -20,10 +12,7 @@ from fedasr.training.local_training import LocalTraining
 
 @dataclass(frozen=True)
 class Task:
-    """A task asks a device for one training.
-
-    It has only opaque names, as the adversary can read every field.
-    """
+    """A task asks a device for one training. The adversary can read every field of it."""
 
     utterances: tuple[str, ...]
     """These are opaque handles, and not paths."""
@@ -58,14 +47,14 @@ class Failure:
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         match error:
-            case GuardRefusal():
+            case errors.GuardRefusal():
                 return cls("guard", str(error))
-            case Refusal():
+            case errors.Refusal():
                 return cls("protocol", str(error))
-            case NotFinite():
+            case errors.NotFinite():
                 return cls("not-finite", str(error))
-            case UnusableUtterance():
+            case errors.UnusableUtterance():
                 return cls("unusable", str(error))
-        if is_out_of_memory(error):
-            return cls("out-of-memory", OUT_OF_MEMORY)
-        return cls("crash", f"{type(error).__name__}: {first_line(error)}")
+        if errors.is_out_of_memory(error):
+            return cls("out-of-memory", errors.OUT_OF_MEMORY)
+        return cls("crash", f"{type(error).__name__}: {errors.first_line(error)}")

@@ -80,7 +80,7 @@ def _terms(spec: str) -> tuple[LocalDp, int]:
     channel = parse_channel(spec)
     if not (channel.guarantee and (privacy := channel.privacy)):
         none = f"{spec!r} states no guarantee to verify. It needs local-dp or distributed-dp."
-        raise InputError(*[*map(str, channel.proof().void)] or [none])
+        raise InputError(*channel.proof().void or [none])
     if (last := channel.on("update").stages[-1]).defense is not privacy:
         raise InputError(f"The noise cannot be measured after {last.spec} has altered it.")
     return privacy, max(channel.cohort, privacy.guarantee.cohort)

@@ -3,11 +3,10 @@
 import os
 import time
 from collections import deque
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from logging import WARNING
-from typing import Any
+from typing import Any, NamedTuple
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common import log
@@ -30,8 +29,7 @@ _POLL_SECONDS, _CONNECT_SECONDS, _ANSWER_SECONDS = 0.02, 300, 3600
 _MOST_IN_FLIGHT = 8
 
 
-@dataclass(frozen=True)
-class _Sent:
+class _Sent(NamedTuple):
     node: int
     task: Task
     model: GlobalModel
@@ -40,13 +38,10 @@ class _Sent:
 
 
 class FlowerEngine:
-    """This engine sends each task to a node of a Flower grid.
-
-    Replies stream, so its memory does not grow with the number of speakers.
-    """
+    """This engine streams replies, so its memory does not grow with the number of speakers."""
 
     def __init__(self, setup: ClientSetup, grid: Grid) -> None:
-        self._grid, self._workers = grid, setup.compute.workers
+        self._grid, self._workers = grid, setup.workers
         self._is_deployed = setup.corpora[0] == NODES
         self._served: deque[str] = deque(maxlen=2)
         """The hashes of the weights that were sent last."""
@@ -65,37 +60,23 @@ class FlowerEngine:
 
     def run(self, inbox: Inbox) -> None:
         resident = Resident(self.hardware().nearest().device)
-        orders = (
-            (self._node_for(i, task), task, model) for i, (task, model) in enumerate(inbox.tasks)
-        )
-        in_flight = deque(self._push(*order) for order in islice(orders, len(self._reports)))
+        pushes = (self._push(self._node_for(i, t), t, m) for i, (t, m) in enumerate(inbox.tasks))
+        in_flight = deque(islice(pushes, len(self._reports)))
         while in_flight:
             sent = in_flight.popleft()
             reply = self._pull(sent)
             if reply and reply.has_error() and reply.error.reason == messages.NEEDS_WEIGHTS:
                 reply = self._pull(self._push(sent.node, sent.task, sent.model, again=True))
             # The next device starts before this reply is read.
-            in_flight.extend(self._push(*order) for order in islice(orders, 1))
-            self._deliver(_opened(reply, sent, resident.device), sent, inbox, resident)
+            in_flight.extend(islice(pushes, 1))
+            _deliver(_opened(reply, sent, resident.device), sent, inbox, resident)
             if reply and reply.has_content():
                 _release(reply)
 
-    @staticmethod
-    def _deliver(
-        outcome: list[Reply] | Failure, sent: _Sent, inbox: Inbox, resident: Resident
-    ) -> None:
-        if isinstance(outcome, Failure):
-            for key in sent.task.defenses:
-                inbox.fail(key, outcome)
-        else:
-            for update in outcome:
-                inbox.receive(update, resident(sent.model))
-
     def _push(self, node: int, task: Task, model: GlobalModel, again: bool = False) -> _Sent:
         """W_g goes with the first message, and after that only to a process that asks for it."""
-        content = RecordDict(
-            {messages.NOTE: messages.note(messages.Assignment.of(task, model.hash))}
-        )
+        assignment = messages.Assignment.of(task, model.hash)
+        content = RecordDict({messages.NOTE: messages.note(assignment)})
         # A deployed SuperNode starts a new process for each message.
         if again or model.hash not in self._served or self._is_deployed:
             content[messages.ARRAYS] = messages.as_shared_record(model.weights)
@@ -114,11 +95,10 @@ class FlowerEngine:
         return None
 
     def _node_for(self, position: int, task: Task) -> int:
-        nodes = list(self._reports)
         for node, report in self._reports.items():
             if report.inventory and task.utterances[0] in report.inventory.measured:
                 return node
-        return nodes[position % len(nodes)]
+        return list(self._reports)[position % len(self._reports)]
 
     @cached_property
     def _reports(self) -> dict[int, NodeReport]:
@@ -149,6 +129,15 @@ class FlowerEngine:
         if most < len(nodes):
             log(WARNING, "Using %d of %d nodes. Set workers for more.", most, len(nodes))
         return nodes[:most]
+
+
+def _deliver(outcome: list[Reply] | Failure, sent: _Sent, inbox: Inbox, resident: Resident) -> None:
+    if isinstance(outcome, Failure):
+        for key in sent.task.defenses:
+            inbox.fail(key, outcome)
+    else:
+        for update in outcome:
+            inbox.receive(update, resident(sent.model))
 
 
 def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply] | Failure:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 
@@ -21,14 +20,8 @@ from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
 from server.federation.inbox import Inbox
 
-
-class _Failed(NamedTuple):
-    key: str
-    failure: Failure
-
-
-_Outcome = tuple[Reply, Weights] | _Failed
-"""A reply comes with the weights that it was trained from."""
+_Outcome = tuple[str, Reply | Failure, Weights]
+"""A reply's key, the reply or why there is none, and the weights that the device was sent."""
 
 
 class LocalEngine:
@@ -40,7 +33,7 @@ class LocalEngine:
         return Source(store)
 
     def hardware(self) -> Hardware:
-        return detect_hardware(self._setup.compute.precision, self._setup.compute.device)
+        return detect_hardware(self._setup.precision, self._setup.device)
 
     def run(self, inbox: Inbox) -> None:
         device = self.hardware().device
@@ -48,11 +41,11 @@ class LocalEngine:
         # A CPU's cores are all busy as it is. A user's attack may draw from the client's generator.
         if device == "cuda" and all(f.is_built_in for f in inbox.wanted.featurizers.values()):
             replies = _one_ahead(replies)
-        for reply in replies:
-            if isinstance(reply, _Failed):
-                inbox.fail(reply.key, reply.failure)
+        for key, reply, sent in replies:
+            if isinstance(reply, Failure):
+                inbox.fail(key, reply)
             else:
-                inbox.receive(*reply)
+                inbox.receive(reply, sent)
 
     @cached_property
     def _client(self) -> SimulatedClient:
@@ -71,9 +64,9 @@ def _replies(
                 if first_not_finite(reply.weights):
                     raise NotFinite
                 due.remove(reply.key)
-                yield reply, sent
+                yield reply.key, reply, sent
         except Exception as error:
-            yield from (_Failed(key, Failure.of(error)) for key in due)
+            yield from ((key, Failure.of(error), sent) for key in due)
 
 
 def _one_ahead(replies: Iterator[_Outcome]) -> Iterator[_Outcome]:
@@ -82,12 +75,12 @@ def _one_ahead(replies: Iterator[_Outcome]) -> Iterator[_Outcome]:
 
     def next_reply() -> _Outcome | None:
         with torch.cuda.device(gpu):
-            outcome = next(replies, None)
-            if outcome is None or isinstance(outcome, _Failed):
-                return outcome
-            # The network's own weights, which the next task overwrites.
-            reply, sent = outcome
-            return replace(reply, weights={n: t.clone() for n, t in reply.weights.items()}), sent
+            for key, reply, sent in replies:
+                if isinstance(reply, Reply):
+                    # The network's own weights, which the next task overwrites.
+                    reply = replace(reply, weights={n: t.clone() for n, t in reply.weights.items()})
+                return key, reply, sent
+        return None
 
     with ThreadPoolExecutor(1) as client:
         coming = client.submit(next_reply)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
@@ -87,6 +87,8 @@ class Job:
     """Not so where the store has every update, and Flower need not be started."""
 
 
+Prepare = Callable[[Any, Runtime], Job]
+"""It checks a command's options, and raises `InputError` before anything is trained."""
 STATUS_FILE = "FEDASR_STATUS_FILE"
 """The environment variable that names the file."""
 NODE_COUNT = "FEDASR_NODE_COUNT"

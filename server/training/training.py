@@ -257,7 +257,7 @@ class _Run:
 
     def _warnings(self, trained: Trained) -> Iterator[str]:
         yield from self.split.warnings
-        yield from map(str, self.plan.channel.proof().void)
+        yield from self.plan.channel.proof().void
         for reason, count in trained.tally.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
         if dropped := trained.tally.dropped_rounds:

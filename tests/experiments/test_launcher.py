@@ -8,7 +8,7 @@ from fedasr.defenses.grammar import parse_sweeps
 from fedasr.defenses.specs import parse_channel, restore_channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.layout import Layout
-from fedasr.options.base import Compute
+from fedasr.options.base import ClientSetup
 from fedasr.options.studies import CompareConfig, from_run_config
 
 HEAD, CPUS, GPUS = (0, 0), (16, 0), (16, 2)
@@ -20,7 +20,7 @@ def federation(monkeypatch):
         if machines:
             monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
             monkeypatch.setattr(launch, "_cluster_machines", lambda: machines)
-        return launch.workers_for(Compute(threads=4, **changes))
+        return launch.workers_for(ClientSetup(threads=4, **changes))
 
     monkeypatch.setattr("os.cpu_count", lambda: 8)
     return federation

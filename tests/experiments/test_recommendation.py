@@ -22,7 +22,7 @@ from experiments.studies.recommend.search import Search, privacy_spec
 from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import Biases, bases_file, fit_bases
+from fedasr.defenses.in_training import Biases, fit_bases
 from fedasr.defenses.specs import parse_channel
 from fedasr.errors import InputError
 from fedasr.models.families import open_model
@@ -33,6 +33,7 @@ from fedasr.progress import silent
 from fedasr.report.recommendation import headline
 from fedasr.report.render import render
 from fedasr.statistics.wer import WordErrors
+from fedasr.storage.sealed import sealed
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
@@ -349,7 +350,7 @@ class TestSubspace:
     @pytest.fixture
     def spec(self, tmp_path):
         gradient = {"model.encoder.layers.0.fc1": torch.outer(torch.arange(32.0), torch.ones(16))}
-        (path := tmp_path / "1+1,%20.safetensors").write_bytes(bases_file(fit_bases([gradient], 1)))
+        (path := tmp_path / "1+1,%20.safetensors").write_bytes(sealed(fit_bases([gradient], 1)))
         return str(Step.of("subspace", file=path))
 
     def test_it_keeps_the_public_contract(self, spec, models):

@@ -18,7 +18,7 @@ from fedasr.defenses.specs import BUILT_IN, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.messages import weights_in
 from fedasr.models.weights import hash_weights
-from fedasr.options.base import ClientSetup, Compute
+from fedasr.options.base import ClientSetup
 from fedasr.plugins import load_plugin
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
@@ -62,7 +62,7 @@ def update():
 def client(models, manifest):
     """From a spec to W_g and one client's reply."""
     utterance = read_corpus(str(manifest)).utterances[0]
-    device = SimulatedClient(ClientSetup(compute=Compute(threads=1)), [utterance])
+    device = SimulatedClient(ClientSetup(threads=1), [utterance])
 
     @cache
     def reply(spec, model=models["wav2vec2"], steps=1, round_=1):

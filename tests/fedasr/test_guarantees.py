@@ -107,14 +107,22 @@ def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
     ("run", "epsilon", "flaws"),
     [
         ({"updates": 2}, 1, []),
-        ({"updates": 3}, None, ["more-updates"]),
-        ({"broken_sum": "lost-share"}, None, ["lost-share"]),
+        (
+            {"updates": 3},
+            None,
+            ["Epsilon 1 does not hold: a speaker sends 3 updates in this audit."],
+        ),
+        (
+            {"broken_sum": "lost-share"},
+            None,
+            ["Epsilon 1 does not hold: clients failed, so a sum lacked their share of the noise."],
+        ),
         ({"fakes_devices": True, "broken_sum": "speaker-twice"}, epsilon_of(2 / 3.7306), []),
     ],
 )
 def test_a_proof_holds_only_for_what_was_run(run, epsilon, flaws):
     proof = parse_channel("distributed-dp:epsilon=1,cohort=4,updates=2").proof(**run)
-    assert [claim.flaw for claim in proof.void] == flaws
+    assert proof.void == flaws
     assert (proof.guarantee and proof.guarantee.epsilon) == pytest.approx(epsilon, abs=1e-3)
 
 

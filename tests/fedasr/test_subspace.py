@@ -4,9 +4,10 @@ import torch
 
 import fedasr
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import bases_file, fit_bases
+from fedasr.defenses.in_training import fit_bases
 from fedasr.errors import InputError
 from fedasr.models.weights import hash_weights
+from fedasr.storage.sealed import sealed
 
 
 def without_a_checksum(bases):
@@ -21,7 +22,7 @@ def with_a_sha_256(bases):
     return safetensors.torch.save(tensors, {"fedasr-subspace": hash_weights(tensors)})
 
 
-@pytest.mark.parametrize("write", [bases_file, with_a_sha_256, without_a_checksum])
+@pytest.mark.parametrize("write", [sealed, with_a_sha_256, without_a_checksum])
 def test_a_file_opens_whole_and_is_refused_with_a_thousand_bytes_zeroed(write, tmp_path):
     gradient = torch.randn(384, 96, generator=torch.Generator().manual_seed(0))
     bases, path = fit_bases([{"0": gradient}], 64), tmp_path / "bases"

@@ -14,13 +14,14 @@ from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import bases_file, fit_bases
+from fedasr.defenses.in_training import fit_bases
 from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, on_device, trainable_weights
 from fedasr.statistics.wer import word_errors
+from fedasr.storage.sealed import sealed
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
@@ -98,7 +99,7 @@ def test_a_defense_adds_no_copy_and_two_waits_at_most(options, spec):
 
 def test_training_in_a_subspace_keeps_to_the_same_budget(options, tmp_path):
     bases = fit_bases([{"lm_head": torch.eye(32, 16)}], 2)
-    (tmp_path / "bases").write_bytes(bases_file(bases))
+    (tmp_path / "bases").write_bytes(sealed(bases))
     spent, after, _ = two_updates(options, str(Step.of("subspace", file=tmp_path / "bases")))
     assert_within(spent, A_STEP)
     assert [bool(tensor.any()) for tensor in after.values()] == [True]

@@ -14,7 +14,7 @@ from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.defenses.defense import Update
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import Bases, bases_file, fit_bases, narrowed
+from fedasr.defenses.in_training import Bases, fit_bases, narrowed
 from fedasr.defenses.specs import Channel
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.families import open_model
@@ -27,7 +27,8 @@ from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.report.wording import too_little_speech
 from fedasr.results.recommendation import is_enough_speech
 from fedasr.statistics.wer import words_of
-from fedasr.storage.files import cache_dir, check_output, check_writable, write_private
+from fedasr.storage.files import cache_dir, check_output, check_writable
+from fedasr.storage.sealed import write_sealed
 from fedasr.storage.store import load_tensors, save_tensors
 from fedasr.training.local_training import LocalTraining
 from server.engines.local import LocalEngine
@@ -183,7 +184,7 @@ def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
 
     def kind(trains: str, rank: int) -> Kind:
         path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
-        write_private(path, bases_file(narrowed(tensors, rank)))
+        write_sealed(path, narrowed(tensors, rank))
         return Kind(f"{trains} from public speech", str(Step.of("subspace", file=path)))
 
     # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
