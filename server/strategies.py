@@ -1,53 +1,50 @@
 """How the server gets from a round's mean update to the next W_g."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from fedasr.defenses.after_training import add_noise
 from fedasr.defenses.defense import Update
+from fedasr.defenses.deployment import ServerRule
+from fedasr.storage.digests import derive_seed
 
 BETA_1, BETA_2 = 0.9, 0.99
 TAU = 1e-12
 """Flower's default, 1e-3, is far above the updates of a pretrained speech model."""
 
 
-class Strategy(ABC):
-    """A strategy turns each round's mean update into a step of W_g."""
+@dataclass(frozen=True)
+class Strategy:
+    """A strategy is FedAvg (McMahan et al., 2017), or FedAdam (Reddi et al., 2021).
 
-    def __init__(self, rate: Callable[[int], float] = lambda number: 1.0) -> None:
-        """`rate` gives the server's learning rate for a round's number."""
-        self.rate = rate
-        self.state: dict[str, torch.Tensor] = {}
-        """All that it carries from round to round. A checkpoint keeps it."""
-
-    @abstractmethod
-    def step(self, mean: Update, number: int) -> Update:
-        """Returns what to add to W_g after this round, which counts from 1. It may reuse `mean`."""
-
-
-class FedAvg(Strategy):
-    """FedAvg (McMahan et al., 2017) moves W_g by the mean update, times the server's rate.
-
-    The server of FedProx (Li et al., 2020) does the same, and only its devices differ.
+    The server of FedProx (Li et al., 2020) is FedAvg's, and only its devices differ.
     """
 
+    rule: ServerRule = field(default_factory=lambda: ServerRule(rate=1))
+    rounds: int = 1
+    noise: float = 0.0
+    """The deviation of what is added to each round's mean."""
+    noise_seeds: tuple[int, ...] = ()
+    state: dict[str, torch.Tensor] = field(default_factory=dict)
+    """All that it carries from round to round. A checkpoint keeps it."""
+
     def step(self, mean: Update, number: int) -> Update:
-        return {name: tensor.mul_(self.rate(number)) for name, tensor in mean.items()}
-
-
-class FedAdam(Strategy):
-    """This is FedAdam (Reddi et al., 2021), with the bias correction that Flower gives it."""
-
-    def step(self, mean: Update, number: int) -> Update:
-        correction = math.sqrt(1 - BETA_2 ** (number + 1)) / (1 - BETA_1 ** (number + 1))
-        for name, change in mean.items():
-            first, second = (self._moment(f"{which}/{name}", change) for which in "mv")
-            first.lerp_(change, 1 - BETA_1)
-            second.lerp_(change.square_(), 1 - BETA_2)
-            mean[name] = (first / second.sqrt().add_(TAU)).mul_(self.rate(number) * correction)
-        return mean
+        """Returns what to add to W_g after this round, which counts from 1. It reuses `mean`."""
+        if self.noise:
+            seed = derive_seed("noise in the mean", *self.noise_seeds, number)
+            add_noise(mean, self.noise, np.random.default_rng(seed))
+        rate = self.rule.rate_in(number, self.rounds)
+        if self.rule.optimizer == "adam":
+            # This is the bias correction that Flower gives FedAdam.
+            rate *= math.sqrt(1 - BETA_2 ** (number + 1)) / (1 - BETA_1 ** (number + 1))
+            for name, change in mean.items():
+                first = self._moment(f"m/{name}", change).lerp_(change, 1 - BETA_1)
+                second = self._moment(f"v/{name}", change).lerp_(change.square_(), 1 - BETA_2)
+                mean[name] = first / second.sqrt().add_(TAU)
+        return {name: tensor.mul_(rate) for name, tensor in mean.items()}
 
     def _moment(self, key: str, like: torch.Tensor) -> torch.Tensor:
         self.state[key] = self.state[key].to(like) if key in self.state else torch.zeros_like(like)

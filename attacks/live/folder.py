@@ -22,8 +22,7 @@ from attacks.catalog import AttackSuite
 from fedasr.capture import Capture, Entry, Text
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import Layout
-from fedasr.models.weight_files import ORDER
-from fedasr.models.weights import Sends, Weights, hash_weights
+from fedasr.models.weights import ORDER, Sends, Weights, hash_weights
 from fedasr.reasons import Reason, because
 from fedasr.results.findings import Circumstances
 from fedasr.storage import old_formats

@@ -9,8 +9,7 @@ from attacks.servers.server import Broadcast, FakeDevices, Isolate, Server
 from attacks.traps.quiet_whisper import QuietWhisperTrap
 from attacks.traps.trap import Trap
 from attacks.traps.wav2vec2 import Wav2Vec2Trap
-from attacks.traps.whisper import WhisperTrap
-from attacks.traps.whisper_biases import BiasTrap
+from attacks.traps.whisper import BiasTrap, WhisperTrap
 from fedasr.errors import InputError, first_line, listing
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model

@@ -1,13 +1,10 @@
-"""The loud trap for Whisper, which gives up recognizing speech and hears the whole window.
-
-A row of a linear layer's gradient is that layer's input, if the row's unit fires for one input
-only (Fowl et al., "Robbing the Fed"). Here unit t of an encoder MLP fires only at position t.
-"""
+"""The loud traps for Whisper, which give up recognizing speech."""
 
 import math
 
 import numpy as np
 import torch
+from torch.nn.functional import adaptive_avg_pool1d, interpolate
 
 from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, sound_of, zeroed
 from fedasr.models.weights import Weights
@@ -23,9 +20,21 @@ _DEVIATION = 256.0
 _CERTAIN_LOGIT = 30.0
 _FEWEST_POSITION_DIMENSIONS = 32
 _MARGIN_ITERATIONS = 24
+_MOST_BANDS, _FRAMES_A_SLOT, _FEWEST_SLOTS = 32, 4, 25
+# Dimension 0 leads to the loss. The zero shows what the layer norm subtracts.
+_BALLAST, _ZERO, _FIRST_BAND = [1, 2], 3, 4
+_OFF, _SOFTLY, _STEEPEST = 16.0, 0.25, 1e-8
+# Near zero, GELU's slope is (1 + this times the input) / 2.
+_BEND = 1.55
 
 
 class WhisperTrap(Trap):
+    """This trap hears the whole window, as unit t of an encoder MLP fires only at position t.
+
+    A row of a linear layer's gradient is that layer's input, if the row's unit fires for one input
+    only (Fowl et al., "Robbing the Fed").
+    """
+
     built_for = (
         "The trap was built for any number of steps that train an encoder MLP, without dropout or "
         "added noise. Of several utterances it hears the first."
@@ -33,9 +42,7 @@ class WhisperTrap(Trap):
 
     @classmethod
     def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
-        config = model.config
-        layers = [f"{ENCODER}layers.{index}." for index in range(config.encoder_layers)]
-        trained = [layer for layer in layers if f"{layer}fc1.weight" in start.trained]
+        config, trained = model.config, _layers_that_train("fc1.weight", model, start)
         fits = (
             config.encoder_ffn_dim >= config.max_source_positions
             and config.d_model >= 2 * config.num_mel_bins + _FEWEST_POSITION_DIMENSIONS
@@ -61,9 +68,9 @@ class WhisperTrap(Trap):
         # So large an input lets a unit's first step switch it off, before a second utterance.
         gain = 2.0 ** round(math.log2(4 * _FIRING / (step * positions.shape[1])))
         self._copy_spectrogram()
-        steady_norm(self.weights, layer, ballast, gain)
+        _steady_norm(self.weights, layer, ballast, gain)
         self._select_positions(gain)
-        lead_to_loss(self.weights, gradient / gain, model.config.decoder_start_token_id)
+        _lead_to_loss(self.weights, gradient / gain, model.config.decoder_start_token_id)
 
     def _copy_spectrogram(self) -> None:
         bands = torch.arange(self._frames.shape[1])
@@ -89,7 +96,75 @@ class WhisperTrap(Trap):
         return sound_of(heard[:, self._frames].flatten(0, 1).T - LIFT, self._extractor)
 
 
-def lead_to_loss(weights: Weights, slope: float, start_token: int) -> None:
+class BiasTrap(Trap):
+    """This trap is for a Whisper that trains only biases. It rewrites the frozen weights.
+
+    A bias's gradient is the slope of GELU at its unit's input, which near zero grows with the
+    input. Each unit of the encoder's MLPs gets one cell of a coarse spectrogram, and is off else.
+    """
+
+    @classmethod
+    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
+        config, layers = model.config, _layers_that_train("fc1.bias", model, start)
+        bands = min(config.num_mel_bins, _MOST_BANDS)
+        slots = min(
+            (len(layers) * config.encoder_ffn_dim - 1) // bands,
+            config.d_model - _FIRST_BAND - bands,
+            2 * config.max_source_positions // _FRAMES_A_SLOT,
+        )
+        return cls(model, start, training, slots, bands) if slots >= _FEWEST_SLOTS else None
+
+    def __init__(
+        self, model: Whisper, start: GlobalModel, training: LocalTraining, slots: int, bands: int
+    ) -> None:
+        config, layers = model.config, _layers_that_train("fc1.bias", model, start)
+        self.built_for = (
+            "The trap was built for one utterance, without dropout or added noise, and for "
+            "a device that accepts new frozen weights. "
+            f"It hears the first {slots * _FRAMES_A_SLOT / 100:.1f} s."
+        )
+        self._recipe, self._layers, self._grid = training, layers, (slots, bands)
+        self._extractor = model.processor.feature_extractor
+        self.weights = weights = zeroed(start.weights)
+
+        band, slot = torch.arange(bands), torch.arange(slots)
+        heard, timed = _FIRST_BAND + band, _FIRST_BAND + bands + slot
+        pooling = adaptive_avg_pool1d(torch.eye(config.num_mel_bins), bands)
+        weights[f"{ENCODER}conv1.weight"][:bands, :, 1] = pooling.T
+        weights[f"{ENCODER}conv1.bias"][:bands] = LIFT
+        weights[f"{ENCODER}conv2.weight"][heard, band, 1:] = 0.5
+        weights[POSITIONS][:, heard] = -LIFT
+        position = torch.arange(config.max_source_positions)[:, None]
+        weights[POSITIONS][:, timed] = (2 * position // _FRAMES_A_SLOT != slot).float()
+
+        # The unit after the last cell hears nothing, and so gives the update's scale.
+        rows = torch.zeros(len(layers) * config.encoder_ffn_dim, config.d_model)
+        cell = torch.arange(slots * bands)
+        rows[cell, heard.repeat(slots)] = _SOFTLY
+        rows[cell, timed.repeat_interleave(bands)] = rows[len(cell), timed[0]] = -_OFF
+        rows[:, _ZERO] = -rows.sum(1)
+        for layer, share in zip(layers, rows.chunk(len(layers)), strict=True):
+            _steady_norm(weights, layer, _BALLAST, gain=1)
+            weights[f"{layer}fc1.weight"].copy_(share)
+            weights[f"{layer}fc2.weight"][0] = share.any(1)
+        slope = min(faint_gradient(training)[0], _STEEPEST)
+        _lead_to_loss(weights, slope, config.decoder_start_token_id)
+
+    def _read(self, delta: Weights) -> np.ndarray:
+        changes = torch.cat([delta[f"{layer}fc1.bias"] for layer in self._layers])
+        slopes, (slots, bands) = gradient_of(changes, self._recipe), self._grid
+        cells = (slopes[: slots * bands] / slopes[slots * bands] - 1) / (_BEND * _SOFTLY)
+        size = self._extractor.feature_size, slots * _FRAMES_A_SLOT
+        features = interpolate(cells.view(1, 1, slots, bands).mT, size, mode="bicubic")
+        return sound_of(features[0, 0], self._extractor)
+
+
+def _layers_that_train(tensor: str, model: Whisper, start: GlobalModel) -> list[str]:
+    layers = [f"{ENCODER}layers.{index}." for index in range(model.config.encoder_layers)]
+    return [layer for layer in layers if layer + tensor in start.trained]
+
+
+def _lead_to_loss(weights: Weights, slope: float, start_token: int) -> None:
     """Make the loss rise by `slope` with dimension 0 at each position, whatever the transcript is.
 
     That dimension is averaged over time, and adds to the logit of a token that is never right.
@@ -106,7 +181,7 @@ def lead_to_loss(weights: Weights, slope: float, start_token: int) -> None:
     output[start_token, 0] = 1
 
 
-def steady_norm(weights: Weights, layer: str, ballast: list[int], gain: float) -> None:
+def _steady_norm(weights: Weights, layer: str, ballast: list[int], gain: float) -> None:
     """Make the norm before a layer's MLP multiply by `gain`, whatever is said.
 
     Two huge values in the `ballast` dimensions fix the deviation that it divides by.

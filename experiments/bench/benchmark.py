@@ -39,9 +39,8 @@ from server.app import server_app
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
-from server.federation.inbox import TRAINING, Inbox, Wanted
 from server.federation.runtime import runtime_for
-from server.federation.uploads import Upload
+from server.federation.uploads import TRAINING, Inbox, Upload, Wanted
 
 PACE_FILE = "FEDASR_PACE_FILE"
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"

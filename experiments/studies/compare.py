@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attacks.servers.catalog import fakes_devices
 from experiments.studies.pricing import Price, Pricing
@@ -14,7 +14,7 @@ from fedasr.defenses.specs import Channel, parse_channel, with_sums_of
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.layout import Layout
 from fedasr.options.studies import CompareConfig
-from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
+from fedasr.planning.held_out import UtilitySplit, split_speakers
 from fedasr.planning.plan import CheckedUtterance
 from fedasr.plugins import Choice
 from fedasr.progress import staged
@@ -38,17 +38,6 @@ class _Arm:
     channel: Channel
     """As it is priced. In a deployment, its sums are larger than those of its audits."""
     audits: list[Audit]
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    arm: _Arm
-    results: dict[str, Findings | Stopped]
-    server_rate: float
-    validation: dict[float, float]
-    """The WER at each server rate that was tried."""
-    test: Price
-    values_sent: int
 
 
 def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
@@ -86,12 +75,7 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
     problems.raise_any()
 
     def run() -> list[Comparison]:
-        # First, as a model that cannot decode has to show before any training.
-        untrained = Pricing(config, runtime).untrained(split.test)
-        runtime.say("Training for the audits.")
-        train_together([audit for arm in arms for audit in arm.audits], runtime)
-        outcomes = [_outcome(config, arm, split, turns, runtime) for arm in arms]
-        comparison = _summary(config, split, outcomes, untrained)
+        comparison = _Comparer(config, split, arms, runtime).compare()
         comparison.warnings += [f"Not tested: {n}. {why}" for n, why in plain.not_tested.items()]
         if not all(spec.steps for spec in specs):
             comparison.defenses.insert(0, comparison.undefended)
@@ -146,94 +130,105 @@ def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtim
     return _Arm(spec, channel, audits)
 
 
-def _outcome(
-    config: CompareConfig, arm: _Arm, split: UtilitySplit, turns: Turns, runtime: Runtime
-) -> _Outcome:
-    """The server's rate scales the mean update, so it does not alter what leaks."""
-    runtime.say(f"Auditing and pricing: {arm.spec}")
-    results = {audit.config.attribute: run_or_stop(audit, runtime) for audit in arm.audits}
-    pricing = Pricing(config.but(model=arm.spec.model or config.model), runtime)
+@dataclass(frozen=True)
+class _Comparer:
+    config: CompareConfig
+    split: UtilitySplit
+    arms: list[_Arm]
+    runtime: Runtime
+    errors: dict[str, WordErrors] = field(default_factory=dict)
+    """The test errors of each spec so far. The undefended arm comes first."""
 
-    def price(rate: float, tested: Sequence[CheckedUtterance]) -> Price:
-        rounds, rule = config.training_rounds, ServerRule(rate=rate)
-        plan = TrainingPlan(arm.channel, config.local_training, turns, rounds, rule)
-        if deployment := config.deployment:
-            plan = plan.at_scale(deployment)
-        return pricing.measure(plan, tested, staged(runtime.progress, f"at rate {rate:g}"))
-
-    prices = {rate: price(rate, split.validation) for rate in config.server_rates}
-    best = min(prices, key=lambda rate: (prices[rate].diverged, prices[rate].errors.rate))
-    validation = {rate: each.errors.rate for rate, each in prices.items()}
-    test = price(best, split.test)
-    return _Outcome(arm, results, best, validation, test, pricing.values_sent(arm.channel))
-
-
-def _summary(
-    config: CompareConfig, split: UtilitySplit, outcomes: Sequence[_Outcome], untrained: WordErrors
-) -> Comparison:
-    arms = [outcome.arm for outcome in outcomes]
-    reference, groups = outcomes[0].test.errors, _groups(arms[0].audits, split)
-    rows = [_row(outcome, reference, groups, config.limit) for outcome in outcomes]
-    whole = [row for row in rows if not (row.stopped or row.diverged)]
-    for row, on_front in zip(whole, pareto_front([(r.wer, r.leakage) for r in whole]), strict=True):
-        row.on_front = on_front
-    errors = {str(outcome.arm.spec): outcome.test.errors for outcome in outcomes}
-    warnings = list(split.warnings)
-    if untrained.interval(minus=reference)[0] <= 0:
-        warnings.append(
-            "Undefended training does not clearly lower the WER here, so any defense may look "
-            "free. Try more --training-rounds, other --server-rates or another --utility-corpus."
-        )
-    return Comparison(
-        metric=untrained.metric,
-        scale=Scale(
+    def compare(self) -> Comparison:
+        config, arms = self.config, self.arms
+        # First, as a model that cannot decode has to show before any training.
+        untrained = Pricing(config, self.runtime).untrained(self.split.test)
+        self.runtime.say("Training for the audits.")
+        train_together([audit for arm in arms for audit in arm.audits], self.runtime)
+        rows = [self._row(arm) for arm in arms]
+        whole = [row for row in rows if not (row.stopped or row.diverged)]
+        front = pareto_front([(row.wer, row.leakage) for row in whole])
+        for row, on_front in zip(whole, front, strict=True):
+            row.on_front = on_front
+        reference, warnings = self.errors[NONE], list(self.split.warnings)
+        if untrained.interval(minus=reference)[0] <= 0:
+            warnings.append(
+                "Undefended training does not clearly lower the WER here, so any defense may look "
+                "free. Try more --training-rounds, other --server-rates or another "
+                "--utility-corpus."
+            )
+        scale = Scale(
             rounds=config.training_rounds,
             clients=config.clients_per_round,
             deployment=config.deployment,
             audits_sum_fewer=any(arm.channel.cohort > arm.audits[0].channel.cohort for arm in arms),
             own_noise=any(s.source for arm in arms for s in arm.channel.on("update").stages),
-        ),
-        limit=config.limit,
-        cheapest=cheapest({row.spec: errors[row.spec] for row in whole if row.meets_limit}),
-        defenses=rows[1:],
-        undefended=rows[0],
-        untrained=_wer(untrained, reference),
-        untrained_by_class=_by_class(untrained, reference, groups),
-        test_speakers=len(set(reference.speakers)),
-        test_words=sum(reference.words),
-        warnings=warnings,
-        config=config.model_dump(mode="json"),
-        command=config.command_line(),
-    )
+        )
+        return Comparison(
+            metric=untrained.metric,
+            scale=scale,
+            limit=config.limit,
+            cheapest=cheapest({r.spec: self.errors[r.spec] for r in whole if r.meets_limit}),
+            defenses=rows[1:],
+            undefended=rows[0],
+            untrained=_wer(untrained, reference),
+            untrained_by_class=self._by_class(untrained),
+            test_speakers=len(set(reference.speakers)),
+            test_words=sum(reference.words),
+            warnings=warnings,
+            config=config.model_dump(mode="json"),
+            command=config.command_line(),
+        )
 
+    def _row(self, arm: _Arm) -> DefenseResult:
+        """The server's rate scales the mean update, so it does not alter what leaks."""
+        config, runtime = self.config, self.runtime
+        runtime.say(f"Auditing and pricing: {arm.spec}")
+        results = {audit.config.attribute: run_or_stop(audit, runtime) for audit in arm.audits}
+        audits = {name: r for name, r in results.items() if isinstance(r, Findings)}
+        stopped = {name: r for name, r in results.items() if isinstance(r, Stopped)}
+        proven = [audit.guarantee for audit in audits.values() if audit.guarantee]
+        weakest = max(proven, key=lambda g: g.epsilon) if len(proven) == len(results) else None
+        pricing = Pricing(config.but(model=arm.spec.model or config.model), runtime)
+        turns = self.split.turns(config.clients_per_round, config.utterances)
 
-def _row(
-    outcome: _Outcome, reference: WordErrors, groups: Mapping[str, list[int]], limit: float
-) -> DefenseResult:
-    audits = {name: r for name, r in outcome.results.items() if isinstance(r, Findings)}
-    stopped = {name: r for name, r in outcome.results.items() if isinstance(r, Stopped)}
-    proven = [audit.guarantee for audit in audits.values() if audit.guarantee]
-    weakest = None
-    if len(proven) == len(outcome.results):
-        weakest = max(proven, key=lambda guarantee: guarantee.epsilon)
-    channel, test = outcome.arm.channel, outcome.test
-    return DefenseResult(
-        spec=str(outcome.arm.spec),
-        audits=audits,
-        stopped=stopped,
-        wer_detail=_wer(test.errors, reference),
-        wer_by_class=_by_class(test.errors, reference, groups),
-        server_rate=outcome.server_rate,
-        validation_wer=outcome.validation,
-        failed_updates=test.failed_updates,
-        diverged=test.diverged,
-        bytes_sent=channel.encoding.size(outcome.values_sent),
-        epsilon=weakest.epsilon if weakest else None,
-        delta=weakest.delta if weakest else None,
-        ideal=channel.cohort > 1,
-        # Another server may get past a guard, so a stop clears nothing.
-        meets_limit=not stopped and meets_limit(audits.values(), limit),
-    )
+        def price(rate: float, tested: Sequence[CheckedUtterance]) -> Price:
+            rounds, rule = config.training_rounds, ServerRule(rate=rate)
+            plan = TrainingPlan(arm.channel, config.local_training, turns, rounds, rule)
+            if deployment := config.deployment:
+                plan = plan.at_scale(deployment)
+            return pricing.measure(plan, tested, staged(runtime.progress, f"at rate {rate:g}"))
+
+        prices = {rate: price(rate, self.split.validation) for rate in config.server_rates}
+        best = min(prices, key=lambda rate: (prices[rate].diverged, prices[rate].errors.rate))
+        test = price(best, self.split.test)
+        self.errors[str(arm.spec)] = test.errors
+        return DefenseResult(
+            spec=str(arm.spec),
+            audits=audits,
+            stopped=stopped,
+            wer_detail=_wer(test.errors, self.errors[NONE]),
+            wer_by_class=self._by_class(test.errors),
+            server_rate=best,
+            validation_wer={rate: each.errors.rate for rate, each in prices.items()},
+            failed_updates=test.failed_updates,
+            diverged=test.diverged,
+            bytes_sent=arm.channel.encoding.size(pricing.values_sent(arm.channel)),
+            epsilon=weakest.epsilon if weakest else None,
+            delta=weakest.delta if weakest else None,
+            ideal=arm.channel.cohort > 1,
+            # Another server may get past a guard, so a stop clears nothing.
+            meets_limit=not stopped and meets_limit(audits.values(), config.limit),
+        )
+
+    def _by_class(self, errors: WordErrors) -> dict[str, Wer]:
+        """Returns the WER of each audited class, where the test corpus has those labels."""
+        groups, reference = defaultdict(list), self.errors[NONE]
+        for labeling in filter(None, (audit.plan.labeling for audit in self.arms[0].audits)):
+            for row, utterance in enumerate(self.split.test):
+                if label := labeling.label(utterance.attributes):
+                    groups[f"{labeling.attribute}: {label}"].append(row)
+        return {n: _wer(errors.of(rows), reference.of(rows)) for n, rows in sorted(groups.items())}
 
 
 def meets_limit(audits: Iterable[Findings], limit: float) -> bool:
@@ -257,22 +252,6 @@ def cheapest(errors: Mapping[str, WordErrors]) -> list[str]:
     """Returns the lowest WER first, then those whose paired interval against it reaches zero."""
     ranked = sorted(errors, key=lambda spec: errors[spec].rate)
     return [spec for spec in ranked if errors[spec].interval(minus=errors[ranked[0]])[0] <= 0]
-
-
-def _groups(audits: Sequence[Audit], split: UtilitySplit) -> dict[str, list[int]]:
-    """Returns the test utterances of each audited class, where their corpus has those labels."""
-    groups = defaultdict(list)
-    for labeling in filter(None, (audit.plan.labeling for audit in audits)):
-        for row, utterance in enumerate(split.test):
-            if label := labeling.label(utterance.attributes):
-                groups[f"{labeling.attribute}: {label}"].append(row)
-    return dict(sorted(groups.items()))
-
-
-def _by_class(
-    errors: WordErrors, reference: WordErrors, groups: Mapping[str, list[int]]
-) -> dict[str, Wer]:
-    return {name: _wer(errors.of(rows), reference.of(rows)) for name, rows in groups.items()}
 
 
 def _wer(errors: WordErrors, reference: WordErrors) -> Wer:

@@ -8,17 +8,17 @@ from typing import Any
 
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns
+from fedasr.corpora.utterances import Utterance
 from fedasr.errors import AuditError, InputError, NotFinite, Problems, Skipped, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, prepare_process
-from fedasr.models.export import check_disk_for, save_model
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import HuggingFaceModel
-from fedasr.models.model import Example
+from fedasr.models.huggingface import HuggingFaceModel, check_disk_for, save_model
+from fedasr.models.model import Example, Model
 from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
 from fedasr.models.weights import first_not_finite, hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
-from fedasr.planning.plan import CheckedUtterance, Selector
+from fedasr.planning.plan import Selector
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress
 from fedasr.storage.digests import derive_seed, digest
@@ -31,7 +31,7 @@ def finetune(
     config: AuditConfig, epochs: int, progress: Progress
 ) -> tuple[Provenance, list[Skipped]]:
     """Write a model folder. The same request again finds it done."""
-    problems = Problems()
+    problems, seed = Problems(), config.seed
     if not config.attribute:
         raise InputError("--attribute is required.")
     with problems.gather():
@@ -46,19 +46,30 @@ def finetune(
             raise InputError("finetune takes a whole Hugging Face checkpoint, as it writes one.")
         model.check()
     problems.raise_any()
-    assert isinstance(model, HuggingFaceModel)
-    selector = Selector(model, config.seed)
+    selector = Selector(model, seed)
     utterances = [u for group in select_by_class(labeled, selector, config.speech) for u in group]
     skipped = [*corpus.skipped, *selector.skips]
     if not utterances:
         raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")
-    network = model.load(config.seed)
+    network = model.load(seed)
     said = sorted((utterance.recording.digest, utterance.text) for utterance in utterances)
-    inputs = digest(hash_weights(weights_of(network)), model.settings_digest, said)
-    provenance = _provenance(config, epochs, utterances, inputs)
+    earlier, training = read_provenance(str(config.model)), config.local_training
+    speakers = {utterance.speaker for utterance in utterances}
+    recordings = {utterance.recording.digest for utterance in utterances}
+    settings = {"optimizer": training.optimizer, "lr": training.lr, "mode": training.mode}
+    provenance = Provenance(
+        base_model=str(config.model),
+        speakers=sorted(speakers.union(earlier.speakers if earlier else ())),
+        recordings=sorted(recordings.union(earlier.recordings if earlier else ())),
+        settings=settings | {"epochs": epochs, "seed": seed},
+        inputs=digest(hash_weights(weights_of(network)), model.settings_digest, said),
+    )
     if not _is_done(config.out, provenance):
         check_disk_for(config.out, weights_of(network))
-        _train(config, epochs, model, network, utterances, progress)
+        order = []
+        for epoch in range(epochs):
+            order += sorted(utterances, key=lambda u: digest(seed, epoch, u.recording.digest))
+        _train(config, model, network, order, progress)
         pass_on_speakers(str(config.model), str(config.out))
         save_model(config.out, model, network, {FILE_NAME: provenance.model_dump_json(indent=2)})
     return provenance, skipped
@@ -86,48 +97,14 @@ def _is_done(folder: Path, wanted: Provenance) -> bool:
     return False
 
 
-def _provenance(
-    config: AuditConfig, epochs: int, utterances: Sequence[CheckedUtterance], inputs: str
-) -> Provenance:
-    earlier = read_provenance(str(config.model))
-    speakers = {utterance.speaker for utterance in utterances}
-    recordings = {utterance.recording.digest for utterance in utterances}
-    training = config.local_training
-    return Provenance(
-        base_model=str(config.model),
-        speakers=sorted(speakers.union(earlier.speakers if earlier else ())),
-        recordings=sorted(recordings.union(earlier.recordings if earlier else ())),
-        settings={
-            "optimizer": training.optimizer,
-            "lr": training.lr,
-            "mode": training.mode,
-            "epochs": epochs,
-            "seed": config.seed,
-        },
-        inputs=inputs,
-    )
-
-
 def _train(
-    config: AuditConfig,
-    epochs: int,
-    model: HuggingFaceModel,
-    network: Any,
-    utterances: Sequence[CheckedUtterance],
-    progress: Progress,
+    config: AuditConfig, model: Model, network: Any, order: Sequence[Utterance], progress: Progress
 ) -> None:
     prepare_process(config.threads)
     hardware = detect_hardware(config.precision, config.device)
     network.to(hardware.device)
-    order = [
-        utterance
-        for epoch in range(epochs)
-        for utterance in sorted(
-            utterances, key=lambda u: digest(config.seed, epoch, u.recording.digest)
-        )
-    ]
 
-    def example(utterance: CheckedUtterance) -> Example:
+    def example(utterance: Utterance) -> Example:
         return model.example(read_audio(utterance).at_rate(model.sample_rate), utterance.text)
 
     def examples() -> Iterator[Example]:

@@ -11,8 +11,7 @@ from attacks.live.replies import ReplyReader
 from fedasr.errors import InputError, Problems, counted
 from fedasr.models.families import open_model
 from fedasr.models.model import OpaqueModel
-from fedasr.models.weight_files import open_weights
-from fedasr.models.weights import Sends, Weights
+from fedasr.models.weights import Sends, Weights, open_weights
 from fedasr.options.audit import AuditConfig
 from fedasr.plugins import Choice
 from fedasr.progress import Progress

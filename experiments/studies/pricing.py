@@ -14,7 +14,7 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from server.federation.runtime import Runtime
 from server.federation.uploads import Conditions
-from server.training.federated import Diverged, Scorer, Trained, TrainingPlan, train_federated
+from server.training.federated import Diverged, Scorer, Training, TrainingPlan
 
 
 @dataclass(frozen=True)
@@ -26,26 +26,21 @@ class Price:
 
 
 class Pricing:
-    """A pricing trains one model in many ways, and measures the word errors of each.
-
-    Each measurement is stored, so a study resumes.
-    """
+    """A pricing trains one model in many ways. It stores each measurement, so a study resumes."""
 
     def __init__(self, config: Options, runtime: Runtime) -> None:
         self._config, self.runtime = config, runtime
         self.model = open_model(config.model, config.language)
         self._start: tuple[Channel, GlobalModel] | None = None
-        self._trained: dict[str, Trained] = {}
+        self._trained: dict[str, Training] = {}
 
     def conditions(self, channel: Channel, local_training: LocalTraining) -> Conditions:
         """Returns the conditions of a device in the first round."""
+        config = self._config
         if self._start is None or self._start[0] != channel.on("model"):
-            sent = GlobalModel.build(self.model, channel, self._config.seed)
-            self._start = channel.on("model"), sent
-        hardware = self.runtime.engine.hardware()
-        return Conditions.of(
-            self._config, self.model, self._start[1], local_training, channel, hardware
-        )
+            self._start = channel.on("model"), GlobalModel.build(self.model, channel, config.seed)
+        sent, hardware = self._start[1], self.runtime.engine.hardware()
+        return Conditions.of(config, self.model, sent, local_training, channel, hardware)
 
     def values_sent(self, channel: Channel) -> int:
         start = self.conditions(channel, LocalTraining()).sent
@@ -58,12 +53,14 @@ class Pricing:
             key, WordErrors, lambda: scorer.word_errors(start.sent, tested)
         )
 
-    def trained(self, plan: TrainingPlan, progress: Progress) -> Trained:
+    def trained(self, plan: TrainingPlan, progress: Progress) -> Training:
         """Raises `Diverged`. The last few models are kept, so the best is not trained again."""
         if (key := self._key(plan)) not in self._trained:
             self._trained = dict(list(self._trained.items())[-2:])
             scorer = Scorer(self.model, self.conditions(plan.channel, plan.local_training))
-            self._trained[key] = train_federated(plan, scorer, self.runtime.engine, progress)
+            training = Training(plan, scorer)
+            training.run(self.runtime.engine, progress)
+            self._trained[key] = training
         return self._trained[key]
 
     def measure(
@@ -77,7 +74,7 @@ class Pricing:
                 worst = list(map(max, untrained.errors, untrained.words))
                 return Price(replace(untrained, errors=worst), failed_updates=0, diverged=True)
             errors = trained.scorer.word_errors(trained.final, tested)
-            return Price(errors, trained.tally.failures.total(), diverged=False)
+            return Price(errors, trained.notes.failures.total(), diverged=False)
 
         return self.runtime.store.computed_once(self._key(plan, _spoken(tested)), Price, measure)
 

@@ -48,10 +48,7 @@ def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
 
 
 class Header:
-    """A header finds our columns among a table's titles.
-
-    `columns` maps our names to the file's. Mapped to nothing, ours is not read at all.
-    """
+    """`columns` maps our names to a table's titles. Mapped to nothing, ours is not read at all."""
 
     def __init__(self, path: Path, required: Sequence[str], columns: Mapping[str, str]) -> None:
         self.path, self.required = path, required

@@ -115,10 +115,7 @@ class Piped:
 
 
 def read_pipe(command: str) -> Piped:
-    """Finds the file that a command in `wav.scp`, or in a lhotse cut, decodes. None is ever run.
-
-    A command that does more might change the speech, and raises `UnusableUtterance`.
-    """
+    """Finds the file that a command decodes, and refuses one that might change the speech."""
     command = re.sub(r"\s2> ?/dev/null", "", command)
     lexer = shlex.shlex(command, posix=True, punctuation_chars="|;&")
     lexer.whitespace_split, lexer.commenters = True, ""

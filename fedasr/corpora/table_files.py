@@ -42,15 +42,6 @@ def read_table(
 
 def read_records(header: Header, *, quoted: bool = True) -> Iterator[Record]:
     """Yields one row at a time, with cells that are not stripped."""
-    allowance = None
-    for record in _records(header, quoted):
-        # Short rows under a very wide header are filled up, so even plain text can grow.
-        allowance = allowance or Allowance(header.path)
-        allowance.take(len(record.cells))
-        yield record
-
-
-def _records(header: Header, quoted: bool) -> Iterator[Record]:
     path, suffix = header.path, header.path.suffix.lower()
     # Imported here, so that reading a config loads neither library.
     if suffix == ".xlsx":
@@ -122,6 +113,7 @@ def _delimited_records(lines: Iterator[str], header: Header, quoted: bool) -> It
     # A copy of a tee looks ahead, for the rest of a cell that has line breaks.
     (rest,) = tee(enumerate(chain(top[start - 1 :], lines), start), 1)
     titles: list[str] = []
+    allowance = Allowance(header.path)
     for number, line in rest:
         line, width = line.rstrip(" \n"), len(titles)
         cells = line.split(separator)
@@ -144,6 +136,8 @@ def _delimited_records(lines: Iterator[str], header: Header, quoted: bool) -> It
                 )
             cells = [*cells, *[""] * width][:width]
         if any(map(str.strip, cells)) and cells != titles:
+            # Short rows under a very wide header are filled up, so even plain text can grow.
+            allowance.take(width)
             yield Record(number, names, cells)
 
 

@@ -34,7 +34,7 @@ def workbook_records(header: Header) -> Iterator[Record]:
     title = min(tops, key=lambda title: tops[title][:2])
     rows, start = sheets[title], tops[title][2]
     titles = rows.get(start, {})
-    names = header.names(list(titles.values()), start)
+    names, allowance = header.names(list(titles.values()), start), Allowance(path)
     for line, cells in sorted(rows.items()):
         if lacking := [column for column, text in cells.items() if text == _NO_RESULT]:
             raise InputError(
@@ -43,6 +43,7 @@ def workbook_records(header: Header) -> Iterator[Record]:
             )
         shown = [cells.get(column, "") for column in titles]
         if line > start and any(shown) and cells != titles:
+            allowance.take(len(shown))
             yield Record(line, names, shown)
 
 

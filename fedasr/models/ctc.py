@@ -7,18 +7,18 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoModelForCTC
 
 from fedasr.errors import InputError, UnusableUtterance, listing
-from fedasr.models.attention import use_lean_attention
 from fedasr.models.huggingface import HuggingFaceModel, Processor, find_file, reading
+from fedasr.models.lean import recomputing, use_lean_attention
 from fedasr.models.model import Example
-from fedasr.models.recomputing import recomputing
-from fedasr.models.spelling import check_alphabet, spell
-from fedasr.models.weight_files import open_checkpoint_files
+from fedasr.models.spelling import spell
+from fedasr.models.weights import open_checkpoint_files
 
 # Longer recordings keep only each layer's input for the backward pass.
 _SECONDS_KEPT_WHOLE = 15
@@ -28,12 +28,9 @@ _MOST_DIGRAPHS = 1 / 8
 
 
 class Ctc(HuggingFaceModel):
-    auto_class = "AutoModelForCTC"
+    auto_class = AutoModelForCTC
     # A summed loss grows with the text, and a zeroed infinite one would pass for a quiet update.
-    config_overrides: ClassVar[dict[str, Any]] = {
-        "ctc_loss_reduction": "mean",
-        "ctc_zero_infinity": False,
-    }
+    config_overrides = {"ctc_loss_reduction": "mean", "ctc_zero_infinity": False}
 
     @property
     def longest_seconds(self) -> float:  # type: ignore[override]
@@ -85,8 +82,9 @@ class Ctc(HuggingFaceModel):
                 )
             return super().normalize(text)
         spelled = spell(text, self._alphabet, "en" if self.language == "eng" else self.language)
-        check_alphabet(spelled, self._alphabet)
-        return spelled if self._has_spaces else spelled.replace(" ", "")
+        # The vocabulary of a script without spaces may have no label for one.
+        has_spaces = self._is_subwords or self._vocabulary.keys() & {self._delimiter, " "}
+        return spelled if has_spaces else spelled.replace(" ", "")
 
     def encode(self, text: str) -> list[int]:
         if self._phonemes:
@@ -190,11 +188,6 @@ class Ctc(HuggingFaceModel):
     def _alphabet(self) -> frozenset[str]:
         return frozenset(t for t in self._vocabulary if len(t) == 1 and t != self._delimiter)
 
-    @cached_property
-    def _has_spaces(self) -> bool:
-        """The vocabulary of a script without spaces may have no label for one."""
-        return self._is_subwords or not self._vocabulary.keys().isdisjoint([self._delimiter, " "])
-
     def _language_among(self, known: Collection[str]) -> str:
         """MMS has a vocabulary for each language, under a code of three letters."""
         if self.language in known:
@@ -228,15 +221,15 @@ class Ctc(HuggingFaceModel):
 class WaveformCtc(Ctc):
     """This family has the CTC models that hear the waveform, such as Wav2Vec2, HuBERT and MMS."""
 
-    @staticmethod
-    def accepts(config: Any) -> bool:
+    front_end_weights = ("feature_projection.projection.weight", "feature_projection.weight")
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
         return hasattr(config, "conv_stride") and hasattr(config, "ctc_loss_reduction")
 
-    @staticmethod
-    def front_end(names: Sequence[str]) -> list[str]:
+    def front_end(self, names: Sequence[str]) -> list[str]:
         kernels = [n for n in names if ".conv_layers." in n and n.endswith(".conv.weight")]
-        projections = ("feature_projection.projection.weight", "feature_projection.weight")
-        return kernels[-1:] + [name for name in names if name.endswith(projections)]
+        return kernels[-1:] + super().front_end(names)
 
     def prepare(self, network: Any) -> None:
         super().prepare(network)
@@ -254,17 +247,13 @@ class WaveformCtc(Ctc):
 class SpectrogramCtc(Ctc):
     """This family has the CTC models that hear a spectrogram: w2v-BERT and Parakeet."""
 
+    model_types = ("wav2vec2-bert", "parakeet_ctc")
     input_names = ("input_features", "attention_mask")
-
-    @staticmethod
-    def accepts(config: Any) -> bool:
-        return config.model_type in ("wav2vec2-bert", "parakeet_ctc")
-
-    @staticmethod
-    def front_end(names: Sequence[str]) -> list[str]:
-        # Parakeet's convolutions alternate between those over time and those over channels.
-        ends = ("feature_projection.projection.weight", "subsampling.layers.3.weight")
-        return [name for name in names if name.endswith((*ends, "subsampling.linear.weight"))]
+    # Parakeet's convolutions alternate between those over time and those over channels.
+    front_end_weights = (
+        "feature_projection.projection.weight",
+        *("subsampling.layers.3.weight", "subsampling.linear.weight"),
+    )
 
     def input_length(self, samples: int) -> int:
         one, two = self._lengths

@@ -9,10 +9,10 @@ from typing import Any
 import transformers
 
 from fedasr.errors import InputError, first_line
-from fedasr.models.adapters import CONFIG_NAME, base_of
 from fedasr.models.ctc import SpectrogramCtc, WaveformCtc
 from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
+from fedasr.models.provenance import CONFIG_NAME, base_of
 from fedasr.models.whisper import Moonshine, Whisper
 from fedasr.plugins import Choice, load_plugin, names_code
 

@@ -1,27 +1,29 @@
-"""A checkpoint on the Hugging Face Hub or in a folder."""
+"""A checkpoint on the Hugging Face Hub or in a folder, and the folder that a training writes."""
 
+import hashlib
 import os
 import pickle
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
-import transformers
 from safetensors import SafetensorError
-from transformers import logging
+from transformers import AutoFeatureExtractor, AutoTokenizer, logging
+from transformers.utils import cached_file
 
-from fedasr.errors import InputError, UnusableUtterance, counted, first_line
-from fedasr.models.adapters import CONFIG_NAME, add_adapters
+from fedasr.errors import AuditError, InputError, UnusableUtterance, counted, first_line
 from fedasr.models.layout import Layout
 from fedasr.models.model import Example, Model
-from fedasr.models.weights import shapes_of, weights_of
+from fedasr.models.provenance import CONFIG_NAME
+from fedasr.models.weights import Weights, load_weights, shapes_of, weights_of
 from fedasr.storage.digests import derive_seed, digest
 
 # Raise it whenever the same transcript would get other labels.
@@ -30,25 +32,20 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError, EOFError)
 
 
-@dataclass(frozen=True)
-class Processor:
-    """A processor holds the feature extractor and the tokenizer, which are all that training needs.
-
-    A checkpoint's own processor may also want a language model.
-    """
+class Processor(NamedTuple):
+    """A checkpoint's own processor may also want a language model, which training does not need."""
 
     feature_extractor: Any
     tokenizer: Any
 
 
 class HuggingFaceModel(Model):
-    """This is the base of the model families that load a Hugging Face checkpoint.
+    """This is the base of the families. The processor and the weights are read when needed."""
 
-    The processor and the weights are read only when asked for.
-    """
-
-    auto_class: ClassVar[str]
-    """The name of the transformers class that builds the network."""
+    auto_class: ClassVar[Any]
+    model_types: ClassVar[tuple[str, ...]]
+    front_end_weights: ClassVar[tuple[str, ...]]
+    """How the names end of those whose input is closest to the audio while having many channels."""
     config_overrides: ClassVar[dict[str, Any]] = {}
     input_names: ClassVar[tuple[str, ...]] = ("input_values",)
     """What the network takes of the feature extractor's output."""
@@ -61,15 +58,12 @@ class HuggingFaceModel(Model):
         config._attn_implementation = None
         self.config = config
 
-    @staticmethod
-    @abstractmethod
-    def accepts(config: Any) -> bool:
-        """Whether a checkpoint with this config belongs to the family."""
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        return config.model_type in cls.model_types
 
-    @staticmethod
-    @abstractmethod
-    def front_end(names: Sequence[str]) -> list[str]:
-        """The weights whose input is closest to the audio while having many channels."""
+    def front_end(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name.endswith(self.front_end_weights)]
 
     def prepare(self, network: Any) -> None:
         """Make a freshly loaded network ready for training."""
@@ -83,10 +77,8 @@ class HuggingFaceModel(Model):
             extractor = self._holder("preprocessor_config.json", "processor_config.json")
             tokenizer = self._holder("tokenizer_config.json")
             return Processor(
-                transformers.AutoFeatureExtractor.from_pretrained(
-                    extractor, trust_remote_code=False
-                ),
-                transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False),
+                AutoFeatureExtractor.from_pretrained(extractor, trust_remote_code=False),
+                AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False),
             )
 
     def check(self) -> None:
@@ -137,11 +129,11 @@ class HuggingFaceModel(Model):
     @cached_property
     def skeleton(self) -> Any:
         with reading(self.name), torch.device("meta"):
-            return self._auto_class.from_config(deepcopy(self.config))
+            return self.auto_class.from_config(deepcopy(self.config))
 
     def build(self) -> Any:
         with _never_converting():
-            network, report = self._auto_class.from_pretrained(
+            network, report = self.auto_class.from_pretrained(
                 self.base or self.name,
                 config=deepcopy(self.config),
                 dtype=torch.float32,
@@ -163,7 +155,7 @@ class HuggingFaceModel(Model):
             network.get_parameter(name).detach().uniform_(generator=generator)
         self.choose_language(network)
         if self.base:
-            add_adapters(network, self.name)
+            _add_adapters(network, self.name)
         return network
 
     def load(self, seed: int, stock: bool = False) -> Any:
@@ -174,11 +166,6 @@ class HuggingFaceModel(Model):
         if not stock:
             self.prepare(network)
         return network
-
-    def save(self, network: Any, folder: Path) -> None:
-        with quietly():
-            for part in (network, self.processor.feature_extractor, self.processor.tokenizer):
-                part.save_pretrained(folder)
 
     def _holder(self, *files: str) -> str:
         """Adapters may come with a processor of their own."""
@@ -197,15 +184,27 @@ class HuggingFaceModel(Model):
     def _outputs(self) -> int:
         return self.config.vocab_size
 
-    @property
-    def _auto_class(self) -> Any:
-        return getattr(transformers, self.auto_class)
+
+def _add_adapters(network: Any, name: str) -> None:
+    """Adds them in place. As in the training that made them, only they are trained."""
+    # peft takes seconds to import, and most audits have no use for it.
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(name)
+    if config.is_prompt_learning:
+        raise ValueError("it learns a prompt, and has no adapters")
+    config.inference_mode = False
+    report = peft.PeftModel(network, config).load_adapter(
+        name, "default", is_trainable=True, torch_device="cpu"
+    )
+    if odd := [*report.missing_keys, *report.unexpected_keys]:
+        raise ValueError(f"its adapters do not fit its config, such as {odd[0]}")
 
 
 def find_file(name: str, file: str) -> Path | None:
     if Path(name).is_absolute() or Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
-    found = transformers.utils.cached_file(
+    found = cached_file(
         name,
         file,
         _raise_exceptions_for_missing_entries=False,
@@ -222,9 +221,8 @@ def _never_converting() -> Iterator[None]:
     try:
         yield
     finally:
-        if earlier is None:
-            os.environ.pop(_NO_CONVERSION, None)
-        else:
+        os.environ.pop(_NO_CONVERSION, None)
+        if earlier is not None:
             os.environ[_NO_CONVERSION] = earlier
 
 
@@ -259,3 +257,61 @@ def reading(name: str) -> Iterator[None]:
             f"Model {name!r} could not be loaded. Give a Hugging Face id, or a folder "
             f"with a config, a processor and weights. ({first_line(error)})"
         ) from error
+
+
+def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
+    needed = copies * sum(tensor.nbytes for tensor in weights.values())
+    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    if free < needed:
+        raise InputError(
+            f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
+            f"{free / 1e6:,.0f} MB free."
+        )
+
+
+def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
+    """Saves it whole or not at all, with these text files. A user's network is only its state."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
+    try:
+        if isinstance(model, HuggingFaceModel):
+            with quietly():
+                for part in (_without_adapters(model, network.cpu()), *model.processor):
+                    part.save_pretrained(draft)
+        else:
+            safetensors.torch.save_model(network.cpu(), str(draft / "model.safetensors"))
+        for name, text in notes.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        draft.replace(folder)
+    except Exception as error:
+        # safetensors and tokenizers each report a full disk as an error of their own.
+        raise AuditError(
+            f"The model could not be written to {folder}: {first_line(error)}"
+        ) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def digest_of_files(folder: Path) -> str:
+    """Returns a digest that changes if any file of a saved model is lost or altered."""
+    digests = {}
+    for path in filter(Path.is_file, folder.glob("[!.]*")):
+        with path.open("rb") as file:
+            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digest(digests)
+
+
+@torch.no_grad()
+def _without_adapters(model: HuggingFaceModel, network: Any) -> Any:
+    """Adapters and subspaces are added into the matrices that they adapt."""
+    if not any("lora_" in name for name in weights_of(network)):
+        return network
+    for layer in network.modules():
+        if hasattr(layer, "lora_core"):
+            layer.weight += layer.lora_out.weight @ layer.lora_core.weight @ layer.lora_in.weight
+        elif hasattr(layer, "lora_A"):
+            layer.merge()
+    base = type(model)(model.base or model.name, model.language, model.config)
+    merged = {base.layout.own_name(name): tensor for name, tensor in weights_of(network).items()}
+    load_weights(plain := base.load(0), merged)
+    return plain

@@ -15,6 +15,7 @@ _BLOCK = re.compile(r"\b(encoder|decoder)\.layers\.(\d+)\.")
 _CONVOLUTIONS = re.compile(
     r"\b(feature_extractor|feature_projection|encoder\.(conv\d|groupnorm|subsampling))\."
 )
+_LORA = re.compile(r"\.lora_\w+\.")
 _OUTPUTS = ("lm_head.weight", "ctc_head.weight", "decoder.embed_tokens.weight")
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
 _FIRST_PROJECTION = re.compile(
@@ -72,7 +73,7 @@ class Layout:
         """Such as "encoder 3", "layer 3" or `FRONT_END`. Embeddings and heads are in no layer."""
         if self.layers is not None:
             # An adapter that a defense has added is in the layer of the matrix that it adapts.
-            return self.layers.get(name) or self.layers.get(_adapted(name))
+            return self.layers.get(name) or self.layers.get(_LORA.sub(".", _plain(name)))
         if block := _BLOCK.search(name):
             return f"{block[1]} {int(block[2]) + 1}"
         return FRONT_END if _CONVOLUTIONS.search(name) else None
@@ -160,10 +161,6 @@ def _plain(name: str) -> str:
     for old, new in _RESPELLINGS.items():
         name = name.replace(old, new)
     return name
-
-
-def _adapted(name: str) -> str:
-    return re.sub(r"\.lora_\w+\.", ".", _plain(name))
 
 
 def _with_channels(matrices: Shapes) -> list[str]:

@@ -185,12 +185,10 @@ def _copied(network: torch.nn.Module) -> torch.nn.Module:
 
 
 class OpaqueModel(Model):
-    """This model stands in for a network that only `--trainer` has.
+    """This stands in for a network that only `--trainer` has, and takes any transcript."""
 
-    It takes any transcript for that trainer's shadows, and knows no tensor.
-    """
-
-    name = NOT_GIVEN
+    name = settings_digest = NOT_GIVEN
+    layout = Layout()
 
     def build(self) -> torch.nn.Module:
         raise InputError("only --trainer has its network")
@@ -203,11 +201,3 @@ class OpaqueModel(Model):
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         raise InputError("only --trainer has its loss")
-
-    @cached_property
-    def layout(self) -> Layout:
-        return Layout()
-
-    @cached_property
-    def settings_digest(self) -> str:
-        return NOT_GIVEN

@@ -1,14 +1,28 @@
-"""The record that a fine-tuned model keeps of the speakers it has heard."""
+"""Where a model comes from: the model under its adapters, and the speakers it has heard."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from fedasr.models.adapters import CONFIG_NAME, base_of
+from fedasr.errors import InputError, first_line
 from fedasr.storage.files import read_record, write_private
 
+CONFIG_NAME = "adapter_config.json"
 FILE_NAME = "fedasr-finetune.json"
+
+
+def base_of(config_file: Path) -> str:
+    try:
+        base = json.loads(config_file.read_bytes())["base_model_name_or_path"]
+        # A relative path dates from where the adapters were trained, which is somewhere above them.
+        folders = (parent / base for parent in config_file.absolute().parents)
+        return next((str(f.resolve()) for f in folders if (f / "config.json").is_file()), base)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"{config_file} must name its model in base_model_name_or_path. ({first_line(error)})"
+        ) from error
 
 
 class Provenance(BaseModel):
@@ -30,10 +44,7 @@ def read_provenance(model: str) -> Provenance | None:
 
 
 class TrainedOn(BaseModel):
-    """This record lists the speakers on whom `fedasr train` trained a model.
-
-    It lies beside the model, as the model's own folder may be published.
-    """
+    """This record lies beside a model of `fedasr train`, whose own folder may be published."""
 
     schema_version: Literal[1] = 1
     speakers: list[str]

@@ -18,7 +18,7 @@ _LONGEST_AMOUNT, _LETTERS_SHOWN = 15, 8
 def spell(text: str, alphabet: Collection[str], language: str) -> str:
     """Match the alphabet's case, read out digits, and drop the accents and punctuation it lacks.
 
-    What is spoken and has no spelling, such as another script, is left for `check_alphabet`.
+    What is spoken and has no spelling, such as another script, raises `UnusableUtterance`.
     """
 
     def closest(character: str) -> str:
@@ -26,7 +26,9 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
             for cased in (candidate, candidate.upper(), candidate.lower()):
                 if all(letter in alphabet for letter in cased):
                     return cased
-        return character if _is_spoken(character) else " "
+        kind = unicodedata.category(character)
+        is_spoken = character in _SIGNS or kind == "Sc" or kind[0] in "LMN"
+        return character if is_spoken else " "
 
     text = unicodedata.normalize("NFC", text)
     if language == "en":
@@ -35,15 +37,13 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
         if language == "en":
             text = _ENGLISH_NUMBER.sub(_read_english, text)
         text = re.sub(r"\d+", partial(_read_digits, language=language), text)
-    return " ".join("".join(map(closest, text)).split())
-
-
-def check_alphabet(text: str, alphabet: Collection[str]) -> None:
+    text = " ".join("".join(map(closest, text)).split())
     if lacking := [c for c in dict.fromkeys(text) if c != " " and c not in alphabet]:
         raise UnusableUtterance(
             "the model cannot spell the transcript (is --language right?): "
             f"it has no {' '.join(lacking[:_LETTERS_SHOWN])}"
         )
+    return text
 
 
 def check_spelled(text: str, decoded: str) -> None:
@@ -59,11 +59,6 @@ def letters_of(text: str) -> str:
     """Returns its letters, digits and marks, in one case."""
     folded = unicodedata.normalize("NFKC", text.upper().casefold())
     return "".join(c for c in folded if unicodedata.category(c)[0] in "LMN")
-
-
-def _is_spoken(character: str) -> bool:
-    kind = unicodedata.category(character)
-    return character in _SIGNS or kind == "Sc" or kind[0] in "LMN"
 
 
 def _spellings(character: str) -> Iterator[str]:

@@ -1,13 +1,21 @@
-"""A model's weights as they travel: `named_parameters()` in float32."""
+"""A model's weights, as they travel (`named_parameters()` in float32) and as users save them."""
 
 import hashlib
+import json
 import math
+import pickle
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, get_args
+from zipfile import BadZipFile
 
+import numpy as np
+import safetensors
 import torch
+from safetensors import SafetensorError
 
-from fedasr.errors import InputError
+from fedasr.errors import InputError, first_line
 from fedasr.hardware.machine import map_tensors
 from fedasr.models.layout import Shapes
 
@@ -16,6 +24,10 @@ Sends = Literal["weights", "differences"]
 _VALUES_READ = 2**22
 _DEVIATIONS = 6
 _NEAR = 0.1
+ORDER = "order"
+"""A safetensors file sorts its names. Metadata under this key restores their order."""
+
+_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, BadZipFile, SafetensorError)
 
 
 class LazyWeights(Weights):
@@ -95,10 +107,7 @@ def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str
 
 
 class RunningMean:
-    """A running mean does FedAvg in constant memory.
-
-    It sums differences from W_g, which rounding treats kindly.
-    """
+    """This does FedAvg in constant memory. It sums differences from W_g, which round less."""
 
     def __init__(self, start: Weights) -> None:
         self._start = start
@@ -149,3 +158,64 @@ def contradiction(sends: Sends, before: Weights, reply: Weights) -> str | None:
     if is_other and abs(share - expected) > max(abs(share - (1 - expected)), _DEVIATIONS * error):
         return f'it holds {other}, not {sends}. Say so with sends="{other}" or --sends {other}'
     return None
+
+
+def open_weights(path: Path) -> Weights:
+    """Opens a .safetensors or .npz file, or a model's folder. No code in them is ever run."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    paths = [path]
+    if path.is_dir():
+        # Beside its weights, MMS has a file of adapters for each of its languages.
+        whole = [p for p in path.glob("*.safetensors") if not p.name.startswith("adapter.")]
+        paths = sorted(whole or path.glob("pytorch_model*.bin"))
+    if not paths or not (path.is_dir() or path.suffix.lower() in (".safetensors", ".npz")):
+        raise InputError(
+            f"{path} must be a .safetensors or .npz file, or a model's folder. "
+            "Loose pickles such as .pt and .bin are never opened."
+        )
+    return open_checkpoint_files(paths)
+
+
+def open_checkpoint_files(paths: list[Path]) -> Weights:
+    read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
+    try:
+        return read(paths)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{paths[0]} is damaged or holds more than tensors.") from error
+    except _DAMAGE as error:
+        raise InputError(f"{paths[0]} cannot be read: {first_line(error)}") from error
+
+
+def _pickled(paths: list[Path]) -> Weights:
+    shards = (torch.load(path, map_location="cpu", weights_only=True) for path in paths)
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def _safetensors(paths: list[Path]) -> Weights:
+    holders: dict[str, Any] = {}
+    for path in paths:
+        file = safetensors.safe_open(path, "pt")
+        order = (file.metadata() or {}).get(ORDER)
+        names = json.loads(order) if order else file.keys()
+        if set(names) != set(file.keys()):
+            raise ValueError("its header is damaged")
+        if "".join(names).isdigit():
+            names = sorted(names, key=int)
+        holders |= dict.fromkeys(names, file)
+    return LazyWeights(holders, lambda name: holders[name].get_tensor(name))
+
+
+def _npz(paths: list[Path]) -> Weights:
+    (path,) = paths
+    arrays = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
+    # `np.savez(file, *arrays)` numbers them as Flower does, after a prefix.
+    names = {name.removeprefix("arr_"): name for name in arrays.files}
+
+    def fetch(name: str) -> torch.Tensor:
+        try:
+            return torch.from_numpy(arrays[names[name]])
+        except (*_DAMAGE, zlib.error) as error:
+            raise InputError(f"{path}: {name} cannot be read: {first_line(error)}") from error
+
+    return LazyWeights(names, fetch)

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from transformers import AutoModelForSpeechSeq2Seq
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from fedasr.errors import InputError, UnusableUtterance
-from fedasr.models.attention import use_lean_attention
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
+from fedasr.models.lean import use_lean_attention
 from fedasr.models.model import Example
 
 _ENGLISH_TOKENS_A_SECOND = 6
@@ -21,7 +22,7 @@ _FIRST_MULTILINGUAL_VOCABULARY, _END_OF_ENGLISH_TEXT = 51865, 50256
 
 
 class Seq2Seq(HuggingFaceModel):
-    auto_class = "AutoModelForSpeechSeq2Seq"
+    auto_class = AutoModelForSpeechSeq2Seq
 
     def normalize(self, text: str) -> str:
         """Corpora in capitals would train a model with both cases to shout rather than to hear."""
@@ -43,15 +44,9 @@ class Seq2Seq(HuggingFaceModel):
 
 
 class Moonshine(Seq2Seq):
+    model_types = ("moonshine",)
+    front_end_weights = ("encoder.conv2.weight", "encoder.conv3.weight")
     longest_seconds = 120
-
-    @staticmethod
-    def accepts(config: Any) -> bool:
-        return config.model_type == "moonshine"
-
-    @staticmethod
-    def front_end(names: Sequence[str]) -> list[str]:
-        return [n for n in names if n.endswith(("encoder.conv2.weight", "encoder.conv3.weight"))]
 
     def encode(self, text: str) -> list[int]:
         return self._tokens((), text, self.config.eos_token_id, self.config.max_position_embeddings)
@@ -69,19 +64,20 @@ class Moonshine(Seq2Seq):
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
         # One at a time: padding changes what the front end's normalization hears.
-        return [self._transcript(network, samples) for samples in recordings]
-
-    def _transcript(self, network: Any, samples: np.ndarray) -> str:
-        most_tokens, most_letters = self._caps(samples)
-        with quietly():
-            (tokens,) = network.generate(
-                self.inputs(samples)["input_values"].to(network.device),
-                max_new_tokens=min(most_tokens, self.config.max_position_embeddings - 1),
-            )
-        return self.decode(tokens.tolist())[:most_letters]
+        texts = []
+        for samples in recordings:
+            most_tokens, most_letters = self._caps(samples)
+            heard = self.inputs(samples)["input_values"].to(network.device)
+            most_tokens = min(most_tokens, self.config.max_position_embeddings - 1)
+            with quietly():
+                (tokens,) = network.generate(heard, max_new_tokens=most_tokens)
+            texts.append(self.decode(tokens.tolist())[:most_letters])
+        return texts
 
 
 class Whisper(Seq2Seq):
+    model_types = ("whisper",)
+    front_end_weights = ("encoder.conv1.weight", "encoder.conv2.weight")
     input_names = ("input_features",)
 
     @cached_property
@@ -89,9 +85,8 @@ class Whisper(Seq2Seq):
         processor = super().processor
         known = sorted(_languages(processor.tokenizer)) if self._prompt else ["en"]
         if self.language not in known:
-            raise InputError(
-                f"The model has no language {self.language!r}. It has: {', '.join(known)}."
-            )
+            codes = ", ".join(known)
+            raise InputError(f"The model has no language {self.language!r}. It has: {codes}.")
         processor.tokenizer.set_prefix_tokens(**self._prompt, predict_timestamps=False)
         return processor
 
@@ -106,23 +101,12 @@ class Whisper(Seq2Seq):
     def spellings(self) -> Mapping[str, str]:
         return self.processor.tokenizer.english_spelling_normalizer or {}
 
-    @staticmethod
-    def accepts(config: Any) -> bool:
-        return config.model_type == "whisper"
-
-    @staticmethod
-    def front_end(names: Sequence[str]) -> list[str]:
-        return [n for n in names if n.endswith(("encoder.conv1.weight", "encoder.conv2.weight"))]
-
     def prepare(self, network: Any) -> None:
         # Whisper's audio positions are fixed sinusoids, but loading marks them as trainable.
         network.get_encoder().embed_positions.requires_grad_(False)
         use_lean_attention(network)
-        self._complete(network.generation_config)
-
-    def _complete(self, settings: Any) -> None:
-        """Older fine-tuned checkpoints lack what `generate` builds its prompt from."""
-        tokenizer = self.processor.tokenizer
+        # Older fine-tuned checkpoints lack what `generate` builds its prompt from.
+        settings, tokenizer = network.generation_config, self.processor.tokenizer
         known = {"no_timestamps_token_id": tokenizer.convert_tokens_to_ids("<|notimestamps|>")}
         if self._prompt:
             tasks = ("transcribe", "translate")

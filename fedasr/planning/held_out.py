@@ -27,10 +27,7 @@ Speakers = Sequence[Sequence[CheckedUtterance]]
 
 @dataclass(frozen=True)
 class Turns:
-    """Turns say which speakers train in each round, and on what.
-
-    The speakers take equal turns as devices, and each goes through its speech in order.
-    """
+    """In the rounds, speakers take equal turns as devices, and go through their speech in order."""
 
     speakers: Speakers
     per_round: int
@@ -75,10 +72,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class UtilitySplit:
-    """This split divides the speakers into those who train, validate and test.
-
-    No speaker is in two of its parts.
-    """
+    """The speakers who train, those who validate and those who test do not overlap."""
 
     training: Speakers
     held_out: Speakers

@@ -55,10 +55,7 @@ class GlobalModel:
 
 
 class Resident:
-    """This keeps W_g on the CPU or GPU that computes.
-
-    It uploads again only when another W_g is asked for.
-    """
+    """This keeps W_g on the CPU or GPU that computes, until another W_g is asked for."""
 
     def __init__(self, device: str) -> None:
         self.device = device

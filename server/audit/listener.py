@@ -19,11 +19,9 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Failure
 from server.audit.capacity import check_disk, check_memory
 from server.audit.preparation import Audit
-from server.federation.checkpoint import Checkpoint
-from server.federation.inbox import TRAINING, Inbox, Wanted
-from server.federation.loop import Federation, Noting, Round
+from server.federation.loop import Checkpoint, Federation, Observer, Round
 from server.federation.runtime import Runtime
-from server.federation.uploads import Conditions, Upload, in_key_order
+from server.federation.uploads import TRAINING, Conditions, Inbox, Upload, Wanted, in_key_order
 
 Uploads = dict[int, Upload]
 
@@ -135,7 +133,7 @@ class Recorded(BaseModel):
         return {int(e.senders[0]): e.key for e in self.shadows[NOISE_FREE][0] if e.round == 1}
 
 
-class Listener(Noting[Recorded]):
+class Listener(Observer[Recorded]):
     def __init__(self, audit: Audit, runtime: Runtime) -> None:
         self.audit, self._runtime, self.notes = audit, runtime, Recorded()
         self.federation = Federation(

@@ -34,9 +34,8 @@ from fedasr.training.task import Failure, Reply
 from server.audit.listener import uploads_of
 from server.audit.preparation import Audit, prepare_attribute
 from server.engines.local import LocalEngine
-from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Runtime, runtime_for
-from server.federation.uploads import in_key_order
+from server.federation.uploads import Inbox, Wanted, in_key_order
 from server.questions.selection import Selection
 
 

@@ -22,8 +22,8 @@ from fedasr.planning.sources import Inventories, NodeReport, Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
-from server.federation.inbox import Inbox
 from server.federation.runtime import NODE_COUNT
+from server.federation.uploads import Inbox
 
 _POLL_SECONDS, _CONNECT_SECONDS, _ANSWER_SECONDS = 0.02, 300, 3600
 _MOST_IN_FLIGHT = 8

@@ -18,7 +18,7 @@ from fedasr.planning.sources import Source
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel, Resident
 from fedasr.training.task import Failure, Reply, Task
-from server.federation.inbox import Inbox
+from server.federation.uploads import Inbox
 
 _Outcome = tuple[str, Reply | Failure, Weights]
 """A reply's key, the reply or why there is none, and the weights that the device was sent."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
@@ -9,16 +10,43 @@ from pydantic import BaseModel
 from attacks.servers.catalog import NamedServer
 from attacks.servers.server import Broadcast
 from fedasr.models.model import Model
-from fedasr.models.weights import on_device
+from fedasr.models.weights import Weights, on_device
 from fedasr.progress import Progress, silent, staged
+from fedasr.storage.store import load_tensors, save_tensors
 from fedasr.training.global_model import GlobalModel
-from server.federation.checkpoint import Checkpoint, Progressed
-from server.federation.inbox import Inbox, Wanted
 from server.federation.runtime import Engine
-from server.federation.uploads import Conditions, Upload
-from server.strategies import FedAvg, Strategy
+from server.federation.uploads import Conditions, Inbox, Upload, Wanted
+from server.strategies import Strategy
 
+_OF_THE_STRATEGY = "strategy/"
 _Notes = TypeVar("_Notes", bound=BaseModel)
+
+
+class Progressed(BaseModel):
+    round: int
+    observers: list[str]
+    """What each has noted so far."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint holds a federation after its last round, in place of the round before."""
+
+    path: Path
+    key: str
+    """A digest of all that decides the run. Another run's checkpoint counts as absent."""
+
+    def save(self, progressed: Progressed, trained: Weights, strategy: Weights) -> None:
+        tensors = {**trained, **{_OF_THE_STRATEGY + name: t for name, t in strategy.items()}}
+        save_tensors(self.path, self.key, tensors, progressed.model_dump_json())
+
+    def load(self) -> tuple[Progressed, Weights, Weights] | None:
+        if not (saved := load_tensors(self.path, self.key)):
+            return None
+        tensors, note = saved
+        names = [name for name in tensors if name.startswith(_OF_THE_STRATEGY)]
+        strategy = {name.removeprefix(_OF_THE_STRATEGY): tensors.pop(name) for name in names}
+        return Progressed.model_validate_json(note), tensors, strategy
 
 
 @dataclass(frozen=True)
@@ -29,13 +57,11 @@ class Round:
     """What the rest of a secure sum is sent, where the server isolates one device."""
 
 
-class Observer:
-    """An observer watches a federation, round by round.
+class Observer(Generic[_Notes]):
+    """An observer watches a federation, round by round."""
 
-    What it has `noted` is checkpointed, and set again on resuming.
-    """
-
-    noted: str = ""
+    notes: _Notes
+    """All that a checkpoint has to hold of it. They are set again on resuming."""
 
     def starts(self, model: GlobalModel) -> None:
         """Called with the first W_g, unless the federation resumes."""
@@ -46,20 +72,6 @@ class Observer:
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         """Called with W_g after the round. There is none if nobody needed the last round's mean."""
-
-
-class Noting(Observer, Generic[_Notes]):
-    """This observer keeps all that a checkpoint has to hold in one record, its `notes`."""
-
-    notes: _Notes
-
-    @property
-    def noted(self) -> str:
-        return self.notes.model_dump_json()
-
-    @noted.setter
-    def noted(self, text: str) -> None:
-        self.notes = self.notes.model_validate_json(text)
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ class Federation:
     """Who takes part in a round, and on what speech."""
     engine: Engine
     server: NamedServer = field(default_factory=NamedServer)
-    strategy: Strategy = field(default_factory=FedAvg)
+    strategy: Strategy = field(default_factory=Strategy)
     least_replies: int = 1
     """With fewer, W_g stays as it is: a sum that lacks a share of the noise is never opened."""
     checkpoint: Checkpoint | None = None
@@ -88,7 +100,8 @@ class Federation:
             wanted = next(filter(None, (each.wants(round_) for each in observers)), Wanted())
             devices, due = self.devices(round_), {upload.key for upload in wanted.uploads}
             is_whole = needs_model or number < self.rounds or all(d.key in due for d in devices)
-            inbox = Inbox(wanted, devices if is_whole else (), self._progress_in(number))
+            stage = staged(self.progress, f"round {number}") if self.rounds > 1 else self.progress
+            inbox = Inbox(wanted, devices if is_whole else (), stage)
             if not wanted.uploads and self.rounds > 1:
                 self.progress(number - 1, self.rounds, "rounds")
             if inbox.tasks:
@@ -100,8 +113,9 @@ class Federation:
                 observer.sees(number, model if is_whole else None, inbox)
             if self.checkpoint and (needs_model or number < self.rounds):
                 trained = {name: model.weights[name] for name in sorted(model.trained)}
-                noted = Progressed(round=number, observers=[each.noted for each in observers])
-                self.checkpoint.save(noted, trained, self.strategy.state)
+                notes = [each.notes.model_dump_json() for each in observers]
+                progressed = Progressed(round=number, observers=notes)
+                self.checkpoint.save(progressed, trained, self.strategy.state)
         return model
 
     def round(self, number: int, model: GlobalModel) -> Round:
@@ -117,8 +131,5 @@ class Federation:
         progressed, trained, state = saved
         self.strategy.state.update(state)
         for observer, noted in zip(observers, progressed.observers, strict=True):
-            observer.noted = noted
+            observer.notes = observer.notes.model_validate_json(noted)
         return progressed.round, self.start.sent.moved_to(trained)
-
-    def _progress_in(self, number: int) -> Progress:
-        return staged(self.progress, f"round {number}") if self.rounds > 1 else self.progress

@@ -19,8 +19,7 @@ from fedasr.progress import Progress, silent
 from fedasr.results.base import Report
 from fedasr.storage.files import Say, quiet, write_private
 from fedasr.storage.store import Store
-from server.federation.inbox import Inbox, Wanted
-from server.federation.uploads import Conditions, Upload
+from server.federation.uploads import Conditions, Inbox, Upload, Wanted
 
 _NOT_STORED = (
     "Your own code may read files or settings that the store cannot watch. So this run takes no "

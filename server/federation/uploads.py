@@ -1,19 +1,28 @@
-"""What devices send to the server, and the keys that name it by its content."""
+"""What devices send, the keys that name it by its content, and the inbox where it arrives."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
+import torch
+
+from attacks.featurizer import BadUpdate, Featurizer, extract_features
 from fedasr.defenses.specs import Channel
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
+from fedasr.models.weights import RunningMean, Weights
 from fedasr.options.base import Options
 from fedasr.planning.plan import Sample
 from fedasr.plugins import Choice
+from fedasr.progress import Progress, silent
 from fedasr.storage.digests import store_key
+from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
-from fedasr.training.task import Task
+from fedasr.training.task import Failure, Reply, Task
+
+TRAINING = "training updates"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +92,7 @@ def in_key_order(uploads: Iterable[Upload]) -> list[Upload]:
     return [by_key[key] for key in sorted(by_key)]
 
 
-def tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
+def _tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
     """Returns one task for all updates that differ only in what is done after the training."""
     tasks: dict[str, tuple[Task, GlobalModel]] = {}
     for update in updates:
@@ -94,3 +103,102 @@ def tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
         task, _ = tasks.setdefault(training.key(sample.content), (task, given.sent))
         task.defenses[update.key] = given.channel
     return list(tasks.values())
+
+
+@dataclass(frozen=True)
+class Wanted:
+    uploads: Sequence[Upload] = ()
+    featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
+    store: Store | None = None
+
+
+@dataclass
+class _Sum:
+    mean: RunningMean = field(default_factory=lambda: RunningMean({}))
+    start: Weights = field(default_factory=dict)
+    """What its own speakers were sent."""
+    loss: float = 0.0
+
+
+class Inbox:
+    """An inbox takes the replies that are due, adds them to their sums, and stores their features.
+
+    An engine runs its `tasks`, and fills it.
+    """
+
+    def __init__(
+        self, wanted: Wanted, averaged: Sequence[Upload] = (), progress: Progress = silent
+    ) -> None:
+        """`averaged` are the uploads whose mean the strategy needs."""
+        self.wanted, self.averaged, self._progress = wanted, averaged, progress
+        self._open = {upload.key: upload for upload in wanted.uploads}
+        # The averaged come in their own order, so that their mean repeats exactly. Sums are next,
+        # so that their parts come in a row and few are open at once.
+        first = [self._open.get(upload.key, upload) for upload in averaged]
+        parts = [part for u in first for part in (u.parts if u.key in self._open else u.members)]
+        rest = sorted(wanted.uploads, key=lambda upload: len(upload.parts) == 1)
+        self.tasks = _tasks_for([*parts, *(part for upload in rest for part in upload.parts)])
+        self.failed: dict[str, Failure] = {}
+        """By the key of an upload or of a device's update."""
+        self.mean: RunningMean | None = None
+        self.replies = 0
+        """How many updates are in the mean."""
+        self._averaged = {member.key for upload in averaged for member in upload.members}
+        self._sums: dict[str, _Sum] = {}
+        self._holders = defaultdict(list)
+        for upload in self._open.values():
+            for part in upload.parts:
+                self._holders[part.key].append(upload)
+
+    def receive(self, reply: Reply, sent: Weights) -> None:
+        """`sent` is what that device started from, on the device where features are computed."""
+        if reply.key in self._averaged:
+            self.mean = self.mean or RunningMean(sent)
+            self.mean.add(reply.weights, reply.examples)
+            self.replies += 1
+        for upload in self._holders[reply.key]:
+            if upload.key in self._open:
+                self._add(upload, reply, sent)
+
+    def fail(self, key: str, failure: Failure) -> None:
+        """A device's failure is that of its whole cohort."""
+        self.failed[key] = failure
+        for upload in self._holders[key]:
+            if upload.key in self._open:
+                self.failed[upload.key] = failure
+                self._close(upload)
+
+    def _add(self, upload: Upload, reply: Reply, sent: Weights) -> None:
+        if len(upload.parts) == 1:
+            self._read(upload, sent, reply.weights, reply.loss)
+            return
+        # Secure aggregation, simulated as ideal: the attacks get only the sum.
+        total = self._sums.setdefault(upload.key, _Sum())
+        if any(mate.key == reply.key for mate in upload.mates):
+            # Mostly zeros, which would fill the memory while the target is yet to come.
+            moved = {n: t for n, t in reply.weights.items() if not torch.equal(t, sent[n])}
+            total.mean.add(moved, 1, sent)
+        else:
+            total.mean.add(reply.weights, 1, sent)
+            total.start, total.loss = sent, total.loss + (reply.loss or 0) / len(upload.samples)
+        if total.mean.total_weight == len(upload.parts):
+            scale, start = len(upload.parts) / len(upload.samples), total.start
+            after = {n: t.mul_(scale).add_(start[n]) for n, t in total.mean.change().items()}
+            self._read(upload, start, after, total.loss)
+
+    def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
+        model, featurizers = upload.conditions.sent, self.wanted.featurizers
+        assert self.wanted.store
+        try:
+            features = extract_features(featurizers, model.layout, before, after, model.trained)
+        except BadUpdate as error:
+            self.failed[upload.key] = Failure("unusable", str(error))
+        else:
+            self.wanted.store.put(upload.key, features, loss)
+        self._close(upload)
+
+    def _close(self, upload: Upload) -> None:
+        del self._open[upload.key]
+        self._sums.pop(upload.key, None)
+        due = len(self.wanted.uploads)
+        self._progress(due - len(self._open), due, TRAINING)

@@ -11,31 +11,33 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedasr.corpora.audio import read_audio
-from fedasr.defenses.after_training import Clip, LocalDp, add_noise
-from fedasr.defenses.defense import Update
+from fedasr.defenses.after_training import Clip, LocalDp
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.specs import Channel, Stage
 from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite
-from fedasr.planning.held_out import Turns
-from fedasr.planning.plan import CheckedUtterance
+from fedasr.planning.held_out import Speakers, Turns
+from fedasr.planning.plan import CheckedUtterance, in_turns
 from fedasr.progress import Progress, silent
+from fedasr.results.summaries import Membership
+from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.statistics.wer import WordErrors, word_errors
-from fedasr.storage.digests import derive_seed
+from fedasr.storage.digests import digest
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from server.federation.checkpoint import Checkpoint
-from server.federation.inbox import Inbox
-from server.federation.loop import Federation, Noting, Observer, Round
+from server.federation.loop import Checkpoint, Federation, Observer, Round
 from server.federation.runtime import Engine
-from server.federation.uploads import Conditions, Upload
-from server.strategies import FedAdam, FedAvg, Strategy
+from server.federation.uploads import Conditions, Inbox, Upload
+from server.strategies import Strategy
 
 _PROBES = 2
 """The last W_g is sent to no device, so the server tries it on so many utterances."""
+_HELD_BACK = 0.2
+_MOST_SPEAKERS, _MOST_EACH = 50, 2
+"""Of the members and of the others, so many speakers are scored, on so many utterances a kind."""
 
 
 class Diverged(AuditError):
@@ -98,33 +100,31 @@ class Scorer:
     start: Conditions
 
     def word_errors(self, weights: GlobalModel, speech: Sequence[CheckedUtterance]) -> WordErrors:
-        return word_errors(self._network(weights), self.model, speech, self._hardware)
+        network, hardware = self._loaded(weights)
+        return word_errors(network, self.model, speech, hardware)
 
     def losses(
         self, weights: GlobalModel, speech: Sequence[CheckedUtterance], progress: Progress = silent
     ) -> np.ndarray:
         """Returns the loss of each utterance, or NaN where that is not finite."""
-        model, network = self.model, self._network(weights)
+        network, hardware = self._loaded(weights)
         scoring, losses = LocalTraining(steps=0, mode="eval"), np.full(len(speech), np.nan)
         for done, utterance in enumerate(speech):
             progress(done, len(speech), "testing membership")
-            samples = read_audio(utterance).at_rate(model.sample_rate)
-            example = model.example(samples, utterance.text)
+            samples = read_audio(utterance).at_rate(self.model.sample_rate)
+            example = self.model.example(samples, utterance.text)
             with suppress(UnusableUtterance):
-                losses[done] = train(model, network, [example], scoring, self._hardware, 0)
+                losses[done] = train(self.model, network, [example], scoring, hardware, 0)
         return losses
 
     def was_finite(self, speech: Sequence[CheckedUtterance]) -> np.ndarray:
         """A loss that is not finite even under the first W_g is the fault of its utterance."""
         return np.isfinite(self.losses(self.start.sent, speech))
 
-    @property
-    def _hardware(self) -> Hardware:
-        return self.start.hardware.nearest(self.start.hardware.precision)
-
-    def _network(self, weights: GlobalModel) -> Any:
+    def _loaded(self, weights: GlobalModel) -> tuple[Any, Hardware]:
+        hardware = self.start.hardware.nearest(self.start.hardware.precision)
         network = weights.network(self.model, self.start.channel, self.start.seed)
-        return network.to(self._hardware.device)
+        return network.to(hardware.device), hardware
 
 
 class Tally(BaseModel):
@@ -138,75 +138,53 @@ class Tally(BaseModel):
     """These are the places, as `Turns` counts them, of all updates that failed or were dropped."""
 
 
-@dataclass(frozen=True)
-class Trained:
-    plan: TrainingPlan
-    scorer: Scorer
-    final: GlobalModel
-    tally: Tally
-
-
-def train_federated(
-    plan: TrainingPlan,
-    scorer: Scorer,
-    engine: Engine,
-    progress: Progress,
-    observers: Sequence[Observer] = (),
-    checkpoint: Checkpoint | None = None,
-) -> Trained:
-    """Trains from the scorer's first W_g. Raises `Diverged`, before any observer sees that W_g."""
-
-    def devices(round_: Round) -> list[Upload]:
-        samples = plan.turns.round(round_.conditions.round)
-        return [Upload(round_.conditions, (sample,)) for sample in samples]
-
-    watch = _Watch(plan, scorer)
-    federation = Federation(
-        scorer.model,
-        replace(scorer.start, channel=plan.channel, local_training=plan.local_training),
-        plan.rounds,
-        devices,
-        engine,
-        strategy=_PlannedStrategy(plan, scorer.start.seed),
-        least_replies=plan.least_replies,
-        checkpoint=checkpoint,
-        progress=progress,
-    )
-    final = federation.run([watch, *observers])
-    return Trained(plan, scorer, final, watch.notes)
-
-
-class _PlannedStrategy(Strategy):
-    def __init__(self, plan: TrainingPlan, seed: int) -> None:
-        kind = FedAdam if plan.server.optimizer == "adam" else FedAvg
-        self._strategy = kind(lambda number: plan.server.rate_in(number, plan.rounds))
-        self._plan, self._seed, self.state = plan, seed, self._strategy.state
-
-    def step(self, mean: Update, number: int) -> Update:
-        if self._plan.noise:
-            seed = derive_seed("noise in the mean", self._seed, self._plan.repeat, number)
-            add_noise(mean, self._plan.noise, np.random.default_rng(seed))
-        return self._strategy.step(mean, number)
-
-
-class _Watch(Noting[Tally]):
-    """This observer keeps the tally, and stops a training that diverges."""
+class Training(Observer[Tally]):
+    """A training runs its plan from the scorer's first W_g, and keeps a tally in its `notes`."""
 
     def __init__(self, plan: TrainingPlan, scorer: Scorer) -> None:
-        self._plan, self._scorer, self.notes = plan, scorer, Tally()
+        self.plan, self.scorer, self.notes = plan, scorer, Tally()
+
+    def run(
+        self,
+        engine: Engine,
+        progress: Progress,
+        observers: Sequence[Observer] = (),
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Sets the `final` W_g. Raises `Diverged`, before any observer sees such a W_g."""
+        plan, start = self.plan, self.scorer.start
+        federation = Federation(
+            self.scorer.model,
+            replace(start, channel=plan.channel, local_training=plan.local_training),
+            plan.rounds,
+            self._devices,
+            engine,
+            strategy=Strategy(plan.server, plan.rounds, plan.noise, (start.seed, plan.repeat)),
+            least_replies=plan.least_replies,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+        self.final: GlobalModel = federation.run([self, *observers])
+
+    def _devices(self, round_: Round) -> list[Upload]:
+        samples = self.plan.turns.round(round_.conditions.round)
+        return [Upload(round_.conditions, (sample,)) for sample in samples]
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         assert model
         if not all_finite(model.weights[name] for name in model.trained):
             raise Diverged(number, "the weights are not finite")
         self._check_devices(number, inbox)
-        if number == self._plan.rounds:
-            self._check_losses(number, model)
-        is_dropped = inbox.replies < self._plan.least_replies
+        if number == self.plan.rounds:
+            probes = [spoken[0] for spoken in self.plan.turns.speakers[:_PROBES]]
+            broken = np.isnan(self.scorer.losses(model, probes))
+            if broken.any() and self.scorer.was_finite(probes)[broken].any():
+                raise Diverged(number, "the loss is not finite")
+        is_dropped = inbox.replies < self.plan.least_replies
         if is_dropped and inbox.replies:
             self.notes.dropped_rounds += 1
         self.notes.failures.update(failure.text for failure in inbox.failed.values())
-        for place, upload in zip(self._plan.turns.places(number), inbox.averaged, strict=True):
+        for place, upload in zip(self.plan.turns.places(number), inbox.averaged, strict=True):
             if is_dropped or upload.key in inbox.failed:
                 self.notes.lost.append(place)
 
@@ -217,11 +195,68 @@ class _Watch(Noting[Tally]):
         if 2 * len(broken) < len(inbox.averaged):
             return
         for upload in broken:
-            if self._scorer.was_finite(upload.samples[0].utterances).all():
+            if self.scorer.was_finite(upload.samples[0].utterances).all():
                 raise Diverged(number, inbox.failed[upload.key].text)
 
-    def _check_losses(self, number: int, model: GlobalModel) -> None:
-        probes = [spoken[0] for spoken in self._plan.turns.speakers[:_PROBES]]
-        broken = np.isnan(self._scorer.losses(model, probes))
-        if broken.any() and self._scorer.was_finite(probes)[broken].any():
-            raise Diverged(number, "the loss is not finite")
+
+@dataclass(frozen=True)
+class Dealt:
+    """This divides each speaker's utterances, at random, into trainable and held back."""
+
+    trainable: Speakers
+    held_back: Speakers
+
+    @classmethod
+    def of(cls, speakers: Speakers, seed: int) -> "Dealt":
+        trainable, held_back = [], []
+        for own in speakers:
+            shuffled = sorted(own, key=lambda u: digest(seed, u.recording.digest))
+            held = max(round(_HELD_BACK * len(own)), 1) if len(own) > 1 else 0
+            trainable.append(shuffled[: len(own) - held])
+            held_back.append(shuffled[len(own) - held :])
+        return cls(trainable, held_back)
+
+
+def membership_in(
+    trained: Training, dealt: Dealt, strangers: Speakers, mu: float | None, progress: Progress
+) -> Membership:
+    """Tests whose speech trained a model, as an attacker could who has the first and the last W_g.
+
+    An utterance scores high if its loss fell. `mu` is the separation of the guarantee, if any.
+    """
+    scorer, turns, seed = trained.scorer, trained.plan.turns, trained.scorer.start.seed
+    trained_on = turns.trained_on(trained.plan.rounds, trained.notes.lost)
+    # Where no update entered the model, those who would have been first stand in.
+    trained_on = trained_on or turns.trained_on(len(turns.speakers), ())
+    members, unused = [], []
+    # A model gives away most what it was trained on last.
+    for speaker in sorted(list(trained_on)[-_MOST_SPEAKERS:]):
+        own, entered = dealt.trainable[speaker], trained_on[speaker]
+        untrained = [utterance for i, utterance in enumerate(own) if i not in entered]
+        others = [*dealt.held_back[speaker], *untrained][: min(len(entered), _MOST_EACH)]
+        members.append([own[i] for i in sorted(entered)][-(len(others) or _MOST_EACH) :])
+        unused.append(others)
+    shuffled = Dealt.of(strangers[:_MOST_SPEAKERS], seed)
+    outsiders = [
+        [*a, *b][: len(members[0])]
+        for a, b in zip(shuffled.held_back, shuffled.trainable, strict=True)
+    ]
+    groups = [in_turns(group) for group in (members, unused, outsiders)]
+    speech = [utterance for group in groups for utterance in group]
+    before = scorer.losses(scorer.start.sent, speech, progress)
+    after = scorer.losses(trained.final, speech, progress)
+    if np.isnan(after[np.isfinite(before)]).any():
+        raise Diverged(trained.plan.rounds, "the loss is not finite")
+    scores = (before - after) / (abs(before) + abs(after) + 1e-12)
+    kind = np.repeat(["member", "unused", "outsider"], list(map(len, groups)))
+    speakers = np.array([utterance.speaker for utterance in speech])
+
+    def judged(values: np.ndarray, rows: np.ndarray) -> MembershipScore:
+        return judge_membership(values[rows], kind[rows] == "member", speakers[rows], seed, mu)
+
+    # A speaker's other utterances are the fairest non-members, where there are any.
+    utterances = judged(scores, np.flatnonzero(kind != ("outsider" if groups[1] else "unused")))
+    known = kind != "unused"
+    means = np.array([scores[known & (speakers == speaker)].mean() for speaker in speakers])
+    firsts = np.flatnonzero(known)[np.unique(speakers[known], return_index=True)[1]]
+    return Membership.of(utterances, judged(means, firsts))

@@ -1,10 +1,12 @@
 """A training, from its options to the model and the result in its output folder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from pydantic import BaseModel
 
 from attacks.servers.catalog import fakes_devices
 from clients.client import public_clips
@@ -13,27 +15,30 @@ from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.specs import Channel, cohort_in_rounds, parse_channel, with_sums_of
 from fedasr.errors import AuditError, InputError, Problems, counted, listing
-from fedasr.models.export import check_disk_for, digest_of_files, save_model
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import check_disk_for, digest_of_files, save_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import TrainedOn, read_provenance, trained_speakers
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
+from fedasr.planning.plan import CheckedUtterance
+from fedasr.progress import staged
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
 from fedasr.report.wording import proviso_of, with_proviso
+from fedasr.results.findings import RoundResult, round_result
 from fedasr.results.kinds import Result
 from fedasr.results.summaries import TrainingResult
+from fedasr.statistics.wer import WordErrors
 from fedasr.storage.digests import store_key
 from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel
-from server.audit.audit import Request, prepare_request
-from server.federation.checkpoint import Checkpoint
+from server.audit.audit import Request, answer_audit, prepare_request
+from server.audit.preparation import Audit
+from server.federation.loop import Checkpoint, Observer
 from server.federation.runtime import Job, Runtime
-from server.federation.uploads import Conditions
-from server.training.curve import Curve
-from server.training.federated import Diverged, Scorer, Trained, TrainingPlan, train_federated
-from server.training.membership import Dealt, membership_in
+from server.federation.uploads import Conditions, Inbox
+from server.training.federated import Dealt, Diverged, Scorer, Training, TrainingPlan, membership_in
 
 STRATEGIES = {
     "fedavg": ServerRule(rate=1),
@@ -86,18 +91,14 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     audited = deployed if is_alone else channel
     guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
-    plan = _plan(config, channel, turns)
-    run = _Run(config, runtime, model, plan, guarantee, split, dealt, request)
-    return Job(lambda: [run.replay() or run.train()], [config.out], lambda: not run.finished)
-
-
-def _plan(config: TrainConfig, channel: Channel, turns: Turns) -> TrainingPlan:
     usual, training = STRATEGIES[config.strategy], config.local_training
     rate = config.server_rate or usual.rate
     rule = ServerRule(rate=rate, optimizer=usual.optimizer, decays=config.server_decay)
     if config.strategy == "fedprox":
         training = replace(training, proximal=config.proximal_mu)
-    return TrainingPlan(channel, training, turns, config.rounds, rule)
+    plan = TrainingPlan(channel, training, turns, config.rounds, rule)
+    run = _Run(config, runtime, model, plan, guarantee, split, dealt, request)
+    return Job(lambda: [run.replay() or run.train()], [config.out], lambda: not run.finished)
 
 
 def _check_options(config: TrainConfig) -> None:
@@ -141,6 +142,61 @@ def _audits(config: TrainConfig, runtime: Runtime, channel: Channel, summed: int
         if config.changed("attribute", "attack", "server", "where", "classes"):
             raise
         return Request([], {"the leakage": error.problems[0]})
+
+
+class Points(BaseModel):
+    rounds: list[RoundResult] = []
+    first: WordErrors | None = None
+    last: WordErrors | None = None
+
+
+@dataclass
+class Curve(Observer[Points]):
+    """A curve measures the first W_g, and then W_g after each round that is `due`."""
+
+    due: Collection[int]
+    scorer: Scorer
+    test: Sequence[CheckedUtterance]
+    audits: Sequence[Audit]
+    runtime: Runtime
+    notes: Points = field(default_factory=Points)
+
+    def starts(self, model: GlobalModel) -> None:
+        self._measure(0, model)
+        self.notes.first = self.notes.last
+
+    def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
+        assert model
+        if number == 1 and not inbox.replies:
+            first = next(iter(inbox.failed.values()))
+            raise AuditError(f"Every client failed. The first: {first}.")
+        if number in self.due:
+            self._measure(number, model)
+
+    def leaks_so_far(self) -> Iterator[str]:
+        """A training that diverged has no result, so its error keeps what the audits found."""
+        for each in self.notes.rounds:
+            for name, verdict in each.verdicts.items():
+                if verdict == "leaks":
+                    leak = with_proviso(name, proviso_of(each.confounders.get(name, [])))
+                    yield f"The updates of round {each.round} gave away {leak}."
+
+    def _measure(self, number: int, model: GlobalModel) -> None:
+        """The audits' updates start from this W_g, and never enter the model."""
+        progress = staged(self.runtime.progress, f"after round {number}")
+        progress(0, 1, "decoding")
+        self.notes.last = self.scorer.word_errors(model, self.test)
+        results, failures = [], {}
+        # These updates would never be asked for again, and would fill the disk.
+        with self.runtime.store.scratch() as store:
+            runtime = replace(self.runtime, store=store, progress=progress)
+            for audit in self.audits:
+                audit = replace(audit, start=model, stale_model=None)
+                try:
+                    results.append(answer_audit(audit, runtime, with_ceiling=False).result)
+                except AuditError as error:
+                    failures[audit.config.attribute] = str(error)
+        self.notes.rounds.append(round_result(number, results, self.notes.last.rate, failures))
 
 
 @dataclass(frozen=True)
@@ -188,15 +244,14 @@ class _Run:
         checkpoint = None if config.plugins else self._checkpoint
         if not checkpoint:
             runtime.say("With your own code, a training that is stopped starts again.")
+        trained = Training(self.plan, scorer)
         try:
-            trained = train_federated(
-                self.plan, scorer, runtime.engine, runtime.progress, [curve], checkpoint
-            )
+            trained.run(runtime.engine, runtime.progress, [curve], checkpoint)
             result = self._result(trained, curve)
         except Diverged as error:
             self._checkpoint.path.unlink(missing_ok=True)
             advice = "No model was saved. Lower --lr or --server-rate."
-            raise AuditError(" ".join([str(error), advice, *_leaks_so_far(curve)])) from error
+            raise AuditError(" ".join([str(error), advice, *curve.leaks_so_far()])) from error
         self._save(trained)
         result.model_digest = digest_of_files(config.out / "model")
         result = write_report(config.out, result)
@@ -220,15 +275,14 @@ class _Run:
         options = self.config.model_dump(mode="json", exclude=_HOW_IT_RUNS)
         scored = [self.split.test, *self.dealt.held_back, *self.split.held_out]
         audited = [
-            [(s.speaker, s.content, audit.plan.label_of(i)) for i, s in enumerate(samples)]
-            for audit in self.request.audits
-            for samples in [audit.plan.samples]
+            [(s.speaker, s.content, plan.label_of(i)) for i, s in enumerate(plan.samples)]
+            for plan in (audit.plan for audit in self.request.audits)
         ]
         speech = [[(u.recording.digest, u.text) for u in spoken] for spoken in scored]
         training = self._scorer.start.key(self.plan.turns.identity)
         return store_key("training", training, options, speech, audited)
 
-    def _result(self, trained: Trained, curve: Curve) -> TrainingResult:
+    def _result(self, trained: Training, curve: Curve) -> TrainingResult:
         config, guarantee, proven = self.config, self.guarantee, self.plan.channel.guarantee
         first, last = curve.notes.first, curve.notes.last
         assert first
@@ -255,12 +309,12 @@ class _Run:
             inputs=self._inputs,
         )
 
-    def _warnings(self, trained: Trained) -> Iterator[str]:
+    def _warnings(self, trained: Training) -> Iterator[str]:
         yield from self.split.warnings
         yield from self.plan.channel.proof().void
-        for reason, count in trained.tally.failures.items():
+        for reason, count in trained.notes.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
-        if dropped := trained.tally.dropped_rounds:
+        if dropped := trained.notes.dropped_rounds:
             yield (
                 f"{counted(dropped, 'round')} left the model as it was, because too few devices "
                 "replied to make up the noise."
@@ -268,10 +322,10 @@ class _Run:
         for name, reason in self.request.not_tested.items():
             yield f"Not tested: {name}. {reason}"
 
-    def _save(self, trained: Trained) -> None:
+    def _save(self, trained: Training) -> None:
         """An earlier model moves to `earlier/N` with its result, and is never overwritten."""
         out, turns = self.config.out, self.plan.turns
-        entered = turns.trained_on(self.plan.rounds, trained.tally.lost)
+        entered = turns.trained_on(self.plan.rounds, trained.notes.lost)
         speakers = {turns.speakers[position][0].speaker for position in entered}
         speakers |= trained_speakers(self.model.name)
         if tuned := read_provenance(self.model.name):
@@ -281,12 +335,3 @@ class _Run:
         write_private(out / TRAINED_ON, record.model_dump_json(indent=2))
         network = trained.final.network(self.model, self.plan.channel, self.config.seed)
         save_model(out / "model", self.model, network, {})
-
-
-def _leaks_so_far(curve: Curve) -> Iterator[str]:
-    """A training that diverged has no result, so its error keeps what the audits found."""
-    for each in curve.notes.rounds:
-        for name, verdict in each.verdicts.items():
-            if verdict == "leaks":
-                leak = with_proviso(name, proviso_of(each.confounders.get(name, [])))
-                yield f"The updates of round {each.round} gave away {leak}."

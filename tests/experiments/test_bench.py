@@ -16,8 +16,8 @@ from experiments.bench import benchmark, stock
 from experiments.bench.benchmark import peak_memory
 from fedasr.models.weights import RunningMean
 from fedasr.plugins import ROOT
-from server.federation.inbox import TRAINING
 from server.federation.runtime import Status
+from server.federation.uploads import TRAINING
 from tests import speech
 from tests.grid import DirectGrid
 

@@ -14,10 +14,9 @@ import fedasr
 from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
-from fedasr.models import ctc, recomputing
+from fedasr.models import ctc, lean
 from fedasr.models.families import open_model
-from fedasr.models.weight_files import open_weights
-from fedasr.models.weights import hash_weights, weights_of
+from fedasr.models.weights import hash_weights, open_weights, weights_of
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
@@ -157,7 +156,7 @@ def test_a_long_recording_gives_the_same_update_from_less_memory(
 
     whole, kept_whole = run()
     monkeypatch.setattr(ctc, "_SECONDS_KEPT_WHOLE", 0)
-    monkeypatch.setattr(recomputing, "_FRAMES_A_PIECE", 7)
+    monkeypatch.setattr(lean, "_FRAMES_A_PIECE", 7)
     recomputed, kept = run()
     assert (recomputed - whole).norm() < within * whole.norm()
     assert kept < 0.3 * kept_whole

@@ -84,7 +84,7 @@ def test_relative_positions_of_a_long_recording_are_recomputed(tmp_path, monkeyp
     network, example = model.load(0), model.example(voice("a"), "a")
     monkeypatch.setattr(ctc, "_SECONDS_KEPT_WHOLE", 0)
     monkeypatch.setattr(
-        "fedasr.models.recomputing._recomputed",
+        "fedasr.models.lean._recomputed",
         lambda forward, *args, **kwargs: recomputed.append(1) or forward(*args, **kwargs),
     )
     with pretend_gpu():

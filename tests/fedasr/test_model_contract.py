@@ -8,7 +8,7 @@ import torch
 import fedasr
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
-from fedasr.models import attention, ctc
+from fedasr.models import ctc, lean
 from fedasr.models.families import FAMILIES, open_model
 from fedasr.models.layout import FRONT_END
 from fedasr.models.weights import all_finite, hash_weights, shapes_of, trainable_weights, weights_of
@@ -92,7 +92,7 @@ def test_in_train_mode_it_has_the_stock_loss_and_gradients(
         model.config.pad_token_id = 0
     if is_long:
         monkeypatch.setattr(ctc, "_SECONDS_KEPT_WHOLE", 0)
-        monkeypatch.setattr(attention, "_LONG", 0)
+        monkeypatch.setattr(lean, "_LONG", 0)
     ours, stock = model.load(0), model.load(0, stock=True).train()
     # Fresh weights are so small that attention is even, whatever is added to its scores.
     with seeded(0, cpu := Hardware("cpu", "fp32")):

@@ -9,8 +9,8 @@ import torch
 
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware, detect_hardware
-from fedasr.models.attention import lean_attention
 from fedasr.models.families import open_model
+from fedasr.models.lean import lean_attention
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train

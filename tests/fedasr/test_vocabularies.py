@@ -12,6 +12,7 @@ import transformers
 import fedasr
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import save_model
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from server.audit.preparation import prepare
 from tests import speech, tiny
@@ -62,7 +63,7 @@ class TestVocabularies:
         russian = {name: t.detach()[:31] + 1 for name, t in english.items()}
         safetensors.torch.save_file(russian, tmp_path / "adapter.rus.safetensors")
         model = open_model(folder, "rus")
-        model.save(model.load(0), tmp_path / "saved")
+        save_model(tmp_path / "saved", model, model.load(0), {})
         again = open_model(str(tmp_path / "saved"), "rus")
         assert again.labels("да нет", 5) == model.labels("да нет", 5)
         assert hash_weights(weights_of(again.load(0))) == hash_weights(weights_of(model.load(0)))

@@ -27,9 +27,9 @@ from fedasr.training.task import Failure, Task
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from server.engines.local import LocalEngine
-from server.federation import inbox
-from server.federation.inbox import Inbox
+from server.federation import uploads
 from server.federation.runtime import NODE_COUNT
+from server.federation.uploads import Inbox
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid
@@ -108,7 +108,7 @@ def test_both_engines_predict_the_same(options, through_flower, tmp_path, change
 
 
 def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manifest, monkeypatch):
-    seen, push, extract = [], DirectGrid.push_messages, inbox.extract_features
+    seen, push, extract = [], DirectGrid.push_messages, uploads.extract_features
 
     def noting(messages):
         for message in messages:
@@ -122,7 +122,7 @@ def test_no_label_text_audio_or_loss_reaches_the_adversary(through_flower, manif
         return extract(featurizers, layout, before, after, trained)
 
     monkeypatch.setattr(DirectGrid, "push_messages", lambda self, sent: push(self, noting(sent)))
-    monkeypatch.setattr(inbox, "extract_features", reading)
+    monkeypatch.setattr(uploads, "extract_features", reading)
     result = through_flower(max_per_class=3)
     assert len(seen) == 2 + 2 * 6
     rows = speech.read_rows(manifest)

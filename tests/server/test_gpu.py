@@ -29,7 +29,7 @@ from fedasr.training.task import Task
 from server.audit.preparation import prepare
 from server.engines.flower import FlowerEngine
 from server.engines.local import LocalEngine
-from server.federation.inbox import TRAINING
+from server.federation.uploads import TRAINING
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
 from tests.gpu import pretend_gpu
@@ -162,7 +162,7 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
         if stage == TRAINING:
             spent.update(gpu.spent())
 
-    monkeypatch.setattr("server.federation.inbox.extract_features", reading)
+    monkeypatch.setattr("server.federation.uploads.extract_features", reading)
     audit, grid = prepare(config), DirectGrid(clients.app.app, 2, config.to_run_config())
     with pretend_gpu() as gpu:
         result = audited(
@@ -203,7 +203,7 @@ def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypa
         return extract_features(featurizers, layout, before, after, trained)
 
     monkeypatch.setattr("clients.client.train", training)
-    monkeypatch.setattr("server.federation.inbox.extract_features", reading)
+    monkeypatch.setattr("server.federation.uploads.extract_features", reading)
     with pretend_gpu():
         result = fedasr.audit(**options)
     assert (result.run.trained, result.run.failed) == (11, 1)

@@ -8,7 +8,7 @@ import pytest
 import clients.app
 import clients.client
 import fedasr
-import server.federation.inbox
+import server.federation.uploads
 import server.questions.speaker
 from attacks.fitting import link_plain
 from fedasr.options.base import Speech
@@ -185,7 +185,7 @@ def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):
 
 def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypatch):
     handed, link = [], server.questions.speaker.link_updates
-    extract = server.federation.inbox.extract_features
+    extract = server.federation.uploads.extract_features
 
     def linking(suite, rounds, load, layout, folds):
         # Each fold is told its shadows' speakers, who are the other fold's targets.
@@ -201,7 +201,7 @@ def test_no_transcript_or_targets_id_reaches_the_attacks(asking, pairs, monkeypa
     asking |= {"max_per_class": 4, "attack": "cross,text"}
     truth = prepare(fedasr.AuditConfig(**asking | {"attack": ""}, attribute="speaker")).plan
     monkeypatch.setattr(server.questions.speaker, "link_updates", linking)
-    monkeypatch.setattr(server.federation.inbox, "extract_features", extracting)
+    monkeypatch.setattr(server.federation.uploads, "extract_features", extracting)
     fedasr.audit(**asking)
     seen, rows = pickle.dumps(handed), speech.read_rows(pairs)
     assert len(handed) == 16 + 1

@@ -17,8 +17,8 @@ import fedasr
 from fedasr.defenses.specs import Channel, parse_channel
 from fedasr.errors import NotFinite, UnusableUtterance
 from fedasr.hardware.machine import Hardware
-from fedasr.models.export import save_model
 from fedasr.models.families import open_model
+from fedasr.models.huggingface import save_model
 from fedasr.models.provenance import trained_speakers
 from fedasr.models.weights import RunningMean, hash_weights, weights_of
 from fedasr.options.base import Speech
@@ -31,10 +31,9 @@ from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
-from server.strategies import TAU, FedAdam, FedAvg
-from server.training.curve import Curve
-from server.training.membership import Dealt, find_members
-from server.training.training import STRATEGIES, training_job
+from server.strategies import TAU, Strategy
+from server.training.federated import Dealt, membership_in
+from server.training.training import STRATEGIES, Curve, training_job
 from tests import speech, tones
 from tests.grid import DirectGrid
 
@@ -302,9 +301,9 @@ def test_a_training_that_cannot_run_as_asked_is_refused(training, change, cause)
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (FedAvg(), flower.FedAvg()),
-        (FedAvg(), flower.FedProx(proximal_mu=0.01)),
-        (FedAdam(lambda number: 1e-4), flower.FedAdam(eta=1e-4, tau=TAU)),
+        (Strategy(), flower.FedAvg()),
+        (Strategy(), flower.FedProx(proximal_mu=0.01)),
+        (Strategy(STRATEGIES["fedadam"]), flower.FedAdam(eta=1e-4, tau=TAU)),
     ],
 )
 def test_a_strategy_steps_as_flowers_does(ours, theirs):
@@ -407,8 +406,19 @@ def membership_of(losses, members=100, strangers=20, seed=0):
 
     speakers = [[said(s, take) for take in range(9)] for s in range(members + strangers)]
     dealt = Dealt([own[:7] for own in speakers[:members]], [own[7:] for own in speakers[:members]])
-    turns = Turns(dealt.trainable, 10, 1)
-    return find_members(dealt, turns, 40, speakers[members:], losses, seed, None, lost=())
+    known = []
+
+    def losses_under(model, speech_, _progress):
+        known[:] = known or losses(speech_)
+        return known[model]
+
+    trained = SimpleNamespace(
+        plan=SimpleNamespace(turns=Turns(dealt.trainable, 10, 1), rounds=40),
+        scorer=SimpleNamespace(start=SimpleNamespace(sent=0, seed=seed), losses=losses_under),
+        final=1,
+        notes=SimpleNamespace(lost=()),
+    )
+    return membership_in(trained, dealt, speakers[members:], None, None)
 
 
 def test_the_members_are_the_speech_that_was_trained_on_last():

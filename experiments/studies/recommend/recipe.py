@@ -30,8 +30,13 @@ from fedasr.training.local_training import LocalTraining
 from server.audit.ceiling import measure_separation, most_opposed, updates_of
 from server.federation.runtime import single_update
 from server.federation.uploads import Conditions
-from server.training.federated import Diverged, TrainingPlan, without_device_noise
-from server.training.membership import Dealt, membership_in
+from server.training.federated import (
+    Dealt,
+    Diverged,
+    TrainingPlan,
+    membership_in,
+    without_device_noise,
+)
 
 _RECORDINGS, _MEMBERS = 4, 16
 _MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
