@@ -5,7 +5,7 @@ from functools import cache, lru_cache, partial
 from itertools import cycle
 from typing import Any
 
-import numpy as np
+from numpy.random import Generator, default_rng
 
 from fedasr.corpora.audio import Audio, read_audio
 from fedasr.corpora.reading import read_corpus
@@ -53,7 +53,6 @@ class SimulatedGuard:
         self._answers: list[tuple[Weights, str | None]] = []
 
     def check(self, weights: Weights) -> None:
-        """Raises `GuardRefusal` if the device must not train on these weights."""
         known = (a for a in self._answers if all(a[0].get(n) is t for n, t in weights.items()))
         if not (answer := next(known, None)):
             answer = dict(weights), self._guard.refusal(weights)
@@ -100,9 +99,9 @@ class SimulatedClient:
         speech = [(read_audio(u), u.text) for u in found]
         content = [(audio.recording.digest, text) for audio, text in speech]
 
-        def generator(step: str) -> np.random.Generator:
+        def generator(step: str) -> Generator:
             facts = step, self._seed, task.round, content, *filter(None, [task.draw])
-            return np.random.default_rng(int(digest(*facts), 16))
+            return default_rng(int(digest(*facts), 16))
 
         rng, rate = generator("audio"), model.sample_rate
         examples = [
@@ -118,7 +117,6 @@ class SimulatedClient:
             yield Reply(key, sent, len(examples), loss)
 
     def network(self, model: Model, channel: Channel, weights: Weights) -> Any:
-        """The network under this channel's defenses, with these weights."""
         if self._loaded is None or self._loaded[0] != (model, channel.on("model")):
             self._loaded = None
             network = model.load(self._seed)
@@ -145,9 +143,7 @@ class SimulatedClient:
         return self._uploaded
 
 
-def defended(
-    channel: Channel, before: Weights, after: Weights, rng: np.random.Generator
-) -> Weights:
+def defended(channel: Channel, before: Weights, after: Weights, rng: Generator) -> Weights:
     """Returns W_s as it is sent. Both sets of weights are on one device."""
     if not channel.on("update").stages:
         return after

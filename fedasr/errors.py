@@ -77,10 +77,8 @@ class Problems:
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:
-    return InputError(
-        f"{purpose} needs fedasr's extra {extra!r}. In fedasr's folder, run: "
-        f"pip install '.[{extra}]'"
-    )
+    remedy = f"In fedasr's folder, run: pip install '.[{extra}]'"
+    return InputError(f"{purpose} needs fedasr's extra {extra!r}. {remedy}")
 
 
 def explain(error: Exception) -> list[str]:
@@ -101,7 +99,6 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def listing(choices: Iterable[object]) -> str:
-    """Joins choices for a message, and cuts the list short where there are many."""
     names = [str(choice) for choice in choices]
     rest = len(names) - _CHOICES_SHOWN
     return (", ".join(names[:_CHOICES_SHOWN]) or "none") + (f" and {rest} more" if rest > 0 else "")
@@ -117,8 +114,5 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Users' text without the characters that a terminal acts on, or that reverse a line."""
-    return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]",
-        "\N{REPLACEMENT CHARACTER}",
-        text,
-    )
+    acted_on = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(acted_on, "\N{REPLACEMENT CHARACTER}", text)

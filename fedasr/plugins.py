@@ -93,7 +93,6 @@ class Given:
 
 
 Choice = str | Given
-"""A name or an object."""
 
 
 def choices(values: Any, taken: dict[str, Given] | None = None) -> tuple[Choice, ...]:
@@ -220,7 +219,6 @@ def _own_modules(module: str, directory: Path) -> dict[str, Path]:
 
 
 def _home(package: str) -> Path | None:
-    """The directory from which a top-level name is imported."""
     if package == "__main__":
         return Path(inspect.getfile(sys.modules[package])).resolve().parent
     if spec := importlib.util.find_spec(package):

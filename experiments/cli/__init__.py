@@ -26,6 +26,7 @@ _FINETUNE_OPTIONS = (
     *("max_per_speaker", "model", "language", "optimizer", "lr", "mode", "precision", "device"),
     *("threads", "seed"),
 )
+_BENCH_OPTIONS = ("corpus", "out", "columns", "model", "language", "precision", "device", "threads")
 _GLOBAL_HELP = "W_g: a .safetensors or .npz file, or a model folder."
 _PREDICTIONS_START = "update,attack,predicted,score:"
 _SENDS = "weights, or differences (W_s - W_g)."
@@ -33,7 +34,6 @@ _GATE_HELP = (
     "Exit with 3 unless each verdict is `not detected`, or a proven bound keeps every attack "
     "within 0.15 of chance."
 )
-_SKIPS_SHOWN = 20
 
 CaptureFolder = Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")]
 Trainer = Annotated[
@@ -186,9 +186,8 @@ def finetune(
     with progress_bar("steps") as bar:
         provenance, skipped = finetuning.finetune(config, epochs, bar)
     console().print_skipped(skipped)
-    typer.echo(
-        f"The model was trained on {len(provenance.speakers)} speakers. Use --model {config.out}"
-    )
+    speakers = len(provenance.speakers)
+    typer.echo(f"The model was trained on {speakers} speakers. Use --model {config.out}")
 
 
 @takes(ReproduceConfig, of_audits=PASSED_ON)
@@ -225,11 +224,7 @@ def reproduce(
         raise typer.Exit(FAILED)
 
 
-@takes(
-    AuditConfig,
-    ["corpus", "out", "columns", "model", "language", "precision", "device", "threads"],
-    optional=["corpus", "out"],
-)
+@takes(AuditConfig, _BENCH_OPTIONS, optional=["corpus", "out"])
 def bench(
     options: Flags,
     clips: Annotated[int, typer.Option(min=4, max=200, help="Clips for each contender.")] = 6,
@@ -295,7 +290,7 @@ def data(
         console().print(f"Note: {note}")
     if found.synthetic:
         console().print(f"Synthetic voices. Their manifest: {demo_manifest(found)}", soft_wrap=True)
-    console().print_skipped(skipped, most=_SKIPS_SHOWN)
+    console().print_skipped(skipped, most=20)
 
 
 def report(

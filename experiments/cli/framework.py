@@ -31,6 +31,19 @@ class _PlainCommand(TyperCommand):
         """Typer escapes its brackets for rich, even where rich does not print them."""
         return super().get_help(ctx).replace("\\[", "[")
 
+    def invoke(self, ctx: Any) -> None:
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt:
+            typer.echo("Stopped. Finished updates are kept: the same command resumes.", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            if not (problems := explain(error)):
+                raise
+            for problem in problems:
+                typer.echo(f"Error: {printable(problem)}", err=True)
+            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
+
 
 def application(*commands: Command) -> typer.Typer:
     app = typer.Typer(
@@ -42,7 +55,7 @@ def application(*commands: Command) -> typer.Typer:
     )
     app.callback()(_root)
     for command in commands:
-        app.command(cls=_PlainCommand)(_with_exit_codes(command))
+        app.command(cls=_PlainCommand)(command)
     return app
 
 
@@ -146,24 +159,6 @@ def _flag(name: str, field: Any, optional: bool) -> Parameter:
 
 def _keyword(name: str, annotation: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _with_exit_codes(command: Command) -> Command:
-    @wraps(command)
-    def guarded(**arguments: Any) -> None:
-        try:
-            command(**arguments)
-        except KeyboardInterrupt:
-            typer.echo("Stopped. Finished updates are kept: the same command resumes.", err=True)
-            raise typer.Exit(INTERRUPTED) from None
-        except Exception as error:
-            if not (problems := explain(error)):
-                raise
-            for problem in problems:
-                typer.echo(f"Error: {printable(problem)}", err=True)
-            raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
-
-    return guarded
 
 
 def _show_version(wanted: bool) -> None:

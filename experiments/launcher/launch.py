@@ -78,7 +78,6 @@ class Workers:
     gpu_share: float = 0.0
 
     def __str__(self) -> str:
-        """Returns the text that `flwr run --federation-config` takes."""
         options = {
             "num-supernodes": self.nodes,
             "client-resources-num-cpus": self.threads,

@@ -37,7 +37,6 @@ def lengths(update: Update) -> dict[str, torch.Tensor]:
 
 
 def length(update: Update) -> torch.Tensor:
-    """Returns the joint L2 norm, in float64."""
     return torch.stack(list(lengths(update).values())).norm()
 
 
@@ -132,10 +131,7 @@ class LocalDp(BuiltIn):
 
 
 class DistributedDp(LocalDp):
-    """This defense clips each update, and has each member of a cohort add a share of the noise.
-
-    Only their secure sum is private.
-    """
+    """Each member of a cohort clips, and adds a share of the noise. Only their sum is private."""
 
     cohort: int = Field(ge=1)
 
@@ -151,10 +147,7 @@ class DistributedDp(LocalDp):
 
 
 class Summing(BuiltIn):
-    """This defense lets the server see only the mean of a cohort's updates.
-
-    The devices do that together, so it becomes the channel's `cohort` and not a stage.
-    """
+    """The server sees only a cohort's mean. This sets the channel's `cohort`, and is no stage."""
 
     cohort: int = Field(ge=2)
 

@@ -48,8 +48,6 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 @dataclass(frozen=True)
 class Encoding:
-    """An encoding says how compactly an update could be written."""
-
     fraction: float = 1.0
     """The share of its values that is sent."""
     bits: int = 32
@@ -78,10 +76,7 @@ class BuiltIn(BaseModel, Defense):
 
 
 class Guarding(BuiltIn):
-    """These settings give a simulated device a guard.
-
-    It checks W_g and leaves the update alone, so it is the channel's `guard` and not a stage.
-    """
+    """A simulated device's guard checks W_g. It is the channel's `guard`, and not a stage."""
 
     drift: Positive = 0.5
     """How far one unit's weights may move from the shipped ones, as a share of their size."""

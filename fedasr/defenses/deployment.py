@@ -3,17 +3,15 @@
 import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from fedasr.errors import counted
 
 _MOST_HALTED = 0.01
 
 
-class Deployment(BaseModel):
+class Deployment(BaseModel, frozen=True):
     """A deployment is a fleet of devices that take equal turns, at its real size."""
-
-    model_config = ConfigDict(frozen=True)
 
     devices: int
     per_round: int
@@ -38,10 +36,7 @@ class Deployment(BaseModel):
 
     @property
     def halted(self) -> float:
-        """Returns the share of rounds that miss the quorum.
-
-        They may spend budget, and teach nothing.
-        """
+        """Returns the share of rounds below the quorum. They may spend budget for nothing."""
         return float(self._arrivals.cdf(self.quorum - 1))
 
     @property
@@ -53,10 +48,7 @@ class Deployment(BaseModel):
 
     @property
     def cohort(self) -> int:
-        """Returns how many devices' noise is sure to be in a sum, and secret.
-
-        A device's own noise always is.
-        """
+        """Returns how many devices' noise is surely in a sum, and secret: at least one's own."""
         return max(math.floor(self.quorum - self.per_round * self.colluding + 1e-9), 1)
 
     def noise_in_mean(self, deviation: float, rounds: int) -> float:
@@ -75,15 +67,12 @@ class Deployment(BaseModel):
         return self.model_copy(update={"devices": devices, "per_round": per_round})
 
     def __str__(self) -> str:
-        return (
-            f"{self.devices:,} devices, {self.per_round:,} a round, {counted(self.rounds, 'round')}"
-        )
+        rounds = counted(self.rounds, "round")
+        return f"{self.devices:,} devices, {self.per_round:,} a round, {rounds}"
 
 
-class ServerRule(BaseModel):
+class ServerRule(BaseModel, frozen=True):
     """A server rule says how the server moves W_g along each round's mean update."""
-
-    model_config = ConfigDict(frozen=True)
 
     rate: float
     optimizer: Literal["sgd", "adam"] = "sgd"

@@ -20,7 +20,6 @@ NONE = "none"
 FINETUNED = "finetuned"
 
 _PATHS = {"subspace": "file", "guard": "corpus", FINETUNED: "model"}
-"""For each defense that takes a path, the option that holds it."""
 _NUMBER = r"-?[\d.]+(?:e[-+]?\d+)?"
 _SWEEP = re.compile(rf"(?<==)({_NUMBER}(?:\|{_NUMBER})+)", re.IGNORECASE)
 
@@ -77,7 +76,6 @@ class Spec:
     """A spec lists defenses in the order in which they act. `parse_channel` builds them."""
 
     text: str
-    """As the user wrote it."""
     steps: tuple[Step, ...]
 
     def __str__(self) -> str:

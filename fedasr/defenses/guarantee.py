@@ -38,9 +38,8 @@ class Guarantee(BaseModel):
         This is mu in Gaussian differential privacy (Dong, Roth and Su, 2022). It is solved here
         from epsilon and delta, and so owes nothing to the code that sets the noise.
         """
-        return brentq(
-            lambda mu: _delta(self.epsilon, mu) - self.delta, 1e-6, max(1e6, self.epsilon)
-        )
+        highest = max(1e6, self.epsilon)
+        return brentq(lambda mu: _delta(self.epsilon, mu) - self.delta, 1e-6, highest)
 
     def bound(self, chance: float) -> float:
         """Returns how often any attack can be right, where guessing is right with this chance."""

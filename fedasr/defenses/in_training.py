@@ -15,8 +15,19 @@ from fedasr.models.layout import FRONT_END
 from fedasr.storage import old_formats
 from fedasr.storage.sealed import DamagedFile, read_sealed
 
+Bases = Mapping[str, torch.Tensor]
+"""Named for a linear layer, with ".U" or ".V" at the end."""
+
 # What architectures call the projections of their queries and values.
 _USUAL_TARGETS = ("q_proj|v_proj", "linear_q|linear_v", "query_proj|value_proj")
+_WINDOW, _HOP = 512, 128
+# Resampling by a ratio of large coprime numbers needs a huge filter, so pitch moves in hundredths.
+_RATIO_STEPS = 100
+# Each side is scaled by this power of a direction's energy. Evening them out in full would spend
+# the clipping norm on weak directions, and not at all would drown those in noise.
+_POWER = -0.25
+_LEAST_ENERGY = 1e-3
+"""As a share of the layer's."""
 
 
 class Freeze(BuiltIn):
@@ -27,15 +38,11 @@ class Freeze(BuiltIn):
 
     def alter_model(self, network: Any) -> None:
         names = [name for name, _ in network.named_parameters()]
-        trained = {
-            name for name in names if not self.train and self._layout.layer_of(name) != FRONT_END
-        }
+        trained = {n for n in names if not self.train and self._layout.layer_of(n) != FRONT_END}
         for part in filter(None, map(str.strip, self.train.split("|"))):
             if not (chosen := [name for name in names if f".{part}." in f".{name}."]):
-                modules = dict.fromkeys(".".join(name.split(".")[:-1][:4]) for name in names)
-                raise InputError(
-                    f"freeze: no tensor is in {part!r}. There are: {listing(modules)}."
-                )
+                modules = listing(dict.fromkeys(".".join(n.split(".")[:-1][:4]) for n in names))
+                raise InputError(f"freeze: no tensor is in {part!r}. There are: {modules}.")
             trained.update(chosen)
         if not self.train and len(trained) == len(names):
             raise InputError("freeze: this model has no front end. Say what to train with train=.")
@@ -87,23 +94,17 @@ def _check_targets(network: Any, targets: list[str]) -> None:
         return is_wavlm or isinstance(parent, torch.nn.MultiheadAttention)
 
     linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear)]
-    choices = listing(dict.fromkeys(n.rpartition(".")[2] for n in linear if not is_bypassed(n)))
+    usable = dict.fromkeys(name.rpartition(".")[2] for name in linear if not is_bypassed(name))
+    advice = f"Choose targets= from: {listing(usable)}."
     for target in targets:
         matched = [name for name in modules if name and f".{name}".endswith(f".{target}")]
         if not matched:
-            raise InputError(
-                f"lora: no module is named {target!r}. Choose targets= from: {choices}."
-            )
+            raise InputError(f"lora: no module is named {target!r}. {advice}")
         if any(map(is_bypassed, matched)):
             raise InputError(
                 f"lora: this model's attention bypasses an adapter on {target}, which would never "
-                f"train. Choose targets= from: {choices}."
+                f"train. {advice}"
             )
-
-
-_WINDOW, _HOP = 512, 128
-# Resampling by a ratio of large coprime numbers needs a huge filter, so pitch moves in hundredths.
-_RATIO_STEPS = 100
 
 
 class Perturb(BuiltIn):
@@ -135,16 +136,6 @@ def _hastened(voice: torch.Tensor, factor: float) -> torch.Tensor:
     spectrum = torch.stft(voice, _WINDOW, _HOP, window=window, return_complex=True)
     advance = torch.linspace(0, torch.pi * _HOP, len(spectrum))[:, None]
     return torch.istft(phase_vocoder(spectrum, factor, advance), _WINDOW, _HOP, window=window)
-
-
-Bases = Mapping[str, torch.Tensor]
-"""Named for a linear layer, with ".U" or ".V" at the end."""
-
-# Each side is scaled by this power of a direction's energy. Evening them out in full would spend
-# the clipping norm on weak directions, and not at all would drown those in noise.
-_POWER = -0.25
-_LEAST_ENERGY = 1e-3
-"""As a share of the layer's."""
 
 
 class Subspace(BuiltIn):
@@ -199,9 +190,8 @@ def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         layers = sorted({name.rpartition(".")[0] for name in bases})
         return {layer: (bases[f"{layer}.U"], bases[f"{layer}.V"]) for layer in layers}
     except (DamagedFile, KeyError) as error:
-        raise InputError(
-            f"{path} is no subspace from `fedasr recommend`: {first_line(error)}"
-        ) from error
+        cause = first_line(error)
+        raise InputError(f"{path} is no subspace from `fedasr recommend`: {cause}") from error
 
 
 def _strongest(moment: torch.Tensor, count: int) -> torch.Tensor:

@@ -27,8 +27,6 @@ MUTED = "~"
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage is a step of a spec that has been built."""
-
     spec: str
     """It has every option spelled out."""
     defense: Defense = field(compare=False)
@@ -52,10 +50,8 @@ class Stage:
         generator = torch.Generator().manual_seed(0)
         probe = {n: torch.randn(shape, generator=generator) for n, shape in layout.shapes.items()}
         try:
-            one, other = (
-                self.defense.alter_update(dict(probe), np.random.default_rng(seed))
-                for seed in (0, 1)
-            )
+            one = self.defense.alter_update(dict(probe), np.random.default_rng(0))
+            other = self.defense.alter_update(dict(probe), np.random.default_rng(1))
             return not all(torch.equal(one[name], other[name]) for name in probe)
         except Exception:
             # The attacker is free to do without it, and its clients will report a true fault.
@@ -222,7 +218,6 @@ def parse_channel(
 
 
 def device_channel(spec: DeviceSpec) -> Channel:
-    """Raises `InputError` for a spec that a mod could not honor."""
     channel = parse_channel(spec)
     if channel.guard:
         raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")

@@ -22,10 +22,7 @@ _SPEC_FOLDER = "[0-9a-f]" * 16
 
 
 class Ledger(BaseModel):
-    """A ledger records the privacy budget that a device has, and what it has spent.
-
-    Amounts are squares of Gaussian differential privacy's mu, which add up over any specs.
-    """
+    """A ledger holds a device's budget, in squares of Gaussian DP's mu: those add up over specs."""
 
     cap: float
     """The whole guarantee of the device's first spec."""
@@ -62,7 +59,6 @@ def spend(privacy: LocalDp, context: Context, *, dry_run: bool = False) -> None:
 
 
 def _charged(ledger: Ledger, privacy: LocalDp, context: Context) -> str:
-    """Returns the ledger with one more update in it, as JSON."""
     cap = ledger.cap
     if CAP_KEY in context.node_config:
         try:

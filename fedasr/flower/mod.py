@@ -127,14 +127,11 @@ def _fine_type(weights: torch.Tensor, protection: Protection) -> torch.dtype:
 def _content(key: str, arrays: Weights, metrics: Metrics) -> RecordDict:
     if key != _LEGACY_MODEL:
         return RecordDict({key: as_record(arrays), METRICS: MetricRecord({**metrics})})
-    return RecordDict(
-        {
-            "fitres.parameters": as_record(arrays),
-            "fitres.num_examples": MetricRecord({"num_examples": metrics.pop(EXAMPLES)}),
-            "fitres.metrics": ConfigRecord({**metrics}),
-            "fitres.status": ConfigRecord({"code": 0, "message": "Success"}),
-        }
-    )
+    content = RecordDict({"fitres.parameters": as_record(arrays)})
+    content["fitres.num_examples"] = MetricRecord({"num_examples": metrics.pop(EXAMPLES)})
+    content["fitres.metrics"] = ConfigRecord({**metrics})
+    content["fitres.status"] = ConfigRecord({"code": 0, "message": "Success"})
+    return content
 
 
 def secure_mod(

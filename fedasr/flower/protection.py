@@ -35,8 +35,6 @@ log = logging.getLogger("flwr").getChild("fedasr")
 
 @dataclass(frozen=True)
 class GlobalArrays:
-    """This holds W_g as a device received it, and turns a reply into an update and back."""
-
     weights: Weights
     names: list[str]
     """The arrays that make up the update. All others but the twins go back as they came."""
@@ -134,10 +132,7 @@ def _statistics(arrays: Weights, counters: set[str]) -> set[str]:
 
 @dataclass(frozen=True)
 class Protection:
-    """A protection holds the terms under which a device's mod trains and answers.
-
-    They are the device's own: nothing in a message or in the run's config changes them.
-    """
+    """A device trains and answers under its own terms. No message or run config changes them."""
 
     channel: Channel
     privacy: LocalDp

@@ -7,12 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MessageType
-from flwr.common.secure_aggregation.secaggplus_constants import (
-    RECORD_KEY_CONFIGS,
-    RECORD_KEY_STATE,
-    Key,
-    Stage,
-)
+from flwr.common.secure_aggregation import secaggplus_constants as constants
+from flwr.common.secure_aggregation.secaggplus_constants import Key, Stage
 from flwr.server.workflow import SecAggPlusWorkflow
 
 from fedasr.defenses.after_training import LEVELS, DistributedDp, LocalDp
@@ -111,8 +107,8 @@ class RoundCheck:
         return RoundCheck, ()
 
     def __call__(self, privacy: LocalDp, sends: Sends, message: Message, context: Context) -> None:
-        protocol: Any = message.content.config_records.get(RECORD_KEY_CONFIGS)
-        terms: Any = context.state.config_records.get(RECORD_KEY_STATE, {})
+        protocol: Any = message.content.config_records.get(constants.RECORD_KEY_CONFIGS)
+        terms: Any = context.state.config_records.get(constants.RECORD_KEY_STATE, {})
         # `secaggplus_mod` lets `train.NAME` through in the clear, whatever its records say.
         is_masked = message.metadata.message_type == MessageType.TRAIN and protocol is not None
         if not is_masked or terms.get("current_stage") != Stage.SHARE_KEYS:

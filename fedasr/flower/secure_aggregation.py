@@ -18,8 +18,19 @@ from fedasr.flower.protection import GlobalArrays, is_for_training, log
 from fedasr.flower.secure_sum import MASKED, PACKET, MaskedSum, Packet, Stage, Terms
 from fedasr.models.weights import Sends, shapes_of
 
+SUM = "fedasr-sum"
+"""The record that marks a reply's arrays as the mean of so many `devices`.
+
+If devices sent records that are no part of the protocol, it names those as `extras`.
+"""
+_TIMEOUT = 3600.0
+"""As in Flower's `Strategy.start`."""
+Aggregated = tuple[ArrayRecord | None, MetricRecord | None]
+
 
 class Wrapper(Strategy):
+    """A wrapper passes on to its strategy all that it does not override."""
+
     strategy: Strategy
 
     def __getattr__(self, name: str) -> Any:
@@ -30,9 +41,7 @@ class Wrapper(Strategy):
     ) -> Iterable[Message]:
         return self.strategy.configure_train(server_round, arrays, config, grid)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         return self.strategy.aggregate_train(server_round, replies)
 
     def configure_evaluate(
@@ -47,15 +56,6 @@ class Wrapper(Strategy):
 
     def summary(self) -> None:
         self.strategy.summary()
-
-
-SUM = "fedasr-sum"
-"""The record that marks a reply's arrays as the mean of so many `devices`.
-
-If devices sent records that are no part of the protocol, it names those as `extras`.
-"""
-_TIMEOUT = 3600.0
-"""As in Flower's `Strategy.start`."""
 
 
 class SecureAggregation(Wrapper):
@@ -76,9 +76,8 @@ class SecureAggregation(Wrapper):
 
     def __init__(self, strategy: Strategy, spec: DeviceSpec) -> None:
         if not isinstance(strategy, Strategy):
-            raise InputError(
-                f"Expected a strategy of flwr.serverapp.strategy, not {type(strategy).__name__}."
-            )
+            given = type(strategy).__name__
+            raise InputError(f"Expected a strategy of flwr.serverapp.strategy, not {given}.")
         self.strategy, self._terms = strategy, Terms.of(device_channel(spec))
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
@@ -93,9 +92,7 @@ class SecureAggregation(Wrapper):
         self._round = _Round(self, grid, messages, _TIMEOUT)
         return self._round.begin()
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         """Opens the round's sum, and hands its mean to the wrapped strategy."""
         return self.strategy.aggregate_train(server_round, self._round.finish(replies))
 
@@ -136,7 +133,6 @@ class _Round:
         return [self._message(*each) for each in _delivered("mask", self._joined).items()]
 
     def finish(self, replies: Iterable[Message]) -> list[Message]:
-        """Opens the sum, and returns a reply to each of the strategy's messages."""
         trained = self._hear(self._joined, replies, "mask")
         confirmed = self._confirmed(list(trained))
         summed = self._opened({node: trained[node] for node in confirmed}, confirmed)
@@ -223,7 +219,6 @@ class _Round:
 
 
 def _delivered(stage: Stage, sent: Mapping[int, Packet]) -> dict[int, Packet]:
-    """For each device, the letters that were written to it."""
     return {
         to: Packet(stage=stage, letters={node: each.letters[to] for node, each in sent.items()})
         for to in sent

@@ -37,6 +37,14 @@ from fedasr.storage.digests import digest
 SMALLEST = 101
 """Shamir's scheme costs the square of this. Flower wants an odd number."""
 _HALTED = 0.01
+PACKET, MASKED = "fedasr-protocol", "masked"
+Stage = Literal["setup", "share", "mask", "confirm", "unmask"]
+Roster = dict[int, tuple[bytes, bytes]]
+"""For each device, its public keys: for masks, and for letters."""
+
+_CURVE, _KEY_BYTES = ec.SECP384R1, 48
+# Sums wrap around in this type, which has room for any number of devices.
+_WORD = np.dtype("<u8")
 
 
 def neighborhoods(devices: int, lost: int) -> Iterator[tuple[int, int]]:
@@ -51,16 +59,6 @@ def neighborhoods(devices: int, lost: int) -> Iterator[tuple[int, int]]:
         if 2 * threshold > size:
             yield size, threshold
     yield devices, devices - lost
-
-
-PACKET, MASKED = "fedasr-protocol", "masked"
-Stage = Literal["setup", "share", "mask", "confirm", "unmask"]
-Roster = dict[int, tuple[bytes, bytes]]
-"""For each device, its public keys: for masks, and for letters."""
-
-_CURVE, _KEY_BYTES = ec.SECP384R1, 48
-# Sums wrap around in this type, which has room for any number of devices.
-_WORD = np.dtype("<u8")
 
 
 class _Record(BaseModel):
@@ -145,10 +143,8 @@ class Member(_Record):
     @classmethod
     def new(cls, node: int, run: int, terms: Terms) -> "Member":
         # The bare number makes far shorter shares than Flower's PEM text.
-        one, other = (
-            ec.generate_private_key(_CURVE()).private_numbers().private_value.to_bytes(_KEY_BYTES)
-            for _ in range(2)
-        )
+        keys = (ec.generate_private_key(_CURVE()).private_numbers() for _ in range(2))
+        one, other = (key.private_value.to_bytes(_KEY_BYTES) for key in keys)
         seed = secrets.token_bytes(32)
         return cls(node=node, run=run, terms=terms, mask_key=one, letter_key=other, seed=seed)
 
@@ -242,8 +238,6 @@ class Member(_Record):
 
 @dataclass(frozen=True)
 class MaskedSum:
-    """This is the server's side of one round."""
-
     terms: Terms
     roster: Roster
     joined: Collection[int]

@@ -141,33 +141,26 @@ class AuditConfig(Options):
         return self
 
     def by_attribute(self) -> list[Self]:
-        """Returns a config for each attribute.
-
-        Several attributes get a folder each, and their classes are written age:18-24.
-        """
+        """Returns a config for each attribute. Several get a folder each."""
         attributes = self.attribute.split(",")
         if len(attributes) == 1:
             return [self]
         classes = [(column_name(c.partition(":")[0]), c.partition(":")[2]) for c in self.classes]
         if not all(attribute in attributes and name for attribute, name in classes):
             raise InputError("With several attributes, write each class as in age:18-24,age:35-44.")
-        return [
-            self.but(
-                attribute=attribute,
-                classes=[name for owner, name in classes if owner == attribute],
-                out=self.out / folder_name(attribute),
-            )
-            for attribute in attributes
-        ]
+        configs = []
+        for attribute in attributes:
+            own = [name for owner, name in classes if owner == attribute]
+            folder = self.out / folder_name(attribute)
+            configs.append(self.but(attribute=attribute, classes=own, out=folder))
+        return configs
 
     @property
     def corpora(self) -> list[str]:
-        """Returns the specs of the corpus and of the shadow corpus, if there is one."""
         return [spec for spec in (self.corpus, self.shadow_corpus) if spec]
 
     @property
     def plugins(self) -> list[Choice]:
-        """Returns the options' values that are the user's own code."""
         named = (self.model, self.stale_model or "", self.server, *self.attack)
         return [*filter(names_code, named), *parse_spec(self.defense).own_code]
 
@@ -184,7 +177,6 @@ class AuditConfig(Options):
             raise InputError(f"An audit of {self.attribute} has no use for {listing(idle)} here.")
 
     def record(self) -> dict[str, Any]:
-        """Returns the options as a result stores them, with the learning rate filled in."""
         return super().record() | {"lr": self.local_training.lr}
 
     @property
@@ -198,7 +190,6 @@ class AuditConfig(Options):
 
     @property
     def local_training(self) -> LocalTraining:
-        """Returns how a device trains for one update."""
         lr = self.lr or DEFAULT_LEARNING_RATES[self.optimizer]
         return LocalTraining(self.optimizer, lr, self.steps, self.mode, self.batch_size)
 

@@ -28,8 +28,6 @@ DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 @dataclass(frozen=True)
 class Speech:
-    """Speech says which utterances take part, and how many go into one update."""
-
     corpus: str
     attribute: str = ""
     classes: tuple[str, ...] = ()
@@ -44,8 +42,6 @@ class Speech:
 
 @dataclass(frozen=True)
 class Shadows:
-    """Shadows says which speakers the attacks learn from."""
-
     corpus: str | None = None
     split: Literal["kfold", "holdout", "loso"] = "kfold"
     folds: int = 6
@@ -161,7 +157,6 @@ class Validated(pydantic.BaseModel):
         return [f"--{k.replace('_', '-')}" for k in keys if getattr(self, k) != known[k].default]
 
     def record(self) -> dict[str, Any]:
-        """Returns the options as a result stores them."""
         return self.model_dump(mode="json")
 
 
@@ -221,7 +216,6 @@ class Options(Validated):
         return ClientSetup(**{key.name: getattr(self, key.name) for key in fields(ClientSetup)})
 
     def command_line(self) -> str:
-        """Returns the shell command that has these options."""
         return command_line(["fedasr", self.command], self._as_flags())
 
     def to_run_config(self) -> dict[str, str | int | float]:

@@ -44,7 +44,6 @@ def _candidates(value: Any) -> tuple[str | tuple[Choice, ...], ...]:
 
 class _Study(AuditConfig):
     def audit(self, **changes: object) -> AuditConfig:
-        """Returns the options of one of its audits."""
         if not any(map(takes_columns, super().corpora)):
             changes = {"columns": (), **changes}
         shared = {key: value for key, value in self if key in AuditConfig.model_fields}
@@ -203,9 +202,8 @@ class ReproduceConfig(base.Validated):
 def from_run_config(values: Mapping[str, object]) -> Options:
     """Reads Flower's flat keys, in which "" stands for the default."""
     given = {key.replace("-", "_"): value for key, value in values.items() if value != ""}
-    kinds = {
-        kind.command: kind for kind in (AuditConfig, TrainConfig, CompareConfig, RecommendConfig)
-    }
+    known = AuditConfig, TrainConfig, CompareConfig, RecommendConfig
+    kinds = {kind.command: kind for kind in known}
     if (command := str(given.pop("command", "audit")).strip().lower()) not in kinds:
         raise InputError(f"command is {command!r}. Choose from: {listing(kinds)}.")
     return kinds[command](**given)

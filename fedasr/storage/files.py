@@ -34,7 +34,6 @@ def quiet(text: str) -> None:
 
 
 def cache_dir() -> Path:
-    """The root of the feature store and the demo corpus."""
     chosen = os.environ.get("FEDASR_CACHE") or platformdirs.user_cache_dir("fedasr")
     return Path(chosen).expanduser().absolute()
 
@@ -114,7 +113,6 @@ def check_writable(folder: Path, role: str) -> None:
 
 
 def check_output(folder: Path) -> None:
-    """Refuses a folder in which a result would replace the user's own files."""
     check_writable(folder, "The output folder")
     if any((folder / name).exists() for name in (RESULT_FILE, UNFINISHED_FILE)):
         return

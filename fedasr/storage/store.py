@@ -153,8 +153,6 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
 
 @dataclass(frozen=True)
 class UpdateFeatures:
-    """This holds all that the adversary keeps of one update."""
-
     features: Mapping[str, Features]
     """By the id of the featurizer."""
     moved: float
@@ -186,9 +184,8 @@ class Store:
             yield Store(Path(folder))
 
     def has(self, key: str, featurizers: Iterable[str]) -> bool:
-        return self.notes(key) is not None and all(
-            is_intact(self.features_path(key, id_), f"{key}/{id_}") for id_ in featurizers
-        )
+        intact = (is_intact(self.features_path(key, id_), f"{key}/{id_}") for id_ in featurizers)
+        return self.notes(key) is not None and all(intact)
 
     def put(self, key: str, update: UpdateFeatures, loss: float | None) -> None:
         for id_, features in update.features.items():
@@ -245,7 +242,6 @@ def save_tensors(path: Path, key: str, tensors: Mapping[str, torch.Tensor], note
 
 
 def load_tensors(path: Path, key: str) -> tuple[dict[str, torch.Tensor], str] | None:
-    """Returns the tensors and the note that was saved with them."""
     try:
         arrays, metadata = read_sealed(path, partial(old_formats.checkpoint, key=key))
     except DamagedFile:

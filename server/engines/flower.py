@@ -102,7 +102,6 @@ class FlowerEngine:
 
     @cached_property
     def _reports(self) -> dict[int, NodeReport]:
-        """Asks the nodes that take part for their hardware and their speech."""
         nodes = self._connected()
         queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
         replies = list(self._grid.send_and_receive(queries, timeout=_ANSWER_SECONDS))

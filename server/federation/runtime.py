@@ -79,24 +79,21 @@ class Job:
     """A job is a command whose options are all checked. Nothing has been trained or written yet."""
 
     run: Callable[[], Sequence[Report]]
-    """Writes the results, and returns them."""
     folders: Sequence[Path]
-    """Of those results."""
     needs_devices: Callable[[], bool] = lambda: True
     """Not so where the store has every update, and Flower need not be started."""
 
 
 Prepare = Callable[[Any, Runtime], Job]
 """It checks a command's options, and raises `InputError` before anything is trained."""
-STATUS_FILE = "FEDASR_STATUS_FILE"
-"""The environment variable that names the file."""
-NODE_COUNT = "FEDASR_NODE_COUNT"
-"""The one in which the launcher says how many nodes it starts."""
-JOB_TABLE = "FEDASR_JOB_TABLE"
-"""The one in which it names its table of commands, as MODULE:NAME."""
+# In these variables the launcher names a file for the status, how many nodes it starts, and its
+# table of commands as MODULE:NAME.
+STATUS_FILE, NODE_COUNT, JOB_TABLE = "FEDASR_STATUS_FILE", "FEDASR_NODE_COUNT", "FEDASR_JOB_TABLE"
 
 
 class Status(BaseModel):
+    """`flwr run` exits with 0 whatever happened, so a run says in a file where it stands."""
+
     state: Literal["running", "done", "bad input", "failed"] = "running"
     done: int = 0
     due: int = 0
