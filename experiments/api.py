@@ -6,7 +6,6 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from experiments.launcher.display import ProgressBar
 from experiments.launcher.launch import run_job
 from experiments.studies.compare import comparison_job
 from experiments.studies.recommend.recommend import recommendation_job
@@ -17,6 +16,7 @@ from fedasr.options.studies import CompareConfig, RecommendConfig, TrainConfig
 from fedasr.plugins import choices
 from fedasr.progress import Progress, silent, staged
 from fedasr.report.output import write_report
+from fedasr.report.terminal import ProgressBar
 from fedasr.results.summaries import Repeats
 from fedasr.storage.files import Say, occupied, quiet
 from server.audit.audit import audit_job

@@ -17,8 +17,7 @@ from fedasr.options.lists import join_commas
 from fedasr.version import VERSION
 
 if TYPE_CHECKING:
-    from experiments.launcher.display import ProgressBar
-    from fedasr.report.terminal import Console
+    from fedasr.report.terminal import Console, ProgressBar
 
 FAILED, BAD_INPUT, LEAK, INTERRUPTED = 1, 2, 3, 130
 
@@ -112,7 +111,7 @@ def console() -> "Console":
 
 
 def progress_bar(unit: str = "updates") -> "ProgressBar":
-    from experiments.launcher.display import ProgressBar
+    from fedasr.report.terminal import ProgressBar
 
     return ProgressBar(unit)
 

@@ -121,7 +121,7 @@ def test_an_audit_of_a_corpus_among_a_results_tables_is_refused(options, manifes
 def test_a_run_waits_for_the_one_that_has_its_folder_and_says_so(options, monkeypatch):
     waits, out = threading.Event(), options["out"]
     monkeypatch.setattr(
-        "experiments.launcher.display.ProgressBar.say",
+        "fedasr.report.terminal.ProgressBar.say",
         lambda bar, text: "Another run" in text and waits.set(),
     )
     with ThreadPoolExecutor(1) as pool, occupied(out):

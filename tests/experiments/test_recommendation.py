@@ -14,7 +14,6 @@ from scipy.stats import norm
 
 import clients.client
 import fedasr
-from experiments.launcher.display import ProgressBar
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.recipe import accuracy_through_sums
@@ -32,6 +31,7 @@ from fedasr.planning.held_out import split_speakers
 from fedasr.progress import silent
 from fedasr.report.recommendation import headline
 from fedasr.report.render import render
+from fedasr.report.terminal import ProgressBar
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.sealed import sealed
 from fedasr.training.local_training import LocalTraining
