@@ -95,9 +95,7 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
     if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
         if config:
             raise InputError(f"{name} was written by save_to_disk, and has no configs.")
-        saved = datasets.load_from_disk(name, keep_in_memory=False)
-        splits = saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
-        return {split: [f["filename"] for f in part.cache_files] for split, part in splits.items()}
+        return _saved_splits(Path(name))
     # It would report even a local folder's use to a download counter.
     counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -106,6 +104,20 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
     return {str(split): list(names) for split, names in (files or {}).items()}
+
+
+def _saved_splits(folder: Path) -> _Splits:
+    """`load_from_disk` would unpack the tables, before their size is checked."""
+    parts = {"": folder}
+    if not (folder / "state.json").is_file():
+        names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        parts = {name: folder / name for name in names}
+    splits = {}
+    for name, part in parts.items():
+        state = json.loads((part / "state.json").read_bytes())
+        files = [str(part / file["filename"]) for file in state["_data_files"]]
+        splits[name or state["_split"] or "train"] = files
+    return splits
 
 
 def _check_space(name: str, files: Sequence[str]) -> None:

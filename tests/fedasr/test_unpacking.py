@@ -2,6 +2,7 @@
 
 import gzip
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,9 @@ from fedasr.corpora.arrow_files import arrow_records, decompressed_bytes
 from fedasr.corpora.headers import Header
 from fedasr.corpora.reading import read_corpus
 from fedasr.errors import InputError
+
+# A pool has to outlive whatever was allocated from it.
+COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())
 
 
 @pytest.mark.parametrize(
@@ -60,3 +64,18 @@ def test_an_arrow_streams_size_is_known_without_unpacking_it(tmp_path, compressi
     assert decompressed_bytes(arrow_stream(tmp_path / "plain.arrow", text)) == 0
     with pytest.raises(InputError, match="over the limit of 32 MiB"):
         next(arrow_records(Header(path, ["path", "text"], {})))
+
+
+def test_a_saved_dataset_is_refused_before_it_is_unpacked(tmp_path):
+    datasets.Dataset.from_dict({"path": ["a"], "text": ["a"], "speaker": ["s"]}).save_to_disk(
+        tmp_path
+    )
+    arrow_stream(next(tmp_path.glob("*.arrow")), pa.array(["a" * 4 * 10**7]), "zstd")
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(COUNTING_POOL)
+    try:
+        with pytest.raises(InputError, match="over the limit of 32 MiB"):
+            read_corpus(f"hf:{tmp_path}")
+    finally:
+        pa.set_memory_pool(usual)
+    assert COUNTING_POOL.max_memory() < 10**6
