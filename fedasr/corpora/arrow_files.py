@@ -129,12 +129,8 @@ def _parquet(
     """The file and these columns' chunks, if they are within the limit. Repeats stay packed."""
     metadata = pq.read_metadata(path)
     groups = map(metadata.row_group, range(metadata.num_row_groups) if group is None else [group])
-    chunks = [
-        chunk
-        for each in groups
-        for chunk in map(each.column, range(each.num_columns))
-        if {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & {*columns}
-    ]
+    chunks = [each.column(number) for each in groups for number in range(each.num_columns)]
+    chunks = [c for c in chunks if {c.path_in_schema, c.path_in_schema.split(".")[0]} & {*columns}]
     allowance.take(sum(c.total_uncompressed_size + _BYTES_A_VALUE * c.num_values for c in chunks))
     packed = {c.path_in_schema for c in chunks if c.has_dictionary_page}
     packed -= {c.path_in_schema for c in chunks if "DELTA" in "".join(c.encodings)}

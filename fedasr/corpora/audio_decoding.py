@@ -111,15 +111,14 @@ class _FFmpeg:
 
     def read(self, first: int, last: int) -> np.ndarray:
         first, last = first + self._delay, last + self._delay
+        position, pieces = 0, [np.empty((0, self.channels), np.float32)]
         with _track(self._encoded, self._ignore_length) as track:
-            channels, layout = track.channels, track.layout
-            position, pieces = 0, [np.empty((0, channels), np.float32)]
-            frames = self._frames(track)
+            layout, frames = track.layout, self._frames(track)
             # The timestamps of joined Ogg files start again, so there one has to count.
             if first > _SEEK_FROM_SECONDS * self.rate and self.file_format != "OGG":
                 position, frames = self._near(first, track)
             for samples in _as_floats(frames, layout, self.rate):
-                block = samples.reshape(-1, channels)
+                block = samples.reshape(-1, self.channels)
                 if position + len(block) > first:
                     pieces.append(block[max(first - position, 0) : max(last - position, 0)])
                 position += len(block)

@@ -40,15 +40,17 @@ _ENDS = (
     *("before lunch.", "on Friday morning.", "after the weekend."),
     *("when you get home.", "early next month.", "if it rains."),
 )
+# From espeak-ng's speak_lib.h.
+_SYNCHRONOUS, _RATE, _PITCH, _BY_CHARACTER, _UTF8 = 2, 1, 3, 1, 1
+_CALLBACK = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
+)
 
 
-def read_demo() -> Corpus:
-    """48 voices with a sentence each."""
-    return _speak("demo-1", [[_SENTENCES[number // 4 % len(_SENTENCES)]] for number in range(48)])
-
-
-def read_demo_pairs() -> Corpus:
-    """24 voices with two sentences each, which are dealt out at random."""
+def read_demo(in_pairs: bool) -> Corpus:
+    """48 voices with a sentence each, or 24 with two sentences that are dealt out at random."""
+    if not in_pairs:
+        return _speak("demo-1", [[_SENTENCES[n // 4 % len(_SENTENCES)]] for n in range(48)])
     sentences = [" ".join(parts) for parts in product(_STARTS, _ENDS)]
     random.Random(0).shuffle(sentences)
     return _speak("demo-pairs-1", [sentences[number::24] for number in range(24)])
@@ -62,7 +64,7 @@ def demo_manifest(corpus: Corpus) -> Path:
 def _speak(name: str, scripts: Sequence[Sequence[str]]) -> Corpus:
     """A voice for each script. Genders and accents take turns."""
     folder, synthesizer, utterances = cache_dir() / name, None, []
-    groups = list(product(_VARIANTS, _ACCENTS))
+    groups, manifest = list(product(_VARIANTS, _ACCENTS)), "path,text,speaker,gender,accent\n"
     for number, script in enumerate(scripts):
         speaker, (gender, accent) = f"synthetic-{number:02}", groups[number % len(groups)]
         draw = random.Random(number)
@@ -76,20 +78,10 @@ def _speak(name: str, scripts: Sequence[Sequence[str]]) -> Corpus:
                 soundfile.write(wav, samples, synthesizer.sample_rate, format="WAV")
                 write_private(path, wav.getvalue())
             utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
-    if not (manifest := folder / "manifest.csv").is_file():
-        rows = [
-            f"{u.path.name},{u.text},{u.speaker},{','.join(u.attributes.values())}"
-            for u in utterances
-        ]
-        write_private(manifest, "\n".join(["path,text,speaker,gender,accent", *rows, ""]))
+            manifest += f"{path.name},{text},{speaker},{gender},{accent}\n"
+    if not (folder / "manifest.csv").is_file():
+        write_private(folder / "manifest.csv", manifest)
     return Corpus(utterances, synthetic=True)
-
-
-# From espeak-ng's speak_lib.h.
-_SYNCHRONOUS, _RATE, _PITCH, _BY_CHARACTER, _UTF8 = 2, 1, 3, 1, 1
-_CALLBACK = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
-)
 
 
 class Synthesizer:

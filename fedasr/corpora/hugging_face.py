@@ -26,7 +26,6 @@ _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _TABLES = (*MANIFEST_SUFFIXES, ".arrow")
 
 _Splits = dict[str, list[str]]
-"""Each split's files."""
 
 
 def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Corpus:

@@ -97,7 +97,6 @@ def _read_attributes(folder: Path, prefix: str) -> dict[str, dict[str, str]]:
 
 
 def _segment(fields: str) -> tuple[str, float, float | None, int | None]:
-    """Returns its recording, start, end and channel."""
     try:
         recording, start, end, *more = fields.split()
         if not (0 <= float(start) < 1e9 and float(end) < 1e9):

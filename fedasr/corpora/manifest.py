@@ -138,10 +138,8 @@ class _Rows:
         if end is None and duration and file in self._sliced:
             end = start + duration
         entry = Entry(self._lines[row] - 1, self._audio_column) if self._audio_column else None
-        return Utterance(
-            path, tidy(text), group.speaker, group.attributes, start, end, channel, entry,
-            may_be_whole=end is not None,
-        )  # fmt: skip
+        said = tidy(text), group.speaker, group.attributes
+        return Utterance(path, *said, start, end, channel, entry, may_be_whole=end is not None)
 
     def _note_place(self, file: str, record: Record) -> None:
         cells = dict(zip(record.names, record.cells, strict=True))

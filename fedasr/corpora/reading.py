@@ -47,9 +47,9 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     """`columns` maps our column names to those of a manifest, as in "text=sentence"."""
     if spec in (DEMO, DEMO_PAIRS):
         # Here, so that reading a config loads neither NumPy nor the synthesizer.
-        from fedasr.corpora.demo import read_demo, read_demo_pairs
+        from fedasr.corpora.demo import read_demo
 
-        return read_demo() if spec == DEMO else read_demo_pairs()
+        return read_demo(in_pairs=spec == DEMO_PAIRS)
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     try:

@@ -3,14 +3,14 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record
+from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record, parse_columns
 from fedasr.corpora.utterances import AUDIO_SUFFIXES
 from fedasr.errors import InputError
 
@@ -30,11 +30,9 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def read_table(
-    path: Path, required: Sequence[str], columns: Mapping[str, str] | None = None
-) -> list[Row]:
+def read_table(path: Path, required: Sequence[str], columns: Sequence[str] = ()) -> list[Row]:
     rows = []
-    for record in read_records(Header(path, required, columns or {})):
+    for record in read_records(Header(path, required, parse_columns(columns))):
         cells = zip(record.names, record.cells, strict=True)
         rows.append(Row(record.line, {name: cell.strip() for name, cell in cells if name}))
     return rows

@@ -103,7 +103,10 @@ class Ctc(HuggingFaceModel):
         labels = super().labels(text, seconds)
         # CTC needs a frame for each token, and a blank between repeats.
         needed = len(labels) + sum(a == b for a, b in pairwise(labels))
-        if needed > self._frames(max(round(seconds * self.sample_rate), self.least_samples)):
+        samples = max(round(seconds * self.sample_rate), self.least_samples)
+        frames_of = getattr(self.skeleton, "_get_subsampling_output_length", None)
+        frames_of = frames_of or self.skeleton._get_feat_extract_output_lengths
+        if needed > int(frames_of(torch.tensor(self.input_length(samples)))):
             raise UnusableUtterance("the transcript is too long for its audio")
         return labels
 
@@ -132,12 +135,6 @@ class Ctc(HuggingFaceModel):
         outputs = (network(**{k: v.to(network.device) for k, v in b.items()}) for b in batches)
         paths = (groupby(out.logits[0].argmax(-1).tolist()) for out in outputs)
         return [self.decode([id_ for id_, _ in path if id_ != self._blank]) for path in paths]
-
-    def _frames(self, samples: int) -> int:
-        length = torch.tensor(self.input_length(samples))
-        if hasattr(self.skeleton, "_get_subsampling_output_length"):
-            return int(self.skeleton._get_subsampling_output_length(length))
-        return int(self.skeleton._get_feat_extract_output_lengths(length))
 
     @property
     def _relates_all_frames(self) -> bool:
@@ -267,11 +264,7 @@ class SpectrogramCtc(Ctc):
         return frames * self.sample_rate // (two - one)
 
     @cached_property
-    def _lengths(self) -> tuple[int, int]:
+    def _lengths(self) -> list[int]:
         """Returns the lengths of the spectrograms of one second and of two."""
-        extractor, rate = self.processor.feature_extractor, self.sample_rate
-        one, two = (
-            extractor(np.ones(seconds * rate, np.float32), sampling_rate=rate, return_tensors="pt")
-            for seconds in (1, 2)
-        )
-        return one.input_features.shape[1], two.input_features.shape[1]
+        clips = (np.ones(seconds * self.sample_rate, np.float32) for seconds in (1, 2))
+        return [HuggingFaceModel.inputs(self, clip)["input_features"].shape[1] for clip in clips]

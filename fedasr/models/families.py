@@ -37,9 +37,8 @@ def as_model(value: Any, name: str) -> Model:
         # Calling a torch module would run it.
         model = value() if isinstance(value, type | partial) or isroutine(value) else value
     except Exception as error:
-        raise InputError(
-            f"Model {name!r} could not be made: {type(error).__name__}: {first_line(error)}"
-        ) from error
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"Model {name!r} could not be made: {cause}") from error
     if not isinstance(model, Model):
         raise InputError(
             f"Model {name!r} is a {type(model).__name__}. It must be a subclass of "

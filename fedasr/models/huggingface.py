@@ -285,9 +285,8 @@ def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str
         draft.replace(folder)
     except Exception as error:
         # safetensors and tokenizers each report a full disk as an error of their own.
-        raise AuditError(
-            f"The model could not be written to {folder}: {first_line(error)}"
-        ) from error
+        cause = first_line(error)
+        raise AuditError(f"The model could not be written to {folder}: {cause}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

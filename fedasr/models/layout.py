@@ -52,10 +52,7 @@ class DecoderInput:
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout holds the names and shapes of a model's tensors, and knows the layer of each.
-
-    Nothing else matches tensor names. Without `layers`, names are read as transformers gives them.
-    """
+    """Only a layout matches tensor names. Without `layers`, it takes them for transformers'."""
 
     shapes: Shapes = field(default_factory=dict)
     """In the order of `named_parameters()`."""

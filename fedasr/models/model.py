@@ -84,10 +84,8 @@ class Model(ABC):
                 raise TypeError(f"build gave {type(network).__name__}, not a torch.nn.Module")
             return _copied(network).cpu().float()
         except Exception as error:
-            raise InputError(
-                f"Model {self.name!r} could not be built: "
-                f"{type(error).__name__}: {first_line(error)}"
-            ) from error
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InputError(f"Model {self.name!r} could not be built: {cause}") from error
 
     def labels(self, text: str, seconds: float) -> list[int]:
         """Returns label ids that decode back to the transcript, or raises `UnusableUtterance`."""
@@ -100,9 +98,8 @@ class Model(ABC):
         except (InputError, UnusableUtterance):
             raise
         except Exception as error:
-            raise UnusableUtterance(
-                f"the model cannot spell the transcript: {type(error).__name__} {first_line(error)}"
-            ) from error
+            cause = f"{type(error).__name__} {first_line(error)}"
+            raise UnusableUtterance(f"the model cannot spell the transcript: {cause}") from error
         if not (text and labels):
             raise UnusableUtterance("the transcript has nothing that the model can spell")
         check_spelled(text, decoded)
@@ -130,10 +127,7 @@ class Model(ABC):
 
     @cached_property
     def settings_digest(self) -> str:
-        """Returns a digest of what shapes training besides the weights.
-
-        Dropout rates and the vocabulary are examples.
-        """
+        """Returns a digest of what shapes training besides the weights, such as dropout rates."""
         network = self.load(0)
         buffers = hash_weights({name: b.detach().double() for name, b in network.named_buffers()})
         trained = [parameter.requires_grad for parameter in network.parameters()]

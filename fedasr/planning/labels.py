@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fedasr.corpora.headers import parse_columns
 from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
@@ -131,7 +130,7 @@ def read_labels(
     The attribute may be left out where the file has only one.
     """
     lines: dict[Utterance, int] = {}
-    for line in read_table(path, ["speaker"], parse_columns(columns)):
+    for line in read_table(path, ["speaker"], columns):
         cells = {k: v for k, v in line.cells.items() if k not in ("speaker", "path", "text")}
         if speaker := speaker_key(line.cells["speaker"]):
             lines.setdefault(Utterance(path, "", speaker, attributes_from(cells)), line.line)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedasr.corpora.headers import parse_columns
 from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
 from fedasr.corpora.values import attributes_from, spoken_words, tidy
@@ -94,7 +93,7 @@ def read_speakers(table: Speech) -> Truth:
             speaker_key(row.cells["speaker"]),
             attributes_from(row.cells),
         )
-        for row in read_table(path, list(required), parse_columns(table.columns))
+        for row in read_table(path, list(required), table.columns)
         if all(row.cells[name] for name in required)
     ]
     genders, texts = {}, defaultdict(list)

@@ -54,12 +54,8 @@ class WordErrors:
         return sum(self.errors) / max(sum(self.words), 1)
 
     def of(self, rows: Collection[int]) -> "WordErrors":
-        return WordErrors(
-            [self.speakers[i] for i in rows],
-            [self.errors[i] for i in rows],
-            [self.words[i] for i in rows],
-            self.metric,
-        )
+        errors, words = [self.errors[i] for i in rows], [self.words[i] for i in rows]
+        return WordErrors([self.speakers[i] for i in rows], errors, words, self.metric)
 
     @property
     def runaways(self) -> set[int]:

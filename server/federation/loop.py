@@ -58,8 +58,6 @@ class Round:
 
 
 class Observer(Generic[_Notes]):
-    """An observer watches a federation, round by round."""
-
     notes: _Notes
     """All that a checkpoint has to hold of it. They are set again on resuming."""
 

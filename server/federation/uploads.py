@@ -30,7 +30,6 @@ class Conditions:
     """The conditions are all that decides an update, apart from the speech."""
 
     sent: GlobalModel
-    """What the device is sent."""
     model: Choice
     model_settings: str
     local_training: LocalTraining
@@ -82,7 +81,6 @@ class Upload:
 
     @property
     def parts(self) -> list["Upload"]:
-        """Returns all single updates that are in it."""
         return [*self.mates, *self.members]
 
 
@@ -121,10 +119,7 @@ class _Sum:
 
 
 class Inbox:
-    """An inbox takes the replies that are due, adds them to their sums, and stores their features.
-
-    An engine runs its `tasks`, and fills it.
-    """
+    """An engine runs the `tasks`. Each reply joins its sums, and only its features are kept."""
 
     def __init__(
         self, wanted: Wanted, averaged: Sequence[Upload] = (), progress: Progress = silent

@@ -41,16 +41,12 @@ _MOST_SPEAKERS, _MOST_EACH = 50, 2
 
 
 class Diverged(AuditError):
-    """This error means that training made the weights, or the losses under them, not finite."""
-
     def __init__(self, number: int, sign: str) -> None:
         super().__init__(f"Training diverged by round {number}: {sign}.")
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """A training plan says who trains in each round, how, and how the server steps."""
-
     channel: Channel
     local_training: LocalTraining
     turns: Turns
@@ -128,10 +124,7 @@ class Scorer:
 
 
 class Tally(BaseModel):
-    """A tally records the updates that did not enter the model."""
-
     failures: Counter[str] = Counter()
-    """This counts the updates that failed, by reason."""
     dropped_rounds: int = 0
     """These rounds had replies, but too few to hold all of the noise."""
     lost: list[int] = []
@@ -237,10 +230,8 @@ def membership_in(
         members.append([own[i] for i in sorted(entered)][-(len(others) or _MOST_EACH) :])
         unused.append(others)
     shuffled = Dealt.of(strangers[:_MOST_SPEAKERS], seed)
-    outsiders = [
-        [*a, *b][: len(members[0])]
-        for a, b in zip(shuffled.held_back, shuffled.trainable, strict=True)
-    ]
+    halves = zip(shuffled.held_back, shuffled.trainable, strict=True)
+    outsiders = [[*held, *rest][: len(members[0])] for held, rest in halves]
     groups = [in_turns(group) for group in (members, unused, outsiders)]
     speech = [utterance for group in groups for utterance in group]
     before = scorer.losses(scorer.start.sent, speech, progress)

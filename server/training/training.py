@@ -287,7 +287,8 @@ class _Run:
         first, last = curve.notes.first, curve.notes.last
         assert first
         assert last
-        separation = proven.separation if proven else None
+        mu = proven.separation if proven else None
+        strangers, progress = self.split.held_out, self.runtime.progress
         return TrainingResult(
             wer_untrained=first.rate,
             wer=last.rate,
@@ -296,9 +297,7 @@ class _Run:
             test_speakers=len(set(last.speakers)),
             test_words=sum(last.words),
             rounds=curve.notes.rounds,
-            membership=membership_in(
-                trained, self.dealt, self.split.held_out, separation, self.runtime.progress
-            ),
+            membership=membership_in(trained, self.dealt, strangers, mu, progress),
             guarantee=guarantee,
             bound=guarantee.bound(0.5) if guarantee else None,
             warnings=list(self._warnings(trained)),
@@ -315,10 +314,8 @@ class _Run:
         for reason, count in trained.notes.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
         if dropped := trained.notes.dropped_rounds:
-            yield (
-                f"{counted(dropped, 'round')} left the model as it was, because too few devices "
-                "replied to make up the noise."
-            )
+            cause = "too few devices replied to make up the noise"
+            yield f"{counted(dropped, 'round')} left the model as it was, because {cause}."
         for name, reason in self.request.not_tested.items():
             yield f"Not tested: {name}. {reason}"
 
