@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shlex
 import shutil
@@ -44,6 +45,17 @@ def test_each_printed_command_has_only_options_that_exist(page, known):
     for name, rest in re.findall(r"(?:^|`)fedasr ([a-z]+)((?: [^\s`]+)*? --[^`\n]*)", text, re.M):
         flags = {flag for parameter in known[name].params for flag in parameter.opts}
         assert set(re.findall(r" (--[\w-]+)", rest)) <= flags
+
+
+def test_the_architecture_names_only_what_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    packages = "(?:experiments|server|attacks|clients|fedasr)"
+    for name in re.findall(rf"`({packages}(?:\.\w+)+)`", page):
+        assert pkgutil.resolve_name(name)
+    types = re.findall(rf"^\| `(\w+)` \|.*`({packages}/.*\.py)` \|$", page, re.M)
+    assert len(types) == 10
+    for name, file in types:
+        assert re.search(rf"^(class {name}\b|{name} = )", (ROOT / file).read_text(), re.M)
 
 
 def test_the_reference_covers_every_public_name():
