@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from attacks.classifier import Classifier, Shadows
+from attacks.classifier import Classifier, ShadowRows
 from attacks.featurizer import Featurizer, TensorUpdate
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.store import Features
@@ -57,8 +57,8 @@ class NearestCentroid(Classifier):
     def __init__(self, distance: Distance = equation_1) -> None:
         self.distance = distance
 
-    def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
-        rows = shadows.channels == 0
+    def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer:
+        rows = shadows.defended == 0
         values = shadows.features.values[rows].astype(float)
 
         def refit(one_hot: np.ndarray) -> np.ndarray:

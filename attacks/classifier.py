@@ -18,22 +18,22 @@ Variants = Callable[[str | None, np.ndarray], Scorer]
 
 
 @dataclass(frozen=True)
-class Shadows:
+class ShadowRows:
     features: Features
     groups: np.ndarray
     """Rows that are not independent of each other, such as one speaker's, share a value."""
-    channels: np.ndarray
-    """The number of the channel that each row went through. The first is nearest the targets'."""
+    defended: np.ndarray
+    """Numbers the defenses that each row went through. The first are nearest the targets'."""
     like_targets: bool = False
-    """Whether that first channel is known to be the targets' own."""
+    """Whether those first defenses are known to be the targets' own."""
 
     @classmethod
     def of(cls, features: Features, groups: np.ndarray) -> Self:
         return cls(features, groups, np.zeros(len(groups), int))
 
-    def rows(self, indices: np.ndarray) -> "Shadows":
+    def rows(self, indices: np.ndarray) -> "ShadowRows":
         features = self.features.rows(indices)
-        return Shadows(features, self.groups[indices], self.channels[indices], self.like_targets)
+        return ShadowRows(features, self.groups[indices], self.defended[indices], self.like_targets)
 
 
 class Classifier(ABC):
@@ -45,9 +45,9 @@ class Classifier(ABC):
     standardizes = True
 
     @abstractmethod
-    def prepare(self, shadows: Shadows, targets: Features) -> Scorer: ...
+    def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer: ...
 
-    def variants(self, shadows: Shadows, targets: Features, layout: Layout | None) -> Variants:
+    def variants(self, shadows: ShadowRows, targets: Features, layout: Layout | None) -> Variants:
         """Without a layout, no single layer will be asked for."""
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
@@ -64,7 +64,7 @@ class SklearnClassifier(Classifier):
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 
-    def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
+    def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer:
         def refit(one_hot: np.ndarray) -> np.ndarray:
             if not targets.values.size:
                 return np.zeros((len(one_hot), len(targets.values), one_hot.shape[2]))

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from attacks.catalog import AttackSuite
 from attacks.centroid import NearestCentroid
-from attacks.classifier import Classifier, Shadows
+from attacks.classifier import Classifier, ShadowRows
 from attacks.ridge import BalancedRidge, RidgeScorer, combine, cosines_by_part, normalized
 from fedasr.capture import Loader
 from fedasr.hardware.machine import trim_freed_memory
@@ -34,18 +34,18 @@ class _Round:
         self.observed, self._split, self.keys = observed, split, observed.keys
         self._row_of = {key: row for row, key in enumerate(self.keys)}
 
-    def shadows(self, number: int, features: Features) -> tuple[Shadows, np.ndarray]:
+    def shadows(self, number: int, features: Features) -> tuple[ShadowRows, np.ndarray]:
         fold, observed = self._split.folds[number], self.observed
-        by_channel = [_within(rows, fold.shadows) for rows in observed.shadows]
-        rows = [row for some in by_channel for row in some]
-        samples, first_key = np.array([sample for sample, _ in rows]), dict(by_channel[0])
+        by_defenses = [_within(rows, fold.shadows) for rows in observed.shadows]
+        rows = [row for some in by_defenses for row in some]
+        samples, first_key = np.array([sample for sample, _ in rows]), dict(by_defenses[0])
         # A cohort's mean and its members' own updates are held out together.
-        is_mixed = len(by_channel) > 1
+        is_mixed = len(by_defenses) > 1
         groups = [first_key[s] for s in samples] if is_mixed else self._split.speakers[samples]
-        shadows = Shadows(
+        shadows = ShadowRows(
             features.rows([self._row_of[key] for _, key in rows]),
             np.asarray(groups),
-            np.repeat(np.arange(len(by_channel)), list(map(len, by_channel))),
+            np.repeat(np.arange(len(by_defenses)), list(map(len, by_defenses))),
             observed.like_targets,
         )
         return shadows, samples
@@ -139,7 +139,7 @@ class _Fitter:
                 tally.add(number, partial(_score, joint, gather, unmixing))
 
     def _fit(
-        self, id_: str, number: int, shadows: Shadows, samples: np.ndarray, targets: Features
+        self, id_: str, number: int, shadows: ShadowRows, samples: np.ndarray, targets: Features
     ) -> Iterator[tuple[str | int | None, _Fit]]:
         """On each layer, on each smaller count of shadows, and under `None` on everything."""
 
@@ -205,7 +205,7 @@ def fit_plain(
     classifier = classifier or (BalancedRidge() if values.shape[1] > 1 else NearestCentroid(cdist))
 
     def scorer(fold: Fold) -> Scorer:
-        shadows = Shadows.of(features.rows(fold.shadows), speakers[fold.shadows])
+        shadows = ShadowRows.of(features.rows(fold.shadows), speakers[fold.shadows])
         return classifier.prepare(shadows, features.rows(fold.targets))
 
     return test.attacker(map(scorer, test.split.folds))
@@ -262,7 +262,7 @@ def link_updates(
     totals = {name: [np.zeros(1) for _ in folds] for name in attacks.members}
     for observed in rounds:
         row_of = {key: row for row, key in enumerate(observed.keys)}
-        # Single updates teach the most, and they are the last channel.
+        # Single updates teach the most, and they come last.
         shadow_keys, target_keys = dict(observed.shadows[-1]), dict(observed.targets)
         parts: dict[str, list[list[np.ndarray]]] = {}
         for id_ in attacks.featurizers:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
-from attacks.classifier import Classifier, Shadows, Variants
+from attacks.classifier import Classifier, ShadowRows, Variants
 from fedasr.hardware.machine import map_bounded
 from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
@@ -162,15 +162,15 @@ class BalancedRidge(Classifier):
     def __init__(self, alpha: float = 0.1) -> None:
         self.alpha = alpha
 
-    def prepare(self, shadows: Shadows, targets: Features) -> Scorer:
+    def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer:
         return self.variants(shadows, targets, None)(None, np.arange(len(shadows.groups)))
 
-    def variants(self, shadows: Shadows, targets: Features, layout: Layout | None) -> Variants:
+    def variants(self, shadows: ShadowRows, targets: Features, layout: Layout | None) -> Variants:
         similarities = Similarities(shadows.features, targets, layout, self.standardizes)
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
-            fit = self._fit if shadows.like_targets else self._fit_across_channels
-            calibrating = shadows.channels[rows] == 0
+            fit = self._fit if shadows.like_targets else self._fit_across_defenses
+            calibrating = shadows.defended[rows] == 0
             return fit(*similarities.cosines(layer, rows), shadows.groups[rows], calibrating)
 
         return variant
@@ -189,7 +189,7 @@ class BalancedRidge(Classifier):
             to_targets[:] = held_out[:] = 0
         return RidgeScorer((to_targets,), (held_out,), calibrating)
 
-    _fit_across_channels = _fit
+    _fit_across_defenses = _fit
 
     def _invert(self, kernel: np.ndarray) -> np.ndarray:
         """With alpha on its diagonal, and in its own memory."""
@@ -215,7 +215,7 @@ class LinearRidge(BalancedRidge):
 
     standardizes = False
 
-    def _fit_across_channels(
+    def _fit_across_defenses(
         self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
     ) -> "RidgeScorer":
         is_blank, others = not kernel.any(), groups[:, None] != groups
@@ -236,7 +236,7 @@ class LinearRidge(BalancedRidge):
 class RidgeScorer:
     targets: tuple[np.ndarray, ...]
     held_out: tuple[np.ndarray, ...]
-    """Scores each shadow of the first channel as if its group had been left out."""
+    """Scores each calibrating shadow as if its group had been left out."""
     calibrating: np.ndarray
     reach: np.ndarray | float = 1.0
     """The share of the shadows' threshold that applies to each target."""

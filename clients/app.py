@@ -9,7 +9,7 @@ from flwr.common.constant import ErrorCode
 
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import NODES, absolute_spec, read_corpora, read_corpus
-from fedasr.defenses.specs import restore_channel
+from fedasr.defenses.specs import restore_defenses
 from fedasr.errors import InputError
 from fedasr.flower import messages
 from fedasr.hardware.machine import detect_hardware, keep_freed_memory
@@ -76,7 +76,7 @@ def train(message: Message, context: Context) -> Message:
         message.content.array_records[messages.ARRAYS].clear()
     try:
         layout = worker.client.model(assignment.model).layout
-        task = assignment.task(partial(restore_channel, layout=layout))
+        task = assignment.task(partial(restore_defenses, layout=layout))
         for reply in worker.client.run(task, worker.global_weights[assignment.weights_hash]):
             worker.last_sent[reply.key] = messages.as_shared_record(reply.weights)
     except Exception as error:

@@ -12,7 +12,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterance, Utterances
 from fedasr.defenses.defense import Guarding
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, map_tensors, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
@@ -43,9 +43,9 @@ def public_clips(settings: Guarding | None) -> list[tuple[Audio, str]]:
 class SimulatedGuard:
     """A guard's answer does not depend on the speaker, so this checks each W_g only once."""
 
-    def __init__(self, settings: Guarding, model: Model, channel: Channel, seed: int) -> None:
+    def __init__(self, settings: Guarding, model: Model, defenses: Defenses, seed: int) -> None:
         network = model.load(seed)
-        channel.alter_model(network, seed)
+        defenses.alter_model(network, seed)
         speech = [(clip.at_rate(model.sample_rate), text) for clip, text in public_clips(settings)]
         shipped, trained = weights_of(network), trainable_weights(network)
         tested = model if speech else None
@@ -76,7 +76,7 @@ class SimulatedClient:
         self._guard = lru_cache(maxsize=1)(SimulatedGuard)
         self._utterances = Utterances.of(utterances)
         self._served = 0
-        self._loaded: tuple[tuple[Model, Channel], Any] | None = None
+        self._loaded: tuple[tuple[Model, Defenses], Any] | None = None
         self._frozen: Weights = {}
         """What the network's frozen tensors were last set to. They need no copy of the same."""
         self._given: Weights = {}
@@ -91,7 +91,7 @@ class SimulatedClient:
         if self._served % _TRIM_EVERY == 0:
             trim_freed_memory()
         model, shared = self.model(task.model), next(iter(task.defenses.values()))
-        for settings in filter(None, (channel.guard for channel in task.defenses.values())):
+        for settings in filter(None, (defenses.guard for defenses in task.defenses.values())):
             self._guard(settings, model, shared.on("model"), self._seed).check(global_weights)
         found = [u for u in map(self._utterances.find, task.utterances) if u]
         if len(found) < len(task.utterances):
@@ -112,22 +112,22 @@ class SimulatedClient:
         seed = derive_seed(self._seed, task.round, content)
         loss = train(model, network, cycle(examples), task.local_training, self._hardware, seed)
         trained = trainable_weights(network)
-        for key, channel in task.defenses.items():
-            sent = defended(channel, self._resident(global_weights), trained, generator("update"))
+        for key, defenses in task.defenses.items():
+            sent = defended(defenses, self._resident(global_weights), trained, generator("update"))
             yield Reply(key, sent, len(examples), loss)
 
-    def network(self, model: Model, channel: Channel, weights: Weights) -> Any:
-        if self._loaded is None or self._loaded[0] != (model, channel.on("model")):
+    def network(self, model: Model, defenses: Defenses, weights: Weights) -> Any:
+        if self._loaded is None or self._loaded[0] != (model, defenses.on("model")):
             self._loaded = None
             network = model.load(self._seed)
-            channel.alter_model(network, self._seed)
-            self._loaded = (model, channel.on("model")), network.to(self._hardware.device)
+            defenses.alter_model(network, self._seed)
+            self._loaded = (model, defenses.on("model")), network.to(self._hardware.device)
             self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
             self._frozen = {}
         network, resident = self._loaded[1], self._resident(weights)
         load_weights(network, resident, {n for n, t in self._frozen.items() if t is resident[n]})
         # A user's code may change a weight that it does not train.
-        if isinstance(model, HuggingFaceModel) and not any(s.source for s in channel.stages):
+        if isinstance(model, HuggingFaceModel) and not any(s.source for s in defenses.stages):
             frozen = (name for name, p in network.named_parameters() if not p.requires_grad)
             self._frozen = {name: resident[name] for name in frozen}
         for name, buffer in network.named_buffers():
@@ -143,11 +143,11 @@ class SimulatedClient:
         return self._uploaded
 
 
-def defended(channel: Channel, before: Weights, after: Weights, rng: Generator) -> Weights:
+def defended(defenses: Defenses, before: Weights, after: Weights, rng: Generator) -> Weights:
     """Returns W_s as it is sent. Both sets of weights are on one device."""
-    if not channel.on("update").stages:
+    if not defenses.on("update").stages:
         return after
-    update = channel.alter_update(map_tensors(lambda name, t: t - before[name], after), rng)
+    update = defenses.alter_update(map_tensors(lambda name, t: t - before[name], after), rng)
     # One at a time, so that a third model is never held.
     update = {name: update[name] for name in after}
     return map_tensors(lambda name, _: before[name] + update.pop(name), after)

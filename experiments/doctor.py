@@ -23,7 +23,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from attacks.catalog import choose_attacks
 from attacks.featurizer import extract_features
 from clients.client import defended
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import first_line
 from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model
@@ -152,7 +152,7 @@ def _kernels(hardware: Hardware) -> Iterator[Finding]:
 
 def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
     model, rng = open_model(folder), np.random.default_rng(0)
-    start, network = GlobalModel.build(model, Channel(), 0), model.load(0)
+    start, network = GlobalModel.build(model, Defenses(), 0), model.load(0)
     example, updates, losses = _random_example(model, rng), [], []
     for on in (Hardware("cpu", "fp32"), hardware):
         load_weights(network.to(on.device), start.weights)
@@ -167,11 +167,11 @@ def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
 
     before, featurizers = on_device(start.weights, hardware.device), choose_attacks([]).featurizers
 
-    def update(attacks: bool, channel: Channel, seed: int) -> None:
+    def update(attacks: bool, defenses: Defenses, seed: int) -> None:
         load_weights(network, before)
         train(model, network, [_random_example(model, rng)], LocalTraining(), hardware, seed)
         if attacks:
-            sent = defended(channel, before, trainable_weights(network), rng)
+            sent = defended(defenses, before, trainable_weights(network), rng)
             extract_features(featurizers, start.layout, before, sent)
 
     for work, attacks, defense in (
@@ -179,7 +179,7 @@ def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
         ("with the default attacks", True, ""),
         ("with those and local-dp", True, "local-dp:epsilon=8"),
     ):
-        rate = _rate(partial(update, attacks, parse_channel(defense, layout=start.layout)))
+        rate = _rate(partial(update, attacks, parse_defenses(defense, layout=start.layout)))
         yield Finding(name, f"{rate:.2f} updates a second, {work}")
 
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel
 
 from attacks.catalog import AttackSuite, stored_attacks
-from attacks.classifier import Shadows
+from attacks.classifier import ShadowRows
 from attacks.live.replies import ReplyReader
 from attacks.ridge import combine
 from fedasr.errors import InputError, first_line
@@ -132,7 +132,7 @@ class FittedAttack:
             rows = np.vstack([each.tensors(widths).values for each in (shadows, *targets)])
             both = featurizer.comparable(Features(rows, widths))
             refits[id_] = featurizer.classifier().prepare(
-                Shadows.of(both.rows(np.arange(known)), np.array(self.header.groups)),
+                ShadowRows.of(both.rows(np.arange(known)), np.array(self.header.groups)),
                 both.rows(np.arange(known, len(rows))),
             )
         one_hot = np.eye(len(self.header.classes))[self.header.labels][None]

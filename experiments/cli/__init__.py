@@ -201,13 +201,13 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.studies.paper.reproduce import Forecast, Study, run_study
+    from experiments.studies.paper.reproduce import Forecast, PaperStudy, run_study
     from fedasr.hardware.machine import keep_freed_memory
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
     shared = {key: value for key, value in options.items() if key in PASSED_ON}
-    study = Study(config, names or EXPERIMENTS, shared)
+    study = PaperStudy(config, names or EXPERIMENTS, shared)
     study.check()
     for note in study.notes():
         typer.echo(f"Note: {note}", err=True)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from attacks.catalog import AttackSuite, choose_attacks
-from attacks.classifier import Shadows
+from attacks.classifier import ShadowRows
 from attacks.featurizer import Attack, TensorUpdate, extract_features
 from attacks.servers.catalog import NamedServer, choose_server
 from attacks.servers.server import Broadcast, Server
 from experiments.contracts.model import CPU, AnyModel, Contract, StandIn, opened, require
 from fedasr.defenses.defense import Defense, Update
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import listing
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.weights import Weights, all_finite, hash_weights, on_device, trainable_weights
@@ -44,7 +44,7 @@ def check_attack(attack: str | Attack | type[Attack], *, model: AnyModel = Stand
         InputError: If it is no attack at all.
     """
     suite, recognizer = choose_attacks(choices(attack)), opened(model)
-    before = GlobalModel.build(recognizer, Channel(), 0).weights
+    before = GlobalModel.build(recognizer, Defenses(), 0).weights
     _AttackContract(recognizer, suite, before).enforce(listing(suite.members))
 
 
@@ -107,7 +107,7 @@ class _AttackContract(Contract):
                     paths[id_].append(path)
             for id_, featurizer in suite.featurizers.items():
                 loaded = featurizer.load(paths[id_])
-                taught = replace(Shadows.of(loaded.rows(shadows), shadows), like_targets=True)
+                taught = replace(ShadowRows.of(loaded.rows(shadows), shadows), like_targets=True)
                 scorer = featurizer.classifier().prepare(taught, loaded.rows(targets))
                 (scores,) = scorer(np.eye(2)[labels[shadows]][None])
                 right = int((scores.argmax(-1) == labels[targets]).sum())
@@ -127,15 +127,15 @@ def check_defense(defense: str | Defense | type[Defense], *, model: AnyModel = S
         InputError: If it is no defense at all, or none for this model.
     """
     recognizer = opened(model)
-    channel = parse_channel(defense, layout=recognizer.layout)
+    defenses = parse_defenses(defense, layout=recognizer.layout)
     # That it does not fit this model is said once, and not by every clause.
-    GlobalModel.build(recognizer, channel, 0)
-    _DefenseContract(recognizer, channel).enforce(spec_of(defense))
+    GlobalModel.build(recognizer, defenses, 0)
+    _DefenseContract(recognizer, defenses).enforce(spec_of(defense))
 
 
 @dataclass(frozen=True)
 class _DefenseContract(Contract):
-    channel: Channel
+    defenses: Defenses
 
     def _update(self, scale: float = 1.0) -> Update:
         start, generator = self._start(), torch.Generator().manual_seed(0)
@@ -143,16 +143,16 @@ class _DefenseContract(Contract):
         return {n: scale * torch.randn(shape, generator=generator) for n, shape in shapes.items()}
 
     def _start(self) -> GlobalModel:
-        return GlobalModel.build(self.model, self.channel, 0)
+        return GlobalModel.build(self.model, self.defenses, 0)
 
     def _defended(self, update: Update) -> Update:
-        return self.channel.alter_update(update, np.random.default_rng(0))
+        return self.defenses.alter_update(update, np.random.default_rng(0))
 
     def _heard(self, samples: np.ndarray) -> np.ndarray:
-        return self.channel.alter_audio(samples, self.model.sample_rate, np.random.default_rng(0))
+        return self.defenses.alter_audio(samples, self.model.sample_rate, np.random.default_rng(0))
 
     def _sent(self, hardware: Hardware = CPU) -> Update:
-        network = self._start().network(self.model, self.channel, 0).to(hardware.device)
+        network = self._start().network(self.model, self.defenses, 0).to(hardware.device)
         before = {name: tensor.clone() for name, tensor in trainable_weights(network).items()}
         self._step(network, self._heard(self._tone()), hardware, mode="eval")
         return self._defended({n: t - before[n] for n, t in trainable_weights(network).items()})
@@ -189,7 +189,7 @@ class _DefenseContract(Contract):
             require(first == again, f"alter_{altered} gave two results for one input")
 
     def a_client_trains_under_it_and_sends_something_else(self) -> None:
-        sent, plain = self._sent(), replace(self, channel=Channel())._sent()
+        sent, plain = self._sent(), replace(self, defenses=Defenses())._sent()
         # A threshold may lie above anything that one step does.
         large = self._update()
         acts = hash_weights(self._defended(large)) != hash_weights(large)
@@ -214,7 +214,7 @@ def check_server(server: str | Server | type[Server], *, model: AnyModel = Stand
         InputError: If it is no server at all.
     """
     named, recognizer = choose_server(choices(server)[0]), opened(model)
-    start = GlobalModel.build(recognizer, Channel(), 0)
+    start = GlobalModel.build(recognizer, Defenses(), 0)
     broadcast = Broadcast(start, recognizer, LocalTraining(), 1)
     _ServerContract(recognizer, named, broadcast).enforce(named.name)
 
@@ -228,7 +228,7 @@ class _ServerContract(Contract):
         return list(filter(None, self.server.sends(self.broadcast)))
 
     def _update(self, sent: GlobalModel) -> Weights:
-        network = sent.network(self.model, Channel(), 0)
+        network = sent.network(self.model, Defenses(), 0)
         self._step(network, self._tone())
         return {name: t - sent.weights[name] for name, t in trainable_weights(network).items()}
 

@@ -10,7 +10,7 @@ from fedasr.corpora.reading import check_columns
 from fedasr.defenses.after_training import DistributedDp
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.grammar import FINETUNED, NONE, Spec, parse_spec, parse_sweeps
-from fedasr.defenses.specs import Channel, parse_channel, with_sums_of
+from fedasr.defenses.specs import Defenses, parse_defenses, with_sums_of
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.layout import Layout
 from fedasr.options.studies import CompareConfig
@@ -35,7 +35,7 @@ MOST_CANDIDATES = 100
 @dataclass(frozen=True)
 class _Arm:
     spec: Spec
-    channel: Channel
+    defenses: Defenses
     """As it is priced. In a deployment, its sums are larger than those of its audits."""
     audits: list[Audit]
 
@@ -90,30 +90,30 @@ def parse_candidates(given: Sequence[str | tuple[Choice, ...]]) -> list[Spec]:
     problems, specs = Problems(), parse_sweeps(given, MOST_CANDIDATES)
     for spec in specs:
         with problems.gather():
-            _ = spec.model, _channel(spec)
+            _ = spec.model, _defenses(spec)
     problems.raise_any()
     return specs
 
 
-def _channel(spec: Spec, updates: int | None = None, layout: Layout | None = None) -> Channel:
+def _defenses(spec: Spec, updates: int | None = None, layout: Layout | None = None) -> Defenses:
     """A recipe of distributed DP names the size of its sums, and needs no `secure-agg`."""
     cohort = 1 if spec.find("secure-agg") else spec.noise_cohort
-    return parse_channel(spec.without(FINETUNED), cohort=cohort, updates=updates, layout=layout)
+    return parse_defenses(spec.without(FINETUNED), cohort=cohort, updates=updates, layout=layout)
 
 
 def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtime: Runtime) -> _Arm:
     """The audit and the training get the same noise: enough for the one with more updates."""
-    channel = audited = _channel(spec, updates, layout)
+    defenses = audited = _defenses(spec, updates, layout)
     if deployment := config.deployment:
-        without_device_noise(channel)
-        if channel.cohort > deployment.per_round:
-            raise InputError(f"{spec} needs --per-round {channel.cohort} or more.")
+        without_device_noise(defenses)
+        if defenses.cohort > deployment.per_round:
+            raise InputError(f"{spec} needs --per-round {defenses.cohort} or more.")
         # A smaller sum gives each device a larger share, which would hide it from fake devices.
         if not fakes_devices(config.server):
-            audited = with_sums_of(channel, min(channel.cohort, config.clients_per_round))
-    elif isinstance(channel.privacy, DistributedDp) and config.clients_per_round < channel.cohort:
+            audited = with_sums_of(defenses, min(defenses.cohort, config.clients_per_round))
+    elif isinstance(defenses.privacy, DistributedDp) and config.clients_per_round < defenses.cohort:
         raise InputError(
-            f"{spec} needs --clients-per-round {channel.cohort} or more, or a deployment to be "
+            f"{spec} needs --clients-per-round {defenses.cohort} or more, or a deployment to be "
             "priced for: --devices and --per-round."
         )
     audit = config.audit(
@@ -124,10 +124,10 @@ def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtim
         out=config.out / "audits" / folder_name(str(spec)),
     )
     audits = prepare_request(audit, runtime.source, audited).audits
-    if channel.on("model").stages:
+    if defenses.on("model").stages:
         # Whether it fits the model shows only here, and has to show before any training.
         audits[0].global_model()
-    return _Arm(spec, channel, audits)
+    return _Arm(spec, defenses, audits)
 
 
 @dataclass(frozen=True)
@@ -161,8 +161,10 @@ class _Comparer:
             rounds=config.training_rounds,
             clients=config.clients_per_round,
             deployment=config.deployment,
-            audits_sum_fewer=any(arm.channel.cohort > arm.audits[0].channel.cohort for arm in arms),
-            own_noise=any(s.source for arm in arms for s in arm.channel.on("update").stages),
+            audits_sum_fewer=any(
+                arm.defenses.cohort > arm.audits[0].defenses.cohort for arm in arms
+            ),
+            own_noise=any(s.source for arm in arms for s in arm.defenses.on("update").stages),
         )
         return Comparison(
             metric=untrained.metric,
@@ -194,7 +196,7 @@ class _Comparer:
 
         def price(rate: float, tested: Sequence[CheckedUtterance]) -> Price:
             rounds, rule = config.training_rounds, ServerRule(rate=rate)
-            plan = TrainingPlan(arm.channel, config.local_training, turns, rounds, rule)
+            plan = TrainingPlan(arm.defenses, config.local_training, turns, rounds, rule)
             if deployment := config.deployment:
                 plan = plan.at_scale(deployment)
             return pricing.measure(plan, tested, staged(runtime.progress, f"at rate {rate:g}"))
@@ -213,10 +215,10 @@ class _Comparer:
             validation_wer={rate: each.errors.rate for rate, each in prices.items()},
             failed_updates=test.failed_updates,
             diverged=test.diverged,
-            bytes_sent=arm.channel.encoding.size(pricing.values_sent(arm.channel)),
+            bytes_sent=arm.defenses.encoding.size(pricing.values_sent(arm.defenses)),
             epsilon=weakest.epsilon if weakest else None,
             delta=weakest.delta if weakest else None,
-            ideal=arm.channel.cohort > 1,
+            ideal=arm.defenses.cohort > 1,
             # Another server may get past a guard, so a stop clears nothing.
             meets_limit=not stopped and meets_limit(audits.values(), config.limit),
         )

@@ -51,7 +51,7 @@ def fit_attack(
         config.but(attack=config.attack or "auto", out=Store().root),
         OpaqueModel() if is_opaque else None,
     )
-    if audit.channel.cohort > 1:
+    if audit.defenses.cohort > 1:
         raise InputError("Shadows are fitted one by one, so leave secure-agg out of --defense.")
     with shadow_trainer(audit, trainer, sends, progress) as shadows:
         if sent is None and trainer:

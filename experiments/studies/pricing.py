@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.models.families import open_model
 from fedasr.options.base import Options
 from fedasr.planning.plan import CheckedUtterance
@@ -31,23 +31,23 @@ class Pricing:
     def __init__(self, config: Options, runtime: Runtime) -> None:
         self._config, self.runtime = config, runtime
         self.model = open_model(config.model, config.language)
-        self._start: tuple[Channel, GlobalModel] | None = None
+        self._start: tuple[Defenses, GlobalModel] | None = None
         self._trained: dict[str, Training] = {}
 
-    def conditions(self, channel: Channel, local_training: LocalTraining) -> Conditions:
+    def conditions(self, defenses: Defenses, local_training: LocalTraining) -> Conditions:
         """Returns the conditions of a device in the first round."""
         config = self._config
-        if self._start is None or self._start[0] != channel.on("model"):
-            self._start = channel.on("model"), GlobalModel.build(self.model, channel, config.seed)
+        if self._start is None or self._start[0] != defenses.on("model"):
+            self._start = defenses.on("model"), GlobalModel.build(self.model, defenses, config.seed)
         sent, hardware = self._start[1], self.runtime.engine.hardware()
-        return Conditions.of(config, self.model, sent, local_training, channel, hardware)
+        return Conditions.of(config, self.model, sent, local_training, defenses, hardware)
 
-    def values_sent(self, channel: Channel) -> int:
-        start = self.conditions(channel, LocalTraining()).sent
+    def values_sent(self, defenses: Defenses) -> int:
+        start = self.conditions(defenses, LocalTraining()).sent
         return sum(start.weights[name].numel() for name in start.trained)
 
     def untrained(self, tested: Sequence[CheckedUtterance]) -> WordErrors:
-        start = self.conditions(Channel(), LocalTraining())
+        start = self.conditions(Defenses(), LocalTraining())
         scorer, key = Scorer(self.model, start), store_key("wer", start.key(), _spoken(tested))
         return self.runtime.store.computed_once(
             key, WordErrors, lambda: scorer.word_errors(start.sent, tested)
@@ -57,7 +57,7 @@ class Pricing:
         """Raises `Diverged`. The last few models are kept, so the best is not trained again."""
         if (key := self._key(plan)) not in self._trained:
             self._trained = dict(list(self._trained.items())[-2:])
-            scorer = Scorer(self.model, self.conditions(plan.channel, plan.local_training))
+            scorer = Scorer(self.model, self.conditions(plan.defenses, plan.local_training))
             training = Training(plan, scorer)
             training.run(self.runtime.engine, progress)
             self._trained[key] = training
@@ -79,7 +79,7 @@ class Pricing:
         return self.runtime.store.computed_once(self._key(plan, _spoken(tested)), Price, measure)
 
     def _key(self, plan: TrainingPlan, *more: object) -> str:
-        start, rule = self.conditions(plan.channel, plan.local_training), plan.server.model_dump()
+        start, rule = self.conditions(plan.defenses, plan.local_training), plan.server.model_dump()
         facts = plan.turns.identity, plan.rounds, rule, plan.noise, plan.repeat
         return store_key("price", start.key(), facts, more)
 

@@ -20,7 +20,7 @@ import soundfile
 from pyarrow import ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError
 
 from fedasr.corpora.headers import Allowance, Header, Record
-from fedasr.corpora.utterances import Entry
+from fedasr.corpora.utterances import Location
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
@@ -88,7 +88,7 @@ def _class_names(schema: Any, column: str) -> Sequence[str]:
     return []
 
 
-def read_entry(path: Path, entry: Entry) -> bytes | Path:
+def read_entry(path: Path, entry: Location) -> bytes | Path:
     """An encoded recording, or the file that the row names in its place."""
     try:
         value = _cell_at(path, entry.column, entry.position).as_py()

@@ -14,7 +14,7 @@ from typing import Any
 
 from fedasr.corpora.headers import Allowance
 from fedasr.corpora.table_files import read_text
-from fedasr.corpora.utterances import Corpus, Entry, Utterance
+from fedasr.corpora.utterances import Corpus, Location, Utterance
 from fedasr.corpora.values import attributes_from, column_name, tidy
 from fedasr.errors import InputError, Skipped, UnusableUtterance, first_line, listing, missing_extra
 from fedasr.skips import Skips
@@ -69,13 +69,13 @@ def read_kaldi(root: Path) -> Corpus:
     return Corpus(utterances, skipped)
 
 
-def _recording(source: str, folder: Path) -> tuple[Path, Entry | None, int | None]:
+def _recording(source: str, folder: Path) -> tuple[Path, Location | None, int | None]:
     """From a file's name, an archive's with an offset, or a command. Last comes the channel."""
     if source.endswith("|"):
         piped = read_pipe(source)
         return _locate(piped.file, folder), None, piped.channel
     if archived := _IN_ARCHIVE.fullmatch(source):
-        return _locate(archived[1], folder), Entry(int(archived[2])), None
+        return _locate(archived[1], folder), Location(int(archived[2])), None
     return _locate(source, folder), None, None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.table_files import read_records
-from fedasr.corpora.utterances import Corpus, Entry, Group, Utterance, Utterances, bucket
+from fedasr.corpora.utterances import Corpus, Group, Location, Utterance, Utterances, bucket
 from fedasr.corpora.values import attributes_from, canonical, checked_row, tidy
 from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
@@ -137,7 +137,7 @@ class _Rows:
         # Without any start, a duration only describes its file.
         if end is None and duration and file in self._sliced:
             end = start + duration
-        entry = Entry(self._lines[row] - 1, self._audio_column) if self._audio_column else None
+        entry = Location(self._lines[row] - 1, self._audio_column) if self._audio_column else None
         said = tidy(text), group.speaker, group.attributes
         return Utterance(path, *said, start, end, channel, entry, may_be_whole=end is not None)
 

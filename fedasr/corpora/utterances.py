@@ -21,8 +21,8 @@ AUDIO_SUFFIXES = (
 
 
 @dataclass(frozen=True)
-class Entry:
-    """An entry locates a recording in a larger file by a Kaldi archive's byte or a table's cell."""
+class Location:
+    """A recording lies in a larger file at a Kaldi archive's byte, or in a table's cell."""
 
     position: int
     column: str = ""
@@ -39,7 +39,7 @@ class Utterance:
     """Seconds into the recording; `None` is its end."""
     channel: int | None = None
     """Counted from 0; `None` is their mean."""
-    entry: Entry | None = None
+    entry: Location | None = None
     may_be_whole: bool = False
     """Tables round their times, and keep them for clips that are already cut out. So a recording
     that is as long as the slice is the slice."""

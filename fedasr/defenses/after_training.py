@@ -147,7 +147,7 @@ class DistributedDp(LocalDp):
 
 
 class Summing(BuiltIn):
-    """The server sees only a cohort's mean. This sets the channel's `cohort`, and is no stage."""
+    """The server sees only a cohort's mean. This sets `Defenses.cohort`, and is no stage."""
 
     cohort: int = Field(ge=2)
 

@@ -76,7 +76,7 @@ class BuiltIn(BaseModel, Defense):
 
 
 class Guarding(BuiltIn):
-    """A simulated device's guard checks W_g. It is the channel's `guard`, and not a stage."""
+    """A simulated device's guard checks W_g. It is `Defenses.guard`, and not a stage."""
 
     drift: Positive = 0.5
     """How far one unit's weights may move from the shipped ones, as a share of their size."""

@@ -73,7 +73,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Spec:
-    """A spec lists defenses in the order in which they act. `parse_channel` builds them."""
+    """A spec lists defenses in the order in which they act. `parse_defenses` builds them."""
 
     text: str
     steps: tuple[Step, ...]

@@ -1,4 +1,4 @@
-"""From a spec such as `clip:norm=1+topk` to the channel that takes an update to the server."""
+"""From a spec such as `clip:norm=1+topk` to the defenses that it names."""
 
 import json
 from contextlib import suppress
@@ -59,11 +59,11 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Channel:
-    """A channel is all that happens to an update on its way to the server.
+class Defenses:
+    """The defenses are all that happens to an update on its way to the server.
 
-    `parse_channel("biases+local-dp:epsilon=3")` has two stages. Simulated devices and the mods
-    apply it the same way.
+    `parse_defenses("biases+local-dp:epsilon=3")` has two stages. Simulated devices and the mods
+    apply them the same way.
     """
 
     stages: tuple[Stage, ...] = ()
@@ -102,7 +102,7 @@ class Channel:
         for position, stage in enumerate(self.stages):
             if not isinstance(stage.defense, LocalDp):
                 continue
-            if flaw := _undone_by(Channel(self.stages[position + 1 :]), stage.defense.guarantee):
+            if flaw := _undone_by(Defenses(self.stages[position + 1 :]), stage.defense.guarantee):
                 void.append(stage.defense.guarantee.voided(f"{flaw}. Put it first"))
             else:
                 proven.append(stage.defense.guarantee)
@@ -128,14 +128,14 @@ class Channel:
         built_in = (stage.defense for stage in self.stages if isinstance(stage.defense, BuiltIn))
         return reduce(lambda before, defense: defense.encoding(before), built_in, Encoding())
 
-    def on(self, *steps: str) -> "Channel":
+    def on(self, *steps: str) -> "Defenses":
         stages = (stage for stage in self.stages if stage.acts_on(*steps))
-        return Channel(tuple(replace(s, muted=s.muted and "update" in steps) for s in stages))
+        return Defenses(tuple(replace(s, muted=s.muted and "update" in steps) for s in stages))
 
-    def without_noise(self, layout: Layout) -> "Channel":
+    def without_noise(self, layout: Layout) -> "Defenses":
         """The same training, and of the rest only what is the same each time. No cohorts."""
         stages = (replace(stage, muted=stage.adds_noise(layout)) for stage in self.stages)
-        return Channel(tuple(s for s in stages if not s.muted or s.acts_on("audio", "model")))
+        return Defenses(tuple(s for s in stages if not s.muted or s.acts_on("audio", "model")))
 
     def alter_audio(self, samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
         for stage in self.stages:
@@ -164,7 +164,7 @@ class Channel:
         return update
 
 
-def _undone_by(later: Channel, claim: Guarantee) -> str | None:
+def _undone_by(later: Defenses, claim: Guarantee) -> str | None:
     for stage in later.on("update").stages:
         name = stage.spec if stage.source else Step(stage.spec).name
         if claim.cohort > 1:
@@ -190,13 +190,13 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
 }
 
 
-def parse_channel(
+def parse_defenses(
     spec: Any,
     *,
     cohort: int | None = None,
     updates: int | None = None,
     layout: Layout | None = None,
-) -> Channel:
+) -> Defenses:
     """Builds the defenses of a spec, which is anything that `parse_spec` takes.
 
     A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
@@ -214,20 +214,20 @@ def parse_channel(
             else:
                 problems.add(f"{stage.spec} contradicts the cohort of {cohort}. Give one of them.")
     problems.raise_any()
-    return _channel(stages, cohort or 1)
+    return _defenses(stages, cohort or 1)
 
 
-def device_channel(spec: DeviceSpec) -> Channel:
-    channel = parse_channel(spec)
-    if channel.guard:
+def device_defenses(spec: DeviceSpec) -> Defenses:
+    defenses = parse_defenses(spec)
+    if defenses.guard:
         raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
-    if not channel.stages:
+    if not defenses.stages:
         raise InputError("The spec names no defense, so the update would leave as it is.")
-    if inside := channel.on("audio", "model").spec:
+    if inside := defenses.on("audio", "model").spec:
         raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
-    if void := channel.proof().void:
+    if void := defenses.proof().void:
         raise InputError(*void)
-    return channel
+    return defenses
 
 
 def defend_model(network: Any, spec: DeviceSpec, *, seed: int = 0) -> None:
@@ -241,29 +241,29 @@ def defend_model(network: Any, spec: DeviceSpec, *, seed: int = 0) -> None:
         spec: Such as `"lora:rank=4"`.
         seed: Fixes the tensors that are added.
     """
-    channel = parse_channel(spec)
-    other = [stage.spec for stage in channel.stages if not stage.acts_on("model")]
-    if channel.guard:
+    defenses = parse_defenses(spec)
+    other = [stage.spec for stage in defenses.stages if not stage.acts_on("model")]
+    if defenses.guard:
         other.append("guard")
     if other:
         raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
-    channel.alter_model(network, seed)
+    defenses.alter_model(network, seed)
 
 
-def restore_channel(spec: str, layout: Layout) -> Channel:
-    """Builds a channel from its own `spec`, which is what a simulated client is sent."""
+def restore_defenses(spec: str, layout: Layout) -> Defenses:
+    """Builds defenses from their own `spec`, which is what a simulated client is sent."""
     stages = []
     for text in map(str, parse_spec(spec).steps):
         stage = _stage(Step(text.removeprefix(MUTED)), None, None, layout)
         stages.append(replace(stage, muted=text.startswith(MUTED)))
-    return _channel(stages, 1)
+    return _defenses(stages, 1)
 
 
 def cohort_in_rounds(spec: Any, per_round: int) -> int:
     """Returns the size of a training's secure sums. Distributed DP sums the round by default."""
     spec = parse_spec(spec)
     summed = spec.find("secure-agg")
-    cohort = parse_channel(summed.written).cohort if summed else 1
+    cohort = parse_defenses(summed.written).cohort if summed else 1
     if spec.find("distributed-dp"):
         return cohort if cohort > 1 else max(per_round, spec.noise_cohort)
     if cohort > per_round:
@@ -271,22 +271,22 @@ def cohort_in_rounds(spec: Any, per_round: int) -> int:
     return cohort
 
 
-def with_sums_of(channel: Channel, cohort: int) -> Channel:
+def with_sums_of(defenses: Defenses, cohort: int) -> Defenses:
     """Each sum has the same noise, and so the same guarantee, but fewer speakers to hide among."""
-    stages = list(channel.stages)
+    stages = list(defenses.stages)
     for place, stage in enumerate(stages):
         if isinstance(stage.defense, DistributedDp):
             smaller = stage.defense.model_copy(update={"cohort": min(cohort, stage.defense.cohort)})
             stages[place] = Stage(smaller.spelled("distributed-dp"), smaller)
-    return replace(channel, stages=tuple(stages), cohort=cohort)
+    return replace(defenses, stages=tuple(stages), cohort=cohort)
 
 
-def _channel(stages: list[Stage], cohort: int) -> Channel:
+def _defenses(stages: list[Stage], cohort: int) -> Defenses:
     guards = [stage.defense for stage in stages if isinstance(stage.defense, Guarding)]
     if len(guards) > 1:
         raise InputError("A device has one guard. Give it once.")
     rest = tuple(stage for stage in stages if not isinstance(stage.defense, Guarding))
-    return Channel(rest, cohort, *guards)
+    return Defenses(rest, cohort, *guards)
 
 
 def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:

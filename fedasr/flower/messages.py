@@ -13,7 +13,7 @@ from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import TypeAdapter, ValidationError
 
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import Refusal
 from fedasr.hardware.machine import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
@@ -93,7 +93,7 @@ def arrays_in(reply: Message) -> Weights:
 
 @dataclass(frozen=True)
 class Assignment:
-    """An assignment is a `Task` as it travels, with its channels as specs."""
+    """An assignment is a `Task` as it travels, with its defenses as specs."""
 
     utterances: tuple[str, ...]
     model: str
@@ -108,17 +108,17 @@ class Assignment:
 
     @classmethod
     def of(cls, task: Task, weights_hash: str) -> "Assignment":
-        specs = {key: channel.spec for key, channel in task.defenses.items()}
-        sources = [stage.source for channel in task.defenses.values() for stage in channel.stages]
+        specs = {key: each.spec for key, each in task.defenses.items()}
+        sources = [stage.source for each in task.defenses.values() for stage in each.stages]
         work = task.utterances, str(task.model), task.local_training, task.round
         return cls(*work, specs, task.draw, sources, weights_hash)
 
-    def task(self, restore: Callable[[str], Channel]) -> Task:
-        channels = {key: restore(spec) for key, spec in self.defenses.items()}
-        if [stage.source for each in channels.values() for stage in each.stages] != self.sources:
+    def task(self, restore: Callable[[str], Defenses]) -> Task:
+        restored = {key: restore(spec) for key, spec in self.defenses.items()}
+        if [stage.source for each in restored.values() for stage in each.stages] != self.sources:
             raise Refusal("its code for the defense is not the server's. Was it edited?")
         work = self.utterances, self.model, self.local_training, self.round
-        return Task(*work, channels, self.draw)
+        return Task(*work, restored, self.draw)
 
 
 def failure_text(failure: Failure) -> str:

@@ -10,7 +10,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from fedasr.defenses.after_training import COARSEST_STEP
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import DeviceSpec, device_channel
+from fedasr.defenses.specs import DeviceSpec, device_defenses
 from fedasr.errors import (
     AuditError,
     GuardRefusal,
@@ -53,10 +53,10 @@ def defense_mod(
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
         guard: Checks the weights before the client sees them. A refusal spends no budget.
     """
-    channel, sends = device_channel(spec), parse_sends(sends)
-    if channel.cohort > 1:
+    defenses, sends = device_defenses(spec), parse_sends(sends)
+    if defenses.cohort > 1:
         raise InputError("defense_mod does not sum. For secure-agg, use fedasr.secure_mod.")
-    protection = Protection.of(channel, sends, allow) if channel.privacy else None
+    protection = Protection.of(defenses, sends, allow) if defenses.privacy else None
     needs_sum = protection and protection.privacy.guarantee.cohort > 1
     round_check = RoundCheck() if needs_sum else None
 
@@ -72,7 +72,7 @@ def defense_mod(
                     return protection.answer_other(message, context, call_next)
                 return call_next(message, context)
             if not protection:
-                return defended(channel, sends, message, context, call_next)
+                return defended(defenses, sends, message, context, call_next)
             if round_check:
                 round_check(protection.privacy, sends, message, context)
             return _private(protection, bool(round_check), message, context, call_next)
@@ -156,8 +156,8 @@ def secure_mod(
             `"loss"`, and replies to a type of message, such as `"evaluate"`.
         guard: Checks the weights before the client sees them. A refusal spends no budget.
     """
-    protection = Protection.of(device_channel(spec), sends, allow)
-    terms = Terms.of(protection.channel)
+    protection = Protection.of(device_defenses(spec), sends, allow)
+    terms = Terms.of(protection.defenses)
 
     def mod(message: Message, context: Context, call_next: Next) -> Message:
         try:

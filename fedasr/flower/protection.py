@@ -19,7 +19,7 @@ from randomgen import ChaCha
 
 from fedasr.defenses.after_training import Clip, LocalDp, TopK
 from fedasr.defenses.defense import Update
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, NotFinite, Refusal
 from fedasr.flower.messages import EXAMPLES, arrays_in, as_record, as_weights, model_key, weights_in
 from fedasr.models.layout import Layout
@@ -134,19 +134,19 @@ def _statistics(arrays: Weights, counters: set[str]) -> set[str]:
 class Protection:
     """A device trains and answers under its own terms. No message or run config changes them."""
 
-    channel: Channel
+    defenses: Defenses
     privacy: LocalDp
     sends: Sends
     allowed: tuple[str, ...]
 
     @classmethod
-    def of(cls, channel: Channel, sends: Sends, allow: Collection[str]) -> "Protection":
-        if channel.privacy is None:
-            raise InputError(f"{channel.spec} has no local-dp or distributed-dp. Add one.")
+    def of(cls, defenses: Defenses, sends: Sends, allow: Collection[str]) -> "Protection":
+        if defenses.privacy is None:
+            raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
         allowed = (allow,) if isinstance(allow, str) else tuple(allow)
         if any(_category(name) == MessageType.TRAIN for name in allowed):
             raise InputError("A reply to train cannot pass whole. Allow its metrics by name.")
-        return cls(channel, channel.privacy, parse_sends(sends), allowed)
+        return cls(defenses, defenses.privacy, parse_sends(sends), allowed)
 
     def answer_other(self, message: Message, context: Context, call_next: Next) -> Message:
         """A message that is not for training reaches the client only if its type is allowed."""
@@ -187,11 +187,11 @@ class Protection:
         return self._halves[1].alter_update(update, secret_generator())
 
     @property
-    def _halves(self) -> tuple[Channel, Channel]:
+    def _halves(self) -> tuple[Defenses, Defenses]:
         """The stages before the one that gives the guarantee, and the rest."""
-        stages = self.channel.stages
+        stages = self.defenses.stages
         cut = next(at for at, stage in enumerate(stages) if stage.defense is self.privacy)
-        return Channel(stages[:cut]), Channel(stages[cut:])
+        return Defenses(stages[:cut]), Defenses(stages[cut:])
 
     def _metrics(self, content: RecordDict) -> Metrics:
         """Always the same keys, which Flower's strategies insist on."""
@@ -207,7 +207,7 @@ class Protection:
 
 
 def defended(
-    channel: Channel, sends: Sends, message: Message, context: Context, call_next: Next
+    defenses: Defenses, sends: Sends, message: Message, context: Context, call_next: Next
 ) -> Message:
     """Without a guarantee, the client's reply keeps all but the values of its arrays."""
     # Taken first: the client may take the arrays out of the message.
@@ -218,9 +218,9 @@ def defended(
     start = {name: before[name].to(tensor.dtype) for name, tensor in after.items()}
     twins = {a: b for a, b in _twins_in(start).items() if torch.equal(after[a], after[b])}
     # These two only shorten a step. Any other defense could turn a variance negative.
-    is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in channel.stages)
+    is_gentle = all(isinstance(stage.defense, Clip | TopK) for stage in defenses.stages)
     received = GlobalArrays.of(start, twins, statistics=is_gentle)
-    update = channel.alter_update(received.update(after, sends), secret_generator())
+    update = defenses.alter_update(received.update(after, sends), secret_generator())
     types = {name: tensor.dtype for name, tensor in after.items()}
     reply.content[str(model_key(reply))] = as_record(received.arrays(update, sends, types))
     return reply

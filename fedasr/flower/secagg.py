@@ -12,7 +12,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import Key, Stage
 from flwr.server.workflow import SecAggPlusWorkflow
 
 from fedasr.defenses.after_training import LEVELS, DistributedDp, LocalDp
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import AuditError, InputError, Refusal
 from fedasr.flower.budget import is_supernode
 from fedasr.flower.secure_sum import SMALLEST, neighborhoods
@@ -34,7 +34,7 @@ def secagg_settings(
         dropouts: The share of them that may be lost. The more room the `cohort` leaves beyond
             that, the smaller the neighborhoods, and the quicker the round.
     """
-    privacy = parse_channel(spec).privacy
+    privacy = parse_defenses(spec).privacy
     if not isinstance(privacy, DistributedDp):
         raise InputError(f"{spec!r} has no distributed-dp to take the settings from.")
     clients = per_round or privacy.cohort

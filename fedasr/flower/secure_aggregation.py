@@ -11,7 +11,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedasr.defenses.specs import DeviceSpec, device_channel
+from fedasr.defenses.specs import DeviceSpec, device_defenses
 from fedasr.errors import InputError
 from fedasr.flower.messages import as_record, as_weights, model_key
 from fedasr.flower.protection import GlobalArrays, is_for_training, log
@@ -78,7 +78,7 @@ class SecureAggregation(Wrapper):
         if not isinstance(strategy, Strategy):
             given = type(strategy).__name__
             raise InputError(f"Expected a strategy of flwr.serverapp.strategy, not {given}.")
-        self.strategy, self._terms = strategy, Terms.of(device_channel(spec))
+        self.strategy, self._terms = strategy, Terms.of(device_defenses(spec))
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
         """Runs the wrapped strategy's own loop. Its `timeout` holds for each stage of a sum."""

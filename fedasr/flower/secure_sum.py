@@ -29,7 +29,7 @@ from pydantic import BaseModel, ConfigDict
 from scipy.stats import hypergeom
 
 from fedasr.defenses.after_training import LEVELS, LocalDp
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, Refusal
 from fedasr.models.weights import Sends
 from fedasr.storage.digests import digest
@@ -94,16 +94,16 @@ class Terms(_Record):
     reach: float
 
     @classmethod
-    def of(cls, channel: Channel) -> "Terms":
-        noisy = [(s.spec, s.defense) for s in channel.stages if isinstance(s.defense, LocalDp)]
+    def of(cls, defenses: Defenses) -> "Terms":
+        noisy = [(s.spec, s.defense) for s in defenses.stages if isinstance(s.defense, LocalDp)]
         if not noisy:
-            raise InputError(f"{channel.spec} has no local-dp or distributed-dp. Add one.")
+            raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
         spec, last = noisy[-1]
         try:
             last.check_levels()
         except Refusal as error:
             raise InputError(f"{spec}: {error}.") from None
-        cohort = max(channel.cohort, last.guarantee.cohort)
+        cohort = max(defenses.cohort, last.guarantee.cohort)
         return cls(noise=spec, cohort=cohort, reach=last.reach)
 
     def __str__(self) -> str:

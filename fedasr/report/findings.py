@@ -16,7 +16,7 @@ from fedasr.report.training import rounds_section
 from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, proviso_of, qualified, title_of
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
-from fedasr.results.summaries import Overview, Row
+from fedasr.results.summaries import Overview, OverviewRow
 from fedasr.skips import by_cause
 from fedasr.statistics.verdict import MARGIN, overall
 from fedasr.storage.files import folder_name
@@ -235,7 +235,9 @@ def overview_page(result: Overview) -> Page:
 
 def _if_it_cheats(result: AudioResult | Stopped, shows_speech: bool) -> Iterator[Section]:
     if isinstance(result, Stopped):
-        row = Row(verdict=result.verdict, sentence=result.headline, figure="no update was sent")
+        row = OverviewRow(
+            verdict=result.verdict, sentence=result.headline, figure="no update was sent"
+        )
     else:
         row = row_of(result)
     text = "A server can also alter the model that it sends, so that an update carries the sound."
@@ -244,8 +246,8 @@ def _if_it_cheats(result: AudioResult | Stopped, shows_speech: bool) -> Iterator
         yield clip_section(result.examples[len(result.examples) // 2], "", "audio/")
 
 
-def row_of(result: Findings) -> Row:
-    return Row(
+def row_of(result: Findings) -> OverviewRow:
+    return OverviewRow(
         verdict=result.verdict,
         sentence=claim(result),
         figure=words(result).figure,
@@ -255,7 +257,7 @@ def row_of(result: Findings) -> Row:
     )
 
 
-def _card(row: Row, name: str, shows_speech: bool) -> Card:
+def _card(row: OverviewRow, name: str, shows_speech: bool) -> Card:
     # Overviews of version 0.2.0 hold their example inside the sentence.
     sentence, _, quoted = row.sentence.partition(', such as "')
     example = (row.example or quoted.removesuffix('"')) if shows_speech else ""

@@ -10,7 +10,7 @@ from fedasr.report.page import Detail, Player, Section
 from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import rate, span, unit, with_interval, within
 from fedasr.results.findings import Findings
-from fedasr.results.questions import AudioResult, Clip, Result, SpeakerResult, TextResult
+from fedasr.results.questions import AudioResult, RebuiltClip, Result, SpeakerResult, TextResult
 from fedasr.results.summaries import Overview
 from fedasr.statistics.metrics import Matched
 from fedasr.statistics.verdict import ADAPTIVE, LinkResult, PickResult
@@ -300,7 +300,7 @@ def audio_sections(result: AudioResult) -> list[Section]:
     return [Section("What the server hears", text, [], tables, causes(result)), *clips]
 
 
-def clip_section(clip: Clip, title: str, folder: str = "") -> Section:
+def clip_section(clip: RebuiltClip, title: str, folder: str = "") -> Section:
     panels, players = {}, []
     for label in clip.spectrograms:
         heading = "The recording" if label == "recording" else "Rebuilt from the update"

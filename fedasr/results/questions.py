@@ -88,7 +88,7 @@ class TextResult(Findings[PickResult]):
         return score.figures | {"wer": self.wer, "word_f1": self.word_f1}
 
 
-class Clip(BaseModel):
+class RebuiltClip(BaseModel):
     """A clip holds one recording and what was rebuilt of it. This is personal data."""
 
     name: str = Field(pattern=r"^\d+$")
@@ -98,7 +98,7 @@ class Clip(BaseModel):
     """Both spectrograms are kept as base64 of one byte for each band and frame."""
 
     @classmethod
-    def of(cls, name: str, said: str, **log_mels: np.ndarray) -> "Clip":
+    def of(cls, name: str, said: str, **log_mels: np.ndarray) -> "RebuiltClip":
         encoded = {}
         for label, mels in log_mels.items():
             levels = 255 * (mels - mels.min()) / max(np.ptp(mels), 1e-9)
@@ -124,7 +124,7 @@ class AudioResult(Findings[PickResult]):
     speaker_top1: float | None
     """This is how often a rebuilt sound is nearest to its speaker's other recording, if any."""
     speaker_top1_recording: float | None
-    examples: list[Clip] = Field(repr=False)
+    examples: list[RebuiltClip] = Field(repr=False)
     """The examples run from the best clip to the worst."""
 
     @property

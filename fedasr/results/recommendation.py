@@ -63,7 +63,7 @@ class Recommended(Cost):
     """
 
     spec: str
-    """This is the whole channel, as `--defense` takes it."""
+    """These are all of its defenses, as `--defense` takes them."""
     trains: str
     model_spec: str
     mod_spec: str

@@ -21,7 +21,7 @@ PAPERS_ATTACK = "centroid"
 _Run = TypeVar("_Run", bound=Report)
 
 
-class Row(BaseModel):
+class OverviewRow(BaseModel):
     verdict: Verdict
     sentence: str
     figure: str
@@ -47,7 +47,7 @@ class Overview(Report):
     date: str
     cohort: int = 1
     """The server saw only the mean of this many updates."""
-    questions: dict[str, Row]
+    questions: dict[str, OverviewRow]
     not_tested: dict[str, str]
     next_steps: list[str]
     config: dict[str, Any]

@@ -155,9 +155,9 @@ class Observations:
 
     targets: Rows
     shadows: Sequence[Rows]
-    """For each channel that they went through, the one nearest the targets' first."""
+    """By the defenses that they went through, those nearest the targets' first."""
     like_targets: bool = True
-    """Whether that is the targets' own channel."""
+    """Whether those are the targets' own defenses."""
 
     @property
     def keys(self) -> list[str]:

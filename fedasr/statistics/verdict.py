@@ -119,7 +119,7 @@ def _more_speakers(statistics: Statistics) -> int:
 
 
 ADAPTIVE, NOISE_FREE, STALE = "adaptive", "noise-free", "stale"
-"""The kinds of shadows: through the targets' whole channel, its fixed part, or none of it."""
+"""The kinds of shadows: through all of the targets' defenses, the fixed ones, or none."""
 
 
 class Score(BaseModel):

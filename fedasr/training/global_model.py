@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.weights import (
@@ -28,10 +28,10 @@ class GlobalModel:
     """The hash of an earlier W_g, from which only the trained tensors differ."""
 
     @classmethod
-    def build(cls, model: Model, channel: Channel, seed: int) -> "GlobalModel":
+    def build(cls, model: Model, defenses: Defenses, seed: int) -> "GlobalModel":
         """Builds W_g, after the defenses have frozen or added tensors."""
         network = model.load(seed)
-        channel.alter_model(network, seed)
+        defenses.alter_model(network, seed)
         weights = weights_of(network)
         trained = frozenset(name for name, p in network.named_parameters() if p.requires_grad)
         layout = replace(model.layout, shapes=shapes_of(weights)).following(trained)
@@ -47,9 +47,9 @@ class GlobalModel:
     def moved_to(self, trained: Weights) -> "GlobalModel":
         return replace(self, weights={**self.weights, **trained}, origin=self.origin or self.hash)
 
-    def network(self, model: Model, channel: Channel, seed: int) -> Any:
+    def network(self, model: Model, defenses: Defenses, seed: int) -> Any:
         network = model.load(seed)
-        channel.alter_model(network, seed)
+        defenses.alter_model(network, seed)
         load_weights(network, self.weights)
         return network
 

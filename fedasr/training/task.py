@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedasr import errors
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.models.weights import Weights
 from fedasr.plugins import Choice
 from fedasr.training.local_training import LocalTraining
@@ -19,8 +19,8 @@ class Task:
     model: Choice
     local_training: LocalTraining
     round: int
-    defenses: dict[str, Channel]
-    """For each reply that is due, its key and its channel. These differ only after training."""
+    defenses: dict[str, Defenses]
+    """For each reply that is due, its key and its defenses. These differ only after training."""
     draw: int = 0
     """Another number gives other noise."""
 

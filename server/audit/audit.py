@@ -7,7 +7,7 @@ from typing import cast
 
 from attacks.catalog import choose_attacks, serves, spelled
 from attacks.servers.catalog import HONEST
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
 from fedasr.planning.sources import Source
@@ -64,7 +64,7 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         # What the server that was asked for hears is part of the verdict, and of the gate.
         if isinstance(cheating, AudioResult) and cheating.server == results[0].server:
             results, cheating = [*results, cheating], None
-        overview = summarize(config, audits[0].channel.cohort, results, not_tested, cheating)
+        overview = summarize(config, audits[0].defenses.cohort, results, not_tested, cheating)
         write_report(config.out, overview)
         return [overview]
 
@@ -74,7 +74,7 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
 
 def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
     """A few voices, against the config's server if that can hear one, or else the worst one."""
-    worst = "trap+fake-devices" if first.channel.cohort > 1 else "trap"
+    worst = "trap+fake-devices" if first.defenses.cohort > 1 else "trap"
     can_hear = first.server.alters and first.seen.cohort == 1
     has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
     own = config.but(
@@ -84,17 +84,19 @@ def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
         max_per_class=_VOICES // (2 if has_genders else 1),
         max_per_speaker=None,
     )
-    audit = prepare(_own_options(own), runtime.source, first.model, first.channel)
+    audit = prepare(_own_options(own), runtime.source, first.model, first.defenses)
     if not Listener(audit, runtime).is_altered:
         raise InputError("fedasr has no trap for this model and training, though one may exist.")
     return audit
 
 
-def prepare_request(config: AuditConfig, source: Source, channel: Channel | None = None) -> Request:
+def prepare_request(
+    config: AuditConfig, source: Source, defenses: Defenses | None = None
+) -> Request:
     """The last of several audits is refused before the first one trains."""
 
     def prepared(own: AuditConfig) -> Audit:
-        check_memory(audit := prepare(own, source, channel=channel))
+        check_memory(audit := prepare(own, source, defenses=defenses))
         return audit
 
     if not config.attribute:

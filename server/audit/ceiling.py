@@ -22,7 +22,7 @@ from attacks.servers.opposing import opposing, probing
 from fedasr.defenses.after_training import LocalDp, length, lengths
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import AuditError, UnusableUtterance
 from fedasr.hardware.machine import Hardware, map_tensors
 from fedasr.models.model import Model
@@ -66,7 +66,7 @@ def measure_ceiling(
     listener: Listener, recorded: Recorded, runtime: Runtime, guarantee: Guarantee | None
 ) -> float:
     audit, one = listener.audit, _separation(listener, recorded, runtime)
-    shares = 1 if audit.server.server.fakes_devices else audit.channel.cohort
+    shares = 1 if audit.server.server.fakes_devices else audit.defenses.cohort
     least = replace(one, estimate=one.lower_limit)
     ceiling, low = (each.ceiling(audit.updates_allowed, shares) for each in (one, least))
     if guarantee and low > guarantee.bound(0.5):
@@ -74,15 +74,15 @@ def measure_ceiling(
             f"The guarantee is false. Epsilon {guarantee.epsilon:g} lets a server tell two "
             f"recordings apart {guarantee.bound(0.5):.1%} of the time at most, but the measured "
             f"ceiling is {ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "
-            f"{audit.channel.spec} adds less noise than it should."
+            f"{audit.defenses.spec} adds less noise than it should."
         )
     return ceiling
 
 
 def measure_separation(
-    channel: Channel, pairs: Sequence[Pair], seed: int, hardware: Hardware, progress: Progress
+    defenses: Defenses, pairs: Sequence[Pair], seed: int, hardware: Hardware, progress: Progress
 ) -> Separation:
-    """Of the pair that the channel leaves farthest apart, by the better of two linear scores.
+    """Of the pair that the defenses leave farthest apart, by the better of two linear scores.
 
     Both updates get the same fresh noise in each draw. That leaves the noise in each one's spread,
     but takes it out of the distance between them, which few draws then measure well.
@@ -91,12 +91,12 @@ def measure_separation(
     def sent(update: Update, draw: int) -> Update:
         draw_seed = derive_seed("ceiling", seed, draw)
         with seeded(draw_seed, hardware):
-            return channel.alter_update(update, np.random.default_rng(draw_seed))
+            return defenses.alter_update(update, np.random.default_rng(draw_seed))
 
     apart = ((pair, _minus(*(sent(update, -1) for update in pair))) for pair in pairs)
     pair, difference = max(apart, key=lambda each: float(length(each[1])))
     directions = [_minus(*pair), difference]
-    stages = channel.on("update").stages
+    stages = defenses.on("update").stages
     if stages and isinstance(stages[-1].defense, LocalDp) and not any(s.source for s in stages):
         first = sent(pair[0], -2)
         gaps = np.abs(_along(directions, _minus(first, sent(pair[1], -2))))
@@ -138,12 +138,12 @@ def _separation(listener: Listener, recorded: Recorded, runtime: Runtime) -> Sep
     audit, store, failures = listener.audit, runtime.store, recorded.failures
     keys = {sample: key for sample, key in recorded.clearest.items() if sample not in failures}
     featurizer = audit.attacks.members.get(LINEAR, list(audit.attacks.featurizers))[0]
-    if audit.noise_free.stages == audit.channel.stages:
+    if audit.noise_free.stages == audit.defenses.stages:
         first, *others = keys.values()
         row = store.features([first], featurizer).values
         if any(not np.array_equal(row, store.features([k], featurizer).values) for k in others):
             return Separation(_CERTAIN, _CERTAIN)
-    terms = audit.channel.identity, repr(audit.config.local_training), audit.server.alters
+    terms = audit.defenses.identity, repr(audit.config.local_training), audit.server.alters
     facts = list(keys.values()), terms, featurizer
     measure = partial(_measure, listener, runtime, keys, featurizer)
     return store.remembered(store_key("ceiling", facts), Separation, measure)
@@ -159,10 +159,10 @@ def _measure(
     distances = squareform(pdist(audit.attacks.featurizers[featurizer].load(paths).values))
     farthest = np.unravel_index((distances - np.eye(len(keys))).argmax(), distances.shape)
     one, other = (audit.plan.samples[list(keys)[place]] for place in farthest)
-    stages = audit.channel.on("audio", "model").stages
+    stages = audit.defenses.on("audio", "model").stages
     muted = tuple(replace(s, muted=s.acts_on("update")) for s in stages)
-    training = Channel(muted, guard=audit.channel.guard)
-    conditions = replace(listener.first_round.conditions, channel=training)
+    training = Defenses(muted, guard=audit.defenses.guard)
+    conditions = replace(listener.first_round.conditions, defenses=training)
     try:
         pairs = [updates_of(runtime.engine, conditions, [one, other])]
     except UnusableUtterance as error:
@@ -170,9 +170,9 @@ def _measure(
     if audit.server.alters:
         # Devices may refuse these weights, or fail on them.
         with suppress(UnusableUtterance):
-            conditions = replace(listener.federation.start, channel=training)
+            conditions = replace(listener.federation.start, defenses=training)
             pairs.append(most_opposed(audit.model, audit.plan.samples, runtime.engine, conditions))
-    return measure_separation(audit.channel, pairs, audit.config.seed, hardware, runtime.progress)
+    return measure_separation(audit.defenses, pairs, audit.config.seed, hardware, runtime.progress)
 
 
 def most_opposed(
@@ -196,9 +196,9 @@ def most_opposed(
 
 def _opposed(model: Model, engine: Engine, conditions: Conditions, samples: list[Sample]) -> Pair:
     # The server knows both recordings, so it can train on them as it likes.
-    whole = probing(GlobalModel.build(model, Channel(), conditions.seed))
+    whole = probing(GlobalModel.build(model, Defenses(), conditions.seed))
     step = replace(conditions.local_training, optimizer="sgd", lr=1.0, steps=1, mode="eval")
-    probe = replace(conditions, sent=whole, local_training=step, channel=Channel())
+    probe = replace(conditions, sent=whole, local_training=step, defenses=Defenses())
     sent = opposing(conditions.sent, updates_of(engine, probe, samples), conditions.local_training)
     return updates_of(engine, replace(conditions, sent=sent), samples)
 

@@ -9,7 +9,7 @@ from itertools import chain
 from pydantic import BaseModel
 
 from fedasr.capture import Entry
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import AuditError
 from fedasr.results.findings import Run
 from fedasr.statistics.splits import draw_cohorts
@@ -30,7 +30,7 @@ Uploads = dict[int, Upload]
 class Schedule:
     targets: Uploads
     shadows: dict[str, list[Uploads]]
-    """For each kind of shadows, their uploads through each of its channels."""
+    """For each kind of shadows, their uploads by the defenses that they go through."""
 
     @property
     def sides(self) -> list[Uploads]:
@@ -47,22 +47,22 @@ def schedule_round(audit: Audit, round_: Round) -> Schedule:
     split, conditions = audit.plan.split, round_.conditions
     guess = replace(conditions, local_training=audit.config.shadow_training)
     # Under secure aggregation, the attacker can also study its own shadows one by one.
-    channels = dict.fromkeys([guess.channel, replace(guess.channel, cohort=1)])
-    adaptive = [replace(guess, channel=channel) for channel in channels]
+    variants = dict.fromkeys([guess.defenses, replace(guess.defenses, cohort=1)])
+    adaptive = [replace(guess, defenses=each) for each in variants]
     shadows = {
         ADAPTIVE: [uploads_of(audit, each, split.shadows, round_.others) for each in adaptive]
     }
     if audit.is_obscured:
-        clear = replace(guess, channel=audit.noise_free)
+        clear = replace(guess, defenses=audit.noise_free)
         shadows[NOISE_FREE] = [uploads_of(audit, clear, split.shadows)]
     if conditions.round == 1 and (stale := audit.stale_model):
         start = conditions.sent
-        if stale is not audit.model or audit.channel.on("model").stages:
-            start = GlobalModel.build(stale, Channel(), conditions.seed)
+        if stale is not audit.model or audit.defenses.on("model").stages:
+            start = GlobalModel.build(stale, Defenses(), conditions.seed)
         # Where both train alike, these are the updates that an audit of the stale model has stored.
         settings = (stale if stale.trains_like(audit.model) else audit.model).settings_digest
-        undefended = Channel(cohort=audit.seen.cohort)
-        old = replace(conditions, sent=start, model_settings=settings, channel=undefended)
+        undefended = Defenses(cohort=audit.seen.cohort)
+        old = replace(conditions, sent=start, model_settings=settings, defenses=undefended)
         shadows[STALE] = [uploads_of(audit, old, split.shadows)]
     return Schedule(uploads_of(audit, conditions, split.targets, round_.others), shadows)
 
@@ -70,8 +70,8 @@ def schedule_round(audit: Audit, round_: Round) -> Schedule:
 def uploads_of(
     audit: Audit, conditions: Conditions, samples: Iterable[int], others: GlobalModel | None = None
 ) -> Uploads:
-    plan, cohort = audit.plan, conditions.channel.cohort
-    if others and audit.channel.cohort > 1:
+    plan, cohort = audit.plan, conditions.defenses.cohort
+    if others and audit.defenses.cohort > 1:
         return _isolated(audit, conditions, samples, others)
     if cohort == 1:
         return {int(i): Upload(conditions, (plan.samples[i],)) for i in samples}
@@ -88,7 +88,7 @@ def _isolated(
 ) -> Uploads:
     """Each has a sum of its own. The first few other speakers stand in for the rest of a fleet."""
     one_each = {sample.speaker: sample for sample in audit.plan.samples}
-    queue = speaker_order(one_each, conditions.seed)[: audit.channel.cohort]
+    queue = speaker_order(one_each, conditions.seed)[: audit.defenses.cohort]
     uploads = {}
     for index in map(int, samples):
         target = audit.plan.samples[index]
@@ -96,7 +96,7 @@ def _isolated(
         draw = derive_seed(target.content) if audit.is_obscured else 0
         theirs = replace(conditions, sent=others, draw=draw)
         mates = [Upload(theirs, (one_each[s],)) for s in queue if s != target.speaker]
-        uploads[index] = Upload(conditions, (target,), tuple(mates[: audit.channel.cohort - 1]))
+        uploads[index] = Upload(conditions, (target,), tuple(mates[: audit.defenses.cohort - 1]))
     return uploads
 
 
@@ -233,7 +233,7 @@ class Listener(Observer[Recorded]):
         given = round_.conditions
         if round_.others or given.sent.hash != self.federation.start.sent.hash:
             return round_
-        return Round(replace(given, channel=replace(given.channel, guard=None)))
+        return Round(replace(given, defenses=replace(given.defenses, guard=None)))
 
     def _has(self, keys: Iterable[str]) -> bool:
         return all(self._runtime.store.has(key, self.audit.attacks.featurizers) for key in keys)
@@ -248,8 +248,8 @@ class Listener(Observer[Recorded]):
         audit, sides = self.audit, schedule_round(self.audit, self.first_round).sides
         keys = [{sample: upload.key for sample, upload in side.items()} for side in sides]
         split = audit.plan.split
-        cohorts = audit.channel.cohort, split.blocks.tolist(), split.speakers.tolist()
-        server = audit.server.name, repr(audit.channel.guard)
+        cohorts = audit.defenses.cohort, split.blocks.tolist(), split.speakers.tolist()
+        server = audit.server.name, repr(audit.defenses.guard)
         return store_key("entries", keys, self.federation.rounds, cohorts, server)
 
 
@@ -261,7 +261,7 @@ def train_together(audits: Sequence[Audit], runtime: Runtime) -> None:
     groups = defaultdict(list)
     for audit in audits:
         check_memory(audit)
-        groups[audit.config.model, audit.server.name, audit.channel.on("audio", "model")].append(
+        groups[audit.config.model, audit.server.name, audit.defenses.on("audio", "model")].append(
             audit
         )
     for group in groups.values():

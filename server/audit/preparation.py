@@ -10,7 +10,7 @@ from attacks.featurizer import Featurizer
 from attacks.servers.catalog import HONEST, NamedServer, choose_server
 from clients.client import public_clips
 from fedasr.corpora.reading import NODES, check_columns
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model
@@ -33,7 +33,7 @@ class Audit:
     config: AuditConfig
     server: NamedServer
     model: Model
-    channel: Channel
+    defenses: Defenses
     question: Question
     plan: Plan
     stale_model: Model | None
@@ -58,25 +58,25 @@ class Audit:
     @property
     def updates_allowed(self) -> int:
         """The noise may be set for more updates than a speaker sends in this audit."""
-        privacy = self.channel.privacy
+        privacy = self.defenses.privacy
         return max(self.updates_a_speaker, privacy.guarantee.updates if privacy else 0)
 
     @property
-    def seen(self) -> Channel:
-        """The channel as this server sees it. One that opens the sums sees single updates."""
-        return replace(self.channel, cohort=1) if self.server.opens_sums else self.channel
+    def seen(self) -> Defenses:
+        """The defenses as this server sees them. One that opens the sums sees single updates."""
+        return replace(self.defenses, cohort=1) if self.server.opens_sums else self.defenses
 
     @cached_property
-    def noise_free(self) -> Channel:
+    def noise_free(self) -> Defenses:
         """The attacker makes its own shadows, and need not put noise on them or average them."""
-        return self.channel.without_noise(self.model.layout)
+        return self.defenses.without_noise(self.model.layout)
 
     @property
     def is_obscured(self) -> bool:
         return self.noise_free != self.seen
 
     def global_model(self) -> GlobalModel:
-        return self.start or GlobalModel.build(self.model, self.channel, self.config.seed)
+        return self.start or GlobalModel.build(self.model, self.defenses, self.config.seed)
 
     def conditions(self, sent: GlobalModel, hardware: Hardware) -> Conditions:
         config = self.config
@@ -93,18 +93,18 @@ def prepare(
     config: AuditConfig,
     source: Source | None = None,
     model: Model | None = None,
-    channel: Channel | None = None,
+    defenses: Defenses | None = None,
 ) -> Audit:
     """For one question. Raises `InputError` with all the problems that can be told apart.
 
-    A `model` or a `channel` takes the place of the one that the config names.
+    A `model` or `defenses` take the place of those that the config names.
     """
     source, problems, cohort = source or Source(), Problems(), config.cohort
     kind = question_named(config.attribute)
     with problems.gather():
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
-        given = channel or parse_channel(config.defense, cohort=cohort)
+        given = defenses or parse_defenses(config.defense, cohort=cohort)
         cohort = given.cohort
         public_clips(given.guard)
     with problems.gather():
@@ -139,14 +139,14 @@ def prepare(
         raise InputError(f"A sum of {cohort} needs as many speakers, and there are {speakers}.")
     plan = replace(plan, notes=[*plan.notes, *_notes(model, plan)])
     updates = _most_updates(config, plan)
-    channel = channel or parse_channel(
+    defenses = defenses or parse_defenses(
         config.defense, cohort=cohort, updates=updates, layout=model.layout
     )
-    if channel.stages and kind.learns_from_shadows and server.name == HONEST:
+    if defenses.stages and kind.learns_from_shadows and server.name == HONEST:
         stale = stale or model
     attacks = attacks.of_server(server.server)
     question = kind(attacks, config.permutations, config.seed, model=model)
-    return Audit(config, server, model, channel, question, plan, stale)
+    return Audit(config, server, model, defenses, question, plan, stale)
 
 
 def _check_split_options(config: AuditConfig, cohort: int) -> None:

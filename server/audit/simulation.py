@@ -23,7 +23,7 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
     failures = recorded.failures
     if failures.keys() >= set(audit.plan.split.targets):
         raise AuditError(f"Every client failed. The first: {next(iter(failures.values()))}.")
-    proof = audit.channel.proof(
+    proof = audit.defenses.proof(
         fakes_devices=audit.server.server.fakes_devices,
         updates=audit.updates_a_speaker,
         broken_sum=_broken_sum(audit, recorded),

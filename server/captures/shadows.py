@@ -64,7 +64,7 @@ class ShadowTrainer:
         """
         audit, model = self.audit, self._model(reader, read)
         conditions = audit.conditions(model, self._runtime.engine.hardware())
-        conditions = replace(conditions, channel=replace(conditions.channel, cohort=1))
+        conditions = replace(conditions, defenses=replace(conditions.defenses, cohort=1))
         if self._trainer or model.layout != self.stock.layout:
             tensors = sorted(model.layout.front_end), sorted(model.layout.deep)
             conditions = replace(

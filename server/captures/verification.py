@@ -12,7 +12,7 @@ from scipy.stats import chi2, ncx2, norm
 from attacks.live.folder import CaptureFolder, Size
 from fedasr.capture import Entry
 from fedasr.defenses.after_training import LocalDp
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report
 from fedasr.results.defenses import Check, Verification
@@ -77,13 +77,13 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
 
 def _terms(spec: str) -> tuple[LocalDp, int]:
     """The stage that adds the noise, and the fewest devices that a sum may have."""
-    channel = parse_channel(spec)
-    if not (channel.guarantee and (privacy := channel.privacy)):
+    defenses = parse_defenses(spec)
+    if not (defenses.guarantee and (privacy := defenses.privacy)):
         none = f"{spec!r} states no guarantee to verify. It needs local-dp or distributed-dp."
-        raise InputError(*channel.proof().void or [none])
-    if (last := channel.on("update").stages[-1]).defense is not privacy:
+        raise InputError(*defenses.proof().void or [none])
+    if (last := defenses.on("update").stages[-1]).defense is not privacy:
         raise InputError(f"The noise cannot be measured after {last.spec} has altered it.")
-    return privacy, max(channel.cohort, privacy.guarantee.cohort)
+    return privacy, max(defenses.cohort, privacy.guarantee.cohort)
 
 
 def _gaps(

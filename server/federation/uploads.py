@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from attacks.featurizer import BadUpdate, Featurizer, extract_features
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import RunningMean, Weights
@@ -33,7 +33,7 @@ class Conditions:
     model: Choice
     model_settings: str
     local_training: LocalTraining
-    channel: Channel
+    defenses: Defenses
     hardware: Hardware
     seed: int
     round: int = 1
@@ -47,17 +47,17 @@ class Conditions:
         model: Model,
         sent: GlobalModel,
         local_training: LocalTraining,
-        channel: Channel,
+        defenses: Defenses,
         hardware: Hardware,
     ) -> "Conditions":
         settings = model.settings_digest
-        return cls(sent, config.model, settings, local_training, channel, hardware, config.seed)
+        return cls(sent, config.model, settings, local_training, defenses, hardware, config.seed)
 
     def key(self, *content: object) -> str:
         training, hardware = asdict(self.local_training), asdict(self.hardware)
         facts = self.sent.hash, self.model_settings, training, hardware
         chance = self.seed, self.round, self.draw
-        return store_key("update", facts, chance, self.channel.identity, content)
+        return store_key("update", facts, chance, self.defenses.identity, content)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +95,11 @@ def _tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
     tasks: dict[str, tuple[Task, GlobalModel]] = {}
     for update in updates:
         given, (sample,) = update.conditions, update.samples
-        training = replace(given, channel=given.channel.on("audio", "model"))
+        training = replace(given, defenses=given.defenses.on("audio", "model"))
         handles = tuple(utterance.handle for utterance in sample.utterances)
         task = Task(handles, given.model, given.local_training, given.round, {}, given.draw)
         task, _ = tasks.setdefault(training.key(sample.content), (task, given.sent))
-        task.defenses[update.key] = given.channel
+        task.defenses[update.key] = given.defenses
     return list(tasks.values())
 
 

@@ -27,7 +27,7 @@ from fedasr.planning.speakers import filtered_corpus, plan_targets
 from fedasr.progress import Progress
 from fedasr.reasons import because
 from fedasr.report.tables import Table
-from fedasr.results.questions import AudioResult, Clip
+from fedasr.results.questions import AudioResult, RebuiltClip
 from fedasr.statistics.matching import pick_among_sentences, top1
 from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.statistics.wer import count_errors, transcripts
@@ -89,7 +89,7 @@ class AudioQuestion(Question):
             speaker_top1=_recognized(plan, speakers, rebuilt),
             speaker_top1_recording=_recognized(plan, speakers, true),
             examples=[
-                Clip.of(
+                RebuiltClip.of(
                     names[i],
                     spoken[i].text,
                     recording=log_mel(true[i]),

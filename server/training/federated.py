@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from fedasr.corpora.audio import read_audio
 from fedasr.defenses.after_training import Clip, LocalDp
 from fedasr.defenses.deployment import Deployment, ServerRule
-from fedasr.defenses.specs import Channel, Stage
+from fedasr.defenses.specs import Defenses, Stage
 from fedasr.errors import AuditError, InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
@@ -47,7 +47,7 @@ class Diverged(AuditError):
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    channel: Channel
+    defenses: Defenses
     local_training: LocalTraining
     turns: Turns
     rounds: int
@@ -59,33 +59,33 @@ class TrainingPlan:
 
     @property
     def least_replies(self) -> int:
-        return self.channel.guarantee.cohort if self.channel.guarantee else 1
+        return self.defenses.guarantee.cohort if self.defenses.guarantee else 1
 
     def at_scale(self, deployment: Deployment) -> "TrainingPlan":
         """These few clients only clip, and their mean gets the deployment's noise.
 
         That is what pfl-research does with `noise_cohort_size`.
         """
-        channel, deviation = without_device_noise(self.channel)
+        defenses, deviation = without_device_noise(self.defenses)
         noise = deployment.noise_in_mean(deviation, self.rounds)
         if self.least_replies > 1:
             noise /= math.sqrt(max(1 - deployment.halted, 1 / deployment.rounds))
-        return replace(self, channel=channel, noise=noise)
+        return replace(self, defenses=defenses, noise=noise)
 
 
-def without_device_noise(channel: Channel) -> tuple[Channel, float]:
+def without_device_noise(defenses: Defenses) -> tuple[Defenses, float]:
     """Returns the same clipping, and the deviation of the noise that each device would add."""
-    on_update = channel.on("update").stages
+    on_update = defenses.on("update").stages
     if any(isinstance(stage.defense, LocalDp) for stage in on_update[:-1]):
         raise InputError(
             "A deployment can be priced only where the noise comes last, and once. "
-            f"It does not in {channel.spec}."
+            f"It does not in {defenses.spec}."
         )
-    if not (privacy := channel.privacy):
-        return channel, 0.0
+    if not (privacy := defenses.privacy):
+        return defenses, 0.0
     clip = Stage(f"clip:norm={privacy.norm}", Clip(norm=privacy.norm))
-    stages = tuple(clip if stage.defense is privacy else stage for stage in channel.stages)
-    return Channel(stages, guard=channel.guard), privacy.deviation
+    stages = tuple(clip if stage.defense is privacy else stage for stage in defenses.stages)
+    return Defenses(stages, guard=defenses.guard), privacy.deviation
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,11 @@ class Scorer:
 
     def _loaded(self, weights: GlobalModel) -> tuple[Any, Hardware]:
         hardware = self.start.hardware.nearest(self.start.hardware.precision)
-        network = weights.network(self.model, self.start.channel, self.start.seed)
+        network = weights.network(self.model, self.start.defenses, self.start.seed)
         return network.to(hardware.device), hardware
 
 
-class Tally(BaseModel):
+class Turnout(BaseModel):
     failures: Counter[str] = Counter()
     dropped_rounds: int = 0
     """These rounds had replies, but too few to hold all of the noise."""
@@ -131,11 +131,11 @@ class Tally(BaseModel):
     """These are the places, as `Turns` counts them, of all updates that failed or were dropped."""
 
 
-class Training(Observer[Tally]):
+class Training(Observer[Turnout]):
     """A training runs its plan from the scorer's first W_g, and keeps a tally in its `notes`."""
 
     def __init__(self, plan: TrainingPlan, scorer: Scorer) -> None:
-        self.plan, self.scorer, self.notes = plan, scorer, Tally()
+        self.plan, self.scorer, self.notes = plan, scorer, Turnout()
 
     def run(
         self,
@@ -148,7 +148,7 @@ class Training(Observer[Tally]):
         plan, start = self.plan, self.scorer.start
         federation = Federation(
             self.scorer.model,
-            replace(start, channel=plan.channel, local_training=plan.local_training),
+            replace(start, defenses=plan.defenses, local_training=plan.local_training),
             plan.rounds,
             self._devices,
             engine,

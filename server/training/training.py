@@ -13,7 +13,7 @@ from clients.client import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.guarantee import Guarantee
-from fedasr.defenses.specs import Channel, cohort_in_rounds, parse_channel, with_sums_of
+from fedasr.defenses.specs import Defenses, cohort_in_rounds, parse_defenses, with_sums_of
 from fedasr.errors import AuditError, InputError, Problems, counted, listing
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import check_disk_for, digest_of_files, save_model
@@ -76,19 +76,19 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     dealt = Dealt.of(split.training, config.seed)
     turns = Turns(dealt.trainable, config.per_round, config.utterances)
     updates = turns.most_updates(config.rounds)
-    channel = deployed = parse_channel(
+    defenses = deployed = parse_defenses(
         config.defense, cohort=cohort, updates=updates, layout=model.layout
     )
-    public_clips(channel.guard)
-    if channel.cohort > config.per_round:
+    public_clips(defenses.guard)
+    if defenses.cohort > config.per_round:
         split.warnings.append(
-            f"The defense is for sums of {channel.cohort:,} devices, and here {config.per_round} "
+            f"The defense is for sums of {defenses.cohort:,} devices, and here {config.per_round} "
             "add all of that noise. The guarantee is the same, but the model is far worse than a "
             "deployment's, which `fedasr recommend` prices."
         )
-        channel = with_sums_of(channel, config.per_round)
+        defenses = with_sums_of(defenses, config.per_round)
     # Fake devices leave a real one only the share of the noise that the spec gives it.
-    audited = deployed if is_alone else channel
+    audited = deployed if is_alone else defenses
     guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
     usual, training = STRATEGIES[config.strategy], config.local_training
@@ -96,7 +96,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     rule = ServerRule(rate=rate, optimizer=usual.optimizer, decays=config.server_decay)
     if config.strategy == "fedprox":
         training = replace(training, proximal=config.proximal_mu)
-    plan = TrainingPlan(channel, training, turns, config.rounds, rule)
+    plan = TrainingPlan(defenses, training, turns, config.rounds, rule)
     run = _Run(config, runtime, model, plan, guarantee, split, dealt, request)
     return Job(lambda: [run.replay() or run.train()], [config.out], lambda: not run.finished)
 
@@ -123,7 +123,7 @@ def _is_audited(config: TrainConfig) -> bool:
     return config.attribute.strip().lower() != "none"
 
 
-def _audits(config: TrainConfig, runtime: Runtime, channel: Channel, summed: int) -> Request:
+def _audits(config: TrainConfig, runtime: Runtime, defenses: Defenses, summed: int) -> Request:
     """They are smaller than an audit's default, as they run several times."""
     if not _is_audited(config):
         return Request([], {})
@@ -137,7 +137,7 @@ def _audits(config: TrainConfig, runtime: Runtime, channel: Channel, summed: int
         max_per_speaker=config.max_per_speaker or 2 * config.utterances,
     )
     try:
-        return prepare_request(own, runtime.source, channel)
+        return prepare_request(own, runtime.source, defenses)
     except InputError as error:
         if config.changed("attribute", "attack", "server", "where", "classes"):
             raise
@@ -261,8 +261,10 @@ class _Run:
     @cached_property
     def _scorer(self) -> Scorer:
         config, plan, hardware = self.config, self.plan, self.runtime.engine.hardware()
-        sent = GlobalModel.build(self.model, plan.channel, config.seed)
-        start = Conditions.of(config, self.model, sent, plan.local_training, plan.channel, hardware)
+        sent = GlobalModel.build(self.model, plan.defenses, config.seed)
+        start = Conditions.of(
+            config, self.model, sent, plan.local_training, plan.defenses, hardware
+        )
         return Scorer(self.model, start)
 
     @property
@@ -283,7 +285,7 @@ class _Run:
         return store_key("training", training, options, speech, audited)
 
     def _result(self, trained: Training, curve: Curve) -> TrainingResult:
-        config, guarantee, proven = self.config, self.guarantee, self.plan.channel.guarantee
+        config, guarantee, proven = self.config, self.guarantee, self.plan.defenses.guarantee
         first, last = curve.notes.first, curve.notes.last
         assert first
         assert last
@@ -310,7 +312,7 @@ class _Run:
 
     def _warnings(self, trained: Training) -> Iterator[str]:
         yield from self.split.warnings
-        yield from self.plan.channel.proof().void
+        yield from self.plan.defenses.proof().void
         for reason, count in trained.notes.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
         if dropped := trained.notes.dropped_rounds:
@@ -330,5 +332,5 @@ class _Run:
         set_aside(out)
         record = TrainedOn(speakers=sorted(speakers))
         write_private(out / TRAINED_ON, record.model_dump_json(indent=2))
-        network = trained.final.network(self.model, self.plan.channel, self.config.seed)
+        network = trained.final.network(self.model, self.plan.defenses, self.config.seed)
         save_model(out / "model", self.model, network, {})

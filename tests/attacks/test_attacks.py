@@ -4,7 +4,7 @@ import torch
 
 from attacks.catalog import choose_attacks
 from attacks.centroid import NearestCentroid, equation_1, summarize
-from attacks.classifier import Shadows
+from attacks.classifier import ShadowRows
 from attacks.featurizer import BadUpdate, extract_features
 from attacks.live.replies import ReplyReader
 from attacks.ridge import BalancedRidge, Similarities
@@ -28,7 +28,7 @@ def model(models):
 
 def predicted(classifier, shadows, labels, targets):
     shadows, targets = (Features(v, {"all": v.shape[1]}) for v in (shadows, targets))
-    scorer = classifier.prepare(Shadows.of(shadows, np.arange(len(labels))), targets)
+    scorer = classifier.prepare(ShadowRows.of(shadows, np.arange(len(labels))), targets)
     return scorer(np.eye(2)[labels][None])[0].argmax(1)
 
 
@@ -61,7 +61,7 @@ def test_ridge_treats_a_small_class_like_a_large_one():
 def test_the_closed_form_for_held_out_shadows_is_a_true_refit():
     shadows = np.random.default_rng(0).standard_normal((100, 30))
     features, groups = Features(shadows, {"all": 30}), np.arange(100) // 3
-    variant = BalancedRidge().variants(Shadows.of(features, groups), features, Layout())
+    variant = BalancedRidge().variants(ShadowRows.of(features, groups), features, Layout())
     without_first_group = variant(None, np.arange(3, 100)).targets[0][:3]
     closed_form = variant(None, np.arange(100)).held_out[0][:3]
     np.testing.assert_allclose(
@@ -87,9 +87,9 @@ def test_a_layers_study_equals_an_attack_on_that_layer_alone():
     values = np.random.default_rng(0).standard_normal((20, 12))
     features = Features(values, {"encoder.layers.0.w": 5, "encoder.layers.1.w": 7})
     alone, groups = features.tensors(["encoder.layers.1.w"]), np.arange(20)
-    variant = BalancedRidge().variants(Shadows.of(features, groups), features, Layout())
+    variant = BalancedRidge().variants(ShadowRows.of(features, groups), features, Layout())
     study = variant("encoder 2", groups)
-    direct = BalancedRidge().prepare(Shadows.of(alone, groups), alone)
+    direct = BalancedRidge().prepare(ShadowRows.of(alone, groups), alone)
     np.testing.assert_allclose(study.targets, direct.targets, atol=1e-6)
 
 

@@ -7,7 +7,7 @@ import torch
 import fedasr
 from attacks.activations import Cross, looks_like_noise
 from attacks.catalog import ATTACKS, choose_attacks
-from attacks.classifier import Shadows
+from attacks.classifier import ShadowRows
 from attacks.fitting import Observations, fit_attacks
 from attacks.linear import Linear, unpacked
 from attacks.ridge import LinearRidge
@@ -71,7 +71,7 @@ def test_clean_shadows_read_targets_whose_noise_is_thirty_times_their_length():
     shadows, targets = rng.standard_normal((2, 60, size)) + common + labels[:, None] * leaning
     targets += 45 * rng.standard_normal(targets.shape)
     sides = [Features(values, {"w": size}) for values in (shadows, targets)]
-    scorer = LinearRidge().prepare(Shadows.of(sides[0], np.arange(60)), sides[1])
+    scorer = LinearRidge().prepare(ShadowRows.of(sides[0], np.arange(60)), sides[1])
     assert np.mean(scorer(np.eye(2)[labels][None])[0].argmax(1) == labels) > 0.95
 
 

@@ -7,7 +7,7 @@ import torch
 
 from attacks.servers.catalog import build_trap
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, load_weights, shapes_of, trainable_weights
@@ -30,15 +30,15 @@ def melody(seed, seconds=1.2):
 class Device:
     def __init__(self, folder, defense=""):
         self.model = open_model(folder, "en")
-        self.channel = parse_channel(defense, layout=self.model.layout)
-        self.start = GlobalModel.build(self.model, self.channel, 0)
+        self.defenses = parse_defenses(defense, layout=self.model.layout)
+        self.start = GlobalModel.build(self.model, self.defenses, 0)
 
     def trap(self, training=TRAININGS[0], **options):
         return build_trap(self.model, self.start, training, **options)
 
     def update(self, trap, clips, training=TRAININGS[0], precision="fp32"):
         network = self.model.load(0)
-        self.channel.alter_model(network, 0)
+        self.defenses.alter_model(network, 0)
         load_weights(network, trap.weights)
         examples = cycle([self.model.example(clip, "red green") for clip in clips])
         train(self.model, network, examples, training, Hardware("cpu", precision), 0)

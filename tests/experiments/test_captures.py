@@ -20,7 +20,7 @@ import fedasr
 from attacks.live.folder import CaptureFolder
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.models.families import open_model
 from fedasr.models.weights import weights_of
 from fedasr.storage.store import Features
@@ -49,7 +49,7 @@ def system(models, tmp_path_factory):
     @cache
     def update(number):
         handles = (utterances[number].handle,)
-        task = Task(handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_channel("")})
+        task = Task(handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_defenses("")})
         (reply,) = client.run(task, start)
         return start | {name: tensor.clone() for name, tensor in reply.weights.items()}
 

@@ -5,7 +5,7 @@ import pytest
 import fedasr
 from experiments.launcher import launch
 from fedasr.defenses.grammar import parse_sweeps
-from fedasr.defenses.specs import parse_channel, restore_channel
+from fedasr.defenses.specs import parse_defenses, restore_defenses
 from fedasr.hardware.machine import Hardware
 from fedasr.models.layout import Layout
 from fedasr.options.base import ClientSetup
@@ -74,7 +74,7 @@ def test_paths_inside_a_defense_reach_flowers_processes_whole(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
 
     arrived = from_run_config(run_config)
-    on_a_client = restore_channel(parse_channel(arrived.defense).spec, Layout())
+    on_a_client = restore_defenses(parse_defenses(arrived.defense).spec, Layout())
     assert (on_a_client.guard.corpus, on_a_client.guard.drift) == (str(here / "a.csv"), 1)
     subspace, clip = (stage.defense for stage in on_a_client.stages)
     assert (subspace.file, clip.norm) == (str(here / "b.safetensors"), 1000)

@@ -17,7 +17,7 @@ from attacks.live.attack_file import FittedAttack
 from clients.client import SimulatedClient
 from experiments.studies.offline import fit_attack
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.flower.messages import as_weights
 from fedasr.models.families import open_model
 from fedasr.progress import silent
@@ -38,12 +38,12 @@ def clients(options):
         config = fedasr.AuditConfig(**options)
         utterances = read_corpus(options["corpus"]).utterances
         client = SimulatedClient(config.clients, utterances)
-        start = GlobalModel.build(open_model(config.model), parse_channel(spec), 0)
+        start = GlobalModel.build(open_model(config.model), parse_defenses(spec), 0)
 
         def update(number, weights):
             handles = (utterances[number].handle,)
             task = Task(
-                handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_channel(spec)}
+                handles, config.model, LocalTraining(lr=1e-3), 1, {"reply": parse_defenses(spec)}
             )
             (reply,) = client.run(task, {**start.weights, **weights})
             return {name: tensor.clone() for name, tensor in reply.weights.items()}
@@ -264,7 +264,7 @@ def test_a_fine_tuned_model_keeps_its_speakers_out_of_audits(run, options, model
     assert [skip.reason for skip in result.skipped] == [
         "the model was fine-tuned on this speaker"
     ] * 2
-    assert result.model_hash != GlobalModel.build(open_model(models[model]), Channel(), 0).hash
+    assert result.model_hash != GlobalModel.build(open_model(models[model]), Defenses(), 0).hash
     assert set(result.stale_attacks) == {"gram"}
     assert "holds other files" in run("finetune", out=tmp_path / "tuned", **request).text
 

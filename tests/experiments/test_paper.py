@@ -8,7 +8,7 @@ import pytest
 import fedasr
 from experiments.studies.paper import protocols
 from experiments.studies.paper.protocols import EXPERIMENTS
-from experiments.studies.paper.reproduce import Study, shortfall
+from experiments.studies.paper.reproduce import PaperStudy, shortfall
 from fedasr.options.studies import ReproduceConfig
 from fedasr.report.summaries import t_interval
 from tests import speech, tiny
@@ -58,7 +58,7 @@ def test_each_protocol_has_the_papers_counts(models, tmp_path):
         model=models["wav2vec2"],
         out=tmp_path / "out",
     )
-    study = Study(config, ["table1", "accents", "unseen-accents"])
+    study = PaperStudy(config, ["table1", "accents", "unseen-accents"])
     plans = {step.protocol.task: (step, study.prepare(step)) for step in study.steps()}
     assert not any(shortfall(step.protocol, audit) for step, audit in plans.values())
     found = {

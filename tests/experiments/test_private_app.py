@@ -16,7 +16,7 @@ from experiments.launcher.supervisor import free_port
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses import after_training
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.models.families import open_model
 from fedasr.planning.plan import Sample, Selector
 from fedasr.training.local_training import LocalTraining
@@ -63,8 +63,8 @@ def simulated(options, models):
     audit = fedasr.AuditConfig(**options | {"model": models["whisper"], "precision": "fp32"})
     speech = read_corpus(audit.corpus).utterances[:DEVICES]
     with runtime_for(audit, LocalEngine(audit)) as runtime:
-        channel = parse_channel(f"{TRAINS}+clip:norm={NORM}")
-        start = Pricing(audit, runtime).conditions(channel, LocalTraining("sgd", 0.01))
+        defenses = parse_defenses(f"{TRAINS}+clip:norm={NORM}")
+        start = Pricing(audit, runtime).conditions(defenses, LocalTraining("sgd", 0.01))
         checked = [
             Selector(open_model(audit.model), 0).check_speaker(u.speaker, [u]) for u in speech
         ]
@@ -104,7 +104,7 @@ def failed_checks(tmp_path):
 
 def test_without_a_recommendation_it_has_the_recipe_of_the_readme(monkeypatch):
     recipe = load(APP, monkeypatch, "recipe").RECIPE
-    guarantee = parse_channel(recipe.spec).guarantee
+    guarantee = parse_defenses(recipe.spec).guarantee
     assert (recipe.model_spec, guarantee.updates) == ("biases", 20)
     assert guarantee.bound(0.5) == pytest.approx(0.65, abs=1e-3)
 
@@ -117,7 +117,7 @@ def test_the_secure_sum_is_the_simulated_one(app, config, simulated, tmp_path, m
         safetensors.numpy.load_file(tmp_path / f"out/round-{n}.safetensors") for n in (0, 1)
     )
     summed = flat((after[name] - before[name]) / 2.0 for name in simulated.mean)
-    noise = known().normal(0, parse_channel(SPEC).privacy.deviation, len(summed))
+    noise = known().normal(0, parse_defenses(SPEC).privacy.deviation, len(summed))
     mean = flat(simulated.mean.values())
     # Weights near 1 are rounded to float32 on the way.
     assert np.abs(summed - noise - mean).max() < 4e-7 < np.abs(mean).mean() / 10

@@ -22,7 +22,7 @@ from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import Biases, fit_bases
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import InputError
 from fedasr.models.families import open_model
 from fedasr.options.base import Speech
@@ -83,19 +83,19 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert (result["kind"], recipe["updates_per_device"]) == ("recommendation", 20)
     assert 0.649 < recipe["bound"] <= 0.65
     assert recipe["bound"] == pytest.approx(norm.cdf(math.sqrt(20) / recipe["noise_multiplier"]))
-    assert parse_channel(recipe["spec"]).guarantee.epsilon == recipe["epsilon"]
+    assert parse_defenses(recipe["spec"]).guarantee.epsilon == recipe["epsilon"]
     assert max(recipe["wer"], result["wer_undefended"]) < result["wer_untrained"]
     tried = {trial["trains"][:6] for trial in result["trials"]}
     assert tried == {"all we", "biases", "a subs", "a few "}
     assert {trial["utterances"] for trial in result["trials"]} == {1, 10}
     untrusted = result["recommended_untrusted"]
-    channel = parse_channel(untrusted["spec"])
-    assert (channel.cohort, untrusted["secagg"], recipe["mod_spec"][-11:]) == (
+    defenses = parse_defenses(untrusted["spec"])
+    assert (defenses.cohort, untrusted["secagg"], recipe["mod_spec"][-11:]) == (
         1,
         None,
         ",cohort=434",
     )
-    assert 0.649 < channel.guarantee.alone().bound(0.5) == untrusted["bound"] <= 0.65
+    assert 0.649 < defenses.guarantee.alone().bound(0.5) == untrusted["bound"] <= 0.65
     assert untrusted["updates_per_device"] * 5000 >= untrusted["deployment"]["rounds"] * 500
     assert max(untrusted["wer"], result["wer_public"]) < result["wer_untrained"]
     assert {trial["defense"] for trial in result["trials"]} == {
@@ -289,7 +289,7 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     config = RecommendConfig(
         corpus="demo", out="out", limit=limit, dropouts=share, colluding=share, **sizes
     )
-    privacy = parse_channel(privacy_spec(config, config.deployment, 1, "shared")).privacy
+    privacy = parse_defenses(privacy_spec(config, config.deployment, 1, "shared")).privacy
     assert privacy.updates * sizes["devices"] >= rounds * per_round
     in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
@@ -297,8 +297,8 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
 
 def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(few, no_figures):
     recipe = fedasr.recommend(**few, colluding=0.3).recommended
-    channel = parse_channel(recipe.mod_spec)
-    assert (channel.cohort, channel.guarantee.cohort, recipe.cohort) == (434, 284, 284)
+    defenses = parse_defenses(recipe.mod_spec)
+    assert (defenses.cohort, defenses.guarantee.cohort, recipe.cohort) == (434, 284, 284)
     assert recipe.secagg is None
 
 
@@ -313,9 +313,9 @@ def test_a_fleet_that_loses_a_tenth_by_chance_finishes_its_rounds():
 def test_a_small_simulation_ends_with_the_noise_of_the_deployment(options, rounds):
     config = fedasr.AuditConfig(**options)
     split = split_speakers(Speech(config.corpus), open_model(config.model), None)
-    channel = parse_channel("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
+    defenses = parse_defenses("distributed-dp:epsilon=1,norm=0.5,cohort=500,updates=20")
     server = ServerRule(rate=1).stretched(200, rounds)
-    training = TrainingPlan(channel, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
+    training = TrainingPlan(defenses, LocalTraining(steps=0), split.turns(2, 1), rounds, server)
     training = training.at_scale(Deployment(**LARGE))
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         trained = Pricing(config, runtime).trained(training, silent)

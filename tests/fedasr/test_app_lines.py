@@ -6,7 +6,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedasr
 from fedasr.defenses.deployment import Deployment
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.report.wording import app_lines
 from tests.secure_sum import fleet, record, stepping_app
 
@@ -26,7 +26,7 @@ def test_the_printed_lines_run_a_round(spec, colluding, prefix):
     names = {"fedasr": fedasr, "ClientApp": ClientApp, "model": torch.nn.Linear(2, 2)}
     names |= {"strategy": FedAvg(), "server_round": 3, "weights": {"w": 1}, "mean": {"w": 2}}
     exec(
-        app_lines(deployment, "biases", spec, parse_channel(spec).guarantee.cohort, rate=16), names
+        app_lines(deployment, "biases", spec, parse_defenses(spec).guarantee.cohort, rate=16), names
     )
     assert (names["SPEC"], names["weights"]) == (prefix + spec, {"w": 9})
     assert [p.requires_grad for p in names["model"].parameters()] == [False, True]

@@ -8,7 +8,7 @@ import torch
 from flwr.app import Context, RecordDict
 
 import fedasr
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.storage.digests import digest
 from tests.fedasr.test_defenses import through_mod
 
@@ -83,7 +83,7 @@ def test_messages_that_come_at_once_cannot_overspend(node):
 
 @pytest.mark.parametrize(("spec", "left"), [(SPEC, 1), (f"{SPEC},norm=2", 0)])
 def test_what_an_earlier_release_counted_under_any_node_config_stays_spent(supernode, spec, left):
-    old = digest("LocalDp", parse_channel(SPEC).privacy.model_dump())[:16]
+    old = digest("LocalDp", parse_defenses(SPEC).privacy.model_dump())[:16]
     (folder := supernode / digest({"a": 1})[:16] / old).mkdir(parents=True)
     (folder / "1").touch()
     assert sent({}, spec) == left

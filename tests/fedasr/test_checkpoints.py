@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import fedasr
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models import ctc, lean
@@ -31,7 +31,7 @@ def weights_hash(name, seed=0):
 
 def trained(model, spec="", precision="fp32", **training):
     network = model.load(0)
-    parse_channel(spec, layout=model.layout).alter_model(network, 0)
+    parse_defenses(spec, layout=model.layout).alter_model(network, 0)
     example, hardware = model.example(voice("a"), "a"), Hardware("cpu", precision)
     train(model, network, [example] * 2, LocalTraining(**training), hardware, 0)
     return weights_of(network)
@@ -112,7 +112,7 @@ class TestAdapters:
 
     def test_they_sit_on_their_model_and_are_all_that_is_trained(self, folder):
         model = open_model(str(folder))
-        example, start = model.example(voice("a"), "a"), GlobalModel.build(model, Channel(), 0)
+        example, start = model.example(voice("a"), "a"), GlobalModel.build(model, Defenses(), 0)
         assert model.loss(model.load(0).eval(), example) == self.wrapped(**example).loss
         saved = {model.layout.own_name(name) for name in open_weights(folder)}
         after = trained(model, mode="eval")
@@ -135,7 +135,7 @@ class TestAdapters:
 
 def test_a_defense_that_matches_no_tensor_is_refused():
     with pytest.raises(InputError, match="no front end"):
-        parse_channel("freeze").alter_model(torch.nn.Linear(2, 2), 0)
+        parse_defenses("freeze").alter_model(torch.nn.Linear(2, 2), 0)
 
 
 @pytest.mark.parametrize(("precision", "within"), [("fp32", 1e-3), ("bf16", 0.1)])

@@ -14,7 +14,7 @@ from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.after_training import noise_multiplier
-from fedasr.defenses.specs import BUILT_IN, parse_channel
+from fedasr.defenses.specs import BUILT_IN, parse_defenses
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.flower.messages import weights_in
 from fedasr.models.weights import hash_weights
@@ -39,7 +39,7 @@ EVERY = ON_UPDATE + IN_TRAINING
 
 
 def applied(spec, update, seed=0):
-    return parse_channel(spec).alter_update(update, np.random.default_rng(seed))
+    return parse_defenses(spec).alter_update(update, np.random.default_rng(seed))
 
 
 def length(update):
@@ -66,9 +66,9 @@ def client(models, manifest):
 
     @cache
     def reply(spec, model=models["wav2vec2"], steps=1, round_=1):
-        start = GlobalModel.build(device.model(model), parse_channel(spec), 0)
+        start = GlobalModel.build(device.model(model), parse_defenses(spec), 0)
         training = LocalTraining(steps=steps, mode="eval")
-        task = Task((utterance.handle,), model, training, round_, {"reply": parse_channel(spec)})
+        task = Task((utterance.handle,), model, training, round_, {"reply": parse_defenses(spec)})
         before = start.hash
         (reply,) = device.run(task, start.weights)
         assert hash_weights(start.weights) == before
@@ -171,7 +171,7 @@ def test_quantize_leaves_so_many_values(bits):
 
 def test_bytes_follow_the_encoding():
     specs = ["", "quantize:bits=1", "topk:fraction=0.01", "topk+local-dp:epsilon=1"]
-    assert [parse_channel(spec).encoding.size(8000) for spec in specs] == [
+    assert [parse_defenses(spec).encoding.size(8000) for spec in specs] == [
         32_000,
         1000,
         640,
@@ -183,7 +183,7 @@ def test_perturb_moves_pitch_and_speed_apart():
     tone = np.sin(2 * np.pi * 400 * np.arange(16_000) / 16_000).astype(np.float32)
 
     def altered(spec):
-        samples = parse_channel(spec).alter_audio(tone, 16_000, np.random.default_rng(4))
+        samples = parse_defenses(spec).alter_audio(tone, 16_000, np.random.default_rng(4))
         return np.abs(np.fft.rfft(samples, 16_000)).argmax(), len(samples) / 16_000
 
     first, second = np.random.default_rng(4).uniform(-1, 1, 2)
@@ -200,7 +200,7 @@ def test_centering_alters_the_gradient_and_no_output(example_plugins):
     torch.manual_seed(0)
     layer, inputs, error = torch.nn.Linear(3, 2), torch.randn(1, 50, 3) + 7, torch.randn(1, 50, 2)
     expected = layer(inputs).detach()
-    parse_channel("centering:Center").alter_model(layer, 0)
+    parse_defenses("centering:Center").alter_model(layer, 0)
     (outputs := layer(inputs)).backward(error)
     torch.testing.assert_close(outputs, expected)
     torch.testing.assert_close(layer.weight.grad, error[0].T @ standardized(inputs[0]))
@@ -269,15 +269,15 @@ class TestPrivacy:
         assert "withheld" in reply.error.reason
 
     def test_epsilon_is_spread_over_all_of_a_speakers_updates(self):
-        assert parse_channel("local-dp:epsilon=1", updates=6).privacy.updates == 6
+        assert parse_defenses("local-dp:epsilon=1", updates=6).privacy.updates == 6
         with pytest.raises(InputError, match="up to 6 updates"):
-            parse_channel("local-dp:epsilon=1,updates=2", updates=6)
+            parse_defenses("local-dp:epsilon=1,updates=2", updates=6)
         with pytest.raises(InputError, match="needs --cohort 8"):
-            parse_channel("distributed-dp:epsilon=1,cohort=8", cohort=1)
+            parse_defenses("distributed-dp:epsilon=1,cohort=8", cohort=1)
 
 
 def test_every_fault_of_a_spec_is_named():
     with pytest.raises(InputError) as error:
-        parse_channel("blur+clip:nrom=1+local-dp:epsilon=nan+topk:0.1")
+        parse_defenses("blur+clip:nrom=1+local-dp:epsilon=nan+topk:0.1")
     assert len(error.value.problems) == 4
     assert "Its keys are: norm, per-layer" in str(error.value)

@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 import fedasr
 from fedasr.defenses.after_training import clipped, length
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.flower.messages import weights_in
 from fedasr.statistics.splits import draw_cohorts, given_sides
 from tests.fedasr.test_defenses import through_mod
@@ -32,7 +32,7 @@ def epsilon_of(mu, delta=1e-5):
 
 def true_epsilon(cohorts, speakers, size):
     """Of the sums together, for the worst-off speaker. Sums that share members share noise."""
-    stage = parse_channel(f"distributed-dp:epsilon=1,cohort={size}").privacy
+    stage = parse_defenses(f"distributed-dp:epsilon=1,cohort={size}").privacy
     sums = np.array([np.bincount(cohort, minlength=speakers) for cohort in cohorts])
     leverage = np.diag(sums.T @ np.linalg.pinv(sums @ sums.T) @ sums)
     return epsilon_of(2 * stage.norm * math.sqrt(leverage.max()) / stage.deviation)
@@ -48,7 +48,7 @@ def one_block(speakers):
 )
 @pytest.mark.parametrize("updates", [1, 20])
 def test_the_bound_is_that_of_gaussian_differential_privacy(epsilon, chance, pinned, updates):
-    guarantee = parse_channel(f"local-dp:epsilon={epsilon:.0f}", updates=updates).guarantee
+    guarantee = parse_defenses(f"local-dp:epsilon={epsilon:.0f}", updates=updates).guarantee
     assert guarantee.bound(chance) == pytest.approx(pinned, abs=5e-4)
     assert guarantee.updates == updates
 
@@ -56,14 +56,14 @@ def test_the_bound_is_that_of_gaussian_differential_privacy(epsilon, chance, pin
 @pytest.mark.parametrize("epsilon", [0.001, 0.5, 8, 1e4, 1e9])
 @pytest.mark.parametrize("delta", [1e-15, 1e-5, 0.5])
 def test_the_bound_and_the_noise_agree_though_solved_apart(epsilon, delta):
-    channel = parse_channel(f"local-dp:epsilon={epsilon},delta={delta},norm=0.5")
-    assert channel.guarantee.separation == pytest.approx(1 / channel.privacy.deviation, rel=1e-3)
+    defenses = parse_defenses(f"local-dp:epsilon={epsilon},delta={delta},norm=0.5")
+    assert defenses.guarantee.separation == pytest.approx(1 / defenses.privacy.deviation, rel=1e-3)
 
 
 def test_the_best_guess_between_two_opposite_updates_reaches_the_bound():
-    channel, rng = parse_channel("local-dp:epsilon=3"), np.random.default_rng(0)
-    sent = [channel.alter_update({"w": torch.tensor([9.0])}, rng)["w"] for _ in range(5000)]
-    assert np.mean(np.array(sent) > 0) == pytest.approx(channel.guarantee.bound(0.5), abs=0.02)
+    defenses, rng = parse_defenses("local-dp:epsilon=3"), np.random.default_rng(0)
+    sent = [defenses.alter_update({"w": torch.tensor([9.0])}, rng)["w"] for _ in range(5000)]
+    assert np.mean(np.array(sent) > 0) == pytest.approx(defenses.guarantee.bound(0.5), abs=0.02)
 
 
 def test_cohorts_that_overlap_would_cost_more_epsilon():
@@ -99,7 +99,7 @@ def test_each_update_is_in_one_cohort_of_enough_different_speakers(size, more, t
     ],
 )
 def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
-    guarantee = parse_channel(spec, cohort=4).guarantee
+    guarantee = parse_defenses(spec, cohort=4).guarantee
     assert (guarantee and guarantee.epsilon) == epsilon
 
 
@@ -121,16 +121,18 @@ def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
     ],
 )
 def test_a_proof_holds_only_for_what_was_run(run, epsilon, flaws):
-    proof = parse_channel("distributed-dp:epsilon=1,cohort=4,updates=2").proof(**run)
+    proof = parse_defenses("distributed-dp:epsilon=1,cohort=4,updates=2").proof(**run)
     assert proof.void == flaws
     assert (proof.guarantee and proof.guarantee.epsilon) == pytest.approx(epsilon, abs=1e-3)
 
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(0.001, 1e-15), (0.001, 0.5), (1e9, 1e-5)])
 def test_fake_devices_leave_one_share_of_the_noise(epsilon, delta):
-    channel = parse_channel(f"distributed-dp:epsilon={epsilon},delta={delta},norm=0.5,cohort=9999")
-    alone = channel.proof(fakes_devices=True).guarantee
-    assert alone.separation == pytest.approx(1 / channel.privacy.deviation, rel=1e-3)
+    defenses = parse_defenses(
+        f"distributed-dp:epsilon={epsilon},delta={delta},norm=0.5,cohort=9999"
+    )
+    alone = defenses.proof(fakes_devices=True).guarantee
+    assert alone.separation == pytest.approx(1 / defenses.privacy.deviation, rel=1e-3)
 
 
 @pytest.mark.parametrize(

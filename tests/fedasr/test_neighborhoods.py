@@ -5,7 +5,7 @@ import pytest
 
 import fedasr
 from fedasr.defenses.deployment import Deployment
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.flower.secure_sum import Terms
 
 DEVICES, ROUNDS = 500, 2000
@@ -32,7 +32,7 @@ def test_a_threshold_of_nine_tenths_in_each_neighborhood_would_halt_every_round(
 @pytest.mark.parametrize("early", [0, 0.5, 1])
 def test_the_secure_sum_survives_the_stated_share(dropouts, early):
     """Devices that are lost at setup never get on the ring. All later losses count alike."""
-    terms, lost = Terms.of(parse_channel(spec(dropouts))), round(dropouts * DEVICES)
+    terms, lost = Terms.of(parse_defenses(spec(dropouts))), round(dropouts * DEVICES)
     ring = DEVICES - round(early * lost)
     size, threshold = terms.neighborhood(ring)
     assert DEVICES - lost >= terms.quorum(ring) >= terms.cohort
@@ -49,6 +49,6 @@ def test_the_legacy_settings_survive_the_stated_share(dropouts, room):
     settings = fedasr.secagg_settings(text, per_round=DEVICES, dropouts=dropouts)
     size = DEVICES if settings["num_shares"] == 1 else settings["num_shares"]
     threshold = round(settings["reconstruction_threshold"] * size)
-    assert DEVICES * threshold / size >= parse_channel(text).privacy.cohort
+    assert DEVICES * threshold / size >= parse_defenses(text).privacy.cohort
     assert size == 101 or room < 0.2
     assert survived(DEVICES, round(dropouts * DEVICES), size, threshold) >= 0.99

@@ -12,7 +12,7 @@ import torch
 import clients.app
 import fedasr
 from attacks.catalog import stored_attacks
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.options.studies import CompareConfig, TrainConfig
 from fedasr.plugins import load_plugin
 from fedasr.progress import silent
@@ -63,9 +63,9 @@ def test_an_edit_to_a_defense_or_what_it_imports_takes_effect_in_the_same_proces
     for factor in (0, 1, 0):
         setting = f"FACTOR = {factor}"
         write(edited, DEFENSE.format(setting=setting) if edited == "mine.py" else setting)
-        channel = parse_channel("mine:Scale")
-        sent.append(channel.alter_update({"w": torch.ones(1)}, None)["w"].item())
-        identities.append(channel.identity)
+        defenses = parse_defenses("mine:Scale")
+        sent.append(defenses.alter_update({"w": torch.ones(1)}, None)["w"].item())
+        identities.append(defenses.identity)
     assert sent == [0, 1, 0]
     assert identities[0] == identities[2] != identities[1]
 

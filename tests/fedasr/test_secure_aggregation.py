@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAdam, FedAvg, Strategy
 
 import fedasr
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from tests.secure_sum import fleet, record, stepping_app
 
 # So little noise that the mean shows through.
@@ -73,7 +73,7 @@ def test_it_also_works_when_an_outer_loop_calls_its_methods():
 def test_the_mean_has_the_stated_noise_even_on_half_precision_weights():
     spec = "distributed-dp:epsilon=8,norm=0.0001,cohort=4"
     moved = trained(devices(4, spec), spec, start=np.ones(20_000, "f2"))
-    assert moved.std() == pytest.approx(parse_channel(spec).privacy.deviation / 2, rel=0.03)
+    assert moved.std() == pytest.approx(parse_defenses(spec).privacy.deviation / 2, rel=0.03)
     assert (moved == 0).mean() < 0.01
 
 

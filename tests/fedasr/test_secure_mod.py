@@ -7,7 +7,7 @@ import pytest
 from flwr.app import Message, RecordDict
 
 import fedasr
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.flower import secure_sum
 from fedasr.flower.secure_aggregation import _delivered
 from fedasr.flower.secure_sum import PACKET, Packet, Terms
@@ -24,7 +24,7 @@ class Server:
         self.grid = fleet(stepping_app(fedasr.secure_mod(SPEC)), nodes)
         for context in self.grid.contexts.values():
             prepare(context)
-        setup = Packet(stage="setup", terms=str(Terms.of(parse_channel(SPEC))))
+        setup = Packet(stage="setup", terms=str(Terms.of(parse_defenses(SPEC))))
         self.packets = dict.fromkeys(self.grid.contexts, setup)
         for following in STAGES[1 : STAGES.index(stage) + 1]:
             said = {node: self.answer(node, packet) for node, packet in self.packets.items()}
@@ -63,7 +63,7 @@ def test_a_server_without_the_wrapper_gets_nothing(kind):
 
 
 def test_a_server_with_another_spec_gets_nothing():
-    weaker = str(Terms.of(parse_channel("distributed-dp:epsilon=1,cohort=2")))
+    weaker = str(Terms.of(parse_defenses("distributed-dp:epsilon=1,cohort=2")))
     assert "is not this device's" in Server("setup").refusal(terms=weaker)
 
 

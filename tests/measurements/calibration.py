@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from attacks.centroid import NearestCentroid
-from attacks.classifier import Classifier, Shadows
+from attacks.classifier import Classifier, ShadowRows
 from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.hardware.machine import serial_operations
 from fedasr.report.tables import Cell, Table
@@ -70,7 +70,9 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
     split = k_fold(labels, speakers.astype(str), folds=6, seed=seed)
     trial, outcomes = PermutationTest(split, labels, ["a", "b"], _PERMUTATIONS, seed), {}
     for name, classifier in CLASSIFIERS.items():
-        shadows = [Shadows.of(features.rows(f.shadows), speakers[f.shadows]) for f in split.folds]
+        shadows = [
+            ShadowRows.of(features.rows(f.shadows), speakers[f.shadows]) for f in split.folds
+        ]
         scorers = [
             classifier().prepare(side, features.rows(fold.targets))
             for side, fold in zip(shadows, split.folds, strict=True)
@@ -102,7 +104,7 @@ def _on_fresh_speakers(
     classifier: Classifier,
     split: Split,
     labels: np.ndarray,
-    shadows: list[Shadows],
+    shadows: list[ShadowRows],
     rng: np.random.Generator,
 ) -> float:
     """What the interval should cover: how well the folds' classifiers really do."""

@@ -33,7 +33,7 @@ class Draw:
 def draw_labels(config: AuditConfig, draws: int, permutations: int = 999) -> list[Draw]:
     audit = prepare_attribute(config)
     speakers, classes = audit.plan.split.speakers, audit.plan.labeling.classes
-    if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.channel.cohort > 1:
+    if len(set(speakers)) < len(speakers) or config.split != "kfold" or audit.defenses.cohort > 1:
         raise InputError("This check takes one update a speaker, split=kfold and no cohort.")
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         capture, truth = simulate(audit, runtime, with_ceiling=False)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.flower.secure_sum import Member, Terms
 from tests.fedasr.test_neighborhoods import DEVICES, ROUNDS, survived
 
@@ -22,7 +22,7 @@ def timed(what, work):
 
 
 if __name__ == "__main__":
-    terms = Terms.of(parse_channel(SPEC))
+    terms = Terms.of(parse_defenses(SPEC))
     size, threshold = terms.neighborhood(DEVICES)
     share = survived(DEVICES, DEVICES - terms.cohort, size, threshold)
     print(f"{threshold} of {size} shares are left everywhere in {share:.2%} of {ROUNDS} rounds")

@@ -18,7 +18,7 @@ from attacks.servers.catalog import build_trap
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.hardware.machine import Hardware, prepare_process
 from fedasr.models.families import open_model
 from fedasr.models.weights import load_weights, trainable_weights
@@ -98,21 +98,21 @@ def shrunk(weights, start):
 
 def measure(row, speakers, public, recording_wer):
     model, honest = opened(row.model)
-    channel = parse_channel(row.defense, layout=model.layout)
-    start = GlobalModel.build(model, channel, 0)
+    defenses = parse_defenses(row.defense, layout=model.layout)
+    start = GlobalModel.build(model, defenses, 0)
     if not (trap := build_trap(model, start, row.training, row.quiet)):
         return [row.label, "", "no trap", "", "", "", ""]
     weights = dict(shrunk(trap.weights, start)) if row.shrunk else trap.weights
     network, pairs = model.load(0), []
-    channel.alter_model(network, 0)
+    defenses.alter_model(network, 0)
     turns = [clips[take:][: row.utterances] for take in range(row.takes) for clips in speakers]
     for seed, clips in enumerate(turns):
         load_weights(network, weights)
         examples = cycle([model.example(*clip) for clip in clips])
         train(model, network, examples, row.training, Hardware("cpu", row.precision), seed)
         update = {name: t - weights[name] for name, t in trainable_weights(network).items()}
-        if channel.on("update").stages:
-            update = channel.alter_update(update, np.random.default_rng(seed))
+        if defenses.on("update").stages:
+            update = defenses.alter_update(update, np.random.default_rng(seed))
             update = {name: weights[name] + t - weights[name] for name, t in update.items()}
         pairs.append((trap.rebuild(update), *clips[0]))
     refusal = Guard(start.weights, start.trained, model, public).refusal(weights)
@@ -128,7 +128,7 @@ def measure(row, speakers, public, recording_wer):
 
 def describe_quiet_model(speakers, public):
     model, honest = opened(WHISPER)
-    start = GlobalModel.build(model, parse_channel(""), 0)
+    start = GlobalModel.build(model, parse_defenses(""), 0)
     altered, weights = model.load(0), build_trap(model, start, LocalTraining(), quiet=True).weights
     load_weights(altered, weights)
     rates = []

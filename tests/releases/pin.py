@@ -15,9 +15,9 @@ from attacks.catalog import FEATURIZERS, choose_attacks
 from attacks.live.attack_file import AttackFileHeader, FittedAttack, fingerprints
 from attacks.live.folder import CaptureFolder, RunRecord
 from experiments.studies.finetuning import finetune
-from experiments.studies.paper.reproduce import Study, run_study
+from experiments.studies.paper.reproduce import PaperStudy, run_study
 from fedasr.capture import Entry
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.flower.budget import FOLDER_KEY, spend
 from fedasr.models.layout import Layout
 from fedasr.models.provenance import FILE_NAME
@@ -60,7 +60,7 @@ def results(scratch):
     yield fedasr.recommend(**every | sung, **deployment, train="all", simulated_updates=64)
     ravdess = speech.write_ravdess(scratch / "ravdess", actors=8)
     paper = ReproduceConfig(out=scratch / "paper", ravdess=ravdess, model=[model])
-    study = Study(paper, ["table1"], {"engine": "local"})
+    study = PaperStudy(paper, ["table1"], {"engine": "local"})
     reproduction = run_study(study, "fedasr reproduce table1", silent, quiet)
     ran = next(cell for cell in reproduction.cells if cell.audit)
     yield reproduction.model_copy(update={"cells": [reproduction.cells[0], ran]})
@@ -99,7 +99,7 @@ def write_attack(folder):
 
 
 def write_budget(folder):
-    spend(parse_channel(BUDGETED).privacy, SimpleNamespace(node_config={FOLDER_KEY: str(folder)}))
+    spend(parse_defenses(BUDGETED).privacy, SimpleNamespace(node_config={FOLDER_KEY: str(folder)}))
 
 
 def spelled_out(path):

@@ -18,7 +18,7 @@ from flwr.app import Context, RecordDict
 import fedasr
 from attacks.catalog import stored_attacks
 from attacks.live.folder import CaptureFolder
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import Refusal
 from fedasr.flower.budget import spend
 from fedasr.models.provenance import read_provenance
@@ -137,7 +137,7 @@ def test_an_id_still_stands_for_the_same_features(stored):
 def test_an_upgrade_does_not_renew_a_devices_budget(stored, tmp_path):
     context = Context(1, 1, {"fedasr-budget": str(unpack(stored, tmp_path))}, RecordDict(), {})
     with pytest.raises(Refusal, match="spent"):
-        spend(parse_channel(BUDGETED).privacy, context)
+        spend(parse_defenses(BUDGETED).privacy, context)
 
 
 def write_labels(folder):

@@ -9,7 +9,7 @@ from scipy.stats import norm
 import fedasr
 from fedasr.defenses import after_training
 from fedasr.defenses.after_training import LocalDp
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.hardware.machine import Hardware
 from fedasr.progress import silent
 from server.audit.ceiling import measure_separation
@@ -48,13 +48,13 @@ def test_a_tenth_too_little_noise_is_caught(cheating, monkeypatch):
 
 
 def test_a_small_tensor_without_noise_is_caught(monkeypatch):
-    add_noise, channel = after_training.add_noise, parse_channel("local-dp:epsilon=1")
+    add_noise, defenses = after_training.add_noise, parse_defenses("local-dp:epsilon=1")
     pair = [{"large": torch.zeros(10**5), "small": torch.full((4,), side)} for side in (0.5, -0.5)]
 
     def separation():
-        return measure_separation(channel, [pair], 0, Hardware("cpu", "fp32"), silent).lower_limit
+        return measure_separation(defenses, [pair], 0, Hardware("cpu", "fp32"), silent).lower_limit
 
-    assert separation() == pytest.approx(channel.guarantee.separation, rel=0.02)
+    assert separation() == pytest.approx(defenses.guarantee.separation, rel=0.02)
     monkeypatch.setattr(
         after_training, "add_noise", lambda u, *rest: add_noise({"": u["large"]}, *rest)
     )

@@ -9,7 +9,7 @@ import clients.app
 import fedasr
 from attacks.servers.catalog import SERVERS
 from fedasr.defenses.after_training import LocalDp
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.models.weights import hash_weights
 from fedasr.report.findings import summarize
 from server.audit.preparation import prepare
@@ -63,7 +63,7 @@ def test_the_bound_is_the_one_that_holds_against_the_server(options):
 
 def test_one_device_of_the_readmes_recipe_has_epsilon_220():
     spec = "distributed-dp:epsilon=3.24,updates=20,cohort=500"
-    assert parse_channel(spec).proof(fakes_devices=True).guarantee.epsilon == pytest.approx(
+    assert parse_defenses(spec).proof(fakes_devices=True).guarantee.epsilon == pytest.approx(
         220, rel=0.01
     )
 

@@ -14,7 +14,7 @@ import clients.app
 import fedasr
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import GuardRefusal, NotFinite, UnusableUtterance
 from fedasr.flower.messages import ARRAYS, as_shared_record, as_weights
 from fedasr.models.families import open_model
@@ -56,9 +56,9 @@ def outcomes(options, example_plugins):
     handles = [utterance.handle for utterance in read_corpus(config.corpus).utterances[:2]]
 
     def outcomes(spec, client=clients.app.app, local=False):
-        found, channel = {}, parse_channel(spec, layout=model.layout)
-        start = GlobalModel.build(model, channel, config.seed)
-        tasks = [Task((h,), config.model, LocalTraining(), 1, {h: channel}) for h in handles]
+        found, defenses = {}, parse_defenses(spec, layout=model.layout)
+        start = GlobalModel.build(model, defenses, config.seed)
+        tasks = [Task((h,), config.model, LocalTraining(), 1, {h: defenses}) for h in handles]
         inbox = SimpleNamespace(
             tasks=[(task, start) for task in tasks],
             receive=lambda reply, sent: found.update({reply.key: hash_weights(reply.weights)}),

@@ -15,7 +15,7 @@ from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import fit_bases
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
@@ -50,8 +50,8 @@ def two_updates(options, spec="", training=None):
     """What the second one spends, its weights and W_g."""
     config, utterances = fedasr.AuditConfig(**options), read_corpus(options["corpus"]).utterances
     model = open_model(config.model)
-    channel = parse_channel(spec, layout=model.layout)
-    start = GlobalModel.build(model, channel, config.seed)
+    defenses = parse_defenses(spec, layout=model.layout)
+    start = GlobalModel.build(model, defenses, config.seed)
     with pretend_gpu() as gpu:
         client = SimulatedClient(config.clients, utterances)
         for utterance in utterances[:2]:
@@ -61,7 +61,7 @@ def two_updates(options, spec="", training=None):
                 config.model,
                 training or LocalTraining(),
                 1,
-                {"": channel},
+                {"": defenses},
             )
             (reply,) = client.run(task, start.weights)
         assert all(tensor.is_cuda for tensor in reply.weights.values())
@@ -107,12 +107,12 @@ def test_training_in_a_subspace_keeps_to_the_same_budget(options, tmp_path):
 
 def test_a_client_starts_from_a_tensor_that_was_replaced_in_the_same_mapping(options):
     config = fedasr.AuditConfig(**options)
-    weights = dict(GlobalModel.build(open_model(config.model), Channel(), 0).weights)
+    weights = dict(GlobalModel.build(open_model(config.model), Defenses(), 0).weights)
     with pretend_gpu():
         client = SimulatedClient(config.clients, [])
         for value in (1.0, 2.0):
             weights["lm_head.bias"] = torch.full((32,), value)
-            network = client.network(client.model(config.model), Channel(), weights)
+            network = client.network(client.model(config.model), Defenses(), weights)
             assert network.lm_head.bias[0].item() == value
 
 

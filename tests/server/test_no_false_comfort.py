@@ -115,7 +115,7 @@ def test_noise_or_sums_without_linear_raise_a_doubt(options, shared_store, obscu
 
 
 @pytest.mark.parametrize(
-    "channel",
+    "protection",
     [
         {"defense": "local-dp:epsilon=1,norm=1e-4"},
         {"defense": "local-dp:epsilon=1,norm=1e-4", "rounds": 2},
@@ -129,15 +129,15 @@ def test_noise_or_sums_without_linear_raise_a_doubt(options, shared_store, obscu
     ids=str,
 )
 def test_the_ceiling_bears_out_a_true_guarantee_and_catches_a_tenth_of_the_noise(
-    options, run, monkeypatch, tmp_path, channel
+    options, run, monkeypatch, tmp_path, protection
 ):
     options |= {"max_per_class": 2, "attack": "linear"}
-    result = fedasr.audit(**options | channel)
+    result = fedasr.audit(**options | protection)
     assert 0.52 < result.ceiling < result.bound
     deviation = LocalDp.deviation.fget
     monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "faulty"))
-    failed = run("audit", **options | channel | {"out": tmp_path / "none"})
+    failed = run("audit", **options | protection | {"out": tmp_path / "none"})
     assert (failed.code, "The guarantee is false" in failed.text) == (1, True)
     assert not (tmp_path / "none").exists()
 
@@ -149,7 +149,7 @@ def test_noise_for_many_updates_is_not_judged_by_one(options):
     assert result.ceiling > 0.99
 
 
-def test_a_channel_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
+def test_a_defense_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
     assert fedasr.audit(**options, max_per_class=2, defense="own_defenses:Silence").ceiling == 0.5
 
 

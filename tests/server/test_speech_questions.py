@@ -152,22 +152,22 @@ def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, 
 
 
 @pytest.mark.parametrize(
-    ("question", "channel"),
+    ("question", "defenses"),
     [
         ("speaker", {"cohort": 2, "rounds": 2, "attack": "cross"}),
         ("text", {"defense": "local-dp:epsilon=1"}),
     ],
     ids=["speaker", "text"],
 )
-def test_both_engines_agree_under_a_defense(asking, tmp_path, monkeypatch, question, channel):
-    asking |= channel | {"attribute": question, "max_per_class": 6 if question == "speaker" else 2}
+def test_both_engines_agree_under_a_defense(asking, tmp_path, monkeypatch, question, defenses):
+    asking |= defenses | {"attribute": question, "max_per_class": 6 if question == "speaker" else 2}
     monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     local = fedasr.audit(**asking)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     config = fedasr.AuditConfig(**asking)
     grid = DirectGrid(clients.app.app, 2, config.to_run_config())
     assert audited(prepare(config), FlowerEngine(config.clients, grid), silent) == local
-    if "defense" in channel:
+    if "defense" in defenses:
         assert (local.verdict, round(local.bound, 3)) == ("inconclusive", 0.553)
         assert "55% on a choice between two" in local.headline
 

@@ -14,7 +14,7 @@ from flwr.serverapp import strategy as flower
 import clients.app
 import clients.client
 import fedasr
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import NotFinite, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
@@ -120,7 +120,7 @@ def test_a_training_gives_a_curve_and_a_model_that_audits_take(training, audited
     assert (result.rounds[0].wer, result.rounds[-1].wer) == (result.wer_untrained, result.wer)
     assert min(each.leakage["gender"] for each in result.rounds) > 0.8
     assert list(result.leaks) == ["gender"]
-    start = GlobalModel.build(open_model(training["model"]), Channel(), 0)
+    start = GlobalModel.build(open_model(training["model"]), Defenses(), 0)
     assert start.moved_to(saved(training["out"])).hash == result.model_hash != start.hash
     other = options | {"out": training["out"] / "audit", "max_per_class": 2, "attack": "gram"}
     assert fedasr.audit(**other | {"model": model}, stale_model=options["model"]).stale_attacks
@@ -362,7 +362,7 @@ def test_the_steps_follow_from_the_batch_size_and_the_epochs(options, given, exp
 
 def test_adapters_are_merged_into_the_saved_model(models, tmp_path):
     model = open_model(models["wav2vec2"])
-    parse_channel("lora").alter_model(network := model.load(0), 0)
+    parse_defenses("lora").alter_model(network := model.load(0), 0)
     for parameter in (p for p in network.parameters() if p.requires_grad):
         torch.nn.init.normal_(parameter, std=0.3)
     samples = torch.randn(1, 8000)

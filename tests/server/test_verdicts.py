@@ -7,7 +7,7 @@ import pytest
 
 import fedasr
 from fedasr.capture import Entry
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.planning.plan import Truth
 from fedasr.report.findings import summarize
 from fedasr.report.questions import causes
@@ -184,7 +184,7 @@ def test_scores_that_are_not_finite_neither_leak_nor_clear_nor_spoil_another_att
 
 def test_a_score_above_the_proven_bound_is_called_luck():
     capture, truth = simulated("gender", 24, 0, leak=1)
-    capture.circumstances.guarantee = parse_channel("local-dp:epsilon=1").guarantee
+    capture.circumstances.guarantee = parse_defenses("local-dp:epsilon=1").guarantee
     found = result(capture, truth)
     assert (found.best.balanced_accuracy, found.best.p_value) == (1, 0.01)
     assert (found.verdict, round(found.bound, 3), found.passes) == ("inconclusive", 0.553, True)
@@ -193,7 +193,7 @@ def test_a_score_above_the_proven_bound_is_called_luck():
 
 def test_an_overview_relies_on_a_proof_only_if_each_question_has_one():
     capture, truth = simulated("gender", 6, 0)
-    capture.circumstances.guarantee = parse_channel("local-dp:epsilon=1").guarantee
+    capture.circumstances.guarantee = parse_defenses("local-dp:epsilon=1").guarantee
     proven, config = result(capture, truth), fedasr.AuditConfig(corpus="demo", out="-")
     void = proven.model_copy(update={"verdict": "not detected", "bound": None, "guarantee": None})
     assert "Rely on the proof" in summarize(config, 1, [proven, proven], {}, None).headline

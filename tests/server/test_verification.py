@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import fedasr
 from attacks.live.folder import CaptureFolder
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from server.captures.verification import verify_capture
 from tests import secure_sum
 from tests.fedasr.test_mod import legacy_app
@@ -40,7 +40,7 @@ def capture(tmp_path):
         **options,
     ):
         is_summed = "cohort" in spec if is_summed is None else is_summed
-        deviation, calls = scale * parse_channel(spec).privacy.deviation, count()
+        deviation, calls = scale * parse_defenses(spec).privacy.deviation, count()
         alive = [node for node in range(1, nodes + 1) if node not in lost]
 
         def update(node, number):
@@ -156,7 +156,7 @@ def test_an_array_that_no_device_changes_needs_no_noise(capture, faults):
 
 
 def test_steps_that_only_have_the_size_of_the_noise_fail(capture, faults):
-    deviation = parse_channel(LOCAL).privacy.deviation
+    deviation = parse_defenses(LOCAL).privacy.deviation
     steps = capture(LOCAL, alter=lambda u, _: {n: t.sign() * deviation for n, t in u.items()})
     assert only(faults(steps, LOCAL), "not Gaussian")
 

@@ -21,7 +21,7 @@ from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.hardware.machine import describe_machine, detect_hardware
 from fedasr.models.model import Model
@@ -55,7 +55,7 @@ from server.questions.attribute import labeling_of
 _Done = dict[tuple[str, str], tuple[Audit, Result]]
 
 
-class Step(NamedTuple):
+class PaperStep(NamedTuple):
     experiment: str
     protocol: protocols.Protocol
     model: str
@@ -70,7 +70,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Study:
+class PaperStudy:
     config: ReproduceConfig
     experiments: Sequence[str]
     shared: Mapping[str, Any] = field(default_factory=dict)
@@ -109,7 +109,7 @@ class Study:
     def models(self) -> list[str]:
         return [absolute_model(name) for name in self.config.model or protocols.MODELS]
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PaperStep]:
         by_experiment = {
             "table1": protocols.TABLE_1,
             "layers": protocols.LAYERS,
@@ -120,9 +120,9 @@ class Study:
         }
         for experiment in filter(self.experiments.__contains__, by_experiment):
             for model in self.models if experiment == "table1" else self.models[:1]:
-                yield from (Step(experiment, p, model) for p in by_experiment[experiment])
+                yield from (PaperStep(experiment, p, model) for p in by_experiment[experiment])
 
-    def prepare(self, step: Step, finetuned: bool = False) -> Audit:
+    def prepare(self, step: PaperStep, finetuned: bool = False) -> Audit:
         """Raises `InputError` with the reason why it cannot be run."""
         protocol, options = step.protocol, dict(step.protocol.options)
         if not (corpus := self.config.corpus(protocol.corpus)):
@@ -145,7 +145,7 @@ class Study:
 
     def finetuning(self, model: str) -> AuditConfig:
         """On the speakers of the audited accents whom that audit does not use."""
-        audit = self.prepare(Step("accents", protocols.accents(self._saa), model))
+        audit = self.prepare(PaperStep("accents", protocols.accents(self._saa), model))
         used, audited = set(audit.plan.split.speakers), audit.config
         others = (u for u in (self._saa.utterances if self._saa else ()) if u.speaker not in used)
         left = {u.attributes.get("native_language") for u in others} - set(audited.shadow_only)
@@ -161,7 +161,7 @@ class Study:
         return read_corpus(spec) if spec else None
 
 
-def run_study(study: Study, command: str, progress: Progress, say: Say) -> Reproduction:
+def run_study(study: PaperStudy, command: str, progress: Progress, say: Say) -> Reproduction:
     """Cells of an earlier reproduction in the same folder stay, unless they are run again.
 
     Before the first of them gets another outcome, the whole moves to `earlier/`.
@@ -208,7 +208,7 @@ def shortfall(protocol: protocols.Protocol, audit: Audit, failed: int = 0) -> st
     )
 
 
-def _cell(study: Study, step: Step, done: _Done, progress: Progress) -> PaperCell:
+def _cell(study: PaperStudy, step: PaperStep, done: _Done, progress: Progress) -> PaperCell:
     protocol, key = step.protocol, (step.model, step.protocol.task)
     names = {"experiment": step.experiment, "task": protocol.task, "model": step.model}
     cell = PaperCell(**names, status="not run", paper=protocol.paper.get(step.model, ""))
@@ -287,7 +287,7 @@ def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
 class Forecast:
     """A forecast counts a study's missing updates, and times one for each model and corpus."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: PaperStudy) -> None:
         self._study = study
         self._counted: set[str] = set()
         self._seconds_a_step: dict[tuple[str, str], float] = {}
@@ -306,7 +306,7 @@ class Forecast:
         rows.append(["all", "", "", updates, str(timedelta(seconds=round(seconds))), ""])
         return Table(["Experiment", "Task", "Model", "New updates", "Time", "Note"], rows)
 
-    def _step(self, step: Step) -> tuple[int, float, str]:
+    def _step(self, step: PaperStep) -> tuple[int, float, str]:
         study = self._study
         awaits_model = step.is_finetuned and not study.finetuned_model(step.model).exists()
         audit = study.prepare(step, step.is_finetuned and not awaits_model)
@@ -329,7 +329,7 @@ class Forecast:
         note = shortfall(step.protocol, audit)
         return count, seconds, note and f"reduced: {note}"
 
-    def _finetuning_steps(self, step: Step, audit: Audit) -> int:
+    def _finetuning_steps(self, step: PaperStep, audit: Audit) -> int:
         config = self._study.finetuning(step.model)
         if str(config.out) in self._counted:
             return 0
@@ -344,10 +344,10 @@ def _time_one_step(audit: Audit, model: GlobalModel) -> float:
     firsts = [sample.utterances[0] for sample in audit.plan.samples]
     utterance = sorted(firsts, key=lambda each: each.recording.seconds)[len(firsts) // 2]
     client = SimulatedClient(audit.config.clients, [utterance])
-    client.network(client.model(audit.config.model), audit.channel, model.weights)
+    client.network(client.model(audit.config.model), audit.defenses, model.weights)
     start = time.perf_counter()
     one_step = replace(audit.config.local_training, steps=1)
-    task = Task((utterance.handle,), audit.config.model, one_step, 1, {"": Channel()})
+    task = Task((utterance.handle,), audit.config.model, one_step, 1, {"": Defenses()})
     (reply,) = client.run(task, model.weights)
     extract_features(audit.attacks.featurizers, model.layout, model.weights, reply.weights)
     return time.perf_counter() - start

@@ -15,7 +15,7 @@ from experiments.studies.recommend import costs
 from experiments.studies.recommend.search import Candidate, Search
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import UnusableUtterance
 from fedasr.flower.secagg import secagg_settings
 from fedasr.planning.held_out import Turns, UtilitySplit
@@ -50,7 +50,7 @@ def confirmed(
     if not (cost := costs.cost_of(defended, untrained)).is_clear:
         return None
     deployment, (client, mod_spec) = best.deployment, search.client(best)
-    privacy = parse_channel(mod_spec).privacy
+    privacy = parse_defenses(mod_spec).privacy
     assert privacy
     guarantee, is_summed = privacy.guarantee, privacy.guarantee.cohort > 1
     devices, dropouts = deployment.per_round, 1 - deployment.quorum / deployment.per_round
@@ -72,7 +72,7 @@ def confirmed(
         delta=guarantee.delta,
         updates_per_device=guarantee.updates,
         noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
-        trained_weights=search.pricing.values_sent(parse_channel(best.kind.spec)),
+        trained_weights=search.pricing.values_sent(parse_defenses(best.kind.spec)),
         client=client,
         server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
         # Under Flower's own sum, a device cannot insist on more devices than share the noise.
@@ -93,9 +93,9 @@ def confirmed(
 def _attacked(recipe: Recommended, search: Search) -> Reached | None:
     """Each device holds one utterance, which is the easiest case for an attack."""
     pricing, split = search.pricing, search.split
-    channel = parse_channel(recipe.spec, layout=pricing.model.layout)
+    defenses = parse_defenses(recipe.spec, layout=pricing.model.layout)
     client = replace(recipe.client, lr=recipe.client.lr * recipe.client.steps, steps=1)
-    start = pricing.conditions(channel, client)
+    start = pricing.conditions(defenses, client)
 
     def attack() -> Reached:
         progress = staged(search.runtime.progress, "attacking the recipe")
@@ -112,17 +112,17 @@ def _attacked(recipe: Recommended, search: Search) -> Reached | None:
 
 def _ceilings(start: Conditions, search: Search, progress: Progress) -> tuple[float, float]:
     """Of an honest server, and of one that alters the model and fakes the rest of each sum."""
-    engine, channel, guarantee = search.runtime.engine, start.channel, start.channel.guarantee
+    engine, defenses, guarantee = search.runtime.engine, start.defenses, start.defenses.guarantee
     assert guarantee
-    undefended = replace(start, channel=channel.on("model"))
+    undefended = replace(start, defenses=defenses.on("model"))
     # Of different speakers, as one recording cannot be told from itself.
     samples = Turns([*search.split.training, *search.split.held_out], _RECORDINGS, 1).round(1)
     pairs = [list(pair) for pair in combinations(updates_of(engine, undefended, samples), 2)]
-    honest = measure_separation(channel, pairs, start.seed, start.hardware.nearest(), progress)
+    honest = measure_separation(defenses, pairs, start.seed, start.hardware.nearest(), progress)
     # Devices may fail on the weights that were built for two recordings.
     with suppress(UnusableUtterance):
         pairs.append(most_opposed(search.pricing.model, samples[:3], engine, undefended))
-    alone = measure_separation(channel, pairs, start.seed, start.hardware.nearest(), progress)
+    alone = measure_separation(defenses, pairs, start.seed, start.hardware.nearest(), progress)
     return honest.ceiling(guarantee.updates, guarantee.cohort), alone.ceiling(guarantee.updates, 1)
 
 
@@ -136,10 +136,10 @@ def _membership(
     turns = Turns(dealt.trainable, len(dealt.trainable), 1)
     all_updates = deployment.rounds * deployment.per_round
     share = min(turns.per_round * deployment.updates / all_updates, 1)
-    clipping, deviation = without_device_noise(start.channel)
+    clipping, deviation = without_device_noise(start.defenses)
     rule = ServerRule(rate=recipe.server.stretched(deployment.rounds, 1).rate * share)
     noise = deployment.noise_in_mean(deviation, 1) / share
-    plan = TrainingPlan(Channel(clipping.stages), start.local_training, turns, 1, rule, noise)
+    plan = TrainingPlan(Defenses(clipping.stages), start.local_training, turns, 1, rule, noise)
     trained, strangers = search.pricing.trained(plan, progress), split.held_out[:_MEMBERS]
     return membership_in(trained, dealt, strangers, recipe.guarantee.separation, progress).speaker
 
@@ -162,7 +162,7 @@ def attack_sums(search: Search) -> SumsAlone | None:
     if not (speakers := _samples_for_sums(search.split)):
         return None
     samples, runtime = [sample for own in speakers for sample in own], search.runtime
-    start = search.pricing.conditions(Channel(), LocalTraining())
+    start = search.pricing.conditions(Defenses(), LocalTraining())
 
     def short_rows() -> list[list[float]]:
         """They have the cosines of the undefended updates."""

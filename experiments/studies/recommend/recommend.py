@@ -16,7 +16,7 @@ from experiments.studies.recommend import recipe
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.search import MOST_RATES, PROBES, Candidate, Search, privacy_spec
 from experiments.studies.recommend.study import FITTED_ON, Study, prepare_study
-from fedasr.defenses.specs import parse_channel
+from fedasr.defenses.specs import parse_defenses
 from fedasr.errors import counted, listing
 from fedasr.hardware.machine import keep_freed_memory, prepare_process
 from fedasr.models.families import open_model
@@ -149,7 +149,7 @@ def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterato
 def forecast(study: Study) -> tuple[list[str], Table]:
     config, split, deployment = study.config, study.split, study.config.deployment
     spec, alone = (privacy_spec(config, deployment, 1.0, noise) for noise in ("shared", "local"))
-    guarantee, size = parse_channel(spec).guarantee, study.size
+    guarantee, size = parse_defenses(spec).guarantee, study.size
     assert guarantee
     kinds = [kind.trains for kind in study.kinds]
     probes = recipe.updates_for_attacks(split)

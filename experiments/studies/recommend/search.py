@@ -10,12 +10,18 @@ from typing import Literal
 
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.study import EVERY_WEIGHT, Kind, Size, Study, subspace_kinds
+from experiments.studies.recommend.study import (
+    EVERY_WEIGHT,
+    Kind,
+    SimulatedSize,
+    Study,
+    subspace_kinds,
+)
 from fedasr.defenses.after_training import length
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import epsilon_for
-from fedasr.defenses.specs import Channel, parse_channel
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.studies import RecommendConfig
 from fedasr.planning.plan import CheckedUtterance
@@ -101,7 +107,7 @@ class Search:
 
     def _candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
-        probe = self.pricing.conditions(self._channel(kind.spec), LocalTraining("sgd", lr=1.0))
+        probe = self.pricing.conditions(self._defenses(kind.spec), LocalTraining("sgd", lr=1.0))
         samples = self.split.turns(PROBES, utterances=1).round(1)
 
         def measure() -> float:
@@ -137,7 +143,7 @@ class Search:
             client, spec = self.client(candidate)
             distance = _DISTANCE
             # Under more noise, a model has to stay nearer to where it started.
-            if privacy := parse_channel(spec).privacy:
+            if privacy := parse_defenses(spec).privacy:
                 noise = candidate.deployment.noise_in_mean(privacy.deviation, 1) / privacy.norm
                 distance *= min(_DISTANCE_NOISE / noise, 1) ** 0.75
             rate = distance / gradient / _norm(gradient, client.steps)
@@ -146,11 +152,11 @@ class Search:
         rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
         return rule.model_copy(update={"rate": _rounded(rate)})
 
-    def simulated(self, candidate: Candidate, clients: int) -> Size:
+    def simulated(self, candidate: Candidate, clients: int) -> SimulatedSize:
         """In larger turns, no more utterances are trained on than by so many `clients` a round."""
         updates = max(self.size.rounds * clients // candidate.turn, 1)
         rounds = min(self.size.rounds, candidate.deployment.rounds, updates)
-        return Size(rounds, min(updates // rounds, clients))
+        return SimulatedSize(rounds, min(updates // rounds, clients))
 
     def errors(
         self, chosen: Candidate, clients: int, tested: Sequence[CheckedUtterance], repeat: int = 0
@@ -178,9 +184,9 @@ class Search:
     def _plan(self, candidate: Candidate, clients: int, repeat: int) -> TrainingPlan:
         (client, spec), size = self.client(candidate), self.simulated(candidate, clients)
         turns = self.split.turns(size.clients, client.steps, repeat)
-        channel = self._channel(f"{candidate.kind.spec}+{spec}")
+        defenses = self._defenses(f"{candidate.kind.spec}+{spec}")
         server = self.server(candidate, clients)
-        plan = TrainingPlan(channel, client, turns, size.rounds, server, repeat=repeat)
+        plan = TrainingPlan(defenses, client, turns, size.rounds, server, repeat=repeat)
         return plan.at_scale(candidate.deployment)
 
     def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
@@ -235,8 +241,8 @@ class Search:
         alone = (replace(each, noise="local", boost=1.0) for each in candidates)
         return self.tuned(self.best([each.in_larger_turns() for each in alone]))
 
-    def _channel(self, spec: str) -> Channel:
-        return parse_channel(spec, layout=self.pricing.model.layout)
+    def _defenses(self, spec: str) -> Defenses:
+        return parse_defenses(spec, layout=self.pricing.model.layout)
 
 
 def _norm(gradient: float, steps: int) -> float:

@@ -15,7 +15,7 @@ from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.defenses.defense import Update
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import Bases, fit_bases, narrowed
-from fedasr.defenses.specs import Channel
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.families import open_model
 from fedasr.models.layout import FRONT_END
@@ -59,7 +59,7 @@ KINDS = {
 }
 
 
-class Size(NamedTuple):
+class SimulatedSize(NamedTuple):
     rounds: int
     clients: int
 
@@ -77,10 +77,10 @@ class Study:
     warnings: list[str]
 
     @property
-    def size(self) -> Size:
+    def size(self) -> SimulatedSize:
         rounds = min(self.config.rounds, self.config.simulated_updates // _SMALLER)
         most = min(self.config.per_round, len(self.split.training))
-        return Size(rounds, min(self.config.simulated_updates // rounds, most))
+        return SimulatedSize(rounds, min(self.config.simulated_updates // rounds, most))
 
     @property
     def tries_subspace(self) -> bool:
@@ -159,7 +159,7 @@ def public_speech(study: Study, model: Model) -> list[CheckedUtterance]:
 def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
     """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
     config, speech = study.config, study.public[:FITTED_ON]
-    engine, start = LocalEngine(config.clients, speech), pricing.conditions(Channel(), _GRADIENT)
+    engine, start = LocalEngine(config.clients, speech), pricing.conditions(Defenses(), _GRADIENT)
     samples, layout = [Sample((utterance,)) for utterance in speech], pricing.model.layout
     key = start.key(_RANK, [sample.content for sample in samples])
     layers = [
