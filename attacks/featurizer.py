@@ -146,7 +146,7 @@ def extract_features(
     def read(name: str, _: object = None) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
         tensor = tensor_update(name, layout, before, after)
         # A GPU is not waited for at each tensor. Its replies are checked through their features.
-        if not tensor.delta.is_cuda and not tensor.delta.sum().isfinite():
+        if not tensor.delta.is_cuda and not math.isfinite(tensor.delta.sum()):
             raise BadUpdate(f"{name} is not finite")
         values = {id_: _featurize(featurizer, tensor) for id_, featurizer in featurizers.items()}
         return _count_changed(tensor.delta), values

@@ -153,12 +153,6 @@ def evaluate(
     """
     if odd := sorted(set(options) - set(EVALUATED)):
         raise InputError(f"evaluate() has no option {listing(odd)}.")
-    attacks = choices(options.get("attack"))
-    if options.get("shadow_corpus") and not all(isinstance(each, str) for each in attacks):
-        raise InputError(
-            "The shadows need the very code that read the captured updates, and an object may have "
-            "changed since. Put the attack in a module, and name it as MODULE:NAME."
-        )
     folder, table = Path(capture).expanduser(), Path(labels).expanduser() if labels else None
     function = next(iter(choices(trainer)), None)
 

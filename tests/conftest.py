@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from experiments import cli
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.plugins import USER_DIRECTORY
 from fedasr.report import figures
 from fedasr.report.page import Picture
@@ -62,6 +64,37 @@ def wide_whisper(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def _networks():
+    return {}
+
+
+@pytest.fixture
+def quick_loading(models, wide_whisper, _networks, monkeypatch):
+    """Reading a tiny checkpoint takes longer than training it, so each of these is read once."""
+    folders, build = {*models.values(), wide_whisper}, HuggingFaceModel.build
+
+    def copied(model):
+        if model.name not in folders:
+            return build(model)
+        if (key := (model.name, model.language, torch.initial_seed())) not in _networks:
+            _networks[key] = build(model)
+        return deepcopy(_networks[key])
+
+    monkeypatch.setattr(HuggingFaceModel, "build", copied)
+
+
+@pytest.fixture(scope="session")
+def _session_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture
+def shared_store(_isolated, _session_store, monkeypatch):
+    """For tests that alter no code and count no trainings: each update is then trained once."""
+    monkeypatch.setenv("FEDASR_CACHE", str(_session_store))
+
+
+@pytest.fixture(scope="session")
 def manifest(tmp_path_factory):
     return speech.write_manifest(tmp_path_factory.mktemp("corpus"))
 
@@ -72,7 +105,7 @@ def pairs(tmp_path_factory):
 
 
 @pytest.fixture
-def options(models, manifest, tmp_path):
+def options(models, manifest, tmp_path, quick_loading):
     """Of a quick audit that finds a leak."""
     return {
         "corpus": str(manifest),

@@ -1,6 +1,7 @@
 """Generated voices, and corpora of them in each layout."""
 
 import csv
+import re
 from itertools import permutations, product
 
 import numpy as np
@@ -21,7 +22,9 @@ def voice(name, pitch=200, seconds=0.6, rate=16_000):
 
 def write_voice(path, pitch=200, seconds=0.6, rate=16_000):
     path.parent.mkdir(parents=True, exist_ok=True)
-    soundfile.write(path, voice(path.parts[-4:], pitch, seconds, rate), rate)
+    # The numbers of pytest's folders change from run to run, and the speech must not.
+    name = re.sub(r".*/pytest-\d+/(?:popen-gw\d+/)?([^/]*?)\d*/", r"\1/", path.as_posix())
+    soundfile.write(path, voice(name, pitch, seconds, rate), rate)
     return path
 
 
