@@ -23,6 +23,10 @@ _COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
 _MOST_PARTS = 32
+_TINY = 1e-20
+# Without evidence on the shadows, scores shrink to almost nothing but still rank the targets.
+_LEAST_SEPARATION = 0.05
+_COVARIANCE_SHRINKAGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -145,12 +149,6 @@ def _any(block: np.ndarray) -> np.ndarray:
     found = np.asarray(block[:, :16].any(1))
     found[~found] = block[~found].any(1)
     return found
-
-
-_TINY = 1e-20
-# Without evidence on the shadows, scores shrink to almost nothing but still rank the targets.
-_LEAST_SEPARATION = 0.05
-_COVARIANCE_SHRINKAGE = 0.3
 
 
 class BalancedRidge(Classifier):

@@ -86,8 +86,6 @@ SERVERS: dict[str, type[Server]] = {
 class NamedServer:
     name: str = HONEST
     server: Server = field(default_factory=Server)
-    source: str = ""
-    """A digest of a user's own code."""
 
     @property
     def alters(self) -> bool:
@@ -134,14 +132,14 @@ def choose_server(choice: Choice) -> NamedServer:
             f"Unknown server {choice!r}. Choose from: {listing(SERVERS)}, or MODULE:CLASS for your "
             "own."
         )
-    plugin = load_plugin(choice)
+    value = load_plugin(choice).value
     try:
-        server = plugin.value() if isinstance(plugin.value, type) else plugin.value
+        server = value() if isinstance(value, type) else value
     except Exception as error:
         raise InputError(f"Server {choice} could not be made: {first_line(error)}") from error
     if not isinstance(server, Server):
         raise InputError(f"Server {choice} must be a subclass of fedasr.Server.")
-    return NamedServer(str(choice), server, plugin.source)
+    return NamedServer(str(choice), server)
 
 
 def fakes_devices(choice: Choice) -> bool:

@@ -201,7 +201,8 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    from experiments.studies.paper.reproduce import Forecast, PaperStudy, run_study
+    from experiments.studies.paper.forecast import Forecast
+    from experiments.studies.paper.reproduce import PaperStudy, run_study
     from fedasr.hardware.machine import keep_freed_memory
 
     config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from fedasr.reasons import Reason
-from fedasr.report import defenses, findings, recommendation, summaries, training
+from fedasr.report import defenses, findings, recommendation, repeats, reproduction, training
 from fedasr.report.page import Page
 from fedasr.report.reasons import worded
 from fedasr.report.wording import proviso_of
@@ -25,8 +25,8 @@ _WRITERS: dict[str, tuple[Callable[[Any], Page], Any]] = {
     "verification": (defenses.verification_page, defenses.verification_headline),
     "comparison": (defenses.comparison_page, defenses.comparison_headline),
     "recommendation": (recommendation.page, recommendation.headline),
-    "repeats": (summaries.repeats_page, None),
-    "reproduction": (summaries.reproduction_page, None),
+    "repeats": (repeats.page, None),
+    "reproduction": (reproduction.page, None),
 }
 """Each kind's page and headline. Any other kind is the findings on one question."""
 _FINDINGS = findings.page, findings.headline

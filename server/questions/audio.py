@@ -34,6 +34,13 @@ from fedasr.statistics.wer import count_errors, transcripts
 from server.questions.question import Answer, Planner, Question
 from server.questions.selection import Selection
 
+SAMPLE_RATE = 16_000
+_WINDOW, _HOP, _BANDS = 400, 160, 80
+# In powers of ten, below the loudest value and the loudest frame.
+_RANGE, _SPEECH_RANGE = 8.0, 2.5
+_CEPSTRA = 40
+_SHORTEST_FOR_STOI = SAMPLE_RATE * 2 // 5
+
 
 @dataclass(frozen=True)
 class AudioQuestion(Question):
@@ -160,14 +167,6 @@ def _wav(samples: np.ndarray) -> bytes:
     content, peak = io.BytesIO(), np.abs(samples).max(initial=1e-9)
     wavfile.write(content, SAMPLE_RATE, (samples / peak * 0.9 * 2**15).astype(np.int16))
     return content.getvalue()
-
-
-SAMPLE_RATE = 16_000
-_WINDOW, _HOP, _BANDS = 400, 160, 80
-# In powers of ten, below the loudest value and the loudest frame.
-_RANGE, _SPEECH_RANGE = 8.0, 2.5
-_CEPSTRA = 40
-_SHORTEST_FOR_STOI = SAMPLE_RATE * 2 // 5
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from attacks.fitting import link_plain, link_updates
+from attacks.linking import link_plain, link_updates
 from fedasr.capture import Capture
 from fedasr.errors import InputError, Skipped
 from fedasr.options.audit import FOR_ATTRIBUTES

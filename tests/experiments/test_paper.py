@@ -10,7 +10,7 @@ from experiments.studies.paper import protocols
 from experiments.studies.paper.protocols import EXPERIMENTS
 from experiments.studies.paper.reproduce import PaperStudy, shortfall
 from fedasr.options.studies import ReproduceConfig
-from fedasr.report.summaries import t_interval
+from fedasr.report.reproduction import t_interval
 from tests import speech, tiny
 
 PAPERS_TEN = [

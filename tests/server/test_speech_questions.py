@@ -10,7 +10,7 @@ import clients.client
 import fedasr
 import server.federation.uploads
 import server.questions.speaker
-from attacks.fitting import link_plain
+from attacks.linking import link_plain
 from fedasr.options.base import Speech
 from fedasr.planning.speakers import read_speakers
 from fedasr.progress import silent
