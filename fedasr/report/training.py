@@ -66,11 +66,11 @@ def _advice(result: TrainingResult, leaks: bool) -> str:
 
 
 def _grounds(result: TrainingResult) -> str:
-    low, high = result.gain_ci95
+    change, (low, high) = result.wer - result.wer_untrained, result.gain_ci95
     grounds = (
         f"On {result.test_speakers} held-out speakers, the {result.metric} changed by "
-        f"{100 * (result.wer - result.wer_untrained):+.1f} points (95% interval {-100 * high:+.1f} "
-        f"to {-100 * low:+.1f}). The test of whose speech trained the model has an AUC of "
+        f"{100 * change:+z.1f} points (95% interval {-100 * high:+z.1f} to {-100 * low:+z.1f}). "
+        "The test of whose speech trained the model has an AUC of "
         f"{result.membership.utterance.auc:.2f} for an utterance and "
         f"{result.membership.speaker.auc:.2f} for a speaker, where guessing gives 0.50."
     )
