@@ -1,3 +1,5 @@
+"""Heavy libraries are imported inside the fixtures, as xdist's controller runs no test."""
+
 import gc
 import os
 import sys
@@ -6,18 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
-from flwr.supercore.task_identity import TaskIdentity
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
-from experiments import cli
-from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.plugins import USER_DIRECTORY
-from fedasr.report import figures
-from fedasr.report.page import Picture
-from tests import speech, tiny
-from tests.processes import flags
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 
@@ -25,8 +19,23 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' million objects would otherwise be searched again and again for garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
+    import torch
+    from flwr.supercore.task_identity import TaskIdentity
+
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("COLUMNS", "200")
@@ -37,19 +46,19 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _spare_the_collector():
-    """The libraries' million objects would otherwise be searched again and again."""
-    gc.freeze()
-
-
-@pytest.fixture(autouse=True, scope="session")
 def _one_thread():
+    # Only a library that is loaded can be limited.
+    import sklearn  # noqa: F401
+    import torch  # noqa: F401
+
     with threadpool_limits(1):
         yield
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
+    from tests import tiny
+
     return {
         "wav2vec2": tiny.save_ctc(tmp_path_factory.mktemp("wav2vec2"), "wav2vec2"),
         "hubert": tiny.save_ctc(tmp_path_factory.mktemp("hubert"), "hubert"),
@@ -60,7 +69,28 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide_whisper(tmp_path_factory):
     """A token can be told from its embedding's gradient only in enough dimensions."""
+    from tests import tiny
+
     return tiny.save_whisper(tmp_path_factory.mktemp("wide"), width=128)
+
+
+@pytest.fixture(scope="session")
+def shallow_models(models, tmp_path_factory):
+    """With one layer each, as most of an update's cost is for each tensor."""
+    from transformers import WhisperForConditionalGeneration
+
+    from fedasr.models.huggingface import quietly
+    from tests import tiny
+
+    ctc, whisper = tmp_path_factory.mktemp("shallow"), tmp_path_factory.mktemp("shallow")
+    layers = {"encoder_layers": 1, "decoder_layers": 1}
+    with quietly():
+        network = WhisperForConditionalGeneration.from_pretrained(models["whisper"], **layers)
+        network.save_pretrained(tiny.copy_of(models["whisper"], whisper))
+    return {
+        "wav2vec2": tiny.save_ctc(ctc, "wav2vec2", config={"num_hidden_layers": 1}),
+        "whisper": str(whisper),
+    }
 
 
 @pytest.fixture(scope="session")
@@ -69,9 +99,14 @@ def _networks():
 
 
 @pytest.fixture
-def quick_loading(models, wide_whisper, _networks, monkeypatch):
+def quick_loading(models, wide_whisper, shallow_models, _networks, monkeypatch):
     """Reading a tiny checkpoint takes longer than training it, so each of these is read once."""
-    folders, build = {*models.values(), wide_whisper}, HuggingFaceModel.build
+    import torch
+
+    from fedasr.models.huggingface import HuggingFaceModel
+
+    folders = {*models.values(), wide_whisper, *shallow_models.values()}
+    build, skeleton = HuggingFaceModel.build, HuggingFaceModel.skeleton.func
 
     def copied(model):
         if model.name not in folders:
@@ -80,7 +115,15 @@ def quick_loading(models, wide_whisper, _networks, monkeypatch):
             _networks[key] = build(model)
         return deepcopy(_networks[key])
 
+    def shared(model):
+        if model.name not in folders:
+            return skeleton(model)
+        if model.name not in _networks:
+            _networks[model.name] = skeleton(model)
+        return _networks[model.name]
+
     monkeypatch.setattr(HuggingFaceModel, "build", copied)
+    monkeypatch.setattr(HuggingFaceModel.skeleton, "func", shared)
 
 
 @pytest.fixture(scope="session")
@@ -96,11 +139,15 @@ def shared_store(_isolated, _session_store, monkeypatch):
 
 @pytest.fixture(scope="session")
 def manifest(tmp_path_factory):
+    from tests import speech
+
     return speech.write_manifest(tmp_path_factory.mktemp("corpus"))
 
 
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
+    from tests import speech
+
     return speech.write_pairs(tmp_path_factory.mktemp("pairs"))
 
 
@@ -121,6 +168,8 @@ def options(models, manifest, tmp_path, quick_loading):
 @pytest.fixture
 def no_figures(monkeypatch, blank_figures):
     """Drawing takes longer than a tiny audit, so only a study gets its figures."""
+    from fedasr.report import figures
+    from fedasr.report.page import Picture
 
     def blank(name, *_):
         return Picture(name if isinstance(name, str) else "blank", "", lambda kind: b"")
@@ -138,6 +187,8 @@ def blank_figures(monkeypatch):
 @pytest.fixture
 def run(monkeypatch, capsys):
     """The command line, in this process."""
+    from experiments import cli
+    from tests.processes import flags
 
     def run(*words, **options):
         monkeypatch.setattr(sys, "argv", ["fedasr", *map(str, words), *flags(options)])

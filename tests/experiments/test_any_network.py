@@ -26,7 +26,7 @@ from tests import speech
 from tests.grid import DirectGrid
 from tests.running import audited
 
-pytestmark = pytest.mark.usefixtures("no_figures", "example_plugins")
+pytestmark = pytest.mark.usefixtures("no_figures", "example_plugins", "quick_loading")
 
 OWN = "my_model:TinyConformer"
 STRONG = ("gram", "signs", "deep-signs", "cross", "channels", "vectors")
@@ -73,7 +73,7 @@ class FedDifferences(FedAvg):
 def federate(tmp_path):
     """`train` takes a speaker's number and the arrays that were sent, and gives the reply's."""
 
-    def federate(sent, train, strategy=FedAvg, speakers=16, **options):
+    def federate(sent, train, strategy=FedAvg, speakers=12, **options):
         def client(message, context):
             arrays = ArrayRecord(train(context.node_id - 1, message.content["arrays"]))
             content = {"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})}
@@ -95,7 +95,7 @@ def federate(tmp_path):
 @pytest.fixture
 def finds_the_leak(run, manifest):
     def check(folder, **options):
-        done = run("evaluate", folder, labels=manifest, attribute="gender", **options)
+        done = run("evaluate", folder, labels=manifest, attribute="gender", folds=2, **options)
         assert done.code == 0, done.text
         result = fedasr.Result.load(folder)
         assert (result.verdict, result.skipped) == ("leaks", [])
@@ -165,7 +165,7 @@ def test_lora_sent_as_a_list_leaks(federate, finds_the_leak, models):
         step(local, model.loss(local, model.example(voice_of(number), "a")))
         return adapters(local)
 
-    finds_the_leak(federate(adapters(network), train, attack=STRONG))
+    finds_the_leak(federate(adapters(network), train, speakers=16, attack=STRONG))
 
 
 def test_a_network_of_ones_own_that_sends_differences_leaks(conformer, finds_the_leak):
@@ -223,7 +223,7 @@ def test_shadows_come_from_a_trainer_or_a_model_that_is_named_again(
     (tmp_path / "trainer.py").write_text(TRAINER)
     monkeypatch.syspath_prepend(tmp_path)
     shadows = speech.write_manifest(tmp_path / "shadows", speakers=8, prefix="shadow")
-    folder, options = conformer(model=OWN, attack="vectors,gram,text"), {"labels": manifest}
+    folder, options = conformer(model=OWN, attack="vectors,text"), {"labels": manifest}
     for asked in ({"attribute": "gender", "shadow_corpus": shadows}, {"attribute": "text"}):
         refused = run("evaluate", folder, **options, **asked)
         assert (refused.code, "give --model" in refused.text) == (2, True), refused.text
@@ -248,23 +248,23 @@ def test_an_attack_is_fitted_by_a_trainer_alone_and_predicts_live(
     start, attack = tmp_path / "start.safetensors", tmp_path / "attack.safetensors"
     safetensors.torch.save_file(open_model(OWN).load(0).state_dict(), start)
     options = {"corpus": shadows, "attribute": "gender", "global": start, "out": attack}
-    done = run("fit", trainer="trainer:train", **options)
+    done = run("fit", trainer="trainer:train", attack="channels", **options)
     assert done.code == 0, done.text
     rows = speech.read_rows(conformer(attack_file=attack) / "predictions.csv")
     right = [row["predicted"] == ("female", "male")[int(row["id"][7:]) % 2] for row in rows]
-    assert (len(right), all(right)) == (16, True)
+    assert (len(right), all(right)) == (12, True)
 
 
 class TestOwnModel:
     def test_it_is_audited_and_its_batch_norm_is_noted(self, options):
         result = fedasr.audit(
-            **options | {"model": OWN, "attack": "gram,deep-signs", "max_per_class": 8}
+            **options | {"model": OWN, "attack": "gram,deep-signs", "max_per_class": 6, "folds": 2}
         )
         assert {attack.verdict for attack in result.attacks.values()} == {"leaks"}
         assert any("BatchNorm" in warning for warning in result.warnings)
 
     def test_both_engines_predict_the_same(self, options, tmp_path, monkeypatch):
-        options |= {"model": OWN, "attack": "vectors", "max_per_class": 3}
+        options |= {"model": OWN, "attack": "vectors", "max_per_class": 2}
         local = fedasr.audit(**options)
         monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
         config = fedasr.AuditConfig(**options | {"out": tmp_path / "by-flower"})

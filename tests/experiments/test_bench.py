@@ -39,7 +39,7 @@ def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
 
 
 def test_each_contender_trains_on_every_clip(
-    models, manifest, run, tmp_path, monkeypatch, no_figures
+    shallow_models, manifest, run, tmp_path, monkeypatch, no_figures, quick_loading
 ):
     """All in this process, where Flower's nodes are function calls."""
     passes, seconds, backward = [], {}, torch.Tensor.backward
@@ -64,7 +64,7 @@ def test_each_contender_trains_on_every_clip(
     monkeypatch.setenv(benchmark.PACE_FILE, "")
     monkeypatch.setattr(benchmark, "_run", run_module)
     monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
-    options = {"corpus": manifest, "model": models["wav2vec2"], "out": tmp_path / "out"}
+    options = {"corpus": manifest, "model": shallow_models["wav2vec2"], "out": tmp_path / "out"}
     done = run("bench", clips=4, passes=1, threads=1, **options)
     assert done.code == 0, done.text
     assert seconds.keys() >= benchmark.METHODS.keys()

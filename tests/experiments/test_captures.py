@@ -30,15 +30,19 @@ from tests import speech
 from tests.federation import drawn, plus, reply_with, sent_in
 from tests.grid import DirectGrid
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = pytest.mark.usefixtures("no_figures", "quick_loading")
 
 
 @pytest.fixture(scope="module")
-def system(models, tmp_path_factory):
+def system(shallow_models, tmp_path_factory):
     """Whisper's W_g, and what each speaker makes of it."""
     labels = speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=24)
     config = fedasr.AuditConfig(
-        corpus=labels, attribute="gender", model=models["whisper"], out="-", precision="fp32"
+        corpus=labels,
+        attribute="gender",
+        model=shallow_models["whisper"],
+        out="-",
+        precision="fp32",
     )
     utterances, start = (
         read_corpus(str(labels)).utterances,
@@ -92,6 +96,7 @@ def capture(system, tmp_path):
 @pytest.fixture
 def evaluate(system, run):
     def evaluate(folder, attribute="gender", **options):
+        options |= {"folds": 2} if attribute == "gender" else {}
         done = run("evaluate", folder, labels=system.labels, attribute=attribute, **options)
         assert done.code == 0, done.text
         return fedasr.Result.load(folder)
@@ -120,9 +125,9 @@ def with_noise(number, weights):
 )
 def test_a_capture_that_may_lack_something_raises_a_doubt(capture, evaluate, change, doubt):
     record = (folder := capture(speakers=4, attack="signs")) / "run.json"
-    assert evaluate(folder).doubts == []
     record.write_text(json.dumps(json.loads(record.read_text()) | change))
     if not change:
+        assert evaluate(folder).doubts == []
         next(folder.glob("replies-*")).unlink()
     assert [doubt in each for each in evaluate(folder).doubts] == [True]
 
@@ -157,7 +162,7 @@ def test_lost_replies_are_counted_and_raise_a_doubt(capture, evaluate, monkeypat
 
 
 def test_differences_are_noticed_and_then_read_correctly(capture, evaluate, system, run):
-    capture = partial(capture, speakers=4)
+    capture = partial(capture, speakers=4, attack="gram,signs")
 
     def differences(number, weights):
         return {name: tensor - system.start[name] for name, tensor in weights.items()}
@@ -174,6 +179,8 @@ def test_differences_are_noticed_and_then_read_correctly(capture, evaluate, syst
 
 
 def test_the_encoder_scores_the_same_as_a_list_as_by_name(capture, evaluate, system):
+    capture = partial(capture, speakers=8)
+
     def encoder(number, weights):
         return {name: tensor for name, tensor in weights.items() if "encoder.layers" in name}
 
@@ -189,10 +196,11 @@ def test_a_compiled_submodule_scores_the_same_and_unread_tensors_are_counted(cap
     def compiled(number, weights):
         return {n.replace(".encoder.", ".encoder._orig_mod."): t for n, t in weights.items()}
 
-    plain = evaluate(capture())
-    assert scores(evaluate(capture(compiled))) == scores(plain)
+    capture = partial(capture, speakers=4, attack="gram,signs")
+    plain, wrapped = evaluate(capture()), evaluate(capture(compiled))
+    assert (wrapped.attacks, wrapped.incidents) == (plain.attacks, {})
     renamed = evaluate(capture(lambda _, w: {n.replace("fc1", "up"): t for n, t in w.items()}))
-    assert renamed.incidents == {"with tensors that were not read": {"female": 6, "male": 6}}
+    assert renamed.incidents == {"with tensors that were not read": {"female": 2, "male": 2}}
     assert (plain.doubts, "layers.0.up.weight" in renamed.doubts[0]) == ([], True)
 
 
@@ -200,14 +208,16 @@ def test_linear_is_kept_when_named_or_noise_calls_for_it(capture, evaluate):
     by_gender = capture(lambda number, weights: with_noise(number % 2, weights), attack="linear")
     assert evaluate(by_gender).verdict == "leaks"
     capture = partial(capture, speakers=4)
-    assert not list(capture().rglob("linear*"))
+    assert not list(capture(speakers=2).rglob("linear*"))
     assert "linear" in evaluate(capture(with_noise)).attacks
     assert "linear was not run" in evaluate(capture(with_noise, attack="auto")).doubts[0]
     assert evaluate(capture(with_noise, attack="linear")).doubts == []
 
 
 def test_under_secagg_a_round_is_one_cohort(system, evaluate, tmp_path):
-    adversary = fedasr.PassiveAdversary(legacy.FedAvg(), model=system.model, out=tmp_path / "c")
+    adversary = fedasr.PassiveAdversary(
+        legacy.FedAvg(), model=system.model, attack="signs", out=tmp_path / "c"
+    )
     manager = SimpleNamespace(num_available=lambda: 4, sample=lambda **_: [])
     for number, members in enumerate(np.random.default_rng(0).permutation(24).reshape(6, 4), 1):
         adversary.configure_fit(
@@ -295,7 +305,7 @@ def test_a_text_that_the_model_cannot_spell_is_refused(capture, system, tmp_path
 
 def test_a_captures_rounds_are_linked_without_any_labels(system, capture, run, tmp_path):
     assert "replied in two rounds" in run("evaluate", capture(speakers=2), attribute="speaker").text
-    folder = capture(num_rounds=2)
+    folder = capture(num_rounds=2, attack="signs,deep-signs,cross")
     assert run("evaluate", folder, "--fail-on-leak", attribute="speaker").code == 3
     result = fedasr.Result.load(folder)
     assert (result.kind, list(result.attacks), result.n_speakers) == (

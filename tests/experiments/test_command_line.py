@@ -22,6 +22,11 @@ from tests import speech
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
+@pytest.fixture
+def options(options, shallow_models):
+    return options | {"model": shallow_models["wav2vec2"], "attack": "gram"}
+
+
 def test_all_problems_are_named_at_once_with_their_choices(run, options, tmp_path):
     bad = {"attribute": "height", "optimizer": "adam", "attack": "gramm", "defense": "blur"}
     refused = run("audit", **options | bad | {"model": tmp_path / "absent", "steps": -1})
@@ -88,8 +93,10 @@ def test_too_many_classes_are_refused(run, options, tmp_path):
 
 
 def test_fail_on_leak_is_a_gate(run, options):
+    options["max_per_class"] = 6
     assert run("audit", **options).code == 0
-    assert run("audit", "--fail-on-leak", **options).code == 3
+    gated = run("audit", "--fail-on-leak", **options)
+    assert (gated.code, "Verdict: leaks" in gated.text) == (3, True)
 
 
 def test_a_run_in_which_every_client_fails_exits_with_one(run, options, monkeypatch):

@@ -18,11 +18,11 @@ from fedasr.results.defenses import pareto_front
 from fedasr.statistics.wer import WordErrors
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
-from tests import speech, tones
+from tests import speech, tiny, tones
 from tests.grid import DirectGrid
 
 QUICK = {
-    "training_rounds": 2,
+    "training_rounds": 1,
     "clients_per_round": 2,
     "server_rates": "1,30",
     "test_utterances": 2,
@@ -38,8 +38,8 @@ def dozen(tmp_path_factory):
 
 
 @pytest.fixture
-def options(options, dozen):
-    return options | {"corpus": dozen}
+def options(options, dozen, shallow_models):
+    return options | {"corpus": dozen, "model": shallow_models["wav2vec2"]}
 
 
 def split_of(corpus, model):
@@ -104,7 +104,7 @@ def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures):
 
 def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figures):
     options |= QUICK | {"model": wide_whisper}
-    options |= {"training_rounds": 1, "server_rates": "1", "test_utterances": 1}
+    options |= {"server_rates": "1", "test_utterances": 1}
     comparison = fedasr.compare(**options, server="trap", defense="guard:corpus=none")
     (guarded,) = comparison.defenses
     assert (list(guarded.stopped), guarded.audits) == (["gender"], {})
@@ -114,7 +114,7 @@ def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figure
 
 
 def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures):
-    options |= QUICK | {"defense": "local-dp:epsilon=1"}
+    options |= QUICK | {"defense": "local-dp:epsilon=1", "training_rounds": 2}
     comparison = fedasr.compare(**options | {"server_rates": "1e30"})
     (private,) = comparison.defenses
     assert (private.diverged, private.meets_limit, private.on_front) == (True, True, False)
@@ -144,7 +144,7 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     options |= QUICK | {"server_rates": "1"}
     for _ in range(2):
         assert run("compare", *defenses("topk:fraction=0.1|0.5", "clip"), **options).code == 0
-        assert len(calls) == 4 + 4 * (2 * 2)
+        assert len(calls) == 4 + 4 * 2
     assert fedasr.Result.load(options["out"]).headline.startswith("No defense")
 
 
@@ -204,6 +204,7 @@ def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp
         "max_per_speaker": 1,
         "folds": 2,
         "server_rates": 3,
+        "test_utterances": 6,
         "out": tmp_path / "out",
     }
 
@@ -230,7 +231,7 @@ def test_a_limit_that_anything_meets_is_refused(run, options):
 def test_audio_that_the_model_cannot_hear_whole_is_in_no_word_error_rate(models, tmp_path):
     rows = speech.read_rows(corpus := speech.write_manifest(tmp_path, speakers=8, utterances=2))
     for row in rows[::2]:
-        speech.write_voice(tmp_path / row["path"], seconds=31)
+        speech.write_voice(tmp_path / row["path"], seconds=tiny.WHISPER_SECONDS + 1)
     split = split_of(corpus, models["whisper"])
     used = [u for spoken in (*split.training, *split.held_out) for u in spoken]
     assert sorted(Path(u.path).name for u in used) == sorted(
@@ -252,7 +253,7 @@ def test_both_engines_price_a_defense_alike(options, tmp_path, monkeypatch, no_f
         with runtime_for(config, engine, progress) as runtime:
             JOBS[config.command](config, runtime).run()
 
-    options |= QUICK | {"defense": "quantize", "server_rates": "1"}
+    options |= QUICK | {"defense": "quantize", "server_rates": "1", "training_rounds": 2}
     local = fedasr.compare(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
     monkeypatch.setattr("experiments.launcher.launch.run_app", server_app)

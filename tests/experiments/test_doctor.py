@@ -85,7 +85,7 @@ def test_rounding_to_tf32_and_an_lstm_that_cannot_train_are_faults(monkeypatch):
     assert faults() == {"convolution", "LSTM"}
 
 
-def test_it_imports_without_flower_ray_or_an_audio_library():
+def test_it_and_the_attacks_import_without_flower_ray_or_an_audio_library():
     with patch.dict(sys.modules):
         for name in list(sys.modules):
             package = name.partition(".")[0]
@@ -96,3 +96,5 @@ def test_it_imports_without_flower_ray_or_an_audio_library():
         sys.modules.update(dict.fromkeys(["flwr", "ray", "soundfile", "av"]))
         assert import_module("experiments.cli").main
         assert import_module("experiments.doctor") is not doctor
+        for name in ("fedasr.training.loop", "fedasr.models.families", "attacks.catalog"):
+            import_module(name)

@@ -26,8 +26,9 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
-def everything(options, pairs):
-    return options | {"corpus": pairs, "attribute": "", "attack": "gram", "max_per_class": 4}
+def everything(options, pairs, shallow_models):
+    quick = {"model": shallow_models["wav2vec2"], "attack": "gram", "max_per_class": 4}
+    return options | quick | {"corpus": pairs, "attribute": ""}
 
 
 def test_writers_at_the_same_moment_each_keep_a_whole_set_of_files(tmp_path):

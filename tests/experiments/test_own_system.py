@@ -27,7 +27,7 @@ from fedasr.training.task import Task
 from tests import speech
 from tests.grid import DirectGrid
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = pytest.mark.usefixtures("no_figures", "quick_loading")
 
 
 @pytest.fixture
@@ -54,7 +54,9 @@ def clients(options):
 
 
 @pytest.fixture
-def captured(clients, options, tmp_path):
+def captured(clients, options, shallow_models, tmp_path):
+    options["model"] = shallow_models["wav2vec2"]
+
     def capture(spec="", speakers=12, rounds=1, **sampling):
         start, update = clients(spec)
 
@@ -79,8 +81,13 @@ def captured(clients, options, tmp_path):
 
 @pytest.mark.parametrize(("spec", "fraction"), [("", 0.9), ("freeze", 1), ("lora", 1)])
 def test_a_capture_gets_its_verdict(captured, run, manifest, spec, fraction):
-    folder = captured(spec, speakers=24, rounds=1 if spec else 2, fraction_train=fraction)
-    assert run("evaluate", folder, labels=manifest, attribute="gender").code == 0
+    folder = captured(
+        spec,
+        speakers=24 if spec == "lora" else 12,
+        rounds=1 if spec else 2,
+        fraction_train=fraction,
+    )
+    assert run("evaluate", folder, labels=manifest, attribute="gender", folds=2).code == 0
     result = fedasr.Result.load(folder)
     assert result.verdict == "leaks"
     assert not any("empty" in cause for cause in result.attacks["gram"].causes)
@@ -113,7 +120,7 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
 
 
 def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
-    folder = captured(speakers=6)
+    folder = captured(speakers=4)
     for pattern in ("global.safetensors", "signs*", "entry.json", "run.json"):
         whole = {path: path.read_bytes() for path in folder.rglob(pattern)}
         for path, content in whole.items():

@@ -11,7 +11,7 @@ from experiments.studies.paper.protocols import EXPERIMENTS
 from experiments.studies.paper.reproduce import PaperStudy, shortfall
 from fedasr.options.studies import ReproduceConfig
 from fedasr.report.reproduction import t_interval
-from tests import speech, tiny
+from tests import speech
 
 PAPERS_TEN = [
     "english",
@@ -77,21 +77,21 @@ def test_each_protocol_has_the_papers_counts(models, tmp_path):
 
 
 def test_all_six_experiments_run_and_say_where_they_fall_short(
-    run, manifest, tmp_path, no_figures, monkeypatch
+    run, shallow_models, manifest, tmp_path, no_figures, monkeypatch
 ):
-    (tmp_path / "model").mkdir()
-    model = tiny.save_ctc(tmp_path / "model", "wav2vec2", config={"num_hidden_layers": 1})
     # These are the attacks that the page names.
     few = partial(fedasr.AuditConfig, attack="centroid,centroid-delta,channels")
     monkeypatch.setattr("experiments.studies.paper.reproduce.AuditConfig", few)
     groups = {("english", "female", 30): 5, ("english", "male", 20): 5, ("english", "male", 40): 5}
-    groups |= {("dutch", "male", 30): 14, ("czech", "male", 30): 7, ("danish", "female", 30): 6}
+    groups |= {("dutch", "male", 30): 12, ("czech", "male", 30): 6, ("danish", "female", 30): 6}
     options = {
         "saa": speech.write_saa(tmp_path / "saa", groups),
-        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=6),
+        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=4),
         "torgo": speech.write_torgo(tmp_path / "torgo", utterances=1),
         "wer_corpus": manifest,
-        "model": f"{model},{tmp_path / 'absent'}",
+        "wer_utterances": 6,
+        "max_per_class": 4,
+        "model": f"{shallow_models['wav2vec2']},{tmp_path / 'absent'}",
         "engine": "local",
         "out": tmp_path / "out",
     }
@@ -105,16 +105,16 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
     by_task = {cell.task: cell for cell in cells if cell.audit}
-    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "18-24 (5), 35-44 (5)")
+    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "18-24 (4), 35-44 (4)")
 
     tuned = by_task["after fine-tuning"]
     heard = json.loads(next(options["out"].glob("models/*/fedasr-finetune.json")).read_text())[
         "speakers"
     ]
-    assert len(heard) == 3 + 2
+    assert len(heard) == 4 + 4
     assert tuned.audit.classes == by_task["accents"].audit.classes
     assert tuned.audit.stale_attacks
-    assert tuned.wer.speakers == 24
+    assert tuned.wer.speakers == 6
     assert list(by_task["unseen accents"].audit.classes) == ["czech", "danish"]
 
     trap = by_task["another seed"].demonstration

@@ -33,7 +33,7 @@ SPEC = f"distributed-dp:epsilon=3,norm={NORM},updates=20,cohort={DEVICES}"
 
 
 @pytest.fixture
-def app(models, tmp_path):
+def app(shallow_models, tmp_path, quick_loading):
     """A copy of the app, with the fields that it reads from a recommendation."""
     recommended = {
         "model_spec": TRAINS,
@@ -42,7 +42,7 @@ def app(models, tmp_path):
         "server": {"rate": 2.0},
     }
     result = {
-        "config": {"model": models["whisper"], "language": "en"},
+        "config": {"model": shallow_models["whisper"], "language": "en"},
         "deployment": {"colluding": 0},
         "recommended": recommended,
     }
@@ -58,9 +58,11 @@ def config(manifest, tmp_path):
 
 
 @pytest.fixture
-def simulated(options, models):
+def simulated(options, shallow_models):
     """W_g, and the mean of the clipped updates as fedasr's own clients make them."""
-    audit = fedasr.AuditConfig(**options | {"model": models["whisper"], "precision": "fp32"})
+    audit = fedasr.AuditConfig(
+        **options | {"model": shallow_models["whisper"], "precision": "fp32"}
+    )
     speech = read_corpus(audit.corpus).utterances[:DEVICES]
     with runtime_for(audit, LocalEngine(audit)) as runtime:
         defenses = parse_defenses(f"{TRAINS}+clip:norm={NORM}")
@@ -153,7 +155,7 @@ def test_the_recipe_for_any_server_needs_no_sum_and_is_verified(app, config, tmp
     result.write_text(json.dumps(stored))
     code = (app / "recipe.py").read_text()
     (app / "recipe.py").write_text(code.replace('= "recommended"', '= "recommended_untrusted"'))
-    run_here(app, config, monkeypatch)
+    run_here(app, config | {"rounds": 2}, monkeypatch)
     verified = verify_capture(tmp_path / "capture", spec, tmp_path / "verified")
     assert (verified.passed, verified.summed) == (True, False)
 

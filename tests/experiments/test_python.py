@@ -45,13 +45,20 @@ def cell():
 
 
 @pytest.fixture
+def options(options, shallow_models):
+    return options | {"model": shallow_models["wav2vec2"]}
+
+
+@pytest.fixture
 def small(options):
-    return options | {"max_per_class": 3, "attack": "gram"}
+    return options | {"max_per_class": 2, "attack": "gram"}
 
 
-def test_objects_run_with_the_default_engine_and_never_meet_the_store(options, cell, capsys):
+def test_objects_run_with_the_default_engine_and_never_meet_the_store(
+    options, cell, capsys, no_figures
+):
     del options["engine"]
-    options["max_per_class"] = 8
+    options |= {"max_per_class": 6, "folds": 2}
     outcomes = []
     for cell.FACTOR in (1, 0):
         result = fedasr.audit(**options | {"attack": ["gram", cell.Norms]}, defense=cell.Scale())
@@ -62,7 +69,7 @@ def test_objects_run_with_the_default_engine_and_never_meet_the_store(options, c
     assert not list(Store().root.glob("**/updates"))
 
 
-def test_a_model_that_is_defined_anew_is_audited_anew(small):
+def test_a_model_that_is_defined_anew_is_audited_anew(small, no_figures):
     doubts = []
     for factor in (1, 0):
 
@@ -75,7 +82,7 @@ def test_a_model_that_is_defined_anew_is_audited_anew(small):
     assert (doubts, result.config["model"]) == ([False, True], "object:Mine")
 
 
-def test_objects_that_look_alike_are_told_apart_in_a_comparison(small, cell):
+def test_objects_that_look_alike_are_told_apart_in_a_comparison(small, cell, no_figures):
     zero, hidden = cell.Scale(0), cell.Scale(0)
     hidden.alter_update = lambda update, rng: update
     defenses = [zero, hidden, [cell.Scale, "clip"]]
@@ -87,7 +94,9 @@ def test_objects_that_look_alike_are_told_apart_in_a_comparison(small, cell):
 
 
 def test_seeds_give_each_run_with_the_mean_and_the_spread(small, run, capsys):
-    repeats = fedasr.audit(**small | {"attribute": "coin"}, seeds=range(3), progress=False)
+    repeats = fedasr.audit(
+        **small | {"attribute": "coin", "max_per_class": 3}, seeds=range(3), progress=False
+    )
     assert capsys.readouterr() == ("", "")
     out = small["out"]
     assert repeats.runs == {seed: fedasr.Result.load(out / f"seed-{seed}") for seed in range(3)}
@@ -107,12 +116,12 @@ def test_seeds_give_each_run_with_the_mean_and_the_spread(small, run, capsys):
     assert r"$\pm$" in (out / "tables" / "summary.tex").read_text()
 
 
-def test_a_recipe_is_recommended_for_a_model_object_under_each_seed(tmp_path):
+def test_a_recipe_is_recommended_for_a_model_object_under_each_seed(tmp_path, no_figures):
     repeats = fedasr.recommend(
-        corpus=tones.write_corpus(tmp_path / "tones"),
+        corpus=tones.write_corpus(tmp_path / "tones", speakers=8, utterances=2),
         model=tones.Recognizer(),
         **{"devices": 5000, "per_round": 500, "rounds": 200, "out": tmp_path / "out"},
-        **{"train": "all", "simulated_updates": 32, "precision": "fp32", "seeds": [0, 1]},
+        **{"train": "all", "simulated_updates": 16, "precision": "fp32", "seeds": [0, 1]},
     )
     rates = [run.recommended.wer for run in repeats.runs.values()]
     summary = {row["training"]: row for row in repeats.summary()}
@@ -123,7 +132,7 @@ def test_a_recipe_is_recommended_for_a_model_object_under_each_seed(tmp_path):
     assert f"{rates[0]:.3f} (1 of 2 seeds)" in repeats._repr_html_()
 
 
-def test_one_seed_has_no_spread(small):
+def test_one_seed_has_no_spread(small, no_figures):
     assert math.isnan(fedasr.audit(**small, seeds=[4]).summary()[0]["auc_std"])
 
 

@@ -61,7 +61,12 @@ def asked(corpora, tmp_path):
 def few(asked):
     """Of the smallest search that finds a recipe."""
     del asked["public_corpus"]
-    return asked | {"train": "biases", "simulated_updates": 32}
+    return asked | {"train": "biases", "simulated_updates": 16}
+
+
+@pytest.fixture
+def fewest(few, tmp_path):
+    return few | {"corpus": tones.write_corpus(tmp_path / "four", 4, utterances=1, seed=2)}
 
 
 @pytest.fixture
@@ -138,13 +143,13 @@ def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, no_figure
 
 
 def test_too_little_speech_is_inconclusive_and_is_said_before_the_training(
-    asked, models, tmp_path, trainings, monkeypatch, no_figures
+    asked, shallow_models, tmp_path, trainings, monkeypatch, no_figures, quick_loading
 ):
     said = []
     monkeypatch.setattr(ProgressBar, "say", lambda _, text: trainings or said.append(text))
     del asked["public_corpus"]
     corpus = speech.write_manifest(tmp_path, speakers=8)
-    asked |= {"model": models["wav2vec2"], "corpus": corpus, "simulated_updates": 4}
+    asked |= {"model": shallow_models["wav2vec2"], "corpus": corpus, "simulated_updates": 4}
     result = fedasr.recommend(**asked, train="biases")
     assert any("the result is inconclusive: give a larger --corpus" in text for text in said)
     assert (result.recommended, result.smallest_deployment) == (None, None)
@@ -183,21 +188,18 @@ def test_where_no_device_shares_its_noise_one_recipe_serves_against_any_server(f
     assert "whether you trust" not in result.headline
 
 
-def test_a_training_that_diverges_is_named_and_prices_nothing(few, monkeypatch, no_figures):
+def test_a_training_that_diverges_is_named_and_prices_nothing(fewest, monkeypatch, no_figures):
     def diverging(*_):
         raise Diverged(1, "the loss is not finite")
 
     monkeypatch.setattr(Pricing, "trained", diverging)
-    result = fedasr.recommend(**few)
+    result = fedasr.recommend(**fewest)
     assert (result.recipes, "inconclusive" in result.headline) == ({}, True)
     assert sum("A final training diverged" in warning for warning in result.warnings) == 3
 
 
-def test_a_cheating_server_is_tested_on_different_recordings_however_few_train(
-    few, tmp_path, no_figures
-):
-    few["corpus"] = tones.write_corpus(tmp_path / "four", speakers=4, utterances=1, seed=2)
-    assert fedasr.recommend(**few).recommended.reached.cheating > 0.9
+def test_a_cheating_server_is_tested_on_different_recordings_however_few_train(fewest, no_figures):
+    assert fedasr.recommend(**fewest).recommended.reached.cheating > 0.9
 
 
 @pytest.mark.slow
@@ -245,18 +247,18 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
 
 
 def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(
-    asked, monkeypatch, no_figures
+    fewest, monkeypatch, no_figures
 ):
     def unfit(self, network):
         raise InputError("No biases.")
 
     monkeypatch.setattr(Biases, "alter_model", unfit)
-    del asked["public_corpus"]
+    del fewest["train"]
     monkeypatch.setattr("experiments.studies.recommend.study.public_speech", lambda *_: [])
-    warnings = fedasr.recommend(**asked | {"simulated_updates": 4}).warnings
+    warnings = fedasr.recommend(**fewest | {"simulated_updates": 4}).warnings
     assert any(re.match("Not tried: biases.*No biases", warning) for warning in warnings)
     with pytest.raises(InputError, match="No biases"):
-        fedasr.recommend(**asked, train="biases")
+        fedasr.recommend(**fewest, train="biases")
 
 
 @pytest.mark.parametrize(
@@ -295,8 +297,8 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
 
 
-def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(few, no_figures):
-    recipe = fedasr.recommend(**few, colluding=0.3).recommended
+def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(fewest, no_figures):
+    recipe = fedasr.recommend(**fewest, colluding=0.3).recommended
     defenses = parse_defenses(recipe.mod_spec)
     assert (defenses.cohort, defenses.guarantee.cohort, recipe.cohort) == (434, 284, 284)
     assert recipe.secagg is None
@@ -353,7 +355,7 @@ class TestSubspace:
         (path := tmp_path / "1+1,%20.safetensors").write_bytes(sealed(fit_bases([gradient], 1)))
         return str(Step.of("subspace", file=path))
 
-    def test_it_keeps_the_public_contract(self, spec, models):
+    def test_it_keeps_the_public_contract(self, spec, models, quick_loading):
         fedasr.check_defense(spec, model=models["whisper"])
 
     def test_a_layer_moves_only_where_the_public_gradients_point(self, spec):

@@ -10,11 +10,11 @@ from tests import speech
 
 
 def test_the_audit_predicts_as_the_reference_does(
-    options, tmp_path, monkeypatch, capsys, no_figures
+    options, shallow_models, tmp_path, monkeypatch, capsys, no_figures
 ):
     """The coin shows only faintly, so that a wrong step or distance would change predictions."""
     public = speech.write_manifest(tmp_path / "public", speakers=8, prefix="other")
-    options |= {"attribute": "coin", "attack": "centroid"}
+    options |= {"attribute": "coin", "attack": "centroid", "model": shallow_models["wav2vec2"]}
     fedasr.audit(**options, shadow_corpus=public, mode="eval", precision="fp32")
     rows = speech.read_rows(options["out"] / "predictions.csv")
     words = [str(public), options["corpus"], "--attribute", "coin", "--model", options["model"]]

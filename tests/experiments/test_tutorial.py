@@ -17,18 +17,21 @@ def known():
 
 
 def test_the_tutorials_commands_lead_to_what_it_says(
-    run, models, pairs, tmp_path, monkeypatch, no_figures
+    run, shallow_models, pairs, tmp_path, monkeypatch, no_figures, quick_loading
 ):
-    """With a tiny model and few attacks, and in one process: other tests start Flower."""
+    """With a tiny model, few speakers and attacks, and in one process: other tests start Flower."""
     monkeypatch.chdir(shutil.copytree(pairs.parent, tmp_path / "mine"))
     shutil.move(pairs.name, "clips.csv")
     page = (ROOT / "docs" / "tutorial.md").read_text()
     for line in re.findall(r"^fedasr (.+)", page, re.MULTILINE):
-        words = shlex.split(line.replace("openai/whisper-tiny", models["whisper"]))
+        words = shlex.split(line.replace("openai/whisper-tiny", shallow_models["whisper"]))
         attack = "linear" if "--defense" in words else "gram"
         if "--attribute" not in words:
             attack += ",reading"
-        done = run(*words, **{"engine": "local", "attack": attack} if words[0] == "audit" else {})
+        quick = {"engine": "local", "attack": attack}
+        # The later of two flags counts. Only this audit has to find a leak.
+        quick["max_per_class"] = 8 if "plain" in words else 3
+        done = run(*words, **quick if words[0] == "audit" else {})
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")

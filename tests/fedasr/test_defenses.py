@@ -24,6 +24,8 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
 
+pytestmark = pytest.mark.usefixtures("quick_loading")
+
 ON_UPDATE = [
     "clip:norm=0.001",
     "clip:norm=0.0001,per-layer=true",

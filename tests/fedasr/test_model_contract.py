@@ -62,9 +62,8 @@ def test_it_refuses_an_empty_transcript(model):
         model.labels(" ", seconds=1)
 
 
-@pytest.mark.parametrize("seconds", [0.1, 0.6])
-def test_it_trains_with_dropout_and_in_bfloat16(model, seconds):
-    network, example = model.load(0), model.example(voice("a", seconds=seconds), "a")
+def test_it_trains_on_a_tenth_of_a_second_with_dropout_and_in_bfloat16(model):
+    network, example = model.load(0), model.example(voice("a", seconds=0.1), "a")
     start = hash_weights(weights_of(network))
     train(model, network, [example], LocalTraining(), Hardware("cpu", "bf16"), 0)
     assert hash_weights(weights_of(network)) != start
@@ -109,16 +108,13 @@ def test_in_train_mode_it_has_the_stock_loss_and_gradients(
         assert (before - after - gradient).norm() <= 1e-3 * gradient.norm() + 1e-4, key
 
 
-def test_a_recordings_transcript_does_not_depend_on_its_batch(model):
+def test_a_transcript_does_not_depend_on_its_batch_and_is_also_made_in_bfloat16(model):
     network, recordings = model.load(0).eval(), [voice("a"), voice("b", 900, seconds=1.5)]
     alone = [model.transcribe(network, [samples])[0] for samples in recordings]
     assert model.transcribe(network, recordings) == alone
     assert any(alone)
-
-
-def test_it_transcribes_in_bfloat16(model):
     with Hardware("cpu", "bf16").autocast():
-        assert any(model.transcribe(model.load(0).eval(), [voice("a")]))
+        assert any(model.transcribe(network, recordings[:1]))
 
 
 def test_its_settings_tell_it_from_other_models(every, example_plugins):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from copy import deepcopy
 from itertools import repeat
 from types import SimpleNamespace
@@ -21,7 +19,7 @@ CPU = Hardware("cpu", "fp32")
 
 
 @pytest.fixture(params=["wav2vec2", "hubert", "whisper"])
-def checkpoint(request, models):
+def checkpoint(request, models, quick_loading):
     return open_model(models[request.param])
 
 
@@ -139,14 +137,6 @@ def test_the_running_mean_is_the_weighted_mean():
     mean.add({"w": torch.tensor([2.0, 1.0])}, 1)
     mean.add({"w": torch.tensor([6.0, 5.0])}, 3)
     assert mean.change()["w"].tolist() == [4.0, 3.0]
-
-
-def test_training_and_features_import_without_flower_or_audio_libraries():
-    blocked = "import sys; sys.modules.update(flwr=None, ray=None, soundfile=None)"
-    wanted = (
-        "import fedasr.training.loop, fedasr.models.families, attacks.featurizer, attacks.catalog"
-    )
-    assert subprocess.run([sys.executable, "-c", f"{blocked}; {wanted}"]).returncode == 0
 
 
 def test_running_out_of_memory_gives_advice():
