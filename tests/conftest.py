@@ -201,6 +201,14 @@ def run(monkeypatch, capsys):
 
 
 @pytest.fixture
+def quick_processes(tmp_path_factory, monkeypatch):
+    """Flower's processes would spend seconds on searching their imports for garbage."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text("import gc; gc.set_threshold(200_000)")
+    monkeypatch.syspath_prepend(folder)
+
+
+@pytest.fixture
 def example_plugins(monkeypatch):
     monkeypatch.setenv(USER_DIRECTORY, str(EXAMPLES))
 

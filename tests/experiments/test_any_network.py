@@ -187,7 +187,7 @@ def test_batch_norm_statistics_are_read_also_when_the_model_is_given(federate, r
     assert run("evaluate", folder, "--fail-on-leak", labels=manifest, attribute="gender").code == 3
 
 
-def test_an_attack_is_taken_as_an_object(federate, manifest):
+def test_an_attack_is_taken_as_an_object_but_gets_no_shadows(federate, manifest):
     class Means:
         def featurize(self, tensor):
             return tensor.delta.mean()
@@ -200,6 +200,10 @@ def test_an_attack_is_taken_as_an_object(federate, manifest):
 
     folder, options = federate([np.ones(3)], train, attack=Means), {"attribute": "gender"}
     assert fedasr.evaluate(folder, labels=manifest, attack=Means, **options).verdict == "leaks"
+    with pytest.raises(fedasr.InputError, match="may have changed"):
+        fedasr.evaluate(
+            folder, labels=manifest, attack=Means, shadow_corpus=manifest, trainer=train, **options
+        )
 
 
 def test_arrays_of_any_kind_are_captured(federate):

@@ -69,6 +69,7 @@ def capture(system, tmp_path):
         sent=system.start,
         speakers=12,
         num_rounds=1,
+        model=system.model,
         **options,
     ):
         def client(message, context):
@@ -83,7 +84,7 @@ def capture(system, tmp_path):
         random.seed(0)
         fedasr.PassiveAdversary(
             FedAvg(fraction_evaluate=0),
-            model=system.model,
+            model=model,
             out=tmp_path / "capture",
             identify=lambda reply: reply.content["about"]["speaker"],
             **options,
@@ -96,7 +97,7 @@ def capture(system, tmp_path):
 @pytest.fixture
 def evaluate(system, run):
     def evaluate(folder, attribute="gender", **options):
-        options |= {"folds": 2} if attribute == "gender" else {}
+        options = ({"folds": 2} if attribute == "gender" else {}) | options
         done = run("evaluate", folder, labels=system.labels, attribute=attribute, **options)
         assert done.code == 0, done.text
         return fedasr.Result.load(folder)
@@ -178,17 +179,18 @@ def test_differences_are_noticed_and_then_read_correctly(capture, evaluate, syst
     )
 
 
-def test_the_encoder_scores_the_same_as_a_list_as_by_name(capture, evaluate, system):
-    capture = partial(capture, speakers=8)
+def test_the_encoder_scores_the_same_as_a_list_as_by_name(capture, evaluate, models):
+    """With two layers, as only the second is deep."""
+    capture = partial(capture, speakers=8, model=models["whisper"], attack="auto,gram,deep-signs")
+    weights = weights_of(open_model(models["whisper"]).load(0))
+    encoder = {name: tensor for name, tensor in weights.items() if "encoder.layers" in name}
 
-    def encoder(number, weights):
-        return {name: tensor for name, tensor in weights.items() if "encoder.layers" in name}
+    def listed(weights):
+        return [tensor.numpy() for tensor in weights.values()]
 
-    def listed(number, weights):
-        return [tensor.numpy() for tensor in encoder(number, weights).values()]
-
-    named = evaluate(capture(encoder, encoder(0, system.start)))
-    assert scores(evaluate(capture(listed, listed(0, system.start)))) == scores(named)
+    named = evaluate(capture(lambda number, _: with_noise(number, encoder), encoder))
+    as_list = capture(lambda number, _: listed(with_noise(number, encoder)), listed(encoder))
+    assert scores(evaluate(as_list)) == scores(named)
     assert not any("empty" in cause for cause in named.attacks["deep-signs"].causes)
 
 
@@ -320,7 +322,7 @@ def test_a_capture_of_several_rounds_gives_the_leakage_of_each(system, capture, 
         return with_noise(call, system.start) if (call := next(calls)) >= 12 else weights
 
     calls = count()
-    result = evaluate(capture(stops_learning, num_rounds=2, attack="gram"))
+    result = evaluate(capture(stops_learning, num_rounds=2, attack="gram"), folds=6)
     first, second = (each.leakage["gender"] for each in result.rounds)
     assert [each.round for each in result.rounds] == [1, 2]
     assert first > 0.9 > 0.75 > second

@@ -93,7 +93,7 @@ def test_a_defense_can_meet_the_limit_by_measurement_and_a_void_epsilon_is_not_s
     assert "measured on these attacks, and not proven" in comparison.headline
 
 
-def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures):
+def test_attacks_that_find_nothing_to_read_meet_no_limit(options, no_figures, shared_store):
     blind = options | QUICK | {"max_per_class": 6, "server_rates": "1", "limit": 0.45}
     comparison = fedasr.compare(**blind, defense="biases")
     (audit,) = comparison.defenses[0].audits.values()
@@ -113,7 +113,7 @@ def test_a_guard_that_stops_the_server_is_a_row(options, wide_whisper, no_figure
     assert "guard" in (options["out"] / "report.html").read_text()
 
 
-def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures):
+def test_a_training_that_diverges_is_never_the_cheapest(options, no_figures, shared_store):
     options |= QUICK | {"defense": "local-dp:epsilon=1", "training_rounds": 2}
     comparison = fedasr.compare(**options | {"server_rates": "1e30"})
     (private,) = comparison.defenses
@@ -148,7 +148,7 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     assert fedasr.Result.load(options["out"]).headline.startswith("No defense")
 
 
-def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures):
+def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures, shared_store):
     others, folder = speech.write_manifest(tmp_path / "others", 2, prefix="other"), tmp_path / "m"
     run("finetune", corpus=others, attribute="gender", model=options["model"], out=folder)
     options |= QUICK | {"server_rates": "1", "defense": ["none", f"finetuned:model={folder}"]}
@@ -197,7 +197,7 @@ def test_the_front_holds_what_nothing_beats_on_both_counts():
 
 def test_a_deployment_is_priced_at_its_own_size_and_the_page_says_which(run, tmp_path, no_figures):
     options = {
-        "corpus": tones.write_corpus(tmp_path / "tones"),
+        "corpus": tones.write_corpus(tmp_path / "tones", utterances=2),
         "model": "tests.tones:Recognizer",
         "attribute": "gender",
         "attack": "linear",

@@ -54,9 +54,7 @@ def clients(options):
 
 
 @pytest.fixture
-def captured(clients, options, shallow_models, tmp_path):
-    options["model"] = shallow_models["wav2vec2"]
-
+def captured(clients, options, tmp_path):
     def capture(spec="", speakers=12, rounds=1, **sampling):
         start, update = clients(spec)
 
@@ -83,11 +81,11 @@ def captured(clients, options, shallow_models, tmp_path):
 def test_a_capture_gets_its_verdict(captured, run, manifest, spec, fraction):
     folder = captured(
         spec,
-        speakers=24 if spec == "lora" else 12,
+        speakers=16,
         rounds=1 if spec else 2,
         fraction_train=fraction,
     )
-    assert run("evaluate", folder, labels=manifest, attribute="gender", folds=2).code == 0
+    assert run("evaluate", folder, labels=manifest, attribute="gender").code == 0
     result = fedasr.Result.load(folder)
     assert result.verdict == "leaks"
     assert not any("empty" in cause for cause in result.attacks["gram"].causes)

@@ -13,6 +13,8 @@ from fedasr.options.studies import ReproduceConfig
 from fedasr.report.reproduction import t_interval
 from tests import speech
 
+pytestmark = pytest.mark.usefixtures("quick_loading")
+
 PAPERS_TEN = [
     "english",
     "spanish",
@@ -86,11 +88,11 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     groups |= {("dutch", "male", 30): 12, ("czech", "male", 30): 6, ("danish", "female", 30): 6}
     options = {
         "saa": speech.write_saa(tmp_path / "saa", groups),
-        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=4),
+        "ravdess": speech.write_ravdess(tmp_path / "ravdess", actors=6),
         "torgo": speech.write_torgo(tmp_path / "torgo", utterances=1),
         "wer_corpus": manifest,
         "wer_utterances": 6,
-        "max_per_class": 4,
+        "max_per_class": 6,
         "model": f"{shallow_models['wav2vec2']},{tmp_path / 'absent'}",
         "engine": "local",
         "out": tmp_path / "out",
@@ -105,13 +107,13 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
     by_task = {cell.task: cell for cell in cells if cell.audit}
-    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "18-24 (4), 35-44 (4)")
+    assert (by_task["age"].status, by_task["age"].note) == ("reduced", "18-24 (5), 35-44 (5)")
 
     tuned = by_task["after fine-tuning"]
     heard = json.loads(next(options["out"].glob("models/*/fedasr-finetune.json")).read_text())[
         "speakers"
     ]
-    assert len(heard) == 4 + 4
+    assert len(heard) == 6 + 4
     assert tuned.audit.classes == by_task["accents"].audit.classes
     assert tuned.audit.stale_attacks
     assert tuned.wer.speakers == 6

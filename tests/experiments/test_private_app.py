@@ -174,6 +174,7 @@ app.train()(None)
 """
 
 
+@pytest.mark.usefixtures("quick_processes")
 def test_under_flwr_run_it_survives_a_lost_device_and_passes_verify(app, config, tmp_path):
     (app / "losing_one.py").write_text(LOSING_ONE)
     project = app / "pyproject.toml"

@@ -162,8 +162,3 @@ def test_a_bad_call_is_refused_before_it_trains(options, function, change, cause
 def test_evaluate_refuses_an_option_that_it_has_no_use_for(tmp_path):
     with pytest.raises(fedasr.InputError, match="no option rounds"):
         fedasr.evaluate(tmp_path, rounds=2)
-
-
-def test_no_shadows_are_made_for_a_capture_by_an_object_that_may_have_changed(cell, tmp_path):
-    with pytest.raises(fedasr.InputError, match="may have changed"):
-        fedasr.evaluate(tmp_path, attack=cell.Norms, shadow_corpus="demo")

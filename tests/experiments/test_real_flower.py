@@ -92,7 +92,7 @@ def test_the_command_survives_every_way_of_being_stopped(options, by_local_engin
     assert predictions(options["out"]) == by_local_engine()
 
 
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_figures", "quick_processes")
 def test_a_users_attack_and_defense_run_under_flower(
     options, by_local_engine, tmp_path, monkeypatch
 ):
@@ -239,7 +239,7 @@ def test_the_example_app_trains_the_same_and_gets_a_verdict(
     assert offline == pytest.approx(live, rel=0.01)
 
 
-def test_a_port_that_is_taken_is_passed_over(monkeypatch):
+def test_a_port_that_is_taken_is_passed_over(monkeypatch, quick_processes):
     with socket.create_server(("127.0.0.1", 0)) as squatter, services() as running:
         ports, free_port = [squatter.getsockname()[1]], supervisor.free_port
         monkeypatch.setattr(supervisor, "free_port", lambda: ports.pop() if ports else free_port())

@@ -41,7 +41,7 @@ def _own_datasets_cache(tmp_path_factory, monkeypatch):
 def test_the_same_eight_recordings_give_the_same_audit_in_every_format(
     options, shallow_models, tmp_path, no_figures
 ):
-    options["model"] = shallow_models["wav2vec2"]
+    options |= {"model": shallow_models["wav2vec2"], "folds": 2}
 
     def audit(write):
         (folder := tmp_path / write.__name__).mkdir()
