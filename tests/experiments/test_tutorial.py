@@ -29,8 +29,8 @@ def test_the_tutorials_commands_lead_to_what_it_says(
         if "--attribute" not in words:
             attack += ",reading"
         quick = {"engine": "local", "attack": attack}
-        # The later of two flags counts. Only this audit has to find a leak.
-        quick["max_per_class"] = 8 if "plain" in words else 3
+        # The later of two flags counts. Only these two verdicts are checked.
+        quick["max_per_class"] = 8 if words[-1] in ("plain", "private") else 3
         done = run(*words, **quick if words[0] == "audit" else {})
         assert done.code == 0, done.text
     plain, private = fedasr.Result.load("plain"), fedasr.Result.load("private")
