@@ -79,12 +79,7 @@ def captured(clients, options, tmp_path):
 
 @pytest.mark.parametrize(("spec", "fraction"), [("", 0.9), ("freeze", 1), ("lora", 1)])
 def test_a_capture_gets_its_verdict(captured, run, manifest, spec, fraction):
-    folder = captured(
-        spec,
-        speakers=16,
-        rounds=1 if spec else 2,
-        fraction_train=fraction,
-    )
+    folder = captured(spec, speakers=24, rounds=1 if spec else 2, fraction_train=fraction)
     assert run("evaluate", folder, labels=manifest, attribute="gender").code == 0
     result = fedasr.Result.load(folder)
     assert result.verdict == "leaks"
