@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import soundfile
 
 from attacks.catalog import choose_attacks
 from fedasr.capture import Capture, Entry
-from fedasr.corpora.audio import read_audio
+from fedasr.corpora.audio import Recording, read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.models.layout import Layout
 from fedasr.planning.labels import Labeling
@@ -93,6 +94,28 @@ def simulated(question, speakers, seed, leak=0, noise=0, cohort=1, folder=None):
     sums = list(entries(draw_cohorts(plan.split, cohort, seed, 1)))
     shadows = {ADAPTIVE: [sums, singles] if cohort > 1 else [sums]}
     return capture_of(sums, rows, shadows=shadows), plan
+
+
+def spoken(carried, seconds=None, texts=None):
+    """A simulation of the gender, whose plan also has the speech. Each update holds its row of
+    `carried`, and a little noise."""
+    rng, count = np.random.default_rng(0), len(carried)
+    capture, plan = simulated("gender", count, 0)
+    updates = carried @ rng.standard_normal((carried.shape[1], WIDTH))
+    updates += rng.standard_normal(updates.shape)
+
+    def sample(number):
+        length = 1.0 if seconds is None else seconds[number]
+        recording = Recording(
+            digest=str(number), seconds=length, sample_rate=16_000, file_format="WAV"
+        )
+        said = Utterance(Path(f"{number}.wav"), texts[number] if texts else "hi", str(number), {})
+        facts = {"recording": recording, "spectrum": rng.random(4), "cut": False}
+        return Sample((CheckedUtterance(**vars(said), **facts),))
+
+    rows = {str(number): update for number, update in enumerate(updates)}
+    plan = replace(plan, samples=list(map(sample, range(count))), losses=[1.0] * count)
+    return capture_of(capture.entries, rows, shadows=capture.shadows), plan
 
 
 def _plan(speakers, labels, split, **own):

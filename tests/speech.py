@@ -73,11 +73,11 @@ def write_manifest(folder, speakers=24, utterances=1, prefix="speaker"):
     return write_table(folder / "manifest.csv", rows)
 
 
-def write_pairs(folder, speakers=24):
+def write_pairs(folder, speakers=24, pitch_of=lambda number: 150 + 130 * number):
     """Each speaker has a pitch of their own, and two texts that nobody else says."""
     rows, texts = [], [" ".join(words) for words in permutations(_WORDS, 2)]
     for number, take in product(range(speakers), range(2)):
-        pitch, seconds = 150 + 130 * number, 0.8 + (number * 7 + take * 3) % 5 / 10
+        pitch, seconds = pitch_of(number), 0.8 + (number * 7 + take * 3) % 5 / 10
         rows.append(
             {
                 "path": write_voice(folder / f"{number}-{take}.wav", pitch, seconds),

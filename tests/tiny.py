@@ -105,7 +105,7 @@ def save_moonshine(folder):
     return _save(folder, tf.AutoModelForSpeechSeq2Seq, config)
 
 
-def save_whisper(folder, width=16):
+def save_whisper(folder, width=16, layers=2):
     vocabulary = {
         token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
     }
@@ -114,7 +114,7 @@ def save_whisper(folder, width=16):
     tokenizer.set_prefix_tokens()
     extractor = tf.WhisperFeatureExtractor(feature_size=16, chunk_length=WHISPER_SECONDS)
     tf.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
-    sides = {"layers": 2, "attention_heads": 2, "ffn_dim": 2 * width}
+    sides = {"layers": layers, "attention_heads": 2, "ffn_dim": 2 * width}
     config = tf.WhisperConfig(
         **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()},
         **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 256),

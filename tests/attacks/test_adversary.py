@@ -40,14 +40,14 @@ STRATEGIES = {
 
 
 @pytest.fixture
-def initial(models):
-    return weights_of(open_model(models["wav2vec2"]).load(0))
+def initial(shallow_models):
+    return weights_of(open_model(shallow_models["wav2vec2"]).load(0))
 
 
 @pytest.fixture
-def wrap(models, tmp_path):
+def wrap(shallow_models, tmp_path):
     return lambda strategy, **more: fedasr.PassiveAdversary(
-        strategy, model=models["wav2vec2"], out=tmp_path / "capture", **more
+        strategy, model=shallow_models["wav2vec2"], out=tmp_path / "capture", **more
     )
 
 

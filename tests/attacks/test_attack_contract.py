@@ -23,8 +23,8 @@ EVERY = [*ATTACKS, "my_attack:RowNorms"]
 
 
 @pytest.fixture(params=["wav2vec2", "whisper"])
-def model(request, models):
-    return open_model(models[request.param])
+def model(request, shallow_models):
+    return open_model(shallow_models[request.param])
 
 
 def moved(before, seed, share):
@@ -37,9 +37,8 @@ def moved(before, seed, share):
     return {name: tensor + 0.01 * step(tensor.shape) for name, tensor in before.items()}
 
 
-@pytest.mark.parametrize("name", EVERY)
-def test_it_keeps_the_public_contract(name, model, example_plugins):
-    fedasr.check_attack(name, model=model.name)
+def test_each_keeps_the_public_contract(model, example_plugins):
+    fedasr.check_attack(EVERY, model=model.name)
 
 
 def test_a_missing_tensor_is_no_evidence(model, example_plugins):
@@ -49,8 +48,9 @@ def test_a_missing_tensor_is_no_evidence(model, example_plugins):
 
 
 def test_an_audit_finds_a_planted_difference_and_a_targets_label_does_not_move_its_score(
-    model, tmp_path, example_plugins
+    shallow_models, tmp_path, example_plugins
 ):
+    model = open_model(shallow_models["wav2vec2"])
     attacks, before = choose_attacks(EVERY), weights_of(model.load(0))
     for sample, label in enumerate(LABELS):
         after = moved(before, sample, share=5.0 * label)

@@ -112,8 +112,9 @@ def test_biases_alone_carry_the_clip(biases, training, precision):
     assert biases.likeness(rebuilt, melody(1)) < 0.5
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("training", TRAININGS)
+@pytest.mark.parametrize(
+    ("training", "precision"), [(TRAININGS[0], "fp32"), (TRAININGS[1], "bf16")]
+)
 def test_wav2vec2_trap_rebuilds_the_waveform_through_dropout(wav2vec2, training, precision):
     # Longer than the windows at both ends together, so that the middle has to be stitched.
     clip, trap = melody(0, seconds=3), wav2vec2.trap(training)

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,16 +29,17 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("model", ["wav2vec2", "hubert", "whisper"])
-def test_a_leak_is_found_and_written_down(options, models, model, shared_store):
-    result = fedasr.audit(**options | {"model": models[model], "attack": ""})
+def test_a_leak_is_found_and_written_down(options, models, shallow_models, model, shared_store):
+    options |= {"model": (models | shallow_models)[model], "attack": "", "max_per_class": 8}
+    result = fedasr.audit(**options)
     stored = json.loads((options["out"] / "result.json").read_text())
-    assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 24)
+    assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 16)
     assert {"config", "skipped", "chance", "versions", "device", "model_hash"} <= set(stored)
     assert {"accuracy", "balanced_accuracy", "auc", "ci95", "p_value", "verdict"} <= set(
         stored["attacks"]["gram"]
     )
     assert result.attacks["auto"].balanced_accuracy > 0.8
-    assert len(speech.read_rows(options["out"] / "predictions.csv")) == 24 * len(result.attacks)
+    assert len(speech.read_rows(options["out"] / "predictions.csv")) == 16 * len(result.attacks)
 
 
 def test_an_attribute_that_is_not_in_the_voice_does_not_leak(options, shared_store):
@@ -168,7 +168,7 @@ def test_a_repeated_audit_fits_no_attack_again(options, monkeypatch):
     monkeypatch.setattr("server.questions.attribute.fit_attacks", lambda *_: 1 / 0)
     assert outcome(fedasr.audit(**options)) == outcome(expected)
     assert (options["out"] / "predictions.csv").read_text() == guesses
-    changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "gram"}
+    changes = {"attribute": "coin", "folds": 3, "permutations": 1999, "attack": "signs"}
     for key, value in changes.items():
         with pytest.raises(ZeroDivisionError):
             fedasr.audit(**options | {key: value})
@@ -210,12 +210,12 @@ def test_two_audits_can_share_a_store(few, tmp_path, monkeypatch):
     assert (again.run.trained, outcome(again)) == (0, outcome(expected))
 
 
-def test_an_earlier_result_in_the_folder_is_kept(few):
+def test_an_earlier_result_in_the_folder_is_kept(few, shared_store):
     fedasr.audit(**few)
     fedasr.audit(**few)
     assert not (few["out"] / "earlier").exists()
-    fedasr.audit(**few | {"attack": "gram"})
-    assert list(fedasr.Result.load(few["out"] / "earlier" / "1").attacks) == ["centroid", "gram"]
+    fedasr.audit(**few | {"attack": "signs"})
+    assert list(fedasr.Result.load(few["out"] / "earlier" / "1").attacks) == ["gram"]
 
 
 def test_the_store_and_the_results_are_private(few, tmp_path):
@@ -236,10 +236,8 @@ def test_a_users_attack_is_never_answered_from_the_store(options, tmp_path, monk
     assert trained == [4, 4, 4]
 
 
-def test_a_real_checkpoint_trains_and_is_read(options):
-    real = {"model": "facebook/wav2vec2-base-960h", "corpus": "demo", "max_per_class": 2}
-    result = fedasr.audit(**options | real)
+def test_a_real_checkpoint_trains_and_is_read(few):
+    result = fedasr.audit(**few | {"model": "facebook/wav2vec2-base-960h", "attack": "centroid"})
     assert (result.run.trained, result.skipped, result.incidents) == (4, [], {})
-    assert re.search("synthetic", result.headline)
     key = next((Store().root / "updates").iterdir()).name
     assert Store().features([key], "centroid.1").values.shape == (1, 852)

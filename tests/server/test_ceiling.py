@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 @pytest.fixture
 def cheating(options, pairs):
     few = {"max_per_class": 2, "max_per_speaker": 1}
-    return options | few | {"corpus": pairs, "attack": "gram", "server": "trap"}
+    return options | few | {"corpus": pairs, "server": "trap"}
 
 
 @pytest.mark.parametrize("family", ["whisper", "wav2vec2"])
@@ -28,8 +28,10 @@ def cheating(options, pairs):
     ("optimizer", "terms"),
     [("sgd", "epsilon=1"), ("sgd", "epsilon=8,norm=100"), ("adamw", "epsilon=8,norm=1e-4")],
 )
-def test_a_server_that_cheats_nearly_reaches_the_bound(cheating, models, family, optimizer, terms):
-    own = {"model": models[family], "optimizer": optimizer, "defense": f"local-dp:{terms}"}
+def test_a_server_that_cheats_nearly_reaches_the_bound(
+    cheating, shallow_models, family, optimizer, terms
+):
+    own = {"model": shallow_models[family], "optimizer": optimizer, "defense": f"local-dp:{terms}"}
     result = fedasr.audit(**cheating | own)
     assert result.bound - 0.03 < result.ceiling < result.bound
 

@@ -29,7 +29,7 @@ def listening(options, pairs, wide_whisper):
 
 @pytest.mark.parametrize("server", ["isolate", "fake-devices", "my_server:Silencing"])
 def test_a_secure_sum_alone_hides_nothing(options, example_plugins, shared_store, server):
-    options |= {"attack": "gram", "max_per_class": 6}
+    options |= {"max_per_class": 6}
     plain = fedasr.audit(**options)
     opened = fedasr.audit(**options, cohort=8, server=server)
     assert (opened.server, opened.verdict, opened.ceiling) == (server, "leaks", 1)
@@ -37,7 +37,7 @@ def test_a_secure_sum_alone_hides_nothing(options, example_plugins, shared_store
 
 
 def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
-    options |= {"attack": "gram", "max_per_class": 3, "server": "isolate", "cohort": 3}
+    options |= {"max_per_class": 3, "server": "isolate", "cohort": 3}
     options["defense"] = "distributed-dp:epsilon=1e5,norm=0.01"
     fedasr.audit(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))
@@ -51,7 +51,7 @@ def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
 
 
 def test_the_bound_is_the_one_that_holds_against_the_server(options):
-    options |= {"attack": "gram", "max_per_class": 3, "cohort": 4}
+    options |= {"max_per_class": 2, "cohort": 4}
     spec = "distributed-dp:epsilon=1,norm=1e-4,cohort=4"
     isolated, faked = (
         fedasr.audit(**options, defense=spec, server=s) for s in ("isolate", "fake-devices")
@@ -131,7 +131,7 @@ def test_an_honest_server_hears_nothing_and_clears_nothing(listening):
 
 
 def test_under_a_weak_guarantee_the_advice_is_more_noise_and_not_less(listening):
-    result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 2})
+    result = fedasr.audit(**listening | {"defense": "local-dp:epsilon=8", "max_per_class": 1})
     assert (result.verdict, result.is_proven()) == ("inconclusive", False)
     assert "lower epsilon" in result.headline
 
@@ -144,7 +144,8 @@ def test_a_model_without_a_trap_is_never_cleared(options, models):
 
 
 def test_the_server_that_was_asked_for_is_asked_for_the_sound_and_counts(listening, shared_store):
-    overview = fedasr.audit(**listening | {"attribute": "", "attack": "gram"}, server="Trap")
+    quick = {"attribute": "", "attack": "gram", "max_per_class": 2}
+    overview = fedasr.audit(**listening | quick, server="Trap")
     assert (overview.questions["audio"].verdict, overview.cheating) == ("leaks", None)
 
 
@@ -157,6 +158,7 @@ def test_a_trap_that_a_sum_stops_does_not_stand_in_for_the_worst_server(listenin
 def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
     deviation = LocalDp.deviation.fget
     monkeypatch.setattr(LocalDp, "deviation", property(lambda self: deviation(self) / 10))
+    monkeypatch.setattr("server.audit.audit._VOICES", 2)
     listening |= {"attribute": "", "attack": "gram", "optimizer": "sgd", "max_per_class": 2}
     with pytest.raises(fedasr.AuditError, match="The guarantee is false"):
         fedasr.audit(**listening, defense="local-dp:epsilon=1")
@@ -166,13 +168,13 @@ def test_an_overview_does_not_outlive_a_false_guarantee(listening, monkeypatch):
 def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(
     options, shared_store
 ):
-    options |= {"attack": "gram", "max_per_class": 6, "cohort": 8, "server": "isolate"}
+    options |= {"max_per_class": 6, "cohort": 8, "server": "isolate"}
     overview = summarize(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
     assert overview.headline.startswith("A server that cheats can learn this from the updates")
 
 
 def test_the_overview_says_what_a_server_hears_that_cheats(listening, shared_store):
-    quick = {"attribute": "", "attack": "gram", "show_speech": True}
+    quick = {"attribute": "", "attack": "gram", "max_per_class": 2, "show_speech": True}
     overview = fedasr.audit(**listening | quick)
     assert (overview.cheating.verdict, "audio" in overview.questions) == ("leaks", False)
     assert (listening["out"] / "report.html").read_text().count("data:audio/wav;base64,UklG") == 2

@@ -11,7 +11,7 @@ from fedasr.report.findings import summarize
 from fedasr.report.render import render
 from fedasr.results.summaries import PaperCell, Reproduction
 from server.audit.preparation import prepare
-from tests import speech
+from tests import made_up, speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 PROVISO = "(perhaps only by the duration"
@@ -60,13 +60,17 @@ def test_a_comparison_keeps_the_proviso(only_length, blank_figures):
     assert cells(result).count(f"leaks {PROVISO}") == 2
 
 
-def test_explanations_other_than_the_voice_are_named(options, models, manifest, tmp_path):
+def test_explanations_other_than_the_voice_are_named(options, shallow_models, manifest, tmp_path):
     folder = shutil.copytree(manifest.parent, tmp_path / "copy")
     for path in folder.glob("audio/male-*"):
         soundfile.write(path, speech.voice(path.name, seconds=2.5, rate=8000), 8000)
     result = fedasr.audit(
         **options
-        | {"corpus": folder / "manifest.csv", "model": models["whisper"], "max_per_class": 8}
+        | {
+            "corpus": folder / "manifest.csv",
+            "model": shallow_models["whisper"],
+            "max_per_class": 8,
+        }
     )
     assert "duration alone does as well" in result.headline
     assert "updates, but perhaps only by the duration" in result.headline
@@ -77,28 +81,23 @@ def test_explanations_other_than_the_voice_are_named(options, models, manifest, 
     assert result.incidents == {"cut to the model's length": {"male": 8}}
 
 
-def with_lengths(folder, seconds, pitch):
-    """Speakers alternate between the genders. Both functions take a speaker's number."""
-    rows = speech.read_rows(corpus := speech.write_manifest(folder, speakers=80))
-    for number, row in enumerate(rows):
-        speech.write_voice(folder / row["path"], pitch(number), seconds(number))
-    return corpus
-
-
 @pytest.mark.parametrize("has_voice", [False, True])
-def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(
-    options, tmp_path, has_voice
-):
-    corpus = with_lengths(
-        tmp_path,
-        lambda n: 0.5 * np.exp(0.8 * (n % 2) + 1.4 * (n * 37 % 80) / 80),
-        lambda n: 200 + 800 * has_voice * (n % 2),
-    )
-    result = fedasr.audit(**options | {"corpus": corpus, "attack": "gram,signs"})
-    assert result.baselines["duration"].p_value < 0.05
+def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(has_voice):
+    numbers = np.arange(80)
+    log_seconds = 0.8 * (numbers % 2) + 1.4 * (numbers * 37 % 80) / 80
+    carried = 3 * np.stack([log_seconds, has_voice * (numbers % 2)], axis=1)
+    result = made_up.result(*made_up.spoken(carried, seconds=0.5 * np.exp(log_seconds)))
+    assert (result.verdict, result.baselines["duration"].p_value < 0.05) == ("leaks", True)
     assert result.matched["duration"].holds == has_voice
     assert ("more than that leaks" in result.headline) == has_voice
     assert ("Note that the duration alone" in result.headline) != has_voice
+
+
+def test_a_transcript_that_does_nearly_as_well_is_named():
+    texts = ["gold gold", "pink pink", *["pink pink", "gold gold"] * 11]
+    result = made_up.result(*made_up.spoken(3 * (np.arange(24) % 2)[:, None], texts=texts))
+    assert result.baselines["transcript"].balanced_accuracy < 0.95
+    assert "the transcript alone does" in result.headline
 
 
 @pytest.mark.parametrize("longest", [False, True])

@@ -50,8 +50,9 @@ def through_flower(options, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def outcomes(options, example_plugins):
+def outcomes(options, models, example_plugins):
     """From a spec to what each of two tasks gives: the hash of its reply, or its failure."""
+    options = options | {"model": models["wav2vec2"]}
     config, model = fedasr.AuditConfig(**options), open_model(options["model"])
     handles = [utterance.handle for utterance in read_corpus(config.corpus).utterances[:2]]
 
@@ -98,7 +99,7 @@ def test_a_failure_keeps_its_code_through_both_engines(outcomes, monkeypatch, er
     "change", [{"rounds": 2}, {"defense": "freeze+local-dp:epsilon=8,norm=0.01"}], ids=str
 )
 def test_both_engines_predict_the_same(options, through_flower, tmp_path, change):
-    change = {"max_per_class": 3, "attack": "gram"} | change
+    change = {"max_per_class": 3} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run
     assert flower.run.aggregate_hash
@@ -230,6 +231,8 @@ def test_every_node_that_the_launcher_started_is_used(options, monkeypatch):
 def test_the_app_of_plain_flwr_run_logs_the_verdict_or_fails(options, caplog):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
     server, client = (resolve_name(declared["components"][n]) for n in ("serverapp", "clientapp"))
+
+    options |= {"max_per_class": 6}
 
     def run(**changes):
         config = declared["config"] | fedasr.AuditConfig(**options).to_run_config() | changes

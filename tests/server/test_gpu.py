@@ -93,7 +93,8 @@ def test_training_uploads_no_weights_after_the_first_update(options, models, mod
 
 
 @pytest.mark.parametrize("spec", EVERY)
-def test_a_defense_adds_no_copy_and_two_waits_at_most(options, spec):
+def test_a_defense_adds_no_copy_and_two_waits_at_most(options, models, spec):
+    options |= {"model": models["wav2vec2"]}
     assert_within(two_updates(options, spec)[0], {**A_STEP, "waits": A_STEP["waits"] + 2})
 
 
@@ -150,7 +151,7 @@ def test_decoding_hears_what_the_cpu_does(models, manifest, model):
 def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeypatch, tmp_path):
     """Under Flower, an update comes down from its client and goes up to the server, once each."""
     options |= {"max_per_class": 4, "folds": 2, "mode": "eval", "precision": "fp32"}
-    options |= {"attack": "gram", "defense": "secure-agg:cohort=2+distributed-dp:epsilon=1e6"}
+    options |= {"defense": "secure-agg:cohort=2+distributed-dp:epsilon=1e6"}
     expected = fedasr.audit(**options), speech.read_rows(options["out"] / "predictions.csv")
     config, read, spent = fedasr.AuditConfig(**options | {"out": tmp_path / "gpu"}), [], Counter()
 
@@ -184,8 +185,7 @@ def test_an_audit_sums_and_reads_its_updates_on_the_gpu(options, engine, monkeyp
 
 def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypatch):
     """The first reply is held until the second training has ended. The third client fails."""
-    options |= {"max_per_class": 6, "folds": 2, "mode": "eval", "precision": "fp32"}
-    options |= {"attack": "gram"}
+    options |= {"max_per_class": 4, "folds": 2, "mode": "eval", "precision": "fp32"}
     sent, read, second_has_ended = [], [], threading.Event()
 
     def training(model, network, *rest):
@@ -206,5 +206,5 @@ def test_the_next_client_trains_while_the_server_reads_a_reply(options, monkeypa
     monkeypatch.setattr("server.federation.uploads.extract_features", reading)
     with pretend_gpu():
         result = fedasr.audit(**options)
-    assert (result.run.trained, result.run.failed) == (11, 1)
+    assert (result.run.trained, result.run.failed) == (7, 1)
     assert read == sent[:2] + sent[3:]

@@ -18,7 +18,7 @@ GUARD = "guard:corpus=none"
 
 @pytest.fixture
 def options(options):
-    return options | {"attack": "gram", "max_per_class": 3}
+    return options | {"max_per_class": 2}
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def checks(monkeypatch):
 
 
 def test_a_trap_is_stopped_though_the_store_has_its_updates(listening, run, checks):
+    listening |= {"max_per_class": 3}
     assert fedasr.audit(**listening).verdict == "leaks"
     ended = run("audit", **listening, defense=GUARD)
     result = Report.load(listening["out"])

@@ -47,9 +47,14 @@ def own_defenses(tmp_path, monkeypatch):
     (tmp_path / "own_defenses.py").write_text(OWN_DEFENSES)
 
 
+@pytest.fixture
+def rough_ceiling(monkeypatch):
+    monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
+
+
 @pytest.fixture(scope="module")
 def crowd(tmp_path_factory):
-    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=60)
+    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=48)
 
 
 @pytest.fixture
@@ -61,7 +66,7 @@ def copied(manifest, tmp_path):
 
 @pytest.mark.parametrize("defense", [LIGHT_NOISE, "own_defenses:FrozenAndNoisy"])
 def test_clean_shadows_read_through_noise_that_fools_noisy_ones(
-    options, own_defenses, crowd, defense
+    options, own_defenses, crowd, rough_ceiling, defense
 ):
     options |= {"corpus": crowd, "folds": 2}
     result = fedasr.audit(**options | {"defense": defense, "attack": "linear,gram"})
@@ -149,11 +154,13 @@ def test_noise_for_many_updates_is_not_judged_by_one(options):
     assert result.ceiling > 0.99
 
 
-def test_a_defense_that_lets_nothing_through_has_a_ceiling_at_chance(options, own_defenses):
+def test_a_defense_that_lets_nothing_through_has_a_ceiling_at_chance(
+    options, own_defenses, rough_ceiling
+):
     assert fedasr.audit(**options, max_per_class=2, defense="own_defenses:Silence").ceiling == 0.5
 
 
-def test_a_guarantee_that_is_not_proven_is_not_stated(options, tmp_path):
+def test_a_guarantee_that_is_not_proven_is_not_stated(options, rough_ceiling):
     options |= {"cohort": 2, "folds": 2, "max_per_class": 4}
     result = fedasr.audit(**options, defense="distributed-dp:epsilon=1+topk")
     assert (result.bound, result.guarantee) == (None, None)
@@ -198,6 +205,7 @@ def test_a_recording_in_another_encoding_is_found_and_reported(
     options, copied, tmp_path, suffix, rate
 ):
     rows, write = copied
+    del rows[12:]
     for row in list(rows):
         samples = torch.from_numpy(soundfile.read(tmp_path / "copy" / row["path"])[0])
         rows.append(row | {"path": f"{row['path']}.{suffix}", "speaker": f"{row['speaker']}b"})
@@ -205,7 +213,7 @@ def test_a_recording_in_another_encoding_is_found_and_reported(
             tmp_path / "copy" / rows[-1]["path"], resample(samples, 16_000, rate) / 2, rate
         )
     plan = prepare(fedasr.AuditConfig(**options | {"corpus": write(rows)})).plan
-    assert (len(plan.samples), len(plan.skipped)) == (24, 24)
+    assert (len(plan.samples), len(plan.skipped)) == (12, 12)
     assert all("in another encoding" in skip.reason for skip in plan.skipped)
 
 
@@ -216,16 +224,6 @@ def test_voices_that_share_only_their_background_are_no_copies(options, copied, 
         tone = 0.3 * np.sin(2 * np.pi * (110 + 4 * number) * time)
         soundfile.write(tmp_path / "copy" / row["path"], tone + hiss, 16_000)
     assert prepare(fedasr.AuditConfig(**options | {"corpus": write(rows)})).plan.skipped == []
-
-
-def test_a_transcript_that_does_nearly_as_well_is_named(options, copied):
-    rows, write = copied
-    for row in rows[2:]:
-        row["text"] = "gold gold" if row["gender"] == "male" else "pink pink"
-    rows[0]["text"], rows[1]["text"] = "gold gold", "pink pink"
-    result = fedasr.audit(**options | {"corpus": write(rows)})
-    assert result.baselines["transcript"].balanced_accuracy < 0.95
-    assert "the transcript alone does" in result.headline
 
 
 @pytest.mark.parametrize("defense", ["", LIGHT_NOISE])

@@ -29,9 +29,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 def test_a_gate_passes_only_on_a_proof_or_on_not_detected(
     options, run, shared_store, change, verdict, code
 ):
-    done = run(
-        "audit", "--fail-on-leak", **options | change | {"attack": "gram", "max_per_class": 6}
-    )
+    done = run("audit", "--fail-on-leak", **options | change, max_per_class=2 if change else 6)
     result = fedasr.Result.load(options["out"])
     assert (result.verdict, done.code) == (verdict, code)
     assert result.model_copy(update={"verdict": "not detected"}).passes
@@ -48,13 +46,13 @@ def test_a_file_that_a_users_defense_reads_is_never_answered_from_the_store(
         f"        factor = float(open({str(tmp_path / 'factor')!r}).read())\n"
         "        return {name: factor * tensor for name, tensor in update.items()}\n"
     )
-    verdicts = []
+    ceilings = []
     for factor in "01":
         (tmp_path / "factor").write_text(factor)
-        verdicts.append(
-            fedasr.audit(**options, defense="clip+scaled_by_file:Scale", max_per_class=6).verdict
-        )
-    assert verdicts == ["inconclusive", "leaks"]
+        result = fedasr.audit(**options, defense="clip+scaled_by_file:Scale", max_per_class=2)
+        ceilings.append(result.ceiling)
+        assert result.run.stored == 0
+    assert ceilings == [0.5, 1]
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])
@@ -131,4 +129,5 @@ def test_an_audit_of_several_rounds_keeps_no_weights_and_is_not_trained_again(op
 def test_synthetic_shadows_do_not_make_real_targets_synthetic(options):
     config = fedasr.AuditConfig(**options, shadow_corpus="demo", max_per_class=2)
     assert not prepare(config).plan.synthetic
-    assert prepare(config.but(corpus="demo", shadow_corpus=options["corpus"])).plan.synthetic
+    swapped = {"corpus": "demo", "shadow_corpus": options["corpus"], "max_per_class": 2}
+    assert "synthetic" in fedasr.audit(**options | swapped).headline

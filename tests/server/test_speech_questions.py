@@ -26,12 +26,14 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
-def asking(options, models, pairs):
+def asking(options, shallow_models, pairs):
     del options["attack"], options["attribute"]
-    return options | {"corpus": pairs, "model": models["whisper"]}
+    return options | {"corpus": pairs, "model": shallow_models["whisper"]}
 
 
-def test_two_updates_of_one_voice_are_linked(asking, shared_store):
+def test_two_updates_of_one_voice_are_linked(asking, tmp_path):
+    # A pitch varies by 3% between recordings, so each speaker's is well above the one before.
+    asking["corpus"] = speech.write_pairs(tmp_path, pitch_of=lambda number: 200 * 1.13**number)
     result = fedasr.audit(**asking, attribute="Speaker")
     assert (result.kind, result.verdict, result.n_speakers) == ("speaker", "leaks", 24)
     assert result.eer < 0.25 < 0.5 < result.top1
@@ -66,9 +68,9 @@ def test_freezing_the_embeddings_does_not_hide_the_text(asking, wide_whisper, pr
     assert result.attacks["label-set"].reasons[0].code == "constant"
 
 
-def test_a_ctc_models_sentence_is_picked_from_a_list(asking, models):
+def test_a_ctc_models_sentence_is_picked_from_a_list(asking, shallow_models):
     result = fedasr.audit(
-        **asking | {"model": models["wav2vec2"]}, attribute="text", max_per_class=5
+        **asking | {"model": shallow_models["wav2vec2"]}, attribute="text", max_per_class=5
     )
     assert (result.verdict, result.best_attack, result.wer) == ("leaks", "label-set", 1)
     assert result.top1 > 0.4
@@ -159,8 +161,11 @@ def test_an_option_that_the_question_cannot_use_is_refused(asking, run, change, 
     ],
     ids=["speaker", "text"],
 )
-def test_both_engines_agree_under_a_defense(asking, tmp_path, monkeypatch, question, defenses):
-    asking |= defenses | {"attribute": question, "max_per_class": 6 if question == "speaker" else 2}
+def test_both_engines_agree_under_a_defense(
+    asking, shallow_models, tmp_path, monkeypatch, question, defenses
+):
+    asking["model"] = shallow_models["wav2vec2" if question == "speaker" else "whisper"]
+    asking |= defenses | {"attribute": question, "max_per_class": 4 if question == "speaker" else 2}
     monkeypatch.setattr("server.audit.ceiling._MOST_DRAWS", 16)
     local = fedasr.audit(**asking)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))

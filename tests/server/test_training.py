@@ -461,9 +461,10 @@ def test_losses_without_a_leak_give_leaks_one_time_in_twenty():
     assert 3 <= verdicts.count("leaks") <= 19
 
 
-def test_membership_is_open_untrained_and_is_found_once_overfitted(training, tmp_path):
+def test_membership_is_open_untrained_and_is_found_once_overfitted(training, models, tmp_path):
     rng, letters = np.random.default_rng(0), list("abcdefghijklmnop")
-    training |= {"corpus": speech.write_manifest(tmp_path, speakers=20, utterances=2)}
+    corpus = speech.write_manifest(tmp_path, speakers=20, utterances=2)
+    training |= {"corpus": corpus, "model": models["wav2vec2"]}
     training = with_rows(
         training, tmp_path / "m.csv", lambda row: {"text": "".join(rng.choice(letters, 4))}
     )
