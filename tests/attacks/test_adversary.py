@@ -77,7 +77,8 @@ def entries(tmp_path):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_the_global_model_is_bit_identical_with_and_without_it(name, wrap, initial, tmp_path):
-    adversary = wrap(STRATEGIES[name]())
+    attacks = {} if name in ("FedAvg", "central DP") else {"attack": "gram"}
+    adversary = wrap(STRATEGIES[name](), **attacks)
     assert final_model(adversary, initial) == final_model(STRATEGIES[name](), initial)
     assert [(entry.round, entry.failure) for entry in entries(tmp_path)] == [(1, None)] * 3 + [
         (2, None)
@@ -87,14 +88,17 @@ def test_the_global_model_is_bit_identical_with_and_without_it(name, wrap, initi
 
 def test_its_errors_never_stop_training(wrap, initial, tmp_path, monkeypatch):
     expected = final_model(FedAvg(**SAMPLING), initial)
-    assert final_model(wrap(FedAvg(**SAMPLING), identify=lambda reply: 1 / 0), initial) == expected
+    assert (
+        final_model(wrap(FedAvg(**SAMPLING), identify=lambda reply: 1 / 0, attack="gram"), initial)
+        == expected
+    )
     assert all("ZeroDivisionError" in entry.failure for entry in entries(tmp_path))
 
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("attacks.live.folder.write_private", full_disk)
-    assert final_model(wrap(FedAvg(**SAMPLING)), initial) == expected
+    assert final_model(wrap(FedAvg(**SAMPLING), attack="gram"), initial) == expected
 
 
 def test_failed_replies_are_noted_and_only_chosen_rounds_are_heard(wrap, initial, tmp_path):
@@ -105,7 +109,7 @@ def test_failed_replies_are_noted_and_only_chosen_rounds_are_heard(wrap, initial
             else client(message, context)
         )
 
-    final_model(wrap(FedAvg(fraction_evaluate=0), rounds=[2]), initial, flaky)
+    final_model(wrap(FedAvg(fraction_evaluate=0), rounds=[2], attack="gram"), initial, flaky)
     assert {entry.round for entry in entries(tmp_path)} == {2}
     failures = {entry.senders[0]: entry.failure for entry in entries(tmp_path) if entry.failure}
     assert failures == {"2": "the client sent no update: gone"}

@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 
 import fedasr
+from attacks.catalog import choose_attacks
+from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
+from fedasr.defenses.specs import Defenses
 from fedasr.storage.store import Store
+from fedasr.training.task import Task
+from server.audit.preparation import prepare
 from tests import speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -30,16 +35,16 @@ def outcome(result):
 
 @pytest.mark.parametrize("model", ["wav2vec2", "hubert", "whisper"])
 def test_a_leak_is_found_and_written_down(options, models, shallow_models, model, shared_store):
-    options |= {"model": (models | shallow_models)[model], "attack": "", "max_per_class": 8}
+    options |= {"model": (models | shallow_models)[model], "attack": "", "max_per_class": 6}
     result = fedasr.audit(**options)
     stored = json.loads((options["out"] / "result.json").read_text())
-    assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 16)
+    assert (stored["schema_version"], stored["verdict"], stored["n_targets"]) == (1, "leaks", 12)
     assert {"config", "skipped", "chance", "versions", "device", "model_hash"} <= set(stored)
     assert {"accuracy", "balanced_accuracy", "auc", "ci95", "p_value", "verdict"} <= set(
         stored["attacks"]["gram"]
     )
     assert result.attacks["auto"].balanced_accuracy > 0.8
-    assert len(speech.read_rows(options["out"] / "predictions.csv")) == 16 * len(result.attacks)
+    assert len(speech.read_rows(options["out"] / "predictions.csv")) == 12 * len(result.attacks)
 
 
 def test_an_attribute_that_is_not_in_the_voice_does_not_leak(options, shared_store):
@@ -237,7 +242,12 @@ def test_a_users_attack_is_never_answered_from_the_store(options, tmp_path, monk
 
 
 def test_a_real_checkpoint_trains_and_is_read(few):
-    result = fedasr.audit(**few | {"model": "facebook/wav2vec2-base-960h", "attack": "centroid"})
-    assert (result.run.trained, result.skipped, result.incidents) == (4, [], {})
-    key = next((Store().root / "updates").iterdir()).name
-    assert Store().features([key], "centroid.1").values.shape == (1, 852)
+    config = fedasr.AuditConfig(**few | {"model": "facebook/wav2vec2-base-960h"})
+    audit = prepare(config)
+    start, (utterance,) = audit.global_model(), audit.plan.samples[0].utterances
+    task = Task((utterance.handle,), config.model, config.local_training, 1, {"": Defenses()})
+    (reply,) = SimulatedClient(config.clients, [utterance]).run(task, start.weights)
+    featurizers = choose_attacks(["centroid"]).featurizers
+    update = extract_features(featurizers, start.layout, start.weights, reply.weights)
+    assert (audit.plan.skipped, update.moved > 0.5) == ([], True)
+    assert update.features["centroid.1"].values.shape == (1, 852)

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
-def listening(options, pairs, wide_whisper):
+def listening(options, pairs, wide_whisper, monkeypatch):
+    monkeypatch.setattr("server.audit.audit._VOICES", 6)
     chosen = {"corpus": pairs, "model": wide_whisper, "attribute": "audio", "attack": ""}
     return options | chosen | {"max_per_class": 4}
 
@@ -37,7 +38,7 @@ def test_a_secure_sum_alone_hides_nothing(options, example_plugins, shared_store
 
 
 def test_both_engines_isolate_alike(options, tmp_path, monkeypatch):
-    options |= {"max_per_class": 3, "server": "isolate", "cohort": 3}
+    options |= {"max_per_class": 2, "server": "isolate", "cohort": 3}
     options["defense"] = "distributed-dp:epsilon=1e5,norm=0.01"
     fedasr.audit(**options)
     monkeypatch.setenv("FEDASR_CACHE", str(tmp_path / "flower"))

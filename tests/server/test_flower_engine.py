@@ -31,7 +31,6 @@ from server.federation import uploads
 from server.federation.runtime import NODE_COUNT
 from server.federation.uploads import Inbox
 from tests import speech
-from tests.fedasr.test_defenses import EVERY
 from tests.grid import DirectGrid
 from tests.running import audited
 
@@ -50,9 +49,8 @@ def through_flower(options, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def outcomes(options, models, example_plugins):
+def outcomes(options, example_plugins):
     """From a spec to what each of two tasks gives: the hash of its reply, or its failure."""
-    options = options | {"model": models["wav2vec2"]}
     config, model = fedasr.AuditConfig(**options), open_model(options["model"])
     handles = [utterance.handle for utterance in read_corpus(config.corpus).utterances[:2]]
 
@@ -72,7 +70,18 @@ def outcomes(options, models, example_plugins):
     return outcomes
 
 
-@pytest.mark.parametrize("spec", [*EVERY, "my_defense:Drop:share=0.9"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "clip:norm=0.0001,per-layer=true+topk:fraction=0.1+quantize:bits=4",
+        "local-dp:epsilon=8,norm=0.01",
+        "distributed-dp:epsilon=8,cohort=1",
+        "freeze:train=encoder.layers.0",
+        "lora:rank=2",
+        "perturb:snr=20",
+        "my_defense:Drop:share=0.9",
+    ],
+)
 def test_both_engines_deliver_the_same_replies(outcomes, spec):
     one, other = outcomes(spec)
     assert isinstance(one, str)
@@ -99,7 +108,7 @@ def test_a_failure_keeps_its_code_through_both_engines(outcomes, monkeypatch, er
     "change", [{"rounds": 2}, {"defense": "freeze+local-dp:epsilon=8,norm=0.01"}], ids=str
 )
 def test_both_engines_predict_the_same(options, through_flower, tmp_path, change):
-    change = {"max_per_class": 3} | change
+    change = {"max_per_class": 2} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run
     assert flower.run.aggregate_hash

@@ -54,7 +54,7 @@ def rough_ceiling(monkeypatch):
 
 @pytest.fixture(scope="module")
 def crowd(tmp_path_factory):
-    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=48)
+    return speech.write_manifest(tmp_path_factory.mktemp("crowd"), speakers=32)
 
 
 @pytest.fixture

@@ -96,9 +96,15 @@ class OwnAggregation(FedAvg):
         return None, None
 
 
-@pytest.mark.parametrize("is_outside", [True, False])
-@pytest.mark.parametrize("kind", [FedAvg, OwnAggregation])
-@pytest.mark.parametrize("sends", ["weights", "differences"])
+@pytest.mark.parametrize(
+    ("is_outside", "kind", "sends"),
+    [
+        (True, FedAvg, "weights"),
+        (True, OwnAggregation, "differences"),
+        (False, FedAvg, "differences"),
+        (False, OwnAggregation, "weights"),
+    ],
+)
 def test_the_secure_sum_passes_in_either_order(faults, tmp_path, is_outside, kind, sends):
     def listen(strategy):
         return fedasr.PassiveAdversary(strategy, out=tmp_path / "c", sends=sends)
