@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ ARRAYS, METRICS, NOTE, EXAMPLES, LOSS = "arrays", "metrics", "note", "num-exampl
 NEEDS_WEIGHTS = "this process does not hold the global model"
 LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
 _LONGEST_HEADER, _LONGEST_REASON = 1024, 300
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 _Note = TypeVar("_Note")
 
 
@@ -123,14 +125,14 @@ class Assignment:
 
 def failure_text(failure: Failure) -> str:
     """Returns it as the reason of a Flower error, which can only be text."""
-    return TypeAdapter(Failure).dump_json(failure).decode()
+    return _adapter(Failure).dump_json(failure).decode()
 
 
 def failure_in(reply: Message) -> Failure:
     """Returns what our ClientApp reported, or else what Flower says of the node."""
     reason = reply.error.reason or ""
     try:
-        failure = TypeAdapter(Failure).validate_json(reason)
+        failure = _adapter(Failure).validate_json(reason)
     except ValidationError:
         failure = Failure("crash", reason)
     text = " ".join(failure.text.split())[:_LONGEST_REASON]
@@ -138,9 +140,9 @@ def failure_in(reply: Message) -> Failure:
 
 
 def note(content: object) -> ConfigRecord:
-    return ConfigRecord({"json": TypeAdapter(type(content)).dump_json(content)})
+    return ConfigRecord({"json": _adapter(type(content)).dump_json(content)})
 
 
 def read_note(message: Message, shape: type[_Note]) -> _Note:
     content = message.content.config_records[NOTE]["json"]
-    return TypeAdapter(shape).validate_json(content)  # type: ignore[arg-type]
+    return _adapter(shape).validate_json(content)  # type: ignore[arg-type]

@@ -1,44 +1,35 @@
-"""`fedasr train`, its strategies, and the test of membership."""
+"""`fedasr train`, from its options to its model and its page."""
 
 import itertools
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import strategy as flower
 
 import clients.app
 import clients.client
 import fedasr
 from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import NotFinite, UnusableUtterance
-from fedasr.hardware.machine import Hardware
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import save_model
 from fedasr.models.provenance import trained_speakers
-from fedasr.models.weights import RunningMean, hash_weights, weights_of
+from fedasr.models.weights import hash_weights, weights_of
 from fedasr.options.base import Speech
 from fedasr.options.studies import TrainConfig
-from fedasr.planning.held_out import Turns, split_speakers
-from fedasr.statistics.membership import judge_membership
+from fedasr.planning.held_out import split_speakers
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
-from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
 from server.engines.flower import FlowerEngine
 from server.federation.runtime import runtime_for
-from server.strategies import TAU, Strategy
-from server.training.federated import Dealt, membership_in
 from server.training.training import STRATEGIES, Curve, training_job
 from tests import speech, tones
 from tests.grid import DirectGrid
 
 pytestmark = pytest.mark.usefixtures("no_figures")
-CPU = Hardware("cpu", "fp32")
 TONES = "tests.tones:Recognizer"
 
 
@@ -298,66 +289,10 @@ def test_a_training_that_cannot_run_as_asked_is_refused(training, change, cause)
         fedasr.train(**training | change)
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        (Strategy(), flower.FedAvg()),
-        (Strategy(), flower.FedProx(proximal_mu=0.01)),
-        (Strategy(STRATEGIES["fedadam"]), flower.FedAdam(eta=1e-4, tau=TAU)),
-    ],
-)
-def test_a_strategy_steps_as_flowers_does(ours, theirs):
-    grid, generator = DirectGrid(None, 3), torch.Generator().manual_seed(0)
-    weights = {"w": torch.randn(50, generator=generator, dtype=torch.float64)}
-    arrays = ArrayRecord(weights)
-    for number in (1, 2, 3):
-        mean, replies = RunningMean(weights), []
-        for examples, message in enumerate(
-            theirs.configure_train(number, arrays, ConfigRecord(), grid), 1
-        ):
-            trained = {"w": weights["w"] + 1e-3 * torch.randn(50, generator=generator)}
-            mean.add(trained, examples)
-            content = {"a": ArrayRecord(trained), "m": MetricRecord({"num-examples": examples})}
-            replies.append(Message(RecordDict(content), reply_to=message))
-        arrays = theirs.aggregate_train(number, replies)[0]
-        weights = {"w": weights["w"] + ours.step(mean.change(), number)["w"]}
-        np.testing.assert_allclose(weights["w"], arrays["w"].numpy(), rtol=0, atol=1e-9)
-
-
 def test_each_strategy_trains_a_model_of_its_own(toned):
     toned |= {"rounds": 1, "steps": 2}
     hashes = {fedasr.train(**toned, strategy=name).model_hash for name in STRATEGIES}
     assert len(hashes) == 3
-
-
-def test_batches_and_the_proximal_term_follow_their_formulas(models):
-    model, rng = open_model(models["wav2vec2"]), np.random.default_rng(0)
-    examples = [
-        model.example(rng.normal(size=8000).astype("f") / 9, t) for t in ("a", "be", "sea", "d")
-    ]
-    ours, plain = model.load(0), model.load(0).eval()
-    train(model, ours, examples, LocalTraining("sgd", 0.01, 2, "eval", 2, proximal=5), CPU, 0)
-    start, optimizer = (
-        [p.detach().clone() for p in plain.parameters()],
-        torch.optim.SGD(plain.parameters(), 0.01),
-    )
-    for batch in (examples[:2], examples[2:]):
-        distance = sum(
-            (p - s).square().sum() for p, s in zip(plain.parameters(), start, strict=True)
-        )
-        (sum(model.loss(plain, each) for each in batch) / 2 + 5 / 2 * distance).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.testing.assert_close(weights_of(ours), weights_of(plain), rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [({"batch_size": 4}, (4, 1)), ({"utterances": 6, "batch_size": 4, "epochs": 2}, (6, 3))],
-)
-def test_the_steps_follow_from_the_batch_size_and_the_epochs(options, given, expected):
-    config = fedasr.AuditConfig(**options | given)
-    assert (config.utterances, config.steps) == expected
 
 
 def test_adapters_are_merged_into_the_saved_model(models, tmp_path):
@@ -396,69 +331,6 @@ def test_no_model_of_a_chain_is_tested_on_those_who_trained_it(training, run, tm
         assert {own[0].speaker for own in split.training[-2:]} == trained
     fedasr.train(**training | {"rounds": 0, "model": tuned, "out": tmp_path / "last"})
     assert trained_speakers(str(tmp_path / "last/model")) == trained | {"other0", "other1"}
-
-
-def membership_of(losses, members=100, strangers=20, seed=0):
-    """Of made-up speakers with 9 utterances each, after 40 rounds of 10."""
-
-    def said(speaker, take):
-        return SimpleNamespace(speaker=speaker, take=take, recording=SimpleNamespace(digest=take))
-
-    speakers = [[said(s, take) for take in range(9)] for s in range(members + strangers)]
-    dealt = Dealt([own[:7] for own in speakers[:members]], [own[7:] for own in speakers[:members]])
-    known = []
-
-    def losses_under(model, speech_, _progress):
-        known[:] = known or losses(speech_)
-        return known[model]
-
-    trained = SimpleNamespace(
-        plan=SimpleNamespace(turns=Turns(dealt.trainable, 10, 1), rounds=40),
-        scorer=SimpleNamespace(start=SimpleNamespace(sent=0, seed=seed), losses=losses_under),
-        final=1,
-        notes=SimpleNamespace(lost=()),
-    )
-    return membership_in(trained, dealt, speakers[members:], None, None)
-
-
-def test_the_members_are_the_speech_that_was_trained_on_last():
-    def losses(speech_):
-        scored.extend(speech_)
-        return [np.ones(len(speech_))] * 2
-
-    scored = []
-    membership_of(losses)
-    members = {(u.speaker, u.take) for u in scored[:100]}
-    assert members == {(speaker, take) for speaker in range(50, 100) for take in (2, 3)}
-
-
-@pytest.mark.parametrize(
-    ("scores", "verdict", "codes"),
-    [
-        (np.arange(400) // 2, "not detected", []),
-        (np.zeros(400), "inconclusive", ["constant"]),
-        (np.r_[np.nan, np.arange(1, 400) // 2], "inconclusive", ["not-finite"]),
-        (np.arange(12) // 2, "inconclusive", ["few-speakers"]),
-    ],
-)
-def test_membership_has_to_earn_not_detected(scores, verdict, codes):
-    rows = np.arange(len(scores))
-    judged = judge_membership(scores, rows % 2 == 0, rows // 2, 0, None)
-    assert (judged.verdict, [reason.code for reason in judged.reasons]) == (verdict, codes)
-
-
-def test_losses_without_a_leak_give_leaks_one_time_in_twenty():
-    def losses(speech_):
-        # A speaker's utterances are alike, which a test that shuffled them all would mistake.
-        falls = 3 * rng.normal(size=24)[[u.speaker for u in speech_]] + rng.normal(
-            size=len(speech_)
-        )
-        return [np.full(len(speech_), 50.0), 50 - falls]
-
-    rng = np.random.default_rng(0)
-    verdicts = [membership_of(losses, 12, 12, seed).verdict for seed in range(200)]
-    # The 99% range of 200 trials at 5%.
-    assert 3 <= verdicts.count("leaks") <= 19
 
 
 def test_membership_is_open_untrained_and_is_found_once_overfitted(training, models, tmp_path):
