@@ -29,15 +29,15 @@ QUIET = {
 def test_false_alarms_are_rare_and_intervals_cover():
     """A small version of `python -m tests.measurements.calibration`.
 
-    Over 180 trials, a true rate of 5% stays under 7.5% nine times in ten.
+    Over 450 trials, a true rate of 5% stays under 6.5% nine times in ten.
     """
     alarms = []
     for scenario in (Scenario(24, 1, 0.5), Scenario(24, 5, 0.25), Scenario(24, 5, 0.5, 1)):
-        without, with_signal = simulate(scenario, False, trials=60), simulate(scenario, True, 20)
+        without, with_signal = simulate(scenario, False, trials=150), simulate(scenario, True, 40)
         alarms.append([rates.alarms for rates in without.values()])
         assert min(r.coverage for rates in (without, with_signal) for r in rates.values()) >= 0.9
         assert all(with_signal[name].alarms > without[name].alarms + 0.05 for name in without)
-    assert all(0 < rate <= 0.075 for rate in np.mean(alarms, axis=0))
+    assert all(0 < rate <= 0.065 for rate in np.mean(alarms, axis=0))
 
 
 @pytest.mark.parametrize(
