@@ -77,19 +77,12 @@ def wide_whisper(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shallow_models(models, tmp_path_factory):
     """With one layer each, as most of an update's cost is for each tensor."""
-    from transformers import WhisperForConditionalGeneration
-
-    from fedasr.models.huggingface import quietly
     from tests import tiny
 
     ctc, whisper = tmp_path_factory.mktemp("shallow"), tmp_path_factory.mktemp("shallow")
-    layers = {"encoder_layers": 1, "decoder_layers": 1}
-    with quietly():
-        network = WhisperForConditionalGeneration.from_pretrained(models["whisper"], **layers)
-        network.save_pretrained(tiny.copy_of(models["whisper"], whisper))
     return {
         "wav2vec2": tiny.save_ctc(ctc, "wav2vec2", config={"num_hidden_layers": 1}),
-        "whisper": str(whisper),
+        "whisper": tiny.save_whisper(whisper, layers=1),
     }
 
 

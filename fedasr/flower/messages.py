@@ -4,7 +4,6 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,12 +11,13 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message
 from flwr.common.constant import SType
 from numpy.lib import format as npy
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from fedasr.defenses.specs import Defenses
 from fedasr.errors import Refusal
 from fedasr.hardware.machine import map_tensors
 from fedasr.models.weights import LazyWeights, Weights
+from fedasr.storage.store import adapter_for
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Task
 
@@ -25,7 +25,6 @@ ARRAYS, METRICS, NOTE, EXAMPLES, LOSS = "arrays", "metrics", "note", "num-exampl
 NEEDS_WEIGHTS = "this process does not hold the global model"
 LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
 _LONGEST_HEADER, _LONGEST_REASON = 1024, 300
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 _Note = TypeVar("_Note")
 
 
@@ -125,14 +124,14 @@ class Assignment:
 
 def failure_text(failure: Failure) -> str:
     """Returns it as the reason of a Flower error, which can only be text."""
-    return _adapter(Failure).dump_json(failure).decode()
+    return adapter_for(Failure).dump_json(failure).decode()
 
 
 def failure_in(reply: Message) -> Failure:
     """Returns what our ClientApp reported, or else what Flower says of the node."""
     reason = reply.error.reason or ""
     try:
-        failure = _adapter(Failure).validate_json(reason)
+        failure = adapter_for(Failure).validate_json(reason)
     except ValidationError:
         failure = Failure("crash", reason)
     text = " ".join(failure.text.split())[:_LONGEST_REASON]
@@ -140,9 +139,9 @@ def failure_in(reply: Message) -> Failure:
 
 
 def note(content: object) -> ConfigRecord:
-    return ConfigRecord({"json": _adapter(type(content)).dump_json(content)})
+    return ConfigRecord({"json": adapter_for(type(content)).dump_json(content)})
 
 
 def read_note(message: Message, shape: type[_Note]) -> _Note:
     content = message.content.config_records[NOTE]["json"]
-    return _adapter(shape).validate_json(content)  # type: ignore[arg-type]
+    return adapter_for(shape).validate_json(content)  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from fedasr.storage import files, old_formats
 from fedasr.storage.sealed import CHECKSUM, DamagedFile, checksum, read_sealed, write_sealed
 
 _Record = TypeVar("_Record")
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 FORMAT_VERSION = "2"
 _READABLE = ("1", FORMAT_VERSION)
 
@@ -225,7 +225,7 @@ class Store:
 
 
 def _write(path: Path, key: str, shape: type[_Record], record: _Record) -> None:
-    text = _adapter(shape).dump_json(record).decode()
+    text = adapter_for(shape).dump_json(record).decode()
     files.write_private(path, json.dumps({CHECKSUM: checksum({}, {key: text}), "record": text}))
 
 
@@ -233,7 +233,7 @@ def _read(path: Path, key: str, shape: type[_Record]) -> _Record | None:
     with suppress(OSError, LookupError, TypeError, ValueError):
         stored = json.loads(path.read_bytes())
         if stored[CHECKSUM] == checksum({}, {key: stored["record"]}):
-            return _adapter(shape).validate_json(stored["record"])
+            return adapter_for(shape).validate_json(stored["record"])
     return None
 
 
