@@ -23,6 +23,7 @@ from fedasr.training.local_training import LocalTraining
 from server.captures.verification import verify_capture
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for, single_update
+from tests import tiny
 from tests.conftest import EXAMPLES
 from tests.processes import PATIENCE, services
 from tests.secure_sum import fleet
@@ -32,8 +33,14 @@ TRAINS, NORM, DEVICES = "biases", 0.001, 3
 SPEC = f"distributed-dp:epsilon=3,norm={NORM},updates=20,cohort={DEVICES}"
 
 
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    """The devices' noise has no seed, and `verify` needs thousands of biases to be sure of it."""
+    return tiny.save_whisper(tmp_path_factory.mktemp("whisper"), width=64, layers=1)
+
+
 @pytest.fixture
-def app(shallow_models, tmp_path, quick_loading):
+def app(whisper, tmp_path):
     """A copy of the app, with the fields that it reads from a recommendation."""
     recommended = {
         "model_spec": TRAINS,
@@ -42,7 +49,7 @@ def app(shallow_models, tmp_path, quick_loading):
         "server": {"rate": 2.0},
     }
     result = {
-        "config": {"model": shallow_models["whisper"], "language": "en"},
+        "config": {"model": whisper, "language": "en"},
         "deployment": {"colluding": 0},
         "recommended": recommended,
     }
@@ -58,11 +65,9 @@ def config(manifest, tmp_path):
 
 
 @pytest.fixture
-def simulated(options, shallow_models):
+def simulated(options, whisper):
     """W_g, and the mean of the clipped updates as fedasr's own clients make them."""
-    audit = fedasr.AuditConfig(
-        **options | {"model": shallow_models["whisper"], "precision": "fp32"}
-    )
+    audit = fedasr.AuditConfig(**options | {"model": whisper, "precision": "fp32"})
     speech = read_corpus(audit.corpus).utterances[:DEVICES]
     with runtime_for(audit, LocalEngine(audit)) as runtime:
         defenses = parse_defenses(f"{TRAINS}+clip:norm={NORM}")
