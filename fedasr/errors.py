@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 OUT_OF_MEMORY = "out of memory: use fewer workers, shorter recordings or a smaller model"
-_CHOICES_SHOWN = 40
+_CHOICES_SHOWN, _LONGEST_CAUSE = 40, 600
 
 
 class InputError(ValueError):
@@ -109,7 +109,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Returns its message on one line, up to the first line that ends a sentence."""
+    opening = re.split(r"(?<=[.!?]) *\n", str(error).strip(), maxsplit=1)[0]
+    return " ".join(opening.split())[:_LONGEST_CAUSE] or type(error).__name__
 
 
 def printable(text: str) -> str:

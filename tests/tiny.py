@@ -3,6 +3,7 @@
 import json
 import shutil
 import string
+from pathlib import Path
 
 import torch
 import transformers as tf
@@ -134,6 +135,9 @@ def save_whisper(folder, width=16, layers=2):
 
 def copy_of(model, folder, **config):
     shutil.copytree(model, folder, dirs_exist_ok=True)
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    amend(folder / "config.json", **config)
     return str(folder)
+
+
+def amend(file, **settings):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | settings))

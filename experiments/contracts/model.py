@@ -63,7 +63,7 @@ def require(holds: object, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-def opened(model: AnyModel, language: str = "en") -> Model:
+def opened(model: AnyModel, language: str = "") -> Model:
     name = absolute_model(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
     return open_model(choices(name)[0], language)
 
@@ -91,12 +91,12 @@ class StandIn(Model):
         return nn.functional.ctc_loss(scores, labels[0], lengths[0], lengths[1])
 
 
-def check_model(model: AnyModel, *, language: str = "en", text: str = TEXT) -> None:
+def check_model(model: AnyModel, *, language: str = "", text: str = TEXT) -> None:
     """Test a model against what audits rely on, on the CPU and on a GPU if there is one.
 
     Args:
         model: An object, a class, or a name as `--model` takes it.
-        language: Of `text`.
+        language: Of `text`. The default is the model's own.
         text: A few letters that it can spell, and that take less than a second to say.
 
     Raises:

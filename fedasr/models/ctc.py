@@ -44,16 +44,21 @@ class Ctc(HuggingFaceModel):
     def processor(self) -> Processor:
         processor = super().processor
         tokenizer = processor.tokenizer
-        self._saved_language = getattr(tokenizer, "target_lang", None)
-        if self._saved_language:
+        if getattr(tokenizer, "target_lang", None):
             tokenizer.set_target_lang(self._language_among(tokenizer.vocab))
         # Despite its name, the flag turns the text into capitals, whatever the vocabulary holds.
         if any(token.islower() for token in tokenizer.get_vocab() if len(token) == 1):
             tokenizer.do_lower_case = False
         return processor
 
+    @property
+    def stated_language(self) -> str:
+        language = self.stated.get("target_lang") or super().stated_language
+        return "en" if language == "eng" else language
+
     def check(self) -> None:
-        _ = self.processor, self._language_weights, self._blank
+        super().check()
+        _ = self._language_weights, self._blank
 
     def choose_language(self, network: Any) -> None:
         if self._language_weights:
@@ -189,9 +194,8 @@ class Ctc(HuggingFaceModel):
         """MMS has a vocabulary for each language, under a code of three letters."""
         if self.language in known:
             return self.language
-        # English is the default, so with a model of one language it may not be a choice at all.
-        if self.language == "en" and ("eng" in known or len(known) == 1):
-            return "eng" if "eng" in known else next(iter(known))
+        if self.language == "en" and "eng" in known:
+            return "eng"
         likeliest = sorted(known, key=lambda code: (not code.startswith(self.language[:2]), code))
         raise InputError(
             f"The model has no language {self.language!r}. It has: {listing(likeliest)}."
@@ -202,7 +206,8 @@ class Ctc(HuggingFaceModel):
         """The adapters and head of MMS, for another language than the one it was saved with."""
         if not getattr(self.config, "adapter_attn_dim", None):
             return None
-        if (language := self.processor.tokenizer.target_lang) == self._saved_language:
+        language, saved = self.processor.tokenizer.target_lang, self.stated.get("target_lang")
+        if language == saved:
             return None
         files = [f"adapter.{language}.{suffix}" for suffix in ("safetensors", "bin")]
         with reading(self.name):
@@ -210,7 +215,7 @@ class Ctc(HuggingFaceModel):
         if not found:
             raise InputError(
                 f"Model {self.name!r} has no {files[0]} for its language {language}. "
-                f"It was saved with --language {self._saved_language}."
+                f"It was saved with --language {saved}."
             )
         return found
 
@@ -251,6 +256,11 @@ class SpectrogramCtc(Ctc):
         "feature_projection.projection.weight",
         *("subsampling.layers.3.weight", "subsampling.linear.weight"),
     )
+
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        width = getattr(self.config, "feature_projection_input_dim", None)
+        return (width or self.config.encoder_config.num_mel_bins,)
 
     def input_length(self, samples: int) -> int:
         one, two = self._lengths

@@ -19,15 +19,14 @@ from fedasr.plugins import Choice, load_plugin, names_code
 FAMILIES: tuple[type[HuggingFaceModel], ...] = (Whisper, Moonshine, WaveformCtc, SpectrogramCtc)
 
 
-def open_model(name: Choice, language: str = "en") -> Model:
-    """A Hugging Face id, a folder, or MODULE:NAME. No weights are read here."""
+def open_model(name: Choice, language: str = "") -> Model:
+    """Takes a Hugging Face id, a folder, or MODULE:NAME. The default language is its own."""
     if not names_code(name):
         return _checkpoint(str(name), language)
     plugin = load_plugin(name)
     model = as_model(plugin.value, str(name))
     model._source = plugin.source
-    if language != Model.language:
-        model.language = language
+    model.language = language or model.language
     return model
 
 
@@ -61,9 +60,9 @@ def _checkpoint(name: str, language: str) -> HuggingFaceModel:
         raise InputError(f"Model {base!r}{whose} is not a folder with a config.json.")
     with reading(base):
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-    for family in FAMILIES:
-        if family.accepts(config):
-            return family(name, language, config, base if adapters else None)
+        for family in FAMILIES:
+            if family.accepts(config):
+                return family(name, language, config, base if adapters else None)
     raise InputError(
         f"Model {name!r} is of type {config.model_type!r}. Supported are Whisper, Moonshine, and "
         "CTC models such as Wav2Vec2, HuBERT, MMS, w2v-BERT and Parakeet. For any other, "

@@ -1,12 +1,14 @@
-"""A checkpoint on the Hugging Face Hub or in a folder, and the folder that a training writes."""
+"""A checkpoint on the Hugging Face Hub or in a folder."""
 
 import hashlib
+import json
 import os
 import pickle
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -15,21 +17,29 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from huggingface_hub import metadata_load
 from transformers import AutoFeatureExtractor, AutoTokenizer, logging
 from transformers.utils import cached_file
 
 from fedasr.errors import AuditError, InputError, UnusableUtterance, counted, first_line
-from fedasr.models.layout import Layout
+from fedasr.models.layout import Layout, Shapes
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import CONFIG_NAME
-from fedasr.models.weights import Weights, load_weights, shapes_of, weights_of
+from fedasr.models.weights import (
+    Weights,
+    load_weights,
+    open_checkpoint_files,
+    shapes_of,
+    weights_of,
+)
 from fedasr.storage.digests import derive_seed, digest
 
 # Raise it whenever the same transcript would get other labels.
 _SPELLING_VERSION = 2
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
-_LOADING_ERRORS = (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError, EOFError)
+# torch.compile and DistributedDataParallel put these into the names of the weights.
+_WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
+_HEAD = re.compile(r"\b(lm_head|ctc_head|proj_out|embed_tokens)(\.base_layer)?\.weight$")
 
 
 class Processor(NamedTuple):
@@ -52,11 +62,17 @@ class HuggingFaceModel(Model):
 
     def __init__(self, name: str, language: str, config: Any, base: str | None = None) -> None:
         """With a `base`, which the config is of, `name` holds only PEFT adapters for it."""
-        self.name, self.language, self.base = name, language, base
+        self.name, self.base, self.config = name, base, config
         config.update(self.config_overrides)
         # A config can name compiled code on the Hub as its attention.
         config._attn_implementation = None
-        self.config = config
+        self._adapters = _adapter_shapes(name) if base else {}
+        heads = (shape[0] for name, shape in self._adapters.items() if _HEAD.search(name))
+        if (labels := next(heads, config.vocab_size)) != config.vocab_size:
+            config.vocab_size = labels
+            if not config.is_encoder_decoder:
+                config.pad_token_id = None  # The blank of another vocabulary.
+        self.language = self.code_of(language) or self.stated_language or "en"
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
@@ -71,18 +87,65 @@ class HuggingFaceModel(Model):
     def choose_language(self, network: Any) -> None:
         """Load the weights that this language has to itself, if any."""
 
+    def code_of(self, language: str) -> str:
+        return language
+
+    @cached_property
+    def stated(self) -> dict[str, Any]:
+        """Returns the settings in its files. Decoding's come last, and so win."""
+        settings = {}
+        for place in reversed(self._places):
+            for file in ("config.json", "tokenizer_config.json", "generation_config.json"):
+                path = find_file(place, file)
+                own = json.loads(path.read_bytes()) if path else {}
+                settings |= {key: value for key, value in own.items() if value is not None}
+        return settings
+
+    @property
+    def stated_language(self) -> str:
+        """Returns the language of its settings, or the only one of its model card, or nothing."""
+        if language := self.stated.get("language"):
+            return self.code_of(language)
+        # A card is optional, and no fault in it should keep the model from running.
+        with suppress(Exception):
+            listed = metadata_load(find_file(self.name, "README.md"))["language"]  # type: ignore
+            (language,) = [listed] if isinstance(listed, str) else listed
+            if re.fullmatch(r"[a-z]{2}(-\w+)?", language):
+                return language[:2]
+        return ""
+
+    @property
+    def notes(self) -> list[str]:
+        # MMS is made to change its language.
+        if self.stated_language in ("", self.language) or "target_lang" in self.stated:
+            return []
+        stated = self.stated_language
+        return [f"The checkpoint states the language {stated}, and --language is {self.language}."]
+
     @cached_property
     def processor(self) -> Processor:
         with reading(self.name):
             extractor = self._holder("preprocessor_config.json", "processor_config.json")
-            tokenizer = self._holder("tokenizer_config.json")
+            tokenizer = self._holder("tokenizer.json", "vocab.json", "tokenizer.model")
+            config = deepcopy(self.config)
             return Processor(
                 AutoFeatureExtractor.from_pretrained(extractor, trust_remote_code=False),
-                AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False),
+                AutoTokenizer.from_pretrained(tokenizer, config=config, trust_remote_code=False),
             )
 
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        """Returns the last dimensions of the first input, as far as the network fixes them."""
+        return ()
+
     def check(self) -> None:
-        _ = self.processor
+        with reading(self.name):
+            heard = self.inputs(np.ones(self.sample_rate, np.float32))[self.input_names[0]]
+        if (given := tuple(heard.shape[heard.ndim - len(self.input_sizes) :])) != self.input_sizes:
+            raise InputError(
+                f"Model {self.name!r} takes mel features of size {self.input_sizes}, and its "
+                f"feature extractor gives {given}. Its preprocessor_config.json is another model's."
+            )
 
     @cached_property
     def sample_rate(self) -> int:  # type: ignore[override]
@@ -141,15 +204,28 @@ class HuggingFaceModel(Model):
                 # Otherwise a GPU runs compiled code that is fetched from the Hub.
                 use_kernels=False,
                 trust_remote_code=False,
+                key_mapping=_WRAPPERS,
+                # Otherwise its error only points to a log.
+                ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+        # Wav2Vec2 checkpoints lack the mask vector, and adapters may bring a head.
+        brought = {name.replace(".base_layer.", ".") for name in self._adapters}
+        if misfits := [each for each in report["mismatched_keys"] if each[0] not in brought]:
+            name, stored, wanted = min(misfits)
+            raise InputError(
+                f"The weights of {self.name!r} do not fit its config.json: {name} has the shape "
+                f"{tuple(stored)}, and the config asks for {tuple(wanted)}."
+            )
         missing = sorted(report["missing_keys"])
-        if absent := [name for name in missing if not name.endswith("masked_spec_embed")]:
+        if absent := [n for n in missing if n not in brought and "masked_spec_embed" not in n]:
+            instead = "".join(f" It has {name}." for name in sorted(report["unexpected_keys"])[:1])
             raise InputError(
                 f"Model {self.name!r} has no weights for {counted(len(absent), 'tensor')}, such "
-                f"as {absent[0]}. Use a checkpoint that was trained for speech recognition."
+                f"as {absent[0]}.{instead} Use a checkpoint that was trained for speech "
+                "recognition, and saved with save_pretrained."
             )
-        # Wav2Vec2 checkpoints lack the mask vector. Left to the library, each load would differ.
+        # Left to the library, each load would differ.
         for name in missing:
             generator = torch.Generator().manual_seed(derive_seed(torch.initial_seed(), name))
             network.get_parameter(name).detach().uniform_(generator=generator)
@@ -167,11 +243,24 @@ class HuggingFaceModel(Model):
             self.prepare(network)
         return network
 
+    @property
+    def _places(self) -> list[str]:
+        """A Trainer's checkpoint leaves files to its run's folder, and adapters to their base."""
+        places = []
+        for name in filter(None, (self.name, self.base)):
+            places.append(name)
+            if Path(name).match("checkpoint-*") and Path(name).is_dir():
+                places.append(str(Path(name).parent))
+        return places
+
     def _holder(self, *files: str) -> str:
-        """Adapters may come with a processor of their own."""
-        if self.base and not any(find_file(self.name, file) for file in files):
-            return self.base
-        return self.name
+        for place in self._places:
+            if any(find_file(place, file) for file in files):
+                return place
+        raise InputError(
+            f"Model {self.name!r} has no {' or '.join(files)}. Save the tokenizer and the feature "
+            "extractor there, with processor.save_pretrained."
+        )
 
     def _settings(self, **overrides: Any) -> tuple[Any, ...]:
         config = {k: v for k, v in self.config.to_dict().items() if not k.startswith("_")}
@@ -183,6 +272,14 @@ class HuggingFaceModel(Model):
     @property
     def _outputs(self) -> int:
         return self.config.vocab_size
+
+
+def _adapter_shapes(name: str) -> Shapes:
+    files = (find_file(name, f"adapter_model.{suffix}") for suffix in ("safetensors", "bin"))
+    if not (file := next(filter(None, files), None)):
+        raise InputError(f"Model {name!r} has an {CONFIG_NAME}, and no adapter_model.safetensors.")
+    shapes = shapes_of(open_checkpoint_files([file]))
+    return {key.removeprefix("base_model.model."): shape for key, shape in shapes.items()}
 
 
 def _add_adapters(network: Any, name: str) -> None:
@@ -197,7 +294,7 @@ def _add_adapters(network: Any, name: str) -> None:
     report = peft.PeftModel(network, config).load_adapter(
         name, "default", is_trainable=True, torch_device="cpu"
     )
-    if odd := [*report.missing_keys, *report.unexpected_keys]:
+    if odd := [*report.unexpected_keys, *report.missing_keys]:
         raise ValueError(f"its adapters do not fit its config, such as {odd[0]}")
 
 
@@ -245,18 +342,15 @@ def reading(name: str) -> Iterator[None]:
     try:
         with quietly(), torch.random.fork_rng(devices=[]):
             yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except pickle.UnpicklingError as error:
         raise InputError(
             f"Model {name!r} has a weights file that is damaged or holds more than tensors. "
             "Code in a checkpoint is never run."
         ) from error
-    except (*_LOADING_ERRORS, SafetensorError) as error:
-        raise InputError(
-            f"Model {name!r} could not be loaded. Give a Hugging Face id, or a folder "
-            f"with a config, a processor and weights. ({first_line(error)})"
-        ) from error
+    except Exception as error:
+        raise InputError(f"Model {name!r} could not be loaded: {first_line(error)}") from error
 
 
 def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:

@@ -138,6 +138,11 @@ class Model(ABC):
         """Maps British spellings to American ones, which a word error rate then counts alike."""
         return {}
 
+    @property
+    def notes(self) -> list[str]:
+        """Returns where training departs from what the checkpoint states."""
+        return []
+
     def check(self) -> None:
         """Raises `InputError` now, so that its faults are named along with a request's others."""
         _ = self.layout

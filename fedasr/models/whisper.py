@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForSpeechSeq2Seq
 from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
@@ -80,13 +80,37 @@ class Whisper(Seq2Seq):
     front_end_weights = ("encoder.conv1.weight", "encoder.conv2.weight")
     input_names = ("input_features",)
 
+    def code_of(self, language: str) -> str:
+        """Checkpoints write Hindi, hi or <|hi|>, and users also hi-IN."""
+        name = language.strip("<|>").lower().replace("_", "-").partition("-")[0]
+        return TO_LANGUAGE_CODE.get(name, name)
+
+    @property
+    def stated_language(self) -> str:
+        """Older checkpoints force its token. These tokens follow the start token, in order."""
+        forced = dict(self.stated.get("forced_decoder_ids", ())).get(1)
+        codes = dict(enumerate(LANGUAGES, self.config.decoder_start_token_id + 1))
+        return super().stated_language or codes.get(forced or 0, "")
+
+    @property
+    def notes(self) -> list[str]:
+        if self.stated.get("task") != "translate":
+            return super().notes
+        return [*super().notes, "The checkpoint is set to translate, and is used to transcribe."]
+
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        return self.config.num_mel_bins, 2 * self.config.max_source_positions
+
     @cached_property
     def processor(self) -> Processor:
         processor = super().processor
         known = sorted(_languages(processor.tokenizer)) if self._prompt else ["en"]
         if self.language not in known:
-            codes = ", ".join(known)
-            raise InputError(f"The model has no language {self.language!r}. It has: {codes}.")
+            raise InputError(
+                f"The model's tokenizer has no language {self.language!r}. "
+                f"For --language it has: {', '.join(known) or 'none'}."
+            )
         processor.tokenizer.set_prefix_tokens(**self._prompt, predict_timestamps=False)
         return processor
 
@@ -118,6 +142,8 @@ class Whisper(Seq2Seq):
         for key, value in known.items():
             if getattr(settings, key, None) is None:
                 setattr(settings, key, value)
+        # A saved model then decodes as it was trained.
+        vars(settings).update(self._prompt, _from_model_config=False)
 
     def encode(self, text: str) -> list[int]:
         tokenizer, limit = self.processor.tokenizer, self.config.max_target_positions

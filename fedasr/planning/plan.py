@@ -224,7 +224,7 @@ class Plan(Truth):
             speakers={str(i): sample.speaker for i, sample in enumerate(samples)},
             samples=samples,
             skipped=[*(skip for corpus in corpora for skip in corpus.skipped), *selector.skips],
-            notes=[*(note for corpus in corpora for note in corpus.notes), *notes],
+            notes=[*(note for each in (*corpora, selector.model) for note in each.notes), *notes],
             synthetic=corpora[0].synthetic,
             **own,
         )

@@ -133,6 +133,62 @@ class TestAdapters:
                 weights_hash(folder)
 
 
+@pytest.mark.parametrize("has_head", [False, True])
+def test_adapters_bring_a_head_and_a_vocabulary_of_their_own(models, tmp_path, has_head):
+    base = Path(tiny.copy_of(models["wav2vec2"], tmp_path / "base"))
+    rename_weights(base, lambda name: name if has_head else name.replace("lm_head", "project_q"))
+    network = transformers.AutoModelForCTC.from_pretrained(
+        base, vocab_size=4, ignore_mismatched_sizes=True
+    )
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    wrapped = peft.get_peft_model(network, config).eval()
+    wrapped.save_pretrained(folder := tmp_path / "adapters", save_embedding_layers=False)
+    (folder / "vocab.json").write_text('{"<unk>": 0, "|": 1, "a": 2, "<pad>": 3}')
+    model = open_model(str(folder))
+    loaded, heard = model.load(0).eval(), torch.ones(1, 8000)
+    assert loaded(heard).logits.equal(wrapped(heard).logits)
+    assert (model.labels("a a", 1), loaded.config.pad_token_id) == ([2, 1, 2], 3)
+
+
+def rename_weights(folder, renamed):
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    weights = {renamed(name): tensor for name, tensor in weights.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module._orig_mod."])
+def test_a_compiled_models_checkpoint_takes_its_runs_tokenizer(shallow_models, tmp_path, prefix):
+    original = shallow_models["whisper"]
+    folder = Path(tiny.copy_of(original, tmp_path / "checkpoint-500"))
+    rename_weights(folder, lambda name: prefix + name)
+    for file in list(folder.glob("tokenizer*")):
+        file.rename(tmp_path / file.name)
+    assert weights_hash(folder) == weights_hash(original)
+    assert open_model(str(folder)).labels("a", 1) == open_model(original).labels("a", 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer.json"),
+        (lambda f: rename_weights(f, "net.".__add__), "It has net.model.decoder"),
+        (lambda f: tiny.amend(f / "config.json", vocab_size=300), r"\(259, 16\).*\(300, 16\)"),
+        (lambda f: tiny.amend(f / "config.json", num_mel_bins=128), r"\(128, 200\).*\(16, 200\)"),
+        (lambda f: tiny.amend(f / "config.json", d_model="16"), "'d_model' expected int, got str"),
+    ],
+    ids=["tokenizer", "prefix", "head", "mel bins", "type"],
+)
+def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_path, spoil, cause):
+    spoil(Path(tiny.copy_of(shallow_models["whisper"], tmp_path)))
+
+    def load():
+        (model := open_model(str(tmp_path))).check()
+        model.load(0)
+
+    with pytest.raises(InputError, match=cause):
+        load()
+
+
 def test_a_defense_that_matches_no_tensor_is_refused():
     with pytest.raises(InputError, match="no front end"):
         parse_defenses("freeze").alter_model(torch.nn.Linear(2, 2), 0)

@@ -12,7 +12,7 @@ import transformers
 import fedasr
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import save_model
+from fedasr.models.saving import save_model
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from server.audit.preparation import prepare
 from tests import speech, tiny
@@ -64,12 +64,12 @@ class TestVocabularies:
         safetensors.torch.save_file(russian, tmp_path / "adapter.rus.safetensors")
         model = open_model(folder, "rus")
         save_model(tmp_path / "saved", model, model.load(0), {})
-        again = open_model(str(tmp_path / "saved"), "rus")
+        again = open_model(str(tmp_path / "saved"))
         assert again.labels("да нет", 5) == model.labels("да нет", 5)
         assert hash_weights(weights_of(again.load(0))) == hash_weights(weights_of(model.load(0)))
         assert again.layout.shapes == model.layout.shapes
         with pytest.raises(InputError, match="--language rus"):
-            open_model(str(tmp_path / "saved")).check()
+            open_model(str(tmp_path / "saved"), "en").check()
 
     @pytest.mark.parametrize(
         ("tokens", "stated", "blank"),
@@ -152,6 +152,31 @@ def test_dropped_accents_are_noted(options, tmp_path):
     corpus.write_text(corpus.read_text().replace("green", "grün"), encoding="utf-8")
     notes = prepare(fedasr.AuditConfig(**options | {"corpus": corpus})).plan.notes
     assert "The model has no ü, so it trained on the nearest spelling of 2 transcripts." in notes
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("generation_config.json", {"language": "<|hi|>"}),
+        ("tokenizer_config.json", {"language": "Hindi"}),
+        ("config.json", {"forced_decoder_ids": [[1, 275]]}),
+    ],
+)
+def test_the_language_that_whisper_states_is_the_default(models, tmp_path, file, settings):
+    folder = tiny.copy_of(models["whisper"], tmp_path)
+    tiny.amend(tmp_path / file, **settings)
+    model, conflict = open_model(folder, "hi-IN"), open_model(folder, "english")
+    assert (open_model(folder).language, model.language, model.notes) == ("hi", "hi", [])
+    assert conflict.notes == ["The checkpoint states the language hi, and --language is en."]
+
+
+@pytest.mark.parametrize(
+    ("listed", "language"), [("de", "de"), ("[sv-SE]", "sv"), ("[de, fr]", "en")]
+)
+def test_a_model_card_can_state_the_language(models, tmp_path, listed, language):
+    folder = tiny.copy_of(models["wav2vec2"], tmp_path)
+    (tmp_path / "README.md").write_text(f"---\nlanguage: {listed}\n---\n")
+    assert open_model(folder).language == language
 
 
 class TestWhispersLanguages:
