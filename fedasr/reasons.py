@@ -21,6 +21,8 @@ Code = Literal[
     "not-for-noise",
     "other-corpus",
     "other-training",
+    "other-weights",
+    "first-updates",
     "stale",
     "no-trap",
     "one-trap",
@@ -47,6 +49,8 @@ Code = Literal[
     "several-sentences",
     "mixed-speakers",
     "follows-class",
+    "never-picked",
+    "few-permutations",
 ]
 
 _OF_THE_MARGIN = ("ranks", "luck", "proven", "few-speakers")

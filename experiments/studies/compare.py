@@ -48,6 +48,8 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
             "finetuned:model=DIR."
         )
     with problems.gather():
+        config.refuse("strategy")
+    with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():
         specs = parse_candidates(config.candidates)

@@ -93,6 +93,11 @@ class AuditConfig(Options):
         description="honest, or one that cheats: trap, quiet-trap, isolate, fake-devices or "
         "MODULE:CLASS. Default: honest, and trap for the audio.",
     )
+    strategy: base.StrategyName = Field(
+        "fedavg",
+        description="fedavg, or MODULE:NAME of any Flower strategy, such as "
+        "flwr.serverapp.strategy:FedMedian.",
+    )
     show_speech: bool = Field(
         False, description="Show what real people said, and play their voices, in the report."
     )
@@ -161,8 +166,12 @@ class AuditConfig(Options):
 
     @property
     def plugins(self) -> list[Choice]:
-        named = (self.model, self.stale_model or "", self.server, *self.attack)
+        named = (self.model, self.stale_model or "", self.server, self.strategy, *self.attack)
         return [*filter(names_code, named), *parse_spec(self.defense).own_code]
+
+    @property
+    def own_strategy(self) -> Choice | None:
+        return self.strategy if names_code(self.strategy) else None
 
     @property
     def notes(self) -> list[str]:

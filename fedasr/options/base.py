@@ -85,6 +85,11 @@ def one_choice(value: Any) -> Choice:
     return choices(value)[0]
 
 
+def _strategy(value: Any) -> Choice:
+    choice = one_choice(value)
+    return choice if names_code(choice) else str(choice).strip().lower()
+
+
 def _several(value: Any) -> tuple[Choice, ...]:
     if isinstance(value, str):
         return split_commas(value)
@@ -105,6 +110,7 @@ def as_defenses(value: Any, taken: dict[str, Given] | None = None) -> str | tupl
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
 CorpusSpec = Annotated[str, BeforeValidator(_text), AfterValidator(absolute_spec)]
 ModelName = Annotated[Choice, PlainValidator(_model), PlainSerializer(str, str)]
+StrategyName = Annotated[Choice, PlainValidator(_strategy), PlainSerializer(str, str)]
 Choices = Annotated[
     tuple[Choice, ...], PlainValidator(_several), PlainSerializer(lambda some: [*map(str, some)])
 ]

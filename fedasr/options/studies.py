@@ -60,8 +60,14 @@ class TrainConfig(_Study):
     )
     lr: Rate | None = Field(None, description="Learning rate: 5e-5 for adamw, 1e-3 for sgd.")
     rounds: int = Field(ge=0, le=100_000, description="How many rounds to train.")
-    per_round: Count = Field(description="How many devices train in each. A device is a speaker.")
-    strategy: Annotated[str, AnyCase] = Field("fedavg", description="fedavg, fedadam or fedprox.")
+    per_round: Count | None = Field(
+        None,
+        description="How many devices train in each. A device is a speaker. A Flower strategy "
+        "picks among so many, and by default among all.",
+    )
+    strategy: base.StrategyName = Field(
+        "fedavg", description="fedavg, fedadam, fedprox, or MODULE:NAME of any Flower strategy."
+    )
     server_rate: Rate | None = Field(
         None, description="The server's learning rate: 1, and 1e-4 for fedadam."
     )
@@ -79,7 +85,7 @@ class TrainConfig(_Study):
 
     def audit(self, **changes: object) -> AuditConfig:
         lr = self.lr or (5e-5 if self.optimizer == "adamw" else None)
-        return super().audit(**{"rounds": 1, "lr": lr} | changes)
+        return super().audit(**{"rounds": 1, "lr": lr, "strategy": "fedavg"} | changes)
 
 
 class CompareConfig(_Study):

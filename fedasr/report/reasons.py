@@ -17,6 +17,8 @@ _WORDS: dict[Code, str] = {
     "not-for-noise": "the updates are noisy or averaged, and these attacks are not built for that",
     "other-corpus": "its shadows come from another corpus than the targets",
     "other-training": "its shadows were trained otherwise than the targets",
+    "other-weights": "its shadows did not start from the weights that each device was sent",
+    "first-updates": "the devices took part in different rounds, so only their first was read",
     "stale": "its shadows come from an earlier model",
     "no-trap": "the server {server} found no way to alter this model for this training",
     "one-trap": "a trap's failure shows little, as one that is built otherwise may still work",
@@ -48,6 +50,9 @@ _WORDS: dict[Code, str] = {
     "Check their labels, and that each id is one person.",
     "follows-class": "{trait} follows the class ({counts}). An attack may read that, not the "
     "voice.",
+    "never-picked": "The strategy never picked {devices}, so they are not among the targets.",
+    "few-permutations": "The classifier of {attacks} is fitted anew for each permutation. So this "
+    "run has {permutations} permutations, and that attack has no study by layer.",
 }
 
 

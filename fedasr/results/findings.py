@@ -22,7 +22,7 @@ class Run(BaseModel):
     failed: int = 0
     """These three count the updates. The `stored` came from the store."""
     aggregate_hash: str | None = None
-    """This is the hash of W_g after the last round, unless updates came from the store."""
+    """This is the hash of the last W_g that was averaged. An audit of one round averages none."""
 
 
 class Notes(BaseModel):

@@ -2,10 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from attacks.catalog import FEATURIZERS
@@ -16,11 +13,12 @@ from fedasr.errors import InputError, counted, listing
 from fedasr.models.layout import Layout
 from fedasr.storage.store import Store
 from server.audit.preparation import Audit
+from server.federation.runtime import PROCESS_BYTES, memory_limit
 
 _FEWER = "use fewer updates (--max-per-class, --max-per-speaker)"
 _FILE_BYTES = 4096
-# Beside the fitting: the libraries, W_g, the client's network, and the round's mean.
-_PROCESS_BYTES, _MODELS_HELD = 10**9, 3
+# Beside the fitting: W_g, the client's network, and the round's mean.
+_MODELS_HELD = 3
 # Bytes for each pair of updates, while whole updates are turned into short rows.
 _EMBEDDING = 16
 # The same while a ridge is fitted, and once it is.
@@ -63,7 +61,7 @@ def check_memory(audit: Audit) -> None:
 def memory_needed(audit: Audit, sizes: Mapping[str, int]) -> dict[str, int]:
     """The peak while each attack is fitted, from the bytes of one update's features."""
     attacks, layout = audit.attacks, audit.model.layout
-    held = _PROCESS_BYTES + _MODELS_HELD * _model_bytes(layout)
+    held = PROCESS_BYTES + _MODELS_HELD * _model_bytes(layout)
     # Noise-free shadows are other updates than the targets, and cohorts add a row for each member.
     rows = len(audit.plan.samples) * (2 if audit.is_obscured else 1)
     needs: dict[str, int] = {}
@@ -101,13 +99,6 @@ def feature_bytes(featurizers: Mapping[str, Featurizer], layout: Layout) -> dict
     built_in = {id_: each for id_, each in featurizers.items() if each.is_built_in}
     features = extract_features(built_in, layout, zeros, {}).features
     return dict.fromkeys(featurizers, 0) | {id_: f.values.nbytes for id_, f in features.items()}
-
-
-def memory_limit() -> int:
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
 
 
 def _generous_bytes(layout: Layout) -> int:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from pydantic import BaseModel
 
 from fedasr.capture import Entry
 from fedasr.defenses.specs import Defenses
-from fedasr.errors import AuditError
+from fedasr.errors import AuditError, InputError
 from fedasr.results.findings import Run
 from fedasr.statistics.splits import draw_cohorts
 from fedasr.statistics.verdict import ADAPTIVE, NOISE_FREE, STALE
@@ -20,6 +21,7 @@ from fedasr.training.task import Failure
 from server.audit.capacity import check_disk, check_memory
 from server.audit.preparation import Audit
 from server.federation.loop import Checkpoint, Federation, Observer, Round
+from server.federation.own_strategy import OwnStrategy
 from server.federation.runtime import Runtime
 from server.federation.uploads import TRAINING, Conditions, Inbox, Upload, Wanted, in_key_order
 
@@ -44,17 +46,25 @@ class Schedule:
 
 
 def schedule_round(audit: Audit, round_: Round) -> Schedule:
-    split, conditions = audit.plan.split, round_.conditions
-    guess = replace(conditions, local_training=audit.config.shadow_training)
-    # Under secure aggregation, the attacker can also study its own shadows one by one.
-    variants = dict.fromkeys([guess.defenses, replace(guess.defenses, cohort=1)])
-    adaptive = [replace(guess, defenses=each) for each in variants]
-    shadows = {
-        ADAPTIVE: [uploads_of(audit, each, split.shadows, round_.others) for each in adaptive]
-    }
+    split, conditions, picked = audit.plan.split, round_.conditions, round_.picked
+    is_summed, config = conditions.defenses.cohort > 1, audit.config
+
+    def side(samples: Iterable[int], others: GlobalModel | None, **changes: Any) -> Uploads:
+        if not picked or is_summed:
+            return uploads_of(audit, replace(conditions, **changes), samples, others)
+        own = {int(i): replace(picked.get(i, conditions), **changes) for i in samples}
+        return {i: Upload(given, (audit.plan.samples[i],)) for i, given in own.items()}
+
+    guess: dict[str, Any] = {}
+    if config.shadow_training != config.local_training:
+        guess["local_training"] = config.shadow_training
+    shadows = {ADAPTIVE: [side(split.shadows, round_.others, **guess)]}
+    if is_summed:
+        # The attacker can also study its own shadows one by one.
+        single = replace(conditions.defenses, cohort=1)
+        shadows[ADAPTIVE].append(side(split.shadows, round_.others, **guess, defenses=single))
     if audit.is_obscured:
-        clear = replace(guess, defenses=audit.noise_free)
-        shadows[NOISE_FREE] = [uploads_of(audit, clear, split.shadows)]
+        shadows[NOISE_FREE] = [side(split.shadows, None, **guess, defenses=audit.noise_free)]
     if conditions.round == 1 and (stale := audit.stale_model):
         start = conditions.sent
         if stale is not audit.model or audit.defenses.on("model").stages:
@@ -63,8 +73,9 @@ def schedule_round(audit: Audit, round_: Round) -> Schedule:
         settings = (stale if stale.trains_like(audit.model) else audit.model).settings_digest
         undefended = Defenses(cohort=audit.seen.cohort)
         old = replace(conditions, sent=start, model_settings=settings, defenses=undefended)
-        shadows[STALE] = [uploads_of(audit, old, split.shadows)]
-    return Schedule(uploads_of(audit, conditions, split.targets, round_.others), shadows)
+        shadows[STALE] = [uploads_of(audit, replace(old, common=None), split.shadows)]
+    targets = [target for target in split.targets if not picked or target in picked]
+    return Schedule(side(targets, round_.others), shadows)
 
 
 def uploads_of(
@@ -108,6 +119,7 @@ class Recorded(BaseModel):
     entries: list[Entry] = []
     shadows: dict[str, list[list[Entry]]] = {}
     run: Run = Run()
+    warnings: list[str] = []
 
     def everything(self) -> Iterator[Entry]:
         return chain(self.entries, *chain(*self.shadows.values()))
@@ -156,6 +168,16 @@ class Listener(Observer[Recorded]):
 
     def listen(self) -> Recorded:
         check_memory(self.audit)
+        if choice := self.audit.config.own_strategy:
+            plan, rounds = self.audit.plan, self.federation.rounds
+            targets = {
+                target: plan.samples[target] for target in sorted(plan.split.targets.tolist())
+            }
+            budget = rounds if self.audit.defenses.privacy else None
+            own = OwnStrategy(choice, self.federation, lambda number: targets, budget, [self])
+            own.run()
+            self.notes.warnings = list(own.notes())
+            return self.notes
         if self.federation.rounds == 1:
             self.federation.run([self], needs_model=False)
             return self.notes
@@ -183,6 +205,8 @@ class Listener(Observer[Recorded]):
 
     def wants(self, round_: Round) -> Wanted:
         audit, conditions = self.audit, round_.conditions
+        if round_.picked:
+            self._check_picked(round_.picked, conditions)
         if conditions.round == 1:
             self.first_round = round_ = self._as_first(round_)
         self._schedule = schedule_round(audit, round_)
@@ -211,7 +235,19 @@ class Listener(Observer[Recorded]):
         lost = sum(upload.key in failed for upload in inbox.wanted.uploads)
         recorded.run.trained += len(inbox.wanted.uploads) - lost
         recorded.run.failed += lost
-        recorded.run.aggregate_hash = model.hash if model and inbox.replies else None
+        if model and inbox.replies:
+            recorded.run.aggregate_hash = model.hash
+
+    def _check_picked(self, picked: Mapping[int, Conditions], first: Conditions) -> None:
+        if first.round > 1 and not self.notes.entries:
+            raise InputError("An audit needs the strategy to pick some device in its first round.")
+        is_everyone = len(picked) == len(self.audit.plan.split.targets)
+        is_alike = len({conditions.key() for conditions in picked.values()}) == 1
+        if first.defenses.cohort > 1 and not (is_everyone and is_alike):
+            raise InputError(
+                "An audit draws the cohorts of secure aggregation itself, so the strategy has to "
+                "send every device the same message. --server isolate tests a server that does not."
+            )
 
     def _entries(self, uploads: Uploads, failed: Mapping[str, Failure]) -> Iterator[Entry]:
         audit, senders = self.audit, defaultdict(list)
@@ -224,14 +260,16 @@ class Listener(Observer[Recorded]):
             if key in failed:
                 entry.failure = failed[key].text
             # A trap leaves most weights without a gradient on purpose, and so does top-k.
-            elif notes and not self.is_altered:
+            elif notes and not (audit.server.alters and self.is_altered):
                 entry.moved = notes.moved / audit.noise_free.encoding.fraction
+            if notes and audit.config.own_strategy and self.federation.start.sends_loss:
+                entry.extras = [{"metrics.train_loss": notes.loss or 0}]
             yield entry
 
     def _as_first(self, round_: Round) -> Round:
         """A guard accepts the shipped weights, so those updates are stored as without one."""
         given = round_.conditions
-        if round_.others or given.sent.hash != self.federation.start.sent.hash:
+        if round_.others or round_.picked or given.sent.hash != self.federation.start.sent.hash:
             return round_
         return Round(replace(given, defenses=replace(given.defenses, guard=None)))
 

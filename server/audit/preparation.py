@@ -1,7 +1,7 @@
 """Everything that is checked and decided before any training."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -21,9 +21,11 @@ from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import check_cohort
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
+from fedasr.reasons import Reason
 from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.evaluation import QUESTIONS, question_named
+from server.federation.own_strategy import load_strategy
 from server.federation.uploads import Conditions
 from server.questions.question import Question
 
@@ -42,6 +44,7 @@ class Audit:
     """The featurizers of the questions that follow, so that one training serves them too."""
     start: GlobalModel | None = None
     """The W_g of a training under way, in place of the model's own."""
+    doubts: Sequence[Reason] = ()
 
     @property
     def attacks(self) -> AttackSuite:
@@ -110,6 +113,8 @@ def prepare(
     with problems.gather():
         server = choose_server(config.server or kind.usual_server)
     with problems.gather():
+        _check_strategy(config)
+    with problems.gather():
         _check_split_options(config, cohort)
     with problems.gather():
         check_columns(config.columns, config.corpora)
@@ -147,6 +152,18 @@ def prepare(
     attacks = attacks.of_server(server.server)
     question = kind(attacks, config.permutations, config.seed, model=model)
     return Audit(config, server, model, defenses, question, plan, stale)
+
+
+def _check_strategy(config: AuditConfig) -> None:
+    if config.own_strategy:
+        load_strategy(config.own_strategy)
+        if choose_server(config.server or HONEST).name != HONEST:
+            raise InputError("A strategy decides what the devices are sent, so leave out --server.")
+    elif config.strategy != "fedavg":
+        raise InputError(
+            f"An audit's strategy is fedavg or MODULE:NAME, and not {config.strategy!r}. Flower's "
+            "own are named as in flwr.serverapp.strategy:FedAdam."
+        )
 
 
 def _check_split_options(config: AuditConfig, cohort: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fedasr.capture import Capture
 from fedasr.defenses.guarantee import BrokenSum
-from fedasr.errors import AuditError
+from fedasr.errors import AuditError, counted
 from fedasr.planning.plan import Plan
 from fedasr.reasons import Reason, because
 from fedasr.results.findings import Circumstances
@@ -21,7 +21,8 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
     listener, store, config = Listener(audit, runtime), runtime.store, audit.config
     recorded, start = listener.listen(), listener.federation.start
     failures = recorded.failures
-    if failures.keys() >= set(audit.plan.split.targets):
+    heard = {int(sender) for entry in recorded.entries for sender in entry.senders}
+    if failures.keys() >= heard:
         raise AuditError(f"Every client failed. The first: {next(iter(failures.values()))}.")
     proof = audit.defenses.proof(
         fakes_devices=audit.server.server.fakes_devices,
@@ -31,7 +32,7 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
     circumstances = Circumstances(
         server=audit.server.name,
         guarantee=proof.guarantee,
-        reasons=list(_doubts(listener)),
+        reasons=[*audit.doubts, *_doubts(listener, recorded)],
         warnings=[*proof.void, *config.notes, *filter(None, [audit.server.server.note])],
         config=config.record(),
         command=config.command_line(),
@@ -40,6 +41,9 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
         precision=start.hardware.precision,
         run=recorded.run,
     )
+    circumstances.warnings += recorded.warnings
+    if absent := len(audit.plan.split.targets) - len(heard):
+        circumstances.caveats.append(because("never-picked", devices=counted(absent, "device")))
     if with_ceiling:
         circumstances.ceiling = measure_ceiling(listener, recorded, runtime, proof.guarantee)
     capture = Capture(
@@ -50,8 +54,9 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
         shadows=recorded.shadows,
         store=store,
     )
-    keys = recorded.first_keys(ADAPTIVE)
-    notes = (store.notes(keys[sample]) for sample in range(len(audit.plan.samples)))
+    keys = {int(sender): e.key for e in reversed(recorded.entries) for sender in e.senders}
+    keys |= recorded.first_keys(ADAPTIVE)
+    notes = (store.notes(keys.get(sample, "")) for sample in range(len(audit.plan.samples)))
     losses = [(each.loss or 0) if each else 1 for each in notes]
     return capture, replace(audit.plan, losses=losses, failures=failures)
 
@@ -65,12 +70,15 @@ def _broken_sum(audit: Audit, recorded: Recorded) -> BrokenSum | None:
     return None
 
 
-def _doubts(listener: Listener) -> Iterator[Reason]:
+def _doubts(listener: Listener, recorded: Recorded) -> Iterator[Reason]:
     audit, config = listener.audit, listener.audit.config
     if audit.server.alters and not listener.is_altered:
         yield because("no-trap", server=audit.server.name)
     if audit.updates_allowed > audit.updates_a_speaker:
         yield because("fewer-updates", seen=audit.updates_a_speaker, allowed=audit.updates_allowed)
+    starts = {(entry.round, entry.sent) for entry in recorded.entries}
+    if len(starts) > len(dict(starts)):
+        yield because("other-weights")
     if config.shadow_training != config.local_training:
         yield because("other-training")
     if config.shadow_corpus:

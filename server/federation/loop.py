@@ -1,6 +1,6 @@
 """The only loop over rounds. Audits, trainings and studies differ in who observes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -55,6 +55,8 @@ class Round:
     """Of a device in this round, with its number and the weights that it is sent."""
     others: GlobalModel | None = None
     """What the rest of a secure sum is sent, where the server isolates one device."""
+    picked: Mapping[int, Conditions] | None = None
+    """Where a Flower strategy picks the devices: the conditions of each, by its position."""
 
 
 class Observer(Generic[_Notes]):
@@ -96,12 +98,9 @@ class Federation:
         for number in range(done + 1, self.rounds + 1):
             round_ = self.round(number, model)
             wanted = next(filter(None, (each.wants(round_) for each in observers)), Wanted())
-            devices, due = self.devices(round_), {upload.key for upload in wanted.uploads}
-            is_whole = needs_model or number < self.rounds or all(d.key in due for d in devices)
-            stage = staged(self.progress, f"round {number}") if self.rounds > 1 else self.progress
-            inbox = Inbox(wanted, devices if is_whole else (), stage)
-            if not wanted.uploads and self.rounds > 1:
-                self.progress(number - 1, self.rounds, "rounds")
+            is_whole = needs_model or number < self.rounds
+            devices = self.devices(round_) if is_whole else ()
+            inbox = Inbox(wanted, devices, self.stage(number, wanted))
             if inbox.tasks:
                 self.engine.run(inbox)
             if inbox.mean and inbox.replies >= self.least_replies:
@@ -109,7 +108,7 @@ class Federation:
                 model = model.moved_to({n: t.add_(model.weights[n]) for n, t in step.items()})
             for observer in observers:
                 observer.sees(number, model if is_whole else None, inbox)
-            if self.checkpoint and (needs_model or number < self.rounds):
+            if self.checkpoint and is_whole:
                 trained = {name: model.weights[name] for name in sorted(model.trained)}
                 notes = [each.notes.model_dump_json() for each in observers]
                 progressed = Progressed(round=number, observers=notes)
@@ -120,6 +119,14 @@ class Federation:
         broadcast = Broadcast(model, self.model, self.start.local_training, number)
         sent, others = self.server.sends(broadcast)
         return Round(replace(self.start, sent=sent, round=number), others)
+
+    def stage(self, number: int, wanted: Wanted) -> Progress:
+        """Returns the progress of a round's wanted updates. Without any, the rounds are counted."""
+        if self.rounds == 1:
+            return self.progress
+        if not wanted.uploads:
+            self.progress(number - 1, self.rounds, "rounds")
+        return staged(self.progress, f"round {number}")
 
     def _resume(self, observers: Sequence[Observer]) -> tuple[int, GlobalModel]:
         if not (saved := self.checkpoint and self.checkpoint.load()):

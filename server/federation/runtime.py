@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import psutil
 from pydantic import BaseModel
 
 from fedasr.defenses.defense import Update
@@ -21,9 +22,11 @@ from fedasr.storage.files import Say, quiet, write_private
 from fedasr.storage.store import Store
 from server.federation.uploads import Conditions, Inbox, Upload, Wanted
 
+PROCESS_BYTES = 10**9
+"""The libraries take about this much memory."""
 _NOT_STORED = (
     "Your own code may read files or settings that the store cannot watch. So this run takes no "
-    "update from the store, and leaves none there."
+    "update from the store, and leaves none there. If it is stopped, it starts again."
 )
 
 
@@ -46,6 +49,13 @@ def single_update(engine: Engine, conditions: Conditions, sample: Sample) -> Upd
     if inbox.mean is None:
         raise UnusableUtterance(next(iter(inbox.failed.values())).text)
     return inbox.mean.change()
+
+
+def memory_limit() -> int:
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from attacks.catalog import ATTACKS
 from attacks.featurizer import BadUpdate, Featurizer, extract_features
 from fedasr.defenses.specs import Defenses
 from fedasr.hardware.machine import Hardware
@@ -17,7 +18,7 @@ from fedasr.planning.plan import Sample
 from fedasr.plugins import Choice
 from fedasr.progress import Progress, silent
 from fedasr.storage.digests import store_key
-from fedasr.storage.store import Store
+from fedasr.storage.store import Store, UpdateFeatures
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Reply, Task
@@ -39,6 +40,8 @@ class Conditions:
     round: int = 1
     draw: int = 0
     """Another number gives other noise."""
+    common: GlobalModel | None = None
+    """This is W_g, where the devices of a round are sent different weights."""
 
     @classmethod
     def of(
@@ -52,6 +55,11 @@ class Conditions:
     ) -> "Conditions":
         settings = model.settings_digest
         return cls(sent, config.model, settings, local_training, defenses, hardware, config.seed)
+
+    @property
+    def sends_loss(self) -> bool:
+        """A loss in the reply would void a guarantee, or single a device out of a sum."""
+        return not self.defenses.privacy and self.defenses.cohort == 1
 
     def key(self, *content: object) -> str:
         training, hardware = asdict(self.local_training), asdict(self.hardware)
@@ -103,6 +111,21 @@ def _tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
     return list(tasks.values())
 
 
+def features_of(
+    featurizers: Mapping[str, Featurizer], given: Conditions, before: Weights, after: Weights
+) -> UpdateFeatures:
+    model, common = given.sent, given.common
+    update = extract_features(featurizers, model.layout, before, after, model.trained)
+    if common and (papers := {i: featurizers[i] for i in ATTACKS["centroid"] if i in featurizers}):
+        # The paper's attack reads W_s itself, in which a device's own start would drown its update.
+        moved = {
+            n: common.weights[n] + (t.to(before[n]) - before[n]).cpu() for n, t in after.items()
+        }
+        again = extract_features(papers, model.layout, common.weights, moved, model.trained)
+        update = replace(update, features={**update.features, **again.features})
+    return update
+
+
 @dataclass(frozen=True)
 class Wanted:
     uploads: Sequence[Upload] = ()
@@ -149,7 +172,7 @@ class Inbox:
         """`sent` is what that device started from, on the device where features are computed."""
         if reply.key in self._averaged:
             self.mean = self.mean or RunningMean(sent)
-            self.mean.add(reply.weights, reply.examples)
+            self.mean.add(reply.weights, reply.examples, sent)
             self.replies += 1
         for upload in self._holders[reply.key]:
             if upload.key in self._open:
@@ -182,10 +205,9 @@ class Inbox:
             self._read(upload, start, after, total.loss)
 
     def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
-        model, featurizers = upload.conditions.sent, self.wanted.featurizers
         assert self.wanted.store
         try:
-            features = extract_features(featurizers, model.layout, before, after, model.trained)
+            features = features_of(self.wanted.featurizers, upload.conditions, before, after)
         except BadUpdate as error:
             self.failed[upload.key] = Failure("unusable", str(error))
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
+from scipy.stats import rankdata
 
 from attacks.fitting import fit_attacks, fit_plain
 from fedasr.capture import Capture
@@ -24,7 +25,7 @@ from fedasr.results.findings import NOT_THE_VOICE
 from fedasr.results.questions import ClassCount, Result
 from fedasr.statistics.metrics import Matched, on_matched
 from fedasr.statistics.permutations import Attacker, PermutationTest
-from fedasr.statistics.splits import Observations, Rows, Split, given_sides, k_fold
+from fedasr.statistics.splits import Fold, Observations, Rows, Split, given_sides, k_fold
 from fedasr.statistics.verdict import ADAPTIVE, SIGNIFICANCE, STALE, AttackResult
 from fedasr.storage.digests import store_key
 from server.questions.confounds import baseline_features, recording_caveats, treatment_of
@@ -93,7 +94,13 @@ class AttributeQuestion(Question):
 
     def _split(self, seen: Selection, labels: np.ndarray) -> Split:
         if plan := seen.plan:
-            split = plan.split.without(list(plan.failures))
+            split, heard = plan.split.without(list(plan.failures)), list(dict(seen.rows))
+            folds = (
+                Fold(fold.shadows, np.intersect1d(fold.targets, heard)) for fold in split.folds
+            )
+            split = replace(split, folds=tuple(fold for fold in folds if len(fold.targets)))
+            if len(absent := np.setdiff1d(plan.split.targets, [*heard, *plan.failures])):
+                split = split.within(np.isin(range(len(labels)), absent).astype(int))
             if flaw := flaw_of(split, labels, len(labeling_of(plan).classes)):
                 raise plan.left_too_few(flaw)
             return split
@@ -168,14 +175,19 @@ def _read_metrics(seen: Selection, rounds: Mapping[int, Rows], test: Permutation
     rows = [row for rows in rounds.values() for row in rows]
     if not (numbers := seen.numbers(rows)):
         return
-    if seen.capture.shadows:
+    if seen.plan:
+        # A simulated device's only metric is its loss.
+        means = dict.fromkeys(numbers, rankdata(seen.plan.losses))
+    elif seen.capture.shadows:
         # The server's own shadows send no metrics to learn from.
         seen.caveats.append(because("unread-metrics", names=listing(numbers)))
         return
-    senders = [sender for sender, _ in rows]
-    means = {
-        n: np.bincount(senders, ranks[:, 0]) / np.bincount(senders) for n, ranks in numbers.items()
-    }
+    else:
+        senders = [sender for sender, _ in rows]
+        counts = np.bincount(senders)
+        means = {
+            name: np.bincount(senders, ranks[:, 0]) / counts for name, ranks in numbers.items()
+        }
     attackers = {name: fit_plain(test, mean[:, None]) for name, mean in means.items()}
     seen.doubt_telling_metrics(test.run(attackers, seen.evidence))
 

@@ -50,6 +50,10 @@ def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
     sums = [key if entries[key].is_sum and not seen.plan else "" for key in firsts.values()]
     if _follows(sums, [labels[sender] for sender in firsts], SIGNIFICANCE / 2):
         return [f"{start} {own}" for start, own in zip(starts, sums, strict=True)]
+    if seen.plan:
+        # A simulated server knows no label, and cannot treat a class otherwise on purpose.
+        theirs = [labels[sender] for sender in firsts]
+        return starts if _follows(starts, theirs, SIGNIFICANCE / 2) else None
     if any(len({entries[key].sent for _, key in rows}) > 1 for rows in seen.rounds.values()):
         return starts
     # W_g drifts, so it is enough that one class tends to come earlier.

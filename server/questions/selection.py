@@ -72,6 +72,15 @@ class Selection:
     def rows(self) -> list[tuple[int, str]]:
         return [row for rows in self.rounds.values() for row in rows]
 
+    def whole_rounds(self) -> Mapping[int, Rows]:
+        """Returns rounds that all have the same senders: if need be, one of their first updates."""
+        firsts = dict(reversed(self.rows))
+        if all(len(rows) == len(firsts) for rows in self.rounds.values()):
+            return self.rounds
+        if len(firsts) < len(self.rows):
+            self.doubts.append(because("first-updates"))
+        return {min(self.rounds): sorted(firsts.items())}
+
     @property
     def evidence(self) -> Evidence:
         moved = dict(self._moved())

@@ -9,7 +9,7 @@ import numpy as np
 
 from attacks.linking import link_plain, link_updates
 from fedasr.capture import Capture
-from fedasr.errors import InputError, Skipped
+from fedasr.errors import InputError, Skipped, listing
 from fedasr.options.audit import FOR_ATTRIBUTES
 from fedasr.options.base import Shadows, Speech
 from fedasr.planning import speakers as picking
@@ -48,7 +48,10 @@ class SpeakerQuestion(Question):
     def answer(self, seen: Selection, progress: Progress) -> Answer:
         capture, plan, draws = seen.capture, seen.plan, (self.permutations, self.seed)
         if plan:
-            pairs, rounds = self._planned(seen, plan), seen.rounds
+            rounds = seen.whole_rounds()
+            pairs = self._planned(seen, plan, dict(next(iter(rounds.values()))))
+            if numbers := seen.numbers(seen.rows):
+                seen.doubts.append(because("unread", names=listing(numbers)))
         else:
             pairs, rows = self._first_and_last(seen)
             rounds = {1: list(enumerate(key for _, key in rows))}
@@ -92,11 +95,11 @@ class SpeakerQuestion(Question):
         links = linkers[best[result.best.shadows, result.best_attack]]
         return Answer(result, _predictions(pairs, sources, links))
 
-    def _planned(self, seen: Selection, plan: Plan) -> Pairs:
+    def _planned(self, seen: Selection, plan: Plan, firsts: dict[int, str]) -> Pairs:
         pairs = Pairs.of(seen.speakers.tolist(), seen.labels, plan.contents, self.seed)
-        first_round = dict(next(iter(seen.rounds.values())))
-        updates = np.array([first_round.get(sample, "") for sample in range(len(seen.labels))])
-        pairs = replace(pairs.without(list(plan.failures)), updates=updates, are_sums_random=True)
+        updates = np.array([firsts.get(sample, "") for sample in range(len(seen.labels))])
+        absent = np.flatnonzero(updates == "").tolist()
+        pairs = replace(pairs.without(absent), updates=updates, are_sums_random=True)
         if not pairs.can_be_compared:
             raise plan.left_too_few(NOT_COMPARABLE)
         return pairs

@@ -51,7 +51,7 @@ class TextQuestion(Question):
         assert self.model
         plan, ids = seen.plan, list(seen.positions)
         # A plan's samples say the same in each round, so their evidence adds up.
-        rounds = list(seen.rounds.values()) if plan else [seen.rows]
+        rounds = list(seen.whole_rounds().values()) if plan else [seen.rows]
         senders = [ids[sender] for sender, _ in rounds[0]]
         speakers = seen.speakers[[sender for sender, _ in rounds[0]]].tolist()
         texts = _Texts(self.model, seen.truth, senders)

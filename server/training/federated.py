@@ -19,8 +19,10 @@ from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
 from fedasr.models.weights import all_finite
 from fedasr.planning.held_out import Speakers, Turns
-from fedasr.planning.plan import CheckedUtterance, in_turns
+from fedasr.planning.plan import CheckedUtterance, Sample, in_turns
+from fedasr.plugins import Choice
 from fedasr.progress import Progress, silent
+from fedasr.reasons import Reason, because
 from fedasr.results.summaries import Membership
 from fedasr.statistics.membership import MembershipScore, judge_membership
 from fedasr.statistics.wer import WordErrors, word_errors
@@ -29,6 +31,7 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
 from server.federation.loop import Checkpoint, Federation, Observer, Round
+from server.federation.own_strategy import OwnStrategy
 from server.federation.runtime import Engine
 from server.federation.uploads import Conditions, Inbox, Upload
 from server.strategies import Strategy
@@ -56,6 +59,8 @@ class TrainingPlan:
     """The deviation of what is added to each round's mean, in place of the devices' own noise."""
     repeat: int = 0
     """Another number draws that noise anew."""
+    strategy: Choice | None = None
+    """A Flower strategy takes the place of the `server`, and picks among each round's devices."""
 
     @property
     def least_replies(self) -> int:
@@ -136,6 +141,8 @@ class Training(Observer[Turnout]):
 
     def __init__(self, plan: TrainingPlan, scorer: Scorer) -> None:
         self.plan, self.scorer, self.notes = plan, scorer, Turnout()
+        self.own: OwnStrategy | None = None
+        self._entered: set[int] = set()
 
     def run(
         self,
@@ -157,7 +164,28 @@ class Training(Observer[Turnout]):
             checkpoint=checkpoint,
             progress=progress,
         )
-        self.final: GlobalModel = federation.run([self, *observers])
+        if not plan.strategy:
+            self.final: GlobalModel = federation.run([self, *observers])
+            return
+        budget = plan.defenses.privacy and plan.defenses.privacy.updates
+        self.own = OwnStrategy(plan.strategy, federation, self._samples, budget, [self, *observers])
+        self.final = self.own.run()
+        if self.final is start.sent:
+            raise InputError(
+                f"The strategy {plan.strategy} never changed the model. It may need more replies a "
+                f"round, and Flower's log says why. {' '.join(self.own.notes())}".strip()
+            )
+        self.plan = replace(plan, rounds=self.own.number)
+        self.notes.lost = sorted(set(range(self.own.number * plan.turns.per_round)) - self._entered)
+
+    def doubts(self) -> list[Reason]:
+        """An audit on the way starts from W_g, which a strategy need not have sent."""
+        return [because("other-weights")] if self.own and self.own.sent_other_weights else []
+
+    def _samples(self, number: int) -> dict[int, Sample]:
+        turns = self.plan.turns
+        positions = (place % len(turns.speakers) for place in turns.places(number))
+        return dict(zip(positions, turns.round(number), strict=True))
 
     def _devices(self, round_: Round) -> list[Upload]:
         samples = self.plan.turns.round(round_.conditions.round)
@@ -177,9 +205,13 @@ class Training(Observer[Turnout]):
         if is_dropped and inbox.replies:
             self.notes.dropped_rounds += 1
         self.notes.failures.update(failure.text for failure in inbox.failed.values())
-        for place, upload in zip(self.plan.turns.places(number), inbox.averaged, strict=True):
-            if is_dropped or upload.key in inbox.failed:
+        replied = {u.samples[0].speaker for u in inbox.averaged if u.key not in inbox.failed}
+        turns = self.plan.turns
+        for place, sample in zip(turns.places(number), turns.round(number), strict=True):
+            if is_dropped or sample.speaker not in replied:
                 self.notes.lost.append(place)
+            else:
+                self._entered.add(place)
 
     def _check_devices(self, number: int, inbox: Inbox) -> None:
         """A few devices that overflow are only failures, as the model goes on without them."""

@@ -1,17 +1,17 @@
 """A training, from its options to the model and the result in its output folder."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-
-from pydantic import BaseModel
 
 from attacks.servers.catalog import fakes_devices
 from clients.client import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.deployment import ServerRule
+from fedasr.defenses.grammar import parse_spec
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.specs import Defenses, cohort_in_rounds, parse_defenses, with_sums_of
 from fedasr.errors import AuditError, InputError, Problems, counted, listing
@@ -22,22 +22,18 @@ from fedasr.models.provenance import TrainedOn, read_provenance, trained_speaker
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
-from fedasr.planning.plan import CheckedUtterance
-from fedasr.progress import staged
 from fedasr.report.output import TRAINED_ON, set_aside, write_report
-from fedasr.report.wording import proviso_of, with_proviso
-from fedasr.results.findings import RoundResult, round_result
 from fedasr.results.kinds import Result
 from fedasr.results.summaries import TrainingResult
-from fedasr.statistics.wer import WordErrors
 from fedasr.storage.digests import store_key
 from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel
-from server.audit.audit import Request, answer_audit, prepare_request
-from server.audit.preparation import Audit
-from server.federation.loop import Checkpoint, Observer
+from server.audit.audit import Request, prepare_request
+from server.federation.loop import Checkpoint
+from server.federation.own_strategy import load_strategy
 from server.federation.runtime import Job, Runtime
-from server.federation.uploads import Conditions, Inbox
+from server.federation.uploads import Conditions
+from server.training.curve import Curve
 from server.training.federated import Dealt, Diverged, Scorer, Training, TrainingPlan, membership_in
 
 STRATEGIES = {
@@ -61,52 +57,66 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():
-        cohort = cohort_in_rounds(config.defense, config.per_round)
+        cohort_in_rounds(config.defense, config.per_round or sys.maxsize)
     with problems.gather():
         is_alone = fakes_devices(config.server)
     with problems.gather():
         model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
-    split = split_speakers(config.speech, model, config.test_utterances, per_round=config.per_round)
-    if config.per_round > len(split.training):
+    split = split_speakers(config.speech, model, config.test_utterances, (), config.per_round or 1)
+    per_round, strategy = config.per_round or len(split.training), config.own_strategy
+    cohort = cohort_in_rounds(config.defense, per_round)
+    if per_round > len(split.training):
         raise InputError(
             f"--per-round can be {len(split.training)} at most: so many speakers train."
         )
     dealt = Dealt.of(split.training, config.seed)
-    turns = Turns(dealt.trainable, config.per_round, config.utterances)
-    updates = turns.most_updates(config.rounds)
+    turns = Turns(dealt.trainable, per_round, config.utterances)
+    updates: int | None = turns.most_updates(config.rounds)
+    if strategy and any("updates" in step.options for step in parse_spec(config.defense).steps):
+        # How often a strategy picks a device is not known, and each stops at the spec's budget.
+        updates = None
     defenses = deployed = parse_defenses(
         config.defense, cohort=cohort, updates=updates, layout=model.layout
     )
     public_clips(defenses.guard)
-    if defenses.cohort > config.per_round:
+    if defenses.cohort > per_round:
         split.warnings.append(
-            f"The defense is for sums of {defenses.cohort:,} devices, and here {config.per_round} "
+            f"The defense is for sums of {defenses.cohort:,} devices, and here {per_round} "
             "add all of that noise. The guarantee is the same, but the model is far worse than a "
             "deployment's, which `fedasr recommend` prices."
         )
-        defenses = with_sums_of(defenses, config.per_round)
+        defenses = with_sums_of(defenses, per_round)
     # Fake devices leave a real one only the share of the noise that the spec gives it.
     audited = deployed if is_alone else defenses
     guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
-    usual, training = STRATEGIES[config.strategy], config.local_training
+    usual, training = (
+        STRATEGIES["fedavg" if strategy else str(config.strategy)],
+        config.local_training,
+    )
     rate = config.server_rate or usual.rate
     rule = ServerRule(rate=rate, optimizer=usual.optimizer, decays=config.server_decay)
     if config.strategy == "fedprox":
         training = replace(training, proximal=config.proximal_mu)
-    plan = TrainingPlan(defenses, training, turns, config.rounds, rule)
+    plan = TrainingPlan(defenses, training, turns, config.rounds, rule, strategy=strategy)
     run = _Run(config, runtime, model, plan, guarantee, split, dealt, request)
     return Job(lambda: [run.replay() or run.train()], [config.out], lambda: not run.finished)
 
 
 def _check_options(config: TrainConfig) -> None:
-    if config.strategy not in STRATEGIES:
-        raise InputError(
-            f"Unknown strategy {config.strategy!r}. Choose from: {listing(STRATEGIES)}."
-        )
     unused = ["cohort", "stale_model", "shadow_corpus"]
+    if config.own_strategy:
+        load_strategy(config.own_strategy)
+        unused += ["server_rate", "server_decay"]
+    elif config.strategy not in STRATEGIES:
+        raise InputError(
+            f"Unknown strategy {config.strategy!r}. Choose from: {listing(STRATEGIES)}, or "
+            "MODULE:NAME of a Flower strategy."
+        )
+    elif not config.per_round:
+        raise InputError("--per-round is required.")
     if config.strategy != "fedprox":
         unused.append("proximal_mu")
     if not _is_audited(config):
@@ -142,61 +152,6 @@ def _audits(config: TrainConfig, runtime: Runtime, defenses: Defenses, summed: i
         if config.changed("attribute", "attack", "server", "where", "classes"):
             raise
         return Request([], {"the leakage": error.problems[0]})
-
-
-class Points(BaseModel):
-    rounds: list[RoundResult] = []
-    first: WordErrors | None = None
-    last: WordErrors | None = None
-
-
-@dataclass
-class Curve(Observer[Points]):
-    """A curve measures the first W_g, and then W_g after each round that is `due`."""
-
-    due: Collection[int]
-    scorer: Scorer
-    test: Sequence[CheckedUtterance]
-    audits: Sequence[Audit]
-    runtime: Runtime
-    notes: Points = field(default_factory=Points)
-
-    def starts(self, model: GlobalModel) -> None:
-        self._measure(0, model)
-        self.notes.first = self.notes.last
-
-    def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
-        assert model
-        if number == 1 and not inbox.replies:
-            first = next(iter(inbox.failed.values()))
-            raise AuditError(f"Every client failed. The first: {first}.")
-        if number in self.due:
-            self._measure(number, model)
-
-    def leaks_so_far(self) -> Iterator[str]:
-        """A training that diverged has no result, so its error keeps what the audits found."""
-        for each in self.notes.rounds:
-            for name, verdict in each.verdicts.items():
-                if verdict == "leaks":
-                    leak = with_proviso(name, proviso_of(each.confounders.get(name, [])))
-                    yield f"The updates of round {each.round} gave away {leak}."
-
-    def _measure(self, number: int, model: GlobalModel) -> None:
-        """The audits' updates start from this W_g, and never enter the model."""
-        progress = staged(self.runtime.progress, f"after round {number}")
-        progress(0, 1, "decoding")
-        self.notes.last = self.scorer.word_errors(model, self.test)
-        results, failures = [], {}
-        # These updates would never be asked for again, and would fill the disk.
-        with self.runtime.store.scratch() as store:
-            runtime = replace(self.runtime, store=store, progress=progress)
-            for audit in self.audits:
-                audit = replace(audit, start=model, stale_model=None)
-                try:
-                    results.append(answer_audit(audit, runtime, with_ceiling=False).result)
-                except AuditError as error:
-                    failures[audit.config.attribute] = str(error)
-        self.notes.rounds.append(round_result(number, results, self.notes.last.rate, failures))
 
 
 @dataclass(frozen=True)
@@ -239,14 +194,14 @@ class _Run:
         check_disk_for(config.out, scorer.start.sent.weights, copies=7)
         every = config.audit_every or max(math.ceil(config.rounds / 2), 1)
         due = {*range(every, config.rounds, every), config.rounds}
-        curve = Curve(due, scorer, self.split.test, self.request.audits, runtime)
+        trained = Training(self.plan, scorer)
+        curve = Curve(due, scorer, self.split.test, self.request.audits, runtime, trained.doubts)
         # A user's code may read files or settings, so it cannot be told to be unchanged.
         checkpoint = None if config.plugins else self._checkpoint
-        if not checkpoint:
-            runtime.say("With your own code, a training that is stopped starts again.")
-        trained = Training(self.plan, scorer)
         try:
             trained.run(runtime.engine, runtime.progress, [curve], checkpoint)
+            if trained.own:
+                curve.ends(trained.plan.rounds, trained.final)
             result = self._result(trained, curve)
         except Diverged as error:
             self._checkpoint.path.unlink(missing_ok=True)
@@ -313,6 +268,8 @@ class _Run:
     def _warnings(self, trained: Training) -> Iterator[str]:
         yield from self.split.warnings
         yield from self.plan.defenses.proof().void
+        if trained.own:
+            yield from trained.own.notes()
         for reason, count in trained.notes.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
         if dropped := trained.notes.dropped_rounds:
@@ -324,7 +281,7 @@ class _Run:
     def _save(self, trained: Training) -> None:
         """An earlier model moves to `earlier/N` with its result, and is never overwritten."""
         out, turns = self.config.out, self.plan.turns
-        entered = turns.trained_on(self.plan.rounds, trained.notes.lost)
+        entered = turns.trained_on(trained.plan.rounds, trained.notes.lost)
         speakers = {turns.speakers[position][0].speaker for position in entered}
         speakers |= trained_speakers(self.model.name)
         if tuned := read_provenance(self.model.name):

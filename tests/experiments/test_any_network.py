@@ -276,7 +276,6 @@ class TestOwnModel:
             config.clients, DirectGrid(clients.app.app, 2, config.to_run_config())
         )
         flower = audited(prepare(config), engine, silent)
-        assert flower.run.aggregate_hash == local.run.aggregate_hash is not None
         assert flower.attacks == local.attacks
 
     @pytest.mark.parametrize(

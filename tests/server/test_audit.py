@@ -63,8 +63,6 @@ def test_labels_decide_nothing_about_an_update(options):
     first = fedasr.audit(**options)
     second = fedasr.audit(**options | {"attribute": "coin", "split": "loso"})
     assert (first.run.trained, second.run.trained, second.run.stored) == (4, 0, 4)
-    assert first.run.aggregate_hash
-    assert second.run.aggregate_hash is None
 
 
 def test_a_change_to_the_training_is_not_answered_from_the_store(few):

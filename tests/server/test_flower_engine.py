@@ -111,7 +111,6 @@ def test_both_engines_predict_the_same(options, through_flower, tmp_path, change
     change = {"max_per_class": 2} | change
     local, flower = fedasr.audit(**options | change), through_flower(**change)
     assert flower.run == local.run
-    assert flower.run.aggregate_hash
     assert speech.read_rows(tmp_path / "by-flower/predictions.csv") == speech.read_rows(
         options["out"] / "predictions.csv"
     )
