@@ -6,8 +6,9 @@ each input channel, an update therefore tells how strong the channels were and w
 
 import torch
 
-from attacks.featurizer import Featurizer, TensorUpdate
+from attacks.featurizer import Featurizer, Stack
 from attacks.ridge import LinearRidge
+from fedasr.hardware.machine import values_at_once
 from fedasr.models.layout import MOST_CHANNELS
 
 _TINY = 1e-30
@@ -18,31 +19,33 @@ _CHANNELS_SAMPLED, _ABOVE_CHANCE = 128, 2
 class Channels(Featurizer):
     """This attack reads the log energy of each input channel, relative to the others."""
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if tensor.before.ndim < 2:
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if len(stack.shape) < 2:
             return None
-        energy = tensor.delta.square().sum(0).reshape(tensor.before.shape[1], -1).sum(1)
+        rows = max(values_at_once(stack.delta) // stack.delta[0, 0].numel(), 1)
+        energy = torch.stack([piece.square().sum(1) for piece in stack.delta.split(rows, 1)]).sum(0)
+        energy = energy.view(len(energy), stack.shape[1], -1).sum(2)
         log_energy = energy.add(_TINY).log()
-        return (log_energy - log_energy.mean()) * energy.any()
+        return (log_energy - log_energy.mean(1, keepdim=True)) * energy.any(1, keepdim=True)
 
 
 class Gram(Featurizer):
     """This attack reads inner products between the input channels nearest the audio."""
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if not tensor.front_end:
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if not stack.front_end:
             return None
-        rows = _by_input_channel(tensor.delta[:, :MOST_CHANNELS])
-        return _upper_triangle(rows @ rows.T)
+        rows = _by_input_channel(stack.delta, MOST_CHANNELS)
+        return _upper_triangle(rows @ rows.mT)
 
 
 class Vectors(Featurizer):
     """This attack reads the direction in which each bias, norm gain and low-rank adapter moved."""
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if tensor.before.ndim != 1 and not tensor.layout.is_adapter(tensor.name):
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if len(stack.shape) != 1 and not stack.layout.is_adapter(stack.name):
             return None
-        return torch.nn.functional.normalize(tensor.delta.flatten(), dim=0, eps=_TINY)
+        return torch.nn.functional.normalize(stack.delta.flatten(1), dim=1, eps=_TINY)
 
 
 class Signs(Featurizer):
@@ -53,22 +56,22 @@ class Signs(Featurizer):
 
     max_channels = 512
 
-    def reads(self, tensor: TensorUpdate) -> bool:
-        return tensor.front_end
+    def reads(self, stack: Stack) -> bool:
+        return stack.front_end
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if not self.reads(tensor):
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if not self.reads(stack):
             return None
-        signs = _by_input_channel(tensor.delta[:, : self.max_channels]).sign()
-        agreement = signs @ signs.T
-        counts = agreement.diagonal().clamp(min=1).sqrt()
+        signs = _by_input_channel(stack.delta, self.max_channels).sign()
+        agreement = signs @ signs.mT
+        counts = _diagonals(agreement).clamp(min=1).sqrt()
         # In units of the floor, which goes in first: a head's gradient is of rank one, and on a
         # matrix that singular the decomposition fails.
-        correlation = agreement / (counts * _EIGENVALUE_FLOOR) / counts[:, None]
-        correlation.diagonal().add_(1)
+        correlation = agreement / (counts[:, None] * _EIGENVALUE_FLOOR) / counts[..., None]
+        _diagonals(correlation).add_(1)
         # A few frames with a large error dominate. The matrix logarithm lets the others be heard.
         eigenvalues, basis = torch.linalg.eigh(correlation)
-        logarithm = (basis * eigenvalues.clamp(min=1).log()) @ basis.T
+        logarithm = (basis * eigenvalues.clamp(min=1).log()[:, None]) @ basis.mT
         return _upper_triangle(logarithm).half()
 
 
@@ -77,8 +80,8 @@ class DeepSigns(Signs):
 
     max_channels = 256
 
-    def reads(self, tensor: TensorUpdate) -> bool:
-        return _opens_feed_forward(tensor)
+    def reads(self, stack: Stack) -> bool:
+        return _opens_feed_forward(stack)
 
 
 class Cross(Featurizer):
@@ -90,13 +93,14 @@ class Cross(Featurizer):
 
     max_channels = 384
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if not (tensor.front_end or _opens_feed_forward(tensor)):
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if not (stack.front_end or _opens_feed_forward(stack)):
             return None
-        rows = _by_input_channel(tensor.delta[:, : self.max_channels])
-        products = rows @ rows.T
-        products /= products.diagonal().mean().clamp(min=_TINY)
-        return _upper_triangle(products.fill_diagonal_(0)).half()
+        rows = _by_input_channel(stack.delta, self.max_channels)
+        products = rows @ rows.mT
+        products /= _diagonals(products).mean(1).clamp(min=_TINY)[:, None, None]
+        _diagonals(products).zero_()
+        return _upper_triangle(products).half()
 
     def classifier(self) -> LinearRidge:
         return LinearRidge()
@@ -104,19 +108,23 @@ class Cross(Featurizer):
 
 def looks_like_noise(delta: torch.Tensor) -> bool:
     """A gradient's input channels move together. Those of added noise agree only by chance."""
-    signs = _by_input_channel(delta[:, :_CHANNELS_SAMPLED]).sign()
+    signs = _by_input_channel(delta[None], _CHANNELS_SAMPLED)[0].sign()
     agreement, overlap = signs @ signs.T, signs.abs() @ signs.abs().T
     return bool(agreement.triu(1).square().sum() < _ABOVE_CHANCE * overlap.triu(1).sum())
 
 
-def _opens_feed_forward(tensor: TensorUpdate) -> bool:
-    return tensor.layout.is_deep(tensor.name, tensor.before.shape)
+def _opens_feed_forward(stack: Stack) -> bool:
+    return stack.layout.is_deep(stack.name, stack.shape)
 
 
-def _by_input_channel(delta: torch.Tensor) -> torch.Tensor:
-    return delta.transpose(0, 1).flatten(1)
+def _by_input_channel(deltas: torch.Tensor, most: int) -> torch.Tensor:
+    return deltas[:, :, :most].transpose(1, 2).flatten(2)
 
 
-def _upper_triangle(matrix: torch.Tensor) -> torch.Tensor:
-    rows, columns = torch.triu_indices(len(matrix), len(matrix), device=matrix.device)
-    return matrix[rows, columns]
+def _diagonals(matrices: torch.Tensor) -> torch.Tensor:
+    return matrices.diagonal(dim1=1, dim2=2)
+
+
+def _upper_triangle(matrices: torch.Tensor) -> torch.Tensor:
+    rows, columns = torch.triu_indices(*matrices.shape[1:], device=matrices.device)
+    return matrices[:, rows, columns]

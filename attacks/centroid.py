@@ -7,28 +7,30 @@ import torch
 from scipy.spatial.distance import cdist
 
 from attacks.classifier import Classifier, ShadowRows
-from attacks.featurizer import Featurizer, TensorUpdate
+from attacks.featurizer import Featurizer, Stack
+from fedasr.hardware.machine import pieces
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.store import Features
 
-# Values are widened in pieces that stay in a CPU's cache.
-_PIECE = 2**16
 
-
-def summarize(tensor: torch.Tensor) -> torch.Tensor:
-    """Mean, standard deviation, minimum and maximum. In float64: one step hardly moves them."""
-    flat = tensor.flatten()
-    pieces = (piece.double() for piece in flat.split(len(flat) if flat.is_cuda else _PIECE))
-    sums = torch.stack([total for piece in pieces for total in (piece.sum(), piece @ piece)])
-    mean, mean_square = sums.view(-1, 2).sum(0) / len(flat)
-    return torch.stack([mean, (mean_square - mean**2).clamp(min=0).sqrt(), *flat.aminmax()])
+def summarize(tensors: torch.Tensor) -> torch.Tensor:
+    """Each one's mean, deviation, minimum and maximum. In float64: one step hardly moves them."""
+    found = []
+    for piece in pieces(tensors):
+        wide = piece.to(torch.float64, copy=True)
+        totals = wide.sum(1), wide.square_().sum(1)
+        found.append(torch.stack([*totals, piece.amin(1), piece.amax(1)]))
+    sums, squares, lows, highs = torch.stack(found, dim=1)
+    mean, mean_square = (each.sum(0) / tensors[0].numel() for each in (sums, squares))
+    deviation = (mean_square - mean**2).clamp(min=0).sqrt()
+    return torch.stack([mean, deviation, lows.amin(0), highs.amax(0)], dim=1)
 
 
 class Centroid(Featurizer):
     """This attack reads four statistics of each tensor of W_s, as in section 2.2 of the paper."""
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
-        return summarize(tensor.after)
+    def featurize_stack(self, stack: Stack) -> torch.Tensor:
+        return summarize(stack.after)
 
     def classifier(self) -> Classifier:
         return NearestCentroid()
@@ -40,8 +42,8 @@ class CentroidDelta(Centroid):
     The paper's abstract calls that the "weight differentials".
     """
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
-        return summarize(tensor.delta)
+    def featurize_stack(self, stack: Stack) -> torch.Tensor:
+        return summarize(stack.delta)
 
 
 Distance = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -1,7 +1,8 @@
 """What an attack is, the interface through which any is run, and one pass that serves them all."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from attacks.classifier import Classifier, SklearnClassifier
 from attacks.ridge import BalancedRidge
 from attacks.servers.server import Server
 from fedasr.errors import AuditError
-from fedasr.hardware.machine import map_tensors
+from fedasr.hardware.machine import map_on_cores, pieces, values_at_once
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.storage.store import Features, UpdateFeatures, load_features
@@ -39,6 +40,26 @@ class TensorUpdate:
     @cached_property
     def delta(self) -> torch.Tensor:
         return self.after - self.before
+
+
+class Stack(TensorUpdate):
+    """A stack holds tensors of one shape and role along a new first axis, under the first's name.
+
+    One operation then reads them all. A GPU would spend longer on a launch for each than on work.
+    """
+
+    @classmethod
+    def of(cls, tensors: Sequence[TensorUpdate]) -> "Stack":
+        first = tensors[0]
+        before, after = first.before[None], first.after[None]
+        if len(tensors) > 1:
+            before = torch.stack([tensor.before for tensor in tensors])
+            after = torch.stack([tensor.after for tensor in tensors])
+        return cls(first.name, before, after, first.front_end, first.layout)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.before.shape[1:]
 
 
 @runtime_checkable
@@ -68,7 +89,7 @@ Tensors = Callable[[str], TensorUpdate]
 class Featurizer:
     """A featurizer is the part of an attack that turns an update into features.
 
-    It reads a tensor at a time, or the whole update, and says how to use what it kept.
+    It reads a stack at a time, or the whole update, and says how to use what it kept.
     """
 
     is_built_in = True
@@ -76,16 +97,17 @@ class Featurizer:
     is_streamed = False
     """Whether loading holds a short row for each update, and never all of their features."""
 
-    @property
-    def name(self) -> str:
-        return type(self).__name__
-
     def of_server(self, server: Server) -> "Featurizer":
         """The same attack in the hands of this server, which may have altered W_g for it."""
         return self
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        """Returns a row for each tensor. Of their names, it may ask only what `_stacks` does."""
         return None
+
+    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
+        rows = self.featurize_stack(Stack.of([tensor]))
+        return None if rows is None else rows[0]
 
     def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor | None:
         return None
@@ -111,12 +133,13 @@ class UsersAttack(Featurizer):
     def __init__(self, attack: Attack) -> None:
         self.attack = attack
 
-    @property
-    def name(self) -> str:
-        return type(self.attack).__name__
-
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        return self.attack.featurize(tensor)
+        try:
+            values = self.attack.featurize(tensor)
+            return None if values is None else torch.as_tensor(values).flatten()
+        except Exception as error:
+            name = type(self.attack).__name__
+            raise AuditError(f"The attack {name} failed on {tensor.name}: {error!r}") from error
 
     def classifier(self) -> Classifier:
         if (chosen := self.attack.classifier()) is None:
@@ -141,36 +164,38 @@ def extract_features(
     One that is known to be `trained` and did not change was lost to rounding, and not frozen.
     """
     names = [name for name in layout.shapes if name in before]
+    tensors = partial(tensor_update, layout=layout, before=before, after=after)
+    parts: dict[str, dict[str, torch.Tensor]] = {id_: {} for id_ in featurizers}
+    changes: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
-    def read(name: str, _: object = None) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
-        tensor = tensor_update(name, layout, before, after)
-        # A GPU is not waited for at each tensor. Its replies are checked through their features.
-        if not tensor.delta.is_cuda and not math.isfinite(tensor.delta.sum()):
-            raise BadUpdate(f"{name} is not finite")
-        values = {id_: _featurize(featurizer, tensor) for id_, featurizer in featurizers.items()}
-        return _count_changed(tensor.delta), values
+    def read(alike: list[str]) -> None:
+        stack = Stack.of(list(map(tensors, alike)))
+        changes.update(zip(alike, _changes(stack.delta), strict=True))
+        for id_, featurizer in featurizers.items():
+            if (rows := featurizer.featurize_stack(stack)) is not None:
+                parts[id_].update(zip(alike, rows, strict=True))
 
-    # Neither a user's attack nor an open file is known to bear several threads.
-    in_memory = isinstance(before, dict) and isinstance(after, dict)
-    if in_memory and all(each.is_built_in for each in featurizers.values()):
-        found = map_tensors(read, {name: before[name] for name in names})
-    else:
-        found = {name: read(name) for name in names}
-    parts = {
-        id_: {n: v.flatten() for n, (_, values) in found.items() if (v := values[id_]) is not None}
-        for id_ in featurizers
-    }
+    map_on_cores(read, _stacks(layout, names, before[names[0]]), before, after)
+    counts, sums = torch.stack([changes[name] for name in names]).cpu().numpy().T
+    if not np.isfinite(sums).all():
+        raise BadUpdate(f"{names[np.isfinite(sums).argmin()]} is not finite")
+    # A user's attack is shown only a finite update, on this thread and in the model's order.
+    if users := {id_: each for id_, each in featurizers.items() if not each.is_built_in}:
+        for tensor in map(tensors, names):
+            for id_, featurizer in users.items():
+                if (values := featurizer.featurize(tensor)) is not None:
+                    parts[id_][tensor.name] = values
+    features = {}
     for id_, featurizer in featurizers.items():
-        tensors = cache(partial(tensor_update, layout=layout, before=before, after=after))
-        if (values := featurizer.featurize_whole(tensors, layout)) is not None:
+        in_order = {name: parts[id_][name] for name in names if name in parts[id_]}
+        if (values := featurizer.featurize_whole(cache(tensors), layout)) is not None:
             # Stored features have this name, whichever tensors they are of.
-            parts[id_]["decoder"] = values.flatten()
-    counts = torch.stack([changed for changed, _ in found.values()]).cpu().numpy()
+            in_order["decoder"] = values.flatten()
+        features[id_] = _join(in_order)
     sizes = np.array([math.prod(layout.shapes[name]) for name in names])
     in_play = (counts > 0) | np.array([name in trained for name in names])
-    moved = float(counts.sum() / max(sizes[in_play].sum(), 1))
-    return UpdateFeatures({id_: _join(tensors) for id_, tensors in parts.items()}, moved)
+    return UpdateFeatures(features, float(counts.sum() / max(sizes[in_play].sum(), 1)))
 
 
 def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) -> TensorUpdate:
@@ -183,21 +208,21 @@ def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) ->
     return TensorUpdate(name, rounded, new.to(old.device).float(), name in layout.front_end, layout)
 
 
-def _count_changed(delta: torch.Tensor) -> torch.Tensor:
-    """On a CPU, NumPy counts in half the time."""
-    if delta.is_cuda:
-        return delta.count_nonzero()
-    return torch.tensor(np.count_nonzero(delta.numpy() != 0))
+def _stacks(layout: Layout, names: Sequence[str], like: torch.Tensor) -> Iterator[list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        shape = layout.shapes[name]
+        reads = name in layout.front_end, layout.is_deep(name, shape), layout.is_output(name)
+        groups[shape, reads, layout.is_adapter(name)].append(name)
+    for (shape, *_), group in groups.items():
+        count = max(values_at_once(like) // max(math.prod(shape), 1), 1)
+        yield from (group[start : start + count] for start in range(0, len(group), count))
 
 
-def _featurize(featurizer: Featurizer, tensor: TensorUpdate) -> torch.Tensor | None:
-    try:
-        values = featurizer.featurize(tensor)
-        return None if values is None else torch.as_tensor(values)
-    except Exception as error:
-        raise AuditError(
-            f"The attack {featurizer.name} failed on {tensor.name}: {error!r}"
-        ) from error
+def _changes(delta: torch.Tensor) -> torch.Tensor:
+    """For each tensor, how many values changed, and a sum that is finite only if they all are."""
+    found = [torch.stack([p.sign().abs_().sum(1), p.sum(1)], dim=1) for p in pieces(delta)]
+    return torch.stack(found).double().sum(0)
 
 
 def _join(tensors: Mapping[str, torch.Tensor]) -> Features:

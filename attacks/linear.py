@@ -7,6 +7,7 @@ rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight netw
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -14,10 +15,10 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
-from attacks.featurizer import Featurizer, TensorUpdate
+from attacks.featurizer import Featurizer, Stack
 from attacks.ridge import LinearRidge
-from fedasr.hardware.machine import map_bounded
-from fedasr.storage.store import Features, stream_features
+from fedasr.hardware.machine import map_bounded, pieces
+from fedasr.storage.store import Features, checksum_of, stream_features
 
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""
@@ -27,37 +28,46 @@ _PLACES = 3.0 ** np.arange(_DIGITS)
 _THRESHOLD = 0.75
 # Its square has to fit into float32.
 _LARGEST_SCALE = 1e12
-# Pieces of this many blocks stay in a CPU's cache.
-_BLOCKS_PACKED, _BLOCKS_MULTIPLIED = 1024, 16
+_BLOCKS_MULTIPLIED = 16
 _LEAST_RESIDUAL = 1e-6
-_BYTES_AT_ONCE = 2**27
+_BYTES_AT_ONCE, _MOST_REMEMBERED = 2**27, 2048
 
 
 class Linear(Featurizer):
     is_streamed = True
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor:
-        values = tensor.delta.flatten()
-        pieces = values.split(len(values) if values.is_cuda else _BLOCKS_PACKED * _BLOCK)
-        return torch.cat([_packed(piece) for piece in pieces])
+    def featurize_stack(self, stack: Stack) -> torch.Tensor:
+        return torch.hstack([_packed(piece) for piece in pieces(stack.delta, _BLOCK)])
 
     def classifier(self) -> LinearRidge:
         return LinearRidge()
 
     def load(self, paths: Sequence[Path], fill: bool = False) -> Features:
-        blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
-        return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
+        files = sorted((checksum_of(path), path) for path in paths)
+        embedded = _remembered if len(paths) <= _MOST_REMEMBERED else _embedded
+        places = {path: place for place, (_, path) in enumerate(files)}
+        return embedded(tuple(files)).rows([places[path] for path in paths])
 
     def comparable(self, features: Features) -> Features:
         return embed([features.values], len(features.values))
+
+
+def _embedded(files: tuple[tuple[str, Path], ...]) -> Features:
+    paths = [path for _, path in files]
+    blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
+    return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
+
+
+# Several questions read the same updates, each in its own order and with each kind of shadows.
+_remembered = lru_cache(4)(_embedded)
 
 
 def embed(spans: Iterable[np.ndarray], updates: int) -> Features:
     """Short rows that have the same cosines as the updates. Each span holds whole blocks."""
     products, width = np.zeros((updates, updates)), _BLOCKS_MULTIPLIED * BLOCK_BYTES
     for span in spans:
-        pieces = (span[:, start : start + width] for start in range(0, span.shape[1], width))
-        for part in map_bounded(_products, filter(np.any, pieces), 4 * updates**2):
+        parts = (span[:, start : start + width] for start in range(0, span.shape[1], width))
+        for part in map_bounded(_products, filter(np.any, parts), 4 * updates**2):
             products += part
     lengths = np.sqrt(products.diagonal()).clip(min=np.finfo(np.float32).tiny)
     products /= lengths
@@ -73,17 +83,18 @@ def embed(spans: Iterable[np.ndarray], updates: int) -> Features:
 
 
 def _packed(values: torch.Tensor) -> torch.Tensor:
-    if short := -len(values) % _BLOCK:
+    if short := -values.shape[1] % _BLOCK:
         values = torch.nn.functional.pad(values, (0, short))
-    blocks = values.view(-1, _BLOCK)
-    signs, sizes = blocks.sign(), blocks.abs()
+    blocks = values.reshape(-1, _BLOCK)
+    sizes = blocks.abs()
     # Zeros, as from padding or top-k, do not lower the threshold.
-    typical = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp(min=1)
-    kept = sizes.sub(_THRESHOLD * typical).sign_().clamp_(min=0)
+    kept = sizes.sign()
+    typical = sizes.sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
+    torch.gt(sizes, _THRESHOLD * typical, out=kept)
     scales = sizes.mul_(kept).sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
-    codes = signs.mul_(kept).view(-1, _DIGITS) @ _places(values)
+    codes = kept.copysign_(blocks).view(-1, _DIGITS) @ _places(values)
     scales = scales.clamp(max=_LARGEST_SCALE).bfloat16().view(torch.int8)
-    return torch.hstack([codes.view(-1, _CODES).to(torch.int8), scales]).flatten()
+    return torch.hstack([codes.view(-1, _CODES).to(torch.int8), scales]).view(len(values), -1)
 
 
 def _places(like: torch.Tensor) -> torch.Tensor:

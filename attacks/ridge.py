@@ -19,7 +19,7 @@ from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.store import Features
 
-_COLUMNS_AT_ONCE, _SPANS_A_TURN = 1024, 16
+_LEAST_COLUMNS, _VALUES_A_SPAN, _SPANS_A_TURN = 1024, 2**17, 16
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
 _MOST_PARTS = 32
@@ -54,7 +54,7 @@ class Similarities:
         self._sums: dict[str | None, torch.Tensor] = {}
         turns = list(_grouped(_spans(shadows, targets, layout)))
         # Threads gain nothing on a few small products.
-        is_small = (shadows.values.size + targets.values.size) < _COLUMNS_AT_ONCE**2
+        is_small = (shadows.values.size + targets.values.size) < _LEAST_COLUMNS**2
         size = 4 * self._shape[0] * self._shape[1]
         products = (
             map(self._products, turns) if is_small else map_bounded(self._products, turns, size)
@@ -106,12 +106,13 @@ def normalized(products: np.ndarray) -> np.ndarray:
 
 
 def _spans(shadows: Features, targets: Features, layout: Layout | None) -> Iterator[_Span]:
+    width = max(_VALUES_A_SPAN // (len(shadows.values) + len(targets.values)), _LEAST_COLUMNS)
     for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
         present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
         layer = layout.layer_of(name) if layout else None
         if present[: len(ours)].sum() >= 2:
-            for start in range(0, ours.shape[1], _COLUMNS_AT_ONCE):
-                columns = slice(start, start + _COLUMNS_AT_ONCE)
+            for start in range(0, ours.shape[1], width):
+                columns = slice(start, start + width)
                 yield _Span(name, layer, ours[:, columns], theirs[:, columns], present)
 
 

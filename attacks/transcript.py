@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
-from torch.nn.functional import normalize
+from torch.linalg import vector_norm
 
-from attacks.featurizer import Featurizer, Tensors, TensorUpdate
+from attacks.featurizer import Featurizer, Stack, Tensors
 from attacks.servers.server import Server
 from fedasr.errors import AuditError
+from fedasr.hardware.machine import values_at_once
 from fedasr.models.layout import DecoderInput, Layout
 from fedasr.models.weights import LazyWeights
 
@@ -34,11 +35,13 @@ class LabelSet(Featurizer):
     the same way.
     """
 
-    def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        if not tensor.layout.is_output(tensor.name):
+    def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
+        if not stack.layout.is_output(stack.name):
             return None
-        rows = _unit(tensor.delta.flatten(1))
-        return -(rows @ _unit(rows.mean(0))).half()
+        rows = stack.delta.flatten(2)
+        scales = 1 / _lengths(rows)
+        common = _unit(scales.mT @ rows)
+        return -(rows @ common.mT * scales).flatten(1).half()
 
 
 class Reading(Featurizer):
@@ -57,7 +60,7 @@ class Reading(Featurizer):
         moved = [d for d in (tensors(name).delta for name in names.projections) if d.any()]
         span = _Span(torch.cat(moved), tensors, names) if moved else None
         choices = positions.before.new_zeros((len(positions.before), CHOICES), dtype=torch.int32)
-        if tokens.delta.any() and positions.delta.any():
+        if positions.delta.any() and torch.stack(tokens.delta.aminmax()).any():
             ids = _by_embeddings(tokens.delta, positions.delta, span)
         else:
             ids = span.search() if span else choices[:0]
@@ -85,14 +88,14 @@ class _Span:
     def scores(self, count: int, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """(position, token) for the first positions, and how far each fit stands out."""
         # Past the last position, the first ones stand in.
-        fits = self._fits(
-            torch.arange(count + _AHEAD, device=ids.device) % len(self._positions), ids
-        )
+        places = torch.arange(count + _AHEAD, device=ids.device) % len(self._positions)
+        fits = self._fits(self._positions[places], self._tokens[ids])
         ahead = fits[1:].unfold(0, _AHEAD, 1).median(2).values
         return fits[:count] - _SHARE_TAKEN_OFF * ahead, fits[:count] - ahead
 
     def candidates(self, count: int, each: int) -> torch.Tensor:
-        fits = self._fits(torch.arange(count, device=self._gain.device), slice(None))
+        parts = self._tokens.split(values_at_once(self._tokens) // len(self._gain))
+        fits = torch.hstack([self._fits(self._positions[:count], tokens) for tokens in parts])
         return fits.topk(min(each, fits.shape[1]), dim=1).indices.unique()
 
     def search(self) -> torch.Tensor:
@@ -109,11 +112,9 @@ class _Span:
         gains = (contrast - margin).clamp(max=margin).cumsum(0)
         return ids[best[: int(gains.argmax()) + 1]]
 
-    def _fits(self, positions: torch.Tensor, ids: torch.Tensor | slice) -> torch.Tensor:
+    def _fits(self, positions: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """The layer norm is multiplied out, so that no pair of position and token is ever built."""
-        sides = [
-            t - t.mean(1, keepdim=True) for t in (self._positions[positions], self._tokens[ids])
-        ]
+        sides = [side - side.mean(1, keepdim=True) for side in (positions, tokens)]
         spread = (_squared_sums(*sides) / len(self._gain)).sqrt()
 
         def energy(places: torch.Tensor, words: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -135,15 +136,16 @@ def _by_embeddings(
     count = int(used.max()) + 1 if len(used) else 0
     if not count:
         return positions.new_zeros((0, CHOICES))
-    rows, places = _unit(tokens), _unit(positions[:count])
-    ids = (places @ rows.T).topk(min(_CANDIDATES, len(rows)), dim=1).indices.unique()
+    places = _unit(positions[:count])
+    cosines = (tokens @ places.T / _lengths(tokens)).T
+    ids = cosines.topk(min(_CANDIDATES, len(tokens)), dim=1).indices.unique()
     if span:
         ids = torch.cat([ids, span.candidates(count, _CANDIDATES)]).unique()
     # Whitening takes out what the output layer adds to every token's row.
-    sample = rows[:: max(len(rows) // _ROWS_SAMPLED, 1)]
+    sample = _unit(tokens[:: max(len(tokens) // _ROWS_SAMPLED, 1)])
     energies, basis = torch.linalg.eigh(sample.T @ sample)
     whiten = basis / (energies.clamp(min=0) + energies.mean() + _TINY).sqrt()
-    places, rows = _unit(places @ whiten), _unit(rows[ids] @ whiten)
+    places, rows = _unit(places @ whiten), _unit(_unit(tokens[ids]) @ whiten)
     overlap = places @ places.T + _SHRINKAGE * torch.eye(count, device=places.device)
     scores = torch.linalg.solve(overlap, places @ rows.T)
     if span:
@@ -152,12 +154,16 @@ def _by_embeddings(
     return ids[scores.topk(CHOICES, dim=1).indices]
 
 
+def _lengths(rows: torch.Tensor) -> torch.Tensor:
+    return vector_norm(rows, dim=-1, keepdim=True).clamp(min=_TINY)
+
+
 def _unit(rows: torch.Tensor) -> torch.Tensor:
-    return normalize(rows, dim=-1, eps=_TINY)
+    return rows / _lengths(rows)
 
 
 def _squared_sums(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    return one.square().sum(1, keepdim=True) + other.square().sum(1) + 2 * one @ other.T
+    return _lengths(one) ** 2 + _lengths(other).T ** 2 + 2 * one @ other.T
 
 
 SAMPLES_KEPT = 30 * 16_000

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _CUDA = torch.device("cuda:0")
@@ -156,6 +157,16 @@ class PretendGpu(TorchFunctionMode):
                 hook(parameter)
 
         return register(parameter, watched)
+
+
+class Launches(TorchDispatchMode):
+    """It counts the operations that are no views. On a GPU, each launches at least one kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view
+        return operation(*args, **kwargs or {})
 
 
 @contextmanager

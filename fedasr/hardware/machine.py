@@ -6,7 +6,7 @@ import platform
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -160,19 +160,35 @@ def describe_machine() -> str:
     return f"{name[1] if name else platform.machine()}, {cores}, {memory:.0f} GiB"
 
 
+def values_at_once(like: torch.Tensor) -> int:
+    """So many values stay in a CPU's cache, or keep a GPU busy for longer than a launch takes."""
+    return 2**25 if like.is_cuda else 2**19
+
+
+def pieces(stack: torch.Tensor, multiple: int = 1) -> Sequence[torch.Tensor]:
+    """Flattens each tensor of a stack to a row, and cuts rows that are too long to work on."""
+    return stack.reshape(len(stack), -1).split(values_at_once(stack) // multiple * multiple, 1)
+
+
+def map_on_cores(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], *read: Mapping[str, torch.Tensor]
+) -> list[_Result]:
+    """Each item stays with one thread, and so in one core's cache, for all of its operations.
+
+    They are taken in turn if the tensors that they `read` are on a GPU or fetched on demand.
+    """
+    threads = torch.get_num_threads()
+    at_hand = read[0].values() if all(isinstance(each, dict) for each in read) else ()
+    if threads > 1 and sum(tensor.numel() for tensor in at_hand if tensor.is_cpu) >= _WORTH_SHARING:
+        return list(_pool(threads, os.getpid()).map(work, items))
+    return list(map(work, items))
+
+
 def map_tensors(
     work: Callable[[str, torch.Tensor], _Result], tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, _Result]:
-    """Each tensor stays with one thread, and so in one core's cache, for all of its operations.
-
-    Tensors on a GPU, and those that are fetched on demand, are taken in turn.
-    """
-    threads = torch.get_num_threads()
-    at_hand = tensors.values() if isinstance(tensors, dict) else ()
-    if threads > 1 and sum(tensor.numel() for tensor in at_hand if tensor.is_cpu) >= _WORTH_SHARING:
-        results = _pool(threads, os.getpid()).map(work, tensors, tensors.values())
-        return dict(zip(tensors, results, strict=True))
-    return {name: work(name, tensor) for name, tensor in tensors.items()}
+    results = map_on_cores(lambda name: work(name, tensors[name]), tensors, tensors)
+    return dict(zip(tensors, results, strict=True))
 
 
 def map_bounded(

@@ -62,9 +62,8 @@ def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def load_weights(network: torch.nn.Module, weights: Weights, but: Collection[str] = ()) -> None:
     own = {name: tensor for name, tensor in weights_of(network).items() if name not in but}
-    given = LazyWeights(own, weights.__getitem__)
-    tensors = dict(given) if isinstance(weights, dict) else given
-    map_tensors(lambda name, tensor: own[name].copy_(tensor), tensors)
+    if own:
+        torch._foreach_copy_(list(own.values()), [weights[n].to(t.device) for n, t in own.items()])
 
 
 def on_device(weights: Weights, device: str | torch.device) -> dict[str, torch.Tensor]:

@@ -128,6 +128,11 @@ def stream_features(paths: Sequence[Path], columns: int) -> Iterator[np.ndarray]
             yield np.vstack([_columns(p, f, count) for p, f in zip(paths, firsts, strict=True)])
 
 
+def checksum_of(path: Path) -> str:
+    with _opened(path) as (file, _):
+        return file.metadata().get(CHECKSUM, "")
+
+
 def _columns(path: Path, first: int, count: int) -> np.ndarray:
     with _opened(path) as (file, _):
         return file.get_slice("values")[:, first : first + count]

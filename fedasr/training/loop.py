@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fedasr.errors import NotFinite
-from fedasr.hardware.machine import Hardware
+from fedasr.hardware.machine import Hardware, values_at_once
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
 from fedasr.training.local_training import LocalTraining
@@ -77,22 +77,37 @@ def _optimizer(parameters: list[torch.Tensor], training: LocalTraining) -> torch
 def _stepping_in_backward(
     parameters: list[torch.Tensor], training: LocalTraining
 ) -> Iterator[None]:
-    """A single step needs no optimizer state, so each gradient is applied as it appears."""
+    """A single step needs no optimizer state, so gradients are applied and freed as they appear."""
+    due: list[torch.Tensor] = []
+    values = 0
 
     @torch.no_grad()
-    def step(parameter: torch.Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
+    def step() -> None:
+        gradients: list[Any] = [parameter.grad for parameter in due]
         if training.optimizer == "sgd":
-            parameter.add_(gradient, alpha=-training.lr)
+            torch._foreach_add_(due, gradients, alpha=-training.lr)
         else:
             # After bias correction, Adam's first moments are g and g^2.
-            parameter.addcdiv_(gradient, gradient.abs().add_(_ADAM_EPSILON), value=-training.lr)
+            sizes = torch._foreach_abs(gradients)
+            torch._foreach_add_(sizes, _ADAM_EPSILON)
+            torch._foreach_addcdiv_(due, gradients, sizes, -training.lr)
+        while due:
+            due.pop().grad = None
+
+    def gather(parameter: torch.Tensor) -> None:
+        nonlocal values
+        due.append(parameter)
+        values += parameter.numel()
+        if values >= values_at_once(parameter):
+            step()
+            values = 0
 
     with ExitStack() as hooks:
         for parameter in parameters:
-            hooks.callback(parameter.register_post_accumulate_grad_hook(step).remove)
+            hooks.callback(parameter.register_post_accumulate_grad_hook(gather).remove)
         yield
+    if due:
+        step()
 
 
 @contextmanager

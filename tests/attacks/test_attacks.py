@@ -5,7 +5,7 @@ import torch
 from attacks.catalog import choose_attacks
 from attacks.centroid import NearestCentroid, equation_1, summarize
 from attacks.classifier import ShadowRows
-from attacks.featurizer import BadUpdate, extract_features
+from attacks.featurizer import BadUpdate, extract_features, tensor_update
 from attacks.live.replies import ReplyReader
 from attacks.ridge import BalancedRidge, Similarities
 from fedasr.models.families import open_model
@@ -41,10 +41,10 @@ def test_equation_1_matches_a_case_worked_by_hand():
 
 
 def test_the_four_statistics_are_those_of_float64():
-    tensor = 1 + 1e-4 * torch.randn(300, 700, generator=torch.Generator().manual_seed(0))
+    tensor = 1 + 1e-4 * torch.randn(900, 700, generator=torch.Generator().manual_seed(0))
     exact = tensor.double().numpy()
     expected = [exact.mean(), exact.std(), exact.min(), exact.max()]
-    assert summarize(tensor).numpy() == pytest.approx(expected, rel=1e-6)
+    assert summarize(tensor[None])[0].numpy() == pytest.approx(expected, rel=1e-6)
 
 
 def test_ridge_treats_a_small_class_like_a_large_one():
@@ -107,6 +107,23 @@ def test_a_damaged_tensor_is_named(model, damage, reason):
         extract_features(
             FEATURIZERS, layout, before, after | {"lm_head.weight": damage(after["lm_head.weight"])}
         )
+
+
+@pytest.mark.parametrize("at_once", [640, 2**25])
+def test_stacks_and_pieces_give_the_features_of_single_tensors(model, monkeypatch, at_once):
+    layout, before, after = model
+    featurizers = FEATURIZERS | choose_attacks(["label-set"]).featurizers
+    tensors = [tensor_update(name, layout, before, after) for name in before]
+    expected = {
+        id_: {t.name: values for t in tensors if (values := each.featurize(t)) is not None}
+        for id_, each in featurizers.items()
+    }
+    for module in ("fedasr.hardware.machine", "attacks.featurizer", "attacks.activations"):
+        monkeypatch.setattr(f"{module}.values_at_once", lambda _: at_once)
+    for id_, found in extract_features(featurizers, layout, before, after).features.items():
+        assert list(found.widths.items()) == [(n, len(v)) for n, v in expected[id_].items()]
+        values = torch.cat(list(expected[id_].values())).numpy()
+        np.testing.assert_allclose(found.values[0], values, rtol=1e-3, atol=1e-5)
 
 
 def as_list(weights):

@@ -15,7 +15,7 @@ from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import draw_cohorts, k_fold
 from fedasr.statistics.verdict import Evidence
-from fedasr.storage.store import Features
+from fedasr.storage.store import Features, stream_features
 
 
 def featurized(attack, delta):
@@ -62,6 +62,25 @@ def test_streamed_rows_have_the_cosines_of_the_tensors_that_all_updates_share(
     rows = Linear().load([tmp_path / str(n) for n in range(4)]).values
     shared = updates[:, 1:].reshape(4, -1)
     np.testing.assert_allclose(rows @ rows.T, shared @ shared.T / 6400, atol=1e-6)
+
+
+def test_inner_products_serve_any_order_until_a_file_changes(tmp_path, monkeypatch):
+    updates, streams = np.random.default_rng(0).choice([-1.0, 1.0], (4, 320)), []
+    monkeypatch.setattr(
+        "attacks.linear.stream_features", lambda *a: streams.append(a) or stream_features(*a)
+    )
+
+    def check(order):
+        for number in order:
+            packed = featurized(Linear(), updates[number])
+            Features(packed[None], {"w": len(packed)}).save(tmp_path / str(number))
+        rows = Linear().load([tmp_path / str(number) for number in order]).values
+        np.testing.assert_allclose(rows @ rows.T, np.inner(*[updates[order]] * 2) / 320, atol=1e-6)
+        return len(streams)
+
+    assert (check([0, 1, 2, 3]), check([2, 0, 3, 1])) == (1, 1)
+    updates[2] *= -1
+    assert check([0, 1, 2, 3]) == 2
 
 
 def test_clean_shadows_read_targets_whose_noise_is_thirty_times_their_length():

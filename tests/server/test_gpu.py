@@ -6,10 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import clients.app
 import fedasr
-from attacks.catalog import FEATURIZERS
+from attacks.catalog import FEATURIZERS, choose_attacks
 from attacks.featurizer import extract_features
 from clients.client import SimulatedClient
 from fedasr.corpora.reading import read_corpus
@@ -17,7 +18,8 @@ from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import fit_bases
 from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import UnusableUtterance
-from fedasr.hardware.machine import Hardware
+from fedasr.hardware.machine import Hardware, values_at_once
+from fedasr.models.ctc import WaveformCtc
 from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights, on_device, trainable_weights
 from fedasr.statistics.wer import word_errors
@@ -32,7 +34,7 @@ from server.engines.local import LocalEngine
 from server.federation.uploads import TRAINING
 from tests import speech
 from tests.fedasr.test_defenses import EVERY
-from tests.gpu import pretend_gpu
+from tests.gpu import Launches, pretend_gpu
 from tests.grid import DirectGrid
 from tests.running import audited
 
@@ -117,7 +119,7 @@ def test_a_client_starts_from_a_tensor_that_was_replaced_in_the_same_mapping(opt
             assert network.lm_head.bias[0].item() == value
 
 
-@pytest.mark.parametrize(("model", "waits"), [("wav2vec2", 4), ("whisper", 24)])
+@pytest.mark.parametrize(("model", "waits"), [("wav2vec2", 3), ("whisper", 24)])
 def test_every_attack_gives_the_cpus_features_in_one_download(options, models, model, waits):
     """An eigendecomposition waits, and so does each decision in reading a text."""
     _, after, start = two_updates(options | {"model": models[model]})
@@ -132,6 +134,22 @@ def test_every_attack_gives_the_cpus_features_in_one_download(options, models, m
         )
     for id_, features in expected.features.items():
         np.testing.assert_allclose(found.features[id_].values, features.values, rtol=1e-6)
+
+
+def test_the_default_attacks_read_wav2vec2_base_within_their_budget_of_launches(monkeypatch):
+    """Its tensors are all there, at a 64th of their size. So are the stacks."""
+    sizes = {"hidden_size": 96, "intermediate_size": 384, "conv_dim": [64] * 7}
+    layout = WaveformCtc("", "en", transformers.Wav2Vec2Config(**sizes)).layout
+    for module in ("fedasr.hardware.machine", "attacks.featurizer", "attacks.activations"):
+        monkeypatch.setattr(f"{module}.values_at_once", lambda like: values_at_once(like) // 64)
+    with pretend_gpu() as gpu:
+        before = {name: torch.zeros(shape, device="cuda") for name, shape in layout.shapes.items()}
+        after = {name: torch.randn_like(tensor) for name, tensor in before.items()}
+        with Launches() as launches:
+            extract_features(choose_attacks([]).featurizers, layout, before, after)
+        assert_within(gpu.spent(), {"uploads": 0, "waits": 3})
+    assert len(before) == 213
+    assert launches.count <= 2000
 
 
 @pytest.mark.parametrize("model", ["wav2vec2", "whisper"])
