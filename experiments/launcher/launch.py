@@ -42,6 +42,10 @@ _LONGEST_SCRATCH_PARENT = 20
 # One update gains little from more threads, and each worker holds several copies of the model.
 _THREADS_A_WORKER, _BYTES_A_WORKER = 4, 8 * 2**30
 _CLUSTER_SECONDS = 120
+# Such as HF_HUB_CACHE, TORCH_HOME, TMPDIR and SSL_CERT_FILE.
+_NAMES_A_PATH = re.compile(
+    r"(HF|HUGGINGFACE|TORCH|XDG|SSL)_\w*(HOME|CACHE|PATH|FILE|DIR)|\w*(TMPDIR|_CA_BUNDLE)"
+)
 
 
 def run_job(prepare: Prepare, config: Options, progress: Progress, say: Say) -> Sequence[Any]:
@@ -89,7 +93,8 @@ class Workers:
 
 
 def on_cluster() -> bool:
-    return "RAY_ADDRESS" in os.environ
+    """Ray takes an empty address as none, and starts on this machine for "local"."""
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
 def run_app(
@@ -246,6 +251,9 @@ def private_environment(scratch: Path) -> dict[str, str]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     modules = [ROOT, *(Path(entry).absolute() for entry in sys.path)]
     unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    # Flower runs in the scratch folder, which is also its home.
+    paths = {k: v for k, v in os.environ.items() if v and _NAMES_A_PATH.fullmatch(k)}
+    paths["HF_HOME"] = HF_HOME
     return {
         # On a busy machine, Ray's workers would starve at nice 15, and waiting threads would spin.
         "RAY_worker_niceness": "0",
@@ -253,12 +261,12 @@ def private_environment(scratch: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(scratch),
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
         **os.environ,
+        **{name: str(Path(path).expanduser().absolute()) for name, path in paths.items()},
         **({} if on_cluster() else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
         "HOME": str(scratch),
         "FLWR_HOME": str(scratch / "flwr"),
-        # These three, like XDG_CACHE_HOME, would otherwise move with the home directory.
+        # These two, like HF_HOME and XDG_CACHE_HOME, would otherwise move with the home directory.
         "FEDASR_CACHE": str(cache_dir()),
-        "HF_HOME": HF_HOME,
         "PYTHONUSERBASE": site.getuserbase(),
         "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ.get("PATH", os.defpath),
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(str, modules))),

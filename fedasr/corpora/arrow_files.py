@@ -5,8 +5,9 @@ import json
 import math
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -14,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import soundfile
 from pyarrow import ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError
@@ -25,7 +25,7 @@ from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
 _DAMAGE = ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError, OSError, struct.error
-_ROWS_AT_ONCE, _BYTES_AT_ONCE, _BYTES_A_VALUE = 8192, 2**27, 8
+_ROWS_AT_ONCE, _BYTES_A_VALUE = 64, 8
 # Places of fields in the flatbuffers of Arrow's Message.fbs.
 _HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 
@@ -39,10 +39,8 @@ def arrow_records(header: Header) -> Iterator[Record]:
         names, own = tuple(ours.values()), []
         if audio:
             names, own = (*names, "path"), [path.name]
-        line, allowance = 0, Allowance(path)
-        classes = {theirs: _class_names(schema, theirs) for theirs in ours}
-        for batch in _batches(path, list(ours)):
-            allowance.take(sum(map(_unpacked_size, batch.columns)))
+        line, classes = 0, {theirs: _class_names(schema, theirs) for theirs in ours}
+        for batch in _batches(path, list(ours), Allowance(path)):
             columns = [_cells(batch[theirs], classes[theirs]) for theirs in ours]
             for cells in zip(*columns, strict=True):
                 line += 1
@@ -66,18 +64,24 @@ def _columns(schema: Any, header: Header) -> tuple[dict[str, str], str]:
     return ours, audio
 
 
-def _batches(path: Path, columns: list[str]) -> Iterable[Any]:
+def _batches(
+    path: Path, columns: list[str], allowance: Allowance, group: int | None = None
+) -> Iterator[Any]:
+    """A batch has few rows, as each may repeat a long value that the file holds once."""
     if path.suffix.lower() == ".arrow":
-        return _mapped(path).select(columns).to_batches(_ROWS_AT_ONCE)
-    file, chunks = _parquet(path, columns, None, Allowance(path))
-    # In these, each value can repeat one that is as long as the whole chunk.
-    sizes = [
-        chunk.total_uncompressed_size
-        for chunk in chunks
-        if "DELTA_BYTE_ARRAY" in chunk.encodings or chunk.physical_type.startswith("FIXED")
-    ]
-    rows = min(_BYTES_AT_ONCE // max([1, *sizes]) + 1, _ROWS_AT_ONCE)
-    return file.iter_batches(rows, columns=columns)
+        batches = _mapped(path).select(columns).to_batches(_ROWS_AT_ONCE)
+    else:
+        file = pq.ParquetFile(path)
+        groups = range(file.num_row_groups) if group is None else [group]
+        stated = copy(allowance)
+        for each in map(file.metadata.row_group, groups):
+            for chunk in map(each.column, range(each.num_columns)):
+                if {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & {*columns}:
+                    stated.take(chunk.total_uncompressed_size + _BYTES_A_VALUE * chunk.num_values)
+        batches = file.iter_batches(_ROWS_AT_ONCE, groups, columns)
+    for batch in batches:
+        allowance.take(sum(map(_unpacked_size, batch.columns)))
+        yield batch
 
 
 def _class_names(schema: Any, column: str) -> Sequence[str]:
@@ -119,31 +123,15 @@ def _cell_at(path: Path, column: str, row: int) -> Any:
 @lru_cache(maxsize=1)
 def _row_group(path: Path, _modified: int, column: str, group: int) -> Any:
     """Parquet gives no single row, and a speaker's rows tend to lie together."""
-    file, _ = _parquet(path, [column], group, Allowance(path, math.inf))
-    return file.read_row_group(group, columns=[column])[column]
-
-
-def _parquet(
-    path: Path, columns: Sequence[str], group: int | None, allowance: Allowance
-) -> tuple[Any, list[Any]]:
-    """The file and these columns' chunks, if they are within the limit. Repeats stay packed."""
-    metadata = pq.read_metadata(path)
-    groups = map(metadata.row_group, range(metadata.num_row_groups) if group is None else [group])
-    chunks = [each.column(number) for each in groups for number in range(each.num_columns)]
-    chunks = [c for c in chunks if {c.path_in_schema, c.path_in_schema.split(".")[0]} & {*columns}]
-    allowance.take(sum(c.total_uncompressed_size + _BYTES_A_VALUE * c.num_values for c in chunks))
-    packed = {c.path_in_schema for c in chunks if c.has_dictionary_page}
-    packed -= {c.path_in_schema for c in chunks if "DELTA" in "".join(c.encodings)}
-    return pq.ParquetFile(path, read_dictionary=list(packed)), chunks
+    batches = _batches(path, [column], Allowance(path, math.inf), group)
+    return pa.Table.from_batches(batches)[column]
 
 
 def _unpacked_size(column: Any) -> int:
-    if not pa.types.is_dictionary(column.type):
-        # A column of nulls or of runs takes no room, however many rows it has.
-        return max(column.nbytes, _BYTES_A_VALUE * len(column))
-    with suppress(ArrowNotImplementedError):
-        return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
-    return _BYTES_A_VALUE * len(column)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    # A column of nulls or of runs takes no room, however many rows it has.
+    return max(column.nbytes, _BYTES_A_VALUE * len(column))
 
 
 def _mapped(path: Path) -> Any:
@@ -154,13 +142,19 @@ def _mapped(path: Path) -> Any:
 def _table(path: Path, _modified: int) -> Any:
     """Copies nothing, unless the file is compressed. Then it is unpacked once for all its rows."""
     Allowance(path).take(decompressed_bytes(path))
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+    return pa.ipc.open_stream(_stream(path)).read_all()
+
+
+def _stream(path: Path) -> Any:
+    """Arrow's file format is its stream format, between a mark and an index."""
+    content = pa.memory_map(str(path)).read_buffer()
+    return content[8:] if content[:6].to_pybytes() == b"ARROW1" else content
 
 
 def decompressed_bytes(path: Path) -> int:
     """pyarrow tells this only by unpacking. Each compressed buffer begins with its own size."""
     total = 0
-    for message in pa.ipc.MessageReader.open_stream(pa.memory_map(str(path))):
+    for message in pa.ipc.MessageReader.open_stream(_stream(path)):
         if message.type == "schema":
             continue
         metadata = memoryview(message.metadata)

@@ -16,14 +16,13 @@ _USUAL_NAMES = {
     "path": (
         *("audio_filepath", "file_name", "audio", "audio_path", "audio_file", "file_path"),
         *("filepath", "filename", "file", "wav", "wav_path", "wav_filename"),
+        "audio_file_name",
     ),
     "text": (
         *("sentence", "transcription", "transcript", "normalized_text", "text_normalized"),
         *("raw_transcription", "raw_text", "wrd"),
     ),
     "speaker": ("speaker_id", "client_id", "spk_id", "spk", "speaker_name", "speakerid"),
-    "start": ("offset", "start_time", "begin_time"),
-    "end": ("end_time", "stop"),
 }
 MAX_BYTES = 2**30
 """Of a table's text."""
@@ -60,6 +59,10 @@ class Header:
         lacking = [theirs for theirs in self.columns.values() if theirs and theirs not in present]
         return [n for n in self.required if n not in found and not self.columns.get(n)] + lacking
 
+    def misfit(self, titles: Sequence[str]) -> tuple[int, bool]:
+        """A header has the most of our columns. A line with a single cell is a title."""
+        return len(self.lacks(titles)), sum(map(bool, titles)) < 2
+
     def names(self, titles: Sequence[str], line: int) -> tuple[str, ...]:
         theirs = [column_name(title) for title in titles]
         if missing := self.lacks(titles):
@@ -77,8 +80,7 @@ class Header:
     def _ours(self, present: set[str]) -> dict[str, str]:
         """Maps the table's names to ours."""
         renamed = {theirs: ours for ours, theirs in self.columns.items() if theirs}
-        # A table of labels has no audio, and its other columns keep their names.
-        for ours in _USUAL_NAMES if "path" in self.required else self.required:
+        for ours in self.required:
             usual = (n for n in _USUAL_NAMES.get(ours, ()) if n in present and n not in renamed)
             if ours not in present and ours not in self.columns and (theirs := next(usual, None)):
                 renamed[theirs] = ours

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from fedasr.storage.digests import digest
 from fedasr.storage.files import cache_dir, write_private
 
 _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
-_TABLES = (*MANIFEST_SUFFIXES, ".arrow")
 
 _Splits = dict[str, list[str]]
 
@@ -44,11 +44,11 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
             raise InputError(f"{name} has no split {unknown[0]!r}. It has: {listing(splits)}.")
         # Some repositories list every file again under a split of its own.
         files = {file: split for split in reversed(wanted) for file in splits[split]}
-        tables = sorted(file for file in files if file.lower().endswith(_TABLES))
+        tables = sorted(file for file in files if file.lower().endswith(MANIFEST_SUFFIXES))
         if not tables:
             raise InputError(
                 f"The dataset {name} has no Parquet, Arrow, CSV or JSON file that gives "
-                "transcripts and speakers. An audiofolder needs its metadata.csv."
+                "transcripts and speakers. An audiofolder needs its metadata.csv, outside any ZIP."
             )
         _check_space(name, list(files))
         paths = {tables[0]: _local(tables[0])}
@@ -102,7 +102,12 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
         files = datasets.load_dataset_builder(name, config, **options).config.data_files
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
-    return {str(split): list(names) for split, names in (files or {}).items()}
+    splits = {str(split): list(names) for split, names in (files or {}).items()}
+    if any(file.lower().endswith(MANIFEST_SUFFIXES) for file in chain(*splits.values())):
+        return splits
+    # It takes a word such as dev in a recording's path for a split, which has no table then.
+    tables = [str(path) for path in Path(name).rglob("metadata.*")]
+    return {"all": tables} if tables else splits
 
 
 def _saved_splits(folder: Path) -> _Splits:

@@ -38,7 +38,9 @@ def read_kaldi(root: Path) -> Corpus:
     if len(inside := sorted(path.parent for path in found)) != 1:
         raise InputError(f"{root} has no wav.scp. Data directories inside it: {listing(inside)}.")
     (folder,) = inside
-    sources, texts, speakers = (_read_map(folder / name) for name in ("wav.scp", "text", "utt2spk"))
+    # A path is kept as it is: another spelling of an accent or a space names another file.
+    sources = _read_map(folder / "wav.scp", str.strip)
+    texts, speakers = _read_map(folder / "text"), _read_map(folder / "utt2spk")
     segments = _read_map(folder / "segments") if (folder / "segments").is_file() else {}
     segments = segments or {id_: f"{id_} 0 -1" for id_ in sources}
     originals = _read_map(folder / "utt2uniq") if (folder / "utt2uniq").is_file() else {}
@@ -66,7 +68,8 @@ def read_kaldi(root: Path) -> Corpus:
         attributes = attributes_from(cells)
         utterances.append(Utterance(path, text, speaker, attributes, start, end, channel, entry))
     skipped += [Skipped(id_, "it has a text and no audio") for id_ in texts if id_ not in segments]
-    return Corpus(utterances, skipped)
+    own_ids = sum(speakers.get(id_) == id_ for id_ in segments)
+    return Corpus(utterances, skipped, utterances_as_speakers=own_ids)
 
 
 def _recording(source: str, folder: Path) -> tuple[Path, Location | None, int | None]:
@@ -79,10 +82,11 @@ def _recording(source: str, folder: Path) -> tuple[Path, Location | None, int | 
     return _locate(source, folder), None, None
 
 
-def _read_map(path: Path) -> dict[str, str]:
+def _read_map(path: Path, clean: Callable[[str], str] = tidy) -> dict[str, str]:
     entries: dict[str, str] = {}
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
-        key, _, value = tidy(line).partition(" ")
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        key, value, *_ = [*line.split(maxsplit=1), "", ""]
+        key, value = tidy(key), clean(value)
         if key and entries.setdefault(key, value) != value:
             raise InputError(f"{path}, line {number}: {key} was already given another value.")
     return entries
@@ -217,7 +221,7 @@ def read_lhotse(path: Path) -> Corpus:
         import lhotse
     except ImportError as error:
         raise missing_extra("lhotse", "lhotse:FILE") from error
-    utterances, skips = [], Skips()
+    utterances, skips, own_ids = [], Skips(), 0
     for number, entry in enumerate(_entries(path, lhotse), start=1):
         with _skipping(f"{path}, cut {number}", skips):
             fields = json.loads(entry) if isinstance(entry, bytes) else entry
@@ -227,9 +231,10 @@ def read_lhotse(path: Path) -> Corpus:
             if not (cut := _without_padding(cut)).supervisions:
                 skips.add(cut.id, "the cut has no supervision")
             for supervision in cut.supervisions:
+                own_ids += supervision.speaker == supervision.id == supervision.recording_id
                 with _skipping(supervision.id, skips):
                     utterances.append(_utterance(cut, supervision, path.parent))
-    return Corpus(utterances, list(skips))
+    return Corpus(utterances, list(skips), utterances_as_speakers=own_ids)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path, PureWindowsPath
 
@@ -14,9 +14,16 @@ from fedasr.corpora.values import attributes_from, canonical, checked_row, tidy
 from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
 
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet", ".arrow")
 _REQUIRED = ("path", "text", "speaker")
-_PLACE = ("start", "end", "duration", "channel")
+_TIMES = {"start": "start|offset|begin", "end": "end|stop", "duration": "duration|dur"}
+_IN_A_SECOND = {
+    **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1000),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["sample", "samples"], 0),  # As many as its file has.
+    **dict.fromkeys(["frame", "frames"], math.nan),  # Not known.
+}
+_UNIT = rf"(?:[\W_]+|(?=ms))(?:in_)?({'|'.join(_IN_A_SECOND)})\W?"
 _COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
 _CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
 _UNITS = (100, 1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
@@ -35,8 +42,8 @@ def read_manifests(
     skips, spellings = Skips(), _Spellings()
     parts, notes = [], []
     for path, shared in tables:
-        rows = _Rows(path, skips, spellings)
-        parts.append(rows.read(read_records(Header(path, _REQUIRED, columns)), shared))
+        rows = _Rows(Header(path, _REQUIRED, columns), skips, spellings)
+        parts.append(rows.read(shared))
         channels = {channel for *_, channel in rows.places.values()} - {None}
         if channels and 0 not in channels:
             notes.append(f"The channels of {path.name} count from 0, so 1 is the second.")
@@ -47,9 +54,8 @@ def read_commonvoice(location: Path) -> Corpus:
     """A folder with `validated.tsv` and `clips/`, or one of its TSVs."""
     table = location / "validated.tsv" if location.is_dir() else location
     skips = Skips()
-    # Its sentences hold bare quotation marks, which are text and not CSV quoting.
-    records = read_records(Header(table, _REQUIRED, {}), quoted=False)
-    return Corpus(_CommonVoiceRows(table, skips, _Spellings()).read(records, {}), list(skips))
+    rows = _CommonVoiceRows(Header(table, _REQUIRED, {}), skips, _Spellings())
+    return Corpus(rows.read({}), list(skips))
 
 
 class _Spellings(dict[str, str]):
@@ -67,11 +73,11 @@ class _Spellings(dict[str, str]):
 class _Rows:
     """A table's rows, packed: Common Voice has over a million, and an audit takes a few."""
 
-    _subfolder = ""
+    _subfolder, _quoted = "", True
 
-    def __init__(self, table: Path, skips: Skips, spellings: _Spellings) -> None:
-        self._table, self._skips, self._spellings = table, skips, spellings
-        self._folder = table.parent / self._subfolder
+    def __init__(self, header: Header, skips: Skips, spellings: _Spellings) -> None:
+        self._header, self._skips, self._spellings = header, skips, spellings
+        self._folder = header.path.parent / self._subfolder
         self._packed, self._ends = bytearray(), array("Q", [0])
         """Each row's path, a line break, and its text."""
         self._lines, self._buckets = array("I"), array("H")
@@ -79,28 +85,28 @@ class _Rows:
         self.places: dict[int, _Place] = {}
         self._sliced: set[str] = set()
 
-    def read(self, records: Iterable[Record], shared: Mapping[str, str]) -> Utterances:
+    def read(self, shared: Mapping[str, str]) -> Utterances:
         groups: dict[tuple[str, int], Group] = {}
         known: dict[tuple[object, ...], Mapping[str, str]] = {}
         names = None
-        for record in records:
+        for record in read_records(self._header, quoted=self._quoted):
             cells = record.cells
             if record.names is not names:
                 names, self._audio_column = record.names, record.audio_column
                 required = itemgetter(*map(names.index, _REQUIRED))
+                self._times = self._time_columns(names)
                 columns = self._attribute_columns(names)
                 labels, label_places = tuple(columns), [*map(names.index, columns.values())]
-                has_place = any(name in names for name in _PLACE)
             path, text, speaker = found = [cell.strip() for cell in required(cells)]
             try:
                 if not (path and text and speaker):
                     empty = [name for name, cell in zip(_REQUIRED, found, strict=True) if not cell]
                     raise UnusableUtterance(f"line {record.line} has no {' and no '.join(empty)}")
                 text, speaker = checked_row(text, speaker)
-                if has_place:
+                if self._times or "channel" in names:
                     self._note_place(self._file(path), record)
             except UnusableUtterance as error:
-                self._skips.add(path or self._table, str(error))
+                self._skips.add(path or self._header.path, str(error))
                 continue
             values = [cells[place] for place in label_places]
             if (attributes := known.get(key := (labels, *values))) is None:
@@ -121,9 +127,22 @@ class _Rows:
                 self._folder = beside
         return Utterances(list(groups.values()), self._build, self._buckets)
 
+    def _time_columns(self, names: Sequence[str]) -> dict[str, tuple[str, float]]:
+        """Finds titles such as offset, end_ms and Start time (s), each with its unit."""
+        found, mapped = {}, self._header.columns
+        for ours, words in _TIMES.items():
+            usual = rf"((segment|seg|audio|time)_?)?({words})(_?time)?({_UNIT})?"
+            if fitting := [n for n in names if re.fullmatch(ours if ours in mapped else usual, n)]:
+                name = min(fitting, key=len)
+                unit = re.search(f"{_UNIT}$", mapped.get(name, name))
+                found[ours] = name, _IN_A_SECOND[unit[1]] if unit else 1
+        return found
+
     def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
-        others = (*_REQUIRED, "start", "end", *(["duration"] if "start" in names else []))
-        return {name: name for name in names if name and name not in others}
+        times = [
+            n for ours, (n, _) in self._times.items() if ours == "end" or "start" in self._times
+        ]
+        return {name: name for name in names if name and name not in (*_REQUIRED, *times)}
 
     def _file(self, cell: str) -> str:
         return cell.replace("\\", "/").replace("\n", " ").replace("\0", " ")
@@ -141,39 +160,40 @@ class _Rows:
         said = tidy(text), group.speaker, group.attributes
         return Utterance(path, *said, start, end, channel, entry, may_be_whole=end is not None)
 
+    def _time(self, ours: str, file: str, cells: Mapping[str, str], line: int) -> float | None:
+        name, in_a_second = self._times.get(ours, (ours, 1))
+        cell = canonical(ours, cells.get(name, ""))
+        if cell in ("", "nan") or (ours == "end" and cell in ("-1", "-1.0")):
+            return None
+        value = _seconds(cell, in_a_second or _sample_rate(self._folder / file))
+        if value is None and (ours != "duration" or "start" in self._times):
+            raise UnusableUtterance(
+                f"a time cannot be read: line {line}: the {name} {cell!r} should be as "
+                f"in 12.5 or 1:02:03. If the column means something else: --columns {ours}="
+            )
+        return value
+
     def _note_place(self, file: str, record: Record) -> None:
         cells = dict(zip(record.names, record.cells, strict=True))
-        start, end, duration, channel = (canonical(name, cells.get(name, "")) for name in _PLACE)
-
-        def seconds(name: str, cell: str) -> float | None:
-            if cell in ("", "nan"):
-                return None
-            if (value := _seconds(cell)) is None:
-                raise UnusableUtterance(
-                    f"a time cannot be read: line {record.line}: the {name} {cell!r} should be as "
-                    f"in 12.5 or 1:02:03. If the column means something else: --columns {name}="
-                )
-            return value
-
-        first = seconds("start", start)
-        last = None if end in ("-1", "-1.0") else seconds("end", end)
-        length = seconds("duration", duration) if "start" in cells else _seconds(duration)
-        if first is None and last is not None and ("start" in cells or self._sliced):
+        first, last, length = (self._time(ours, file, cells, record.line) for ours in _TIMES)
+        if first is None and last is not None and ("start" in self._times or self._sliced):
             raise UnusableUtterance(f"line {record.line} has an end and no start")
         if first is not None and last and length:
             # SpeechBrain counts start and stop in samples, beside a duration in seconds.
             units = (u for u in _UNITS if math.isclose((last - first) / length, u, rel_tol=0.02))
             unit = next(units, 1)
             first, last = first / unit, last / unit
-        if "start" in cells:
+        if "start" in self._times:
             self._sliced.add(file)
+        channel = canonical("channel", cells.get("channel", ""))
         is_number = re.fullmatch(r"\d\d?(\.0)?", channel)
         number = int(float(channel)) if is_number else _CHANNELS.get(channel)
         self.places[len(self._lines)] = first or 0.0, last, length, number
 
 
 class _CommonVoiceRows(_Rows):
-    _subfolder = "clips"
+    # Its sentences hold bare quotation marks, which are text and not CSV quoting.
+    _subfolder, _quoted = "clips", False
 
     def _attribute_columns(self, names: Sequence[str]) -> dict[str, str]:
         """The accent's column was renamed between releases."""
@@ -184,15 +204,26 @@ class _CommonVoiceRows(_Rows):
         return cell if "." in cell else f"{cell}.mp3"
 
 
-def _seconds(cell: str) -> float | None:
-    """A lone comma is a decimal one."""
+def _sample_rate(path: Path) -> int:
+    from fedasr.corpora.audio_decoding import open_decoder
+
+    with open_decoder(path) as decoder:
+        return decoder.rate
+
+
+def _seconds(cell: str, in_a_second: float) -> float | None:
+    """A lone comma is a decimal one, but for units so small that it marks thousands."""
+    if cell.endswith("ms"):
+        cell, in_a_second = cell.removesuffix("ms").strip(), 1000
     if grouped := _THOUSANDS.fullmatch(cell):
         cell = re.sub(r"\D", "", grouped[1]) + grouped[3]
+    elif in_a_second > 1:
+        cell = re.sub(r"[, '](?=\d{3}\b)", "", cell)
     cell = cell.replace(",", ".")
     if clock := _CLOCK.fullmatch(cell):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     try:
-        value = float(cell.removesuffix("s"))
+        value = float(cell.removesuffix("s")) / in_a_second
     except ValueError:
         return None
     return value if 0 <= value < 1e9 else None

@@ -9,6 +9,7 @@ from fedasr.corpora.headers import parse_columns
 from fedasr.corpora.kaldi import read_kaldi, read_lhotse
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
 from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
+from fedasr.corpora.speaker_ids import ARE_PEOPLE, check_ids
 from fedasr.corpora.utterances import Corpus, Utterances
 from fedasr.corpora.values import checked_row
 from fedasr.errors import InputError, UnusableUtterance, listing
@@ -32,6 +33,8 @@ _DATASET = re.compile(r"(?i:hf):(.+?)((?:[:,](?:config|split|revision)=[^,:]+)*)
 
 def absolute_spec(spec: str) -> str:
     """The same corpus, named so that a process in another directory finds it."""
+    if spec.endswith(ARE_PEOPLE):
+        return absolute_spec(spec.removesuffix(ARE_PEOPLE)) + ARE_PEOPLE
     if (name := spec.strip().lower()) in (DEMO, DEMO_PAIRS, NODES):
         return name
     if dataset := _DATASET.fullmatch(spec.strip()):
@@ -53,12 +56,14 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     try:
-        corpus = _checked(_read(spec, parse_columns(columns)))
+        corpus = _checked(_read(spec.removesuffix(ARE_PEOPLE), parse_columns(columns)))
     except OSError as error:
         raise InputError(f"Corpus {spec!r}: {error}") from error
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
+    if not spec.endswith(ARE_PEOPLE) and not spec.startswith("saa:"):
+        check_ids(spec, corpus)
     return corpus
 
 

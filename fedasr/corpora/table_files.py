@@ -101,13 +101,12 @@ def _json_entries(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]
 def _delimited_records(lines: Iterator[str], header: Header, quoted: bool) -> Iterator[Record]:
     """Reads CSV and TSV as people save them. Without `quoted`, a quotation mark is always text."""
     top = list(islice(lines, WITHIN_LINES)) or [""]
-    # The header is the line, and the separator the one, that yield the most of our columns.
     candidates = [
         (number, separator, [cell.strip().strip('"') for cell in line.split(separator)])
         for number, line in enumerate(top, start=1)
         for separator in _SEPARATORS
     ]
-    start, separator, _ = min(candidates, key=lambda c: (len(header.lacks(c[2])), len(c[2]) < 2))
+    start, separator, _ = min(candidates, key=lambda candidate: header.misfit(candidate[2]))
     # A copy of a tee looks ahead, for the rest of a cell that has line breaks.
     (rest,) = tee(enumerate(chain(top[start - 1 :], lines), start), 1)
     titles: list[str] = []

@@ -159,6 +159,8 @@ class Corpus:
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     synthetic: bool = False
+    utterances_as_speakers: int = 0
+    """So many have their own id as their speaker, as Kaldi advises where that is not known."""
 
     @property
     def attributes(self) -> list[str]:

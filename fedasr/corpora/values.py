@@ -16,11 +16,12 @@ _WITHHELD = re.compile(
     r"|undisclosed|unspecified"
 )
 # Elsewhere, as in known against unknown, the word may be a class.
-_NEVER_UNKNOWN = ("gender", "sex", "age", "accent", "native_language")
+_NEVER_UNKNOWN = ("gender", "age", "accent", "native_language")
+_FEMALE = "f w woman women famale feminine female_feminine weiblich"
 _SYNONYMS = {
     "gender": {
-        **dict.fromkeys(["f", "woman", "women", "famale", "female_feminine"], "female"),
-        **dict.fromkeys(["m", "man", "men", "male_masculine"], "male"),
+        **dict.fromkeys(_FEMALE.split(), "female"),
+        **dict.fromkeys(["m", "man", "men", "masculine", "male_masculine", "männlich"], "male"),
     },
     "dysarthria": {
         **dict.fromkeys(["true", "yes", "1"], "dysarthric"),
@@ -68,7 +69,18 @@ def canonical(attribute: str, value: str) -> str:
         value = f"{Decimal(value):f}"
     # As in 21.0, and in "Male."
     value = re.sub(r"^(\d+)\.0+$|(?<=[a-z])\.+$", r"\1", value)
-    return _SYNONYMS.get(attribute, {}).get(value, value)
+    return _SYNONYMS.get(kind_of(attribute), {}).get(value, value)
+
+
+def kind_of(column: str) -> str:
+    """Returns the usual name of a column such as sex, speaker_gender or accents."""
+    kind = re.sub(r"^(speaker|spk|client|user)_?|(?<=accent)s$", "", column)
+    return "gender" if kind == "sex" else kind
+
+
+def attribute_named(kind: str, attributes: Mapping[str, str]) -> str:
+    others = (value for column, value in attributes.items() if kind_of(column) == kind)
+    return attributes.get(kind) or next(others, "")
 
 
 def attributes_from(cells: Mapping[str, str]) -> dict[str, str]:
@@ -81,16 +93,23 @@ def _is_missing(attribute: str, value: str) -> bool:
     """Declining to answer makes no class."""
     if value in _MISSING or _WITHHELD.fullmatch(re.sub("[_-]", " ", value)):
         return True
-    return value == "unknown" and attribute in _NEVER_UNKNOWN
+    return value == "unknown" and kind_of(attribute) in _NEVER_UNKNOWN
 
 
 def as_number(value: str) -> float | None:
     return float(value.replace(",", ".")) if re.fullmatch(_NUMBER, value) else None
 
 
+@lru_cache(maxsize=2**14)
+def meaning(value: str) -> str:
+    """Two spellings of one class, such as South-African and south_african, have one meaning."""
+    words = re.sub(r"(?<=\w)[ _\N{EN DASH}-]+(?=\w)", "-", value)
+    return {"true": "yes", "y": "yes", "false": "no", "n": "no"}.get(words, words)
+
+
 def matches(value: str, wanted: str) -> bool:
     """Whether a value is `wanted`, or lies in it where that is a band such as 18-24 or 65+."""
-    if value == wanted:
+    if meaning(value) == meaning(wanted):
         return True
     band, number = _BAND.fullmatch(wanted), as_number(value)
     if band is None or number is None:

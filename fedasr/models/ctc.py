@@ -86,7 +86,7 @@ class Ctc(HuggingFaceModel):
                     f"{' '.join(self._phonemes[:3])}, so a transcript must list those, with spaces"
                 )
             return super().normalize(text)
-        spelled = spell(text, self._alphabet, "en" if self.language == "eng" else self.language)
+        spelled = spell(text, self._alphabet, self.language)
         # The vocabulary of a script without spaces may have no label for one.
         has_spaces = self._is_subwords or self._vocabulary.keys() & {self._delimiter, " "}
         return spelled if has_spaces else spelled.replace(" ", "")

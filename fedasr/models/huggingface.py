@@ -13,6 +13,7 @@ from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.torch
@@ -36,7 +37,6 @@ from fedasr.storage.digests import derive_seed, digest
 
 # Raise it whenever the same transcript would get other labels.
 _SPELLING_VERSION = 2
-_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 # torch.compile and DistributedDataParallel put these into the names of the weights.
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
 _HEAD = re.compile(r"\b(lm_head|ctc_head|proj_out|embed_tokens)(\.base_layer)?\.weight$")
@@ -195,7 +195,8 @@ class HuggingFaceModel(Model):
             return self.auto_class.from_config(deepcopy(self.config))
 
     def build(self) -> Any:
-        with _never_converting():
+        # The library would send a repository without safetensors to an outside service.
+        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
             network, report = self.auto_class.from_pretrained(
                 self.base or self.name,
                 config=deepcopy(self.config),
@@ -308,19 +309,6 @@ def find_file(name: str, file: str) -> Path | None:
         _raise_exceptions_for_connection_errors=False,
     )
     return Path(found) if found else None
-
-
-@contextmanager
-def _never_converting() -> Iterator[None]:
-    """The library would send a repository without safetensors to an outside service."""
-    earlier = os.environ.get(_NO_CONVERSION)
-    os.environ[_NO_CONVERSION] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(_NO_CONVERSION, None)
-        if earlier is not None:
-            os.environ[_NO_CONVERSION] = earlier
 
 
 @contextmanager

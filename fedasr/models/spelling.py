@@ -7,9 +7,10 @@ from functools import partial
 
 from fedasr.errors import UnusableUtterance
 
-_AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)"
-_ENGLISH_NUMBER = re.compile(rf"({_AMOUNT})(?:\.(\d+)|(st|nd|rd|th)\b)?", re.IGNORECASE)
-_ENGLISH_PRICE = re.compile(rf"([$£€])\s?({_AMOUNT}(?:\.\d+)?(?: (?:thousand|[mb]illion))?)")
+_ENGLISH_NUMBER = re.compile(r"(\d+)(?:\.(\d+)|(st|nd|rd|th)\b)", re.IGNORECASE)
+_ENGLISH_PRICE = re.compile(r"([$£€])\s?(\d+(?:,\d{3})*(?:\.\d+)?(?: (?:thousand|[mb]illion))?)")
+# The other languages that num2words reads have a decimal comma.
+_DECIMAL_POINT = ("en", "am", "ar", "bn", "fa", "he", "hi", "ja", "kn", "ko", "te", "th", "zh")
 _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 _SIGNS = {"&": "and", "%": "percent", "°": "degrees"}
 _LONGEST_AMOUNT, _LETTERS_SHOWN = 15, 8
@@ -31,12 +32,11 @@ def spell(text: str, alphabet: Collection[str], language: str) -> str:
         return character if is_spoken else " "
 
     text = unicodedata.normalize("NFC", text)
-    if language == "en":
+    is_english = language[:3] in ("en", "eng", "en-", "en_")
+    if is_english:
         text = _read_english_signs(text, alphabet)
     if "0" not in alphabet:
-        if language == "en":
-            text = _ENGLISH_NUMBER.sub(_read_english, text)
-        text = re.sub(r"\d+", partial(_read_digits, language=language), text)
+        text = _read_numbers(text, "en" if is_english else language)
     text = " ".join("".join(map(closest, text)).split())
     if lacking := [c for c in dict.fromkeys(text) if c != " " and c not in alphabet]:
         raise UnusableUtterance(
@@ -90,8 +90,21 @@ def _read_english_signs(text: str, alphabet: Collection[str]) -> str:
     return text
 
 
+def _read_numbers(text: str, language: str) -> str:
+    point, comma = (r"\.", ",") if language[:2] in _DECIMAL_POINT else (",", r"\.")
+    # In English, 5 100 is more likely two numbers than one.
+    space = r"\s(?=0)" if language == "en" else r"\s"
+    thousands = rf"(?:{comma}\d\d)*(?:{comma}|{space}|['\u2019])\d{{3}}"
+    grouped = rf"(?<![\d.,])[1-9]\d?\d?(?:{thousands})+(?!\d)"
+    text = re.sub(grouped, lambda number: re.sub(r"\D", "", number[0]), text)
+    if language == "en":
+        text = _ENGLISH_NUMBER.sub(_read_english, text)
+    number = rf"(?<![\d.,])(\d{{1,9}}){point}(\d{{1,4}})(?![.,]?\d)|\d+"
+    return re.sub(number, partial(_read_digits, language=language), text)
+
+
 def _read_english(number: re.Match[str]) -> str:
-    whole, decimals, ordinal = number[1].replace(",", ""), number[2], number[3]
+    whole, decimals, ordinal = number.groups()
     if ordinal and len(whole) <= _LONGEST_AMOUNT:
         return f" {_in_words(int(whole), ordinal=True)} "
     return f"{whole} point {' '.join(decimals)}" if decimals else whole
@@ -105,13 +118,14 @@ def _read_digits(number: re.Match[str], language: str) -> str:
         # num2words would go by the first two letters, and read Estonian, "est", as Spanish.
         if language[2:3].isalpha():
             raise NotImplementedError
-        words = [_in_words(int(part), lang=language) for part in parts]
+        values = [float(f"{number[1]}.{number[2]}")] if number[2] else map(int, parts)
+        words = [_in_words(value, lang=language) for value in values]
     except NotImplementedError as error:
         raise UnusableUtterance(f"digits cannot be read out in language {language!r}") from error
     return f" {' '.join(words)} "
 
 
-def _in_words(number: int, **options: str | bool) -> str:
+def _in_words(number: float, **options: str | bool) -> str:
     from num2words import num2words
 
     return num2words(number, **options)

@@ -6,16 +6,24 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fedasr.corpora.table_files import read_table
+from fedasr.corpora.speaker_ids import rounding_in
+from fedasr.corpora.table_files import Row, read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
-from fedasr.corpora.values import as_number, attributes_from, canonical, column_name, matches, tidy
+from fedasr.corpora.values import (
+    as_number,
+    attributes_from,
+    canonical,
+    column_name,
+    kind_of,
+    matches,
+    meaning,
+    tidy,
+)
 from fedasr.errors import InputError, Problems, listing
 from fedasr.options.lists import quoted
 
 MAX_CLASSES = 100
 _PAPER_AGE_BANDS = ("18-24", "35-44")
-# Where an attribute's own column lacks the classes that were asked for, these may have them.
-_RELATED_COLUMNS = {"accent": ("accents", "native_language"), "gender": ("sex",)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,10 @@ def choose_labeling(
     described: Sequence[Mapping[str, str]], attribute: str, classes: Sequence[str]
 ) -> Labeling:
     available = sorted({name for attributes in described for name in attributes})
-    columns = [c for c in (attribute, *_RELATED_COLUMNS.get(attribute, ())) if c in available]
+    # Where an attribute's own column lacks the classes that were asked for, others may have them.
+    kinds = (kind_of(attribute), "native_language" if attribute == "accent" else None)
+    columns = [column for kind in kinds for column in available if kind_of(column) == kind]
+    columns.sort(key=lambda column: column != attribute)
     if not columns:
         raise InputError(f"Unknown attribute {attribute!r}. Choose from: {listing(available)}.")
     values = {
@@ -73,7 +84,9 @@ def choose_labeling(
 
 def _default_classes(attribute: str, values: Sequence[str]) -> tuple[str, ...]:
     numbers = sum(as_number(value) is not None for value in values)
-    return _PAPER_AGE_BANDS if attribute == "age" and numbers > len(values) / 2 else tuple(values)
+    if kind_of(attribute) == "age" and numbers > len(values) / 2:
+        return _PAPER_AGE_BANDS
+    return tuple({meaning(value): value for value in values}.values())
 
 
 def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> Utterances:
@@ -118,6 +131,13 @@ def speaker_key(id_: str) -> str:
     return tidy(id_).lower()
 
 
+def rows_of_speakers(path: Path, required: Sequence[str], columns: Sequence[str]) -> list[Row]:
+    rows = read_table(path, required, columns)
+    if cause := rounding_in({row.cells["speaker"] for row in rows}):
+        raise InputError(f"The speaker ids of {path} do not name people: {cause}.")
+    return rows
+
+
 def read_labels(
     path: Path,
     attribute: str | None,
@@ -130,7 +150,7 @@ def read_labels(
     The attribute may be left out where the file has only one.
     """
     lines: dict[Utterance, int] = {}
-    for line in read_table(path, ["speaker"], columns):
+    for line in rows_of_speakers(path, ["speaker"], columns):
         cells = {k: v for k, v in line.cells.items() if k not in ("speaker", "path", "text")}
         if speaker := speaker_key(line.cells["speaker"]):
             lines.setdefault(Utterance(path, "", speaker, attributes_from(cells)), line.line)

@@ -183,6 +183,8 @@ class Truth:
     """The sentences that a sender's updates may be of."""
     speakers: Mapping[str, str] = field(default_factory=dict)
     """The speaker behind each sender whose id is not a speaker's."""
+    attributes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Every column that is known of a sender."""
     left_out: Collection[str] = ()
     most_updates: int | None = None
     skipped: Sequence[Skipped] = ()

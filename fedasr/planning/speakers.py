@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
-from fedasr.corpora.values import attributes_from, spoken_words, tidy
+from fedasr.corpora.values import attribute_named, attributes_from, spoken_words, tidy
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.base import Speech
-from fedasr.planning.labels import apply_filters, speaker_key
+from fedasr.planning.labels import apply_filters, rows_of_speakers, speaker_key
 from fedasr.planning.plan import CheckedUtterance, Plan, Selector, Truth, into_samples
 from fedasr.planning.sources import Source
 from fedasr.statistics.matching import Pairs
@@ -93,12 +92,12 @@ def read_speakers(table: Speech) -> Truth:
             speaker_key(row.cells["speaker"]),
             attributes_from(row.cells),
         )
-        for row in read_table(path, list(required), table.columns)
+        for row in rows_of_speakers(path, list(required), table.columns)
         if all(row.cells[name] for name in required)
     ]
     genders, texts = {}, defaultdict(list)
     for row in apply_filters(rows, table.where) if table.where else rows:
-        genders[row.speaker] = row.attributes.get("gender", NO_GENDER)
+        genders[row.speaker] = gender_of(row) or NO_GENDER
         texts[row.speaker].append(row.text)
     return Truth(labels=genders, texts=texts, left_out={row.speaker for row in rows} - set(genders))
 
@@ -165,4 +164,4 @@ def by_speaker(
 
 
 def gender_of(described: Utterance | Group) -> str:
-    return described.attributes.get("gender", "")
+    return attribute_named("gender", described.attributes)

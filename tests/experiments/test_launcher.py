@@ -81,3 +81,15 @@ def test_paths_inside_a_defense_reach_flowers_processes_whole(tmp_path, monkeypa
     tuned, guard, at_home = parse_sweeps(arrived.candidates, most=3)
     assert (tuned.model, str(guard)) == (str(here / "tuned"), "guard:corpus=none")
     assert at_home.steps[0].options == {"file": str(Path.home() / "c")}
+
+
+@pytest.mark.parametrize("address", ["", "local"])
+def test_flower_gets_the_users_paths_and_stays_on_this_machine(tmp_path, monkeypatch, address):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launch, "HF_HOME", "./hf")
+    for name, value in {"RAY_ADDRESS": address, "HF_HUB_CACHE": "~/hub", "TMPDIR": "t"}.items():
+        monkeypatch.setenv(name, value)
+    environment = launch.private_environment(tmp_path)
+    paths = [Path(environment[name]) for name in ("HF_HOME", "HF_HUB_CACHE", "TMPDIR")]
+    assert paths == [tmp_path / "hf", Path.home() / "hub", tmp_path / "t"]
+    assert environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 from pydantic import TypeAdapter
 
 import fedasr
@@ -31,6 +32,7 @@ from tests.layouts import (
     parquet,
     rows,
 )
+from tests.speech import write_table
 
 
 @pytest.fixture(autouse=True)
@@ -181,6 +183,27 @@ def test_a_damaged_cut_costs_only_itself(tmp_path):
 def test_cuts_in_one_list_are_read_too(tmp_path, name):
     lhotse.CutSet(cuts(tmp_path)).to_file(tmp_path / name)
     assert len(read_corpus(f"lhotse:{tmp_path / name}").utterances) == 8
+
+
+def test_arrows_file_format_is_read(tmp_path):
+    table = pa.Table.from_pylist(rows(tmp_path))
+    feather.write_feather(table, tmp_path / "m.arrow", compression="lz4")
+    assert [u.text for u in read_corpus(str(tmp_path / "m.arrow")).utterances] == [
+        clip.text for clip in CLIPS
+    ]
+
+
+def test_an_audiofolder_is_whole_though_a_name_looks_like_a_split(tmp_path):
+    table = rows(tmp_path, "audio_file_name")
+    (tmp_path / table[0]["audio_file_name"]).rename(tmp_path / "dev_1.wav")
+    table[0]["audio_file_name"] = "dev_1.wav"
+    write_table(tmp_path / "metadata.csv", table)
+    assert [u.path.is_file() for u in read_corpus(f"hf:{tmp_path}").utterances] == [True] * 8
+
+
+def test_a_kaldi_path_keeps_its_accents_and_spaces(tmp_path):
+    (path := tmp_path / "cafe\u0301  1\u00a0.wav").touch()
+    assert read_corpus(kaldi(tmp_path, [f"u101\t{path} "])).utterances[0].path == path
 
 
 def test_a_cell_that_python_cannot_hold_is_empty(tmp_path):

@@ -15,8 +15,9 @@ from fedasr.corpora.values import attributes_from
 from fedasr.errors import InputError, Skipped
 from fedasr.options.lists import join_commas, split_commas
 from fedasr.options.studies import from_run_config
+from fedasr.planning.labels import choose_labeling
 from fedasr.skips import MOST_LISTED, Skips, by_cause, total
-from tests.speech import read_rows, write_manifest, write_table, write_workbook
+from tests.speech import read_rows, write_manifest, write_table, write_voice, write_workbook
 
 HEADER = ["path", "text", "speaker", "gender"]
 ROWS = [
@@ -126,14 +127,43 @@ def test_our_own_column_wins_over_a_usual_name_and_the_users_over_both(tmp_path)
         ({"offset": "1.250,5", "end": "1,251.5"}, (1250.5, 1251.5)),
         ({"offset": None, "duration": 2}, (0, 2)),
         ({"offset": 4, "duration": None}, (4, None)),
+        ({"start_ms": 500, "end_ms": "2,500"}, (0.5, 2.5)),
+        ({"Begin Time - msec": 500, "Duration (s)": 2}, (0.5, 2.5)),
+        ({"startTime": "500 ms", "segment_end_sec": 2.5}, (0.5, 2.5)),
+        ({"start_sample": 4000, "end_sample": 6000}, (0.5, 0.75)),
+        ({"duration_ms": 2000, "end_date": "May", "starts": 3}, (0, None)),
     ],
 )
 def test_a_rows_times_name_its_slice(tmp_path, times, slice_):
+    write_voice(tmp_path / "a.wav", rate=8000)
     (path := tmp_path / "m.json").write_text(
         json.dumps(dict(zip(HEADER, ROWS[0], strict=True)) | times)
     )
     (utterance,) = read_corpus(str(path)).utterances
     assert (utterance.start, utterance.end) == slice_
+
+
+def test_a_mapped_time_keeps_its_unit_and_an_unknown_unit_is_refused(tmp_path):
+    path = table(tmp_path / "m.csv", [[*HEADER, "t0_ms", "start_frame"], [*ROWS[0], "500", "50"]])
+    assert read_corpus(str(path), ["start=t0_ms"]).utterances[0].start == 0.5
+    with pytest.raises(InputError, match="the start_frame '50' should be as in"):
+        described(path)
+
+
+@pytest.mark.parametrize(
+    ("column", "asked", "values", "classes"),
+    [
+        ("sex", "sex", "F female M Male", ("female", "male")),
+        ("speaker_sex", "gender", "w Woman m man", ("female", "male")),
+        ("smokes", "smokes", "TRUE yes No false", ("no", "yes")),
+        ("accent", "accent", "new_york New-York irish Irish", ("irish", "new_york")),
+    ],
+)
+def test_spellings_of_one_value_are_one_class(column, asked, values, classes):
+    rows = [attributes_from({column: value}) for value in values.split()]
+    labeling = choose_labeling(rows, asked, ())
+    one, same, other, again = map(labeling.label, rows)
+    assert (labeling.classes, one, other) == (classes, same, again)
 
 
 def test_a_start_that_is_no_time_is_refused_until_it_is_set_aside(tmp_path):
@@ -287,7 +317,7 @@ def test_a_workbooks_huge_range_costs_nothing(tmp_path, huge):
 
 def test_a_formula_is_read_by_its_stored_result(tmp_path):
     path = write_workbook(tmp_path / "m.xlsx", [HEADER, *ROWS], lambda s: s.cell(4, 3, "=3+4"))
-    assert described(with_xml(path, b"<f>3+4</f>", b"<f>3+4</f><v>7</v>")) == ROWS
+    assert described(with_xml(path, b"<f>3+4</f><v />", b"<f>3+4</f><v>7</v>")) == ROWS
 
 
 def test_a_text_that_a_workbook_repeats_counts_each_time(tmp_path):

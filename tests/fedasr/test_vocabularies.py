@@ -13,6 +13,7 @@ import fedasr
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.models.families import open_model
 from fedasr.models.saving import save_model
+from fedasr.models.spelling import spell
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
 from server.audit.preparation import prepare
 from tests import speech, tiny
@@ -136,6 +137,20 @@ class TestVocabularies:
     def test_what_is_spoken_is_spelled_out(self, models, text, spelled):
         model = open_model(models["wav2vec2"])
         assert model.decode(model.labels(text, 9)) == spelled
+
+    @pytest.mark.parametrize(
+        ("language", "text", "spelled"),
+        [
+            ("de", "2.400 Euro", "ZWEITAUSENDVIERHUNDERT EURO"),
+            ("de-ch", "2'400", "ZWEITAUSENDVIERHUNDERT"),
+            ("de", "2,5 am 3.10.", "ZWEI KOMMA FUNF AM DREI ZEHN"),
+            ("fr", "10\u202f000 euros", "DIX MILLE EUROS"),
+            ("en-us", "1,00,000.5", "ONE HUNDRED THOUSAND POINT FIVE"),
+            ("en", "10 000 or 5 100", "TEN THOUSAND OR FIVE ONE HUNDRED"),
+        ],
+    )
+    def test_a_number_is_read_as_its_language_writes_it(self, language, text, spelled):
+        assert spell(text, string.ascii_uppercase, language) == spelled
 
     @pytest.mark.parametrize("text", ["open дверь", "你好", "दिन", "five ¥"])
     def test_what_has_no_spelling_is_refused(self, models, text):

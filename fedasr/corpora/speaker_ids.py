@@ -1,0 +1,68 @@
+"""An audit counts speakers, so ids that visibly do not name people are refused."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from fedasr.corpora.utterances import Corpus, Utterance, Utterances
+from fedasr.corpora.values import attribute_named
+from fedasr.errors import InputError
+
+ARE_PEOPLE = ":ids=people"
+"""A corpus that ends in this is not checked."""
+_UTTERANCE_ID = re.compile(r"id|key|(utt|utterance|segment|clip|cut|recording)_?(id|name)?")
+_LEAST_PEOPLE = 4
+
+
+def check_ids(spec: str, corpus: Corpus) -> None:
+    everyone = Utterances.of(corpus.utterances)
+    speakers = everyone.by_speaker()
+    cause = rounding_in(speakers)
+    if "SPEAKER_00" in speakers:
+        cause = "SPEAKER_00 is a diarizer's label, which is another person in each recording"
+    lone = [own[0] for own in speakers.values() if len(own) == len(own[0].rows) == 1]
+    if corpus.utterances_as_speakers > 1:
+        cause = f"{corpus.utterances_as_speakers} utterances have their own id as their speaker"
+    elif not cause and 2 * len(lone) > len(everyone):
+        cause = _of_utterances(list(everyone.only(lone)))
+    if cause:
+        raise InputError(
+            f"The speaker ids of {spec} do not name people: {cause}. Give each person one id. "
+            f"If each id is one person, add {ARE_PEOPLE} to the corpus's name."
+        )
+
+
+def rounding_in(ids: Collection[str]) -> str | None:
+    """A spreadsheet keeps 15 digits of a number, and may save only the 6 that it shows."""
+    rounded = [id_ for id_ in ids if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", id_)]
+    long = [id_ for id_ in ids if re.fullmatch(r"[1-9]\d{15,}", id_)]
+    if len(long) > 2 and not any(id_[15:].strip("0") for id_ in long):
+        rounded += long
+    return f"a spreadsheet has rounded {rounded[0]}, so keep ids as text" if rounded else None
+
+
+def _of_utterances(lone: Sequence[Utterance]) -> str | None:
+    """Each of these is the only utterance of its speaker id."""
+    by_start, by_file, by_folder = (defaultdict(list) for _ in range(3))
+    for utterance in lone:
+        id_, path = utterance.speaker, utterance.path
+        own = [v for name, v in utterance.attributes.items() if _UTTERANCE_ID.fullmatch(name)]
+        if id_.lower() in own or id_.endswith(path.name):
+            return f"{id_} is the name of an utterance"
+        by_start[re.sub(r"[-_.][a-z]*\d+$", "", id_)].append(utterance)
+        by_file[path.name].append(utterance)
+        by_folder[path.parent.name].append(utterance)
+    for groups in (by_start, by_file, by_folder):
+        is_coarser = _LEAST_PEOPLE <= len(groups) <= len(lone) / 2
+        if is_coarser and all(_may_be_one_person(*group) for group in groups.items()):
+            name = max(groups, key=lambda name: len(groups[name]))
+            return f"each has one utterance, and {len(groups[name])} of them share {name!r}"
+    return None
+
+
+def _may_be_one_person(name: str, utterances: Sequence[Utterance]) -> bool:
+    """Ids such as korean_012, and folders, may also name a class of people."""
+    labels = [{k: v for k, v in u.attributes.items() if "duration" not in k} for u in utterances]
+    traits = [attribute_named("gender", each) or each for each in labels]
+    names_class = {name.lower(), *re.split(r"[\W_]", name.lower())} & {*labels[0].values()}
+    return not names_class and all(trait == traits[0] for trait in traits)
