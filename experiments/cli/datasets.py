@@ -10,6 +10,7 @@ import pooch
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import AuditError, InputError, Skipped, UnusableUtterance, first_line
+from fedasr.planning.speaker_ids import check_ids
 from fedasr.report.tables import Cell, Table
 from fedasr.skips import Skips, by_cause
 from fedasr.storage.files import check_writable
@@ -54,6 +55,7 @@ def download(url: str, folder: Path) -> int:
 
 def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
     """Speakers and durations for each value of each attribute. Decodes every recording."""
+    check_ids(corpus)
     groups: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     skips = Skips(corpus.skipped)
     for utterance in corpus.utterances:

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-import struct
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,10 +24,10 @@ from fedasr.corpora.utterances import Location
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, first_line
 
-_DAMAGE = ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError, OSError, struct.error
+_DAMAGE = ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError, OSError
 _ROWS_AT_ONCE, _BYTES_A_VALUE = 64, 8
-# Places of fields in the flatbuffers of Arrow's Message.fbs.
-_HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
+# A compressed buffer of Arrow's is its size in 8 bytes, and then a frame of Zstandard or LZ4.
+_FRAME = re.compile(rb"(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)(?<=(.{5})\0\0\0....)", re.DOTALL)
 
 
 def arrow_records(header: Header) -> Iterator[Record]:
@@ -45,7 +45,7 @@ def arrow_records(header: Header) -> Iterator[Record]:
             for cells in zip(*columns, strict=True):
                 line += 1
                 yield Record(line, names, [*cells, *own], audio)
-    except _DAMAGE as error:
+    except (*_DAMAGE, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a readable table: {first_line(error)}") from error
 
 
@@ -152,31 +152,10 @@ def _stream(path: Path) -> Any:
 
 
 def decompressed_bytes(path: Path) -> int:
-    """pyarrow tells this only by unpacking. Each compressed buffer begins with its own size."""
-    total = 0
-    for message in pa.ipc.MessageReader.open_stream(_stream(path)):
-        if message.type == "schema":
-            continue
-        metadata = memoryview(message.metadata)
-        batch = _field(metadata, _number("I", metadata, 0), _HEADER)
-        if message.type == "dictionary":
-            batch = _field(metadata, batch, _DICTIONARY_DATA)
-        if _field(metadata, batch, _COMPRESSION) and (first := _field(metadata, batch, _BUFFERS)):
-            listed = metadata[first + 4 :][: 16 * _number("I", metadata, first)]
-            starts = (start for start, size in struct.iter_unpack("<qq", listed) if size)
-            total += sum(max(_number("q", memoryview(message.body), at), 0) for at in starts)
-    return total
-
-
-def _field(data: memoryview, table: int, place: int) -> int:
-    """Where the table or the list begins that a field points to, or 0 if the field is absent."""
-    index, slot = table - _number("i", data, table), 4 + 2 * place
-    offset = _number("H", data, index + slot) if slot < _number("H", data, index) else 0
-    return offset and table + offset + _number("I", data, table + offset)
-
-
-def _number(kind: str, data: memoryview, at: int) -> int:
-    return struct.unpack_from(f"<{kind}", data, at)[0]
+    """pyarrow tells this only by unpacking."""
+    bodies = (message.body for message in pa.ipc.MessageReader.open_stream(_stream(path)))
+    packed = (body for body in bodies if body and _FRAME.match(body, 8))
+    return sum(int.from_bytes(size, "little") for body in packed for size in _FRAME.findall(body))
 
 
 def _holds_audio(field: Any) -> bool:
@@ -187,10 +166,7 @@ def _holds_audio(field: Any) -> bool:
 
 
 def _cells(column: Any, classes: Sequence[str]) -> list[str]:
-    try:
-        values = column.to_pylist()
-    except (OverflowError, ValueError):
-        values = list(map(_value, column))
+    values = list(map(_value, column)) if pa.types.is_temporal(column.type) else column.to_pylist()
     if classes and pa.types.is_integer(column.type):
         values = list(map(dict(enumerate(classes)).get, values))
     values = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]

@@ -69,14 +69,10 @@ class Audio:
 
     def spectrum(self) -> np.ndarray:
         """Mean and spread of each log-mel band over the louder half of the frames."""
-        from torchaudio.functional import melscale_fbanks
+        from torchaudio.transforms import MelSpectrogram
 
-        samples = torch.from_numpy(self._measured)
-        window = torch.hann_window(_SPECTRUM_WINDOW)
-        frames = torch.stft(samples, _SPECTRUM_WINDOW, 256, window=window, return_complex=True)
-        highest = _SPECTRUM_RATE / 2
-        bands = melscale_fbanks(len(frames), 50, highest, _SPECTRUM_BANDS, _SPECTRUM_RATE)
-        mel = (frames.abs().square().T @ bands).add(1e-10).log()
+        bands = MelSpectrogram(_SPECTRUM_RATE, _SPECTRUM_WINDOW, f_min=50, n_mels=_SPECTRUM_BANDS)
+        mel = bands(torch.from_numpy(self._measured)).T.add(1e-10).log()
         loud = mel[mel.mean(1) >= mel.mean(1).median()]
         return torch.cat([loud.mean(0), loud.std(0)]).numpy()
 

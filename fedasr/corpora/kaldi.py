@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,6 +25,23 @@ _CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 _IN_ARCHIVE = re.compile(r"(.+):(\d+)")
 _NEVER_RUN = "its command does more than decode one file, and commands are never run"
 _STANDARD_STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
+# The options that only decode: those without a value, and those with one.
+_PROGRAMS = {
+    **dict.fromkeys(["cat", "wav-copy"], ("", "")),
+    "flac": ("-[cds]+|--(decode|stdout|silent|totally-silent)", ""),
+    "lame": ("--(decode|silent|quiet)|-S", ""),
+    "mpg123": ("-[qm]", "-w|-r"),
+    "opusdec": ("--(quiet|force-wav)", "--rate"),
+    "sph2pipe": ("-p", "-f|-c"),
+    "sox": (
+        r"-([qRDGsL]|V\d?|[tbcer][\w.-]+)",
+        "-[tbcer]|--(type|bits|channels|encoding|rate|endian)",
+    ),
+    "ffmpeg": (
+        "-(y|vn|nostdin|nostats|hide_banner)",
+        "-(i|f|ar|ac|ab|v|loglevel|acodec|c:a|sample_fmt|threads)",
+    ),
+}
 _OVERHANG_SECONDS = 0.01
 _LONGEST_LINE = 2**24
 
@@ -123,14 +141,8 @@ def read_pipe(command: str) -> Piped:
     lexer = shlex.shlex(command, posix=True, punctuation_chars="|;&")
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        words = list(lexer)
-        stages: list[list[str]] = [[]]
-        for word in words[:-1] if words[-1:] == ["|"] else words:
-            if word == "|":
-                stages.append([])
-            else:
-                stages[-1].append(word)
-        first, *later = (_PROGRAMS[PurePosixPath(stage[0]).name](stage[1:]) for stage in stages)
+        stages = [list(words) for is_bar, words in groupby(lexer, "|".__eq__) if not is_bar]
+        first, *later = (_decoded(PurePosixPath(stage[0]).name, stage[1:]) for stage in stages)
     except (ValueError, LookupError):
         raise UnusableUtterance(_NEVER_RUN) from None
     if first.file == "-" or any(stage.file != "-" for stage in later):
@@ -145,73 +157,30 @@ def _locate(source: str, folder: Path) -> Path:
     return next((path for path in candidates if path.is_file()), folder.parent / source)
 
 
-def _operands(words: list[str], flags: str, valued: str) -> tuple[list[str], dict[str, str]]:
-    """What is no option, and the options' values. An option outside the patterns is an error."""
-    operands, values, rest = [], {}, iter(words)
+def _decoded(program: str, words: list[str]) -> Piped:
+    """Raises ValueError or LookupError where one stage of a pipe does more than decode."""
+    flags, valued = _PROGRAMS[program]
+    operands, values = [], {}
+    rest = iter("-" if word in _STANDARD_STREAMS else word for word in words)
     for word in rest:
-        if word in _STANDARD_STREAMS:
-            operands.append("-")
-        elif not word.startswith("-"):
+        # Before sox's input, a rate overrides the file's own, which changes the speed.
+        if program == "sox" and not operands and re.match("-r|--rate", word):
+            raise ValueError(word)
+        if word == "-" or not word.startswith("-"):
             operands.append(word)
         elif re.fullmatch(valued, word):
             values[word] = next(rest, "")
         elif not re.fullmatch(flags, word):
             raise ValueError(word)
-    return operands, values
-
-
-def _plain(words: list[str], flags: str = "", valued: str = "") -> Piped:
-    (file, *output), _ = _operands(words, flags, valued)
-    if output not in ([], ["-"]):
-        raise ValueError(output)
-    return Piped(file)
-
-
-def _from_one(number: str) -> int:
-    if int(number) < 1:
-        raise ValueError(number)
-    return int(number) - 1
-
-
-def _sph2pipe(words: list[str]) -> Piped:
-    (file,), values = _operands(words, "-p", "-f|-c")
-    return Piped(file, _from_one(values["-c"]) if "-c" in values else None)
-
-
-def _sox(words: list[str]) -> Piped:
-    formats = "-[tbcer]|--(type|bits|channels|encoding|rate|endian)"
-    (file, output, *effects), _ = _operands(words, r"-[qRDGsL]|-V\d?|-[tbcer][\w.-]+", formats)
-    # Before the input, a rate overrides the file's own, which changes the speed.
-    if output != "-" or any(re.match("-r|--rate", word) for word in words[: words.index(file)]):
-        raise ValueError(output)
-    channel = None
-    for effect, value in zip(effects[::2], effects[1::2], strict=True):
-        if effect == "remix" and value != "-":
-            channel = _from_one(value)
-        elif effect not in ("rate", "channels", "remix"):
-            raise ValueError(effect)
-    return Piped(file, channel)
-
-
-def _ffmpeg(words: list[str]) -> Piped:
-    valued = "-(i|f|ar|ac|ab|v|loglevel|acodec|c:a|sample_fmt|threads)"
-    (output,), values = _operands(words, "-(y|vn|nostdin|nostats|hide_banner)", valued)
-    if output != "-" or words.count("-i") != 1:
-        raise ValueError(output)
-    return Piped("-" if values["-i"] in _STANDARD_STREAMS else values["-i"])
-
-
-_PROGRAMS: dict[str, Callable[[list[str]], Piped]] = {
-    "flac": lambda words: _plain(words, "-[cds]+|--(decode|stdout|silent|totally-silent)"),
-    "cat": _plain,
-    "wav-copy": _plain,
-    "lame": lambda words: _plain(words, "--(decode|silent|quiet)|-S"),
-    "mpg123": lambda words: _plain(words, "-[qm]", "-w|-r"),
-    "opusdec": lambda words: _plain(words, "--(quiet|force-wav)", "--rate"),
-    "sph2pipe": _sph2pipe,
-    "sox": _sox,
-    "ffmpeg": _ffmpeg,
-}
+    if "-i" in values:
+        operands.insert(0, values["-i"])
+    file, output, *effects = operands if len(operands) > 1 else (*operands, "-")
+    changes = dict(zip(effects[::2], effects[1::2], strict=True))
+    channel = values.get("-c", "-") if program == "sph2pipe" else changes.get("remix", "-")
+    is_plain = changes.keys() <= {"rate", "channels", "remix"} and words.count("-i") < 2
+    if output != "-" or not is_plain or not re.fullmatch(r"-|[1-9]\d*", channel):
+        raise ValueError(words)
+    return Piped(file, None if channel == "-" else int(channel) - 1)
 
 
 def read_lhotse(path: Path) -> Corpus:
@@ -301,7 +270,9 @@ def _utterance(cut: Any, supervision: Any, folder: Path) -> Utterance:
 
 def _source(cut: Any, supervision: Any) -> Piped:
     """The file with the speaker's channels, and which of the file's that is, if just one."""
-    channels = _channels(supervision.channel) & _channels(cut.channel)
+    from lhotse.utils import to_list
+
+    channels = set(to_list(supervision.channel)) & set(to_list(cut.channel))
     sources = [source for source in cut.recording.sources if channels & set(source.channels)]
     if len(sources) != 1 or 1 < len(channels) < len(sources[0].channels):
         raise UnusableUtterance("its channels are not one, or all, of one file")
@@ -312,7 +283,3 @@ def _source(cut: Any, supervision: Any) -> Piped:
     if len(channels) < len(source.channels):
         return Piped(piped.file, source.channels.index(channels.pop()))
     return piped
-
-
-def _channels(channel: int | list[int]) -> set[int]:
-    return {channel} if isinstance(channel, int) else set(channel)

@@ -9,7 +9,6 @@ from fedasr.corpora.headers import parse_columns
 from fedasr.corpora.kaldi import read_kaldi, read_lhotse
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
 from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
-from fedasr.corpora.speaker_ids import ARE_PEOPLE, check_ids
 from fedasr.corpora.utterances import Corpus, Utterances
 from fedasr.corpora.values import checked_row
 from fedasr.errors import InputError, UnusableUtterance, listing
@@ -18,6 +17,7 @@ from fedasr.skips import Skips
 DEMO, DEMO_PAIRS = "demo", "demo-pairs"
 NODES = "nodes"
 """In a Flower deployment: whatever each SuperNode names as its own corpus."""
+ARE_PEOPLE = ":ids=people"
 LAYOUTS: dict[str, Callable[[Path], Corpus]] = {
     "saa": read_saa,
     "ravdess": read_ravdess,
@@ -62,9 +62,7 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
-    if not spec.endswith(ARE_PEOPLE) and not spec.startswith("saa:"):
-        check_ids(spec, corpus)
-    return corpus
+    return replace(corpus, ids_are_people=spec.endswith(ARE_PEOPLE) or spec.startswith("saa:"))
 
 
 def _checked(corpus: Corpus) -> Corpus:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import overload
+from typing import Any
 
 from fedasr.errors import Skipped
 from fedasr.storage.digests import digest
@@ -143,11 +143,7 @@ class Utterances(Sequence[Utterance]):
     def __iter__(self) -> Iterator[Utterance]:
         return map(self._build, self._rows)
 
-    @overload
-    def __getitem__(self, index: int) -> Utterance: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Utterance]: ...
-    def __getitem__(self, index: int | slice) -> Utterance | list[Utterance]:
+    def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self._build(row) for row in self._rows[index]]
         return self._build(self._rows[index])
@@ -159,6 +155,7 @@ class Corpus:
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     synthetic: bool = False
+    ids_are_people: bool = False
     utterances_as_speakers: int = 0
     """So many have their own id as their speaker, as Kaldi advises where that is not known."""
 

@@ -78,9 +78,8 @@ def kind_of(column: str) -> str:
     return "gender" if kind == "sex" else kind
 
 
-def attribute_named(kind: str, attributes: Mapping[str, str]) -> str:
-    others = (value for column, value in attributes.items() if kind_of(column) == kind)
-    return attributes.get(kind) or next(others, "")
+def gender_in(attributes: Mapping[str, str]) -> str:
+    return next((value for name, value in attributes.items() if kind_of(name) == "gender"), "")
 
 
 def attributes_from(cells: Mapping[str, str]) -> dict[str, str]:

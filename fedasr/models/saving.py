@@ -55,18 +55,16 @@ def check_saving(folder: Path, model: Model, network: Any) -> None:
 def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
     """Saves it whole or not at all, with these text files. A user's network is only its state."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
     try:
-        _write(draft, model, network.cpu())
-        for name, text in notes.items():
-            (draft / name).write_text(text, encoding="utf-8")
-        draft.replace(folder)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
+            _write(Path(draft), model, network.cpu())
+            for name, text in notes.items():
+                Path(draft, name).write_text(text, encoding="utf-8")
+            Path(draft).replace(folder)
     except Exception as error:
         # safetensors and tokenizers each report a full disk as an error of their own.
         cause = first_line(error)
         raise AuditError(f"The model could not be written to {folder}: {cause}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def digest_of_files(folder: Path) -> str:

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance, trained_speakers
 from fedasr.options.base import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
+from fedasr.planning.sources import Source
 from fedasr.skips import by_cause, total
 from fedasr.statistics.wer import words_of
 from fedasr.storage.digests import digest
@@ -105,7 +105,7 @@ def split_speakers(
 
     Of a large corpus it takes only a part, in which `per_round` speakers or more train.
     """
-    corpus, models = read_corpus(speech.corpus, speech.columns), [model.name, *others]
+    corpus, models = Source().corpus(speech.corpus, speech.columns), [model.name, *others]
     selector = Selector(model, speech.seed)
     for provenance in filter(None, map(read_provenance, models)):
         selector.bar(provenance)

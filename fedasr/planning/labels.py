@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fedasr.corpora.speaker_ids import rounding_in
 from fedasr.corpora.table_files import Row, read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import (
@@ -21,6 +20,7 @@ from fedasr.corpora.values import (
 )
 from fedasr.errors import InputError, Problems, listing
 from fedasr.options.lists import quoted
+from fedasr.planning.speaker_ids import rounding_in
 
 MAX_CLASSES = 100
 _PAPER_AGE_BANDS = ("18-24", "35-44")

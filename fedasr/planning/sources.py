@@ -10,6 +10,7 @@ from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
+from fedasr.planning.speaker_ids import check_ids
 from fedasr.storage.digests import store_key
 from fedasr.storage.store import Store
 
@@ -34,7 +35,8 @@ class Source:
 
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
         if (key := (spec, *columns)) not in self._corpora:
-            self._corpora[key] = read_corpus(spec, columns)
+            check_ids(corpus := read_corpus(spec, columns))
+            self._corpora[key] = corpus
         return self._corpora[key]
 
     def measure(self, utterance: Utterance) -> AudioSummary:
@@ -81,6 +83,7 @@ class Inventory:
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Inventory":
+        check_ids(corpus)
         measured: dict[str, AudioSummary | str] = {}
         corpus, files = replace(corpus, utterances=list(corpus.utterances)), Source()
         for utterance in corpus.utterances:

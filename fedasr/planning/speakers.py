@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
-from fedasr.corpora.values import attribute_named, attributes_from, spoken_words, tidy
+from fedasr.corpora.values import attributes_from, gender_in, spoken_words, tidy
 from fedasr.errors import InputError, UnusableUtterance
 from fedasr.options.base import Speech
 from fedasr.planning.labels import apply_filters, rows_of_speakers, speaker_key
@@ -164,4 +164,4 @@ def by_speaker(
 
 
 def gender_of(described: Utterance | Group) -> str:
-    return attribute_named("gender", described.attributes)
+    return gender_in(described.attributes)

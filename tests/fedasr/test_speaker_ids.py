@@ -2,11 +2,16 @@
 
 import pytest
 
-from fedasr.corpora.reading import absolute_spec, read_corpus
+from fedasr.corpora.reading import absolute_spec
 from fedasr.errors import InputError
 from fedasr.planning.labels import read_labels
+from fedasr.planning.sources import Source
 from tests.layouts import lines
 from tests.speech import write_table, write_workbook
+
+
+def read(spec):
+    return Source().corpus(spec, ())
 
 
 def manifest(folder, speaker, path="{n}.wav", gender="{own}", **more):
@@ -35,8 +40,8 @@ def manifest(folder, speaker, path="{n}.wav", gender="{own}", **more):
 def test_ids_that_name_no_people_are_refused_until_the_user_says_they_do(tmp_path, cells, cause):
     spec = manifest(tmp_path, **cells)
     with pytest.raises(InputError, match=f"{cause}.*add :ids=people"):
-        read_corpus(spec)
-    assert len(read_corpus(absolute_spec(f"{spec}:ids=people")).utterances) == 8
+        read(spec)
+    assert len(read(absolute_spec(f"{spec}:ids=people")).utterances) == 8
 
 
 @pytest.mark.parametrize(
@@ -49,14 +54,14 @@ def test_ids_that_name_no_people_are_refused_until_the_user_says_they_do(tmp_pat
     ],
 )
 def test_one_recording_for_each_person_is_read(tmp_path, cells):
-    assert len({u.speaker for u in read_corpus(manifest(tmp_path, **cells)).utterances}) == 8
+    assert len({u.speaker for u in read(manifest(tmp_path, **cells)).utterances}) == 8
 
 
 def test_kaldis_advice_for_unknown_speakers_is_refused(tmp_path):
     for name, value in {"wav.scp": "{}.wav", "text": "go", "utt2spk": "{}"}.items():
         lines(tmp_path / name, [f"{id_} {value.format(id_)}" for id_ in "ab"])
     with pytest.raises(InputError, match="2 utterances have their own id as their speaker"):
-        read_corpus(f"kaldi:{tmp_path}")
+        read(f"kaldi:{tmp_path}")
 
 
 def test_node_ids_that_a_workbook_has_rounded_are_refused(tmp_path):

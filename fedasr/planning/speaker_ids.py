@@ -4,17 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from fedasr.corpora.reading import ARE_PEOPLE
 from fedasr.corpora.utterances import Corpus, Utterance, Utterances
-from fedasr.corpora.values import attribute_named
+from fedasr.corpora.values import gender_in
 from fedasr.errors import InputError
 
-ARE_PEOPLE = ":ids=people"
-"""A corpus that ends in this is not checked."""
 _UTTERANCE_ID = re.compile(r"id|key|(utt|utterance|segment|clip|cut|recording)_?(id|name)?")
 _LEAST_PEOPLE = 4
 
 
-def check_ids(spec: str, corpus: Corpus) -> None:
+def check_ids(corpus: Corpus) -> None:
+    if corpus.ids_are_people:
+        return
     everyone = Utterances.of(corpus.utterances)
     speakers = everyone.by_speaker()
     cause = rounding_in(speakers)
@@ -27,7 +28,7 @@ def check_ids(spec: str, corpus: Corpus) -> None:
         cause = _of_utterances(list(everyone.only(lone)))
     if cause:
         raise InputError(
-            f"The speaker ids of {spec} do not name people: {cause}. Give each person one id. "
+            f"The corpus's speaker ids do not name people: {cause}. Give each person one id. "
             f"If each id is one person, add {ARE_PEOPLE} to the corpus's name."
         )
 
@@ -63,6 +64,6 @@ def _of_utterances(lone: Sequence[Utterance]) -> str | None:
 def _may_be_one_person(name: str, utterances: Sequence[Utterance]) -> bool:
     """Ids such as korean_012, and folders, may also name a class of people."""
     labels = [{k: v for k, v in u.attributes.items() if "duration" not in k} for u in utterances]
-    traits = [attribute_named("gender", each) or each for each in labels]
+    traits = [gender_in(each) or each for each in labels]
     names_class = {name.lower(), *re.split(r"[\W_]", name.lower())} & {*labels[0].values()}
     return not names_class and all(trait == traits[0] for trait in traits)
