@@ -34,7 +34,8 @@ def arrow_records(header: Header) -> Iterator[Record]:
     """Reads no audio. Where the table holds it, the path is the table's own."""
     path = header.path
     try:
-        schema = _mapped(path).schema if path.suffix.lower() == ".arrow" else pq.read_schema(path)
+        is_arrow = path.suffix.lower() == ".arrow"
+        schema = pa.ipc.open_stream(_stream(path)).schema if is_arrow else pq.read_schema(path)
         ours, audio = _columns(schema, header)
         names, own = tuple(ours.values()), []
         if audio:
@@ -69,7 +70,7 @@ def _batches(
 ) -> Iterator[Any]:
     """A batch has few rows, as each may repeat a long value that the file holds once."""
     if path.suffix.lower() == ".arrow":
-        batches = _mapped(path).select(columns).to_batches(_ROWS_AT_ONCE)
+        batches = _mapped(path, path.stat().st_mtime_ns).select(columns).to_batches(_ROWS_AT_ONCE)
     else:
         file = pq.ParquetFile(path)
         groups = range(file.num_row_groups) if group is None else [group]
@@ -112,7 +113,7 @@ def read_entry(path: Path, entry: Location) -> bytes | Path:
 
 def _cell_at(path: Path, column: str, row: int) -> Any:
     if path.suffix.lower() == ".arrow":
-        return _mapped(path)[column][row]
+        return _mapped(path, path.stat().st_mtime_ns)[column][row]
     metadata = pq.read_metadata(path)
     sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
     firsts = list(accumulate(sizes, initial=0))
@@ -134,12 +135,8 @@ def _unpacked_size(column: Any) -> int:
     return max(column.nbytes, _BYTES_A_VALUE * len(column))
 
 
-def _mapped(path: Path) -> Any:
-    return _table(path, path.stat().st_mtime_ns)
-
-
 @lru_cache(maxsize=1)
-def _table(path: Path, _modified: int) -> Any:
+def _mapped(path: Path, _modified: int) -> Any:
     """Copies nothing, unless the file is compressed. Then it is unpacked once for all its rows."""
     Allowance(path).take(decompressed_bytes(path))
     return pa.ipc.open_stream(_stream(path)).read_all()

@@ -9,7 +9,7 @@ import io
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
@@ -60,20 +60,17 @@ def open_decoder(encoded: Encoded) -> Iterator["_Libsndfile | _FFmpeg"]:
 
 
 def _checked(file: soundfile.SoundFile, encoded: Encoded) -> "_Libsndfile | _FFmpeg":
-    stated = file.frames / file.samplerate
     if file.format in ("WAV", "WAVEX") and _wav_runs_on(encoded):
         return _FFmpeg(encoded, ignore_length=True)
     # libsndfile decodes the byte that pads an odd number of GSM blocks as one more block.
     if (file.format, file.subtype) == ("WAV", "GSM610"):
         return _FFmpeg(encoded)
-    if file.format not in ("MP3", "FLAC", "OGG"):
-        return _Libsndfile(file, stated)
-    try:
-        seconds, padding = _counted_length(encoded, ignore_length=False)
-    except av.FFmpegError:
-        return _Libsndfile(file, stated)
+    seconds, padding = (stated := file.frames / file.samplerate), 0.0
+    if file.format in ("MP3", "FLAC", "OGG"):
+        with suppress(av.FFmpegError):
+            seconds, padding = _counted_length(encoded)
     if file.frames >= _UNKNOWN_LENGTH or seconds > stated + padding:
-        return _FFmpeg(encoded, past_tags=file.format == "MP3")
+        return _FFmpeg(encoded)
     return _Libsndfile(file, min(stated, seconds + padding))
 
 
@@ -96,11 +93,8 @@ class _Libsndfile:
 
 
 class _FFmpeg:
-    def __init__(
-        self, encoded: Encoded, *, ignore_length: bool = False, past_tags: bool = False
-    ) -> None:
-        """MP3 files that were joined have tags between their frames."""
-        self._encoded, self._ignore_length, self._past_tags = encoded, ignore_length, past_tags
+    def __init__(self, encoded: Encoded, ignore_length: bool = False) -> None:
+        self._encoded, self._ignore_length = encoded, ignore_length
         with _track(encoded, ignore_length) as track:
             name = track.container.format.name.partition(",")[0]
             self.rate: int = track.rate
@@ -143,7 +137,8 @@ class _FFmpeg:
             try:
                 yield from packet.decode()
             except av.InvalidDataError:
-                if not self._past_tags:
+                # MP3 files that were joined have tags between their frames.
+                if self.file_format != "MP3":
                     raise
 
 
@@ -169,16 +164,15 @@ def _track(encoded: Encoded, ignore_length: bool) -> Iterator[Any]:
         yield chosen[0]
 
 
-def _counted_length(encoded: Encoded, ignore_length: bool) -> tuple[float, float]:
+def _counted_length(encoded: Encoded, ignore_length: bool = False) -> tuple[float, float]:
     """The seconds that its packets add up to, and how many of them may be an encoder's padding."""
     if isinstance(encoded, bytes):
-        return _count.__wrapped__(encoded, ignore_length, ())
-    status = encoded.stat()
-    return _count(encoded, ignore_length, (status.st_size, status.st_mtime_ns))
+        return _count.__wrapped__(encoded, ignore_length)
+    return _count(encoded, ignore_length, encoded.stat().st_size, encoded.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=256)
-def _count(encoded: Encoded, ignore_length: bool, _state: object) -> tuple[float, float]:
+def _count(encoded: Encoded, ignore_length: bool, *_state: int) -> tuple[float, float]:
     """Remembered, as a long recording is opened again for each of its slices."""
     with _track(encoded, ignore_length) as track:
         # Where Vorbis trims more than its last packet, that packet's duration wraps around.

@@ -51,9 +51,8 @@ class Ctc(HuggingFaceModel):
             tokenizer.do_lower_case = False
         return processor
 
-    @property
-    def stated_language(self) -> str:
-        language = self.stated.get("target_lang") or super().stated_language
+    def own_language(self) -> str:
+        language = self.stated.get("target_lang") or super().own_language()
         return "en" if language == "eng" else language
 
     def check(self) -> None:

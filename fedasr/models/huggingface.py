@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
@@ -39,6 +40,7 @@ from fedasr.storage.digests import derive_seed, digest
 _SPELLING_VERSION = 2
 # torch.compile and DistributedDataParallel put these into the names of the weights.
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
+_SETTINGS = ("config.json", "tokenizer_config.json", "generation_config.json")
 _HEAD = re.compile(r"\b(lm_head|ctc_head|proj_out|embed_tokens)(\.base_layer)?\.weight$")
 
 
@@ -72,7 +74,20 @@ class HuggingFaceModel(Model):
             config.vocab_size = labels
             if not config.is_encoder_decoder:
                 config.pad_token_id = None  # The blank of another vocabulary.
-        self.language = self.code_of(language) or self.stated_language or "en"
+        self.stated: dict[str, Any] = {}
+        """The settings in its files. Decoding's come last, and so win."""
+        for place, file in product(reversed(self._places), _SETTINGS):
+            settings = json.loads(path.read_bytes()) if (path := find_file(place, file)) else {}
+            self.stated |= {key: value for key, value in settings.items() if value is not None}
+        own, language = self.own_language(), self.code_of(language)
+        self.language, self.notes = language or own or "en", []
+        # MMS is made to change its language.
+        if own and own != self.language and "target_lang" not in self.stated:
+            self.notes += [
+                f"The checkpoint states the language {own}, and --language is {language}."
+            ]
+        if self.stated.get("task") == "translate":
+            self.notes += ["The checkpoint is set to translate, and is used to transcribe."]
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
@@ -90,19 +105,7 @@ class HuggingFaceModel(Model):
     def code_of(self, language: str) -> str:
         return language
 
-    @cached_property
-    def stated(self) -> dict[str, Any]:
-        """Returns the settings in its files. Decoding's come last, and so win."""
-        settings = {}
-        for place in reversed(self._places):
-            for file in ("config.json", "tokenizer_config.json", "generation_config.json"):
-                path = find_file(place, file)
-                own = json.loads(path.read_bytes()) if path else {}
-                settings |= {key: value for key, value in own.items() if value is not None}
-        return settings
-
-    @property
-    def stated_language(self) -> str:
+    def own_language(self) -> str:
         """Returns the language of its settings, or the only one of its model card, or nothing."""
         if language := self.stated.get("language"):
             return self.code_of(language)
@@ -113,14 +116,6 @@ class HuggingFaceModel(Model):
             if re.fullmatch(r"[a-z]{2}(-\w+)?", language):
                 return language[:2]
         return ""
-
-    @property
-    def notes(self) -> list[str]:
-        # MMS is made to change its language.
-        if self.stated_language in ("", self.language) or "target_lang" in self.stated:
-            return []
-        stated = self.stated_language
-        return [f"The checkpoint states the language {stated}, and --language is {self.language}."]
 
     @cached_property
     def processor(self) -> Processor:
@@ -300,7 +295,7 @@ def _add_adapters(network: Any, name: str) -> None:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    if Path(name).is_absolute() or Path(name).is_dir():
+    if Path(name).is_absolute():
         return Path(name, file) if Path(name, file).is_file() else None
     found = cached_file(
         name,

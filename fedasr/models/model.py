@@ -39,6 +39,8 @@ class Model(ABC):
     """This names the module whose weight has a row for each label. By default it is inferred."""
     name: str = ""
     """fedasr sets it to what `--model` was given."""
+    notes: Sequence[str] = ()
+    """These say where training departs from what a checkpoint states."""
     _source: str = ""
 
     @abstractmethod
@@ -137,11 +139,6 @@ class Model(ABC):
     def spellings(self) -> Mapping[str, str]:
         """Maps British spellings to American ones, which a word error rate then counts alike."""
         return {}
-
-    @property
-    def notes(self) -> list[str]:
-        """Returns where training departs from what the checkpoint states."""
-        return []
 
     def check(self) -> None:
         """Raises `InputError` now, so that its faults are named along with a request's others."""

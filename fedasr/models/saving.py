@@ -4,8 +4,8 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -41,30 +41,31 @@ def check_saving(folder: Path, model: Model, network: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     for tensor in trainable_weights(network.cpu()).values():
         tensor += _STEP * torch.randn(tensor.shape, generator=generator)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as trial:
-        try:
-            _write(Path(trial), model, network)
-            if isinstance(model, HuggingFaceModel):
-                _check_reloaded(Path(trial), model, network)
-        except Exception as error:
-            fault = InputError if isinstance(error, ValueError) else AuditError
-            raise fault(f"Model {model.name!r} cannot be saved: {first_line(error)}") from error
+    with _draft(folder) as draft:
+        _write(draft, model, network)
+        if isinstance(model, HuggingFaceModel):
+            _check_reloaded(draft, model, network)
 
 
 def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
     """Saves it whole or not at all, with these text files. A user's network is only its state."""
+    with _draft(folder) as draft:
+        _write(draft, model, network.cpu())
+        for name, text in notes.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        draft.replace(folder)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
-            _write(Path(draft), model, network.cpu())
-            for name, text in notes.items():
-                Path(draft, name).write_text(text, encoding="utf-8")
-            Path(draft).replace(folder)
+            yield Path(draft)
     except Exception as error:
         # safetensors and tokenizers each report a full disk as an error of their own.
-        cause = first_line(error)
-        raise AuditError(f"The model could not be written to {folder}: {cause}") from error
+        fault = InputError if isinstance(error, ValueError) else AuditError
+        raise fault(f"The model cannot be saved to {folder}: {first_line(error)}") from error
 
 
 def digest_of_files(folder: Path) -> str:

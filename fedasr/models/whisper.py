@@ -85,18 +85,11 @@ class Whisper(Seq2Seq):
         name = language.strip("<|>").lower().replace("_", "-").partition("-")[0]
         return TO_LANGUAGE_CODE.get(name, name)
 
-    @property
-    def stated_language(self) -> str:
+    def own_language(self) -> str:
         """Older checkpoints force its token. These tokens follow the start token, in order."""
         forced = dict(self.stated.get("forced_decoder_ids", ())).get(1)
         codes = dict(enumerate(LANGUAGES, self.config.decoder_start_token_id + 1))
-        return super().stated_language or codes.get(forced or 0, "")
-
-    @property
-    def notes(self) -> list[str]:
-        if self.stated.get("task") != "translate":
-            return super().notes
-        return [*super().notes, "The checkpoint is set to translate, and is used to transcribe."]
+        return super().own_language() or codes.get(forced or 0, "")
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
@@ -107,10 +100,8 @@ class Whisper(Seq2Seq):
         processor = super().processor
         known = sorted(_languages(processor.tokenizer)) if self._prompt else ["en"]
         if self.language not in known:
-            raise InputError(
-                f"The model's tokenizer has no language {self.language!r}. "
-                f"For --language it has: {', '.join(known) or 'none'}."
-            )
+            lacks = f"The model's tokenizer has no language {self.language!r}."
+            raise InputError(f"{lacks} For --language it has: {', '.join(known) or 'none'}.")
         processor.tokenizer.set_prefix_tokens(**self._prompt, predict_timestamps=False)
         return processor
 

@@ -144,7 +144,7 @@ def split_speakers(
     heard = {words(utterance) for spoken in speakers[held_out:] for utterance in spoken}
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
     unheard = [[u for u in side if words(u) not in heard] for side in sides]
-    warnings = model.notes + [
+    warnings = list(model.notes) + [
         f"{counted(cause.count, 'utterance')} left out of the training and the WER: {cause.reason}."
         for cause in by_cause([*selector.skips, *corpus.skipped])
     ]

@@ -65,6 +65,6 @@ def test_a_model_that_would_load_otherwise_is_refused(shallow_models, tmp_path, 
     model = open_model(shallow_models["wav2vec2"])
     check_saving(tmp_path / "model", model, model.load(0))
     monkeypatch.setattr(saving, "deepcopy", lambda network: model.load(0))
-    with pytest.raises(InputError, match=r"cannot be saved: .* its logits differ"):
+    with pytest.raises(InputError, match=r"cannot be saved .* its logits differ"):
         check_saving(tmp_path / "model", model, model.load(0))
     assert not list(tmp_path.iterdir())
