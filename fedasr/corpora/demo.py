@@ -31,14 +31,15 @@ _SENTENCES = (
     "Ask my brother to water the garden.",
     "Her car is parked near the harbor.",
 )
-# Each start is joined to each end, so that no sentence is said twice.
+# Each start is joined to each end, so that no sentence is said twice. Their lengths differ far more
+# than the voices' paces do, so that a clip's length does not give its speaker away.
 _STARTS = (
-    *("Call the doctor", "Pay the rent", "Send the parcel", "Book a table"),
-    *("Collect the keys", "Move the meeting", "Ring my sister", "Cancel the order"),
+    *("Call me", "Pay the rent", "Send the parcel", "Book a table for dinner", "Collect the keys"),
+    *("Move the weekly meeting", "Ring my sister and her son", "Cancel the order for roses"),
 )
 _ENDS = (
-    *("before lunch.", "on Friday morning.", "after the weekend."),
-    *("when you get home.", "early next month.", "if it rains."),
+    *("now.", "before lunch.", "on Friday morning.", "when you get home."),
+    *("early next month if you can.", "as soon as the rain stops."),
 )
 # From espeak-ng's speak_lib.h.
 _SYNCHRONOUS, _RATE, _PITCH, _BY_CHARACTER, _UTF8 = 2, 1, 3, 1, 1
@@ -52,8 +53,8 @@ def read_demo(in_pairs: bool) -> Corpus:
     if not in_pairs:
         return _speak("demo-1", [[_SENTENCES[n // 4 % len(_SENTENCES)]] for n in range(48)])
     sentences = [" ".join(parts) for parts in product(_STARTS, _ENDS)]
-    random.Random(0).shuffle(sentences)
-    return _speak("demo-pairs-1", [sentences[number::24] for number in range(24)])
+    random.Random(1).shuffle(sentences)
+    return _speak("demo-pairs-2", [sentences[number::24] for number in range(24)])
 
 
 def demo_manifest(corpus: Corpus) -> Path:

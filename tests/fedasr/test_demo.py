@@ -1,0 +1,14 @@
+import numpy as np
+import soundfile
+
+from fedasr.corpora.demo import read_demo
+
+
+def test_the_lengths_of_the_demos_pairs_tell_nothing_about_their_speakers():
+    utterances = read_demo(in_pairs=True).utterances
+    seconds = np.array([soundfile.info(each.path).duration for each in utterances])
+    assert (len({each.text for each in utterances}), seconds.sum() > 100) == (48, True)
+    assert abs(np.corrcoef(seconds[::2], seconds[1::2])[0, 1]) < 0.15
+    for attribute in ("gender", "accent"):
+        labels = np.unique([u.attributes[attribute] for u in utterances], return_inverse=True)[1]
+        assert abs(np.corrcoef(seconds, labels)[0, 1]) < 0.15
