@@ -10,6 +10,7 @@ from sklearn.base import clone
 
 from fedasr.errors import AuditError
 from fedasr.models.layout import Layout
+from fedasr.progress import Progress, silent
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.store import Features
 
@@ -63,13 +64,19 @@ class Classifier(ABC):
 class SklearnClassifier(Classifier):
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
+        self.progress: Progress = silent
 
     def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer:
         def refit(one_hot: np.ndarray) -> np.ndarray:
             if not targets.values.size:
                 return np.zeros((len(one_hot), len(targets.values), one_hot.shape[2]))
+            scores, name = [], type(self.estimator).__name__
             try:
-                return np.stack([score(labels) for labels in one_hot.argmax(2)])
+                for labels in one_hot.argmax(2):
+                    scores.append(score(labels))
+                    if len(one_hot) > 1:
+                        self.progress(len(scores), len(one_hot), f"fitting {name}")
+                return np.stack(scores)
             except Exception as error:
                 raise AuditError(f"The classifier {self.estimator!r} failed: {error!r}") from error
 

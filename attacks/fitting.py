@@ -11,12 +11,12 @@ from scipy.spatial.distance import cdist
 
 from attacks.catalog import AttackSuite
 from attacks.centroid import NearestCentroid
-from attacks.classifier import Classifier, ShadowRows
+from attacks.classifier import Classifier, ShadowRows, SklearnClassifier
 from attacks.ridge import BalancedRidge, RidgeScorer, combine
 from fedasr.capture import Loader
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
-from fedasr.progress import Progress, silent
+from fedasr.progress import Progress, silent, staged
 from fedasr.statistics.permutations import Attacker, PermutationTest, Scorer, Tally
 from fedasr.statistics.splits import Fold, Observations, Rows, Split
 from fedasr.storage.store import Features
@@ -54,7 +54,7 @@ class _Round:
         samples = self._split.folds[number].targets
         rows = _within(self.observed.targets, samples)
         positions = np.searchsorted(samples, [sample for sample, _ in rows])
-        return positions, np.array([self._row_of[key] for _, key in rows])
+        return positions, np.array([self._row_of[key] for _, key in rows], int)
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,9 @@ class _Fitter:
         names: Sequence[str],
         layout: Layout,
         test: PermutationTest,
-        smaller: Mapping[int, Split],
+        progress: Progress,
     ) -> None:
+        self._progress, smaller = progress, test.with_fewer_shadows()
         self._attacks, self._layout, self._members = attacks, layout, attacks.members
         self._splits: dict[int | None, Split] = {None: test.split}
         self._splits.update(smaller.items())
@@ -119,6 +120,9 @@ class _Fitter:
         unmixing: np.ndarray | None,
     ) -> None:
         positions, rows = round_.targets(number)
+        # A strategy may have picked none of them in this round.
+        if not len(rows):
+            return
         shape = len(self._splits[None].folds[number].targets), len(rows)
         gather = csr_array((np.ones(len(rows)), (positions, np.arange(len(rows)))), shape)
         fits: dict[str, dict[int | None, _Fit]] = {}
@@ -147,12 +151,15 @@ class _Fitter:
             rows = np.flatnonzero(np.isin(samples, theirs))
             return rows, np.searchsorted(theirs, samples[rows])
 
-        classifier, (rows, positions) = (
-            self._attacks.featurizers[id_].classifier(),
-            labeled(self._for_layers),
-        )
+        classifier = self._attacks.featurizers[id_].classifier()
+        layers = list(dict.fromkeys(filter(None, map(self._layout.layer_of, targets.widths))))
+        if isinstance(classifier, SklearnClassifier):
+            # It is fitted anew for each labeling, which takes long enough without a study.
+            layers, folds = [], len(self._for_layers.folds)
+            classifier.progress = staged(self._progress, f"fold {number + 1} of {folds}")
+        rows, positions = labeled(self._for_layers)
         scorer_of = classifier.variants(shadows.rows(rows), targets, self._layout)
-        for layer in dict.fromkeys(filter(None, map(self._layout.layer_of, targets.widths))):
+        for layer in layers:
             yield layer, _Fit(scorer_of(layer, np.arange(len(rows))), positions)
         if len(rows) < len(samples):
             scorer_of = classifier.variants(shadows, targets, None)
@@ -170,16 +177,15 @@ def fit_attacks(
     progress: Progress = silent,
 ) -> dict[str, Attacker]:
     """Holds one round's features of the attacks that share some, and one fold's classifiers."""
-    split, smaller = test.split, test.with_fewer_shadows()
-    indexed = [_Round(observed, split) for observed in rounds]
+    indexed = [_Round(observed, test.split) for observed in rounds]
     unmixing = [
         _unmixing([each.targets(number) for each in indexed], len(fold.targets))
-        for number, fold in enumerate(split.folds)
+        for number, fold in enumerate(test.split.folds)
     ]
     attackers: dict[str, Attacker] = {}
     for names in sharing_features(attacks):
         progress(len(attackers), len(attacks.members), "fitting attacks")
-        fitter = _Fitter(attacks, names, layout, test, smaller)
+        fitter = _Fitter(attacks, names, layout, test, progress)
         for round_ in indexed:
             fitter.add(round_, load, unmixing)
         attackers.update(fitter.attackers())

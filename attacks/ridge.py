@@ -7,7 +7,6 @@ not in sample weights, so one matrix serves every labeling.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import groupby, islice
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from fedasr.models.layout import Layout
 from fedasr.statistics.permutations import Scorer
 from fedasr.storage.store import Features
 
-_LEAST_COLUMNS, _VALUES_A_SPAN, _SPANS_A_TURN = 1024, 2**17, 16
+_LEAST_COLUMNS, _VALUES_A_SPAN = 1024, 2**17
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
 _MOST_PARTS = 32
@@ -52,15 +51,13 @@ class Similarities:
         n = self._n = len(shadows.values)
         self._shape = (n + len(targets.values), n + 1)
         self._sums: dict[str | None, torch.Tensor] = {}
-        turns = list(_grouped(_spans(shadows, targets, layout)))
+        spans = list(_spans(shadows, targets, layout))
+        products = map_bounded(self._products, spans, 4 * self._shape[0] * self._shape[1])
         # Threads gain nothing on a few small products.
-        is_small = (shadows.values.size + targets.values.size) < _LEAST_COLUMNS**2
-        size = 4 * self._shape[0] * self._shape[1]
-        products = (
-            map(self._products, turns) if is_small else map_bounded(self._products, turns, size)
-        )
-        for spans, sums in zip(turns, products, strict=True):
-            layer = spans[0].layer
+        if shadows.values.size + targets.values.size < _LEAST_COLUMNS**2:
+            products = map(self._products, spans)
+        for span, sums in zip(spans, products, strict=True):
+            layer = span.layer
             self._sums[layer] = self._sums[layer].add_(sums) if layer in self._sums else sums
 
     def cosines(
@@ -79,12 +76,11 @@ class Similarities:
     def _total(self) -> torch.Tensor | None:
         return reduce(torch.add, self._sums.values()) if self._sums else None
 
-    def _products(self, spans: list[_Span]) -> torch.Tensor:
+    def _products(self, span: _Span) -> torch.Tensor:
         """The last column holds each row's squared length."""
-        n, sums = self._n, torch.zeros(self._shape)
-        for z in map(self._values, spans):
-            sums[:, :n].addmm_(z, z[:n].T)
-            sums[:, n] += torch.linalg.vector_norm(z, dim=1).square()
+        n, z, sums = self._n, self._values(span), torch.zeros(self._shape)
+        sums[:, :n].addmm_(z, z[:n].T)
+        sums[:, n] = torch.linalg.vector_norm(z, dim=1).square()
         return sums
 
 
@@ -114,13 +110,6 @@ def _spans(shadows: Features, targets: Features, layout: Layout | None) -> Itera
             for start in range(0, ours.shape[1], width):
                 columns = slice(start, start + width)
                 yield _Span(name, layer, ours[:, columns], theirs[:, columns], present)
-
-
-def _grouped(spans: Iterator[_Span]) -> Iterator[list[_Span]]:
-    """Within a layer, and whatever the number of cores, so that the sums repeat exactly."""
-    for _, of_layer in groupby(spans, key=lambda span: span.layer):
-        while group := list(islice(of_layer, _SPANS_A_TURN)):
-            yield group
 
 
 def _unchanged(span: _Span) -> torch.Tensor:
