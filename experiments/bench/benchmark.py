@@ -27,20 +27,18 @@ from fedasr.errors import AuditError, InputError
 from fedasr.hardware import machine
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
-from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.plugins import ROOT
 from fedasr.progress import Progress, silent
 from fedasr.report.tables import Cell, Table
 from fedasr.storage.files import check_replaceable, write_private
-from fedasr.training.task import Failure, Reply
 from server.app import server_app
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
-from server.federation.uploads import TRAINING, Inbox, Upload, Wanted
+from server.federation.uploads import TRAINING
 
 PACE_FILE = "FEDASR_PACE_FILE"
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
@@ -48,19 +46,10 @@ LOCAL, FLOWER = "local engine", "flower engine"
 DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attacks, local-dp"
 _CLOCKS = FLOWER, "flower's server, CPU that cannot overlap", "flower's server, all CPU"
 """The rows for the wall clock, the thread that reports progress, and its whole process."""
-WHOLE = {DEFAULT: "default attacks", PRIVATE: "default attacks, local-dp"}
-"""The turns whose whole audit is timed too."""
-TRAININGS = {"all weights": "", "biases only": "biases"}
 TIMED_SERVER = "experiments.bench.benchmark:app"
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
-_REPEATED = "default attacks, repeated: the whole command"
 _SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
-_FILES = {
-    "bench.csv": "Contender,",
-    "audits.csv": "Whole audit,",
-    "training.csv": "One update of",
-    "bench.md": "| Contender",
-}
+_FILES = {"bench.csv": "Contender,", "bench.md": "| Contender"}
 """Each file's start tells it from a user's own of that name."""
 
 Seconds = dict[str, float]
@@ -117,31 +106,11 @@ def _stock_flower(config: AuditConfig) -> Seconds:
 
 def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
     machine.keep_freed_memory()
-    start, audit = time.perf_counter(), prepare(config.but(**changes))
+    audit = prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
     watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
     with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
         run_audit(audit, runtime)
-    whole = {WHOLE[row]: time.perf_counter() - start} if row in WHOLE else {}
-    return {row: watch.pace(), **whole}
-
-
-def _training(row: str, config: AuditConfig) -> Seconds:
-    """One round as `fedasr train` runs it: each update joins the mean, and no attack reads it."""
-    machine.keep_freed_memory()
-    audit, watch = prepare(config.but(defense=TRAININGS[row])), Stopwatch()
-    engine = LocalEngine(audit.config.clients)
-    conditions = audit.conditions(audit.global_model(), engine.hardware())
-
-    class TimedInbox(Inbox):
-        def receive(self, reply: Reply, sent: Weights) -> None:
-            super().receive(reply, sent)
-            watch(self.replies, len(self.tasks))
-
-        def fail(self, key: str, failure: Failure) -> None:
-            raise AuditError(f"An update failed: {failure}.")
-
-    engine.run(TimedInbox(Wanted(), [Upload(conditions, (each,)) for each in audit.plan.samples]))
     return {row: watch.pace()}
 
 
@@ -157,7 +126,6 @@ METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
     LOCAL: partial(_local, LOCAL),
     DEFAULT: partial(_local, DEFAULT, attack=""),
     PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),
-    **{row: partial(_training, row) for row in TRAININGS},
     STOCK: _stock_flower,
     FLOWER: _flower,
 }
@@ -165,7 +133,7 @@ METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
 
 def benchmark(
     options: Mapping[str, Any], n_clips: int, passes: int, progress: Progress
-) -> tuple[list[Table], str]:
+) -> tuple[Table, str]:
     seconds, peaks = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -178,32 +146,20 @@ def benchmark(
         turns = list(product(range(passes), METHODS))
         for done, (number, method) in enumerate(turns):
             progress(done, len(turns), method)
-            store = scratch / f"{number} {method}"
-            output, peak = _run(method, [__name__, method, turn.model_dump_json()], store)
-            rows = json.loads(output.splitlines()[-1])
-            if method == DEFAULT:
-                rows[_REPEATED] = _repeat(turn, store)
-            for row, each in rows.items():
+            output, peak = _run(method, turn, scratch / f"{number} {method}")
+            for row, each in json.loads(output.splitlines()[-1]).items():
                 seconds[row].append(each)
             peaks[method].append(peak)
         progress(len(turns), len(turns))
 
     median = {row: statistics.median(values) for row, values in seconds.items()}
-
-    def cells(row: str, *yardsticks: str) -> list[Cell]:
-        spread = f"{min(seconds[row]):.2f}-{max(seconds[row]):.2f}"
-        return [row, median[row], spread, *(median[row] / median[other] for other in yardsticks)]
-
-    whole, updates = [*WHOLE.values(), _REPEATED], []
-    for row in (row for row in seconds if row not in (*whole, *TRAININGS)):
+    rows: list[list[Cell]] = []
+    for row, values in seconds.items():
+        ratios = [median[row] / median[yardstick] for yardstick in (BARE, SCRIPT, STOCK)]
         gigabytes: Cell = max(peaks[row]) / 1e9 if row in peaks else ""
-        updates.append([*cells(row, BARE, SCRIPT, STOCK), gigabytes])
+        rows.append([row, median[row], f"{min(values):.2f}-{max(values):.2f}", *ratios, gigabytes])
     header = ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"]
-    tables = {"bench": Table(header, updates)}
-    header = ["Whole audit", "Seconds", "Range", "x undefended"]
-    tables["audits"] = Table(header, [cells(row, whole[0]) for row in whole])
-    header = ["One update of fedasr train", "Seconds", "Range", "x all weights"]
-    tables["training"] = Table(header, [cells(row, "all weights") for row in TRAININGS])
+    table = Table(header, rows)
     hardware = machine.detect_hardware(config.precision, config.device)
     lengths = [clip.recording.seconds for clip in clips]
     conditions = (
@@ -213,11 +169,9 @@ def benchmark(
         f"otherwise, the engines run --attack {_ATTACKS}."
     )
     if "out" in options:
-        for name, table in tables.items():
-            write_private(config.out / f"{name}.csv", table.to_csv())
-        parts = [*(table.to_markdown() for table in tables.values()), conditions, ""]
-        write_private(config.out / "bench.md", "\n".join(parts))
-    return list(tables.values()), conditions
+        write_private(config.out / "bench.csv", table.to_csv())
+        write_private(config.out / "bench.md", f"{table.to_markdown()}\n{conditions}\n")
+    return table, conditions
 
 
 def _choose_clips(config: AuditConfig, count: int) -> list[CheckedUtterance]:
@@ -244,19 +198,10 @@ def _write_manifest(folder: Path, clips: list[CheckedUtterance]) -> Path:
     return folder / "clips.jsonl"
 
 
-def _repeat(config: AuditConfig, store: Path) -> float:
-    """The second of two equal commands, from its start to its exit."""
-    options = config.but(attack="").model_dump(mode="json", exclude_defaults=True)
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    for _ in range(2):
-        start = time.perf_counter()
-        _run("the repeated audit", ["fedasr", "audit", *flags], store)
-    return time.perf_counter() - start
-
-
-def _run(name: str, module: list[str], store: Path) -> tuple[str, int]:
+def _run(name: str, config: AuditConfig, store: Path) -> tuple[str, int]:
+    command = [sys.executable, "-m", __name__, name, config.model_dump_json()]
+    env = os.environ | {"FEDASR_CACHE": str(store)}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        command, env = [sys.executable, "-m", *module], os.environ | {"FEDASR_CACHE": str(store)}
         process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=errors)
         peak = peak_memory(process)
         for file in (output, errors):

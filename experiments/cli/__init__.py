@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from experiments.cli import framework
+from experiments.cli.checks import check_early, check_exist
 from experiments.cli.framework import FAILED, LEAK, Flags, console, progress_bar, show, takes
 from experiments.studies.paper.protocols import EXPERIMENTS
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
@@ -35,7 +36,10 @@ _GATE_HELP = (
     "within 0.15 of chance."
 )
 
-CaptureFolder = Annotated[Path, typer.Argument(help="The `out` of a PassiveAdversary.")]
+CaptureFolder = Annotated[
+    Path,
+    typer.Argument(help="The `out` of a PassiveAdversary, or OUT/capture of an audit with --keep."),
+]
 Trainer = Annotated[
     str | None, typer.Option(help="MODULE:FUNCTION that trains a shadow with your own code.")
 ]
@@ -48,14 +52,16 @@ def audit(options: Flags, fail_on_leak: FailOnLeak = False) -> None:
     framework.gate(framework.run(AuditConfig, options), fail_on_leak)
 
 
-@takes(TrainConfig, without=(*_OF_SHADOWS, "cohort", "show_speech"))
+@takes(TrainConfig, without=(*_OF_SHADOWS, "cohort", "show_speech", "keep"))
 def train(options: Flags) -> None:
     """Train a model with speakers as devices, and watch its error rate and its leakage."""
     (result,) = framework.run(TrainConfig, options)
     typer.echo(f"Model: {Path(result.config['out'], 'model')}")
 
 
-@takes(CompareConfig, without=("defense", "candidates", "cohort", "stale_model"))
+@takes(
+    CompareConfig, without=("defense", "candidates", "cohort", "stale_model", "keep", "strategy")
+)
 def compare(
     options: Flags,
     defense: Annotated[
@@ -78,6 +84,7 @@ def recommend(
     if not dry_run:
         framework.run(RecommendConfig, options)
         return
+    check_early(RecommendConfig, options)
     from experiments.studies.recommend.recommend import forecast
     from experiments.studies.recommend.study import prepare_study
 
@@ -97,7 +104,8 @@ def evaluate(
     trainer: Trainer = None,
     fail_on_leak: FailOnLeak = False,
 ) -> None:
-    """Give the verdict on what a PassiveAdversary captured. The results go beside it."""
+    """Give the verdict on a capture: on one --attribute, or else on all that it allows."""
+    check_exist(capture, labels)
     from server.captures.evaluation import evaluate_capture
 
     with progress_bar() as bar:
@@ -114,6 +122,8 @@ def fit(
     sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
+    check_early(AuditConfig, options)
+    check_exist(global_file)
     from experiments.studies.offline import fit_attack
     from fedasr.models.weights import parse_sends
 
@@ -138,6 +148,7 @@ def infer(
     sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:
     """Score saved updates with a fitted attack."""
+    check_exist(attack_file, global_file, *updates)
     from attacks.live.attack_file import FittedAttack
     from experiments.studies import offline
     from fedasr.models.weights import parse_sends
@@ -163,6 +174,7 @@ def verify(
     ] = None,
 ) -> None:
     """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
+    check_exist(capture)
     from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
@@ -178,6 +190,7 @@ def finetune(
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
+    check_early(AuditConfig, options)
     from experiments.studies import finetuning
     from fedasr.hardware.machine import keep_freed_memory
 
@@ -201,11 +214,11 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
+    config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     from experiments.studies.paper.forecast import Forecast
     from experiments.studies.paper.reproduce import PaperStudy, run_study
     from fedasr.hardware.machine import keep_freed_memory
 
-    config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
     shared = {key: value for key, value in options.items() if key in PASSED_ON}
     study = PaperStudy(config, names or EXPERIMENTS, shared)
@@ -232,22 +245,22 @@ def bench(
     passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
 ) -> None:
     """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
+    check_early(AuditConfig, {"corpus": "demo", "out": ".", **options})
     from experiments.bench.benchmark import benchmark
 
     with progress_bar("runs") as bar:
-        tables, conditions = benchmark(options, clips, passes, bar)
-    for table in tables:
-        console().print_table(table)
+        table, conditions = benchmark(options, clips, passes, bar)
+    console().print_table(table)
     typer.echo(conditions)
 
 
 @takes(AuditConfig, ["device", "precision", "threads"])
 def doctor(options: Flags) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
+    config = AuditConfig(corpus="demo", out=".", **options)
     from experiments.doctor import examine
     from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
 
-    config = AuditConfig(corpus="demo", out=".", **options)
     keep_freed_memory()
     prepare_process(config.threads)
     faults = 0
@@ -301,6 +314,7 @@ def report(
     ] = False,
 ) -> None:
     """Draw the report, figures and tables again from a stored result."""
+    check_exist(folder)
     from fedasr.report.output import redraw
 
     redraw(folder, show_speech)

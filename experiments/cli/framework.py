@@ -10,6 +10,7 @@ import typer
 from pydantic import BaseModel
 from typer.core import TyperCommand
 
+from experiments.cli.checks import check_early
 from fedasr.errors import InputError, explain, printable
 from fedasr.options.audit import PASSED_ON, AuditConfig
 from fedasr.options.base import Options, read_config_file
@@ -129,6 +130,7 @@ def gate(results: Sequence[Any], fail_on_leak: bool) -> None:
 
 
 def run(kind: type[Options], options: Flags) -> Sequence[Any]:
+    check_early(kind, options)
     from experiments.api import run_command
     from fedasr.hardware.machine import keep_freed_memory
 

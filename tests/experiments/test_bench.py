@@ -14,7 +14,6 @@ from flwr.supercore.object_ref import validate
 import fedasr
 from experiments.bench import benchmark, stock
 from experiments.bench.benchmark import peak_memory
-from fedasr.models.weights import RunningMean
 from fedasr.plugins import ROOT
 from server.federation.runtime import Status
 from server.federation.uploads import TRAINING
@@ -50,11 +49,11 @@ def test_each_contender_trains_on_every_clip(
         grid = DirectGrid(client, federation.nodes, run_config)
         server(grid, grid.contexts[1])
 
-    def run_module(name, module, store):
+    def run_module(name, config, store):
         monkeypatch.setenv("FEDASR_CACHE", str(store))
         passes.clear()
         with redirect_stdout(io.StringIO()) as output:
-            benchmark.main(module[1], fedasr.AuditConfig.model_validate_json(module[2]))
+            benchmark.main(name, fedasr.AuditConfig.model_validate_json(config.model_dump_json()))
         assert len(passes) >= 4, name
         seconds.update(json.loads(output.getvalue()))
         return output.getvalue(), 2e9
@@ -63,18 +62,15 @@ def test_each_contender_trains_on_every_clip(
     monkeypatch.setattr(benchmark, "run_app", run_app)
     monkeypatch.setenv(benchmark.PACE_FILE, "")
     monkeypatch.setattr(benchmark, "_run", run_module)
-    monkeypatch.setattr(benchmark, "_repeat", lambda *_: 4.0)
     options = {"corpus": manifest, "model": shallow_models["wav2vec2"], "out": tmp_path / "out"}
     done = run("bench", clips=4, passes=1, threads=1, **options)
     assert done.code == 0, done.text
     assert seconds.keys() >= benchmark.METHODS.keys()
-    for file, row, column, yardstick in [
-        ("bench", benchmark.FLOWER, "x bare", benchmark.BARE),
-        ("bench", benchmark.LOCAL, "x stock", benchmark.STOCK),
-        ("audits", "default attacks, local-dp", "x undefended", "default attacks"),
-        ("training", "biases only", "x all weights", "all weights"),
+    rows = speech.read_rows(tmp_path / "out/bench.csv")
+    for row, column, yardstick in [
+        (benchmark.FLOWER, "x bare", benchmark.BARE),
+        (benchmark.LOCAL, "x stock", benchmark.STOCK),
     ]:
-        rows = speech.read_rows(tmp_path / f"out/{file}.csv")
         (ratio,) = (float(cells[column]) for cells in rows if row in cells.values())
         assert ratio == pytest.approx(seconds[row] / seconds[yardstick])
     for file, start in benchmark._FILES.items():
@@ -82,19 +78,10 @@ def test_each_contender_trains_on_every_clip(
 
 
 def test_a_users_own_file_is_not_replaced(run, tmp_path):
-    (mine := tmp_path / "training.csv").write_text("path,text")
+    (mine := tmp_path / "bench.csv").write_text("path,text")
     done = run("bench", out=tmp_path)
     assert (done.code, mine.read_text()) == (2, "path,text")
     assert "will not replace it" in done.text
-
-
-def test_the_row_of_biases_sends_only_vectors(options, monkeypatch):
-    sent = set()
-    monkeypatch.setattr(
-        RunningMean, "add", lambda _, weights, n: sent.update(t.ndim for t in weights.values())
-    )
-    benchmark.METHODS["biases only"](fedasr.AuditConfig(**options, max_per_class=2))
-    assert sent == {1}
 
 
 def test_peak_memory_counts_a_child_of_a_child(monkeypatch):

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import http.server
 import io
+import os
 import shlex
 import subprocess
 import sys
@@ -12,8 +13,11 @@ import zipfile
 import pytest
 
 import fedasr
+from attacks.catalog import FAMILIES
+from attacks.servers.catalog import SERVERS
 from clients.client import SimulatedClient
-from experiments.cli import datasets, main
+from experiments.cli import checks, datasets, main
+from fedasr.defenses.specs import BUILT_IN
 from fedasr.options.studies import TrainConfig, from_run_config
 from fedasr.plugins import ROOT
 from fedasr.storage.files import cache_dir
@@ -165,6 +169,43 @@ def test_help_loads_no_heavy_library():
     loaded = set(done.stderr.split())
     assert ("audit" in done.stdout, "typer" in loaded) == (True, True)
     assert not {"torch", "numpy", "flwr"} & loaded
+
+
+SLIPS = {
+    "audit --out o --corpus absent.csv": "absent.csv does not exist",
+    "audit --out o --corpus saa:absent --attack gram": "absent does not exist",
+    "audit --out o --corpus demo --optimizer adam": "'adamw' or 'sgd'",
+    "audit --out o --corpus demo --attack gram,gramm": "Unknown attack 'gramm'",
+    "audit --out o --corpus demo --defense clip:norm=1+blur": "Unknown defense 'blur'",
+    "audit --out o --corpus demo --server sly": "Unknown server 'sly'",
+    "train --out o --corpus demo --rounds many": "valid integer",
+    "fit --out o --corpus demo --model ./absent": "is not a folder",
+    "evaluate absent": "absent does not exist",
+    "verify absent --defense clip": "absent does not exist",
+}
+
+
+def test_a_slip_is_refused_without_importing_torch(tmp_path):
+    script = """
+import shlex, sys
+from experiments.cli import commands
+for line in sys.argv[1:]:
+    print(commands()(shlex.split(line), standalone_mode=False), "torch" in sys.modules)
+"""
+    command, env = [sys.executable, "-c", script, *SLIPS], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
+    assert done.stdout.splitlines() == ["2 False"] * len(SLIPS)
+    for cause, error in zip(SLIPS.values(), done.stderr.splitlines(), strict=True):
+        assert cause in error
+
+
+def test_the_early_check_knows_the_names_in_the_catalogs():
+    attacks = {name for family in FAMILIES.values() for name in family} | {"text"}
+    assert {key: set(names.split(", ")) for key, names in checks.NAMES.items()} == {
+        "attack": attacks,
+        "defense": set(BUILT_IN),
+        "server": set(SERVERS),
+    }
 
 
 @pytest.mark.parametrize("command", ["evaluate", "infer", "bench"])

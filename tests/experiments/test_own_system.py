@@ -109,7 +109,8 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
         labels.write_text(text)
         refused = run("evaluate", folder, labels=labels)
         assert (refused.code, cause in refused.text) == (2, True), refused.text
-    assert "holds no capture" in run("evaluate", tmp_path / "absent", labels=labels).text
+    (tmp_path / "empty").mkdir()
+    assert "holds no capture" in run("evaluate", tmp_path / "empty", labels=labels).text
 
 
 def test_a_damaged_capture_is_refused_with_the_cause(captured, run, manifest):
