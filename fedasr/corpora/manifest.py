@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from array import array
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -65,8 +66,8 @@ class _Spellings(dict[str, str]):
         speaker = cell if cell.isascii() and cell.isalnum() else tidy(cell)
         # A column of numbers turns into floats where one of its cells is empty.
         speaker = re.sub(r"^(\d+)\.0$", r"\1", speaker) if speaker.endswith(".0") else speaker
-        lower = speaker if speaker.islower() else speaker.lower()
-        self[cell] = self.setdefault(lower, speaker)
+        lower = unicodedata.normalize("NFKC", speaker if speaker.islower() else speaker.lower())
+        self[cell] = self.setdefault(lower.rstrip("."), speaker)
         return self[cell]
 
 
@@ -165,6 +166,8 @@ class _Rows:
         cell = canonical(ours, cells.get(name, ""))
         if cell in ("", "nan") or (ours == "end" and cell in ("-1", "-1.0")):
             return None
+        if in_a_second != 1 and re.fullmatch(r"\s*[1-9]\d?\d?\.\d{3}\s*", cells[name]):
+            raise UnusableUtterance(f"a point may mark thousands: line {line}: write 2500 or 2.5")
         value = _seconds(cell, in_a_second or _sample_rate(self._folder / file))
         if value is None and (ours != "duration" or "start" in self._times):
             raise UnusableUtterance(

@@ -5,8 +5,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from python_calamine import CalamineError, CalamineSheet, SheetVisibleEnum, load_workbook
+from python_calamine import CalamineError, CellError, SheetVisibleEnum, load_workbook
 
 from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record
 from fedasr.errors import InputError, first_line, listing
@@ -58,8 +59,8 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
         ) from error
 
 
-def _rows(sheet: CalamineSheet) -> list[list[str]]:
-    cells = sheet.to_python(skip_empty_area=False)
+def _rows(sheet: Any) -> list[list[str]]:
+    cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     # A speaker or a class is often merged down over its rows. Across, it is a title.
     for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in cells[top + 1 : bottom + 1]:
@@ -69,4 +70,5 @@ def _rows(sheet: CalamineSheet) -> list[list[str]]:
 
 def _text(cell: object) -> str:
     """Every number is a float, also one that names a file."""
-    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell).strip()
+    text = cell.value if isinstance(cell, CellError) else str(cell)
+    return text.removesuffix(".0") if isinstance(cell, float) else text.strip()

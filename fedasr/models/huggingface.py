@@ -107,7 +107,7 @@ class HuggingFaceModel(Model):
 
     def own_language(self) -> str:
         """Returns the language of its settings, or the only one of its model card, or nothing."""
-        if language := self.stated.get("language"):
+        if isinstance(language := self.stated.get("language"), str):
             return self.code_of(language)
         # A card is optional, and no fault in it should keep the model from running.
         with suppress(Exception):
@@ -290,7 +290,9 @@ def _add_adapters(network: Any, name: str) -> None:
     report = peft.PeftModel(network, config).load_adapter(
         name, "default", is_trainable=True, torch_device="cpu"
     )
-    if odd := [*report.unexpected_keys, *report.missing_keys]:
+    # peft saves resized embeddings that were trained under further names.
+    unused = [key for key in report.unexpected_keys if not re.search("_to_save|original_mod", key)]
+    if odd := [*unused, *report.missing_keys]:
         raise ValueError(f"its adapters do not fit its config, such as {odd[0]}")
 
 

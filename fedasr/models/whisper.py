@@ -10,7 +10,7 @@ from transformers import AutoModelForSpeechSeq2Seq
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.errors import InputError, UnusableUtterance, first_line
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
 from fedasr.models.lean import use_lean_attention
 from fedasr.models.model import Example
@@ -34,6 +34,14 @@ class Seq2Seq(HuggingFaceModel):
         if len(labels := [*prefix, *words.input_ids, end]) > limit:
             raise UnusableUtterance(f"the transcript is over the model's {limit} tokens")
         return labels
+
+    def _generate(self, network: Any, *inputs: Any, **options: Any) -> list[list[int]]:
+        try:
+            with quietly():
+                return network.generate(*inputs, **options).tolist()
+        except (TypeError, ValueError) as error:
+            fault = f"Model {self.name!r} cannot decode with its generation_config.json"
+            raise InputError(f"{fault}: {first_line(error)}") from error
 
     def _caps(self, samples: np.ndarray) -> tuple[int, int | None]:
         """Returns the most tokens and letters to decode, as a loop would decide the WER."""
@@ -69,9 +77,8 @@ class Moonshine(Seq2Seq):
             most_tokens, most_letters = self._caps(samples)
             heard = self.inputs(samples)["input_values"].to(network.device)
             most_tokens = min(most_tokens, self.config.max_position_embeddings - 1)
-            with quietly():
-                (tokens,) = network.generate(heard, max_new_tokens=most_tokens)
-            texts.append(self.decode(tokens.tolist())[:most_letters])
+            (tokens,) = self._generate(network, heard, max_new_tokens=most_tokens)
+            texts.append(self.decode(tokens)[:most_letters])
         return texts
 
 
@@ -161,8 +168,9 @@ class Whisper(Seq2Seq):
         caps = [self._caps(samples) for samples in recordings]
         longest = max(most_tokens for most_tokens, _ in caps)
         # In bfloat16, a CPU attends from one token four times as slowly.
-        with quietly(), torch.autocast("cpu", enabled=False):
-            sequences = network.generate(
+        with torch.autocast("cpu", enabled=False):
+            sequences = self._generate(
+                network,
                 encoder_outputs=BaseModelOutput(cast(Any, torch.cat(encoded).float())),
                 max_new_tokens=min(longest + 1, self.config.max_target_positions - prefix),
                 force_unique_generate_call=True,
@@ -170,7 +178,7 @@ class Whisper(Seq2Seq):
             )
         return [
             self.decode(tokens[: prefix + most_tokens])[:most_letters]
-            for tokens, (most_tokens, most_letters) in zip(sequences.tolist(), caps, strict=True)
+            for tokens, (most_tokens, most_letters) in zip(sequences, caps, strict=True)
         ]
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:

@@ -150,6 +150,25 @@ def test_adapters_bring_a_head_and_a_vocabulary_of_their_own(models, tmp_path, h
     assert (model.labels("a a", 1), loaded.config.pad_token_id) == ([2, 1, 2], 3)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("trained", [None, ["embed_tokens", "proj_out"]])
+def test_adapters_bring_whispers_added_tokens(shallow_models, tmp_path, trained):
+    network = open_model(shallow_models["whisper"]).load(0, stock=True)
+    network.resize_token_embeddings(270, mean_resizing=False)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=trained)
+    wrapped = peft.get_peft_model(network, config).eval()
+    for parameter in filter(lambda p: p.requires_grad, wrapped.parameters()):
+        parameter.data += torch.randn_like(parameter)
+    wrapped.save_pretrained(tmp_path)
+    heard = {"input_features": torch.ones(1, 16, 200), "decoder_input_ids": torch.tensor([[265]])}
+    assert (
+        open_model(str(tmp_path))
+        .load(0, stock=True)
+        .eval()(**heard)
+        .logits.equal(wrapped(**heard).logits)
+    )
+
+
 def rename_weights(folder, renamed):
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     weights = {renamed(name): tensor for name, tensor in weights.items()}
@@ -175,15 +194,16 @@ def test_a_compiled_models_checkpoint_takes_its_runs_tokenizer(shallow_models, t
         (lambda f: tiny.amend(f / "config.json", vocab_size=300), r"\(259, 16\).*\(300, 16\)"),
         (lambda f: tiny.amend(f / "config.json", num_mel_bins=128), r"\(128, 200\).*\(16, 200\)"),
         (lambda f: tiny.amend(f / "config.json", d_model="16"), "'d_model' expected int, got str"),
+        (lambda f: tiny.amend(f / "generation_config.json", num_beams="2"), "generation_config"),
     ],
-    ids=["tokenizer", "prefix", "head", "mel bins", "type"],
+    ids=["tokenizer", "prefix", "head", "mel bins", "type", "decoding"],
 )
 def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_path, spoil, cause):
     spoil(Path(tiny.copy_of(shallow_models["whisper"], tmp_path)))
 
     def load():
         (model := open_model(str(tmp_path))).check()
-        model.load(0)
+        model.transcribe(model.load(0), [voice("a")])
 
     with pytest.raises(InputError, match=cause):
         load()

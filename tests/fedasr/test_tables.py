@@ -146,6 +146,8 @@ def test_a_rows_times_name_its_slice(tmp_path, times, slice_):
 def test_a_mapped_time_keeps_its_unit_and_an_unknown_unit_is_refused(tmp_path):
     path = table(tmp_path / "m.csv", [[*HEADER, "t0_ms", "start_frame"], [*ROWS[0], "500", "50"]])
     assert read_corpus(str(path), ["start=t0_ms"]).utterances[0].start == 0.5
+    with pytest.raises(InputError, match="a point may mark thousands"):
+        described(table(tmp_path / "de.csv", [[*HEADER, "start_ms"], [*ROWS[0], "2.000"]]))
     with pytest.raises(InputError, match="the start_frame '50' should be as in"):
         described(path)
 
@@ -260,7 +262,7 @@ def test_a_placeholder_is_no_speaker(tmp_path, nobody):
     assert ["placeholder" in skip.reason for skip in read_corpus(str(path)).skipped] == [True]
 
 
-@pytest.mark.parametrize("copy", ["sp0.9-ann", "ann_sp1.1", "rev1-sp1.0-Ann"])
+@pytest.mark.parametrize("copy", ["sp0.9-ann", "ann_sp1.1", "rev1-sp1.0-Ann", "\uff21nn."])
 def test_an_augmented_id_is_its_original_speaker(tmp_path, copy):
     path = table(tmp_path / "m.csv", [HEADER, ROWS[0], ["b.wav", "Go", copy, "female"]])
     assert described(path) == ROWS[:2]
