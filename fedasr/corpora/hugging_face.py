@@ -6,8 +6,10 @@ loading them would copy all the speech into its cache, and take a second audio d
 """
 
 import json
+import math
 import re
 import shutil
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +19,7 @@ from typing import Any
 
 import huggingface_hub as hub
 
+from fedasr.corpora.headers import Allowance
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifests
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, first_line, listing, missing_extra
@@ -48,7 +51,7 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
         if not tables:
             raise InputError(
                 f"The dataset {name} has no Parquet, Arrow, CSV or JSON file that gives "
-                "transcripts and speakers. An audiofolder needs its metadata.csv, outside any ZIP."
+                "transcripts and speakers. An audiofolder needs its metadata.csv."
             )
         _check_space(name, list(files))
         paths = {tables[0]: _local(tables[0])}
@@ -102,12 +105,24 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: str
         files = datasets.load_dataset_builder(name, config, **options).config.data_files
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
-    splits = {str(split): list(names) for split, names in (files or {}).items()}
+    splits = {
+        str(split): [each for file in names for each in _unzipped(datasets, file)]
+        for split, names in (files or {}).items()
+    }
     if any(file.lower().endswith(MANIFEST_SUFFIXES) for file in chain(*splits.values())):
         return splits
     # It takes a word such as dev in a recording's path for a split, which has no table then.
     tables = [str(path) for path in Path(name).rglob("metadata.*")]
     return {"all": tables} if tables else splits
+
+
+def _unzipped(datasets: Any, file: str) -> list[str]:
+    """A local ZIP archive stands for the tables in it, once it is unpacked into the cache."""
+    if not (file.lower().endswith(".zip") and Path(file).is_file()):
+        return [file]
+    with zipfile.ZipFile(file) as archive:
+        Allowance(Path(file), math.inf).take(sum(each.file_size for each in archive.infolist()))
+    return list(map(str, Path(datasets.DownloadManager().extract(file)).rglob("metadata.*")))
 
 
 def _saved_splits(folder: Path) -> _Splits:

@@ -36,7 +36,7 @@ from fedasr.models.weights import (
 )
 from fedasr.storage.digests import derive_seed, digest
 
-# Raise it whenever the same transcript would get other labels.
+# Fine-tuned models record a digest of it. For new labels, raise the store's training version.
 _SPELLING_VERSION = 2
 # torch.compile and DistributedDataParallel put these into the names of the weights.
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}

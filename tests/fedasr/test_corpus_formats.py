@@ -1,6 +1,7 @@
 """Every format gives one audit, and what is particular to each."""
 
 import json
+import shutil
 import sys
 
 import datasets
@@ -199,6 +200,14 @@ def test_an_audiofolder_is_whole_though_a_name_looks_like_a_split(tmp_path):
     table[0]["audio_file_name"] = "dev_1.wav"
     write_table(tmp_path / "metadata.csv", table)
     assert [u.path.is_file() for u in read_corpus(f"hf:{tmp_path}").utterances] == [True] * 8
+
+
+def test_an_audiofolder_in_a_zip_archive_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "EXTRACTED_DATASETS_PATH", tmp_path / "cache")
+    audiofolder(tmp_path / "loose")
+    shutil.make_archive(tmp_path / "set/train", "zip", tmp_path / "loose")
+    utterances = read_corpus(f"hf:{tmp_path / 'set'}").utterances
+    assert [u.path.is_file() and u.path.is_relative_to(tmp_path) for u in utterances] == [True] * 8
 
 
 def test_a_kaldi_path_keeps_its_accents_and_spaces(tmp_path):
