@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attacks.activations import Channels, Cross, DeepSigns, Gram, Signs, Vectors
 from attacks.centroid import Centroid, CentroidDelta
+from attacks.classifier import SklearnClassifier
 from attacks.featurizer import Attack, Featurizer, UsersAttack
 from attacks.linear import Linear
 from attacks.servers.server import Server
@@ -64,6 +65,16 @@ class AttackSuite:
     members: Mapping[str, tuple[str, ...]]
     """For each attack's name, the ids of the featurizers that it draws on."""
 
+    @property
+    def refitted(self) -> list[str]:
+        """Returns the attacks whose classifier has to be fitted anew for each permutation."""
+        slow = {
+            id_
+            for id_, featurizer in self.featurizers.items()
+            if isinstance(featurizer.classifier(), SklearnClassifier)
+        }
+        return [name for name, ids in self.members.items() if slow & set(ids)]
+
     def of_server(self, server: Server) -> "AttackSuite":
         return AttackSuite(
             {id_: f.of_server(server) for id_, f in self.featurizers.items()}, self.members
@@ -111,7 +122,8 @@ def stored_attacks(
     names = spelled(wanted) or [name for name in usual if name in stored]
     if absent := [name for name in map(str, names) if name not in stored]:
         raise InputError(
-            f"There are no features for the attack {absent[0]!r}. Choose from: {listing(stored)}."
+            f"There are no features for the attack {absent[0]!r}. Choose from: {listing(stored)}. "
+            "Any attack runs on the capture of an audit with --keep updates."
         )
     if not names and family == "text":
         raise InputError('This capture holds no text. Give PassiveAdversary attack="auto,text".')

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -135,7 +136,7 @@ def recommend(*, seeds: Sequence[int] | None = None, progress: bool = True, **op
 
 @_taking(AuditConfig, EVALUATED)
 def evaluate(
-    capture: str | Path,
+    capture: str | PathLike[str],
     *,
     labels: str | Path | None = None,
     trainer: str | Callable[..., Any] | None = None,
@@ -143,12 +144,14 @@ def evaluate(
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """Give the verdict on what a `PassiveAdversary` captured. By default it is written there.
+    """Give the verdict on a capture: on one attribute, or else an overview of all that it allows.
+
+    By default the result is written into the capture. Any attack runs on kept updates.
 
     Args:
-        capture: The adversary's `out`.
-        labels: A table with the column `speaker` and one for the attribute. Only the attribute
-            `"speaker"` needs none.
+        capture: A `PassiveAdversary`'s `out`, an audit's `out/capture`, or a `Capture`.
+        labels: A table with the column `speaker` and one for each attribute. An audit's capture
+            and the attribute `"speaker"` need none.
         trainer: A function of yours that trains a shadow, or `"MODULE:FUNCTION"`.
     """
     if odd := sorted(set(options) - set(EVALUATED)):

@@ -4,7 +4,7 @@ The names in `__all__` are the public API. They load on first use.
 """
 
 import ast
-import importlib
+import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +37,16 @@ if TYPE_CHECKING:
     from fedasr.models.model import Model as Model
     from fedasr.options.audit import AuditConfig as AuditConfig
     from fedasr.results.kinds import Result as Result
+    from server.captures.stored import StoredCapture as Capture  # noqa: F401
 
 __version__ = VERSION
 # The imports above never run. They say where each public name is, to us and to type checkers.
 (_block,) = (s for s in ast.parse(Path(__file__).read_bytes()).body if isinstance(s, ast.If))
-_HOMES = {s.names[0].name: str(s.module) for s in _block.body if isinstance(s, ast.ImportFrom)}
+_HOMES = {
+    str(line.names[0].asname): f"{line.module}:{line.names[0].name}"
+    for line in _block.body
+    if isinstance(line, ast.ImportFrom)
+}
 __all__ = sorted(_HOMES)
 
 
@@ -49,5 +54,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedasr' has no attribute {name!r}")
     with packages_of(ROOT):
-        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        globals()[name] = pkgutil.resolve_name(_HOMES[name])
     return globals()[name]

@@ -20,10 +20,8 @@ from fedasr.report.render import render
 from fedasr.report.terminal import Console
 from fedasr.storage.files import occupied
 from fedasr.version import check_flower_engine
-from server.audit.audit import audit_job
 from server.engines.flower import FlowerEngine
-from server.federation.runtime import JOB_TABLE, STATUS_FILE, Prepare, Status, runtime_for
-from server.training.training import training_job
+from server.federation.runtime import STATUS_FILE, Prepare, Status, runtime_for
 
 _MOST_THREADS = 16
 
@@ -62,12 +60,8 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
     # Flower imports the ClientApp on another thread. It has to be done with that before a
     # plug-in's own `clients.py` is let in.
     engine.hardware()
-    # The launcher also runs the studies, which no app bundle holds.
-    jobs: dict[str, Prepare] = {"audit": audit_job, "train": training_job}
-    if table := os.environ.get(JOB_TABLE):
-        jobs = pkgutil.resolve_name(table)
-    if config.command not in jobs:
-        raise InputError(f"Start this with `fedasr {config.command} --engine flower`.")
+    # The studies are built on this package, so their table is found by its name.
+    jobs: dict[str, Prepare] = pkgutil.resolve_name("experiments.api:JOBS")
     with runtime_for(config, engine, progress, say) as runtime:
         job = jobs[config.command](config, runtime)
         check_inputs_stay(config)

@@ -76,7 +76,10 @@ class CaptureFolder:
         """`path` is a run's folder, or the adversary's `out`, which has one for each run."""
         runs = sorted(path.glob("run.json")) or sorted(path.glob("*/run.json"))
         if not runs:
-            raise InputError(f"{path} holds no capture. Give the `out` of a PassiveAdversary.")
+            raise InputError(
+                f"{path} holds no capture. Give the `out` of a PassiveAdversary, or of an audit "
+                "with --keep."
+            )
         return max((cls(run.parent) for run in reversed(runs)), key=cls._started)
 
     def load(self, attacks: AttackSuite) -> Capture:

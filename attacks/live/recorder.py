@@ -3,6 +3,7 @@
 import logging
 import math
 import secrets
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -117,6 +118,11 @@ class Recorder:
         if self._fitted and self._first and self._heard:
             with _never_raising(f"round {self._round} has no predictions"):
                 self._predict(self._fitted, self._first[1])
+        if self._position:
+            command = f"fedasr evaluate {shlex.quote(str(self._folder.path))} --labels SPEAKERS.csv"
+            _log.info(
+                "fedasr: round %d is captured. For the verdict, run: %s", self._round, command
+            )
         self._forget_round()
 
     def _forget_round(self) -> None:

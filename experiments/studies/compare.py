@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from attacks.servers.catalog import fakes_devices
 from experiments.studies.pricing import Price, Pricing
 from fedasr.corpora.reading import check_columns
@@ -19,14 +21,17 @@ from fedasr.planning.plan import CheckedUtterance
 from fedasr.plugins import Choice
 from fedasr.progress import staged
 from fedasr.report.output import write_report
-from fedasr.results.defenses import Comparison, DefenseResult, Scale, Wer, pareto_front
+from fedasr.results.defenses import Change, Comparison, DefenseResult, Scale, Wer, pareto_front
 from fedasr.results.findings import Findings, Stopped
+from fedasr.results.summaries import PAPERS_ATTACK
+from fedasr.statistics.verdict import ADAPTIVE
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.files import folder_name
-from server.audit.audit import prepare_request, run_or_stop
+from server.audit.audit import answer_or_stop, prepare_request
 from server.audit.listener import train_together
 from server.audit.preparation import Audit
 from server.federation.runtime import Job, Runtime
+from server.questions.question import Answer
 from server.training.federated import TrainingPlan, without_device_noise
 
 MOST_CANDIDATES = 100
@@ -41,14 +46,14 @@ class _Arm:
 
 
 def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
-    problems = Problems()
+    problems, specs = Problems(), []
     if odd := config.changed("cohort", "stale_model"):
         problems.add(
             f"In a comparison, each defense sets {listing(odd)}: write secure-agg:cohort=N or "
             "finetuned:model=DIR."
         )
     with problems.gather():
-        config.refuse("strategy")
+        config.refuse("strategy", "keep")
     with problems.gather():
         check_columns(config.columns, config.corpora)
     with problems.gather():
@@ -56,10 +61,11 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
     with problems.gather():
         deployment = config.deployment
     with problems.gather():
-        plain = prepare_request(config.audit(), runtime.source)
+        # Every row has the same targets, so no row has a speaker who fine-tuned any of the models.
+        tuned = [spec.model for spec in specs if spec.model]
+        plain = prepare_request(config.audit(), runtime.source, rivals=tuned)
     problems.raise_any()
     model, clients = plain.audits[0].model, config.clients_per_round
-    tuned = [spec.model for spec in specs if spec.model]
     speech = config.for_utility().speech
     split = split_speakers(speech, model, config.test_utterances, tuned, clients)
     if clients > len(split.training):
@@ -73,7 +79,7 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
     arms = []
     for spec in [parse_spec(NONE), *(spec for spec in specs if spec.steps)]:
         with problems.gather():
-            arms.append(_arm(config, spec, updates, model.layout, runtime))
+            arms.append(_arm(config, spec, updates, model.layout, runtime, tuned))
     problems.raise_any()
 
     def run() -> list[Comparison]:
@@ -103,7 +109,14 @@ def _defenses(spec: Spec, updates: int | None = None, layout: Layout | None = No
     return parse_defenses(spec.without(FINETUNED), cohort=cohort, updates=updates, layout=layout)
 
 
-def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtime: Runtime) -> _Arm:
+def _arm(
+    config: CompareConfig,
+    spec: Spec,
+    updates: int,
+    layout: Layout,
+    runtime: Runtime,
+    tuned: Sequence[str],
+) -> _Arm:
     """The audit and the training get the same noise: enough for the one with more updates."""
     defenses = audited = _defenses(spec, updates, layout)
     if deployment := config.deployment:
@@ -125,7 +138,7 @@ def _arm(config: CompareConfig, spec: Spec, updates: int, layout: Layout, runtim
         stale_model=spec.model and config.model,
         out=config.out / "audits" / folder_name(str(spec)),
     )
-    audits = prepare_request(audit, runtime.source, audited).audits
+    audits = prepare_request(audit, runtime.source, audited, tuned).audits
     if defenses.on("model").stages:
         # Whether it fits the model shows only here, and has to show before any training.
         audits[0].global_model()
@@ -140,6 +153,7 @@ class _Comparer:
     runtime: Runtime
     errors: dict[str, WordErrors] = field(default_factory=dict)
     """The test errors of each spec so far. The undefended arm comes first."""
+    undefended: dict[str, Answer] = field(default_factory=dict)
 
     def compare(self) -> Comparison:
         config, arms = self.config, self.arms
@@ -151,7 +165,7 @@ class _Comparer:
         whole = [row for row in rows if not (row.stopped or row.diverged)]
         front = pareto_front([(row.wer, row.leakage) for row in whole])
         for row, on_front in zip(whole, front, strict=True):
-            row.on_front = on_front
+            row.on_front = on_front and row is not rows[0]
         reference, warnings = self.errors[NONE], list(self.split.warnings)
         if untrained.interval(minus=reference)[0] <= 0:
             warnings.append(
@@ -180,16 +194,19 @@ class _Comparer:
             test_speakers=len(set(reference.speakers)),
             test_words=sum(reference.words),
             warnings=warnings,
-            config=config.model_dump(mode="json"),
-            command=config.command_line(),
+            **config.stamp(),
         )
 
     def _row(self, arm: _Arm) -> DefenseResult:
         """The server's rate scales the mean update, so it does not alter what leaks."""
         config, runtime = self.config, self.runtime
         runtime.say(f"Auditing and pricing: {arm.spec}")
-        results = {audit.config.attribute: run_or_stop(audit, runtime) for audit in arm.audits}
-        audits = {name: r for name, r in results.items() if isinstance(r, Findings)}
+        results = {audit.config.attribute: answer_or_stop(audit, runtime) for audit in arm.audits}
+        answers = {name: each for name, each in results.items() if isinstance(each, Answer)}
+        audits = {name: answer.result for name, answer in answers.items()}
+        pairs = {n: (before, answers[n]) for n, before in self.undefended.items() if n in answers}
+        if not arm.spec.steps:
+            self.undefended.update(answers)
         stopped = {name: r for name, r in results.items() if isinstance(r, Stopped)}
         proven = [audit.guarantee for audit in audits.values() if audit.guarantee]
         weakest = max(proven, key=lambda g: g.epsilon) if len(proven) == len(results) else None
@@ -211,6 +228,12 @@ class _Comparer:
             spec=str(arm.spec),
             audits=audits,
             stopped=stopped,
+            change={name: change_of(*pair) for name, pair in pairs.items()},
+            papers_change={
+                name: change_of(*pair, (ADAPTIVE, PAPERS_ATTACK))
+                for name, pair in pairs.items()
+                if PAPERS_ATTACK in audits[name].attacks
+            },
             wer_detail=_wer(test.errors, self.errors[NONE]),
             wer_by_class=self._by_class(test.errors),
             server_rate=best,
@@ -233,6 +256,31 @@ class _Comparer:
                 if label := labeling.label(utterance.attributes):
                     groups[f"{labeling.attribute}: {label}"].append(row)
         return {n: _wer(errors.of(rows), reference.of(rows)) for n, rows in sorted(groups.items())}
+
+
+def change_of(before: Answer, after: Answer, attacker: tuple[str, str] | None = None) -> Change:
+    """Compares one kind of shadows and attack, or else each answer's best.
+
+    The interval is Newcombe's (1998) for paired rates. It joins the two scores' own intervals, by
+    how far the same speakers are guessed right. Without guesses for each speaker it is unpaired.
+    """
+    scores, hits = [], []
+    for answer in (before, after):
+        result = answer.result
+        kind, name = attacker or (result.best.shadows, result.best_attack)
+        scores.append(
+            (result.adaptive_attacks or result.attacks)[name] if attacker else result.best
+        )
+        hits.append(answer.hits.get((kind, name), {}))
+    paired = np.array([(hit, hits[1][who]) for who, hit in hits[0].items() if who in hits[1]])
+    correlation = 0.0
+    if len(paired) and paired.std(0).all():
+        # Shrunk, as a few speakers who all agree do not show that everyone would.
+        correlation = np.corrcoef(paired.T)[0, 1] * (1 - 2 / len(paired))
+    old, new = (np.abs(np.subtract(each.ci95, each.balanced_accuracy)) for each in scores)
+    below, above = np.sqrt(new**2 + old[::-1] ** 2 - 2 * correlation * new * old[::-1])
+    value = scores[1].balanced_accuracy - scores[0].balanced_accuracy
+    return Change(value=value, ci95=(value - below, value + above))
 
 
 def meets_limit(audits: Iterable[Findings], limit: float) -> bool:

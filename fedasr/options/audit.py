@@ -16,6 +16,7 @@ from fedasr.training.local_training import DEFAULT_LEARNING_RATES, LocalTraining
 
 NAMED_ATTRIBUTES = ("gender", "age", "accent", "emotion", "dysarthria")
 """What an audit asks about where no question is named."""
+FEWEST_PERMUTATIONS = 99
 FOR_ATTRIBUTES = (
     *("classes", "shadow_corpus", "split", "folds", "holdout", "shadows_per_class", "shadow_only"),
     "longest",
@@ -126,7 +127,14 @@ class AuditConfig(Options):
     )
     shadow_only: Names = Field((), description="Under holdout: classes that have no targets.")
     permutations: int = Field(
-        999, ge=999, le=99_999, description="Permutations for the p-value, 999 or more."
+        999,
+        ge=FEWEST_PERMUTATIONS,
+        le=99_999,
+        description="Permutations for the p-value. A scikit-learn classifier lowers it to 99.",
+    )
+    keep: Annotated[Literal["features", "updates"], AnyCase] | None = Field(
+        None,
+        description="Write OUT/capture, with the attacks' features, or also the whole updates.",
     )
 
     @model_validator(mode="after")

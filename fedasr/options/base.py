@@ -221,6 +221,10 @@ class Options(Validated):
     def clients(self) -> ClientSetup:
         return ClientSetup(**{key.name: getattr(self, key.name) for key in fields(ClientSetup)})
 
+    def stamp(self) -> dict[str, Any]:
+        """Returns the fields by which a result says how it was asked for."""
+        return {"config": self.record(), "command": self.command_line(), "given": list(self.given)}
+
     def command_line(self) -> str:
         return command_line(["fedasr", self.command], self._as_flags())
 

@@ -1,5 +1,6 @@
 """The options of the studies. They load no heavy library, as `--help` needs them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -47,6 +48,8 @@ class _Study(AuditConfig):
         if not any(map(takes_columns, super().corpora)):
             changes = {"columns": (), **changes}
         shared = {key: value for key, value in self if key in AuditConfig.model_fields}
+        if "permutations" not in self.given:
+            del shared["permutations"]
         return AuditConfig(**shared | changes)
 
 
@@ -212,4 +215,7 @@ def from_run_config(values: Mapping[str, object]) -> Options:
     kinds = {kind.command: kind for kind in known}
     if (command := str(given.pop("command", "audit")).strip().lower()) not in kinds:
         raise InputError(f"command is {command!r}. Choose from: {listing(kinds)}.")
+    if command == "compare" and "defense" in given:
+        # A comma before `key=` is inside a defense.
+        given["candidates"] = re.split(r",(?!\s*[\w-]+=)", str(given.pop("defense")))
     return kinds[command](**given)

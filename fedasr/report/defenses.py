@@ -7,8 +7,16 @@ from fedasr.errors import counted
 from fedasr.report import figures
 from fedasr.report.page import Detail, Page, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import cautions, in_words, qualified, unit, with_interval
-from fedasr.results.defenses import Comparison, DefenseResult, Scale, Verification, Wer
+from fedasr.report.wording import cautions, in_words, marked, qualified, unit, with_interval
+from fedasr.results.defenses import (
+    Change,
+    Comparison,
+    DefenseResult,
+    Scale,
+    Verification,
+    Wer,
+    papers_scores,
+)
 
 _UNSEEN = (
     "Whether the noise is secret and drawn afresh each time. Only its size is measured, and an "
@@ -94,37 +102,57 @@ def _tradeoffs(comparison: Comparison) -> Section:
         file, title = f"tradeoff-{number}", f"Leakage of {name} against {metric}"
         pictures.append(figures.tradeoff(file, title, points, plain.chance, untrained, metric))
     text = (
-        "Lower and further left is better. The line joins the defenses that no other beats on both "
+        "Lower and further left is better. The line joins the points that no other beats on both "
         "counts. Bars are 95% intervals."
     )
     return Detail(f"Leakage against {unit(metric)} error rate", text, pictures)
 
 
 def _leakage(comparison: Comparison) -> Section:
-    rows = []
+    rows: list[dict[str, Cell]] = []
     for name, defense in product(comparison.undefended.audits, comparison.by_spec.values()):
-        cells: list[Cell] = ["stopped by the guard", "", "", "", "", "", "inconclusive"]
+        cells: dict[str, Cell] = {"Best score": "stopped by the guard", "Verdict": "inconclusive"}
         if audit := defense.audits.get(name):
-            stale = max((a.balanced_accuracy for a in audit.stale_attacks.values()), default="")
-            cells = [with_interval(audit.best), audit.best_attack, audit.best.shadows, stale]
-            cells += [audit.bound or "", audit.ceiling or "", qualified(audit.verdict, audit)]
-        rows.append([in_words(defense.spec), name, *cells])
-    best = ["Best score", "Its attack", "Its shadows", "With stale shadows"]
-    header = ["Defense", "Attribute", *best, "Bound", "Ceiling", "Verdict"]
+            adaptive, stale = papers_scores(audit)
+            stales = [attack.balanced_accuracy for attack in audit.stale_attacks.values()]
+            cells = {
+                "Best score": with_interval(audit.best),
+                "Change": _leak_change(defense.change.get(name)),
+                "Its attack": marked(audit.best_attack, audit.best.shadows),
+                "Best, stale": max(stales, default=""),
+                "Paper's attack, adaptive": with_interval(adaptive) if adaptive else "",
+                "Its change": _leak_change(defense.papers_change.get(name)),
+                "Paper's attack, stale": with_interval(stale) if stale else "",
+                "Bound": audit.bound or "",
+                "Ceiling": audit.ceiling or "",
+                "Verdict": qualified(audit.verdict, audit),
+            }
+        rows.append({"Defense": in_words(defense.spec), "Attribute": name, **cells})
+    header = [key for key in max(rows, key=len) if any(row.get(key, "") != "" for row in rows)]
     text = (
-        "Balanced accuracy of the best attack, with the shadows that serve it best, and with stale "
-        "ones that know nothing of the defense. A score above the bound is luck. The ceiling is "
-        "how often a server tells apart two known recordings. For the speaker, the score is "
-        "1 - EER. For the text, it is how often the true sentence beats another."
+        "Scores are balanced accuracies with 95% intervals, on the same target speakers in every "
+        "row. A change is from no defense, and for an attribute it is paired by speaker. Adaptive "
+        "shadows go through the defense, and stale ones do not. A score above the bound is luck. "
+        "The ceiling is how often a server tells apart two known recordings. For the speaker, the "
+        "score is 1 - EER. For the text, it is how often the true sentence beats another."
     )
-    return Section("What leaks", text, tables={"leakage": Table(header, rows)})
+    table = Table(header, [[row.get(key, "") for key in header] for row in rows])
+    return Section("What leaks", text, tables={"leakage": table})
+
+
+def _leak_change(change: Change | None) -> str:
+    if change is None:
+        return ""
+    return f"{change.value:+z.2f} ({change.ci95[0]:+z.2f} to {change.ci95[1]:+z.2f})"
 
 
 def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Section:
     def cells(row: DefenseResult) -> list[Cell]:
-        change = _change(row.wer_detail) if row is not rows[0] else ""
+        change = _change(row.wer_detail, rows[0].wer_detail)
         epsilon = "" if row.epsilon is None else f"{row.epsilon:g}"
         marks = ["yes" if mark else "no" for mark in (row.meets_limit, row.on_front)]
+        if row is rows[0]:
+            marks[1] = ""
         wer = ("diverged", "") if row.diverged else (f"{100 * row.wer:.1f}", change)
         rate, megabytes = f"{row.server_rate:g}", row.bytes_sent / 1e6
         return [in_words(row.spec), *wer, rate, megabytes, epsilon, *marks]
@@ -132,13 +160,13 @@ def _cost(comparison: Comparison, rows: list[DefenseResult]) -> Section:
     metric, untrained = comparison.metric, comparison.untrained
     price = [metric, "Change", "Server rate", "MB sent"]
     header = ["Defense", *price, "Epsilon", "Meets limit", "Best trade-off"]
-    first = ["no training", f"{100 * untrained.value:.1f}", _change(untrained), "", "", "", "", ""]
+    first = ["no training", f"{100 * untrained.value:.1f}", _change(untrained, rows[0].wer_detail)]
     text = (
         f"{metric} in percent, on {comparison.test_words} {unit(metric)}s of "
         f"{comparison.test_speakers} held-out speakers. The change is from undefended training, "
-        f"paired by speaker. {comparison.priced}"
+        f"in points, with a 95% interval that is paired by speaker. {comparison.priced}"
     )
-    tables = {"cost": Table(header, [first, *map(cells, rows)])}
+    tables = {"cost": Table(header, [[*first, *[""] * 5], *map(cells, rows)])}
     return Section("What it costs", text, tables=tables, points=comparison.warnings)
 
 
@@ -146,16 +174,21 @@ def _by_class(comparison: Comparison, rows: list[DefenseResult]) -> Section:
     models = [("no training", comparison.untrained_by_class)]
     models += [(in_words(row.spec), row.wer_by_class) for row in rows]
     cells = [
-        [name, *(f"{100 * wer.value:.1f} {_change(wer)}" for wer in rates.values())]
+        [group, name, f"{100 * rates[group].value:.1f}", _change(rates[group], undefended)]
+        for group, undefended in rows[0].wer_by_class.items()
         for name, rates in models
     ]
-    table = Table(["Defense", *comparison.untrained_by_class], cells)
+    table = Table(["Class", "Defense", comparison.metric, "Change"], cells)
     return Detail(f"{comparison.metric} by class", tables={"wer-by-class": table})
 
 
-def _change(wer: Wer) -> str:
-    low, high = wer.change_ci95
-    return f"({100 * low:+.1f} to {100 * high:+.1f})"
+def _change(wer: Wer, undefended: Wer) -> str:
+    """The interval has no width where there is one speaker, or where nobody's errors changed."""
+    if wer is undefended:
+        return ""
+    change, (low, high) = 100 * (wer.value - undefended.value), wer.change_ci95
+    interval = f" ({100 * low:+z.1f} to {100 * high:+z.1f})" if high - low > 1e-9 else ""
+    return f"{change:+z.1f}{interval}"
 
 
 def _notes(rows: list[DefenseResult]) -> list[str]:

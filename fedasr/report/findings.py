@@ -13,7 +13,15 @@ from fedasr.report.page import Card, Detail, Page, Section
 from fedasr.report.questions import BASELINES, Words, clip_section, may_show_speech
 from fedasr.report.tables import Table
 from fedasr.report.training import rounds_section
-from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, proviso_of, qualified, title_of
+from fedasr.report.wording import (
+    NO_BOUND,
+    SYNTHETIC,
+    cautions,
+    marked,
+    proviso_of,
+    qualified,
+    title_of,
+)
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
 from fedasr.results.summaries import Overview, OverviewRow
@@ -108,7 +116,8 @@ def _grounds(result: Findings) -> Iterator[str]:
         yield "Luck could give that score, and so could a real leak."
     elif result.verdict == "inconclusive" and not is_luck:
         name = next(n for n in [result.best_attack, *result.attacks] if result.attacks[n].causes)
-        yield f"The attack {name} is inconclusive: {'; '.join(result.attacks[name].causes)}."
+        causes = "; ".join(result.attacks[name].causes)
+        yield f"The attack {marked(name)} is inconclusive: {causes}."
     if result.guarantee and result.bound:
         yield _proof(result, result.guarantee, result.bound)
         if is_luck:
@@ -198,8 +207,7 @@ def summarize(
         cohort=cohort,
         not_tested=dict(not_tested),
         next_steps=list(_next_steps(results, not_tested)),
-        config=config.record(),
-        command=config.command_line(),
+        **config.stamp(),
         synthetic=synthetic,
         cheating=cheating,
     )
@@ -221,6 +229,8 @@ def overview_page(result: Overview) -> Page:
         "and has speech of other people to learn from. It has none of the speakers' audio. The "
         f"defense here: {config['defense'] or 'none'}."
     )
+    if result.of_own_app:
+        threat = f"The server of your app recorded {seen}, and altered nothing."
     sections = [
         Section("", cards=cards),
         *(_if_it_cheats(result.cheating, shows_speech) if result.cheating else ()),
@@ -298,4 +308,4 @@ def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> I
     if unsure := [title_of(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."
     if not_tested:
-        yield "If what was not tested matters to you, audit a corpus that has it."
+        yield "If what was not tested matters to you, audit speech that allows it."

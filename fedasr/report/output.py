@@ -130,8 +130,10 @@ def _questions_of(folder: Path) -> list[str]:
 
 
 def _outcome(content: bytes | str) -> object:
-    """Without each `run`, which changes when the same audit is served from the store."""
+    """Without each `given` and `run`, which can differ between two runs with one outcome."""
     try:
-        return json.loads(content, object_hook=lambda entries: entries | {"run": None})
+        return json.loads(
+            content, object_hook=lambda entries: entries | {"run": None, "given": None}
+        )
     except ValueError:
         return content

@@ -12,7 +12,7 @@ import jinja2
 
 from fedasr.errors import printable
 from fedasr.report.tables import Table
-from fedasr.report.wording import ATTACKS, TERMS
+from fedasr.report.wording import ATTACKS, TERMS, marked
 from fedasr.storage.files import PAGE_FILE, write_private
 
 _WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
@@ -122,7 +122,9 @@ class Page:
     def _write_html(self, folder: Path) -> None:
         """The pages that it links to get a link back, which they keep when they are drawn again."""
         path, terms = folder / PAGE_FILE, self._terms()
-        sections = [*self.sections, Detail("Terms", points=terms)] if terms else self.sections
+        sections = self._with_attacks_explained()
+        if terms:
+            sections.append(Detail("Terms", points=terms))
         html = _compiled(_PAGE).render(page=self, sections=sections, folder=folder)
         back = _WAY_BACK.search(path.read_text("utf-8", "replace")) if path.is_file() else None
         write_private(path, html.replace("<nav></nav>", back[0]) if back else html)
@@ -132,18 +134,29 @@ class Page:
                 way_back = f'<nav><a href="{up}">Back to the overview</a></nav>'
                 write_private(part, _WAY_BACK.sub(way_back, part.read_text("utf-8", "replace")))
 
+    def _with_attacks_explained(self) -> list[Section]:
+        """Each attack is explained below the first table that names it."""
+        sections, left = [], dict(ATTACKS)
+        for section in self.sections:
+            rows = (row for table in section.tables.values() for row in table.text_rows)
+            named = {cell.partition(" ")[0] for row in rows for cell in row}
+            points = [f"{marked(n)} reads {left.pop(n)}." for n in list(left) if n in named]
+            sections.append(section)
+            if points:
+                sections.append(Detail("What each attack reads", points=points))
+        return sections
+
     def _terms(self) -> list[str]:
-        """Explains those that it uses. An attack counts only where a cell names it."""
+        """Explains those that it uses."""
         prose, cells = [self.verdict, self.lead, self.grounds], []
         for section in self.sections:
             prose += [section.title, section.text, *section.points]
             prose += [f"{card.verdict} {card.sentence} {card.figure}" for card in section.cards]
             for table in section.tables.values():
                 cells += [cell for row in [table.header, *table.text_rows] for cell in row]
-        text, named = " ".join(prose + cells), {cell.partition(" ")[0] for cell in cells}
+        text = " ".join(prose + cells)
         used = (term for term in TERMS if re.search(rf"\b{term}s?\b", text, re.IGNORECASE))
-        attacks = (f"The attack {n} reads {what}." for n, what in ATTACKS.items() if n in named)
-        return [*(f"{term}: {TERMS[term]}" for term in used), *attacks]
+        return [f"{term}: {TERMS[term]}" for term in used]
 
 
 @cache

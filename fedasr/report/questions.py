@@ -8,12 +8,12 @@ from fedasr.errors import counted, listing
 from fedasr.report import figures
 from fedasr.report.page import Detail, Player, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import rate, span, unit, with_interval, within
+from fedasr.report.wording import marked, rate, span, unit, with_interval, within
 from fedasr.results.findings import Findings
 from fedasr.results.questions import AudioResult, RebuiltClip, Result, SpeakerResult, TextResult
-from fedasr.results.summaries import Overview
+from fedasr.results.summaries import PAPERS_ATTACK, Overview
 from fedasr.statistics.metrics import Matched
-from fedasr.statistics.verdict import ADAPTIVE, LinkResult, PickResult
+from fedasr.statistics.verdict import ADAPTIVE, STALE, LinkResult, PickResult
 
 BASELINES = {
     "duration": "duration alone",
@@ -55,15 +55,19 @@ def may_show_speech(result: Findings | Overview) -> bool:
 
 def best_attack(result: Findings) -> str:
     shadows = "" if result.best.shadows == ADAPTIVE else f", with {result.best.shadows} shadows"
-    return f"The best attack ({result.best_attack}{shadows})"
+    papers = ", the paper's" if result.best_attack == PAPERS_ATTACK else ""
+    return f"The best attack ({result.best_attack}{papers}{shadows})"
 
 
 def causes(result: Findings) -> list[str]:
     attacks = defaultdict(list)
     for name, attack in result.attacks.items():
         for cause in attack.causes:
-            attacks[cause].append(name)
-    whom = {c: "every attack" if n == [*result.attacks] else listing(n) for c, n in attacks.items()}
+            attacks[cause].append(marked(name))
+    everyone = list(map(marked, result.attacks))
+    whom = {
+        c: "every attack" if names == everyone else listing(names) for c, names in attacks.items()
+    }
     return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
 
 
@@ -75,7 +79,7 @@ def _estimates(result: Findings, figure: str, interval: str) -> list[figures.Est
         "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
     }
     return [
-        figures.Estimate(name, getattr(score, figure), getattr(score, interval), group)
+        figures.Estimate(marked(name), getattr(score, figure), getattr(score, interval), group)
         for group, scores in groups.items()
         for name, score in scores.items()
     ]
@@ -105,7 +109,7 @@ def attribute_sections(result: Result) -> list[Section]:
     classes = Section("Who took part", tables={"classes": Table(header, rows)})
     text = "This result does not test who spoke or what was said."
     untested = Section("Not tested here", f"{text} An audit without --attribute asks both.")
-    return [_attacks(result), _best(result), *_studies(result), classes, untested]
+    return [_attacks(result), _at_risk(result), _best(result), *_studies(result), classes, untested]
 
 
 def _attacks(result: Result) -> Section:
@@ -121,6 +125,23 @@ def _attacks(result: Result) -> Section:
         [figures.intervals("attacks", title, points, result.chance, "Balanced accuracy")],
         {"attacks": _attack_table(result)},
         [*causes(result), *(_on_matched(*each) for each in result.matched.items())],
+    )
+
+
+def _at_risk(result: Result) -> Section:
+    rows: list[list[Cell]] = [
+        [column, group, score.speakers, score.accuracy, span(score.ci95)]
+        for column, groups in result.groups.items()
+        for group, score in groups.items()
+    ]
+    header = ["Column", "Group", "Speakers", "Accuracy", "95% interval"]
+    text = (
+        f"How often the best attack gets the {result.attribute} right, in each class and in each "
+        "group of the other columns. Groups whose intervals overlap may differ only by luck. An "
+        "attack that favors one class also scores higher where that class is common."
+    )
+    return Detail(
+        "Who is most at risk", text if rows else "", tables={"groups": Table(header, rows)}
     )
 
 
@@ -146,7 +167,7 @@ def _best(result: Result) -> Section:
     matrix = figures.confusion("confusion", "Confusion matrix", classes, best.confusion)
     rows: list[list[Cell]] = [[c, *row] for c, row in zip(classes, best.confusion, strict=True)]
     return Detail(
-        f"The best attack: {result.best_attack}",
+        f"The best attack: {marked(result.best_attack)}",
         "It was picked by its score on these targets, so its own figures lean a little high. "
         "The p-value allows for that.",
         [matrix, figures.roc("roc", "ROC, a class against the rest", best.roc)],
@@ -156,7 +177,7 @@ def _best(result: Result) -> Section:
 
 
 def _studies(result: Result) -> Iterator[Section]:
-    layers = {name: attack.by_layer for name, attack in result.attacks.items() if attack.by_layer}
+    layers = {marked(name): a.by_layer for name, a in result.attacks.items() if a.by_layer}
     if layers:
         figure = figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")
         text = (
@@ -164,7 +185,7 @@ def _studies(result: Result) -> Iterator[Section]:
             "as uncertain as those above."
         )
         yield Detail("Leakage by layer", text, [figure])
-    shadows = {name: a.by_shadows for name, a in result.attacks.items() if len(a.by_shadows) > 1}
+    shadows = {marked(n): a.by_shadows for n, a in result.attacks.items() if len(a.by_shadows) > 1}
     if shadows:
         title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
         figure = figures.lines("shadows", title, shadows, result.chance, axis)
@@ -174,8 +195,8 @@ def _studies(result: Result) -> Iterator[Section]:
 
 def _attack_table(result: Result) -> Table:
     header = ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"]
-    scores = [(name, a, str(a.verdict), a.shadows) for name, a in result.attacks.items()]
-    scores += [(f"{name} (stale)", a, a.verdict, "") for name, a in result.stale_attacks.items()]
+    scores = [(marked(name), a, str(a.verdict), a.shadows) for name, a in result.attacks.items()]
+    scores += [(marked(n, STALE), a, a.verdict, "") for n, a in result.stale_attacks.items()]
     scores += [(BASELINES[name], a, "baseline", "") for name, a in result.baselines.items()]
     rows = [
         (name, a.balanced_accuracy, span(a.ci95), a.auc, f"{a.p_value:.3f}", verdict, shadows)
@@ -205,7 +226,7 @@ def speaker_sections(result: SpeakerResult) -> list[Section]:
         return [name, *rates, rate(attack.top1, attack.top1_ci95), f"{attack.p_value:.3f}", verdict]
 
     rows = [
-        row(f"{name} ({a.shadows})" if result.adaptive_attacks else name, a, a.verdict)
+        row(marked(name, a.shadows if result.adaptive_attacks else ""), a, a.verdict)
         for name, a in result.attacks.items()
     ]
     rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]

@@ -9,6 +9,7 @@ from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.errors import counted
 from fedasr.results.findings import Findings, Notes
 from fedasr.results.recommendation import LEAST_SPEAKERS, LEAST_WORDS
+from fedasr.results.summaries import PAPERS_ATTACK
 from fedasr.statistics.verdict import Score
 
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
@@ -48,7 +49,7 @@ TERMS = {
     "W_g": "The global model, which the server sends. W_s is a device's, after it has trained.",
 }
 ATTACKS = {
-    "centroid": "four statistics of each tensor of the returned model, as in the paper",
+    "centroid": "four statistics of each tensor of the returned model",
     "centroid-delta": "the paper's four statistics of each tensor of the update",
     "channels": "how strongly each layer's input channels moved",
     "gram": "how the channels nearest the audio moved together",
@@ -78,6 +79,14 @@ _DEFENSES = {
     "guard": "guard",
     "finetuned": "fine-tuned model",
 }
+
+
+def marked(attack: str, shadows: str = "") -> str:
+    """Returns an attack's name for a page, as in "centroid (paper's attack, stale)"."""
+    marks = ["paper's attack"] if attack == PAPERS_ATTACK else []
+    if shadows:
+        marks.append(shadows)
+    return f"{attack} ({', '.join(marks)})" if marks else attack
 
 
 def span(interval: tuple[float, float]) -> str:

@@ -10,10 +10,13 @@ import pydantic_core
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
 from fedasr.errors import InputError, first_line
+from fedasr.options.lists import join_commas
 from fedasr.storage.files import RESULT_FILE
 
 Record = dict[str, str | float]
 Details = dict[str, str | float | None]
+_NOT_IN_ROWS = ("out", "engine", "workers", "gpu_share", "show_speech", "keep", "candidates")
+"""They alter no figure, or each row has its own."""
 
 
 class Measurement(NamedTuple):
@@ -40,6 +43,8 @@ class Report(BaseModel):
 
     schema_version: Literal[1] = 1
     kind: str
+    given: list[str] = []
+    """These are the names of the options that the caller set. `config` has their values."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
@@ -65,8 +70,13 @@ class Report(BaseModel):
         yield Measurement({}, {name: value for name, value in self if isinstance(value, float)})
 
     def rows(self) -> list[Record]:
-        """Returns its figures as rows of numbers, as `pandas.DataFrame` takes them."""
-        return [measurement.record for measurement in self.measurements()]
+        """Returns its figures and the options that were given, as rows for a data frame."""
+        config, options = getattr(self, "config", {}), {}
+        for name in self.given:
+            if name not in _NOT_IN_ROWS and (value := config.get(name)) is not None:
+                options[name] = join_commas(value) if isinstance(value, list) else value
+        records = (measurement.record for measurement in self.measurements())
+        return [row | {k: v for k, v in options.items() if k not in row} for row in records]
 
     def _page(self) -> Any:
         """A notebook shows the page by itself, so this alone reaches up to the renderer."""

@@ -9,7 +9,8 @@ from pydantic import BaseModel, computed_field
 from fedasr.defenses.deployment import Deployment
 from fedasr.results.base import Measurement, Nested, Priced, Report, ends
 from fedasr.results.findings import Findings, Stopped, details_of
-from fedasr.statistics.verdict import Verdict, overall
+from fedasr.results.summaries import PAPERS_ATTACK
+from fedasr.statistics.verdict import Score, Verdict, overall
 
 
 class Wer(BaseModel):
@@ -19,11 +20,22 @@ class Wer(BaseModel):
     """This interval is of the difference from undefended training, paired by speaker."""
 
 
+class Change(BaseModel):
+    """A change is a balanced accuracy minus that without a defense, on the same targets."""
+
+    value: float
+    ci95: tuple[float, float]
+
+
 class DefenseResult(BaseModel):
     spec: str
     audits: dict[str, Nested[Findings]]
     stopped: dict[str, Stopped] = {}
     """These questions have no audit, as the devices' guard refused the server's weights."""
+    change: dict[str, Change] = {}
+    """This is the change of the best attack's score, by attribute."""
+    papers_change: dict[str, Change] = {}
+    """This is the change of the paper's attack, with adaptive shadows."""
     wer_detail: Wer
     wer_by_class: dict[str, Wer]
     server_rate: float
@@ -41,7 +53,7 @@ class DefenseResult(BaseModel):
     meets_limit: bool
     """If true, a proof or the attacks' intervals keep every question within the limit of chance."""
     on_front: bool = False
-    """If true, no other defense is as good in both leakage and WER, and better in one."""
+    """If true, it is a defense, and no other row beats it on both leakage and WER."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -120,11 +132,25 @@ class Comparison(Priced):
                     "bytes_sent": defense.bytes_sent,
                     "meets_limit": defense.meets_limit,
                 }
+                for kind, score in zip(("adaptive", "stale"), papers_scores(audit), strict=True):
+                    limits[f"paper_{kind}"] = score.balanced_accuracy if score else None
+                changes = {"change": defense.change, "paper_change": defense.papers_change}
+                for name, by_attribute in changes.items():
+                    if change := by_attribute.get(attribute):
+                        details |= {name: change.value, **ends(f"{name}_ci95", change.ci95)}
+                    else:
+                        details |= dict.fromkeys([name, *ends(f"{name}_ci95", (0, 0))])
                 names = {"defense": spec, "attribute": attribute}
                 yield Measurement(names, numbers | limits, details)
             for attribute, stopped in defense.stopped.items():
                 names = {"defense": spec, "attribute": attribute}
                 yield Measurement(names, {"wer": defense.wer}, {"verdict": stopped.verdict})
+
+
+def papers_scores(audit: Findings) -> tuple[Score | None, Score | None]:
+    """Returns how the paper's attack did with adaptive shadows, and with stale ones."""
+    adaptive = audit.adaptive_attacks or audit.attacks
+    return adaptive.get(PAPERS_ATTACK), audit.stale_attacks.get(PAPERS_ATTACK)
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:

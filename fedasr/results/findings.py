@@ -46,6 +46,7 @@ class Circumstances(Notes):
     synthetic: bool = False
     config: dict[str, Any]
     command: str
+    given: list[str] = []
     model_hash: str
     device: str | None = None
     precision: str | None = None

@@ -23,6 +23,13 @@ class ClassCount(BaseModel):
     targets: int
 
 
+class GroupScore(BaseModel):
+    speakers: int
+    accuracy: float
+    """This is the share of the group's updates that the best attack gets right."""
+    ci95: tuple[float, float]
+
+
 class Result(Findings[AttackResult]):
     """A result says whether an attribute leaks, and how each attack did.
 
@@ -37,6 +44,8 @@ class Result(Findings[AttackResult]):
     makeup_correlation: float | None = None
     """In one round of secure sums, this correlates the scores with the cohorts' class shares."""
     matched: dict[str, Matched] = {}
+    groups: dict[str, dict[str, GroupScore]] = {}
+    """The keys are the attribute and the corpus's other columns, and then their values."""
 
     def rivals(self) -> list[str]:
         return [n for n in super().rivals() if not (n in self.matched and self.matched[n].holds)]

@@ -53,6 +53,8 @@ class Overview(Report):
     config: dict[str, Any]
     command: str
     synthetic: bool = False
+    of_own_app: bool = False
+    """If true, the updates come from a user's app, whose defense is not known."""
     cheating: AudioResult | Stopped | None = None
     """This says what a server hears that alters the model. It has no part in the verdict."""
 
@@ -103,9 +105,8 @@ class Repeats(Report, Generic[_Run]):
     def summary(self) -> list[Record]:
         return [spread.record for spread in self.spreads()]
 
-    def measurements(self) -> Iterator[Measurement]:
-        for seed, run in self.runs.items():
-            yield from (m._replace(details={**m.details, "seed": seed}) for m in run.measurements())
+    def rows(self) -> list[Record]:
+        return [row | {"seed": seed} for seed, run in self.runs.items() for row in run.rows()]
 
     def spreads(self) -> list[Spread]:
         alike = defaultdict(list)

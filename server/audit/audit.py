@@ -7,6 +7,7 @@ from typing import cast
 
 from attacks.catalog import choose_attacks, serves, spelled
 from attacks.servers.catalog import HONEST
+from fedasr.corpora.values import gender_in, kind_of
 from fedasr.defenses.specs import Defenses
 from fedasr.errors import AuditError, InputError, Problems, first_line, listing
 from fedasr.options.audit import NAMED_ATTRIBUTES, AuditConfig
@@ -16,9 +17,10 @@ from fedasr.report.output import write_report
 from fedasr.results.base import Report
 from fedasr.results.findings import Findings, Stopped
 from fedasr.results.questions import AudioResult
-from server.audit.capacity import check_memory
+from server.audit.capacity import check_memory, feature_bytes, free_bytes
 from server.audit.ceiling import FalseGuarantee
-from server.audit.listener import Listener, StoppedByGuard
+from server.audit.kept import FOLDER, KeptCapture
+from server.audit.listener import Listener, StoppedByGuard, schedule_round
 from server.audit.preparation import Audit, prepare
 from server.audit.simulation import simulate
 from server.evaluation import evaluate, question_named
@@ -37,19 +39,27 @@ class Request:
 
 def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
     request = prepare_request(config, runtime.source)
-    audits = request.audits
+    audits, kept = request.audits, KeptCapture(config.out / FOLDER)
+    if config.keep:
+        kept.check_place()
+        # Every update of a capture has the features of every attack.
+        suites = [audit.attacks for audit in audits if audit.config.keep]
+        audits = [replace(a, kept=kept, for_others=suites) if a.config.keep else a for a in audits]
+        _check_room([audit for audit in audits if audit.kept], config, kept, runtime)
     for audit in audits:
         kind = "synthetic speakers" if audit.plan.synthetic else "speakers"
         speakers = f"{len(set(audit.plan.split.speakers))} {kind}"
         runtime.say(f"Auditing {audit.config.attribute} on {config.model}: {speakers}.")
 
     def run() -> Sequence[Report]:
+        if config.keep:
+            kept.begin(config)
         outcomes = [run_or_stop(audit, runtime) for audit in audits]
         if config.attribute:
             return outcomes
         # A guard's answer is the same whatever the question.
         if isinstance(outcomes[0], Stopped):
-            whole = {"config": config.record(), "command": config.command_line()}
+            whole = config.stamp()
             write_report(config.out, stopped := outcomes[0].model_copy(update=whole))
             return [stopped]
         results = cast(list[Findings], outcomes)
@@ -72,11 +82,32 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
     return Job(run, folders, lambda: any(Listener(a, runtime).needs_devices() for a in audits))
 
 
+def _check_room(
+    audits: Sequence[Audit], config: AuditConfig, kept: KeptCapture, runtime: Runtime
+) -> None:
+    rounds = (schedule_round(audit, Listener(audit, runtime).first_round) for audit in audits)
+    sent = {upload.key: upload.conditions.sent for each in rounds for upload in each.uploads}
+    model = next(iter(sent.values()))
+    size = sum(feature_bytes(audits[0].featurizers, model.layout).values())
+    once_a_round = 0
+    if config.keep == "updates":
+        size += sum(model.weights[name].nbytes for name in model.trained)
+        once_a_round = sum(tensor.nbytes for tensor in model.weights.values())
+    needed, free = config.rounds * (len(sent) * size + once_a_round), free_bytes(kept.path)
+    if kept.resumes(config):
+        free += sum(path.stat().st_size for path in kept.path.rglob("*.safetensors"))
+    if needed > free:
+        raise InputError(
+            f"--keep {config.keep} needs {needed / 1e9:.1f} GB, and the disk of {config.out} has "
+            f"room for {free / 1e9:.1f}. Give another --out, or a lower --max-per-class."
+        )
+
+
 def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
     """A few voices, against the config's server if that can hear one, or else the worst one."""
     worst = "trap+fake-devices" if first.defenses.cohort > 1 else "trap"
     can_hear = first.server.alters and first.seen.cohort == 1
-    has_genders = any("gender" in u.attributes for s in first.plan.samples for u in s.utterances)
+    has_genders = any(gender_in(u.attributes) for s in first.plan.samples for u in s.utterances)
     own = config.but(
         attribute="audio",
         out=config.out / "audio",
@@ -84,19 +115,22 @@ def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:
         max_per_class=_VOICES // (2 if has_genders else 1),
         max_per_speaker=None,
     )
-    audit = prepare(_own_options(own), runtime.source, first.model, first.defenses)
+    audit = prepare(own_options(own), runtime.source, first.model, first.defenses)
     if not Listener(audit, runtime).is_altered:
         raise InputError("fedasr has no trap for this model and training, though one may exist.")
     return audit
 
 
 def prepare_request(
-    config: AuditConfig, source: Source, defenses: Defenses | None = None
+    config: AuditConfig,
+    source: Source,
+    defenses: Defenses | None = None,
+    rivals: Sequence[str] = (),
 ) -> Request:
     """The last of several audits is refused before the first one trains."""
 
     def prepared(own: AuditConfig) -> Audit:
-        check_memory(audit := prepare(own, source, defenses=defenses))
+        check_memory(audit := prepare(own, source, defenses=defenses, rivals=rivals))
         return audit
 
     if not config.attribute:
@@ -106,7 +140,7 @@ def prepare_request(
         _refuse_unused(config, [each.attribute for each in configs])
     for each in configs:
         with problems.gather():
-            audits.append(prepared(_own_options(each) if len(configs) > 1 else each))
+            audits.append(prepared(own_options(each) if len(configs) > 1 else each))
     problems.raise_any()
     return Request(_sharing(audits), {})
 
@@ -119,7 +153,7 @@ def _every_question(
         raise InputError(*(f"{flag} needs --attribute." for flag in named))
 
     def prepared(name: str) -> Audit:
-        return prepare_one(_own_options(config.but(attribute=name, out=config.out / name)))
+        return prepare_one(own_options(config.but(attribute=name, out=config.out / name)))
 
     # The text asks the least of a corpus, so its faults are those of the whole request.
     audits, faults = {"text": prepared("text")}, {}
@@ -134,7 +168,11 @@ def _every_question(
     first, *others = (faults.get(name, ()) for name in NAMED_ATTRIBUTES)
     if shared := [problem for problem in first if all(problem in other for other in others)]:
         raise InputError(*shared)
-    reasons = {name: found[0] for name, found in faults.items() if name in ("speaker", *known)}
+    reasons = {
+        name: found[0]
+        for name, found in faults.items()
+        if name in ("speaker", *map(kind_of, known))
+    }
     try:
         _refuse_unused(config, list(audits))
     except InputError as error:
@@ -155,11 +193,12 @@ def _refuse_unused(config: AuditConfig, questions: Sequence[str]) -> None:
         raise InputError(f"None of the questions can be attacked by {listing(odd)}.")
 
 
-def _own_options(config: AuditConfig) -> AuditConfig:
-    kind, fields = question_named(config.attribute), AuditConfig.model_fields
-    defaults = {key: fields[key].default for key in kind.unused_options}
+def own_options(config: AuditConfig) -> AuditConfig:
+    """Returns the config without the options and attacks that its question has no use for."""
+    kind = question_named(config.attribute)
+    given = {key: value for key, value in config.given.items() if key not in kind.unused_options}
     attacks = [name for name in spelled(config.attack) if serves(name, kind.family)]
-    return config.but(**defaults, attack=attacks)
+    return AuditConfig(**given | ({"attack": attacks} if config.attack else {}))
 
 
 def _sharing(audits: Sequence[Audit]) -> list[Audit]:
@@ -167,14 +206,15 @@ def _sharing(audits: Sequence[Audit]) -> list[Audit]:
     shared = []
     for position, audit in enumerate(audits):
         later = (a for a in audits[position:] if a.server.name == audit.server.name == HONEST)
-        shared.append(
-            replace(audit, for_later={k: v for a in later for k, v in a.featurizers.items()})
-        )
+        shared.append(replace(audit, for_others=[each.attacks for each in later]))
     return shared
 
 
 def answer_audit(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> Answer:
     capture, truth = simulate(audit, runtime, with_ceiling)
+    if audit.kept:
+        members = {n: ids for suite in audit.for_others for n, ids in suite.members.items()}
+        audit.kept.add(audit.config.attribute, capture, truth, members)
     hardware = runtime.engine.hardware()
     question = replace(audit.question, hardware=hardware.nearest(hardware.precision))
     return evaluate(capture, truth, question, runtime.progress)
@@ -190,13 +230,15 @@ def run_audit(audit: Audit, runtime: Runtime) -> Findings:
 
 
 def run_or_stop(audit: Audit, runtime: Runtime) -> Findings | Stopped:
+    answer = answer_or_stop(audit, runtime)
+    return answer.result if isinstance(answer, Answer) else answer
+
+
+def answer_or_stop(audit: Audit, runtime: Runtime) -> Answer | Stopped:
+    """Either is written to the audit's folder."""
     try:
-        return run_audit(audit, runtime)
+        answer = answer_audit(audit, runtime)
+        return replace(answer, result=written(answer, audit.config.out))
     except StoppedByGuard as stop:
-        result = Stopped(
-            server=audit.server.name,
-            reason=str(stop),
-            config=audit.config.record(),
-            command=audit.config.command_line(),
-        )
+        result = Stopped(server=audit.server.name, reason=str(stop), **audit.config.stamp())
         return write_report(audit.config.out, result)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
@@ -28,8 +29,7 @@ _FITTING, _FITTED = 30, 4
 def check_disk(
     store: Store, updates: int, featurizers: Mapping[str, Featurizer], layout: Layout
 ) -> None:
-    root = store.root
-    free = shutil.disk_usage(next(path for path in root.parents if path.exists())).free
+    root, free = store.root, free_bytes(store.root)
     if updates * _generous_bytes(layout) < free:
         return
     sizes = feature_bytes(featurizers, layout)
@@ -41,6 +41,10 @@ def check_disk(
             f"attacks out of --attack: {largest.partition('.')[0]} takes the most, "
             f"{updates * sizes[largest] / 1e9:.1f} GB."
         )
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
 
 
 def check_memory(audit: Audit) -> None:

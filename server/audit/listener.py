@@ -20,6 +20,7 @@ from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Failure
 from server.audit.capacity import check_disk, check_memory
 from server.audit.preparation import Audit
+from server.federation.kept import KeptUpdates
 from server.federation.loop import Checkpoint, Federation, Observer, Round
 from server.federation.own_strategy import OwnStrategy
 from server.federation.runtime import Runtime
@@ -216,7 +217,7 @@ class Listener(Observer[Recorded]):
             updates = len(due) * (self.federation.rounds - conditions.round + 1)
             check_disk(self._runtime.store, updates, audit.featurizers, conditions.sent.layout)
             self._runtime.progress(0, len(due), TRAINING)
-        return Wanted(due, audit.featurizers, self._runtime.store)
+        return Wanted(due, audit.featurizers, self._runtime.store, self._kept_updates)
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         recorded, schedule, failed = self.notes, self._schedule, inbox.failed
@@ -274,7 +275,14 @@ class Listener(Observer[Recorded]):
         return Round(replace(given, defenses=replace(given.defenses, guard=None)))
 
     def _has(self, keys: Iterable[str]) -> bool:
-        return all(self._runtime.store.has(key, self.audit.attacks.featurizers) for key in keys)
+        audit, store, whole = self.audit, self._runtime.store, self._kept_updates
+        needed = audit.featurizers if audit.kept else audit.attacks.featurizers
+        return all(store.has(key, needed) and (not whole or whole.has(key)) for key in keys)
+
+    @property
+    def _kept_updates(self) -> KeptUpdates | None:
+        kept = self.audit.kept
+        return kept.updates if kept and self.audit.config.keep == "updates" else None
 
     def _stored(self) -> Recorded | None:
         """Later rounds' keys follow from weights that are not kept, so the keys are."""

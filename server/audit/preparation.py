@@ -1,8 +1,8 @@
 """Everything that is checked and decided before any training."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from attacks.catalog import AttackSuite, check_attacks, choose_attacks
@@ -17,13 +17,14 @@ from fedasr.models.families import open_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
-from fedasr.options.audit import AuditConfig
+from fedasr.options.audit import FEWEST_PERMUTATIONS, AuditConfig
 from fedasr.planning.attribute import check_cohort
 from fedasr.planning.plan import Plan, Selector
 from fedasr.planning.sources import Source
 from fedasr.reasons import Reason
 from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
+from server.audit.kept import KeptCapture
 from server.evaluation import QUESTIONS, question_named
 from server.federation.own_strategy import load_strategy
 from server.federation.uploads import Conditions
@@ -40,11 +41,12 @@ class Audit:
     plan: Plan
     stale_model: Model | None
     """Where the attacker with old shadows trained them, without the defense."""
-    for_later: Mapping[str, Featurizer] = field(default_factory=dict)
-    """The featurizers of the questions that follow, so that one training serves them too."""
+    for_others: Sequence[AttackSuite] = ()
+    """The attacks of other questions, so that one training serves them too."""
     start: GlobalModel | None = None
     """The W_g of a training under way, in place of the model's own."""
     doubts: Sequence[Reason] = ()
+    kept: KeptCapture | None = None
 
     @property
     def attacks(self) -> AttackSuite:
@@ -52,7 +54,8 @@ class Audit:
 
     @property
     def featurizers(self) -> dict[str, Featurizer]:
-        return {**self.for_later, **self.attacks.featurizers}
+        suites = (*self.for_others, self.attacks)
+        return {id_: each for suite in suites for id_, each in suite.featurizers.items()}
 
     @property
     def updates_a_speaker(self) -> int:
@@ -97,10 +100,12 @@ def prepare(
     source: Source | None = None,
     model: Model | None = None,
     defenses: Defenses | None = None,
+    rivals: Sequence[str] = (),
 ) -> Audit:
     """For one question. Raises `InputError` with all the problems that can be told apart.
 
-    A `model` or `defenses` take the place of those that the config names.
+    A `model` or `defenses` take the place of those that the config names. Speakers who
+    fine-tuned the model stay out, and so do those of the `rivals` that it is compared with.
     """
     source, problems, cohort = source or Source(), Problems(), config.cohort
     kind = question_named(config.attribute)
@@ -135,7 +140,7 @@ def prepare(
     problems.raise_any()
     assert model
     selector = Selector(model, config.seed, source)
-    if provenance := read_provenance(str(config.model)):
+    for provenance in filter(None, map(read_provenance, [str(config.model), *rivals])):
         selector.bar(provenance)
     plan = planner(selector)
     if not server.opens_sums:
@@ -150,8 +155,18 @@ def prepare(
     if defenses.stages and kind.learns_from_shadows and server.name == HONEST:
         stale = stale or model
     attacks = attacks.of_server(server.server)
+    config = with_permutations(config, attacks, kind)
     question = kind(attacks, config.permutations, config.seed, model=model)
     return Audit(config, server, model, defenses, question, plan, stale)
+
+
+def with_permutations(
+    config: AuditConfig, attacks: AttackSuite, kind: type[Question]
+) -> AuditConfig:
+    """All attacks share the permutations, as each p-value is against the best of them."""
+    if kind.family == "attribute" and attacks.refitted and "permutations" not in config.given:
+        return config.but(permutations=FEWEST_PERMUTATIONS)
+    return config
 
 
 def _check_strategy(config: AuditConfig) -> None:

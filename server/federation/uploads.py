@@ -22,6 +22,7 @@ from fedasr.storage.store import Store, UpdateFeatures
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Reply, Task
+from server.federation.kept import KeptUpdates
 
 TRAINING = "training updates"
 
@@ -112,9 +113,13 @@ def _tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
 
 
 def features_of(
-    featurizers: Mapping[str, Featurizer], given: Conditions, before: Weights, after: Weights
+    featurizers: Mapping[str, Featurizer],
+    before: Weights,
+    after: Weights,
+    model: GlobalModel,
+    common: GlobalModel | None,
 ) -> UpdateFeatures:
-    model, common = given.sent, given.common
+    """`before` has the weights of the `model` that was sent, on the device that computes."""
     update = extract_features(featurizers, model.layout, before, after, model.trained)
     if common and (papers := {i: featurizers[i] for i in ATTACKS["centroid"] if i in featurizers}):
         # The paper's attack reads W_s itself, in which a device's own start would drown its update.
@@ -131,6 +136,7 @@ class Wanted:
     uploads: Sequence[Upload] = ()
     featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
     store: Store | None = None
+    kept: KeptUpdates | None = None
 
 
 @dataclass
@@ -205,13 +211,16 @@ class Inbox:
             self._read(upload, start, after, total.loss)
 
     def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
+        starts = upload.conditions.sent, upload.conditions.common
         assert self.wanted.store
         try:
-            features = features_of(self.wanted.featurizers, upload.conditions, before, after)
+            features = features_of(self.wanted.featurizers, before, after, *starts)
         except BadUpdate as error:
             self.failed[upload.key] = Failure("unusable", str(error))
         else:
             self.wanted.store.put(upload.key, features, loss)
+            if self.wanted.kept:
+                self.wanted.kept.put(upload.key, after, *starts)
         self._close(upload)
 
     def _close(self, upload: Upload) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -29,8 +30,11 @@ from fedasr.statistics.splits import Fold, Observations, Rows, Split, given_side
 from fedasr.statistics.verdict import ADAPTIVE, SIGNIFICANCE, STALE, AttackResult
 from fedasr.storage.digests import store_key
 from server.questions.confounds import baseline_features, recording_caveats, treatment_of
+from server.questions.groups import by_group, by_speaker, columns_of, speakers_columns
 from server.questions.question import Answer, Planner, Question
 from server.questions.selection import Selection
+
+_HEADER = ("path", "speaker", "fold", "label")
 
 
 class _Scores(BaseModel):
@@ -52,18 +56,23 @@ class AttributeQuestion(Question):
         if not table.corpus:
             raise InputError("Give --labels. Only --attribute speaker needs none.")
         labeling, labels, left_out = read_labels(
-            Path(table.corpus), table.attribute or None, table.classes, table.columns, table.where
+            Path(table.corpus), table.attribute, table.classes, table.columns, table.where
         )
-        return Truth(labels=labels, labeling=labeling, left_out=left_out)
+        known = speakers_columns(Path(table.corpus), table.columns)
+        return Truth(labels=labels, labeling=labeling, left_out=left_out, attributes=known)
 
     def answer(self, seen: Selection, progress: Progress) -> Answer:
         labeling, plan, speakers = labeling_of(seen.truth), seen.plan, seen.speakers.tolist()
-        labels = np.array([labeling.classes.index(label) for label in seen.labels])
+        # A sender without a label is in no fold.
+        labels = np.array([labeling.classes.index(label) if label else 0 for label in seen.labels])
         rounds, split = _fairly(seen, self._split(seen, labels))
         test = PermutationTest(split, labels, labeling.classes, self.permutations, self.seed)
         _read_metrics(seen, rounds, test)
         if plan:
             seen.caveats += recording_caveats(plan)
+        if slow := self.attacks.refitted:
+            facts: dict[str, Any] = {"attacks": listing(slow), "permutations": self.permutations}
+            seen.caveats.append(because("few-permutations", **facts))
         scores = self._scores(seen, rounds, test, progress)
         baselines, matched = _explanations(seen, test, scores)
         result = seen.result(
@@ -84,13 +93,30 @@ class AttributeQuestion(Question):
             result.makeup_correlation = _makeup_correlation(
                 test, cohorts, guesses[result.best_attack]
             )
+        ids, attribute = list(seen.positions), labeling.attribute
+        columns = {i: columns_of(seen.truth, ids[i]) for i in split.targets}
+        correct = {
+            (kind, name): np.argmax(each, axis=1) == test.truth
+            for kind, by_name in scores.guesses.items()
+            for name, each in by_name.items()
+        }
+        result.groups = by_group(
+            attribute,
+            list(columns.values()),
+            test.speakers,
+            correct[result.best.shadows, result.best_attack],
+        )
+        taken = {*_HEADER, "attack", "predicted", attribute}
+        others = sorted(set[str]().union(*columns.values()) - taken)
         targets: list[list[Cell]] = [
             [seen.source(i, speakers[i]), speakers[i], number, test.classes[labels[i]]]
+            + [columns[i].get(name, "") for name in others]
             for number, fold in enumerate(split.folds, start=1)
             for i in fold.targets
         ]
-        header = ["path", "speaker", "fold", "label"]
-        return Answer(result, inference_table(header, targets, test.classes, guesses))
+        table = inference_table([*_HEADER, *others], targets, test.classes, guesses)
+        hits = {key: by_speaker(test.speakers, each) for key, each in correct.items()}
+        return Answer(result, table, hits=hits)
 
     def _split(self, seen: Selection, labels: np.ndarray) -> Split:
         if plan := seen.plan:

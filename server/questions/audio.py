@@ -47,7 +47,7 @@ class AudioQuestion(Question):
     """Where an update is of several recordings, the first one counts."""
 
     family, usual_server = "audio", "trap"
-    unused_options = (*FOR_ATTRIBUTES, *FOR_SHADOWS, "strategy")
+    unused_options = (*FOR_ATTRIBUTES, *FOR_SHADOWS, "strategy", "keep")
     learns_from_shadows, needs_model = False, True
 
     @staticmethod

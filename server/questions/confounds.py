@@ -74,7 +74,8 @@ def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
 
 
 def recording_caveats(plan: Plan) -> Iterator[Reason]:
-    labeled = [(u, str(plan.label_of(i))) for i, s in enumerate(plan.samples) for u in s.utterances]
+    labels = {i: label for i in range(len(plan.samples)) if (label := plan.label_of(i))}
+    labeled = [(u, label) for i, label in labels.items() for u in plan.samples[i].utterances]
     classes = defaultdict(set)
     for utterance, label in labeled:
         classes[utterance.speaker].add(label)
@@ -88,10 +89,10 @@ def recording_caveats(plan: Plan) -> Iterator[Reason]:
         _, theirs, traits = zip(*cases, strict=True)
         if _follows(traits, theirs, SIGNIFICANCE):
             table = crosstab(theirs, traits)
-            labels, values = table.elements
+            names, values = table.elements
             counts = "; ".join(
                 f"{label}: " + ", ".join(f"{n} {v}" for v, n in zip(values, row, strict=True) if n)
-                for label, row in zip(labels, table.count, strict=True)
+                for label, row in zip(names, table.count, strict=True)
             )
             yield because("follows-class", trait=name, counts=counts)
 

@@ -26,6 +26,8 @@ class Answer:
     result: Findings
     predictions: Table
     files: Mapping[str, bytes] = field(default_factory=dict)
+    hits: Mapping[tuple[str, str], Mapping[str, float]] = field(default_factory=dict)
+    """By kind of shadows and attack: for each speaker, the share of right guesses."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ STRATEGIES = {
     "fedprox": ServerRule(rate=1),
 }
 _AUDITED_A_CLASS = 12
-_HOW_IT_RUNS = {"out", "engine", "workers", "gpu_share", "threads", "show_speech"}
+_HOW_IT_RUNS = {"out", "engine", "workers", "gpu_share", "threads", "show_speech", "keep"}
 _OF_THE_AUDITS = (
     *("attack", "where", "max_per_class", "max_per_speaker", "permutations", "show_speech"),
     *FOR_ATTRIBUTES,
@@ -106,7 +106,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
 
 
 def _check_options(config: TrainConfig) -> None:
-    unused = ["cohort", "stale_model", "shadow_corpus"]
+    unused = ["cohort", "stale_model", "shadow_corpus", "keep"]
     if config.own_strategy:
         load_strategy(config.own_strategy)
         unused += ["server_rate", "server_decay"]
@@ -259,8 +259,7 @@ class _Run:
             bound=guarantee.bound(0.5) if guarantee else None,
             warnings=list(self._warnings(trained)),
             synthetic=self.split.synthetic,
-            config=config.record(),
-            command=config.command_line(),
+            **config.stamp(),
             model_hash=trained.final.hash,
             inputs=self._inputs,
         )

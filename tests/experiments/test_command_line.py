@@ -18,7 +18,7 @@ from attacks.servers.catalog import SERVERS
 from clients.client import SimulatedClient
 from experiments.cli import checks, datasets, main
 from fedasr.defenses.specs import BUILT_IN
-from fedasr.options.studies import TrainConfig, from_run_config
+from fedasr.options.studies import CompareConfig, TrainConfig, from_run_config
 from fedasr.plugins import ROOT
 from fedasr.storage.files import cache_dir
 from tests import speech
@@ -148,6 +148,7 @@ def test_flwr_run_takes_every_key_of_the_config():
     assert {key.replace("-", "_") for key in app["config"]} == {
         "command",
         *TrainConfig.model_fields,
+        *CompareConfig.model_fields.keys() - {"candidates"},
     }
     assert app["components"] == {"serverapp": "server.app:app", "clientapp": "clients.app:app"}
     config = from_run_config(app["config"] | {"classes": "a,b", "lr": 0.5})

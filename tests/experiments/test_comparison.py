@@ -1,16 +1,19 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from scipy.stats import binomtest
 
 import clients.app
 import clients.client
 import fedasr
 from experiments.api import JOBS
-from experiments.studies.compare import cheapest, parse_candidates
+from experiments.studies.compare import change_of, cheapest, parse_candidates
 from fedasr.errors import InputError
 from fedasr.models.families import open_model
+from fedasr.models.provenance import read_provenance
 from fedasr.options.base import Speech
 from fedasr.options.studies import from_run_config
 from fedasr.planning.held_out import split_speakers
@@ -21,6 +24,7 @@ from server.federation.runtime import runtime_for
 from tests import speech, tiny, tones
 from tests.grid import DirectGrid
 
+TABLES = ("leakage", "cost")
 QUICK = {
     "training_rounds": 1,
     "clients_per_round": 2,
@@ -148,13 +152,52 @@ def test_defenses_of_the_update_share_one_training_pass_and_a_rerun_trains_nothi
     assert fedasr.Result.load(options["out"]).headline.startswith("No defense")
 
 
-def test_a_fine_tuned_model_is_compared_too(run, options, tmp_path, no_figures, shared_store):
-    others, folder = speech.write_manifest(tmp_path / "others", 2, prefix="other"), tmp_path / "m"
-    run("finetune", corpus=others, attribute="gender", model=options["model"], out=folder)
+def test_a_fine_tuned_model_is_compared_on_the_same_targets(
+    run, options, tmp_path, no_figures, shared_store
+):
+    folder, shared = tmp_path / "m", {key: options[key] for key in ("corpus", "model", "attribute")}
+    run("finetune", **shared, max_per_class=1, out=folder)
     options |= QUICK | {"server_rates": "1", "defense": ["none", f"finetuned:model={folder}"]}
-    plain, tuned = (entry.audits["gender"] for entry in fedasr.compare(**options).defenses)
+    comparison = fedasr.compare(**options | {"attack": "centroid,gram"})
+    plain, tuned = (entry.audits["gender"] for entry in comparison.defenses)
     assert plain.model_hash != tuned.model_hash
-    assert tuned.stale_attacks
+    before, after = (
+        {row["speaker"] for row in speech.read_rows(Path(audit.config["out"], "predictions.csv"))}
+        for audit in (plain, tuned)
+    )
+    assert (len(before), before) == (4, after)
+    assert before.isdisjoint(read_provenance(str(folder)).speakers)
+    row = comparison.rows()[-1]
+    assert row["change"] == tuned.best.balanced_accuracy - plain.best.balanced_accuracy
+    assert row["paper_stale"] == tuned.stale_attacks["centroid"].balanced_accuracy
+    assert row["paper_adaptive"] == tuned.adaptive_attacks["centroid"].balanced_accuracy
+    leakage, cost = (speech.read_rows(options["out"] / "tables" / f"{n}.csv") for n in TABLES)
+    assert leakage[1]["Paper's attack, stale"].startswith(f"{row['paper_stale']:.2f}")
+    assert (cost[1]["Defense"], cost[1]["Best trade-off"]) == ("no defense", "")
+    assert not comparison.undefended.on_front
+
+
+def test_the_change_in_leakage_has_newcombes_interval_for_paired_rates():
+    def answer(hits, ci95):
+        best = SimpleNamespace(balanced_accuracy=sum(hits) / 50, ci95=ci95, shadows="adaptive")
+        result = SimpleNamespace(best=best, best_attack="a")
+        return SimpleNamespace(result=result, hits={("adaptive", "a"): dict(enumerate(hits))})
+
+    # Of 50 speakers, 20 are guessed right both times, 2 only before and 12 only after.
+    before = answer([1] * 22 + [0] * 28, binomtest(22, 50).proportion_ci(method="wilson"))
+    after = [1] * 20 + [0] * 2 + [1] * 12 + [0] * 16
+    after = answer(after, binomtest(32, 50).proportion_ci(method="wilson"))
+    paired = change_of(before, after)
+    assert (paired.value, *paired.ci95) == pytest.approx((0.2, 0.056, 0.329), abs=0.005)
+    after.hits = {}
+    assert change_of(before, after).ci95 == pytest.approx((0.005, 0.376), abs=0.005)
+
+
+def test_under_flwr_run_the_key_defense_lists_what_to_compare(options):
+    listed = "clip, local-dp:epsilon=1,norm=0.1,topk"
+    config = from_run_config(options | {"command": "compare", "defense": listed})
+    specs = list(map(str, parse_candidates(config.candidates)))
+    assert specs == ["clip", "local-dp:epsilon=1,norm=0.1", "topk"]
 
 
 def test_the_wer_is_measured_on_other_speakers_and_other_text(options, tmp_path):

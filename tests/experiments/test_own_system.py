@@ -103,11 +103,10 @@ def test_labels_that_do_not_fit_a_capture_are_explained(captured, run, manifest,
     cases = {
         "speaker,gender\na,f\nb,m": "must use the ids that identify= gave",
         "speaker,gender\nspeaker0,f\nSpeaker0,m": "already given another class",
-        "speaker,gender,age\na,f,1": "Give --attribute",
     }
     for text, cause in cases.items():
         labels.write_text(text)
-        refused = run("evaluate", folder, labels=labels)
+        refused = run("evaluate", folder, labels=labels, attribute="gender")
         assert (refused.code, cause in refused.text) == (2, True), refused.text
     (tmp_path / "empty").mkdir()
     assert "holds no capture" in run("evaluate", tmp_path / "empty", labels=labels).text

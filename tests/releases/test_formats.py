@@ -148,7 +148,7 @@ def write_labels(folder):
 @in_each_release("capture")
 def test_a_capture_gets_its_verdict_from_python(stored, tmp_path, no_figures):
     capture, labels = unpack(stored, tmp_path / "capture"), write_labels(tmp_path)
-    repeats = fedasr.evaluate(str(capture), labels=str(labels), seeds=[0, 1])
+    repeats = fedasr.evaluate(str(capture), labels=str(labels), attribute="gender", seeds=[0, 1])
     assert repeats.runs[1] == fedasr.Result.load(capture / "seed-1")
     for seed, result in repeats.runs.items():
         assert (result.verdict, result.n_speakers, result.config["seed"]) == ("leaks", 24, seed)
@@ -170,7 +170,7 @@ def test_a_capture_of_0_1_0_gets_its_verdict(run, tmp_path, no_figures):
         )
     write_weights(capture / "round-1" / "global.safetensors", 0)
     assert run("evaluate", capture, labels=write_labels(tmp_path)).code == 0
-    result = fedasr.Result.load(capture)
+    result = fedasr.Result.load(capture / "gender")
     assert (result.verdict, result.n_speakers, result.best.accuracy) == ("leaks", 24, 1)
 
 
