@@ -8,7 +8,6 @@ rounded to -1, 0 or 1 times its block's scale instead, as in ternary weight netw
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ from fedasr.storage.store import Features, checksum_of, stream_features
 _CODES, _DIGITS = 64, 5
 """A block is so many bytes of so many ternary digits, and then its scale in bfloat16."""
 _BLOCK, BLOCK_BYTES = _CODES * _DIGITS, _CODES + 2
-_PLACES = 3.0 ** np.arange(_DIGITS)
 # Of the mean magnitude. It is the best threshold for Gaussian values.
 _THRESHOLD = 0.75
 # Its square has to fit into float32.
@@ -31,6 +29,9 @@ _LARGEST_SCALE = 1e12
 _BLOCKS_MULTIPLIED = 16
 _LEAST_RESIDUAL = 1e-6
 _BYTES_AT_ONCE, _MOST_REMEMBERED = 2**27, 2048
+# Rounding a code to a multiple of a place leaves the digits from that place up.
+_FROM_PLACE = (np.arange(256).astype(np.int8)[:, None] / 3.0 ** np.arange(_DIGITS + 1)).round()
+_DIGITS_BY_BYTE = (_FROM_PLACE[:, :-1] - 3 * _FROM_PLACE[:, 1:]).astype(np.float32)
 
 
 class Linear(Featurizer):
@@ -92,24 +93,11 @@ def _packed(values: torch.Tensor) -> torch.Tensor:
     typical = sizes.sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
     torch.gt(sizes, _THRESHOLD * typical, out=kept)
     scales = sizes.mul_(kept).sum(1, keepdim=True) / kept.sum(1, keepdim=True).clamp(min=1)
-    codes = kept.copysign_(blocks).view(-1, _DIGITS) @ _places(values)
+    # Made on the device, as an upload would wait for it. A GPU's powers can be inexact.
+    places = (3 ** torch.arange(_DIGITS, dtype=values.dtype, device=values.device)).round()
+    codes = kept.copysign_(blocks).view(-1, _DIGITS) @ places
     scales = scales.clamp(max=_LARGEST_SCALE).bfloat16().view(torch.int8)
     return torch.hstack([codes.view(-1, _CODES).to(torch.int8), scales]).view(len(values), -1)
-
-
-def _places(like: torch.Tensor) -> torch.Tensor:
-    """Made on the device, as an upload would wait for it. A GPU's powers can be inexact."""
-    return (3 ** torch.arange(_DIGITS, dtype=like.dtype, device=like.device)).round()
-
-
-def _digits_by_byte() -> np.ndarray:
-    digits = np.array(list(product((-1, 0, 1), repeat=_DIGITS)), np.float32)
-    table = np.zeros((256, _DIGITS), np.float32)
-    table[(digits @ _PLACES).astype(int)] = digits
-    return table
-
-
-_DIGITS_BY_BYTE = _digits_by_byte()
 
 
 def unpacked(packed: np.ndarray) -> np.ndarray:

@@ -52,10 +52,10 @@ class Similarities:
         self._shape = (n + len(targets.values), n + 1)
         self._sums: dict[str | None, torch.Tensor] = {}
         spans = list(_spans(shadows, targets, layout))
-        products = map_bounded(self._products, spans, 4 * self._shape[0] * self._shape[1])
+        products: Iterator[torch.Tensor] = map(self._products, spans)
         # Threads gain nothing on a few small products.
-        if shadows.values.size + targets.values.size < _LEAST_COLUMNS**2:
-            products = map(self._products, spans)
+        if shadows.values.size + targets.values.size >= _LEAST_COLUMNS**2:
+            products = map_bounded(self._products, spans, 4 * self._shape[0] * self._shape[1])
         for span, sums in zip(spans, products, strict=True):
             layer = span.layer
             self._sums[layer] = self._sums[layer].add_(sums) if layer in self._sums else sums

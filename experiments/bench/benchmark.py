@@ -30,59 +30,41 @@ from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import CheckedUtterance, Selector
 from fedasr.plugins import ROOT
-from fedasr.progress import Progress, silent
+from fedasr.progress import Progress
 from fedasr.report.tables import Cell, Table
 from fedasr.storage.files import check_replaceable, write_private
-from server.app import server_app
 from server.audit.audit import run_audit
 from server.audit.preparation import prepare
 from server.engines.local import LocalEngine
 from server.federation.runtime import runtime_for
 from server.federation.uploads import TRAINING
 
-PACE_FILE = "FEDASR_PACE_FILE"
 BARE, SCRIPT, STOCK = "bare forward and backward pass", "plain script", "stock Flower"
 LOCAL, FLOWER = "local engine", "flower engine"
 DEFAULT, PRIVATE = "local engine, default attacks", "local engine, default attacks, local-dp"
-_CLOCKS = FLOWER, "flower's server, CPU that cannot overlap", "flower's server, all CPU"
-"""The rows for the wall clock, the thread that reports progress, and its whole process."""
-TIMED_SERVER = "experiments.bench.benchmark:app"
 _ATTACKS, _SECONDS = "centroid,gram", 3.5
 _SAMPLE_SECONDS, _NEW_HIGH = 0.1, 1.005
 _FILES = {"bench.csv": "Contender,", "bench.md": "| Contender"}
 """Each file's start tells it from a user's own of that name."""
-
-Seconds = dict[str, float]
 
 
 class Stopwatch:
     """A `Progress` that notes when each step of the training ends."""
 
     def __init__(self, steps_an_update: int = 1) -> None:
-        self._steps, self._ticks = steps_an_update, dict[int, list[float]]()
+        self._steps, self._ticks = steps_an_update, dict[int, float]()
 
     def __call__(self, done: int, due: int, stage: str = "") -> None:
         if done and done % self._steps == 0 and stage in ("", TRAINING):
-            clocks = [time.perf_counter(), time.thread_time(), time.process_time()]
-            self._ticks.setdefault(done // self._steps, clocks)
+            self._ticks.setdefault(done // self._steps, time.perf_counter())
 
-    def pace(self, clock: int = 0) -> float:
+    def pace(self) -> float:
         """From the end of the first update, which also pays for starting up."""
         first, last = min(self._ticks), max(self._ticks)
-        return (self._ticks[last][clock] - self._ticks[first][clock]) / max(last - first, 1)
+        return (self._ticks[last] - self._ticks[first]) / max(last - first, 1)
 
 
-def _tick(watch: Stopwatch, done: int, due: int, stage: str = "") -> None:
-    watch(done, due, stage)
-    if done == due > 0:
-        paces = {row: watch.pace(clock) for clock, row in enumerate(_CLOCKS)}
-        write_private(Path(os.environ[PACE_FILE]), json.dumps(paces))
-
-
-app = server_app(progress=partial(_tick, Stopwatch()))
-
-
-def _plain(row: str, config: AuditConfig) -> Seconds:
+def _plain(row: str, config: AuditConfig) -> float:
     if row == BARE:
         machine.keep_freed_memory()
     hardware, watch = machine.detect_hardware(config.precision, config.device), Stopwatch()
@@ -94,38 +76,36 @@ def _plain(row: str, config: AuditConfig) -> Seconds:
         else:
             stock.plain_update(network, example, config.local_training.lr)
         watch(done, len(examples))
-    return {row: watch.pace()}
+    return watch.pace()
 
 
-def _stock_flower(config: AuditConfig) -> Seconds:
+def _stock_flower(config: AuditConfig) -> float:
     nodes, watch = len(prepare(config).plan.samples), Stopwatch()
     federation = replace(workers_for(config.clients), nodes=nodes)
     run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
-    return {STOCK: watch.pace()}
+    return watch.pace()
 
 
-def _local(row: str, config: AuditConfig, **changes: str) -> Seconds:
+def _local(config: AuditConfig, **changes: str) -> float:
     machine.keep_freed_memory()
     audit = prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
     watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
     with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
         run_audit(audit, runtime)
-    return {row: watch.pace()}
+    return watch.pace()
 
 
-def _flower(config: AuditConfig) -> Seconds:
-    os.environ[PACE_FILE] = str(config.out.with_name("pace.json"))
-    components = COMPONENTS | {"serverapp": TIMED_SERVER}
-    run_app(components, config.to_run_config(), workers_for(config.clients), silent)
-    return json.loads(Path(os.environ[PACE_FILE]).read_bytes())
+def _flower(config: AuditConfig) -> float:
+    run_app(COMPONENTS, config.to_run_config(), workers_for(config.clients), watch := Stopwatch())
+    return watch.pace()
 
 
-METHODS: dict[str, Callable[[AuditConfig], Seconds]] = {
+METHODS: dict[str, Callable[[AuditConfig], float]] = {
     **{row: partial(_plain, row) for row in (BARE, SCRIPT)},
-    LOCAL: partial(_local, LOCAL),
-    DEFAULT: partial(_local, DEFAULT, attack=""),
-    PRIVATE: partial(_local, PRIVATE, attack="", defense="local-dp:epsilon=8"),
+    LOCAL: _local,
+    DEFAULT: partial(_local, attack=""),
+    PRIVATE: partial(_local, attack="", defense="local-dp:epsilon=8"),
     STOCK: _stock_flower,
     FLOWER: _flower,
 }
@@ -147,8 +127,7 @@ def benchmark(
         for done, (number, method) in enumerate(turns):
             progress(done, len(turns), method)
             output, peak = _run(method, turn, scratch / f"{number} {method}")
-            for row, each in json.loads(output.splitlines()[-1]).items():
-                seconds[row].append(each)
+            seconds[method].append(float(output.splitlines()[-1]))
             peaks[method].append(peak)
         progress(len(turns), len(turns))
 
@@ -156,8 +135,8 @@ def benchmark(
     rows: list[list[Cell]] = []
     for row, values in seconds.items():
         ratios = [median[row] / median[yardstick] for yardstick in (BARE, SCRIPT, STOCK)]
-        gigabytes: Cell = max(peaks[row]) / 1e9 if row in peaks else ""
-        rows.append([row, median[row], f"{min(values):.2f}-{max(values):.2f}", *ratios, gigabytes])
+        spread = f"{min(values):.2f}-{max(values):.2f}"
+        rows.append([row, median[row], spread, *ratios, max(peaks[row]) / 1e9])
     header = ["Contender", "Seconds an update", "Range", "x bare", "x script", "x stock", "Peak GB"]
     table = Table(header, rows)
     hardware = machine.detect_hardware(config.precision, config.device)
@@ -239,7 +218,7 @@ def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
 
 def main(name: str, config: AuditConfig) -> None:
     machine.prepare_process(config.threads)
-    print(json.dumps(METHODS[name](config)))
+    print(METHODS[name](config))
 
 
 if __name__ == "__main__":

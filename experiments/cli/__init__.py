@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from experiments.cli import framework
-from experiments.cli.checks import check_early, check_exist
 from experiments.cli.framework import FAILED, LEAK, Flags, console, progress_bar, show, takes
 from experiments.studies.paper.protocols import EXPERIMENTS
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
@@ -84,7 +83,6 @@ def recommend(
     if not dry_run:
         framework.run(RecommendConfig, options)
         return
-    check_early(RecommendConfig, options)
     from experiments.studies.recommend.recommend import forecast
     from experiments.studies.recommend.study import prepare_study
 
@@ -105,7 +103,6 @@ def evaluate(
     fail_on_leak: FailOnLeak = False,
 ) -> None:
     """Give the verdict on a capture: on one --attribute, or else on all that it allows."""
-    check_exist(capture, labels)
     from server.captures.evaluation import evaluate_capture
 
     with progress_bar() as bar:
@@ -122,8 +119,6 @@ def fit(
     sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
     """Train shadows and save the fitted attack, auto by default, to the file --out."""
-    check_early(AuditConfig, options)
-    check_exist(global_file)
     from experiments.studies.offline import fit_attack
     from fedasr.models.weights import parse_sends
 
@@ -148,7 +143,6 @@ def infer(
     sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:
     """Score saved updates with a fitted attack."""
-    check_exist(attack_file, global_file, *updates)
     from attacks.live.attack_file import FittedAttack
     from experiments.studies import offline
     from fedasr.models.weights import parse_sends
@@ -174,7 +168,6 @@ def verify(
     ] = None,
 ) -> None:
     """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
-    check_exist(capture)
     from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
@@ -190,11 +183,8 @@ def finetune(
     epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the speech.")] = 1,
 ) -> None:
     """Fine-tune a model on speakers of every class. Audits then keep those speakers out."""
-    check_early(AuditConfig, options)
     from experiments.studies import finetuning
-    from fedasr.hardware.machine import keep_freed_memory
 
-    keep_freed_memory()
     config = AuditConfig(**options)
     with progress_bar("steps") as bar:
         provenance, skipped = finetuning.finetune(config, epochs, bar)
@@ -214,11 +204,10 @@ def reproduce(
     ] = False,
 ) -> None:
     """Run the paper's experiments. The same command resumes."""
-    config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     from experiments.studies.paper.forecast import Forecast
     from experiments.studies.paper.reproduce import PaperStudy, run_study
-    from fedasr.hardware.machine import keep_freed_memory
 
+    config = ReproduceConfig(**{k: v for k, v in options.items() if k not in PASSED_ON})
     names = [name.lower() for name in experiments or ()]
     shared = {key: value for key, value in options.items() if key in PASSED_ON}
     study = PaperStudy(config, names or EXPERIMENTS, shared)
@@ -228,8 +217,6 @@ def reproduce(
     if dry_run:
         console().print_table(Forecast(study).table())
         return
-    if options.get("engine") == "local":
-        keep_freed_memory()
     command = command_line(["fedasr", "reproduce", *names], options.items())
     with progress_bar() as bar:
         reproduction = run_study(study, command, bar, bar.say)
@@ -245,7 +232,6 @@ def bench(
     passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
 ) -> None:
     """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
-    check_early(AuditConfig, {"corpus": "demo", "out": ".", **options})
     from experiments.bench.benchmark import benchmark
 
     with progress_bar("runs") as bar:
@@ -257,11 +243,10 @@ def bench(
 @takes(AuditConfig, ["device", "precision", "threads"])
 def doctor(options: Flags) -> None:
     """Check this installation: versions, the device against the CPU, and updates a second."""
-    config = AuditConfig(corpus="demo", out=".", **options)
     from experiments.doctor import examine
-    from fedasr.hardware.machine import detect_hardware, keep_freed_memory, prepare_process
+    from fedasr.hardware.machine import detect_hardware, prepare_process
 
-    keep_freed_memory()
+    config = AuditConfig(corpus="demo", out=".", **options)
     prepare_process(config.threads)
     faults = 0
     for finding in examine(detect_hardware(config.precision, config.device)):
@@ -314,7 +299,6 @@ def report(
     ] = False,
 ) -> None:
     """Draw the report, figures and tables again from a stored result."""
-    check_exist(folder)
     from fedasr.report.output import redraw
 
     redraw(folder, show_speech)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from fedasr.corpora.reading import DEMO, DEMO_PAIRS, LAYOUTS, absolute_spec, read_corpus
 from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, Problems
-from fedasr.options.base import Validated
 from fedasr.options.lists import split_commas
 from fedasr.plugins import names_code
 from fedasr.storage.files import absolute_model
@@ -21,19 +22,20 @@ NAMES = {
     "subspace, perturb, guard",
     "server": "honest, trap, quiet-trap, isolate, fake-devices, trap+fake-devices",
 }
+_INPUTS = ("capture", "labels", "global_file", "attack_file")
 
 
-def check_exist(*paths: Path | None) -> None:
-    for path in filter(None, paths):
-        if not os.path.lexists(path.expanduser()):
+def check_inputs(arguments: Mapping[str, Any]) -> None:
+    for path in [*map(arguments.get, _INPUTS), *arguments.get("updates", ())]:
+        if path and not os.path.lexists(Path(path).expanduser()):
             raise InputError(f"{path} does not exist.")
 
 
-def check_early(kind: type[Validated], options: Mapping[str, Any]) -> None:
+def check_early(kind: type[BaseModel], options: Mapping[str, Any]) -> None:
     """Refuses a lone fault. Several are left to the full checks, which name them with any more."""
     problems = Problems()
     with problems.gather():
-        kind(**options)
+        kind(**{key: value for key, value in options.items() if key in kind.model_fields})
     texts = {key: value for key, value in options.items() if isinstance(value, str)}
     for key in texts.keys() & {"corpus", "shadow_corpus", "utility_corpus", "public_corpus"}:
         with problems.gather():

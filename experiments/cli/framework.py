@@ -10,7 +10,8 @@ import typer
 from pydantic import BaseModel
 from typer.core import TyperCommand
 
-from experiments.cli.checks import check_early
+from experiments.cli.checks import check_early, check_inputs
+from fedasr.corpora.reading import DEMO
 from fedasr.errors import InputError, explain, printable
 from fedasr.options.audit import PASSED_ON, AuditConfig
 from fedasr.options.base import Options, read_config_file
@@ -33,6 +34,7 @@ class _PlainCommand(TyperCommand):
 
     def invoke(self, ctx: Any) -> None:
         try:
+            check_inputs(ctx.params)
             super().invoke(ctx)
         except KeyboardInterrupt:
             typer.echo("Stopped. Finished updates are kept: the same command resumes.", err=True)
@@ -76,6 +78,7 @@ def takes(
     )
     fields = {name: known[name] for name in order if name not in without}
     flags = [_flag(name, field, name in optional) for name, field in fields.items()]
+    stand_ins = {name: DEMO for name in ("corpus", "out") if name in optional or name not in fields}
     hint = "A TOML file with these options as keys. Flags override it."
     flags.append(_keyword("config", Annotated[Path | None, typer.Option(help=hint)]))
 
@@ -94,6 +97,10 @@ def takes(
                     options[name] = ",".join(dict.fromkeys(value))
                 elif value not in (None, []):
                     options[name] = value
+            check_early(kind, stand_ins | options)
+            from fedasr.hardware.machine import keep_freed_memory
+
+            keep_freed_memory()
             command(options, **arguments)
 
         others = list(signature(command).parameters.values())[1:]
@@ -130,11 +137,8 @@ def gate(results: Sequence[Any], fail_on_leak: bool) -> None:
 
 
 def run(kind: type[Options], options: Flags) -> Sequence[Any]:
-    check_early(kind, options)
     from experiments.api import run_command
-    from fedasr.hardware.machine import keep_freed_memory
 
-    keep_freed_memory()
     with progress_bar("steps") as bar:
         results = run_command(kind, options, bar, bar.say)
     for result in results:

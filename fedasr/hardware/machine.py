@@ -195,18 +195,15 @@ def map_bounded(
     work: Callable[[_Item], _Result], items: Iterable[_Item], bytes_each: int
 ) -> Iterator[_Result]:
     """Yields the results in order, from as many cores as their size allows."""
-    items = list(items)
-    if (threads := min(usable_cores(), len(items), _BYTES_UNDER_WAY // max(bytes_each, 1))) < 2:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(work, items)
+    threads = min(usable_cores(), _BYTES_UNDER_WAY // max(bytes_each, 1))
+    return _pool(threads, os.getpid()).map(work, items) if threads > 1 else map(work, items)
 
 
 @cache
 def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     """Its threads do not split their operations further. A forked process needs its own."""
     pool, all_started = ThreadPoolExecutor(threads), threading.Barrier(threads)
+    own = torch.get_num_threads()
 
     def stay_serial(_: int) -> None:
         # A thread's first call takes on the process's count, so it has to come before our own.
@@ -215,5 +212,5 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
         all_started.wait()
 
     list(pool.map(stay_serial, range(threads)))
-    torch.set_num_threads(threads)
+    torch.set_num_threads(own)
     return pool

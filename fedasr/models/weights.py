@@ -16,7 +16,6 @@ import torch
 from safetensors import SafetensorError
 
 from fedasr.errors import InputError, first_line
-from fedasr.hardware.machine import map_tensors
 from fedasr.models.layout import Shapes
 
 Weights = Mapping[str, torch.Tensor]
@@ -90,10 +89,9 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def first_not_finite(weights: Weights) -> str | None:
-    """As `all_finite`, but on all cores and with the tensor's name."""
-    sums = map_tensors(lambda _, tensor: tensor.sum(dtype=torch.float32), weights)
-    finite = torch.stack(list(sums.values())).isfinite().tolist() if sums else []
-    return next((name for name, is_finite in zip(sums, finite, strict=True) if not is_finite), None)
+    if all_finite(weights.values()):
+        return None
+    return next(name for name, tensor in weights.items() if not all_finite([tensor]))
 
 
 def reply_fault(reply: Weights, sent: Weights, expected: Collection[str]) -> str | None:
@@ -115,15 +113,13 @@ class RunningMean:
 
     def add(self, weights: Weights, weight: float, sent: Weights | None = None) -> None:
         """`sent` is what these weights were trained from, if that is not the common start."""
-
-        def added(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        for name, tensor in weights.items():
             start = (sent or self._start)[name]
             delta = tensor.to(start.device) - start
             if name in self._sums:
-                return self._sums[name].add_(delta, alpha=weight)
-            return delta.mul_(weight)
-
-        self._sums |= map_tensors(added, weights)
+                self._sums[name].add_(delta, alpha=weight)
+            else:
+                self._sums[name] = delta.mul_(weight)
         self.total_weight += weight
 
     def change(self) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedasr.version import library_versions
 
 # Raise it whenever the same inputs would train to other weights.
-_TRAINING_VERSION = 3
+_TRAINING_VERSION = 4
 _TRAINING_LIBRARIES = ("numpy", "torch", "torchaudio", "transformers")
 _LIBRARIES = (*_TRAINING_LIBRARIES, "av", "jiwer", "scikit-learn", "scipy", "soundfile")
 _PACKAGES = ("attacks", "clients", "experiments", "fedasr", "server")

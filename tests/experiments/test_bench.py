@@ -1,5 +1,4 @@
 import io
-import json
 import pkgutil
 import subprocess
 import sys
@@ -21,15 +20,14 @@ from tests import speech
 from tests.grid import DirectGrid
 
 
-@pytest.mark.parametrize("reference", [*stock.COMPONENTS.values(), benchmark.TIMED_SERVER])
+@pytest.mark.parametrize("reference", stock.COMPONENTS.values())
 def test_flower_finds_the_benchmarks_apps(reference):
     assert validate(reference, project_dir=ROOT) == (True, None)
 
 
 def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
-    ends = [100, 102, 106]
-    clocks = {c: iter(ends).__next__ for c in ("perf_counter", "thread_time", "process_time")}
-    monkeypatch.setattr(benchmark, "time", SimpleNamespace(**clocks))
+    clock = SimpleNamespace(perf_counter=iter([100, 102, 106]).__next__)
+    monkeypatch.setattr(benchmark, "time", clock)
     watch = benchmark.Stopwatch(steps_an_update=2)
     for done in range(7):
         watch(done, 6, TRAINING)
@@ -45,7 +43,7 @@ def test_each_contender_trains_on_every_clip(
 
     def run_app(components, run_config, federation, progress):
         server, client = (pkgutil.resolve_name(components[a]) for a in ("serverapp", "clientapp"))
-        monkeypatch.setattr(Status, "publish", lambda status: progress(status.done, status.due))
+        monkeypatch.setattr(Status, "publish", lambda s: progress(s.done, s.due, s.stage))
         grid = DirectGrid(client, federation.nodes, run_config)
         server(grid, grid.contexts[1])
 
@@ -55,12 +53,11 @@ def test_each_contender_trains_on_every_clip(
         with redirect_stdout(io.StringIO()) as output:
             benchmark.main(name, fedasr.AuditConfig.model_validate_json(config.model_dump_json()))
         assert len(passes) >= 4, name
-        seconds.update(json.loads(output.getvalue()))
+        seconds[name] = float(output.getvalue())
         return output.getvalue(), 2e9
 
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: passes.append(backward(loss)))
     monkeypatch.setattr(benchmark, "run_app", run_app)
-    monkeypatch.setenv(benchmark.PACE_FILE, "")
     monkeypatch.setattr(benchmark, "_run", run_module)
     options = {"corpus": manifest, "model": shallow_models["wav2vec2"], "out": tmp_path / "out"}
     done = run("bench", clips=4, passes=1, threads=1, **options)
