@@ -160,7 +160,7 @@ def _locate(source: str, folder: Path) -> Path:
 def _decoded(program: str, words: list[str]) -> Piped:
     """Raises ValueError or LookupError where one stage of a pipe does more than decode."""
     flags, valued = _PROGRAMS[program]
-    operands, values = [], {}
+    operands, values = list[str](), {}
     rest = iter("-" if word in _STANDARD_STREAMS else word for word in words)
     for word in rest:
         # Before sox's input, a rate overrides the file's own, which changes the speed.

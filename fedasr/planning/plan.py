@@ -226,7 +226,11 @@ class Plan(Truth):
             speakers={str(i): sample.speaker for i, sample in enumerate(samples)},
             samples=samples,
             skipped=[*(skip for corpus in corpora for skip in corpus.skipped), *selector.skips],
-            notes=[*(note for each in (*corpora, selector.model) for note in each.notes), *notes],
+            notes=[
+                *(note for each in corpora for note in each.notes),
+                *selector.model.notes,
+                *notes,
+            ],
             synthetic=corpora[0].synthetic,
             **own,
         )
