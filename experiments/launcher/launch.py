@@ -145,7 +145,6 @@ def _supervise(scratch: Path, workers: Workers, progress: Progress) -> Status:
     status_file = scratch / "status.json"
     environment = private_environment(scratch) | {
         runtime.STATUS_FILE: str(status_file),
-        runtime.JOB_TABLE: "experiments.api:JOBS",
         runtime.NODE_COUNT: str(workers.nodes),
         "OMP_NUM_THREADS": str(workers.threads),
     }

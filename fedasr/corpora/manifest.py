@@ -17,10 +17,11 @@ from fedasr.skips import Skips
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet", ".arrow")
 _REQUIRED = ("path", "text", "speaker")
-_TIMES = {"start": "start|offset|begin", "end": "end|stop", "duration": "duration|dur"}
+_TIMES = {"start": "start|offset|begin|tmin", "end": "end|stop|tmax", "duration": "duration|dur"}
 _IN_A_SECOND = {
     **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1000),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **{"us": 10**6, "microseconds": 10**6, "minutes": 1 / 60},
     **dict.fromkeys(["sample", "samples"], 0),  # As many as its file has.
     **dict.fromkeys(["frame", "frames"], math.nan),  # Not known.
 }
@@ -130,9 +131,11 @@ class _Rows:
 
     def _time_columns(self, names: Sequence[str]) -> dict[str, tuple[str, float]]:
         """Finds titles such as offset, end_ms and Start time (s), each with its unit."""
-        found, mapped = {}, self._header.columns
-        for ours, words in _TIMES.items():
-            usual = rf"((segment|seg|audio|time)_?)?({words})(_?time)?({_UNIT})?"
+        found, mapped, titles = {}, self._header.columns, _TIMES
+        if {"onset", "offset"} <= {name.partition("_")[0] for name in names}:
+            titles = _TIMES | {"start": "onset", "end": "offset"}
+        for ours, words in titles.items():
+            usual = rf"((segment|seg|audio|time)_?)?({words})(_?time|_offset)?({_UNIT})?"
             if fitting := [n for n in names if re.fullmatch(ours if ours in mapped else usual, n)]:
                 name = min(fitting, key=len)
                 unit = re.search(f"{_UNIT}$", mapped.get(name, name))

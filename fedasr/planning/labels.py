@@ -140,25 +140,19 @@ def rows_of_speakers(path: Path, required: Sequence[str], columns: Sequence[str]
 
 def read_labels(
     path: Path,
-    attribute: str | None,
+    attribute: str,
     classes: Sequence[str],
     columns: Sequence[str],
     where: Sequence[str] = (),
 ) -> tuple[Labeling, dict[str, str | None], set[str]]:
-    """The class of each speaker, and the speakers whom the filters leave out.
-
-    The attribute may be left out where the file has only one.
-    """
+    """Returns the class of each speaker, and the speakers whom the filters leave out."""
     lines: dict[Utterance, int] = {}
     for line in rows_of_speakers(path, ["speaker"], columns):
         cells = {k: v for k, v in line.cells.items() if k not in ("speaker", "path", "text")}
         if speaker := speaker_key(line.cells["speaker"]):
             lines.setdefault(Utterance(path, "", speaker, attributes_from(cells)), line.line)
-    names = sorted({name for row in lines for name in row.attributes})
-    if attribute is None and len(names) != 1:
-        raise InputError(f"Give --attribute. {path} has: {listing(names)}.")
     rows = apply_filters(list(lines), where) if where else list(lines)
-    labeling = choose_labeling([row.attributes for row in rows], attribute or names[0], classes)
+    labeling = choose_labeling([row.attributes for row in rows], attribute, classes)
     labels: dict[str, str | None] = {}
     for row in rows:
         key, label = row.speaker, labeling.label(row.attributes)

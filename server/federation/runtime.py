@@ -96,9 +96,8 @@ class Job:
 
 Prepare = Callable[[Any, Runtime], Job]
 """It checks a command's options, and raises `InputError` before anything is trained."""
-# In these variables the launcher names a file for the status, how many nodes it starts, and its
-# table of commands as MODULE:NAME.
-STATUS_FILE, NODE_COUNT, JOB_TABLE = "FEDASR_STATUS_FILE", "FEDASR_NODE_COUNT", "FEDASR_JOB_TABLE"
+# In these variables the launcher names a file for the status, and how many nodes it starts.
+STATUS_FILE, NODE_COUNT = "FEDASR_STATUS_FILE", "FEDASR_NODE_COUNT"
 
 
 class Status(BaseModel):

@@ -130,6 +130,7 @@ def test_our_own_column_wins_over_a_usual_name_and_the_users_over_both(tmp_path)
         ({"start_ms": 500, "end_ms": "2,500"}, (0.5, 2.5)),
         ({"Begin Time - msec": 500, "Duration (s)": 2}, (0.5, 2.5)),
         ({"startTime": "500 ms", "segment_end_sec": 2.5}, (0.5, 2.5)),
+        ({"onset_ms": 500, "offset_ms": 2500}, (0.5, 2.5)),
         ({"start_sample": 4000, "end_sample": 6000}, (0.5, 0.75)),
         ({"duration_ms": 2000, "end_date": "May", "starts": 3}, (0, None)),
     ],
