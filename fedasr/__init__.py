@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from experiments.contracts.plugins import check_server as check_server
     from fedasr.defenses.defense import Defense as Defense
     from fedasr.defenses.guard import Guard as Guard
-    from fedasr.defenses.specs import defend_model as defend_model
+    from fedasr.defenses.own_app import defend_model as defend_model
     from fedasr.errors import AuditError as AuditError
     from fedasr.errors import InputError as InputError
     from fedasr.flower.mod import defense_mod as defense_mod
     from fedasr.flower.mod import secure_mod as secure_mod
-    from fedasr.flower.secagg import secagg_settings as secagg_settings
+    from fedasr.flower.round_robin import RoundRobinFedAvg as RoundRobinFedAvg
     from fedasr.flower.secure_aggregation import SecureAggregation as SecureAggregation
     from fedasr.models.model import Model as Model
     from fedasr.options.audit import AuditConfig as AuditConfig

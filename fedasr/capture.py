@@ -42,6 +42,8 @@ class Entry(BaseModel, validate_assignment=True):
     """The names of its arrays that no attack read."""
     extras: list[Extras] = []
     """One for each sender, unless none sent any."""
+    specs: list[Text] = []
+    """The specs that its senders' mods named, each once. An empty one stands for none."""
 
     @property
     def is_sum(self) -> bool:

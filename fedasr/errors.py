@@ -38,6 +38,10 @@ class Refusal(ValueError):
     """This error means that a device or a server will not go on with a message as it came."""
 
 
+class BudgetSpent(Refusal):
+    """This error means that a device's ledger cannot pay for another update."""
+
+
 class GuardRefusal(Refusal):
     def __init__(self, why: str) -> None:
         super().__init__(f"the device's guard refused the weights: {why}")

@@ -5,13 +5,18 @@ from types import SimpleNamespace
 
 from flwr.app import Context, RecordDict
 
+APP = {"fab_id": "test/app", "fab_version": "1.0.0", "fab_hash": "5eed"}
 _run_ids = count(1)
+
+
+def simulated_node():
+    return Context(1, 1, {"partition-id": 0}, RecordDict(), {})
 
 
 class DirectGrid:
     def __init__(self, client, nodes=2, run_config=None):
         run_id = next(_run_ids)
-        self.client, self.run = client, SimpleNamespace(run_id=run_id)
+        self.client, self.run = client, SimpleNamespace(run_id=run_id, **APP)
         self.contexts = {
             node: Context(run_id, node, {"partition-id": node - 1}, RecordDict(), run_config or {})
             for node in range(1, nodes + 1)

@@ -1,4 +1,4 @@
-"""Rounds of both secure sums, with nodes that are function calls."""
+"""Rounds of secure aggregation, with nodes that are function calls."""
 
 from copy import deepcopy
 
@@ -6,29 +6,20 @@ import numpy as np
 from flwr.app import (
     Array,
     ArrayRecord,
-    ConfigRecord,
-    Context,
     Error,
     Message,
     MetricRecord,
     RecordDict,
 )
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.compat.common import recorddict_compat as compat
-from flwr.server import LegacyContext
-from flwr.server.compat.grid_client_proxy import GridClientProxy
-from flwr.server.strategy import FedAvg
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 
+from fedasr.flower.secure_sum import PACKET, Packet
 from tests.grid import DirectGrid
 
 
 def stage_of(message):
     records = message.content.config_records
-    if "fedasr-protocol" in records:
-        return records["fedasr-protocol"]["json"].split('"')[3]
-    return records.get("secaggplus_configs", {}).get("stage")
+    return Packet.read(message).stage if PACKET in records else None
 
 
 def fleet(app, nodes, lost=None, run_config=None):
@@ -69,18 +60,3 @@ def stepping_app(mod, sends="weights", action="default"):
         return Message(RecordDict({"m": metrics}), reply_to=message)
 
     return app
-
-
-def legacy_round(grid, arrays, workflow):
-    """The mean that the strategy gets from Flower's SecAgg+, or `None` if it gave up the round."""
-    strategy = FedAvg(on_fit_config_fn=lambda number: {"round": number})
-    context = LegacyContext(Context(1, 0, {}, RecordDict(), {}), strategy=strategy)
-    for node in grid.get_node_ids():
-        context.client_manager.register(GridClientProxy(node, grid, 1))
-    start = compat.parameters_to_arrayrecord(ndarrays_to_parameters(arrays), True)
-    context.state[MAIN_PARAMS_RECORD] = start
-    context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({Key.CURRENT_ROUND: 1})
-    workflow(grid, context)
-    if (mean := context.state[MAIN_PARAMS_RECORD]) is start:
-        return None
-    return parameters_to_ndarrays(compat.arrayrecord_to_parameters(mean, True))

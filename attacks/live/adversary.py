@@ -1,6 +1,7 @@
 """The curious server, as a plug-in for any Flower strategy."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +20,7 @@ from attacks.live.traffic import (
     other_arrays_in,
     overheard,
     pack,
+    spec_in,
     telling,
     values_in,
 )
@@ -84,6 +86,7 @@ class PassiveAdversary(Wrapper):
         self._identify = identify or (lambda reply: reply.metadata.src_node_id)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
+        self._recorder.note_app(grid)
         if type(self.strategy).start is Strategy.start:
             return super().start(grid, *args, **kwargs)
         # A loop of the user's own would bypass our methods, so the tap moves to the grid.
@@ -125,6 +128,7 @@ class PassiveAdversary(Wrapper):
             are_weights=is_sum(reply) and is_flowers_own(self.strategy),
             other_arrays=other_arrays_in(reply, True),
             values=values_in(reply, True),
+            spec=spec_in(reply),
         )
         self._recorder.hear(arrival)
 
@@ -218,7 +222,9 @@ class LegacyWiretap(LegacyStrategy):
         for client, result in results:
             identify, arrays = partial(self._identify, client, result), pack(result.parameters)
             arrival = Arrival(str(client.cid), identify, arrays, are_one, values=_values_of(result))
-            self._recorder.hear(arrival)
+            # On this API, a mod names its spec in the status.
+            spec = result.status.message if "local-dp:" in result.status.message else ""
+            self._recorder.hear(replace(arrival, spec=spec))
         for failure in failures:
             self._recorder.hear(Arrival(UNKNOWN, lambda: UNKNOWN, excuse=excuse_in(failure)))
         self._recorder.end_round()

@@ -36,6 +36,7 @@ RUN_NAME = "%Y%m%dT%H%M%S.%f"
 class RunRecord(BaseModel):
     schema_version: Literal[1, 2, 3, 4, 5] = 5
     started: AwareDatetime | None = None
+    app: Text | None = None
     model: str | None
     attacks: dict[str, tuple[str, ...]]
     front_end: list[str]

@@ -5,7 +5,7 @@ import math
 import secrets
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,7 +36,7 @@ Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 UNKNOWN = "unknown"
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
-_MOST_EXTRAS, _LONGEST_NAME = 100, 100
+_MOST_EXTRAS, _LONGEST_NAME, _LONGEST_SPEC = 100, 100, 1000
 # It is never stored, so a capture shows only which replies held the same text.
 _SALT = secrets.token_hex()
 
@@ -71,10 +71,16 @@ class Recorder:
         self._extras: set[str] = set()
         self._other_arrays: set[str] = set()
         self._other_values: set[str] = set()
+        self._app: str | None = None
         self._written: RunRecord | None = None
         self._offered: Packed
         self._round, self._position, self._due, self._is_listening = 0, 0, 0, False
         self._forget_round()
+
+    def note_app(self, grid: Any) -> None:
+        """A grid of the user's own may not know its run."""
+        with suppress(AttributeError):
+            self._app = f"{grid.run.fab_id} {grid.run.fab_version} ({grid.run.fab_hash})"
 
     def begin_round(self, number: int, offered: Packed = ()) -> None:
         """`offered` is what the strategy was given. It counts only if no message is seen."""
@@ -147,11 +153,12 @@ class Recorder:
             senders=[UNKNOWN] * len(cohort),
             nodes=sorted(arrival.node for arrival in cohort if arrays),
             unread=sorted({name for arrival in cohort for name in arrival.other_arrays}),
+            specs=sorted({arrival.spec[:_LONGEST_SPEC] for arrival in cohort}),
         )
         try:
             members = sorted(((_id_of(each), each) for each in cohort), key=lambda pair: pair[0])
             entry.senders = [id_ for id_, _ in members]
-            entry.extras = [_extras_of(each.values, id_) for id_, each in members]
+            entry.extras = [_extras_of(each.said, id_) for id_, each in members]
             features = self._extract(cohort[0], entry)
         except Exception as error:
             no_update = "the client sent no update" + (f": {excuse}" if excuse else "")
@@ -200,6 +207,7 @@ class Recorder:
         read = self._keeper.read
         record = RunRecord(
             started=self._started,
+            app=self._app,
             model=self._name,
             attacks=dict(self._keeper.attacks.members),
             front_end=sorted(read.front_end),

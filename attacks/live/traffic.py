@@ -9,7 +9,7 @@ import torch
 from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.common import Parameters, bytes_to_ndarray
 
-from fedasr.flower.messages import model_key
+from fedasr.flower.messages import SPEC, model_key
 from fedasr.models.weights import LazyWeights, Weights
 
 Packed = tuple[tuple[str, bytes], ...]
@@ -17,6 +17,7 @@ Packed = tuple[tuple[str, bytes], ...]
 
 _Item = TypeVar("_Item")
 _SUM_RECORD = "fedasr-sum"
+_OUR_RECORDS = {_SUM_RECORD: {"devices", "extras"}, SPEC: {"spec"}}
 _WEIGHT_KEYS = ("num-examples", "num_examples")
 _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
 
@@ -33,6 +34,12 @@ class Arrival:
     """Whether a secure sum has made weights of the arrays, whatever the devices send."""
     other_arrays: Sequence[str] = ()
     values: Mapping[str, Any] = field(default_factory=dict)
+    spec: str = ""
+
+    @property
+    def said(self) -> Mapping[str, Any]:
+        """A spec that differs between devices tells them apart, as a metric would."""
+        return {**self.values, SPEC: self.spec} if self.spec else self.values
 
 
 class Outbox:
@@ -79,6 +86,11 @@ def is_sum(reply: Message) -> bool:
     return reply.has_content() and _SUM_RECORD in reply.content.config_records
 
 
+def spec_in(reply: Message) -> str:
+    records: Any = reply.content.config_records if reply.has_content() else {}
+    return str(records.get(SPEC, {}).get("spec", ""))
+
+
 def other_arrays_in(reply: Message, is_update: bool) -> list[str]:
     """The names of a reply's array records, but for the update, and of what a sum left behind."""
     if not reply.has_content():
@@ -95,7 +107,7 @@ def values_in(reply: Message, is_update: bool) -> dict[str, Any]:
     """All of a reply's metrics and settings, under names such as `metrics.loss`."""
     values: dict[str, Any] = {}
     for key, record in reply.content.items() if reply.has_content() else ():
-        is_ours = is_update and key == _SUM_RECORD and set(record) <= {"devices", "extras"}
+        is_ours = is_update and key in _OUR_RECORDS and set(record) <= _OUR_RECORDS[key]
         if not (is_ours or isinstance(record, ArrayRecord)):
             own = telling(record) if isinstance(record, MetricRecord) else record
             values |= {f"{key}.{name}": value for name, value in own.items()}

@@ -1,6 +1,7 @@
 """The servers by name, among them those that send a trap."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from attacks.traps.quiet_whisper import QuietWhisperTrap
 from attacks.traps.trap import Trap
 from attacks.traps.wav2vec2 import Wav2Vec2Trap
 from attacks.traps.whisper import BiasTrap, WhisperTrap
+from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, first_line, listing
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
@@ -71,6 +73,10 @@ class TrappingAmongFakes(Trapping):
     fakes_devices = True
 
 
+_BARRED = (
+    "The devices are enrolled, so this server cannot fake any. It sends the rest of each sum a "
+    "model without a gradient instead."
+)
 HONEST = "honest"
 SERVERS: dict[str, type[Server]] = {
     HONEST: Server,
@@ -86,23 +92,36 @@ SERVERS: dict[str, type[Server]] = {
 class NamedServer:
     name: str = HONEST
     server: Server = field(default_factory=Server)
+    meets_enrolled: bool = False
+    """Whether the devices join a sum only with devices that have a certificate."""
 
     @property
     def alters(self) -> bool:
         return self._overrides("to_target")
 
     @property
+    def fakes_devices(self) -> bool:
+        return self.server.fakes_devices and not self.meets_enrolled
+
+    @property
     def isolates(self) -> bool:
-        return self._overrides("to_others") and not self.server.fakes_devices
+        """Where it cannot fake devices, silencing the real ones is the best that is left to it."""
+        return self.meets_enrolled if self.server.fakes_devices else self._overrides("to_others")
 
     @property
     def opens_sums(self) -> bool:
         """Whether it reads each target by itself, in spite of secure aggregation."""
-        return self.isolates or self.server.fakes_devices
+        return self.isolates or self.fakes_devices
+
+    @property
+    def notes(self) -> list[str]:
+        is_barred = self.server.fakes_devices and self.meets_enrolled
+        return list(filter(None, [self.server.note, _BARRED if is_barred else ""]))
 
     def sends(self, broadcast: Broadcast) -> tuple[GlobalModel, GlobalModel | None]:
         target = self._sent("to_target", broadcast) if self.alters else None
-        others = self._sent("to_others", broadcast) if self.isolates else None
+        silencer = NamedServer(self.name, Isolate()) if self.server.fakes_devices else self
+        others = silencer._sent("to_others", broadcast) if self.isolates else None
         return target or broadcast.start, others
 
     def _overrides(self, method: str) -> bool:
@@ -124,9 +143,9 @@ class NamedServer:
         return replace(start, weights={name: weights[name] for name in start.weights}, origin="")
 
 
-def choose_server(choice: Choice) -> NamedServer:
+def choose_server(choice: Choice, meets_enrolled: bool = False) -> NamedServer:
     if (name := str(choice).strip().lower().replace("_", "-")) in SERVERS:
-        return NamedServer(name, SERVERS[name]())
+        return NamedServer(name, SERVERS[name](), meets_enrolled)
     if ":" not in name:
         raise InputError(
             f"Unknown server {choice!r}. Choose from: {listing(SERVERS)}, or MODULE:CLASS for your "
@@ -139,8 +158,9 @@ def choose_server(choice: Choice) -> NamedServer:
         raise InputError(f"Server {choice} could not be made: {first_line(error)}") from error
     if not isinstance(server, Server):
         raise InputError(f"Server {choice} must be a subclass of fedasr.Server.")
-    return NamedServer(str(choice), server)
+    return NamedServer(str(choice), server, meets_enrolled)
 
 
-def fakes_devices(choice: Choice) -> bool:
-    return choose_server(choice or HONEST).server.fakes_devices
+def fakes_devices(choice: Choice, spec: Any) -> bool:
+    """Whether this server fakes devices, and the defenses of this spec let it."""
+    return choose_server(choice or HONEST, parse_spec(spec).is_enrolled).fakes_devices

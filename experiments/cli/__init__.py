@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from experiments.cli import framework
+from experiments.cli.devices import enroll, ledger
 from experiments.cli.framework import FAILED, LEAK, Flags, console, progress_bar, show, takes
 from experiments.studies.paper.protocols import EXPERIMENTS
 from fedasr.corpora.reading import absolute_spec, check_columns, read_corpus
@@ -86,8 +87,9 @@ def recommend(
     from experiments.studies.recommend.recommend import forecast
     from experiments.studies.recommend.study import prepare_study
 
-    sentences, work = forecast(prepare_study(RecommendConfig(**options)))
-    console().print_table(work)
+    sentences, tables = forecast(prepare_study(RecommendConfig(**options)))
+    for table in tables:
+        console().print_table(table)
     for sentence in sentences:
         console().print(sentence, soft_wrap="\n" in sentence)
 
@@ -167,7 +169,7 @@ def verify(
         Path | None, typer.Option(help="A folder for the report.  [default: CAPTURE/verification]")
     ] = None,
 ) -> None:
-    """Check a capture for the sums, the noise and the budget of a spec. Exits 3 if it fails."""
+    """Check a capture for a spec's sums, noise and budget. Exits 3 unless it passes."""
     from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
@@ -334,6 +336,6 @@ def main() -> None:
 
 def commands() -> typer.Typer:
     return framework.application(
-        *(audit, train, compare, recommend, evaluate, verify, fit, infer),
+        *(audit, train, compare, recommend, evaluate, verify, ledger, enroll, fit, infer),
         *(finetune, reproduce, bench, doctor, data, report, cache),
     )

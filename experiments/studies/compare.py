@@ -124,7 +124,7 @@ def _arm(
         if defenses.cohort > deployment.per_round:
             raise InputError(f"{spec} needs --per-round {defenses.cohort} or more.")
         # A smaller sum gives each device a larger share, which would hide it from fake devices.
-        if not fakes_devices(config.server):
+        if not fakes_devices(config.server, spec):
             audited = with_sums_of(defenses, min(defenses.cohort, config.clients_per_round))
     elif isinstance(defenses.privacy, DistributedDp) and config.clients_per_round < defenses.cohort:
         raise InputError(

@@ -12,7 +12,6 @@ from torch.linalg import vector_norm
 
 from fedasr.defenses.defense import BuiltIn, Encoding, Positive, Update
 from fedasr.defenses.guarantee import ASSUMED, Guarantee
-from fedasr.errors import Refusal
 from fedasr.hardware.machine import map_tensors
 
 LEVELS = 2**22
@@ -111,9 +110,9 @@ class LocalDp(BuiltIn):
         """How far from zero a noisy value can be. Three digits come out alike on any machine."""
         return float(f"{self.norm + _DEVIATIONS_KEPT * self.deviation:.3g}")
 
-    def check_levels(self) -> None:
-        if 2 * self.reach / LEVELS > COARSEST_STEP * self.deviation:
-            raise Refusal("the noise is so light that a secure sum would round it away")
+    @property
+    def is_rounded_away(self) -> bool:
+        return 2 * self.reach / LEVELS > COARSEST_STEP * self.deviation
 
     @property
     def guarantee(self) -> Guarantee:
@@ -150,6 +149,8 @@ class Summing(BuiltIn):
     """The server sees only a cohort's mean. This sets `Defenses.cohort`, and is no stage."""
 
     cohort: int = Field(ge=2)
+    enrolled: bool = False
+    """Only devices with a certificate can join, so a server cannot fake any."""
 
 
 class TopK(BuiltIn):

@@ -10,6 +10,13 @@ from fedasr.errors import counted
 _MOST_HALTED = 0.01
 
 
+def _binomial() -> Any:
+    # Imported late, as `--help` needs this module.
+    from scipy.stats import binom
+
+    return binom
+
+
 class Deployment(BaseModel, frozen=True):
     """A deployment is a fleet of devices that take equal turns, at its real size."""
 
@@ -30,26 +37,26 @@ class Deployment(BaseModel, frozen=True):
     def quorum(self) -> int:
         """Returns the fewest devices that a secure sum may hold.
 
-        That is as many as arrive in 99% of rounds, and at least a majority.
+        That is as many as arrive in 99% of rounds, and so many that any two such groups have an
+        honest device in common.
         """
-        return max(int(self._arrivals.ppf(_MOST_HALTED)), self.per_round // 2 + 1)
+        majority = (self.per_round + self.colluders) // 2 + 1
+        arrive = _binomial().ppf(_MOST_HALTED, self.per_round, 1 - self.dropouts)
+        return max(int(arrive), majority)
+
+    @property
+    def colluders(self) -> int:
+        return math.ceil(self.per_round * self.colluding - 1e-9)
 
     @property
     def halted(self) -> float:
         """Returns the share of rounds below the quorum. They may spend budget for nothing."""
-        return float(self._arrivals.cdf(self.quorum - 1))
-
-    @property
-    def _arrivals(self) -> Any:
-        # Imported late, as `--help` needs this module.
-        from scipy.stats import binom
-
-        return binom(self.per_round, 1 - self.dropouts)
+        return float(_binomial().cdf(self.quorum - 1, self.per_round, 1 - self.dropouts))
 
     @property
     def cohort(self) -> int:
         """Returns how many devices' noise is surely in a sum, and secret: at least one's own."""
-        return max(math.floor(self.quorum - self.per_round * self.colluding + 1e-9), 1)
+        return max(self.quorum - self.colluders, 1)
 
     def noise_in_mean(self, deviation: float, rounds: int) -> float:
         """Returns the deviation of the noise to add to each mean of so many simulated rounds.

@@ -7,10 +7,19 @@ from pydantic import BaseModel
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr, ndtri
 
+CHECKED_CODE = "each device runs code that its owner has checked"
 ASSUMED = [
     "the server learns nothing from example counts, metrics or who takes part",
     "the noise is secret and exactly Gaussian",
 ]
+
+
+def assumed_of_enrolled(colluders: int) -> list[str]:
+    return [
+        "the authority that certifies the devices is not the server's operator",
+        f"at most {colluders:,} enrolled devices in all collude with the server",
+    ]
+
 
 BrokenSum = Literal["lost-share", "speaker-twice"]
 BROKEN_SUMS = {
@@ -30,6 +39,8 @@ class Guarantee(BaseModel):
     cohort: int
     """Each sum has to hold the noise of this many devices."""
     assumes: list[str]
+    enrolled: bool = False
+    """If true, a sum holds only certified devices, and the proof holds for a server that cheats."""
 
     @property
     def separation(self) -> float:
@@ -49,10 +60,10 @@ class Guarantee(BaseModel):
         return f"Epsilon {self.epsilon:g} does not hold: {why}."
 
     def alone(self) -> "Guarantee":
-        """Returns what is left where the server sees a reply with only one share of the noise."""
-        if self.cohort == 1:
+        """Returns what is left where a server fills a device's sums with fake ones, if it can."""
+        if self.cohort == 1 or self.enrolled:
             return self
-        epsilon = _epsilon(self.separation * math.sqrt(self.cohort), self.delta)
+        epsilon = epsilon_at(self.separation * math.sqrt(self.cohort), self.delta)
         return self.model_copy(update={"epsilon": epsilon, "cohort": 1, "assumes": ASSUMED})
 
 
@@ -64,12 +75,12 @@ class Proof(NamedTuple):
 
 def epsilon_for(bound: float, delta: float) -> float:
     """Returns the highest epsilon, to three digits, that keeps a choice between two at `bound`."""
-    exact = _epsilon(2 * ndtri(bound), delta)
+    exact = epsilon_at(2 * ndtri(bound), delta)
     digits = 2 - math.floor(math.log10(exact))
     return math.floor(exact * 10**digits) / 10**digits
 
 
-def _epsilon(mu: float, delta: float) -> float:
+def epsilon_at(mu: float, delta: float) -> float:
     # The privacy loss has a mean of mu^2 / 2 and a deviation of mu, and delta is 1e-15 or more.
     return brentq(lambda epsilon: _delta(epsilon, mu) - delta, 0, mu**2 / 2 + 10 * mu)
 

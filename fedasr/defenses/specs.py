@@ -13,14 +13,20 @@ from pydantic import ValidationError
 from fedasr.defenses.after_training import Clip, DistributedDp, LocalDp, Quantize, Summing, TopK
 from fedasr.defenses.defense import BuiltIn, Defense, Encoding, Guarding, Update
 from fedasr.defenses.grammar import Step, parse_spec
-from fedasr.defenses.guarantee import BROKEN_SUMS, BrokenSum, Guarantee, Proof
+from fedasr.defenses.guarantee import (
+    BROKEN_SUMS,
+    CHECKED_CODE,
+    BrokenSum,
+    Guarantee,
+    Proof,
+    assumed_of_enrolled,
+)
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb, Subspace
 from fedasr.errors import InputError, NotFinite, Problems, UnusableUtterance, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import all_finite
 from fedasr.plugins import load_plugin
 
-DeviceSpec = str | Defense | type[Defense]
 MUTED = "~"
 """Marks a muted stage in the spec that a simulated client is sent."""
 
@@ -71,6 +77,8 @@ class Defenses:
     """The server sees only the mean of so many speakers' updates."""
     guard: Guarding | None = field(default=None, compare=False)
     """It decides whether a device trains, and has no part in what it then sends."""
+    enrolled: bool = False
+    """Only devices with a certificate can join a sum."""
 
     @property
     def spec(self) -> str:
@@ -88,13 +96,36 @@ class Defenses:
         private = [stage.defense for stage in self.stages if isinstance(stage.defense, LocalDp)]
         return min(private, key=lambda defense: defense.epsilon, default=None)
 
+    @property
+    def smallest_sum(self) -> int:
+        return max(self.cohort, self.privacy.guarantee.cohort if self.privacy else 1)
+
+    @property
+    def colluders(self) -> int:
+        """Returns how many devices of the smallest sum the shared noise can do without."""
+        honest = self.privacy.guarantee.cohort if self.privacy else 1
+        return self.smallest_sum - honest if honest > 1 else 0
+
+    @property
+    def summing(self) -> str:
+        """Returns the `secure-agg` that `spec` leaves out, if there is one."""
+        if self.smallest_sum == 1:
+            return ""
+        return f"secure-agg:cohort={self.smallest_sum}{',enrolled=true' if self.enrolled else ''}"
+
+    @property
+    def privacy_spec(self) -> str:
+        """Returns the part of the spec that the guarantee rests on, spelled in one way."""
+        noisy = (stage.spec for stage in self.stages if isinstance(stage.defense, LocalDp))
+        return "+".join(filter(None, [self.summing, *noisy]))
+
     def proof(
         self, *, fakes_devices: bool = False, updates: int = 1, broken_sum: BrokenSum | None = None
     ) -> Proof:
         """Returns what is proven. It takes no credit for sampling, as this server picks devices.
 
         Args:
-            fakes_devices: Whether the server sees each reply with only its own share of the noise.
+            fakes_devices: Whether the server fills each sum with devices of its own, if it can.
             updates: The most that one speaker sent.
             broken_sum: How a secure sum fell short of its cohort, if one did.
         """
@@ -109,6 +140,9 @@ class Defenses:
         if not proven:
             return Proof(None, void)
         best = min(proven, key=lambda guarantee: guarantee.epsilon)
+        if self.enrolled and best.cohort > 1:
+            assumes = [*best.assumes, CHECKED_CODE, *assumed_of_enrolled(self.colluders)]
+            best = best.model_copy(update={"enrolled": True, "assumes": assumes})
         if fakes_devices:
             best = best.alone()
         if updates > best.updates:
@@ -202,7 +236,7 @@ def parse_defenses(
     A simulation knows the `cohort`, and how many `updates` a speaker sends. A client alone knows
     neither, and takes the spec's word for them.
     """
-    problems, stages = Problems(), []
+    problems, stages, enrolled = Problems(), [], False
     # Secure aggregation first, wherever it is written: the noise of the others depends on it.
     for step in sorted(parse_spec(spec).steps, key=lambda step: step.name != "secure-agg"):
         with problems.gather():
@@ -210,44 +244,11 @@ def parse_defenses(
             if not isinstance(stage.defense, Summing):
                 stages.append(stage)
             elif cohort in (None, 1, stage.defense.cohort):
-                cohort = stage.defense.cohort
+                cohort, enrolled = stage.defense.cohort, enrolled or stage.defense.enrolled
             else:
                 problems.add(f"{stage.spec} contradicts the cohort of {cohort}. Give one of them.")
     problems.raise_any()
-    return _defenses(stages, cohort or 1)
-
-
-def device_defenses(spec: DeviceSpec) -> Defenses:
-    defenses = parse_defenses(spec)
-    if defenses.guard:
-        raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
-    if not defenses.stages:
-        raise InputError("The spec names no defense, so the update would leave as it is.")
-    if inside := defenses.on("audio", "model").spec:
-        raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
-    if void := defenses.proof().void:
-        raise InputError(*void)
-    return defenses
-
-
-def defend_model(network: Any, spec: DeviceSpec, *, seed: int = 0) -> None:
-    """Apply the defenses that choose what is trained, such as `freeze` or `lora`, in place.
-
-    Call it alike on the server and on each client, and send only the parameters that then require
-    a gradient.
-
-    Args:
-        network: A freshly loaded torch module.
-        spec: Such as `"lora:rank=4"`.
-        seed: Fixes the tensors that are added.
-    """
-    defenses = parse_defenses(spec)
-    other = [stage.spec for stage in defenses.stages if not stage.acts_on("model")]
-    if defenses.guard:
-        other.append("guard")
-    if other:
-        raise InputError(f"{listing(other)} does not act on a model. Give it to defense_mod.")
-    defenses.alter_model(network, seed)
+    return replace(_defenses(stages, cohort or 1), enrolled=enrolled)
 
 
 def restore_defenses(spec: str, layout: Layout) -> Defenses:
@@ -286,7 +287,7 @@ def _defenses(stages: list[Stage], cohort: int) -> Defenses:
     if len(guards) > 1:
         raise InputError("A device has one guard. Give it once.")
     rest = tuple(stage for stage in stages if not isinstance(stage.defense, Guarding))
-    return Defenses(rest, cohort, *guards)
+    return Defenses(rest, cohort, next(iter(guards), None))
 
 
 def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout | None) -> Stage:

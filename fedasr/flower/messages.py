@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.common.constant import SType
 from numpy.lib import format as npy
 from pydantic import ValidationError
@@ -22,6 +22,10 @@ from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Task
 
 ARRAYS, METRICS, NOTE, EXAMPLES, LOSS = "arrays", "metrics", "note", "num-examples", "loss"
+SPEC = "fedasr-spec"
+"""Under a guarantee, this record of a reply names the `spec` of the device's noise and its sum."""
+SPENT = 100
+"""The code of the error with which a device says that its budget is spent."""
 NEEDS_WEIGHTS = "this process does not hold the global model"
 LIST_IT_LAST = "List it last, as in mods=[secaggplus_mod, defense_mod(...)]"
 _LONGEST_HEADER, _LONGEST_REASON = 1024, 300
@@ -70,6 +74,14 @@ def _view(array: Array) -> np.ndarray:
     shape, is_transposed, dtype = npy.read_array_header_1_0(header)
     values = np.frombuffer(array.data, dtype, offset=header.tell())
     return values.reshape(shape, order="F" if is_transposed else "C")
+
+
+def category(message_type: str) -> str:
+    return message_type.partition(".")[0]
+
+
+def is_for_training(message: Message) -> bool:
+    return category(message.metadata.message_type) == MessageType.TRAIN
 
 
 def model_key(message: Message) -> str | None:

@@ -1,34 +1,75 @@
-"""The client mods for a user's own app: defenses alone, or with a secure sum."""
+"""The client mods for a user's own app: defenses alone, or with secure aggregation."""
 
-import secrets
 from collections.abc import Callable, Collection
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 
 import torch
-from cryptography.fernet import InvalidToken
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
 
+from fedasr import errors
 from fedasr.defenses.after_training import COARSEST_STEP
 from fedasr.defenses.guard import Guard
-from fedasr.defenses.specs import DeviceSpec, device_defenses
-from fedasr.errors import (
-    AuditError,
-    GuardRefusal,
-    InputError,
-    Refusal,
-    UnusableUtterance,
-    first_line,
-)
-from fedasr.flower.budget import own_folder, spend
-from fedasr.flower.messages import EXAMPLES, LIST_IT_LAST, METRICS, as_record, as_weights, model_key
-from fedasr.flower.protection import Metrics, Next, Protection, defended, is_for_training, withheld
-from fedasr.flower.secagg import RoundCheck
+from fedasr.defenses.own_app import DeviceSpec, device_defenses
+from fedasr.defenses.specs import Defenses
+from fedasr.errors import InputError, Refusal
+from fedasr.flower import messages, node
+from fedasr.flower.arrays import Blueprint, log
+from fedasr.flower.deadline import Deadline
+from fedasr.flower.messages import EXAMPLES, as_record, is_for_training, model_key
+from fedasr.flower.protection import Next, Protection, defended
 from fedasr.flower.secure_sum import MASKED, PACKET, Member, Packet, Terms
 from fedasr.models.weights import Sends, Weights, parse_sends
-from fedasr.storage.files import lock_in, write_private
 
-Mod = Callable[[Message, Context, Next], Message]
 _LEGACY_MODEL, _STATE = "fitins.parameters", "fedasr-member"
+
+
+@dataclass(frozen=True)
+class Mod:
+    """This is a Flower mod. Put it around an app with `wrap`, or into `ClientApp(mods=[...])`."""
+
+    _train: Callable[[Message, Context, Next], Message]
+    _protection: Protection | None
+    _guard: Guard | None
+
+    def wrap(self, app: ClientApp) -> ClientApp:
+        """Returns the app behind this mod, which then also covers its `lifespan` and other mods."""
+        mod = self
+
+        class Wrapped(ClientApp):
+            train, evaluate, query, lifespan = app.train, app.evaluate, app.query, app.lifespan
+
+            def __call__(self, message: Message, context: Context) -> Message:
+                return mod(message, context, app)
+
+        return Wrapped()
+
+    def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
+        # `secaggplus_mod` takes the stage out of this record before it calls on.
+        protocol = message.content.config_records.get(RECORD_KEY_CONFIGS)
+        if protocol is not None and Key.STAGE in protocol:
+            hidden = Refusal(f"SecAgg+ would hide it from this mod. {messages.LIST_IT_LAST}")
+            return _withheld(message, hidden)
+        try:
+            # In any message: a client may load the arrays, and train on them later.
+            for record in message.content.array_records.values():
+                if self._guard and (why := self._guard.refusal(messages.as_weights(record))):
+                    raise errors.GuardRefusal(why)
+            if is_for_training(message):
+                return self._train(message, context, call_next)
+            if self._protection:
+                return self._protection.answer_other(message, context, call_next)
+            return call_next(message, context)
+        except (Refusal, errors.UnusableUtterance) as error:
+            refusal = _withheld(message, error)
+            if protocol is None:
+                return refusal
+            # `secaggplus_mod` cannot pass an error on, and would fail with one of its own.
+            raise errors.AuditError(refusal.error.reason) from None
 
 
 def defense_mod(
@@ -37,79 +78,103 @@ def defense_mod(
     sends: Sends = "weights",
     allow: Collection[str] = (),
     guard: Guard | None = None,
+    network: torch.nn.Module | None = None,
+    reply_after: float | None = None,
 ) -> Mod:
-    """Makes a mod for `ClientApp(mods=[...])` that defends each update. List it last.
+    """Makes a mod that defends each update on the device, with no change to the server.
 
-        app = ClientApp(mods=[fedasr.defense_mod("local-dp:epsilon=3,norm=0.01,updates=2")])
+        app = fedasr.defense_mod("local-dp:epsilon=3,norm=0.01,updates=2").wrap(ClientApp())
 
-    Under `local-dp` or `distributed-dp`, nothing that depends on the speech leaves but the noisy
-    arrays, and each update is paid for in the device's ledger. `distributed-dp` is sent only into
-    Flower's SecAgg+; on the Message API, use `secure_mod`. Other specs change only the arrays.
+    Under `local-dp`, nothing that depends on the speech leaves but the noisy arrays, and each
+    update is paid for in the device's ledger. Other specs change only the arrays.
 
     Args:
         spec: Defenses of the update, such as `"clip:norm=1+topk"`, or your own.
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
-        allow: What else may leave, outside the guarantee: metrics of training by name, such as
-            `"loss"`, and replies to a type of message, such as `"evaluate"`.
+        allow: What else may leave, outside the guarantee: values in a reply to training by name,
+            such as `"loss"`, and replies to a type of message, such as `"evaluate"`.
         guard: Checks the weights before the client sees them. A refusal spends no budget.
+        network: Says which arrays are trained and which are tied, if the server sends others too.
+        reply_after: The reply to training leaves after exactly so many seconds. A client that has
+            not finished after nine tenths of them is stopped, and noise is sent alone.
     """
     defenses, sends = device_defenses(spec), parse_sends(sends)
-    if defenses.cohort > 1:
-        raise InputError("defense_mod does not sum. For secure-agg, use fedasr.secure_mod.")
-    protection = Protection.of(defenses, sends, allow) if defenses.privacy else None
-    needs_sum = protection and protection.privacy.guarantee.cohort > 1
-    round_check = RoundCheck() if needs_sum else None
+    if defenses.smallest_sum > 1:
+        raise InputError(
+            "secure-agg and distributed-dp need secure aggregation. Use fedasr.secure_mod on the "
+            "devices and fedasr.SecureAggregation on the server, or use local-dp."
+        )
+    if defenses.privacy or reply_after is not None:
+        protection = _protection(defenses, sends, allow, network, reply_after)
+        return Mod(partial(_alone, protection), protection, guard)
+    blueprint = None if network is None else Blueprint.of(network)
 
-    def mod(message: Message, context: Context, call_next: Next) -> Message:
-        # `secaggplus_mod` takes the stage out of this record before it calls on.
-        protocol = message.content.config_records.get(RECORD_KEY_CONFIGS)
-        if protocol is not None and Key.STAGE in protocol:
-            return withheld(message, f"SecAgg+ would hide it from this mod. {LIST_IT_LAST}")
-        try:
-            _check_guard(guard, message)
-            if not is_for_training(message):
-                if protection:
-                    return protection.answer_other(message, context, call_next)
-                return call_next(message, context)
-            if not protection:
-                return defended(defenses, sends, message, context, call_next)
-            if round_check:
-                round_check(protection.privacy, sends, message, context)
-            return _private(protection, bool(round_check), message, context, call_next)
-        except (Refusal, UnusableUtterance) as error:
-            refusal = withheld(message, str(error))
-            if protocol is None:
-                return refusal
-            # `secaggplus_mod` cannot pass an error on, and would fail with one of its own.
-            raise AuditError(refusal.error.reason) from None
+    def train(message: Message, context: Context, call_next: Next) -> Message:
+        if (reply := call_next(deepcopy(message), context)).has_error():
+            return reply
+        return defended(defenses, sends, blueprint, message, reply)
 
-    return mod
+    return Mod(train, None, guard)
 
 
-def _check_guard(guard: Guard | None, message: Message) -> None:
-    """Checks all arrays in any message: a client may load those and train on them later."""
-    for record in message.content.array_records.values():
-        if guard and (why := guard.refusal(as_weights(record))):
-            raise GuardRefusal(why)
+def secure_mod(
+    spec: DeviceSpec,
+    *,
+    sends: Sends = "weights",
+    allow: Collection[str] = (),
+    guard: Guard | None = None,
+    network: torch.nn.Module | None = None,
+    reply_after: float | None = None,
+) -> Mod:
+    """Makes a mod that sends each update only into secure aggregation.
+
+        spec = "secure-agg:cohort=434,enrolled=true+distributed-dp:epsilon=3,norm=0.01,updates=20"
+        app = fedasr.secure_mod(spec, reply_after=120).wrap(ClientApp())
+
+    It pays in the device's ledger, trains, clips the update, adds noise, and masks the result. The
+    server wraps its strategy in `SecureAggregation`, with the same `spec`. That needs
+    `distributed-dp` or `local-dp`. The other arguments are those of `defense_mod`.
+    """
+    protection = _protection(device_defenses(spec), parse_sends(sends), allow, network, reply_after)
+    return Mod(partial(_in_sum, protection, Terms.of(protection.defenses)), protection, guard)
 
 
-def _private(
-    protection: Protection, is_summed: bool, message: Message, context: Context, call_next: Next
-) -> Message:
-    """A new reply, which shares nothing with the client's."""
-    received, key = protection.admit(message, ties=not is_summed), str(model_key(message))
-    types = {n: _fine_type(received.weights[n], protection) for n in received.names}
-    spend(protection.privacy, context)
-    update, metrics = protection.train(received, message, context, call_next)
-    if is_summed:
-        # Every value gets noise of its own. Otherwise a server could send the other devices
-        # counters or twins where one device has weights, and find only that one's noise there.
-        zeros = {name: torch.zeros(tensor.shape) for name, tensor in received.weights.items()}
-        arrays: Weights = protection.noisy(zeros | update)
-        metrics[EXAMPLES] = 1
+def _protection(
+    defenses: Defenses,
+    sends: Sends,
+    allow: Collection[str],
+    network: torch.nn.Module | None,
+    reply_after: float | None,
+) -> Protection:
+    if defenses.privacy is None:
+        raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
+    allowed = (allow,) if isinstance(allow, str) else tuple(allow)
+    blueprint = None if network is None else Blueprint.of(network)
+    return Protection(defenses, defenses.privacy, sends, allowed, blueprint, reply_after)
+
+
+def _withheld(message: Message, why: Exception) -> Message:
+    reason = f"fedasr withheld the {'update' if is_for_training(message) else 'reply'}: {why}"
+    log.warning("%s", reason)
+    is_spent = isinstance(why, errors.BudgetSpent)
+    code = messages.SPENT if is_spent else ErrorCode.MOD_FAILED_PRECONDITION
+    return Message(Error(code, reason), reply_to=message)
+
+
+def _alone(protection: Protection, message: Message, context: Context, client: Next) -> Message:
+    """Returns a new reply, which shares nothing with the client's."""
+    due, sent = Deadline(protection.reply_after), protection.admit(message)
+    types = {name: _fine_type(sent.weights[name], protection) for name in sent.names}
+    noisy, records = protection.train(sent, message, context, client, due)
+    arrays, key = sent.arrays(noisy, protection.sends, types), str(model_key(message))
+    spec = protection.defenses.privacy_spec
+    if key == _LEGACY_MODEL:
+        content = _legacy_content(arrays, records, spec)
     else:
-        arrays = received.arrays(protection.noisy(update), protection.sends, types)
-    return Message(_content(key, arrays, metrics), reply_to=message)
+        content = RecordDict({**records, key: as_record(arrays)})
+        content[messages.SPEC] = ConfigRecord({"spec": spec})
+    due.wait()
+    return Message(content, reply_to=message)
 
 
 def _fine_type(weights: torch.Tensor, protection: Protection) -> torch.dtype:
@@ -124,115 +189,69 @@ def _fine_type(weights: torch.Tensor, protection: Protection) -> torch.dtype:
     raise Refusal("the weights are so large that rounding would remove the noise")
 
 
-def _content(key: str, arrays: Weights, metrics: Metrics) -> RecordDict:
-    if key != _LEGACY_MODEL:
-        return RecordDict({key: as_record(arrays), METRICS: MetricRecord({**metrics})})
+def _legacy_content(arrays: Weights, records: RecordDict, spec: str) -> RecordDict:
+    """A `FitRes` has no place for the spec but its status."""
+    (numbers,) = records.metric_records.values()
+    values = {**numbers, **records.config_records.get("fitres.metrics", ConfigRecord())}
     content = RecordDict({"fitres.parameters": as_record(arrays)})
-    content["fitres.num_examples"] = MetricRecord({"num_examples": metrics.pop(EXAMPLES)})
-    content["fitres.metrics"] = ConfigRecord({**metrics})
-    content["fitres.status"] = ConfigRecord({"code": 0, "message": "Success"})
+    content["fitres.num_examples"] = MetricRecord({"num_examples": numbers[EXAMPLES]})
+    content["fitres.metrics"] = ConfigRecord({n: v for n, v in values.items() if n != EXAMPLES})
+    content["fitres.status"] = ConfigRecord({"code": 0, "message": spec})
     return content
 
 
-def secure_mod(
-    spec: DeviceSpec,
-    *,
-    sends: Sends = "weights",
-    allow: Collection[str] = (),
-    guard: Guard | None = None,
-) -> Mod:
-    """Makes a mod for `ClientApp(mods=[...])` that sends each update only into a secure sum.
-
-        spec = "distributed-dp:epsilon=3,norm=0.01,updates=20,cohort=434"
-        app = ClientApp(mods=[fedasr.secure_mod(spec)])
-
-    It clips the update, adds the noise, pays in the device's ledger, and masks the result. Nothing
-    else that depends on the speech leaves. The server wraps its strategy in `SecureAggregation`.
-
-    Args:
-        spec: Defenses of the update with `distributed-dp` or `local-dp`, as on the server.
-        sends: Whether the client's replies hold `"weights"` or `"differences"`.
-        allow: What else may leave, outside the guarantee: metrics of training by name, such as
-            `"loss"`, and replies to a type of message, such as `"evaluate"`.
-        guard: Checks the weights before the client sees them. A refusal spends no budget.
-    """
-    protection = Protection.of(device_defenses(spec), sends, allow)
-    terms = Terms.of(protection.defenses)
-
-    def mod(message: Message, context: Context, call_next: Next) -> Message:
-        try:
-            _check_guard(guard, message)
-            if not is_for_training(message):
-                return protection.answer_other(message, context, call_next)
-            content = _answer(protection, terms, message, context, call_next)
-        except InvalidToken:
-            return withheld(message, "a letter from another device was altered")
-        except ValueError as error:
-            return withheld(message, first_line(error))
-        return Message(content, reply_to=message)
-
-    return mod
+def _in_sum(
+    protection: Protection, terms: Terms, message: Message, context: Context, client: Next
+) -> Message:
+    try:
+        return Message(_answer(protection, terms, message, context, client), reply_to=message)
+    except Refusal:
+        raise
+    except ValueError as error:
+        raise Refusal(f"the server's message is malformed: {errors.first_line(error)}") from error
 
 
 def _answer(
-    protection: Protection, terms: Terms, message: Message, context: Context, call_next: Next
+    protection: Protection, terms: Terms, message: Message, context: Context, client: Next
 ) -> RecordDict:
     # Put back only on success: a refusal ends the round, and its keys are gone.
-    stored = context.state.pop(_STATE, None)
+    due, stored = Deadline(protection.reply_after), context.state.pop(_STATE, None)
     if PACKET not in message.content.config_records:
-        raise Refusal(
-            "this message is part of no secure sum. Wrap the strategy in fedasr.SecureAggregation"
-        )
+        raise Refusal("this message is part of no sum. The server needs fedasr.SecureAggregation")
     asked, content = Packet.read(message), RecordDict()
     del message.content[PACKET]
     answer = Packet(stage=asked.stage, sends=protection.sends)
     if asked.stage == "setup":
-        if asked.terms != str(terms):
-            raise Refusal(f"the server's spec is not this device's, which is {terms}")
-        spend(protection.privacy, context, dry_run=True)
-        turn = _next_turn(context, None)
-        member = Member.new(message.metadata.dst_node_id, context.run_id, terms)
-        answer.roster = {member.node: member.public_keys}
+        if asked.terms != terms.spec:
+            raise Refusal(f"the server's spec is not this device's, which is {terms.spec}")
+        node.pay(protection.privacy, context, dry_run=True)
+        turn = node.next_turn(context, None)
+        member = Member(node=message.metadata.dst_node_id, run=context.run_id, terms=terms)
     elif stored is None:
         raise Refusal(f"the stage {asked.stage} belongs to no round of this device")
     else:
-        turn = _next_turn(context, str(stored["turn"]))
+        turn = node.next_turn(context, str(stored["turn"]))
         member = Member.model_validate_json(str(stored["json"]))
+    credentials = node.credentials(context) if terms.enrolled else None
     match asked.stage:
+        case "setup":
+            answer.terms, answer.roster = terms.spec, {member.node: member.advertise(credentials)}
         case "share":
-            answer.letters = member.share(asked.roster)
+            answer.sealed = member.share(asked.roster, credentials)
         case "mask":
-            member.join(asked.letters)
-            received = protection.admit(message)
-            update, metrics = protection.train(received, message, context, call_next)
-            noisy = protection.noisy(update)
-            values = torch.cat([noisy[name].flatten() for name in received.names])
+            member.join(asked.sealed)
+            sent = protection.admit(message)
+            noisy, content = protection.train(sent, message, context, client, due)
+            values = torch.cat([noisy[name].flatten() for name in sent.names])
             content[MASKED] = ArrayRecord([member.masked(values.numpy())])
-            content[METRICS] = MetricRecord({**metrics})
+            answer.names, answer.ties = sent.names, sent.ties
         case "confirm":
-            is_paid = member.stage == "confirm"
-            answer.letters = member.confirm(asked.members)
-            if not is_paid:
-                spend(protection.privacy, context)
+            answer.sealed = member.confirm(asked.members)
         case "unmask":
-            answer.shares = member.unmask(asked.letters)
+            answer.shares = member.unmask(asked.sealed)
     if asked.stage != "unmask":
         context.state[_STATE] = ConfigRecord({**member.as_record(), "turn": turn})
     content[PACKET] = answer.as_record()
+    if asked.stage == "mask":
+        due.wait()
     return content
-
-
-def _next_turn(context: Context, turn: str | None) -> str:
-    """Makes sure that the stored keys answer one message only. `None` begins a round.
-
-    A SuperNode may handle two messages at once, each with a copy of the context. Two updates under
-    the same masks would give their difference away, so the disk says which copy is the present one.
-    """
-    following = secrets.token_hex()
-    if folder := own_folder(context):
-        with lock_in(folder, "turn"):
-            path = folder / "turns" / str(context.run_id)
-            if turn is not None and not (path.exists() and path.read_text() == turn):
-                raise Refusal("this step of the round has been answered before")
-            write_private(path, following)
-    return following

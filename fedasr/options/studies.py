@@ -161,7 +161,11 @@ class RecommendConfig(Options):
     dropouts: Share = Field(
         0.1, description="The share of a round's devices that is lost, on average."
     )
-    colluding: Share = Field(0.0, description="The share that may collude with the server.")
+    colluding: Share | None = Field(
+        None,
+        description="The share of a round that may collude with the server.  [default: 0.05, "
+        "rounded down to whole devices]",
+    )
     utterances: Count = Field(
         1, le=1000, description="How many utterances a device trains on for one update."
     )
@@ -182,9 +186,11 @@ class RecommendConfig(Options):
 
     @property
     def deployment(self) -> Deployment:
-        if self.dropouts + self.colluding >= 1:
+        usual = self.per_round // 20 / self.per_round
+        colluding = usual if self.colluding is None else self.colluding
+        if self.dropouts + colluding >= 1:
             raise InputError("--dropouts and --colluding together leave no honest device.")
-        shares = {"dropouts": self.dropouts, "colluding": self.colluding}
+        shares = {"dropouts": self.dropouts, "colluding": colluding}
         return _deployment(self.devices, self.per_round, self.rounds, **shares)
 
 

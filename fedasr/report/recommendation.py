@@ -1,37 +1,16 @@
-"""The page to sign: a recipe, what it proves, what it costs, and how to turn it on."""
+"""The page of a recommendation: the choice between its recipes, and what each costs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedasr.defenses.after_training import LEVELS
-from fedasr.defenses.deployment import Deployment
 from fedasr.errors import counted
 from fedasr.options.base import command_line
 from fedasr.report import figures
 from fedasr.report.page import Detail, Page, Section
+from fedasr.report.recipes import TITLES, how_to_run, overhead_section, proof, trust
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import NO_BOUND, SYNTHETIC, app_lines, in_words, rate, unit
+from fedasr.report.wording import SYNTHETIC, in_words, unit
 from fedasr.results.recommendation import Cost, Interval, Recommendation, Recommended
-
-TITLES = {
-    "recommended": "If the server follows the protocol",
-    "recommended_untrusted": "Whatever the server does",
-}
-_SENTENCES = 100
-_HOW_ATTACKED = (
-    "Both servers get the strongest attack of fedasr audit, the ceiling: they know two recordings "
-    "and all other devices' speech, and say which of the two a device has trained on.",
-    "The holder of the model gets the attack of fedasr train, which asks whether a speaker took "
-    "part. Its AUC is 0.50 for guessing. That is another scale than the share of right answers, "
-    "and rests on few speakers, so read it with its 95% interval.",
-)
-_NOT_COVERED = [
-    "who took part, when a reply came, and whatever you let pass with the mod's allow=.",
-    "a person with several devices, and any training that does not go through the ledger.",
-    "what the model learns of people in general, and what a server knew beforehand. The bound is "
-    "on guesses, and sets no floor under the error rate of a text that is read.",
-    "the speech on which the recipes, their rates and their clipping norms were chosen.",
-]
 
 
 def headline(result: Recommendation) -> str:
@@ -58,24 +37,24 @@ def _shown(result: Recommendation) -> dict[str, Recommended]:
 def _choice(result: Recommendation) -> Iterator[str]:
     titles = TITLES
     if _shown(result) == result.recipes:
-        yield f"For {result.deployment}, the choice is whether you trust the server."
+        yield f"For {result.deployment}, there are two ways to protect the speakers."
     else:
-        yield f"For {result.deployment}, no better recipe was found for a server that you trust."
+        yield f"For {result.deployment}, secure aggregation gave no better recipe than local DP."
         titles = {name: TITLES[name] for name in _shown(result)}
     for name, title in titles.items():
         if recipe := result.recipes.get(name):
             kept = "" if recipe.share_kept is None else f", or {recipe.share_kept:.0%} of the gain"
             yield (
-                f"{title}: train {recipe.trains} under {_protection(recipe)}, for a "
-                f"{result.metric} of {recipe.wer:.1%} in a small simulation{kept}."
+                f"{title}: train {recipe.trains}, for a {result.metric} of {recipe.wer:.1%} in a "
+                f"small simulation{kept}."
             )
         elif result.has_enough_speech:
             yield f"{title}: no recipe was found that gains anything."
         else:
             yield f"{title}: inconclusive, as there is too little speech to show a small gain."
     yield (
-        f"Each recipe proves that no yes-or-no question about one person is answered rightly more "
-        f"than {0.5 + result.limit:.1%} of the time, if both answers were equally likely."
+        "Each recipe gives user-level differential privacy: no attack on a balanced binary "
+        f"attribute can exceed {0.5 + result.limit:.1%} accuracy."
     )
 
 
@@ -101,8 +80,9 @@ def _why_none(result: Recommendation) -> Iterator[str]:
 
 def page(result: Recommendation) -> Page:
     recipes, deployment = _shown(result), result.deployment
-    sections = [_trust(recipes), _proof(recipes, deployment)] if recipes else []
-    sections += [_cost(result), *(_recipe(*each, deployment) for each in recipes.items())]
+    sections = [trust(recipes), proof(recipes, deployment)] if recipes else []
+    sections += [_cost(result), *overhead_section(result, recipes)]
+    sections += [how_to_run(*each, deployment) for each in recipes.items()]
     if commands := [_train_command(*each, result.config) for each in recipes.items()]:
         text = (
             "These commands run each recipe through Flower, with its full guarantee. Two devices "
@@ -118,7 +98,7 @@ def _cost(result: Recommendation) -> Section:
     metric, recipes = result.metric, _shown(result)
     models: dict[str, Cost] = {"undefended, all weights": result.undefended}
     for name, recipe in recipes.items():
-        models[title := TITLES[name].lower()] = recipe
+        models[title := _lower(TITLES[name])] = recipe
         if len(recipe.repeats) > 1:
             models |= {f"{title}, seed {n}": cost for n, cost in enumerate(recipe.repeats, 1)}
     rows = [["no training", _percent(result.wer_untrained), "", ""]]
@@ -153,7 +133,7 @@ def _kept(recipes: Mapping[str, Recommended]) -> Iterator[str]:
 
 def _groups(recipes: Mapping[str, Recommended]) -> Table:
     header = ["Group", "Speakers", "No training", "Undefended"]
-    header += [f"Gain {TITLES[name].lower()}" for name in recipes]
+    header += [f"Gain {_lower(TITLES[name])}" for name in recipes]
     rows: list[list[Cell]] = []
     for name, group in next(iter(recipes.values())).groups.items():
         rates = _percent(group.untrained), _percent(group.undefended)
@@ -171,7 +151,7 @@ def _curve(result: Recommendation) -> Section:
     levels = {"no training": untrained, "undefended": result.validation_undefended}
     return Detail(
         "In other deployments",
-        "For a server that follows the protocol, from the small simulation on the validation "
+        "With secure aggregation, from the small simulation on the validation "
         "speakers. The fleet changes in step with the round. Bars are 95% intervals of the "
         "difference from no training.",
         [figures.cost_curve(points, levels, result.deployment.per_round, result.metric)],
@@ -183,7 +163,7 @@ def _method(result: Recommendation) -> Section:
     rounds = counted(result.simulated_rounds, "round")
     points = [
         f"Measured: {rounds} of {counted(large.clients, 'client')}, with and without the defense. "
-        "A recipe with larger turns trained on at most as many utterances, in fewer updates. "
+        "A recipe with more utterances in each update trained on no more speech, in fewer updates. "
         "The recipes and the rates were chosen on validation speakers alone.",
         f"Extrapolated: that this stands for {deployment}. The simulated means got as much noise, "
         "over all rounds, as the deployment's would. That assumes that only the total noise and "
@@ -207,7 +187,7 @@ def _tried(result: Recommendation) -> Section:
         rule, cost = f"{trial.server.optimizer} at {trial.server.rate:g}", trial.cost
         tried = trial.trains, in_words(trial.defense), trial.utterances or "", rule
         rows.append((*tried, _percent(cost.wer), _gain(cost)))
-    header = ["Trained", "Defense", "Utterances a turn", "Server", result.metric, "Gain"]
+    header = ["Trained", "Defense", "Utterances an update", "Server", result.metric, "Gain"]
     alone = "Secure aggregation alone costs nothing, and proves nothing."
     if sums := result.secure_aggregation_alone:
         alone += (
@@ -225,6 +205,10 @@ def _tried(result: Recommendation) -> Section:
     return Detail("What else was tried", text, [], {"trials": Table(header, rows)}, [alone])
 
 
+def _lower(title: str) -> str:
+    return title[0].lower() + title[1:]
+
+
 def _gain(cost: Cost) -> str:
     return _percent(cost.gain, cost.gain_ci95)
 
@@ -232,39 +216,6 @@ def _gain(cost: Cost) -> str:
 def _percent(value: float, interval: Interval | None = None) -> str:
     within = f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else ""
     return f"{100 * value:.1f}{within}"
-
-
-def _protection(recipe: Recommended) -> str:
-    return "secure aggregation with distributed DP" if recipe.cohort > 1 else "local DP"
-
-
-def _trust(recipes: Mapping[str, Recommended]) -> Section:
-    return Section(
-        "Whom do you trust?",
-        "A secure sum lets the devices share the noise, which costs the model less. But a server "
-        "that fills a round with devices of its own takes that sum apart. Under local DP each "
-        "device adds all of the noise itself, and needs no honest server, model or neighbor. The "
-        "tables say how often each party can rightly answer a yes-or-no question about one person, "
-        "where guessing gives 50%.",
-        tables={f"trust-{name}": _trust_table(name, recipe) for name, recipe in recipes.items()},
-        points=_HOW_ATTACKED if any(recipe.reached for recipe in recipes.values()) else (),
-    )
-
-
-def _trust_table(name: str, recipe: Recommended) -> Table:
-    bounds = {
-        "A server that follows the protocol": recipe.bound,
-        "A server that alters the model or fakes devices": recipe.guarantee.alone().bound(0.5),
-        "Whoever gets the final model from an honest server": recipe.bound,
-    }
-    proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds.values()]
-    measured = ["not measured"] * len(bounds)
-    if reached := recipe.reached:
-        held = f"AUC {rate(reached.membership.auc, reached.membership.ci95)}"
-        measured = [f"{reached.honest:.1%}", f"{reached.cheating:.1%}", held]
-    header = ["Who", "Proven, for any attack", "What our attack reached"]
-    rows = list(zip(bounds, proven, measured, strict=True))
-    return Table(header, rows, f"{TITLES[name]}: {_protection(recipe)}")
 
 
 def _train_command(name: str, recipe: Recommended, config: Mapping[str, Any]) -> str:
@@ -283,63 +234,3 @@ def _train_command(name: str, recipe: Recommended, config: Mapping[str, Any]) ->
         "out": f"{config['out']}-{name.replace('_', '-')}",
     }
     return command_line(["fedasr", "train"], options.items())
-
-
-def _proof(recipes: Mapping[str, Recommended], deployment: Deployment) -> Section:
-    """The recipes have one epsilon."""
-    recipe = next(iter(recipes.values()))
-    limits = {
-        "An attribute": "A guess between two classes, such as genders, is right "
-        f"{recipe.bound:.1%} of the time at most. Guessing gives 50%.",
-        "Identity": "Asked whether a device is a given person's, a server errs at least "
-        f"{1 - recipe.bound:.1%} of the time at the equal error rate. Guessing gives 50%.",
-        "What was said": f"From a list of {_SENTENCES} equally likely sentences, it picks the "
-        f"right one {recipe.guarantee.bound(1 / _SENTENCES):.1%} of the time at most. Guessing "
-        f"gives {1 / _SENTENCES:.0%}.",
-    }
-    points = [
-        "Assumed: nobody resets a device's ledger, and the noise is exactly Gaussian. A device "
-        "draws it from ChaCha20, but in floating point, which the proof does not allow for."
-    ]
-    if recipe.cohort > 1:
-        colluding = f"at most {deployment.colluding:.0%}" if deployment.colluding else "none"
-        points.append(
-            f"Assumed for the secure sum: there are no fake devices, and {colluding} of a round's "
-            "devices side with the server. Its code has had no outside review, and rounds each "
-            f"value to one of {LEVELS:,} levels, which the proof does not allow for."
-        )
-    return Section(
-        "What is proven",
-        f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
-        "of its speech and all of its updates. No credit is taken for sampling, as the server "
-        "picks the devices. These limits hold for every attack on the updates, tried or not.",
-        tables={"bounds": Table(["Question", "Limit"], list(limits.items()))},
-        points=[*points, *(f"Not covered: {text}" for text in _NOT_COVERED)],
-    )
-
-
-def _recipe(name: str, recipe: Recommended, asked: Deployment) -> Section:
-    client, deployment = recipe.client, recipe.deployment or asked
-    noise = f"noise of {recipe.noise_multiplier:.3g} times the clipping norm"
-    points = [
-        f"Train {recipe.trains}, {recipe.trained_weights:,} weights, for "
-        f"{counted(deployment.rounds, 'round')}.",
-        f"A device takes {counted(client.steps, 'step')} of SGD at rate {client.lr:g}, on one "
-        f"utterance each, and clips its update. It sends "
-        f"{counted(recipe.updates_per_device, 'update')} at most, and counts them itself.",
-        f"Each device adds a share of the noise, so that any {recipe.cohort:,} make {noise}."
-        if recipe.cohort > 1
-        else f"Each device adds {noise}. A lost device holds up nobody.",
-        f"The server adds the mean update times {recipe.server.rate:g} in the first round. That "
-        "rate falls in a straight line toward zero.",
-    ]
-    # Version 0.2.0 left no margin for chance losses, and stored no deployment with its recipe.
-    if recipe.cohort > 1 and recipe.deployment and deployment.dropouts:
-        points.append(
-            f"If each device is lost with a chance of {deployment.dropouts:.0%}, "
-            f"{deployment.halted:.1%} of the rounds have fewer than {deployment.quorum:,} and are "
-            "given up. They count toward the rounds and the budget, and are in the price."
-        )
-    specs = recipe.model_spec, recipe.mod_spec
-    code = app_lines(deployment, *specs, recipe.cohort, recipe.server.rate)
-    return Section(f"The recipe: {TITLES[name].lower()}", points=points, code=code)

@@ -6,7 +6,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from fedasr.reasons import Reason
-from fedasr.report import defenses, findings, recommendation, repeats, reproduction, training
+from fedasr.report import (
+    defenses,
+    findings,
+    recommendation,
+    repeats,
+    reproduction,
+    training,
+    verification,
+)
 from fedasr.report.page import Page
 from fedasr.report.reasons import worded
 from fedasr.report.wording import proviso_of
@@ -22,7 +30,7 @@ _WRITERS: dict[str, tuple[Callable[[Any], Page], Any]] = {
     "stopped": (findings.stopped_page, findings.stopped_headline),
     "overview": (findings.overview_page, None),
     "training": (training.page, training.headline),
-    "verification": (defenses.verification_page, defenses.verification_headline),
+    "verification": (verification.page, verification.headline),
     "comparison": (defenses.comparison_page, defenses.comparison_headline),
     "recommendation": (recommendation.page, recommendation.headline),
     "repeats": (repeats.page, None),

@@ -1,10 +1,8 @@
 """The phrases that several pages share, and the terms that they use, in plain words."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.errors import counted
 from fedasr.results.findings import Findings, Notes
@@ -68,7 +66,7 @@ _DEFENSES = {
     "clip": "clipping",
     "local-dp": "local DP",
     "distributed-dp": "distributed DP",
-    "secure-agg": "secure sum",
+    "secure-agg": "secure aggregation",
     "topk": "largest values only",
     "quantize": "quantization",
     "freeze": "frozen layers",
@@ -150,34 +148,6 @@ def in_words(spec: str) -> str:
         return f"{name} ({', '.join(settings)})" if settings else name
 
     return " + ".join(map(worded, parse_spec(spec).steps)) or "no defense"
-
-
-def device_spec(deployment: Deployment, spec: str, cohort: int) -> str:
-    """Devices that side with the server count toward a sum, and add no secret noise."""
-    if cohort == 1 or not deployment.colluding or parse_spec(spec).find("secure-agg"):
-        return spec
-    fewest = cohort + math.ceil(deployment.per_round * deployment.colluding - 1e-9)
-    return f"{Step.of('secure-agg', cohort=fewest)}+{spec}"
-
-
-def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
-    """`spec` defends the update, and `rate` is the server's in the first round."""
-    is_summed, spec = cohort > 1, device_spec(deployment, spec, cohort)
-    lines = [
-        "# On the server and on each device. Send only what then requires a gradient.",
-        f"fedasr.defend_model(model, {model_spec!r})" if model_spec else None,
-        f"SPEC = {spec!r}",
-        "",
-        "# On each device, which returns its weights.",
-        f"app = ClientApp(mods=[fedasr.{'secure_mod' if is_summed else 'defense_mod'}(SPEC)])",
-        "",
-        f"# On the server: {deployment.per_round} devices a round, taking equal turns.",
-        "strategy = fedasr.SecureAggregation(strategy, SPEC)\n" if is_summed else None,
-        "# In the strategy's aggregate_train, from the mean of the replies.",
-        f"rate = {rate:g} * (1 - (server_round - 1) / {deployment.rounds})",
-        "weights = {name: w + rate * (mean[name] - w) for name, w in weights.items()}",
-    ]
-    return "\n".join(line for line in lines if line is not None)
 
 
 def too_little_speech(words: int, speakers: int) -> str:

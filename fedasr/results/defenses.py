@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
 from fedasr.defenses.deployment import Deployment
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.results.base import Measurement, Nested, Priced, Report, ends
 from fedasr.results.findings import Findings, Stopped, details_of
 from fedasr.results.summaries import PAPERS_ATTACK
@@ -161,6 +163,12 @@ class Check(BaseModel):
     claim: str
     passed: bool
     finding: str
+    conclusive: bool = True
+    """If false, the capture shows neither the claim nor a fault, and `finding` says what would."""
+
+    @classmethod
+    def unknown(cls, claim: str, finding: str) -> "Check":
+        return cls(claim=claim, passed=False, finding=finding, conclusive=False)
 
     @classmethod
     def of(cls, claim: str, faults: Sequence[str], otherwise: str) -> "Check":
@@ -184,6 +192,16 @@ class Verification(Report):
     values: int
     without_update: int
     checks: list[Check]
+    app: str | None = None
+    recorded: datetime | None = None
+    """These two are the captured app's id, version and hash, and when its run started."""
+    guarantee: Guarantee | None = None
+
+    @property
+    def verdict(self) -> str:
+        if any(check.conclusive and not check.passed for check in self.checks):
+            return "failed"
+        return "passed" if self.passed else "inconclusive"
 
     def rows(self) -> list[dict[str, str | float]]:
         return [check.model_dump() for check in self.checks]

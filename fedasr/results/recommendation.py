@@ -56,6 +56,15 @@ class Reached(BaseModel):
     membership: MembershipScore
 
 
+class Overhead(BaseModel):
+    """This is what one round takes beside the training: one device's bytes, and CPU seconds."""
+
+    sent: int
+    received: int
+    device_seconds: float = 0.0
+    server_seconds: float = 0.0
+
+
 class Recommended(Cost):
     """A recipe says how to train under differential privacy, what that proves and what it costs.
 
@@ -77,8 +86,9 @@ class Recommended(Cost):
     trained_weights: int
     client: LocalTraining
     server: ServerRule
-    secagg: dict[str, int | float] | None
-    """These are the arguments of `SecAggPlusWorkflow`, or `None` under local DP or collusion."""
+    secagg: dict[str, int | float] | None = None
+    """Results of 0.3.0 and earlier hold the settings of Flower's SecAgg+ here."""
+    overhead: Overhead | None = None
     share_kept: float | None
     share_kept_ci95: Interval | None
     """These two give the share of the undefended gain that is kept, if that gain is clear."""
@@ -97,7 +107,10 @@ class Recommended(Cost):
     @property
     def guarantee(self) -> Guarantee:
         terms = {"epsilon": self.epsilon, "delta": self.delta, "updates": self.updates_per_device}
-        return Guarantee.model_validate(terms | {"cohort": self.cohort, "assumes": []})
+        enrolled = parse_spec(self.mod_spec).is_enrolled
+        return Guarantee.model_validate(
+            terms | {"cohort": self.cohort, "assumes": [], "enrolled": enrolled}
+        )
 
 
 class Trial(BaseModel):
@@ -121,7 +134,7 @@ class SumsAlone(BaseModel):
 
 
 class Recommendation(Priced):
-    """A recommendation gives a deployment a recipe for an honest server, and one for any server.
+    """A recommendation gives a deployment one recipe with secure aggregation, and one without.
 
         result = fedasr.recommend(corpus="a.csv", devices=5000, per_round=500, rounds=200, out="b")
         if recipe := result.recommended:
@@ -138,6 +151,7 @@ class Recommendation(Priced):
     wer_untrained: float
     wer_undefended: float
     undefended: Cost
+    undefended_overhead: Overhead | None = None
     wer_public: float | None = None
     recommended: Recommended | None
     recommended_untrusted: Recommended | None = None

@@ -80,17 +80,28 @@ def lock_in(folder: Path, purpose: str) -> filelock.BaseFileLock:
     return filelock.FileLock(folder.resolve() / f".{purpose}.lock", mode=0o600, is_singleton=True)
 
 
-def write_private(path: Path, content: bytes | str) -> None:
+def write_private(path: Path, content: bytes | str, *, durable: bool = False) -> None:
     """Write a file whole or not at all, readable by its owner only.
 
-    Features and predictions describe people, and a killed run must not leave half a file.
+    Features and predictions describe people, and a killed run must not leave half a file. A
+    `durable` file also survives a power cut from the moment that this returns.
     """
     make_private_folder(path.parent)
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(handle)
         Path(draft).replace(path)
+        if durable:
+            # The new name is an entry of the folder.
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
     finally:
         Path(draft).unlink(missing_ok=True)
 

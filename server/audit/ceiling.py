@@ -66,7 +66,7 @@ def measure_ceiling(
     listener: Listener, recorded: Recorded, runtime: Runtime, guarantee: Guarantee | None
 ) -> float:
     audit, one = listener.audit, _separation(listener, recorded, runtime)
-    shares = 1 if audit.server.server.fakes_devices else audit.defenses.cohort
+    shares = 1 if audit.server.fakes_devices else audit.defenses.cohort - audit.defenses.colluders
     least = replace(one, estimate=one.lower_limit)
     ceiling, low = (each.ceiling(audit.updates_allowed, shares) for each in (one, least))
     if guarantee and low > guarantee.bound(0.5):

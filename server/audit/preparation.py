@@ -142,7 +142,7 @@ def prepare(
     selector = Selector(model, config.seed, source)
     for provenance in filter(None, map(read_provenance, [str(config.model), *rivals])):
         selector.bar(provenance)
-    plan = planner(selector)
+    plan, server = planner(selector), replace(server, meets_enrolled=given.enrolled)
     if not server.opens_sums:
         check_cohort(plan.split, cohort)
     elif server.isolates and cohort > (speakers := len(set(plan.split.speakers))):

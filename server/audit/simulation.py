@@ -25,7 +25,7 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
     if failures.keys() >= heard:
         raise AuditError(f"Every client failed. The first: {next(iter(failures.values()))}.")
     proof = audit.defenses.proof(
-        fakes_devices=audit.server.server.fakes_devices,
+        fakes_devices=audit.server.fakes_devices,
         updates=audit.updates_a_speaker,
         broken_sum=_broken_sum(audit, recorded),
     )
@@ -33,7 +33,7 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
         server=audit.server.name,
         guarantee=proof.guarantee,
         reasons=[*audit.doubts, *_doubts(listener, recorded)],
-        warnings=[*proof.void, *config.notes, *filter(None, [audit.server.server.note])],
+        warnings=[*proof.void, *config.notes, *audit.server.notes],
         **config.stamp(),
         model_hash=start.sent.hash,
         device=start.hardware.device,

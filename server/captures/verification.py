@@ -12,7 +12,7 @@ from scipy.stats import chi2, ncx2, norm
 from attacks.live.folder import CaptureFolder, Size
 from fedasr.capture import Entry
 from fedasr.defenses.after_training import LocalDp
-from fedasr.defenses.specs import parse_defenses
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import InputError, counted, listing
 from fedasr.report.output import write_report
 from fedasr.results.defenses import Check, Verification
@@ -39,7 +39,8 @@ class _Energy(NamedTuple):
 
 
 def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
-    privacy, cohort = _terms(spec)
+    defenses, privacy = _terms(spec)
+    cohort = defenses.smallest_sum
     run = CaptureFolder.latest(capture)
     record, entries = run.record, run.entries()
     updates = {entry.key: entry for entry in entries if entry.nodes}
@@ -57,6 +58,7 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
         Check.of("The whole run was recorded", gaps, f"It has {counted(len(sizes), 'update')}.")
     ]
     if updates:
+        checks.append(_specs(list(updates.values()), defenses.privacy_spec))
         checks += [_sums(members, cohort)] if cohort > 1 else []
         checks += [_noise(sizes, deviations, privacy.norm)] if sizes else []
         checks += [_extras(record.extras), _budget(list(updates.values()), privacy.updates)]
@@ -70,20 +72,22 @@ def verify_capture(capture: Path, spec: str, out: Path) -> Verification:
         values=count,
         without_update=len(entries) - len(updates) if updates else 0,
         checks=checks,
+        app=record.app,
+        recorded=record.started,
+        guarantee=defenses.guarantee,
     )
     with occupied(out):
         return write_report(out, result)
 
 
-def _terms(spec: str) -> tuple[LocalDp, int]:
-    """The stage that adds the noise, and the fewest devices that a sum may have."""
+def _terms(spec: str) -> tuple[Defenses, LocalDp]:
     defenses = parse_defenses(spec)
     if not (defenses.guarantee and (privacy := defenses.privacy)):
         none = f"{spec!r} states no guarantee to verify. It needs local-dp or distributed-dp."
         raise InputError(*defenses.proof().void or [none])
     if (last := defenses.on("update").stages[-1]).defense is not privacy:
         raise InputError(f"The noise cannot be measured after {last.spec} has altered it.")
-    return privacy, max(defenses.cohort, privacy.guarantee.cohort)
+    return defenses, privacy
 
 
 def _gaps(
@@ -105,6 +109,17 @@ def _gaps(
     elif not sizes:
         causes = (f" The first reply: {entry.failure}." for entry in entries)
         yield "No update arrived." + next(causes, "")
+
+
+def _specs(updates: Sequence[Entry], spec: str) -> Check:
+    """The noise alone cannot show this: a larger clipping norm may come with the same noise."""
+    claim, named = "The devices run this spec", {each for entry in updates for each in entry.specs}
+    if others := sorted(named - {spec, ""}):
+        return Check.of(claim, [f"Replies name {others[0]}, and not {spec}."], "")
+    if "" in named or not all(entry.specs for entry in updates):
+        advice = "Capture again, with the mods and the adversary of this release."
+        return Check.unknown(claim, f"Not every reply names its spec. {advice}")
+    return Check.of(claim, [], "Every reply names it.")
 
 
 def _sums(members: Sequence[int], cohort: int) -> Check:
@@ -159,9 +174,21 @@ def _noise(
                 parts[part] += energy + signal * (position == 0)
             for part in (f"the array {name}", f"the array {name} in {key}"):
                 parts[part] += energy + signal
-    faults = list(_noise_faults(parts)) if parts else ["No device changed any value."]
-    shown = f"It is at least {1 - _TOLERANCE:.0%} of it, and no array or reply falls short."
-    return Check.of("The noise has the stated size", faults[:1], shown)
+    claim = "The noise has the stated size"
+    if faults := list(_noise_faults(parts)) if parts else ["No device changed any value."]:
+        return Check.of(claim, faults[:1], "")
+    whole, weaker = _Energy(*parts["the whole run"]), (1 - _TOLERANCE) ** 2
+    if ncx2.sf(whole.squares / weaker, whole.values, whole.signal / weaker) < _FALSE_PASS:
+        return Check.of(
+            claim, [], f"It is at least {1 - _TOLERANCE:.0%} of what the spec requires."
+        )
+    # More rounds raise the values and the updates' share of them alike.
+    if whole.signal > (1 - weaker) / 2 * whole.values:
+        cause = "The updates could make up for missing noise, as they are large beside it."
+        advice = "Capture a trial whose spec has a smaller cohort or epsilon, or send more weights."
+        return Check.unknown(claim, f"{cause} {advice}")
+    advice = f"{whole.values:,.0f} values are too few to measure it to within {_TOLERANCE:.0%}."
+    return Check.unknown(claim, f"{advice} Capture more rounds.")
 
 
 def _noise_faults(parts: Mapping[str, np.ndarray]) -> Iterator[str]:
@@ -182,9 +209,3 @@ def _noise_faults(parts: Mapping[str, np.ndarray]) -> Iterator[str]:
     chance = norm.isf(_FALSE_ALARM) * math.sqrt(whole.values)
     if abs(surplus) > chance + _TOLERANCE / 2 * whole.values + whole.signal:
         yield "The values have the size of the noise, but are not Gaussian."
-    weaker = (1 - _TOLERANCE) ** 2
-    if not ncx2.sf(whole.squares / weaker, whole.values, whole.signal / weaker) < _FALSE_PASS:
-        yield (
-            f"{whole.values:,.0f} values are too few to tell the noise from the updates to within "
-            f"{_TOLERANCE:.0%}. Capture more rounds, or a run with a smaller cohort or epsilon."
-        )

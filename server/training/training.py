@@ -59,7 +59,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     with problems.gather():
         cohort_in_rounds(config.defense, config.per_round or sys.maxsize)
     with problems.gather():
-        is_alone = fakes_devices(config.server)
+        is_alone = fakes_devices(config.server, config.defense)
     with problems.gather():
         model = open_model(config.model, config.language)
         model.check()

@@ -1,21 +1,27 @@
 """The example that deploys a recipe, in this process, under `flwr run` and on real SuperNodes."""
 
 import importlib.util
+import io
 import json
 import math
 import shutil
 import sys
+import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from flwr.cli.build import build_fab_from_disk
 
 import fedasr
 from experiments.launcher.supervisor import free_port
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.defenses import after_training
+from fedasr.defenses.enrollment import enroll
+from fedasr.defenses.ledger import create_or_describe
 from fedasr.defenses.specs import parse_defenses
 from fedasr.models.families import open_model
 from fedasr.planning.plan import Sample, Selector
@@ -29,8 +35,9 @@ from tests.processes import PATIENCE, services
 from tests.secure_sum import fleet
 
 APP = EXAMPLES / "private_app"
+STORED = Path(__file__).parents[1] / "releases/0.3.0/recommendation.json"
 TRAINS, NORM, DEVICES = "biases", 0.001, 3
-SPEC = f"distributed-dp:epsilon=3,norm={NORM},updates=20,cohort={DEVICES}"
+SPEC = f"secure-agg:cohort={DEVICES},enrolled=true+distributed-dp:epsilon=3,norm={NORM},updates=20"
 
 
 @pytest.fixture(scope="module")
@@ -41,21 +48,16 @@ def whisper(tmp_path_factory):
 
 @pytest.fixture
 def app(whisper, tmp_path):
-    """A copy of the app, with the fields that it reads from a recommendation."""
-    recommended = {
-        "model_spec": TRAINS,
-        "mod_spec": SPEC,
-        "client": {"lr": 0.01, "steps": 1},
-        "server": {"rate": 2.0},
-    }
-    result = {
-        "config": {"model": whisper, "language": "en"},
-        "deployment": {"colluding": 0},
-        "recommended": recommended,
-    }
+    """A copy of the app, with a recipe for a tiny model. Its replies do not wait."""
     shutil.copytree(APP, folder := tmp_path / "app")
-    (folder / "recommendation.json").write_text(json.dumps(result))
+    rates = {"lr": 0.01, "server_rate": 2.0, "reply_after": None}
+    change_recipe(folder, model=whisper, spec=SPEC, **rates)
     return folder
+
+
+def change_recipe(folder, **changes):
+    file = folder / "recipe.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 @pytest.fixture
@@ -112,8 +114,20 @@ def failed_checks(tmp_path):
 def test_without_a_recommendation_it_has_the_recipe_of_the_readme(monkeypatch):
     recipe = load(APP, monkeypatch, "recipe").RECIPE
     guarantee = parse_defenses(recipe.spec).guarantee
-    assert (recipe.model_spec, guarantee.updates) == ("biases", 20)
+    assert (recipe.model_spec, guarantee.updates, guarantee.enrolled) == ("biases", 20, True)
+    assert recipe.reply_after > 0
     assert guarantee.bound(0.5) == pytest.approx(0.65, abs=1e-3)
+
+
+@pytest.mark.parametrize("choice", ["recommended", "recommended_untrusted"])
+def test_devices_get_the_recipe_of_a_stored_recommendation_and_no_more(app, choice, monkeypatch):
+    shutil.copy(STORED, app / "result.json")
+    load(app, monkeypatch, "recipe").adopt(str(app / "result.json"), choice)
+    chosen = json.loads(STORED.read_text())[choice]
+    recipe = load(app, monkeypatch, "recipe").RECIPE
+    assert (recipe.spec, recipe.server_rate) == (chosen["mod_spec"], chosen["server"]["rate"])
+    bundle = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(app))).namelist()
+    assert [name for name in bundle if name.endswith(".json")] == ["recipe.json"]
 
 
 def test_the_secure_sum_is_the_simulated_one(app, config, simulated, tmp_path, monkeypatch):
@@ -147,19 +161,15 @@ def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, 
     )
     if fault == "no sum":
         same_noise = f"local-dp:epsilon=3,norm={NORM / math.sqrt(DEVICES)},updates=20"
-        monkeypatch.setattr(fedasr, "secure_mod", lambda spec: fedasr.defense_mod(same_noise))
+        monkeypatch.setattr(fedasr, "secure_mod", lambda *_, **__: fedasr.defense_mod(same_noise))
         monkeypatch.setattr(fedasr, "SecureAggregation", lambda strategy, spec: strategy)
     run_here(app, config | {"rounds": 2}, monkeypatch)
-    assert [finding in check for check in failed_checks(tmp_path)] == [True] * bool(fault)
+    failed = failed_checks(tmp_path)
+    assert finding in failed[-1] if fault else not failed
 
 
 def test_the_recipe_for_any_server_needs_no_sum_and_is_verified(app, config, tmp_path, monkeypatch):
-    spec, result = f"local-dp:epsilon=3,norm={NORM},updates=20", app / "recommendation.json"
-    stored = json.loads(result.read_text())
-    stored["recommended_untrusted"] = stored.pop("recommended") | {"mod_spec": spec}
-    result.write_text(json.dumps(stored))
-    code = (app / "recipe.py").read_text()
-    (app / "recipe.py").write_text(code.replace('= "recommended"', '= "recommended_untrusted"'))
+    change_recipe(app, spec=(spec := f"local-dp:epsilon=3,norm={NORM},updates=20"))
     run_here(app, config | {"rounds": 2}, monkeypatch)
     verified = verify_capture(tmp_path / "capture", spec, tmp_path / "verified")
     assert (verified.passed, verified.summed) == (True, False)
@@ -167,6 +177,7 @@ def test_the_recipe_for_any_server_needs_no_sum_and_is_verified(app, config, tmp
 
 LOSING_ONE = """
 from flwr.app import Error, Message
+from flwr.clientapp import ClientApp
 import device
 
 def app_with_a_loss(message, context, call_next):
@@ -174,7 +185,7 @@ def app_with_a_loss(message, context, call_next):
         return Message(Error(0, "its battery is empty"), reply_to=message)
     return device.app(message, context)
 
-app = type(device.app)(mods=[app_with_a_loss])
+app = ClientApp(mods=[app_with_a_loss])
 app.train()(None)
 """
 
@@ -183,7 +194,9 @@ app.train()(None)
 def test_under_flwr_run_it_survives_a_lost_device_and_passes_verify(app, config, tmp_path):
     (app / "losing_one.py").write_text(LOSING_ONE)
     project = app / "pyproject.toml"
-    project.write_text(project.read_text().replace("device:app", "losing_one:app"))
+    project.write_text(
+        project.read_text().replace("device:app", "losing_one:app").replace("/device.py", "/*.py")
+    )
     federation = "num-supernodes=4 client-resources-num-cpus=1 init-args-num-cpus=1"
     config |= {"per-round": 4, "rounds": 2}
     with services() as running:
@@ -192,6 +205,26 @@ def test_under_flwr_run_it_survives_a_lost_device_and_passes_verify(app, config,
     assert log.count("The secure sum holds 3 of 4 devices") == 2, log
     assert "its battery is empty" in log
     assert failed_checks(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_on_real_supernodes_only_those_with_a_certificate_are_summed(app, config, tmp_path):
+    folders = [tmp_path / f"device-{number}" for number in range(3)]
+    enroll(tmp_path / "authority", folders[:2], days=1)
+    change_recipe(app, spec=(spec := SPEC.replace(f"cohort={DEVICES}", "cohort=2")))
+    with services() as running:
+        link = f"127.0.0.1:{running.superlink()}"
+        for number, folder in enumerate(folders):
+            create_or_describe(folder)
+            own = ("--host", "127.0.0.1", "--port", free_port())
+            settings = ("--node-config", f"partition-id={number} fedasr-budget='{folder}'")
+            running.start("flower-supernode", "--insecure", "--superlink", link, *own, *settings)
+        log = running.flwr_run(app, config | {"rounds": 1})
+    assert "The secure sum holds 2 of 3 devices" in log, log
+    assert "the device has no usable certificate" in log
+    assert ["on 1 update" in create_or_describe(each) for each in folders] == [True, True, False]
+    verified = verify_capture(tmp_path / "capture", spec, tmp_path / "verified")
+    assert (verified.passed, verified.app.startswith("example/private-asr 1.0.0")) == (True, True)
 
 
 def test_the_example_apps_share_no_module_name():
@@ -241,7 +274,7 @@ def train(message, context):
 
 
 @pytest.mark.slow
-def test_a_node_that_is_restarted_finds_its_budget_spent(tmp_path, monkeypatch):
+def test_a_real_node_needs_a_ledger_and_finds_it_spent_after_a_restart(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     (app := tmp_path / "app").mkdir()
     for name, text in SMALL_APP.items():
@@ -249,12 +282,16 @@ def test_a_node_that_is_restarted_finds_its_budget_spent(tmp_path, monkeypatch):
     logs = []
     with services() as running:
         link = f"127.0.0.1:{running.superlink()}"
-        for _ in range(2):
-            own = ("--host", "127.0.0.1", "--port", free_port())
+        for has_restarted in (False, True):
+            own = ("--host", "127.0.0.1", "--port", free_port(), "--node-config", "partition-id=0")
             node = running.start("flower-supernode", "--insecure", "--superlink", link, *own)
+            if not has_restarted:
+                logs.append(running.flwr_run(app, {"unused": ""}))
+                create_or_describe(tmp_path / "state/fedasr/budgets")
             logs.append(running.flwr_run(app, {"unused": ""}))
             # It signs off, so the next run meets only the node that takes its place.
             node.terminate()
             node.wait(PATIENCE)
-    assert "Reply: an update" in logs[0], logs[0]
-    assert "Reply: fedasr withheld the update: epsilon was spent on 1 update" in logs[1], logs[1]
+    assert "Reply: fedasr withheld the update: the device has no ledger" in logs[0], logs[0]
+    assert "Reply: an update" in logs[1], logs[1]
+    assert "Reply: fedasr withheld the update: epsilon was spent on 1 update" in logs[2], logs[2]

@@ -95,11 +95,8 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert {trial["utterances"] for trial in result["trials"]} == {1, 10}
     untrusted = result["recommended_untrusted"]
     defenses = parse_defenses(untrusted["spec"])
-    assert (defenses.cohort, untrusted["secagg"], recipe["mod_spec"][-11:]) == (
-        1,
-        None,
-        ",cohort=434",
-    )
+    assert defenses.cohort == 1
+    assert re.fullmatch(r"secure-agg:cohort=434,enrolled=true\+.*,cohort=409", recipe["mod_spec"])
     assert 0.649 < defenses.guarantee.alone().bound(0.5) == untrusted["bound"] <= 0.65
     assert untrusted["updates_per_device"] * 5000 >= untrusted["deployment"]["rounds"] * 500
     assert max(untrusted["wer"], result["wer_public"]) < result["wer_untrained"]
@@ -114,9 +111,17 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     )
     assert [trial["clients"] for trial in result["check"]] == [1, 4]
     page = (asked["out"] / "report.html").read_text()
-    assert all(words in page for words in ("no limit", recipe["mod_spec"], untrusted["mod_spec"]))
+    assert all(
+        words in page
+        for words in (
+            "at most 25 enrolled",
+            "What a round takes",
+            recipe["mod_spec"],
+            untrusted["mod_spec"],
+        )
+    )
     summed, alone = recipe["reached"], untrusted["reached"]
-    assert 0.51 < summed["honest"] <= 0.65 < 0.9 < summed["cheating"]
+    assert 0.51 < summed["honest"] <= summed["cheating"] <= 0.65
     assert 0.51 < alone["honest"] <= alone["cheating"] <= 0.65
 
     trainings.clear()
@@ -131,7 +136,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
         assert run(*words[1:], engine="local").code == 0
         trained = fedasr.Result.load(words[-1])
         assert (trained.bound, trained.guarantee.epsilon) == (printed["bound"], printed["epsilon"])
-        assert any("sums of 500" in each for each in trained.warnings) == (printed is recipe)
+        assert any("sums of 434" in each for each in trained.warnings) == (printed is recipe)
 
 
 def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, no_figures):
@@ -301,14 +306,13 @@ def test_under_collusion_the_devices_own_spec_asks_for_the_larger_sum(fewest, no
     recipe = fedasr.recommend(**fewest, colluding=0.3).recommended
     defenses = parse_defenses(recipe.mod_spec)
     assert (defenses.cohort, defenses.guarantee.cohort, recipe.cohort) == (434, 284, 284)
-    assert recipe.secagg is None
 
 
 def test_a_fleet_that_loses_a_tenth_by_chance_finishes_its_rounds():
     deployment = RecommendConfig(corpus="demo", out="out", **LARGE).deployment
     arrivals = (np.random.default_rng(0).random((20_000, 500)) > 0.1).sum(1)
-    assert np.mean(arrivals < deployment.cohort) == pytest.approx(deployment.halted, abs=0.002)
-    assert (deployment.cohort, round(deployment.halted, 3)) == (434, 0.009)
+    assert np.mean(arrivals < deployment.quorum) == pytest.approx(deployment.halted, abs=0.002)
+    assert (deployment.quorum, deployment.cohort, round(deployment.halted, 3)) == (434, 409, 0.009)
 
 
 @pytest.mark.parametrize("rounds", [2, 8])

@@ -4,7 +4,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from scipy.optimize import brentq
 from scipy.stats import norm
 
@@ -23,6 +23,7 @@ from fedasr.plugins import load_plugin
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Task
+from tests.grid import simulated_node
 
 pytestmark = pytest.mark.usefixtures("quick_loading")
 
@@ -84,7 +85,7 @@ def through_mod(mod, before, after, context=None):
         return Message(RecordDict({"model": ArrayRecord(after)}), reply_to=message)
 
     message = Message(RecordDict({"arrays": ArrayRecord(before)}), 1, "train")
-    return mod(message, context or Context(1, 1, {}, RecordDict(), {}), train)
+    return mod(message, context or simulated_node(), train)
 
 
 class TestContract:
@@ -133,7 +134,9 @@ class TestContract:
         old, new = update["encoder.layers.0.w"], update["encoder.layers.1.w"].reshape(30, 20).half()
         before = {"embed": old.half(), "head": old.half(), "steps": torch.tensor(3)}
         after = {"embed": new, "head": new, "steps": torch.tensor(4)}
-        sent = weights_in(through_mod(fedasr.defense_mod(spec), before, after))
+        network = torch.nn.ParameterDict(dict.fromkeys(["embed", "head"], torch.nn.Parameter(old)))
+        network.register_buffer("steps", before["steps"])
+        sent = weights_in(through_mod(fedasr.defense_mod(spec, network=network), before, after))
         assert torch.equal(sent["embed"], sent["head"])
         assert not torch.equal(sent["embed"], after["embed"])
         assert (sent["embed"].dtype, sent["steps"].item()) == (torch.float16, 3)
@@ -258,7 +261,7 @@ class TestPrivacy:
 
     def test_a_mod_draws_fresh_noise_whatever_the_seeds_and_stops_when_epsilon_is_spent(self):
         mod, zero = fedasr.defense_mod("local-dp:epsilon=1,updates=2"), {"w": torch.zeros(9)}
-        context, replies = Context(1, 1, {}, RecordDict(), {}), []
+        context, replies = simulated_node(), []
         for _ in range(3):
             torch.manual_seed(0)
             np.random.seed(0)

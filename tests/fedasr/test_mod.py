@@ -3,20 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.compat.common import recorddict_compat as compat
-from flwr.serverapp.strategy import FedAdam, FedAvg
+from flwr.serverapp.strategy import FedAvg
 
 import fedasr
-from fedasr.defenses.specs import defend_model
+from fedasr.defenses.own_app import defend_model
 from fedasr.errors import InputError
+from fedasr.flower.arrays import GlobalArrays
 from fedasr.flower.messages import weights_in
-from fedasr.flower.protection import GlobalArrays, secret_generator
+from fedasr.flower.protection import secret_generator
 from fedasr.models.weights import contradiction
 from tests.fedasr.test_defenses import through_mod
+from tests.grid import simulated_node
 from tests.secure_sum import fleet, record, stepping_app
 
 SPEC = "distributed-dp:epsilon=8,norm=0.001,cohort=4"
@@ -37,20 +39,13 @@ def test_an_update_that_another_mod_has_packed_away_is_withheld(arrays):
         return Message(RecordDict({**arrays, "zip": ConfigRecord({"b": b"1"})}), reply_to=message)
 
     message = Message(RecordDict({"arrays": ArrayRecord(ZERO)}), 1, "train")
-    reply = fedasr.defense_mod("clip")(message, Context(1, 1, {}, RecordDict(), {}), packed)
+    reply = fedasr.defense_mod("clip")(message, simulated_node(), packed)
     assert "sees no arrays" in reply.error.reason
 
 
 def test_a_share_of_the_noise_is_never_sent_outside_a_sum():
-    assert "only in a secure sum" in through_mod(fedasr.defense_mod(SPEC), ZERO, ZERO).error.reason
-
-
-@pytest.mark.parametrize("secret", [0, 1])
-def test_two_equal_matrices_are_tied_whatever_the_client_does_to_them(secret):
-    before = {"a": torch.ones(3, 3), "b": torch.ones(3, 3)}
-    after = {"a": before["a"], "b": before["b"] + secret}
-    sent = weights_in(through_mod(fedasr.defense_mod("local-dp:epsilon=0.1"), before, after))
-    assert torch.equal(sent["a"], sent["b"])
+    with pytest.raises(InputError, match=r"Use fedasr\.secure_mod"):
+        fedasr.defense_mod(SPEC)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1, torch.float16), (1e4, torch.float32)])
@@ -93,7 +88,7 @@ def test_a_legacy_reply_tells_its_count_only_if_allowed(allow, examples):
     arrays = [np.ones(3, "f4")]
     app = legacy_app([fedasr.defense_mod("local-dp:epsilon=1", allow=allow)], arrays)
     asked = compat.fitins_to_recorddict(FitIns(ndarrays_to_parameters(arrays), {}), True)
-    reply = app(Message(asked, 1, "train"), Context(1, 1, {}, RecordDict(), {}))
+    reply = app(Message(asked, 1, "train"), simulated_node())
     assert compat.recorddict_to_fitres(reply.content, True).num_examples == examples
 
 
@@ -120,12 +115,15 @@ def test_batch_norm_statistics_go_back_as_they_came(spec, as_list):
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     network(torch.randn(9, 4)).pow(3).sum().backward()
     torch.optim.SGD(network.parameters(), 1e-3).step()
-    after, mod = network.state_dict(), fedasr.defense_mod(spec)
+    after, mod = (
+        network.state_dict(),
+        fedasr.defense_mod(spec, network=network if as_list else None),
+    )
     if as_list:
         app = legacy_app([mod], [tensor.numpy() for tensor in after.values()])
         asked = FitIns(ndarrays_to_parameters([t.numpy() for t in before.values()]), {})
         message = Message(compat.fitins_to_recorddict(asked, True), 1, "train")
-        reply = app(message, Context(1, 1, {}, RecordDict(), {}))
+        reply = app(message, simulated_node())
         arrays = parameters_to_ndarrays(compat.recorddict_to_fitres(reply.content, True).parameters)
         sent = dict(zip(before, map(torch.from_numpy, arrays), strict=True))
     else:
@@ -134,20 +132,6 @@ def test_batch_norm_statistics_go_back_as_they_came(spec, as_list):
     assert same == {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
     network.load_state_dict(sent)
     assert network.eval()(torch.randn(9, 4)).isfinite().all()
-
-
-def test_counters_stay_whole_once_a_strategy_has_made_every_array_float64():
-    def client(message, context):
-        seen.append(weights_in(message))
-        content = {"arrays": message.content["arrays"], "m": MetricRecord({"num-examples": 1})}
-        return Message(RecordDict(content), reply_to=message)
-
-    seen, mod = [], fedasr.defense_mod("local-dp:epsilon=1,updates=3")
-    grid = fleet(lambda message, context: mod(message, context, client), 2)
-    start = record(w=np.linspace(0, 1, 9, dtype="f4"), ids=np.arange(12))
-    FedAdam(fraction_evaluate=0).start(grid, start, num_rounds=3)
-    assert (len(seen), seen[-1]["w"].dtype) == (6, torch.float64)
-    assert seen[-1]["ids"].tolist() == list(range(12))
 
 
 @pytest.mark.parametrize("size", [0.7, 2, 30])
@@ -168,7 +152,7 @@ def test_weights_that_are_called_differences_are_refused_after_a_long_step_too()
 def test_weights_in_float64_that_start_as_round_numbers_are_trained():
     start = {"w": torch.linspace(0, 1, 9), "gain": torch.tensor(10.0), "mix": torch.eye(3)}
     start = {name: tensor.double() for name, tensor in start.items()}
-    assert GlobalArrays.of(start, {}).names == list(start)
+    assert GlobalArrays.of(start, None).names == list(start)
 
 
 def test_under_a_guarantee_a_second_array_record_is_dropped_and_the_update_kept():
@@ -178,7 +162,7 @@ def test_under_a_guarantee_a_second_array_record_is_dropped_and_the_update_kept(
 
     message = Message(RecordDict({"arrays": ArrayRecord(ZERO)}), 1, "train")
     mod = fedasr.defense_mod("local-dp:epsilon=1e6")
-    reply = mod(message, Context(1, 1, {}, RecordDict(), {}), client)
+    reply = mod(message, simulated_node(), client)
     assert list(reply.content.array_records) == ["arrays"]
     assert weights_in(reply)["w"].mean().item() == pytest.approx(0.25, abs=0.01)
 
@@ -194,7 +178,7 @@ def test_a_users_network_takes_the_defenses_that_act_on_a_model():
 @pytest.mark.parametrize("spec", ["clip", "local-dp:epsilon=1"])
 def test_a_guards_refusal_comes_before_the_client_and_spends_nothing(spec):
     mod = fedasr.defense_mod(spec, guard=fedasr.Guard(ZERO, ZERO))
-    app, context = stepping_app(mod), Context(1, 1, {}, RecordDict(), {})
+    app, context = stepping_app(mod), simulated_node()
     far, decoy = record(w=np.ones(9, "f")), record(w=np.zeros(9))
     for kind, others in (("train", {}), ("train", {"decoy": decoy}), ("evaluate", {})):
         reply = app(Message(RecordDict({"arrays": far, **others}), 1, kind), context)

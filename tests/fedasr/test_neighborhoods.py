@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import fedasr
 from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.specs import parse_defenses
 from fedasr.flower.secure_sum import Terms
@@ -11,44 +10,45 @@ from fedasr.flower.secure_sum import Terms
 DEVICES, ROUNDS = 500, 2000
 
 
-def survived(ring, lost, size, threshold):
-    """The share of rounds in which each run of `size` devices on the ring keeps the threshold."""
-    alive = np.random.default_rng(0).permuted(np.tile(np.arange(ring) >= lost, (ROUNDS, 1)), axis=1)
-    running = np.hstack([np.zeros((ROUNDS, 1)), alive, alive]).cumsum(axis=1)
-    return ((running[:, size:] - running[:, :-size]).min(axis=1) >= threshold).mean()
+def terms_of(cohort, honest):
+    spec = f"secure-agg:cohort={cohort}+distributed-dp:epsilon=3,cohort={honest}"
+    return Terms.of(parse_defenses(spec))
 
 
-def spec(dropouts, colluding=0):
-    sizes = {"devices": 5000, "per_round": DEVICES, "rounds": 200}
-    cohort = Deployment(**sizes, dropouts=dropouts, colluding=colluding).cohort
-    return f"distributed-dp:epsilon=3,cohort={cohort}"
-
-
-def test_a_threshold_of_nine_tenths_in_each_neighborhood_would_halt_every_round():
-    assert survived(DEVICES, 50, 101, 91) < 0.01
-
-
-@pytest.mark.parametrize("dropouts", [0, 0.02, 0.1, 0.3, 0.45])
-@pytest.mark.parametrize("early", [0, 0.5, 1])
-def test_the_secure_sum_survives_the_stated_share(dropouts, early):
-    """Devices that are lost at setup never get on the ring. All later losses count alike."""
-    terms, lost = Terms.of(parse_defenses(spec(dropouts))), round(dropouts * DEVICES)
-    ring = DEVICES - round(early * lost)
-    size, threshold = terms.neighborhood(ring)
-    assert DEVICES - lost >= terms.quorum(ring) >= terms.cohort
-    assert size < 2 * threshold
-    assert size == 101 or dropouts >= 0.3
-    assert survived(ring, lost - (DEVICES - ring), size, threshold) >= 0.99
+def finished(terms, dropouts):
+    """The share of rounds that finish, if each of the five messages loses devices alike."""
+    chances = np.random.default_rng(0).random((ROUNDS, 5, DEVICES)) < (1 - dropouts) ** 0.2
+    sizes, done = {}, 0
+    for left in chances.cumprod(axis=1):
+        ring = left[-1][left[0] > 0]
+        size, threshold = sizes.get(len(ring)) or terms.neighborhood(len(ring))
+        sizes[len(ring)] = size, threshold
+        running = np.concatenate([[0], ring, ring]).cumsum()
+        keeps_shares = (running[size:] - running[:-size]).min() >= threshold
+        done += keeps_shares and left[3].sum() >= terms.quorum(len(ring))
+    return done / ROUNDS
 
 
 @pytest.mark.parametrize("dropouts", [0, 0.02, 0.1, 0.3])
-@pytest.mark.parametrize("room", [0, 0.05, 0.2])
-def test_the_legacy_settings_survive_the_stated_share(dropouts, room):
-    """Flower lays its ring before setup, so the stage of a loss does not matter."""
-    text = spec(dropouts, room)
-    settings = fedasr.secagg_settings(text, per_round=DEVICES, dropouts=dropouts)
-    size = DEVICES if settings["num_shares"] == 1 else settings["num_shares"]
-    threshold = round(settings["reconstruction_threshold"] * size)
-    assert DEVICES * threshold / size >= parse_defenses(text).privacy.cohort
-    assert size == 101 or room < 0.2
-    assert survived(DEVICES, round(dropouts * DEVICES), size, threshold) >= 0.99
+@pytest.mark.parametrize("colluding", [0, 0.05, 0.1])
+def test_99_percent_of_rounds_finish(dropouts, colluding):
+    sizes = {"devices": 5000, "per_round": DEVICES, "rounds": 200}
+    deployment = Deployment(**sizes, dropouts=dropouts, colluding=colluding)
+    assert finished(terms_of(deployment.quorum, deployment.cohort), dropouts) >= 0.99
+
+
+def test_rounds_halt_where_more_are_lost_than_was_stated():
+    assert finished(terms_of(434, 409), dropouts=0.25) < 0.01
+
+
+@pytest.mark.parametrize(("cohort", "colluders"), [(5, 1), (434, 0), (434, 25), (450, 50)])
+def test_any_two_quorums_or_thresholds_have_an_honest_device_in_common(cohort, colluders):
+    terms = terms_of(cohort, cohort - colluders)
+    for roster in (cohort, cohort + 1, 2 * cohort - 1, 2 * cohort, 5 * cohort):
+        size, threshold = terms.neighborhood(roster)
+        assert 2 * terms.quorum(roster) > roster + colluders
+        assert size + colluders < 2 * threshold <= 2 * size
+
+
+def test_fifty_colluders_among_500_need_no_more_than_121_neighbors():
+    assert terms_of(450, 400).neighborhood(500) == (101, 76)

@@ -6,16 +6,15 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
-from flwr.client.mod import secaggplus_mod
+from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedasr
-from tests.secure_sum import fleet, legacy_round, record
+from tests.grid import simulated_node
+from tests.secure_sum import fleet, record
 
 NORM = 0.01
 LOCAL = f"local-dp:epsilon=2,norm={NORM},updates=2"
@@ -59,8 +58,8 @@ class Moody(fedasr.Defense):
 def models(draw):
     kinds = st.sampled_from(["f2", "f4", "f8", "i8"])
     shapes = st.sampled_from([(), (0,), (3,), (2, 3)])
-    more = draw(st.lists(st.builds(np.ones, shapes, kinds), max_size=3))
-    return {str(number): array for number, array in enumerate([np.ones((2, 3), "f4"), *more])}
+    more = draw(st.lists(st.builds(np.full, shapes, st.just(1.5), kinds), max_size=3))
+    return {f"w{number}": array for number, array in enumerate([np.ones((2, 3), "f4"), *more])}
 
 
 def client(habit, x):
@@ -96,7 +95,7 @@ def outside_the_values(reply):
         if key in reply.content.array_records:
             headers = {n: (a.dtype, a.shape, a.data[:128], len(a.data)) for n, a in each.items()}
             seen.append((key, list(headers.items())))
-        elif key in ("fedasr-protocol", "secaggplus_configs"):
+        elif key == "fedasr-protocol":
             seen.append((key, [(name, len(value)) for name, value in each.items()]))
         else:
             seen.append((key, list(each.items())))
@@ -110,9 +109,7 @@ def apart(one, other):
 
 @settings(max_examples=80)
 @given(
-    st.sampled_from(
-        [LOCAL, f"topk:fraction=0.5+{LOCAL}", f"{LOCAL}+quantize", [Moody(), LOCAL], SHARED]
-    ),
+    st.sampled_from([LOCAL, f"topk:fraction=0.5+{LOCAL}", f"{LOCAL}+quantize", [Moody(), LOCAL]]),
     st.sampled_from(["weights", "differences"]),
     st.lists(st.sampled_from(KINDS), max_size=3),
     st.sampled_from(["arrays", "fitins.parameters"]),
@@ -122,16 +119,16 @@ def apart(one, other):
 def test_defense_mod_tells_nothing_else(spec, sends, kinds, key, model, speeches):
     mod, heard = fedasr.defense_mod(spec, sends=sends), []
     for said in speeches:
-        context = Context(1, 1, {}, RecordDict(), {})
+        context = simulated_node()
         asked = [Message(RecordDict({key: record(**model)}), 1, k) for k in ["train", *kinds]]
         with fixed_noise():
             heard.append([mod(message, context, client(*said)) for message in asked])
-    assert heard[0][0].has_error() == (spec == SHARED)
+    assert not heard[0][0].has_error()
     for one, other in itertools.pairwise(heard):
         assert list(map(outside_the_values, one)) == list(map(outside_the_values, other))
-        if spec not in (SHARED, f"{LOCAL}+quantize"):
+        if spec != f"{LOCAL}+quantize":
             values = [next(iter(r[0].content.array_records.values())) for r in (one, other)]
-            # A twin repeats its matrix, and half precision rounds in steps of 0.001.
+            # Half precision rounds in steps of 0.001.
             for a, b in zip(*(each.to_numpy_ndarrays() for each in values), strict=True):
                 assert apart([a], [b]) <= 2 * NORM + 0.003
 
@@ -164,19 +161,3 @@ def test_secure_mod_tells_nothing_else(spec, model, one, other):
     (heard, mean), (other_heard, other_mean) = run(one), run(other)
     assert heard == other_heard
     assert all(apart([a], [b]) <= 2.001 * NORM for a, b in zip(mean, other_mean, strict=True))
-
-
-@settings(max_examples=20)
-@given(models(), speech, speech)
-def test_the_mod_behind_flowers_secure_sum_tells_nothing_else(model, one, other):
-    def run(said):
-        app = ClientApp(mods=[secaggplus_mod, fedasr.defense_mod(SHARED, sends="differences")])
-        app.train()(client(*said))
-        grid, heard = overheard(app)
-        with fixed_noise():
-            workflow = SecAggPlusWorkflow(**fedasr.secagg_settings(SHARED))
-            return heard, legacy_round(grid, list(model.values()), workflow)
-
-    (heard, mean), (other_heard, other_mean) = run(one), run(other)
-    assert heard == other_heard
-    assert apart(mean, other_mean) <= 2.001 * NORM

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAdam, FedAvg, Strategy
 
 import fedasr
 from fedasr.defenses.specs import parse_defenses
-from tests.secure_sum import fleet, record, stepping_app
+from fedasr.flower.secure_sum import PACKET, Keys, Packet
+from tests.secure_sum import fleet, record, stage_of, stepping_app
 
 # So little noise that the mean shows through.
 FAINT = "distributed-dp:epsilon=1e9,norm=0.1,cohort=3,updates=2"
@@ -77,19 +77,10 @@ def test_the_mean_has_the_stated_noise_even_on_half_precision_weights():
     assert (moved == 0).mean() < 0.01
 
 
-def test_twins_stay_tied_and_counters_come_back_as_they_were_sent():
-    matrix, grid = np.ones((2, 2), "f4"), devices(3)
-    secure = fedasr.SecureAggregation(strategy := Listening(), FAINT)
-    secure.start(grid, record(a=matrix, steps=np.array(3), b=matrix), num_rounds=1)
-    a, steps, b = strategy.replies[1].content["arrays"].to_numpy_ndarrays()
-    assert (a == b).all()
-    assert (a, steps) == (pytest.approx(1.002, abs=2e-5), 3)
-
-
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_round_survives_lost_devices_at_any_stage(stage):
     strategy, grid = Listening(), devices(5, lost={4: stage, 5: stage})
-    summed = [1, 2, 3, 4, 5] if stage == "unmask" else [1, 2, 3]
+    summed = [1, 2, 3, 4, 5] if stage in ("confirm", "unmask") else [1, 2, 3]
     assert trained(grid, strategy=strategy) == pytest.approx(np.mean(summed) / 1000, abs=2e-5)
     assert sorted(n for n, reply in strategy.replies.items() if not reply.has_error()) == summed
     assert len(strategy.replies) == 5
@@ -99,13 +90,17 @@ def test_a_round_survives_lost_devices_at_any_stage(stage):
 def test_a_round_survives_one_loss_at_each_stage_with_neighborhoods_smaller_than_it(monkeypatch):
     monkeypatch.setattr("fedasr.flower.secure_sum.Terms.neighborhood", lambda self, n: (9, 5))
     grid = devices(12, lost=dict(zip(range(8, 13), reversed(STAGES), strict=True)))
-    assert trained(grid) == pytest.approx(0.0045, abs=2e-5)
+    assert trained(grid) == pytest.approx(0.005, abs=2e-5)
 
 
-@pytest.mark.parametrize("stage", STAGES[:3])
-def test_a_round_that_halts_before_the_confirmation_costs_no_budget(stage):
+@pytest.mark.parametrize("stage", STAGES[:2])
+def test_a_round_that_halts_before_the_training_warns_and_costs_no_budget(stage, caplog):
     grid = devices(4, lost={3: stage, 4: stage})
     assert trained(grid, rounds=3) is None
+    assert (
+        caplog.text.count(f"halted, and the model stays as it was: it had 2 devices at {stage}")
+        == 3
+    )
     grid.lost = {}
     assert trained(grid, rounds=3) == pytest.approx(0.005, abs=3e-5)
 
@@ -120,7 +115,8 @@ def test_only_what_the_owner_allows_reaches_the_strategy():
         secure = fedasr.SecureAggregation(strategy := Listening(), FAINT)
         done = secure.start(devices(3, **options), record(w=START), num_rounds=1)
         evaluated = [dict(metrics) for metrics in done.evaluate_metrics_clientapp.values()]
-        return dict(strategy.replies[2].content["metrics"]), evaluated
+        (metrics,) = strategy.replies[2].content.metric_records.values()
+        return dict(metrics), evaluated
 
     assert result() == ({"num-examples": 1}, [])
     assert result(allow=["loss", "evaluate"]) == ({"num-examples": 1, "loss": 0.25}, [{"wer": 0.5}])
@@ -140,23 +136,61 @@ def test_both_lines_refuse_a_spec_without_a_guarantee(spec):
         fedasr.SecureAggregation(FedAvg(), spec)
 
 
-@pytest.mark.parametrize("is_summed", [True, False])
-def test_integer_buffers_take_no_part_after_fedavg_has_made_floats_of_them(is_summed):
-    spec = FAINT if is_summed else "local-dp:epsilon=1e9,norm=0.1,updates=2"
-    app = ClientApp(mods=[(fedasr.secure_mod if is_summed else fedasr.defense_mod)(spec)])
+def masked(change):
+    return lambda r: r.content.update(
+        masked=ArrayRecord([change(r.content["masked"]["0"].numpy())])
+    )
 
-    @app.train()
-    def train(message, context):
-        sent = {name: array.numpy() for name, array in message.content["arrays"].items()}
-        moved = {name: sent[name] + 0.01 for name in ("w", "bias")}
-        arrays = record(**moved, steps=sent["steps"].astype(int) + 50, ids=np.arange(9))
-        return Message(RecordDict({"arrays": arrays}), reply_to=message)
 
-    strategy = fedasr.SecureAggregation(FedAvg(), spec) if is_summed else FedAvg()
-    start = record(w=START, bias=np.zeros(2), steps=np.array(7), ids=np.arange(9))
-    w, bias, steps, ids = strategy.start(fleet(app, 3), start, 2).arrays.to_numpy_ndarrays()
-    assert [*(w - START), *bias] == pytest.approx([0.02] * 8, abs=1e-4)
-    assert [steps, *ids] == pytest.approx([7, *range(9)], abs=1e-12)
+def packet(**changes):
+    return lambda r: r.content.update(
+        {PACKET: Packet.read(r).model_copy(update=changes).as_record()}
+    )
+
+
+def wrong_shares(reply):
+    packet(shares=dict.fromkeys(Packet.read(reply).shares, b"7"))(reply)
+
+
+def with_metrics(**values):
+    return lambda r: r.content.update(metrics=MetricRecord(values))
+
+
+@pytest.mark.parametrize(
+    ("stage", "spoil", "summed"),
+    [
+        ("setup", packet(roster={}), 0.003),
+        ("setup", packet(roster={1: Keys(mask=bytes(32), cipher=bytes(32))}), 0.003),
+        ("setup", lambda r: r.content.update({PACKET: ConfigRecord({"json": 7})}), 0.003),
+        ("setup", lambda r: r.content.update({PACKET: MetricRecord()}), 0.003),
+        ("share", packet(sealed={1: b""}), 0.003),
+        ("mask", masked(lambda values: values[:-1]), 0.003),
+        ("mask", masked(lambda values: values.astype(float)), 0.003),
+        ("mask", lambda r: setattr(r.content["masked"]["0"], "data", b"junk"), 0.003),
+        ("mask", lambda r: r.content.pop("masked"), 0.003),
+        ("mask", packet(names=["unknown"]), 0.003),
+        ("mask", packet(sends="differences"), 0.003),
+        ("mask", with_metrics(), 0.003),
+        ("mask", with_metrics(**{"num-examples": -3}), 0.003),
+        ("mask", with_metrics(**{"num-examples": [1]}), 0.003),
+        ("mask", masked(lambda values: values[::-1].copy()), None),
+        ("confirm", packet(sealed={}), 0.0025),
+        ("confirm", packet(sealed=dict.fromkeys(range(1, 5), b"junk")), 0.0025),
+        ("unmask", packet(shares={}), 0.0025),
+        ("unmask", wrong_shares, None),
+    ],
+)
+def test_one_malformed_reply_loses_its_device_or_drops_the_sum(stage, spoil, summed, caplog):
+    def client(message, context):
+        reply = sound.client(message, context)
+        if context.node_id == 1 and stage_of(message) == stage:
+            spoil(reply)
+        return reply
+
+    sound = devices(4)
+    moved = trained(fleet(client, 4))
+    assert moved == pytest.approx(summed, abs=2e-5)
+    assert ("the masks do not cancel" in caplog.text) == (summed is None)
 
 
 def test_a_guards_refusal_halts_the_round_and_costs_no_budget():

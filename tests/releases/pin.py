@@ -17,8 +17,9 @@ from attacks.live.folder import CaptureFolder, RunRecord
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper.reproduce import PaperStudy, run_study
 from fedasr.capture import Entry
+from fedasr.defenses.ledger import create_or_describe
 from fedasr.defenses.specs import parse_defenses
-from fedasr.flower.budget import FOLDER_KEY, spend
+from fedasr.flower.node import FOLDER_KEY, pay
 from fedasr.models.layout import Layout
 from fedasr.models.provenance import FILE_NAME
 from fedasr.options.studies import ReproduceConfig
@@ -99,7 +100,8 @@ def write_attack(folder):
 
 
 def write_budget(folder):
-    spend(parse_defenses(BUDGETED).privacy, SimpleNamespace(node_config={FOLDER_KEY: str(folder)}))
+    create_or_describe(folder)
+    pay(parse_defenses(BUDGETED).privacy, SimpleNamespace(node_config={FOLDER_KEY: str(folder)}))
 
 
 def spelled_out(path):

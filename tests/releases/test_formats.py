@@ -18,9 +18,10 @@ from flwr.app import Context, RecordDict
 import fedasr
 from attacks.catalog import stored_attacks
 from attacks.live.folder import CaptureFolder
+from fedasr.defenses.ledger import create_or_describe
 from fedasr.defenses.specs import parse_defenses
-from fedasr.errors import Refusal
-from fedasr.flower.budget import spend
+from fedasr.errors import BudgetSpent
+from fedasr.flower.node import pay
 from fedasr.models.provenance import read_provenance
 from tests import speech
 
@@ -135,9 +136,10 @@ def test_an_id_still_stands_for_the_same_features(stored):
 
 @in_each_release("budget")
 def test_an_upgrade_does_not_renew_a_devices_budget(stored, tmp_path):
-    context = Context(1, 1, {"fedasr-budget": str(unpack(stored, tmp_path))}, RecordDict(), {})
-    with pytest.raises(Refusal, match="spent"):
-        spend(parse_defenses(BUDGETED).privacy, context)
+    create_or_describe(folder := unpack(stored, tmp_path))
+    context = Context(1, 1, {"fedasr-budget": str(folder), "fedasr-epsilon": 8}, RecordDict(), {})
+    with pytest.raises(BudgetSpent):
+        pay(parse_defenses(BUDGETED).privacy, context)
 
 
 def write_labels(folder):

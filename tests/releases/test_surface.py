@@ -14,6 +14,8 @@ from fedasr.corpora.reading import LAYOUTS
 from fedasr.defenses.specs import BUILT_IN as DEFENSES
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.txt"))
+REMOVED = ("fedasr.secagg_settings",)
+"""Each has its upgrade step in the changelog."""
 WRITTEN_BY_USERS = {"build", "encode", "decode", "loss", "transcribe", "inputs", "normalize"}
 """A model's other methods are for audits, and may change."""
 
@@ -60,4 +62,5 @@ def offered():
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
 def test_every_name_argument_and_flag_of_a_release_is_still_there(release):
-    assert set(release.read_text().splitlines()) - offered() == set()
+    gone = set(release.read_text().splitlines()) - offered()
+    assert {name for name in gone if not name.startswith(REMOVED)} == set()

@@ -62,6 +62,20 @@ def test_the_bound_is_the_one_that_holds_against_the_server(options):
     assert (faked.guarantee.cohort, isolated.ceiling < faked.ceiling < faked.bound) == (1, True)
 
 
+def test_among_enrolled_devices_the_bound_against_fake_ones_is_the_honest_one(options):
+    spec = "secure-agg:cohort=4,enrolled=true+distributed-dp:epsilon=1,norm=1e-4,cohort=3"
+    result = fedasr.audit(**options | {"max_per_class": 2}, defense=spec, server="fake-devices")
+    assert (result.bound, result.guarantee.enrolled) == (pytest.approx(0.5533, abs=2e-4), True)
+    assert 0.5 < result.ceiling <= result.bound
+    assert any("cannot fake any" in warning for warning in result.warnings)
+
+
+def test_enrollment_without_noise_is_no_guarantee_and_still_leaks(options, shared_store):
+    options |= {"max_per_class": 6, "defense": "secure-agg:cohort=8,enrolled=true"}
+    result = fedasr.audit(**options, server="fake-devices")
+    assert (result.verdict, result.guarantee) == ("leaks", None)
+
+
 def test_one_device_of_the_readmes_recipe_has_epsilon_220():
     spec = "distributed-dp:epsilon=3.24,updates=20,cohort=500"
     assert parse_defenses(spec).proof(fakes_devices=True).guarantee.epsilon == pytest.approx(

@@ -2,21 +2,18 @@ import json
 import shutil
 from itertools import count
 
-import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from flwr.client.mod import secaggplus_mod
-from flwr.server import strategy as legacy
-from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 
 import fedasr
 from attacks.live.folder import CaptureFolder
 from fedasr.defenses.specs import parse_defenses
+from fedasr.flower.messages import SPEC
+from fedasr.report.render import render
 from server.captures.verification import verify_capture
 from tests import secure_sum
-from tests.fedasr.test_mod import legacy_app
 from tests.federation import as_sum, drawn, gradient, plus, reply_with, sent_in
 from tests.grid import DirectGrid
 
@@ -37,6 +34,7 @@ def capture(tmp_path):
         num_rounds=2,
         extras=None,
         evaluation=None,
+        named=None,
         **options,
     ):
         is_summed = "cohort" in spec if is_summed is None else is_summed
@@ -47,6 +45,14 @@ def capture(tmp_path):
             return alter(plus(gradient(0), drawn(100 * number + node, deviation)), node)
 
         def client(message, context):
+            reply = unnamed(message, context)
+            if named != "" and reply.has_content() and reply.content.array_records:
+                reply.content[SPEC] = ConfigRecord(
+                    {"spec": parse_defenses(named or spec).privacy_spec}
+                )
+            return reply
+
+        def unnamed(message, context):
             if message.metadata.message_type == "evaluate":
                 metrics = MetricRecord({"num-examples": 1} | (evaluation or {}))
                 return Message(RecordDict({"metrics": metrics}), reply_to=message)
@@ -120,19 +126,6 @@ def test_the_secure_sum_passes_in_either_order(faults, tmp_path, is_outside, kin
     assert faults(tmp_path / "c") == []
 
 
-def test_the_legacy_secure_sum_passes(faults, tmp_path, monkeypatch):
-    def listening(**options):
-        strategy = legacy.FedAvg(**options)
-        return fedasr.PassiveAdversary(strategy, out=tmp_path / "c", sends="differences")
-
-    monkeypatch.setattr(secure_sum, "FedAvg", listening)
-    mods = [secaggplus_mod, fedasr.defense_mod(SUMMED, sends="differences")]
-    grid = secure_sum.fleet(legacy_app(mods, [np.full(9000, 1e-5, "f4")]), 4)
-    workflow = SecAggPlusWorkflow(**fedasr.secagg_settings(SUMMED))
-    secure_sum.legacy_round(grid, [np.ones(9000, "f4")], workflow)
-    assert faults(tmp_path / "c") == []
-
-
 def test_local_dp_passes_without_a_sum(capture, tmp_path):
     result = verify_capture(capture(LOCAL), LOCAL, tmp_path / "out")
     assert (result.passed, result.summed) == (True, False)
@@ -172,6 +165,37 @@ def test_noise_that_the_updates_could_stand_in_for_does_not_pass(capture, faults
     assert only(faults(capture(faint, scale=0.5), faint), NOISE)
 
 
+def test_a_larger_clipping_norm_with_the_same_noise_fails_by_its_name(capture, faults):
+    theirs = "local-dp:epsilon=55.88,norm=1,updates=2"
+    deviations = [parse_defenses(spec).privacy.deviation for spec in (theirs, LOCAL)]
+    assert deviations[0] == pytest.approx(deviations[1], rel=0.01)
+    assert only(faults(capture(theirs), LOCAL), "Replies name local-dp:epsilon=55.88")
+
+
+def test_a_sum_without_certificates_does_not_pass_for_one_with(capture, faults):
+    assert only(faults(capture(), f"secure-agg:cohort=4,enrolled=true+{SUMMED}"), "Replies name")
+
+
+def test_it_says_where_it_cannot_tell_and_what_would_help(capture, tmp_path):
+    def finding(folder, spec):
+        result = verify_capture(folder, spec, tmp_path / "out")
+        assert (result.verdict, result.passed) == ("inconclusive", False)
+        return result.headline
+
+    assert "Capture again" in finding(capture(named=""), SUMMED)
+    # The mean of a large round has little noise beside the updates.
+    faint = SUMMED.replace("epsilon=3", "epsilon=30000")
+    assert "cannot tell whether the noise" in (said := finding(capture(faint), faint))
+    assert "smaller cohort" in said
+
+
+def test_the_page_names_the_app_the_date_and_the_guarantee(capture, tmp_path):
+    result = verify_capture(capture(), SUMMED, tmp_path / "out")
+    page = str(render(result).sections[0].tables["subject"].rows)
+    for text in ("test/app 1.0.0 (5eed)", f"{result.recorded:%Y-%m-%d}", "at epsilon 3 and delta"):
+        assert text in page
+
+
 def test_too_few_values_do_not_pass(capture, faults):
     def alter(update, node):
         return {name: tensor * (name == "head.bias") for name, tensor in update.items()}
@@ -206,7 +230,7 @@ def test_what_another_mod_sends_beside_a_secure_sum_fails_by_name(faults, tmp_pa
     adversary = fedasr.PassiveAdversary(strategy, out=tmp_path / "c", attack="gram")
     adversary.start(grid, ArrayRecord(drawn(0)), num_rounds=1)
     (fault,) = faults(tmp_path / "c")
-    assert fault.startswith("Devices sent nothing but updates: Replies also held: about.")
+    assert fault.startswith("Devices sent nothing but updates: Replies also held: about.transcript")
 
 
 def test_more_updates_than_the_budget_fail_whatever_ids_the_devices_give(capture, faults):
@@ -216,7 +240,7 @@ def test_more_updates_than_the_budget_fail_whatever_ids_the_devices_give(capture
 
 
 def test_a_counter_that_comes_back_unchanged_needs_no_noise(faults, tmp_path):
-    """FedAvg makes a float of it, which the devices then take for a weight."""
+    """FedAvg makes a float of it."""
 
     def client(message, context):
         return reply_with(message, sent_in(message) | plus(gradient(0), sent_in(message)))
@@ -253,7 +277,7 @@ def test_what_was_not_heard_does_not_pass(capture, faults):
     ("spec", "code", "said"),
     [
         (SUMMED, 0, "shows the protection"),
-        (SUMMED.replace("epsilon=3", "epsilon=1"), 3, "as far as the noise should"),
+        (SUMMED.replace("epsilon=3", "epsilon=1"), 3, "Replies name"),
         ("clip", 2, "states no guarantee"),
         (f"{SUMMED}+topk", 2, "does not hold"),
         (f"{LOCAL}+topk", 2, "cannot be measured after topk"),

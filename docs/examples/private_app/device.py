@@ -14,7 +14,7 @@ from torchaudio.functional import resample
 import fedasr
 
 mod = fedasr.secure_mod if RECIPE.is_summed else fedasr.defense_mod
-app = ClientApp(mods=[mod(RECIPE.spec)])
+app = mod(RECIPE.spec, reply_after=RECIPE.reply_after).wrap(ClientApp())
 
 
 @app.train()

@@ -1,7 +1,11 @@
-"""The recipe, the model under it, and its local training."""
+"""The recipe, the model under it, and its local training.
+
+To take a recipe from `fedasr recommend`: python recipe.py RESULT.json [recommended_untrusted]
+"""
 
 import json
-from dataclasses import dataclass
+import sys
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,49 +16,49 @@ import torch
 import fedasr
 
 SAMPLE_RATE = 16_000
-CHOICE = "recommended"
-"""Or "recommended_untrusted", for the recipe that holds whatever the server does."""
+FILE = Path(__file__).with_name("recipe.json")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """It is part of the app's code, so no message and no run config can change it."""
+    """It ships with the app's code, so no message and no run config can change it."""
 
-    model: str = "openai/whisper-tiny"
-    language: str = "en"
-    model_spec: str = "biases"
-    # A cohort of 3 is for a trial. With 500 devices a round, of which a tenth is lost, it is 434.
-    spec: str = "distributed-dp:epsilon=3.24,norm=0.0035,updates=20,cohort=3"
-    lr: float = 0.002
-    steps: int = 1
-    server_rate: float = 16.0
+    model: str
+    language: str
+    model_spec: str
+    spec: str
+    lr: float
+    steps: int
+    server_rate: float
+    reply_after: float
+    """Seconds. The slowest device has to load the model and train in nine tenths of them."""
 
     @property
     def is_summed(self) -> bool:
         return "distributed-dp" in self.spec
 
-    @classmethod
-    def recommended(cls, path: Path) -> "Recipe":
-        """Reads the `result.json` of `fedasr recommend`."""
-        result = json.loads(path.read_bytes())
-        recommended = result[CHOICE]
-        if not recommended:
-            raise ValueError(f"{path} recommends no recipe.")
-        if result["deployment"]["colluding"] and recommended["secagg"]:
-            raise ValueError(f"The sum in {path} is too small for its colluders. Recommend again.")
-        return cls(
-            model=result["config"]["model"],
-            language=result["config"]["language"],
-            model_spec=recommended["model_spec"],
-            spec=recommended["mod_spec"],
-            lr=recommended["client"]["lr"],
-            steps=recommended["client"]["steps"],
-            server_rate=recommended["server"]["rate"],
-        )
+
+RECIPE = Recipe(**json.loads(FILE.read_bytes()))
 
 
-RECOMMENDATION = Path(__file__).with_name("recommendation.json")
-RECIPE = Recipe.recommended(RECOMMENDATION) if RECOMMENDATION.exists() else Recipe()
+def adopt(path: str, choice: str = "recommended") -> None:
+    """Keeps the recipe alone: the rest of a result describes the corpus and its speakers."""
+    result = json.loads(Path(path).read_bytes())
+    if not (chosen := result.get(choice)):
+        sys.exit(f"{path} has no recipe named {choice}.")
+    if result["deployment"]["colluding"] and chosen["secagg"]:
+        sys.exit(f"The sum in {path} is too small for its colluders. Recommend again.")
+    recipe = Recipe(
+        model=result["config"]["model"],
+        language=result["config"]["language"] or "en",
+        model_spec=chosen["model_spec"],
+        spec=chosen["mod_spec"],
+        lr=chosen["client"]["lr"],
+        steps=chosen["client"]["steps"],
+        server_rate=chosen["server"]["rate"],
+        reply_after=RECIPE.reply_after,
+    )
+    FILE.write_text(json.dumps(asdict(recipe), indent=2) + "\n")
 
 
 @cache
@@ -96,3 +100,7 @@ def train(weights: dict[str, torch.Tensor], speech: list[tuple[np.ndarray, str]]
         optimizer.zero_grad()
         model(input_features=batch["input_features"], labels=batch["labels"][:, 1:]).loss.backward()
         optimizer.step()
+
+
+if __name__ == "__main__":
+    adopt(*sys.argv[1:])

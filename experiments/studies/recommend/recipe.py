@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -12,17 +13,15 @@ from scipy.special import ndtr
 from attacks.featurizer import TensorUpdate
 from attacks.linear import Linear, embed
 from experiments.studies.recommend import costs
+from experiments.studies.recommend.overhead import overhead
 from experiments.studies.recommend.search import Candidate, Search
 from fedasr.defenses.deployment import Deployment, ServerRule
-from fedasr.defenses.grammar import Step
 from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import UnusableUtterance
-from fedasr.flower.secagg import secagg_settings
 from fedasr.planning.held_out import Turns, UtilitySplit
 from fedasr.planning.plan import Sample
 from fedasr.progress import Progress, staged
-from fedasr.report.wording import device_spec
-from fedasr.results.recommendation import Reached, Recommended, SumsAlone
+from fedasr.results.recommendation import Overhead, Reached, Recommended, SumsAlone
 from fedasr.statistics.membership import MembershipScore
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.digests import store_key
@@ -50,35 +49,35 @@ def confirmed(
     if not (cost := costs.cost_of(defended, untrained)).is_clear:
         return None
     deployment, (client, mod_spec) = best.deployment, search.client(best)
-    privacy = parse_defenses(mod_spec).privacy
+    defenses = parse_defenses(mod_spec)
+    privacy, guarantee = defenses.privacy, defenses.guarantee
     assert privacy
-    guarantee, is_summed = privacy.guarantee, privacy.guarantee.cohort > 1
-    devices, dropouts = deployment.per_round, 1 - deployment.quorum / deployment.per_round
+    assert guarantee
     repeated = ([errors] * len(defended) for errors in (undefended, untrained))
     models = [costs.pooled(each) for each in (defended, *repeated)]
     share, interval = costs.share_kept(*models)
     calm_share, calm_interval = costs.share_kept(*costs.without_runaways(*models))
     rounds = search.simulated(best, clients).rounds
     server = search.server(best, clients).stretched(rounds, deployment.rounds)
-    summing = str(Step.of("secure-agg", cohort=devices)) if is_summed else ""
+    weights = search.pricing.values_sent(parse_defenses(best.kind.spec))
+    measure = partial(overhead, mod_spec, deployment.per_round, weights)
     recipe = Recommended(
         **cost.model_dump(),
-        spec="+".join(filter(None, [summing, best.kind.spec, mod_spec])),
+        spec="+".join(filter(None, [best.kind.spec, mod_spec])),
         trains=best.kind.trains,
         model_spec=best.kind.spec,
-        mod_spec=device_spec(deployment, mod_spec, guarantee.cohort),
+        mod_spec=mod_spec,
         bound=guarantee.bound(0.5),
         epsilon=guarantee.epsilon,
         delta=guarantee.delta,
         updates_per_device=guarantee.updates,
         noise_multiplier=privacy.deviation * math.sqrt(guarantee.cohort) / privacy.norm,
-        trained_weights=search.pricing.values_sent(parse_defenses(best.kind.spec)),
+        trained_weights=weights,
         client=client,
         server=server.model_copy(update={"rate": float(f"{server.rate:.3g}")}),
-        # Under Flower's own sum, a device cannot insist on more devices than share the noise.
-        secagg=secagg_settings(mod_spec, per_round=devices, dropouts=dropouts)
-        if is_summed and not deployment.colluding
-        else None,
+        overhead=search.runtime.store.remembered(
+            store_key("overhead", *measure.args), Overhead, measure
+        ),
         share_kept=share if interval else None,
         share_kept_ci95=interval,
         share_kept_without_runaways=calm_share if calm_interval else None,
@@ -111,7 +110,7 @@ def _attacked(recipe: Recommended, search: Search) -> Reached | None:
 
 
 def _ceilings(start: Conditions, search: Search, progress: Progress) -> tuple[float, float]:
-    """Of an honest server, and of one that alters the model and fakes the rest of each sum."""
+    """Of an honest server, and of one that alters the model and fakes devices if it can."""
     engine, defenses, guarantee = search.runtime.engine, start.defenses, start.defenses.guarantee
     assert guarantee
     undefended = replace(start, defenses=defenses.on("model"))
@@ -123,7 +122,8 @@ def _ceilings(start: Conditions, search: Search, progress: Progress) -> tuple[fl
     with suppress(UnusableUtterance):
         pairs.append(most_opposed(search.pricing.model, samples[:3], engine, undefended))
     alone = measure_separation(defenses, pairs, start.seed, start.hardware.nearest(), progress)
-    return honest.ceiling(guarantee.updates, guarantee.cohort), alone.ceiling(guarantee.updates, 1)
+    updates, shares = guarantee.updates, guarantee.alone().cohort
+    return honest.ceiling(updates, guarantee.cohort), alone.ceiling(updates, shares)
 
 
 def _membership(

@@ -1,4 +1,4 @@
-"""From a deployment and a limit to two recipes: for an honest server, and for any."""
+"""From a deployment and a limit to two recipes: secure aggregation, and local DP."""
 
 import math
 import os
@@ -12,20 +12,19 @@ from subprocess import DEVNULL, PIPE, Popen
 import psutil
 import torch
 
-from experiments.studies.recommend import recipe
+from experiments.studies.recommend import overhead, recipe
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.search import MOST_RATES, PROBES, Candidate, Search, privacy_spec
 from experiments.studies.recommend.study import FITTED_ON, Study, prepare_study
-from fedasr.defenses.specs import parse_defenses
+from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import counted, listing
 from fedasr.hardware.machine import keep_freed_memory, prepare_process
 from fedasr.models.families import open_model
 from fedasr.options.studies import RecommendConfig
 from fedasr.plugins import ROOT
 from fedasr.report.output import write_report
-from fedasr.report.recommendation import TITLES
+from fedasr.report.recipes import TITLES, app_lines, assumptions, overhead_table
 from fedasr.report.tables import Table
-from fedasr.report.wording import app_lines
 from fedasr.results.recommendation import Recommendation, Trial
 from server.engines.local import LocalEngine
 from server.federation.runtime import Job, Runtime, runtime_for
@@ -72,7 +71,7 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     public = search.public_errors(plain) if study.prices_public else None
     check = [search.trial(best), search.trial(best, clients)]
     summed = None if best == untrusting else recipe.confirmed(search, best, undefended, untrained)
-    # What holds against any server also holds against an honest one.
+    # Local DP assumes less, so it also serves where secure aggregation would.
     recommended = summed or untrusted
 
     say("Pricing other deployments.")
@@ -87,6 +86,7 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         wer_untrained=untrained.rate,
         wer_undefended=reference.wer,
         undefended=reference,
+        undefended_overhead=overhead.undefended(search.pricing.values_sent(Defenses())),
         wer_public=public.rate if public else None,
         recommended=recommended,
         recommended_untrusted=untrusted,
@@ -102,8 +102,7 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         test_words=sum(untrained.words),
         warnings=[*study.warnings, *_doubts(search, check, plain)],
         synthetic=split.synthetic,
-        config=config.model_dump(mode="json"),
-        command=config.command_line(),
+        **config.stamp(),
     )
 
 
@@ -146,7 +145,7 @@ def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterato
         yield f"In some trainings, up to {counted(search.failed_updates, 'update')} failed."
 
 
-def forecast(study: Study) -> tuple[list[str], Table]:
+def forecast(study: Study) -> tuple[list[str], list[Table]]:
     config, split, deployment = study.config, study.split, study.config.deployment
     spec, alone = (privacy_spec(config, deployment, 1.0, noise) for noise in ("shared", "local"))
     guarantee, size = parse_defenses(spec).guarantee, study.size
@@ -170,9 +169,10 @@ def forecast(study: Study) -> tuple[list[str], Table]:
     ]
     sentences = [
         f"For {deployment}, each device sends at most {counted(guarantee.updates, 'update')}. "
-        f"At epsilon {guarantee.epsilon:g} and delta {guarantee.delta:g}, no attack then answers a "
-        f"yes-or-no question about one person rightly more than {guarantee.bound(0.5):.1%} of the "
-        "time, if both answers were equally likely.",
+        f"That is user-level differential privacy at epsilon {guarantee.epsilon:g} and delta "
+        f"{guarantee.delta:g}. No attack on a balanced binary attribute can exceed "
+        f"{guarantee.bound(0.5):.1%} accuracy.",
+        *assumptions(guarantee, deployment),
         f"To be tried: {listing(kinds)}. What is already in the store is not run again.",
         *study.warnings,
         "These lines turn such recipes on. The norm and the server's rate are placeholders: they "
@@ -182,7 +182,13 @@ def forecast(study: Study) -> tuple[list[str], Table]:
         f"{TITLES['recommended_untrusted']}:",
         app_lines(deployment, "biases", alone, 1, rate=1.0),
     ]
-    return sentences, Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)
+    shapes = open_model(config.model, config.language).layout.shapes.values()
+    biases = sum(shape[0] for shape in shapes if len(shape) == 1) or 1
+    costs = {"Undefended, all weights": overhead.undefended(sum(map(math.prod, shapes)))}
+    for title, each in zip(TITLES.values(), (spec, alone), strict=True):
+        costs[f"{title}, biases"] = overhead.overhead(each, deployment.per_round, biases)
+    work = Table(["Stage", "Trainings", "Training steps", "Utterances decoded"], rows)
+    return sentences, [work, overhead_table(costs)]
 
 
 @contextmanager

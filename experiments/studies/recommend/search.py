@@ -75,7 +75,8 @@ def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, n
     terms += f",updates={deployment.updates}"
     if noise == "local" or deployment.cohort == 1:
         return f"local-dp:{terms}"
-    return f"distributed-dp:{terms},cohort={deployment.cohort}"
+    summing = f"secure-agg:cohort={deployment.quorum},enrolled=true"
+    return f"{summing}+distributed-dp:{terms},cohort={deployment.cohort}"
 
 
 class Search:
@@ -201,7 +202,7 @@ class Search:
             tried = replace(candidate, turn=turn, deployment=larger)
             errors = self.errors(tried, clients, tested).capped()
             client, spec = self.client(candidate)
-            defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[0].name
+            defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[-1].name
             self.trials[candidate, clients] = Trial(
                 trains=candidate.kind.trains,
                 defense=defense,
