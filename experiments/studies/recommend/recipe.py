@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.special import ndtr
 
-from attacks.featurizer import TensorUpdate
+from attacks.featurizer import Stack, TensorUpdate
 from attacks.linear import Linear, embed
 from experiments.studies.recommend import costs
 from experiments.studies.recommend.overhead import overhead
@@ -171,7 +171,8 @@ def attack_sums(search: Search) -> SumsAlone | None:
             progress(done, len(samples))
             update = single_update(runtime.engine, start, sample)
             tensors = (TensorUpdate(n, torch.zeros_like(t), t, False) for n, t in update.items())
-            packed.append(torch.cat([Linear().featurize(each) for each in tensors]).cpu().numpy())
+            rows = [Linear().featurize_stack(Stack.of([each]))[0] for each in tensors]
+            packed.append(torch.cat(rows).cpu().numpy())
         return embed([np.stack(packed)], len(packed)).values.tolist()
 
     key = store_key("sums", start.key([sample.content for sample in samples]))
