@@ -8,6 +8,8 @@ from pydantic import BaseModel
 from fedasr.errors import counted
 
 _MOST_HALTED = 0.01
+FUTILE = 0.25
+"""Secure aggregation is not priced where more than this share of its rounds would halt."""
 
 
 def _binomial() -> Any:
@@ -56,7 +58,7 @@ class Deployment(BaseModel, frozen=True):
     @property
     def cohort(self) -> int:
         """Returns how many devices' noise is surely in a sum, and secret: at least one's own."""
-        return max(self.quorum - self.colluders, 1)
+        return 1 if self.halted > FUTILE else max(self.quorum - self.colluders, 1)
 
     def noise_in_mean(self, deviation: float, rounds: int) -> float:
         """Returns the deviation of the noise to add to each mean of so many simulated rounds.

@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
 
 from fedasr.defenses.deployment import ServerRule
-from fedasr.errors import InputError
+from fedasr.errors import InputError, printable
 from fedasr.flower.arrays import log
 from fedasr.flower.messages import ARRAYS, EXAMPLES, SPENT, as_record, as_weights, weights_in
 from fedasr.models.weights import Weights, shapes_of
@@ -96,7 +96,9 @@ class RoundRobinFedAvg(FedAvg):
                     if name != EXAMPLES and not isinstance(value, list) and math.isfinite(value):
                         metrics[name].append(value)
         for reason, count in lost.most_common(3):
-            log.warning("Round %d lost %d of its devices: %s", server_round, count, reason)
+            log.warning(
+                "Round %d lost %d of its devices: %s", server_round, count, printable(reason)
+            )
         if not used:
             return None, None
         step, arrays = self._rule.rate_in(server_round, self._rounds) / used, dict(self._sent)

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedasr.defenses.own_app import DeviceSpec, device_defenses
-from fedasr.errors import InputError, Refusal, first_line
+from fedasr.errors import InputError, Refusal, first_line, printable
 from fedasr.flower import primitives
 from fedasr.flower.arrays import GlobalArrays, log
 from fedasr.flower.messages import EXAMPLES, SPEC, as_record, as_weights, is_for_training, model_key
@@ -220,7 +220,7 @@ class _Round:
         if nodes and len(heard) < self._quorum:
             self._halt = f"it had {len(heard)} devices at {stage}, and needs {self._quorum}"
             for reason, count in Counter(e.reason for e in self._lost.values()).most_common(1):
-                self._halt += f". The commonest cause, for {count}: {reason}"
+                self._halt += f". The commonest cause, for {count}: {printable(str(reason))}"
             return {}
         return heard
 

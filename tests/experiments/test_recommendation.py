@@ -190,7 +190,7 @@ def test_where_no_device_shares_its_noise_one_recipe_serves_against_any_server(f
     result = fedasr.recommend(**few, colluding=0.89)
     assert result.recommended == result.recommended_untrusted
     assert result.recommended.wer < 0.05
-    assert "whether you trust" not in result.headline
+    assert "two ways" not in result.headline
 
 
 def test_a_training_that_diverges_is_named_and_prices_nothing(fewest, monkeypatch, no_figures):
@@ -204,7 +204,8 @@ def test_a_training_that_diverges_is_named_and_prices_nothing(fewest, monkeypatc
 
 
 def test_a_cheating_server_is_tested_on_different_recordings_however_few_train(fewest, no_figures):
-    assert fedasr.recommend(**fewest).recommended.reached.cheating > 0.9
+    # One recording against itself would give 0.5.
+    assert 0.53 < fedasr.recommend(**fewest).recommended.reached.cheating <= 0.65
 
 
 @pytest.mark.slow
@@ -247,8 +248,10 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     assert (done.code, trainings, asked["out"].exists()) == (0, [], False)
     assert "at most 20 updates" in done.text
     assert "the result is inconclusive" in done.text
-    assert "app = ClientApp(mods=[fedasr.defense_mod(SPEC)])\n" in done.text
-    assert "app = ClientApp(mods=[fedasr.secure_mod(SPEC)])\n" in done.text
+    assert "app = fedasr.defense_mod(SPEC, network=model, reply_after=120).wrap(app)\n" in done.text
+    assert all(
+        words in done.text for words in ("cohort=434,enrolled=true", "receives", " MB")
+    )
 
 
 def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(
@@ -296,9 +299,10 @@ def test_the_noise_of_the_honest_devices_keeps_the_limit(per_round, times, round
     config = RecommendConfig(
         corpus="demo", out="out", limit=limit, dropouts=share, colluding=share, **sizes
     )
-    privacy = parse_defenses(privacy_spec(config, config.deployment, 1, "shared")).privacy
+    defenses = parse_defenses(privacy_spec(config, config.deployment, 1, "shared"))
+    privacy = defenses.privacy
     assert privacy.updates * sizes["devices"] >= rounds * per_round
-    in_sum = privacy.deviation * math.sqrt(max(per_round * (1 - 2 * share), 1))
+    in_sum = privacy.deviation * math.sqrt(max(math.floor(defenses.cohort - per_round * share), 1))
     assert norm.cdf(math.sqrt(privacy.updates) / in_sum) <= 0.5 + limit + 1e-9
 
 

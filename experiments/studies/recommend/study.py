@@ -13,6 +13,7 @@ from scipy.special import ndtri
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.defenses.defense import Update
+from fedasr.defenses.deployment import FUTILE
 from fedasr.defenses.grammar import Step
 from fedasr.defenses.in_training import Bases, fit_bases, narrowed
 from fedasr.defenses.specs import Defenses
@@ -37,7 +38,6 @@ from server.federation.runtime import single_update
 _PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
 FITTED_ON = 48
 """So many public utterances give the subspaces."""
-_MOST_HALTED = 0.25
 _SMALLER = 4
 """The search has so many times fewer clients a round than the final simulation."""
 # At this rate, an update is the gradient itself.
@@ -110,11 +110,11 @@ def prepare_study(config: RecommendConfig) -> Study:
         check_writable(cache_dir(), "The store (FEDASR_CACHE)")
     with problems.gather():
         # The simulation takes every step, so its price would be that of another deployment.
-        if (halted := config.deployment.halted) > _MOST_HALTED:
+        if (halted := config.deployment.model_copy(update={"colluding": 0}).halted) > FUTILE:
             raise InputError(
                 f"With --dropouts {config.dropouts:g}, {halted:.0%} of the rounds lack the "
-                "majority that a secure sum needs. Count in --per-round only the devices that are "
-                "likely to finish, and lower --dropouts."
+                "majority that secure aggregation needs. Count in --per-round only the devices "
+                "that are likely to finish, and lower --dropouts."
             )
     with problems.gather():
         check_columns(config.columns, config.corpora)
