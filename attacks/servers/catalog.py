@@ -1,7 +1,6 @@
 """The servers by name, among them those that send a trap."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from attacks.traps.quiet_whisper import QuietWhisperTrap
 from attacks.traps.trap import Trap
 from attacks.traps.wav2vec2 import Wav2Vec2Trap
 from attacks.traps.whisper import BiasTrap, WhisperTrap
-from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, first_line, listing
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
@@ -144,7 +142,7 @@ class NamedServer:
 
 
 def choose_server(choice: Choice, meets_enrolled: bool = False) -> NamedServer:
-    if (name := str(choice).strip().lower().replace("_", "-")) in SERVERS:
+    if (name := str(choice or HONEST).strip().lower().replace("_", "-")) in SERVERS:
         return NamedServer(name, SERVERS[name](), meets_enrolled)
     if ":" not in name:
         raise InputError(
@@ -159,8 +157,3 @@ def choose_server(choice: Choice, meets_enrolled: bool = False) -> NamedServer:
     if not isinstance(server, Server):
         raise InputError(f"Server {choice} must be a subclass of fedasr.Server.")
     return NamedServer(str(choice), server, meets_enrolled)
-
-
-def fakes_devices(choice: Choice, spec: Any) -> bool:
-    """Whether this server fakes devices, and the defenses of this spec let it."""
-    return choose_server(choice or HONEST, parse_spec(spec).is_enrolled).fakes_devices

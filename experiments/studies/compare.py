@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attacks.servers.catalog import fakes_devices
+from attacks.servers.catalog import choose_server
 from experiments.studies.pricing import Price, Pricing
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.after_training import DistributedDp
@@ -124,7 +124,7 @@ def _arm(
         if defenses.cohort > deployment.per_round:
             raise InputError(f"{spec} needs --per-round {defenses.cohort} or more.")
         # A smaller sum gives each device a larger share, which would hide it from fake devices.
-        if not fakes_devices(config.server, spec):
+        if not choose_server(config.server, defenses.enrolled).fakes_devices:
             audited = with_sums_of(defenses, min(defenses.cohort, config.clients_per_round))
     elif isinstance(defenses.privacy, DistributedDp) and config.clients_per_round < defenses.cohort:
         raise InputError(

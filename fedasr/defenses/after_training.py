@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 
 from fedasr.defenses.defense import BuiltIn, Encoding, Positive, Update
 from fedasr.defenses.guarantee import ASSUMED, Guarantee
-from fedasr.hardware.machine import map_tensors
+from fedasr.hardware.machine import map_tensors, pieces
 
 LEVELS = 2**22
 """A secure sum rounds each value to one of so many."""
@@ -20,8 +20,6 @@ COARSEST_STEP = 0.5
 """The most that rounding may move between two values, in deviations of one device's noise."""
 # A Gaussian value lies further out once in 10^15.
 _DEVIATIONS_KEPT = 8
-# So many values stay in a CPU's cache.
-_WIDENED_AT_ONCE = 2**16
 
 
 def lengths(update: Update) -> dict[str, torch.Tensor]:
@@ -29,8 +27,8 @@ def lengths(update: Update) -> dict[str, torch.Tensor]:
 
     def of_tensor(_: str, tensor: torch.Tensor) -> torch.Tensor:
         # float32 sums of millions of equal squares fall short, and a privacy bound rests on this.
-        pieces = [tensor] if tensor.is_cuda else tensor.flatten().split(_WIDENED_AT_ONCE)
-        return torch.stack([vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
+        norms = [vector_norm(piece, dtype=torch.float64) for piece in pieces(tensor[None])]
+        return torch.stack(norms).norm()
 
     return map_tensors(of_tensor, update)
 

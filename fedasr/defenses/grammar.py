@@ -12,8 +12,6 @@ from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic import TypeAdapter, ValidationError
-
 from fedasr.errors import InputError
 from fedasr.plugins import Choice, Given, choices, names_code
 from fedasr.storage.files import absolute_model
@@ -117,14 +115,6 @@ class Spec:
             if (model := self.model) and names_code(model):
                 found.append(model)
         return found
-
-    @property
-    def is_enrolled(self) -> bool:
-        summed = self.find("secure-agg")
-        stated = summed.options.get("enrolled", False) if summed else False
-        with suppress(ValidationError):
-            return TypeAdapter(bool).validate_python(stated)
-        return False
 
     @property
     def noise_cohort(self) -> int:

@@ -7,18 +7,11 @@ from pydantic import BaseModel
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr, ndtri
 
-CHECKED_CODE = "each device runs code that its owner has checked"
+ENROLLED = "enrolled=true"
 ASSUMED = [
     "the server learns nothing from example counts, metrics or who takes part",
     "the noise is secret and exactly Gaussian",
 ]
-
-
-def assumed_of_enrolled(colluders: int) -> list[str]:
-    return [
-        "the authority that certifies the devices is not the server's operator",
-        f"at most {colluders:,} enrolled devices in all collude with the server",
-    ]
 
 
 BrokenSum = Literal["lost-share", "speaker-twice"]
@@ -58,6 +51,14 @@ class Guarantee(BaseModel):
 
     def voided(self, why: str) -> str:
         return f"Epsilon {self.epsilon:g} does not hold: {why}."
+
+    def among_enrolled(self, colluders: int) -> "Guarantee":
+        assumes = [
+            "each device runs code that its owner has checked",
+            "the authority that certifies the devices is not the server's operator",
+            f"at most {colluders:,} enrolled devices in all collude with the server",
+        ]
+        return self.model_copy(update={"enrolled": True, "assumes": [*self.assumes, *assumes]})
 
     def alone(self) -> "Guarantee":
         """Returns what is left where a server fills a device's sums with fake ones, if it can."""

@@ -178,11 +178,6 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
     return bases
 
 
-def narrowed(bases: Bases, rank: int) -> Bases:
-    """Keeps only the strongest directions of each layer, which come last."""
-    return {n: t[:, -rank:] if n.endswith(".U") else t[-rank:] for n, t in bases.items()}
-
-
 def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     try:
         arrays, _ = read_sealed(path, old_formats.subspace)

@@ -13,14 +13,7 @@ from pydantic import ValidationError
 from fedasr.defenses.after_training import Clip, DistributedDp, LocalDp, Quantize, Summing, TopK
 from fedasr.defenses.defense import BuiltIn, Defense, Encoding, Guarding, Update
 from fedasr.defenses.grammar import Step, parse_spec
-from fedasr.defenses.guarantee import (
-    BROKEN_SUMS,
-    CHECKED_CODE,
-    BrokenSum,
-    Guarantee,
-    Proof,
-    assumed_of_enrolled,
-)
+from fedasr.defenses.guarantee import BROKEN_SUMS, ENROLLED, BrokenSum, Guarantee, Proof
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb, Subspace
 from fedasr.errors import InputError, NotFinite, Problems, UnusableUtterance, first_line, listing
 from fedasr.models.layout import Layout
@@ -107,17 +100,11 @@ class Defenses:
         return self.smallest_sum - honest if honest > 1 else 0
 
     @property
-    def summing(self) -> str:
-        """Returns the `secure-agg` that `spec` leaves out, if there is one."""
-        if self.smallest_sum == 1:
-            return ""
-        return f"secure-agg:cohort={self.smallest_sum}{',enrolled=true' if self.enrolled else ''}"
-
-    @property
     def privacy_spec(self) -> str:
         """Returns the part of the spec that the guarantee rests on, spelled in one way."""
-        noisy = (stage.spec for stage in self.stages if isinstance(stage.defense, LocalDp))
-        return "+".join(filter(None, [self.summing, *noisy]))
+        noisy = [stage.spec for stage in self.stages if isinstance(stage.defense, LocalDp)]
+        summing = f"secure-agg:cohort={self.smallest_sum}{f',{ENROLLED}' if self.enrolled else ''}"
+        return "+".join([summing, *noisy] if self.smallest_sum > 1 else noisy)
 
     def proof(
         self, *, fakes_devices: bool = False, updates: int = 1, broken_sum: BrokenSum | None = None
@@ -141,8 +128,7 @@ class Defenses:
             return Proof(None, void)
         best = min(proven, key=lambda guarantee: guarantee.epsilon)
         if self.enrolled and best.cohort > 1:
-            assumes = [*best.assumes, CHECKED_CODE, *assumed_of_enrolled(self.colluders)]
-            best = best.model_copy(update={"enrolled": True, "assumes": assumes})
+            best = best.among_enrolled(self.colluders)
         if fakes_devices:
             best = best.alone()
         if updates > best.updates:

@@ -28,7 +28,9 @@ class Blueprint:
     """The names that a plain list of arrays may stand for."""
 
     @classmethod
-    def of(cls, network: torch.nn.Module) -> Self:
+    def of(cls, network: torch.nn.Module | None) -> Self | None:
+        if network is None:
+            return None
         state, own = network.state_dict(keep_vars=True), dict(network.named_parameters())
         parameters = {name: id(t) if t.requires_grad else None for name, t in state.items()}
         trained = [name for name in own if own[name].requires_grad]

@@ -15,7 +15,6 @@ from fedasr import errors
 from fedasr.defenses.after_training import COARSEST_STEP
 from fedasr.defenses.guard import Guard
 from fedasr.defenses.own_app import DeviceSpec, device_defenses
-from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, Refusal
 from fedasr.flower import messages, node
 from fedasr.flower.arrays import Blueprint, log
@@ -105,9 +104,9 @@ def defense_mod(
             "devices and fedasr.SecureAggregation on the server, or use local-dp."
         )
     if defenses.privacy or reply_after is not None:
-        protection = _protection(defenses, sends, allow, network, reply_after)
+        protection = Protection.of(defenses, sends, allow, network, reply_after)
         return Mod(partial(_alone, protection), protection, guard)
-    blueprint = None if network is None else Blueprint.of(network)
+    blueprint = Blueprint.of(network)
 
     def train(message: Message, context: Context, call_next: Next) -> Message:
         if (reply := call_next(deepcopy(message), context)).has_error():
@@ -135,22 +134,8 @@ def secure_mod(
     server wraps its strategy in `SecureAggregation`, with the same `spec`. That needs
     `distributed-dp` or `local-dp`. The other arguments are those of `defense_mod`.
     """
-    protection = _protection(device_defenses(spec), parse_sends(sends), allow, network, reply_after)
+    protection = Protection.of(device_defenses(spec), sends, allow, network, reply_after)
     return Mod(partial(_in_sum, protection, Terms.of(protection.defenses)), protection, guard)
-
-
-def _protection(
-    defenses: Defenses,
-    sends: Sends,
-    allow: Collection[str],
-    network: torch.nn.Module | None,
-    reply_after: float | None,
-) -> Protection:
-    if defenses.privacy is None:
-        raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
-    allowed = (allow,) if isinstance(allow, str) else tuple(allow)
-    blueprint = None if network is None else Blueprint.of(network)
-    return Protection(defenses, defenses.privacy, sends, allowed, blueprint, reply_after)
 
 
 def _withheld(message: Message, why: Exception) -> Message:
@@ -203,21 +188,8 @@ def _legacy_content(arrays: Weights, records: RecordDict, spec: str) -> RecordDi
 def _in_sum(
     protection: Protection, terms: Terms, message: Message, context: Context, client: Next
 ) -> Message:
-    try:
-        return Message(_answer(protection, terms, message, context, client), reply_to=message)
-    except Refusal:
-        raise
-    except ValueError as error:
-        raise Refusal(f"the server's message is malformed: {errors.first_line(error)}") from error
-
-
-def _answer(
-    protection: Protection, terms: Terms, message: Message, context: Context, client: Next
-) -> RecordDict:
     # Put back only on success: a refusal ends the round, and its keys are gone.
     due, stored = Deadline(protection.reply_after), context.state.pop(_STATE, None)
-    if PACKET not in message.content.config_records:
-        raise Refusal("this message is part of no sum. The server needs fedasr.SecureAggregation")
     asked, content = Packet.read(message), RecordDict()
     del message.content[PACKET]
     answer = Packet(stage=asked.stage, sends=protection.sends)
@@ -254,4 +226,4 @@ def _answer(
     content[PACKET] = answer.as_record()
     if asked.stage == "mask":
         due.wait()
-    return content
+    return Message(content, reply_to=message)

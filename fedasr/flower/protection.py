@@ -32,7 +32,7 @@ from fedasr.flower.messages import (
     weights_in,
 )
 from fedasr.flower.node import pay
-from fedasr.models.weights import Sends, all_finite
+from fedasr.models.weights import Sends, all_finite, parse_sends
 
 Next = Callable[[Message, Context], Message]
 _OTHER_MESSAGES = ("evaluate", "query", "get_parameters", "get_properties")
@@ -49,12 +49,19 @@ class Protection:
     blueprint: Blueprint | None
     reply_after: float | None
 
-    def __post_init__(self) -> None:
-        if any(category(name) == MessageType.TRAIN for name in self.allowed):
+    @classmethod
+    def of(
+        cls, defenses: Defenses, sends: Sends, allow: Collection[str], network: Any, seconds: Any
+    ) -> "Protection":
+        if defenses.privacy is None:
+            raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
+        allowed = (allow,) if isinstance(allow, str) else tuple(allow)
+        if any(category(name) == MessageType.TRAIN for name in allowed):
             raise InputError("A reply to train cannot pass whole. Allow its metrics by name.")
-        seconds = self.reply_after
         if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e6):
             raise InputError(f"reply_after is a number of seconds above 0, and not {seconds!r}.")
+        blueprint = Blueprint.of(network)
+        return cls(defenses, defenses.privacy, parse_sends(sends), allowed, blueprint, seconds)
 
     def answer_other(self, message: Message, context: Context, call_next: Next) -> Message:
         """A message that is not for training reaches the client only if its type is allowed."""

@@ -208,7 +208,7 @@ class _Round:
                 self._fleet.note(reply)
             else:
                 try:
-                    forms[node] = _sends_in(reply), form(reply)
+                    forms[node] = Packet.read(reply).sends, form(reply)
                 except (ValueError, KeyError, TypeError, EOFError) as error:
                     why = f"its reply at the stage {stage} is malformed: {first_line(error)}"
                     self._lost[node] = Error(ErrorCode.UNKNOWN, why)
@@ -235,8 +235,8 @@ class _Round:
 
     def _check_keys(self, reply: Message) -> None:
         packet, node = Packet.read(reply), reply.metadata.src_node_id
-        if packet.terms != self._terms.spec:
-            raise ValueError("it names another spec")
+        if packet.terms != self._terms.spec or not packet.sends:
+            raise ValueError("it does not run fedasr.secure_mod with this spec")
         keys = dict(enumerate((packet.roster[node].mask, packet.roster[node].cipher)))
         primitives.agreed_keys(primitives.new_secret(), node, keys)
 
@@ -257,12 +257,6 @@ class _Round:
         records = asked.content if packet.stage == "mask" else {}
         content, about = RecordDict({**records, PACKET: packet.as_record()}), asked.metadata
         return Message(content, node, about.message_type, group_id=about.group_id, ttl=about.ttl)
-
-
-def _sends_in(reply: Message) -> Sends:
-    if PACKET not in reply.content or not (sends := Packet.read(reply).sends):
-        raise ValueError("it does not run fedasr.secure_mod")
-    return sends
 
 
 def _addressees(reply: Message) -> Hashable:

@@ -77,7 +77,10 @@ class Packet(_Record):
 
     @classmethod
     def read(cls, message: Message) -> "Packet":
-        return cls.model_validate_json(str(message.content.config_records[PACKET]["json"]))
+        try:
+            return cls.model_validate_json(str(message.content.config_records[PACKET]["json"]))
+        except (KeyError, ValueError):
+            raise Refusal("it is no part of fedasr.SecureAggregation with secure_mod") from None
 
 
 class Terms(_Record):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from fedasr.defenses.after_training import LEVELS
 from fedasr.defenses.deployment import Deployment
 from fedasr.defenses.grammar import Step, parse_spec
-from fedasr.defenses.guarantee import Guarantee, assumed_of_enrolled
+from fedasr.defenses.guarantee import ENROLLED, Guarantee
 from fedasr.errors import counted
 from fedasr.report.page import Section
 from fedasr.report.tables import Table
@@ -66,7 +66,7 @@ def assumptions(guarantee: Guarantee, deployment: Deployment) -> Iterator[str]:
     )
     if guarantee.cohort == 1:
         return
-    assumed = assumed_of_enrolled(deployment.colluders)
+    assumed = guarantee.among_enrolled(deployment.colluders).assumes[-2:]
     if not guarantee.enrolled:
         colluding = f"at most {deployment.colluders:,} devices of a round collude with it"
         assumed = ["the server fakes no devices", colluding]
@@ -149,16 +149,16 @@ def how_to_run(name: str, recipe: Recommended, asked: Deployment) -> Section:
         )
     specs = recipe.model_spec, recipe.mod_spec
     code = app_lines(deployment, *specs, recipe.cohort, recipe.server.rate)
-    return Section(f"The recipe {TITLES[name].replace('With', 'with')}", points=points, code=code)
+    return Section(f"{TITLES[name]}: the recipe", points=points, code=code)
 
 
 def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, rate: float) -> str:
     """`spec` defends the update, and `rate` is the server's in the first round."""
-    mod, parsed = "secure_mod" if cohort > 1 else "defense_mod", parse_spec(spec)
+    mod = "secure_mod" if cohort > 1 else "defense_mod"
     # A recipe of 0.2.0 let its colluders count toward the cohort.
-    if cohort > 1 and deployment.colluders and not parsed.find("secure-agg"):
+    if cohort > 1 and deployment.colluders and not parse_spec(spec).find("secure-agg"):
         spec = f"{Step.of('secure-agg', cohort=cohort + deployment.colluders)}+{spec}"
-    needs = "`fedasr ledger` and `fedasr enroll`" if parsed.is_enrolled else "`fedasr ledger`"
+    needs = "fedasr ledger and fedasr enroll" if ENROLLED in spec else "fedasr ledger"
     sizes = f"per_round={deployment.per_round}, rounds={deployment.rounds}"
     lines = [
         "# On the server and on each device. Send only what then requires a gradient.",

@@ -96,15 +96,15 @@ def page(result: Recommendation) -> Page:
 
 def _cost(result: Recommendation) -> Section:
     metric, recipes = result.metric, _shown(result)
-    models: dict[str, Cost] = {"undefended, all weights": result.undefended}
+    models: dict[str, Cost] = {"Undefended, all weights": result.undefended}
     for name, recipe in recipes.items():
-        models[title := _lower(TITLES[name])] = recipe
+        models[title := TITLES[name]] = recipe
         if len(recipe.repeats) > 1:
             models |= {f"{title}, seed {n}": cost for n, cost in enumerate(recipe.repeats, 1)}
-    rows = [["no training", _percent(result.wer_untrained), "", ""]]
+    rows = [["No training", _percent(result.wer_untrained), "", ""]]
     if result.wer_public is not None:
         gain = _percent(result.wer_untrained - result.wer_public)
-        rows.append(["public speech alone", _percent(result.wer_public), gain, ""])
+        rows.append(["Public speech alone", _percent(result.wer_public), gain, ""])
     for name, cost in models.items():
         calm = _percent(cost.gain_without_runaways, cost.gain_without_runaways_ci95)
         rows.append([name, _percent(cost.wer, cost.wer_ci95), _gain(cost), calm])
@@ -133,7 +133,7 @@ def _kept(recipes: Mapping[str, Recommended]) -> Iterator[str]:
 
 def _groups(recipes: Mapping[str, Recommended]) -> Table:
     header = ["Group", "Speakers", "No training", "Undefended"]
-    header += [f"Gain {_lower(TITLES[name])}" for name in recipes]
+    header += [f"{TITLES[name]}: gain" for name in recipes]
     rows: list[list[Cell]] = []
     for name, group in next(iter(recipes.values())).groups.items():
         rates = _percent(group.untrained), _percent(group.undefended)
@@ -203,10 +203,6 @@ def _tried(result: Recommendation) -> Section:
         "counts for more errors than it has words."
     )
     return Detail("What else was tried", text, [], {"trials": Table(header, rows)}, [alone])
-
-
-def _lower(title: str) -> str:
-    return title[0].lower() + title[1:]
 
 
 def _gain(cost: Cost) -> str:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import parse_spec
-from fedasr.defenses.guarantee import Guarantee
+from fedasr.defenses.guarantee import ENROLLED, Guarantee
 from fedasr.results.base import Measurement, Priced, ends
 from fedasr.statistics.membership import MembershipScore
 from fedasr.training.local_training import LocalTraining
@@ -107,10 +107,8 @@ class Recommended(Cost):
     @property
     def guarantee(self) -> Guarantee:
         terms = {"epsilon": self.epsilon, "delta": self.delta, "updates": self.updates_per_device}
-        enrolled = parse_spec(self.mod_spec).is_enrolled
-        return Guarantee.model_validate(
-            terms | {"cohort": self.cohort, "assumes": [], "enrolled": enrolled}
-        )
+        terms |= {"cohort": self.cohort, "enrolled": ENROLLED in self.mod_spec}
+        return Guarantee.model_validate({**terms, "assumes": []})
 
 
 class Trial(BaseModel):

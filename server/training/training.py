@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from attacks.servers.catalog import fakes_devices
+from attacks.servers.catalog import choose_server
 from clients.client import public_clips
 from fedasr.corpora.reading import check_columns
 from fedasr.defenses.deployment import ServerRule
@@ -59,7 +59,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     with problems.gather():
         cohort_in_rounds(config.defense, config.per_round or sys.maxsize)
     with problems.gather():
-        is_alone = fakes_devices(config.server, config.defense)
+        server = choose_server(config.server)
     with problems.gather():
         model = open_model(config.model, config.language)
         model.check()
@@ -89,6 +89,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
         )
         defenses = with_sums_of(defenses, per_round)
     # Fake devices leave a real one only the share of the noise that the spec gives it.
+    is_alone = server.fakes_devices and not defenses.enrolled
     audited = deployed if is_alone else defenses
     guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)

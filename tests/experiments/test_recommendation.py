@@ -91,7 +91,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
     assert parse_defenses(recipe["spec"]).guarantee.epsilon == recipe["epsilon"]
     assert max(recipe["wer"], result["wer_undefended"]) < result["wer_untrained"]
     tried = {trial["trains"][:6] for trial in result["trials"]}
-    assert tried == {"all we", "biases", "a subs", "a few "}
+    assert tried == {"all we", "biases", "a subs"}
     assert {trial["utterances"] for trial in result["trials"]} == {1, 10}
     untrusted = result["recommended_untrusted"]
     defenses = parse_defenses(untrusted["spec"])
@@ -249,9 +249,7 @@ def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):
     assert "at most 20 updates" in done.text
     assert "the result is inconclusive" in done.text
     assert "app = fedasr.defense_mod(SPEC, network=model, reply_after=120).wrap(app)\n" in done.text
-    assert all(
-        words in done.text for words in ("cohort=434,enrolled=true", "receives", " MB")
-    )
+    assert all(words in done.text for words in ("cohort=434,enrolled=true", "receives", " MB"))
 
 
 def test_a_usual_kind_that_does_not_fit_is_left_out_unless_it_was_asked_for(

@@ -54,9 +54,8 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     say("Searching, on the validation speakers.")
     # First, as a model that cannot decode has to show before any training.
     _ = search.untrained
-    candidates, narrow = search.candidates()
-    best = search.tuned(search.best(candidates))
-    untrusting = search.untrusting([best, *narrow])
+    best = search.tuned(search.best(search.candidates()))
+    untrusting = search.untrusting(best)
     if best.deployment.cohort == 1:
         # No device shares its noise, so both are local DP, and the better holds for any server.
         best = untrusting = min(best, untrusting, key=search.validation_wer)
@@ -153,7 +152,7 @@ def forecast(study: Study) -> tuple[list[str], list[Table]]:
     kinds = [kind.trains for kind in study.kinds]
     probes = recipe.updates_for_attacks(split)
     if study.tries_subspace:
-        kinds += ["a subspace", "a few directions"]
+        kinds.append("a subspace")
         probes += len(study.public[:FITTED_ON])
     small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
 
@@ -224,7 +223,7 @@ def _help(config: RecommendConfig) -> None:
         search.pricing.untrained(tested)
         search.errors(plain := search.undefended(), search.size.clients, tested)
         recipe.attack_sums(search)
-        best = search.tuned(search.best(search.candidates()[0]))
+        best = search.tuned(search.best(search.candidates()))
         search.trial(best, search.size.clients)
         for repeat in range(config.repeats):
             search.errors(best, search.size.clients, tested, repeat)

@@ -15,7 +15,7 @@ from experiments.studies.recommend.study import (
     Kind,
     SimulatedSize,
     Study,
-    subspace_kinds,
+    subspace_kind,
 )
 from fedasr.defenses.after_training import length
 from fedasr.defenses.deployment import Deployment, ServerRule
@@ -93,18 +93,15 @@ class Search:
         """On the validation speakers, and capped as a trial's errors are."""
         return self.pricing.untrained(self.split.validation).capped()
 
-    def candidates(self) -> tuple[list[Candidate], list[Candidate]]:
-        """Those for any noise, and those that only the far larger noise of local DP calls for."""
-        study, candidates, narrow = self.study, [], []
+    def candidates(self) -> list[Candidate]:
+        study, candidates = self.study, []
         for kind in study.kinds:
             with study.if_it_fits(kind.trains):
                 candidates.append(self._candidate(kind))
         if study.tries_subspace:
             with study.if_it_fits("subspace"):
-                wide, few = subspace_kinds(study, self.pricing)
-                candidates.append(self._candidate(wide))
-                narrow.append(self._candidate(few))
-        return candidates or [self._candidate(EVERY_WEIGHT)], narrow
+                candidates.append(self._candidate(subspace_kind(study, self.pricing)))
+        return candidates or [self._candidate(EVERY_WEIGHT)]
 
     def _candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
@@ -237,10 +234,9 @@ class Search:
             tried.append(self.tuned(replace(self._candidate(EVERY_WEIGHT), noise="none")))
         return self.best(tried)
 
-    def untrusting(self, candidates: Sequence[Candidate]) -> Candidate:
-        """The best of these under local DP, in fewer and larger turns."""
-        alone = (replace(each, noise="local", boost=1.0) for each in candidates)
-        return self.tuned(self.best([each.in_larger_turns() for each in alone]))
+    def untrusting(self, summed: Candidate) -> Candidate:
+        """Returns the same kind under local DP, in fewer and larger updates."""
+        return self.tuned(replace(summed, noise="local", boost=1.0).in_larger_turns())
 
     def _defenses(self, spec: str) -> Defenses:
         return parse_defenses(spec, layout=self.pricing.model.layout)

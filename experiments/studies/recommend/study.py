@@ -1,6 +1,5 @@
 """What a recommendation will try: the kinds of recipe, and all that is checked before training."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,14 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from scipy.special import ndtri
 
 from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import check_columns, read_corpus
 from fedasr.defenses.defense import Update
 from fedasr.defenses.deployment import FUTILE
 from fedasr.defenses.grammar import Step
-from fedasr.defenses.in_training import Bases, fit_bases, narrowed
+from fedasr.defenses.in_training import Bases, fit_bases
 from fedasr.defenses.specs import Defenses
 from fedasr.errors import InputError, Problems, listing
 from fedasr.models.families import open_model
@@ -156,8 +154,8 @@ def public_speech(study: Study, model: Model) -> list[CheckedUtterance]:
     return in_turns(speech)
 
 
-def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
-    """A wide one and a narrow one. The server makes them by itself, as files in `config.out`."""
+def subspace_kind(study: Study, pricing: Pricing) -> Kind:
+    """The server makes it by itself, as a file in `config.out`."""
     config, speech = study.config, study.public[:FITTED_ON]
     engine, start = LocalEngine(config.clients, speech), pricing.conditions(Defenses(), _GRADIENT)
     samples, layout = [Sample((utterance,)) for utterance in speech], pricing.model.layout
@@ -181,13 +179,5 @@ def subspace_kinds(study: Study, pricing: Pricing) -> tuple[Kind, Kind]:
     if not tensors:
         raise InputError("The model trains no linear layer to take a subspace of.")
     save_tensors(stored, key, tensors)
-
-    def kind(trains: str, rank: int) -> Kind:
-        path = Path(config.out, f"subspace-{key[:8]}-{rank}.safetensors")
-        write_sealed(path, narrowed(tensors, rank))
-        return Kind(f"{trains} from public speech", str(Step.of("subspace", file=path)))
-
-    # At so many weights, the noise of local DP in the mean of all devices is as long as an update.
-    weights = ndtri(0.5 + config.limit) ** 2 * config.devices
-    few = min(max(math.isqrt(int(weights / (len(tensors) / 2))), 1), _RANK)
-    return kind("a subspace", _RANK), kind("a few directions", few)
+    write_sealed(path := Path(config.out, f"subspace-{key[:8]}-{_RANK}.safetensors"), tensors)
+    return Kind("a subspace from public speech", str(Step.of("subspace", file=path)))
