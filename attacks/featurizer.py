@@ -180,14 +180,11 @@ def extract_features(
     counts, sums = torch.stack([changes[name] for name in names]).cpu().numpy().T
     if not np.isfinite(sums).all():
         raise BadUpdate(f"{names[np.isfinite(sums).argmin()]} is not finite")
-    # A user's attack is shown only a finite update, on this thread and in the model's order.
-    if users := {id_: each for id_, each in featurizers.items() if not each.is_built_in}:
-        for tensor in map(tensors, names):
-            for id_, featurizer in users.items():
-                if (values := featurizer.featurize(tensor)) is not None:
-                    parts[id_][tensor.name] = values
-    features = {}
+    users = {id_: each for id_, each in featurizers.items() if not each.is_built_in}
+    features = users_features(users, layout, before, after) if users else {}
     for id_, featurizer in featurizers.items():
+        if id_ in users:
+            continue
         in_order = {name: parts[id_][name] for name in names if name in parts[id_]}
         if (values := featurizer.featurize_whole(cache(tensors), layout)) is not None:
             # Stored features have this name, whichever tensors they are of.
@@ -196,6 +193,20 @@ def extract_features(
     sizes = np.array([math.prod(layout.shapes[name]) for name in names])
     in_play = (counts > 0) | np.array([name in trained for name in names])
     return UpdateFeatures(features, float(counts.sum() / max(sizes[in_play].sum(), 1)))
+
+
+@torch.no_grad()
+def users_features(
+    users: Mapping[str, Featurizer], layout: Layout, before: Weights, after: Weights
+) -> dict[str, Features]:
+    """A user's attack is shown an update that is known to be finite, in the model's order."""
+    parts: dict[str, dict[str, torch.Tensor]] = {id_: {} for id_ in users}
+    for name in (name for name in layout.shapes if name in before):
+        tensor = tensor_update(name, layout, before, after)
+        for id_, featurizer in users.items():
+            if (values := featurizer.featurize(tensor)) is not None:
+                parts[id_][name] = values
+    return {id_: _join(own) for id_, own in parts.items()}
 
 
 def tensor_update(name: str, layout: Layout, before: Weights, after: Weights) -> TensorUpdate:

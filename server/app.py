@@ -14,7 +14,6 @@ from fedasr.errors import InputError, explain, printable
 from fedasr.hardware.machine import prepare_process, usable_cores
 from fedasr.options.base import Options
 from fedasr.options.studies import from_run_config
-from fedasr.progress import Progress
 from fedasr.report.output import check_inputs_stay
 from fedasr.report.render import render
 from fedasr.report.terminal import Console
@@ -25,6 +24,8 @@ from server.federation.runtime import STATUS_FILE, Prepare, Status, runtime_for
 
 _MOST_THREADS = 16
 
+app = ServerApp()
+
 
 def report_progress(done: int, due: int, stage: str = "") -> None:
     Status(done=done, due=due, stage=stage).publish()
@@ -32,16 +33,11 @@ def report_progress(done: int, due: int, stage: str = "") -> None:
         log(INFO, "%s: %d of %d", stage, done, due)
 
 
-def server_app(progress: Progress) -> ServerApp:
-    made = ServerApp()
-    made.main()(partial(_main, progress=progress))
-    return made
-
-
-def _main(grid: Grid, context: Context, progress: Progress) -> None:
+@app.main()
+def main(grid: Grid, context: Context) -> None:
     try:
         check_flower_engine()
-        _serve(grid, from_run_config(context.run_config), progress)
+        _serve(grid, from_run_config(context.run_config))
     except Exception as error:
         problems = explain(error) or [f"{type(error).__name__}: {error}"]
         for problem in problems:
@@ -53,7 +49,7 @@ def _main(grid: Grid, context: Context, progress: Progress) -> None:
     Status(state="done").publish()
 
 
-def _serve(grid: Grid, config: Options, progress: Progress) -> None:
+def _serve(grid: Grid, config: Options) -> None:
     # The server reads for all clients, so it does not keep to one client's share of the cores.
     prepare_process(config.threads or min(usable_cores(), _MOST_THREADS))
     engine, say = FlowerEngine(config.clients, grid), partial(log, INFO, "%s")
@@ -62,7 +58,7 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
     engine.hardware()
     # The studies are built on this package, so their table is found by its name.
     jobs: dict[str, Prepare] = pkgutil.resolve_name("experiments.api:JOBS")
-    with runtime_for(config, engine, progress, say) as runtime:
+    with runtime_for(config, engine, report_progress, say) as runtime:
         job = jobs[config.command](config, runtime)
         check_inputs_stay(config)
         # The launcher's process already holds the folder.
@@ -73,6 +69,3 @@ def _serve(grid: Grid, config: Options, progress: Progress) -> None:
         for result, folder in zip(results, job.folders, strict=True):
             console.print_page(render(result), folder)
     log(INFO, "\n%s", summary.get())
-
-
-app = server_app(report_progress)

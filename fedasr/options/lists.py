@@ -9,7 +9,7 @@ _ITEM = re.compile(r'\s*"((?:[^"]|"")*)"\s*(?=,|\Z)|((?:\([^()]*\)|[^,])+)')
 
 def split_commas(value: Any) -> Any:
     """From "a,b" or a list. A comma in parentheses, or in an item in double quotes, is text."""
-    parts = value
+    parts = [value] if isinstance(value, int | float) else value
     if isinstance(value, str):
         parts = [plain or quoted.replace('""', '"') for quoted, plain in _ITEM.findall(value)]
     if isinstance(parts, list | tuple):

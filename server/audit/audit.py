@@ -17,10 +17,10 @@ from fedasr.report.output import write_report
 from fedasr.results.base import Report
 from fedasr.results.findings import Findings, Stopped
 from fedasr.results.questions import AudioResult
-from server.audit.capacity import check_memory, feature_bytes, free_bytes
+from server.audit.capacity import check_memory
 from server.audit.ceiling import FalseGuarantee
 from server.audit.kept import FOLDER, KeptCapture
-from server.audit.listener import Listener, StoppedByGuard, schedule_round
+from server.audit.listener import Listener, StoppedByGuard
 from server.audit.preparation import Audit, prepare
 from server.audit.simulation import simulate
 from server.evaluation import evaluate, question_named
@@ -45,7 +45,6 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         # Every update of a capture has the features of every attack.
         suites = [audit.attacks for audit in audits if audit.config.keep]
         audits = [replace(a, kept=kept, for_others=suites) if a.config.keep else a for a in audits]
-        _check_room([audit for audit in audits if audit.kept], config, kept, runtime)
     for audit in audits:
         kind = "synthetic speakers" if audit.plan.synthetic else "speakers"
         speakers = f"{len(set(audit.plan.split.speakers))} {kind}"
@@ -80,27 +79,6 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
 
     folders = [audit.config.out for audit in audits] if config.attribute else [config.out]
     return Job(run, folders, lambda: any(Listener(a, runtime).needs_devices() for a in audits))
-
-
-def _check_room(
-    audits: Sequence[Audit], config: AuditConfig, kept: KeptCapture, runtime: Runtime
-) -> None:
-    rounds = (schedule_round(audit, Listener(audit, runtime).first_round) for audit in audits)
-    sent = {upload.key: upload.conditions.sent for each in rounds for upload in each.uploads}
-    model = next(iter(sent.values()))
-    size = sum(feature_bytes(audits[0].featurizers, model.layout).values())
-    once_a_round = 0
-    if config.keep == "updates":
-        size += sum(model.weights[name].nbytes for name in model.trained)
-        once_a_round = sum(tensor.nbytes for tensor in model.weights.values())
-    needed, free = config.rounds * (len(sent) * size + once_a_round), free_bytes(kept.path)
-    if kept.resumes(config):
-        free += sum(path.stat().st_size for path in kept.path.rglob("*.safetensors"))
-    if needed > free:
-        raise InputError(
-            f"--keep {config.keep} needs {needed / 1e9:.1f} GB, and the disk of {config.out} has "
-            f"room for {free / 1e9:.1f}. Give another --out, or a lower --max-per-class."
-        )
 
 
 def _cheating(first: Audit, config: AuditConfig, runtime: Runtime) -> Audit:

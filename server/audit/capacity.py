@@ -13,6 +13,7 @@ from attacks.transcript import SAMPLES_KEPT
 from fedasr.errors import InputError, counted, listing
 from fedasr.models.layout import Layout
 from fedasr.storage.store import Store
+from fedasr.training.global_model import GlobalModel
 from server.audit.preparation import Audit
 from server.federation.runtime import PROCESS_BYTES, memory_limit
 
@@ -40,6 +41,19 @@ def check_disk(
             f"has room for {free / 1e9:.1f}. Move the store with FEDASR_CACHE, {_FEWER}, or leave "
             f"attacks out of --attack: {largest.partition('.')[0]} takes the most, "
             f"{updates * sizes[largest] / 1e9:.1f} GB."
+        )
+
+
+def check_room_to_keep(audit: Audit, updates: int, sent: GlobalModel) -> None:
+    keep, out = audit.config.keep, audit.config.out
+    needed = updates * sum(feature_bytes(audit.featurizers, sent.layout).values())
+    if keep == "updates":
+        needed += updates * sum(sent.weights[name].nbytes for name in sent.trained)
+        needed += audit.config.rounds * _model_bytes(sent.layout)
+    if needed > (free := free_bytes(out / "capture")):
+        raise InputError(
+            f"--keep {keep} needs {needed / 1e9:.1f} GB, and the disk of {out} has room for "
+            f"{free / 1e9:.1f}. Give another --out, or {_FEWER}."
         )
 
 

@@ -2,33 +2,37 @@
 
 capture.json               each question's entries, with the truth about their senders
 updates/KEY/               the attacks' features, filed as in the store
-weights/KEY.safetensors    with `--keep updates`
+weights/KEY.safetensors    with `--keep updates`: each W_s, and once each model that was sent
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pydantic_core
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
 
 from attacks.catalog import AttackSuite, choose_attacks, stored_attacks
+from attacks.featurizer import BadUpdate, Featurizer, extract_features, users_features
 from fedasr.capture import Capture, Entry, Loader
-from fedasr.errors import InputError
+from fedasr.errors import AuditError, InputError, first_line
 from fedasr.models.layout import Layout
+from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.plan import Plan
 from fedasr.plugins import Choice
 from fedasr.progress import Progress, silent
 from fedasr.results.findings import Circumstances
-from fedasr.storage.files import make_private_folder, read_record, write_private
-from fedasr.storage.store import Store, is_intact
-from server.federation.kept import KeptUpdates
-from server.federation.uploads import features_of
+from fedasr.storage.files import make_private_folder, write_private
+from fedasr.storage.sealed import CHECKSUM, checksum, write_sealed
+from fedasr.storage.store import Features, Store, adapter_for, is_intact
+from fedasr.training.global_model import GlobalModel
 
 FOLDER, INDEX = "capture", "capture.json"
 _ARRAY = "numpy.ndarray"
@@ -42,17 +46,6 @@ class Part(BaseModel, arbitrary_types_allowed=True):
     layout: Layout
     circumstances: Circumstances
     plan: Plan
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_arrays(cls, stored: Any) -> Any:
-        if isinstance(stored, list):
-            return list(map(cls._with_arrays, stored))
-        if not isinstance(stored, dict):
-            return stored
-        if _ARRAY in stored:
-            return np.array(stored[_ARRAY], stored["dtype"])
-        return {key: cls._with_arrays(value) for key, value in stored.items()}
 
     @property
     def keys(self) -> list[str]:
@@ -73,11 +66,22 @@ class Index(BaseModel):
 
 class KeptCapture:
     def __init__(self, path: Path) -> None:
-        self.path, self.store, self.updates = path, Store(path), KeptUpdates(path)
+        self.path, self.store, self._read_sent = path, Store(path), lru_cache(2)(self._read)
 
     @cached_property
     def index(self) -> Index:
-        return read_record(self.path / INDEX, Index)
+        def restored(stored: dict[str, Any]) -> Any:
+            return np.array(stored[_ARRAY], stored["dtype"]) if _ARRAY in stored else stored
+
+        try:
+            stored = json.loads((self.path / INDEX).read_bytes(), object_hook=restored)
+            return Index.model_validate(stored)
+        except (ValueError, TypeError, KeyError) as error:
+            cause = first_line(error)
+            raise InputError(f"{self.path} is damaged or from a newer fedasr: {cause}") from error
+
+    def entries(self) -> list[Entry]:
+        return [entry for part in self.index.parts.values() for entry in part.entries]
 
     @property
     def has_updates(self) -> bool:
@@ -87,12 +91,9 @@ class KeptCapture:
         if self.path.exists() and not (self.path / INDEX).is_file():
             raise InputError(f"{self.path} is not from --keep, and would be in its way.")
 
-    def resumes(self, config: AuditConfig) -> bool:
-        return self.path.exists() and not config.plugins and self.index.config == config.record()
-
     def begin(self, config: AuditConfig) -> None:
         """The same audit goes on where it stopped. Another's capture moves to `earlier`."""
-        if self.path.exists() and not self.resumes(config):
+        if self.path.exists() and (config.plugins or self.index.config != config.record()):
             make_private_folder(earlier := self.path.with_name("earlier"))
             names = (earlier / f"{FOLDER}-{number}" for number in count(1))
             self.path.rename(next(name for name in names if not name.exists()))
@@ -132,12 +133,49 @@ class KeptCapture:
                 raise InputError(f"Some features of {id_} in {self.path} are missing or damaged.")
         with Store().scratch() as scratch:
             for done, key in enumerate(keys if due else (), start=1):
-                after, sent, common = self.updates.open(key)
-                scratch.put(key, features_of(due, sent.weights, after, sent, common), None)
+                for id_, features in self._features(key, due).items():
+                    features.save(scratch.features_path(key, id_))
                 progress(done, len(keys), "reading updates")
             yield attacks.loader(
                 lambda key, id_: (scratch if id_ in due else self.store).features_path(key, id_)
             )
+
+    def has_update(self, key: str) -> bool:
+        return self._weights_path(key).is_file()
+
+    def put_update(self, key: str, sent: GlobalModel, after: Weights) -> None:
+        if not self.has_update(sent.hash):
+            write_sealed(self._weights_path(sent.hash), sent.weights)
+        # The same weights are read by another layout where a defense has frozen some.
+        layout = adapter_for(Layout).dump_json(sent.layout).decode()
+        write_sealed(self._weights_path(key), after, {"sent": sent.hash, "layout": layout})
+
+    def update(self, key: str) -> tuple[Layout, Weights, Weights]:
+        """Returns the layout, the weights that were sent, and the trained tensors of W_s."""
+        after, facts = self._read(key)
+        before, _ = self._read_sent(facts["sent"])
+        return adapter_for(Layout).validate_json(facts["layout"]), before, after
+
+    def _features(self, key: str, due: Mapping[str, Featurizer]) -> Mapping[str, Features]:
+        try:
+            if any(featurizer.is_built_in for featurizer in due.values()):
+                return extract_features(due, *self.update(key)).features
+            # The update was checked when it came, so only what the attacks ask for is computed.
+            return users_features(due, *self.update(key))
+        except BadUpdate as error:
+            raise AuditError(f"An attack cannot read a kept update: {error}.") from error
+
+    def _read(self, name: str) -> tuple[Weights, dict[str, str]]:
+        """The file is mapped, as copying it would take longer than most attacks do."""
+        with suppress(OSError, SafetensorError), safe_open(self._weights_path(name), "pt") as file:
+            tensors, metadata = {n: file.get_tensor(n) for n in file.offset_keys()}, file.metadata()
+            arrays = {n: tensor.numpy() for n, tensor in tensors.items()}
+            if metadata and metadata.pop(CHECKSUM, None) == checksum(arrays, metadata):
+                return tensors, metadata
+        raise InputError(f"{self._weights_path(name)} is missing or damaged.")
+
+    def _weights_path(self, name: str) -> Path:
+        return self.path / "weights" / f"{name}.safetensors"
 
     def _write(self, index: Index) -> None:
         def plain(array: np.ndarray) -> dict[str, Any]:

@@ -18,9 +18,8 @@ from fedasr.statistics.verdict import ADAPTIVE, NOISE_FREE, STALE
 from fedasr.storage.digests import derive_seed, digest, speaker_order, store_key
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.task import Failure
-from server.audit.capacity import check_disk, check_memory
+from server.audit.capacity import check_disk, check_memory, check_room_to_keep
 from server.audit.preparation import Audit
-from server.federation.kept import KeptUpdates
 from server.federation.loop import Checkpoint, Federation, Observer, Round
 from server.federation.own_strategy import OwnStrategy
 from server.federation.runtime import Runtime
@@ -149,6 +148,7 @@ class Recorded(BaseModel):
 class Listener(Observer[Recorded]):
     def __init__(self, audit: Audit, runtime: Runtime) -> None:
         self.audit, self._runtime, self.notes = audit, runtime, Recorded()
+        self._whole = audit.kept if audit.config.keep == "updates" else None
         self.federation = Federation(
             audit.model,
             audit.conditions(audit.global_model(), runtime.engine.hardware()),
@@ -216,8 +216,11 @@ class Listener(Observer[Recorded]):
         if due:
             updates = len(due) * (self.federation.rounds - conditions.round + 1)
             check_disk(self._runtime.store, updates, audit.featurizers, conditions.sent.layout)
+            if audit.kept:
+                check_room_to_keep(audit, updates, conditions.sent)
             self._runtime.progress(0, len(due), TRAINING)
-        return Wanted(due, audit.featurizers, self._runtime.store, self._kept_updates)
+        keep = self._whole.put_update if self._whole else None
+        return Wanted(due, audit.featurizers, self._runtime.store, keep)
 
     def sees(self, number: int, model: GlobalModel | None, inbox: Inbox) -> None:
         recorded, schedule, failed = self.notes, self._schedule, inbox.failed
@@ -275,14 +278,9 @@ class Listener(Observer[Recorded]):
         return Round(replace(given, defenses=replace(given.defenses, guard=None)))
 
     def _has(self, keys: Iterable[str]) -> bool:
-        audit, store, whole = self.audit, self._runtime.store, self._kept_updates
+        audit, store, whole = self.audit, self._runtime.store, self._whole
         needed = audit.featurizers if audit.kept else audit.attacks.featurizers
-        return all(store.has(key, needed) and (not whole or whole.has(key)) for key in keys)
-
-    @property
-    def _kept_updates(self) -> KeptUpdates | None:
-        kept = self.audit.kept
-        return kept.updates if kept and self.audit.config.keep == "updates" else None
+        return all(store.has(key, needed) and (not whole or whole.has_update(key)) for key in keys)
 
     def _stored(self) -> Recorded | None:
         """Later rounds' keys follow from weights that are not kept, so the keys are."""

@@ -97,7 +97,7 @@ class _Request:
                 not_tested[name] = error.problems[0]
         if not results:
             raise InputError(*(f"Not tested: {name}. {why}" for name, why in not_tested.items()))
-        cohort = self._smallest_sum()
+        cohort = min(len(entry.senders) for entry in self.source.entries() if not entry.failure)
         overview = summarize(config, cohort, results, not_tested, None)
         stamp = self._stamp(config) | {"of_own_app": isinstance(self.source, CaptureFolder)}
         return write_report(config.out, overview.model_copy(update=stamp))
@@ -158,13 +158,6 @@ class _Request:
             return columns or list(self.source.index.parts)
         # Shadows from another corpus serve only for an attribute.
         return columns if config.shadow_corpus else ["speaker", "text", *columns]
-
-    def _smallest_sum(self) -> int:
-        if isinstance(source := self.source, KeptCapture):
-            entries = [entry for part in source.index.parts.values() for entry in part.entries]
-        else:
-            entries = source.entries()
-        return min(len(entry.senders) for entry in entries if not entry.failure)
 
     def _stamp(self, config: AuditConfig) -> dict[str, Any]:
         """The result of a kept capture also carries the options of its audit."""

@@ -38,6 +38,7 @@ class StoredCapture:
 
     def __init__(self, source: KeptCapture | CaptureFolder) -> None:
         self._source, self._rows = source, dict[str, dict[str, Any]]()
+        found: list[tuple[Entry, Plan | None]]
         if isinstance(source, KeptCapture):
             found = [(e, part.plan) for part in source.index.parts.values() for e in part.entries]
         else:
@@ -80,8 +81,8 @@ class StoredCapture:
         source = self._source
         if not (isinstance(source, KeptCapture) and source.has_updates):
             raise InputError("This capture holds only features. `audit --keep updates` keeps more.")
-        for after, sent, _ in map(source.updates.open, self._rows):
-            yield {n: after[n] - sent.weights[n] for n in sent.layout.shapes if n in after}
+        for layout, before, after in map(source.update, self._rows):
+            yield {name: after[name] - before[name] for name in layout.shapes if name in after}
 
 
 def _row(entry: Entry, plan: Plan | None) -> dict[str, Any]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fedasr.flower.grid import Answer, Request
 
 _READ = {"server-round", "lr", "proximal-mu", "clipping_norm"}
+_TOO_FEW = "too few devices replied for a secure sum"
 # Beside the replies, a stock round holds about so many models.
 _MODELS_HELD = 6
 
@@ -56,22 +57,6 @@ def load_strategy(choice: Choice) -> Any:
     return strategy
 
 
-class _Replies(Inbox):
-    """This inbox also holds the devices' replies, as a strategy takes them all at once."""
-
-    def __init__(self, *arguments: Any, with_weights: bool) -> None:
-        super().__init__(*arguments)
-        self.held: dict[str, Reply] = {}
-        self._with_weights = with_weights
-
-    def receive(self, reply: Reply, sent: Weights) -> None:
-        super().receive(reply, sent)
-        if reply.key in self._averaged:
-            weights = reply.weights if self._with_weights else {}
-            copied = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-            self.held[reply.key] = replace(reply, weights=copied)
-
-
 @dataclass
 class OwnStrategy:
     """This plays the devices behind the strategy's grid. Each batch that trains is a round."""
@@ -79,7 +64,7 @@ class OwnStrategy:
     choice: Choice
     federation: Federation
     samples: Callable[[int], Mapping[int, Sample]]
-    """For a round's number, the speech of each device that is connected, by its position."""
+    """For a round's number, the speech of each device that is connected, by its node id."""
     most_updates: int | None
     """A device with a privacy budget stops after so many."""
     observers: Sequence[Observer]
@@ -119,7 +104,7 @@ class OwnStrategy:
             yield f"{counted(times, 'request')} of the strategy got no update: {reason}."
 
     def connected(self) -> list[int]:
-        return [position + 1 for position in self.samples(self.number + 1)]
+        return list(self.samples(self.number + 1))
 
     def round_ended(self, number: int, weights: Weights) -> None:
         self.model, self.number = self._as_model(weights), max(number, self.number)
@@ -136,7 +121,7 @@ class OwnStrategy:
         self.number += 1
         samples, refused, willing = self.samples(self.number), dict[int, "Answer"](), []
         for request in requests:
-            if request.node - 1 not in samples:
+            if request.node not in samples:
                 refused[request.node] = "the device is not connected"
             elif self.updates[request.node] == self.most_updates:
                 refused[request.node] = "the device has spent its privacy budget"
@@ -152,36 +137,33 @@ class OwnStrategy:
         self.sent_other_weights |= any(each.sent is not self.model for each in picked.values())
         round_ = Round(next(iter(picked.values())), picked=picked)
         wanted = next(filter(None, (each.wants(round_) for each in self.observers)), Wanted())
-        uploads = {p + 1: Upload(conditions, (samples[p],)) for p, conditions in picked.items()}
-        progress = self.federation.stage(self.number, wanted)
-        is_summed = round_.conditions.defenses.cohort > 1
-        inbox = _Replies(wanted, list(uploads.values()), progress, with_weights=not is_summed)
-        self.federation.engine.run(inbox)
-        answers = self._answers(inbox, uploads, "train_loss")
-        if is_summed:
+        uploads = {node: Upload(given, (samples[node],)) for node, given in picked.items()}
+        inbox = Inbox(wanted, list(uploads.values()), self.federation.stage(self.number, wanted))
+        answers = self._exchange(inbox, uploads, requests, "train_loss")
+        if round_.conditions.defenses.cohort > 1:
             answers |= self._summed(inbox, uploads)
-        for request in willing:
-            self._add_norm_bit(request, answers[request.node], uploads[request.node].conditions)
-        inbox.held, inbox.mean, self._open = {}, None, inbox
+        inbox.mean, self._open = None, inbox
         return refused | answers
 
     def evaluate(self, requests: Sequence["Request"]) -> dict[int, "Answer"]:
         samples, start = self.samples(self.number + 1), self.federation.start
+        requests = [request for request in requests if request.node in samples]
+        if not start.sends_loss:
+            return {request.node: ({}, {"num-examples": 1}) for request in requests}
         scoring = replace(start.local_training, steps=0, mode="eval")
         undefended = replace(start.defenses.on("model"), guard=start.defenses.guard)
-        if not start.sends_loss:
-            return {r.node: ({}, {"num-examples": 1}) for r in requests if r.node - 1 in samples}
         uploads = {
-            p + 1: Upload(replace(own, local_training=scoring, defenses=undefended), (samples[p],))
-            for p, own in self._conditions(requests).items()
-            if p in samples
+            node: Upload(
+                replace(own, local_training=scoring, defenses=undefended), (samples[node],)
+            )
+            for node, own in self._conditions(requests).items()
         }
-        inbox = _Replies(Wanted(), list(uploads.values()), with_weights=False)
-        self.federation.engine.run(inbox)
-        return self._answers(inbox, uploads, "eval_loss")
+        return self._exchange(
+            Inbox(Wanted(), list(uploads.values())), uploads, requests, "eval_loss"
+        )
 
     def _conditions(self, requests: Sequence["Request"]) -> dict[int, Conditions]:
-        """Returns what each device makes of its message, by the device's position."""
+        """Returns what each device makes of its message."""
         start, picked = self.federation.start, {}
         distinct = {id(request.weights): request.weights for request in requests}
         models = {key: self._as_model(weights) for key, weights in distinct.items()}
@@ -194,7 +176,7 @@ class OwnStrategy:
                 # First, as clipping a share of the noise would void a guarantee.
                 clip = parse_defenses(f"clip:norm={settings['clipping_norm']:.30f}").stages
                 defenses = replace(defenses, stages=(*clip, *defenses.stages))
-            picked[node - 1] = replace(
+            picked[node] = replace(
                 start,
                 sent=models[id(weights)],
                 common=common,
@@ -204,39 +186,44 @@ class OwnStrategy:
             )
         return picked
 
-    def _answers(
-        self, inbox: _Replies, uploads: Mapping[int, Upload], loss_name: str
+    def _exchange(
+        self, inbox: Inbox, uploads: Mapping[int, Upload], requests: Sequence["Request"], loss: str
     ) -> dict[int, "Answer"]:
-        answers: dict[int, Answer] = {}
-        for node, upload in uploads.items():
-            if reply := inbox.held.get(upload.key):
-                loss = {loss_name: reply.loss} if self.federation.start.sends_loss else {}
-                answers[node] = reply.weights, {"num-examples": reply.examples, **loss}
-            else:
-                answers[node] = inbox.failed[upload.key].text
-        return answers
+        nodes, answers = {u.key: node for node, u in uploads.items()}, dict[int, "Answer"]()
+        norms = {request.node: request.settings.get("clipping_norm") for request in requests}
 
-    def _summed(self, inbox: _Replies, uploads: Mapping[int, Upload]) -> dict[int, "Answer"]:
+        def answer(reply: Reply) -> None:
+            given = uploads[node := nodes[reply.key]].conditions
+            weights, metrics = {}, dict[str, Any]({"num-examples": reply.examples})
+            if loss == "train_loss" and given.defenses.cohort == 1:
+                weights = {name: t.to("cpu", copy=True) for name, t in reply.weights.items()}
+            if given.sends_loss:
+                metrics[loss] = reply.loss
+            # Adaptive clipping asks whether the update was clipped, which another defense hides.
+            if weights and (limit := norms[node]) and len(given.defenses.on("update").stages) == 1:
+                norm = length({name: t - given.sent.weights[name] for name, t in weights.items()})
+                metrics["norm_bit"] = int(norm > 0.99 * limit)
+            answers[node] = weights, metrics
+
+        inbox.forward = answer
+        self.federation.engine.run(inbox)
+        inbox.forward = lambda reply: None
+        failures = {nodes[key]: why.text for key, why in inbox.failed.items() if key in nodes}
+        return failures | answers
+
+    def _summed(self, inbox: Inbox, uploads: Mapping[int, Upload]) -> dict[int, "Answer"]:
         """Each device seems to have sent the round's mean update."""
-        nodes = [node for node, upload in uploads.items() if upload.key in inbox.held]
-        if not inbox.mean or len(nodes) < self.federation.start.defenses.cohort:
+        starts = {n: u.conditions.sent for n, u in uploads.items() if u.key not in inbox.failed}
+        if not inbox.mean or inbox.replies < self.federation.start.defenses.cohort:
             inbox.replies = 0
-            self.refusals["too few devices replied for a secure sum"] += len(nodes)
-            return dict.fromkeys(nodes, "too few devices replied for a secure sum")
+            self.refusals[_TOO_FEW] += len(starts)
+            return dict.fromkeys(starts, _TOO_FEW)
         mean = inbox.mean.change()
 
-        def moved(sent: Weights) -> Weights:
-            return LazyWeights(_trained(self.model), lambda name: sent[name] + mean[name].cpu())
+        def moved(sent: GlobalModel) -> Weights:
+            return LazyWeights(_trained(sent), lambda name: sent.weights[name] + mean[name].cpu())
 
-        return {n: (moved(uploads[n].conditions.sent.weights), {"num-examples": 1}) for n in nodes}
-
-    def _add_norm_bit(self, request: "Request", answer: "Answer", given: Conditions) -> None:
-        """Adaptive clipping asks whether an update was clipped. Other defenses would hide that."""
-        is_clipped_only = len(given.defenses.on("update").stages) == 1 == given.defenses.cohort
-        if "clipping_norm" in request.settings and is_clipped_only and not isinstance(answer, str):
-            weights, metrics = answer
-            norm = length({name: t - given.sent.weights[name] for name, t in weights.items()})
-            metrics["norm_bit"] = int(norm > 0.99 * request.settings["clipping_norm"])
+        return {node: (moved(sent), {"num-examples": 1}) for node, sent in starts.items()}
 
     def _as_model(self, weights: Weights) -> GlobalModel:
         model, own = self.model, {name: t.float() for name, t in weights.items()}

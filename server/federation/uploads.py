@@ -1,7 +1,7 @@
 """What devices send, the keys that name it by its content, and the inbox where it arrives."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
@@ -22,7 +22,6 @@ from fedasr.storage.store import Store, UpdateFeatures
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Reply, Task
-from server.federation.kept import KeptUpdates
 
 TRAINING = "training updates"
 
@@ -112,31 +111,13 @@ def _tasks_for(updates: Iterable[Upload]) -> list[tuple[Task, GlobalModel]]:
     return list(tasks.values())
 
 
-def features_of(
-    featurizers: Mapping[str, Featurizer],
-    before: Weights,
-    after: Weights,
-    model: GlobalModel,
-    common: GlobalModel | None,
-) -> UpdateFeatures:
-    """`before` has the weights of the `model` that was sent, on the device that computes."""
-    update = extract_features(featurizers, model.layout, before, after, model.trained)
-    if common and (papers := {i: featurizers[i] for i in ATTACKS["centroid"] if i in featurizers}):
-        # The paper's attack reads W_s itself, in which a device's own start would drown its update.
-        moved = {
-            n: common.weights[n] + (t.to(before[n]) - before[n]).cpu() for n, t in after.items()
-        }
-        again = extract_features(papers, model.layout, common.weights, moved, model.trained)
-        update = replace(update, features={**update.features, **again.features})
-    return update
-
-
 @dataclass(frozen=True)
 class Wanted:
     uploads: Sequence[Upload] = ()
     featurizers: Mapping[str, Featurizer] = field(default_factory=dict)
     store: Store | None = None
-    kept: KeptUpdates | None = None
+    keep: Callable[[str, GlobalModel, Weights], None] | None = None
+    """It is handed each update's key, the model that was sent, and W_s."""
 
 
 @dataclass
@@ -167,6 +148,8 @@ class Inbox:
         self.mean: RunningMean | None = None
         self.replies = 0
         """How many updates are in the mean."""
+        self.forward: Callable[[Reply], None] = lambda reply: None
+        """It is handed each reply that is averaged."""
         self._averaged = {member.key for upload in averaged for member in upload.members}
         self._sums: dict[str, _Sum] = {}
         self._holders = defaultdict(list)
@@ -180,6 +163,7 @@ class Inbox:
             self.mean = self.mean or RunningMean(sent)
             self.mean.add(reply.weights, reply.examples, sent)
             self.replies += 1
+            self.forward(reply)
         for upload in self._holders[reply.key]:
             if upload.key in self._open:
                 self._add(upload, reply, sent)
@@ -211,17 +195,31 @@ class Inbox:
             self._read(upload, start, after, total.loss)
 
     def _read(self, upload: Upload, before: Weights, after: Weights, loss: float | None) -> None:
-        starts = upload.conditions.sent, upload.conditions.common
         assert self.wanted.store
         try:
-            features = features_of(self.wanted.featurizers, before, after, *starts)
+            features = self._features(upload.conditions, before, after)
         except BadUpdate as error:
             self.failed[upload.key] = Failure("unusable", str(error))
         else:
             self.wanted.store.put(upload.key, features, loss)
-            if self.wanted.kept:
-                self.wanted.kept.put(upload.key, after, *starts)
+            if self.wanted.keep:
+                self.wanted.keep(upload.key, upload.conditions.sent, after)
         self._close(upload)
+
+    def _features(self, given: Conditions, before: Weights, after: Weights) -> UpdateFeatures:
+        model, featurizers = given.sent, self.wanted.featurizers
+        update = extract_features(featurizers, model.layout, before, after, model.trained)
+        if not given.common:
+            return update
+        # The paper's attack reads W_s itself, in which a device's own start would drown its update.
+        papers = {id_: each for id_, each in featurizers.items() if id_ in ATTACKS["centroid"]}
+        start = given.common.weights
+        moved = {
+            name: start[name] + (t.to(before[name]) - before[name]).cpu()
+            for name, t in after.items()
+        }
+        again = extract_features(papers, model.layout, start, moved)
+        return replace(update, features={**update.features, **again.features})
 
     def _close(self, upload: Upload) -> None:
         del self._open[upload.key]

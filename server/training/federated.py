@@ -167,7 +167,7 @@ class Training(Observer[Turnout]):
         if not plan.strategy:
             self.final: GlobalModel = federation.run([self, *observers])
             return
-        budget = plan.defenses.privacy and plan.defenses.privacy.updates
+        budget = plan.defenses.privacy.updates if plan.defenses.privacy else None
         self.own = OwnStrategy(plan.strategy, federation, self._samples, budget, [self, *observers])
         self.final = self.own.run()
         if self.final is start.sent:

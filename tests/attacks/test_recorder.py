@@ -155,7 +155,8 @@ def test_no_terminal_escape_of_a_client_reaches_a_log_or_a_file(capture, caplog)
     assert {entry.senders[0] for entry in heard.entries()} == {r"a\x1b[2J\x9b"}
     assert heard.record.extras == [r"about.\x1b]0;title\x07", "about.id"]
     ours = [record.getMessage() for record in caplog.records if record.name == "flwr.fedasr"]
-    assert [line.isprintable() for line in ours] == [True]
+    assert [line.isprintable() for line in ours] == [True, True]
+    assert "is not captured" in ours[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

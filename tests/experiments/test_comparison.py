@@ -195,7 +195,8 @@ def test_the_change_in_leakage_has_newcombes_interval_for_paired_rates():
 
 def test_under_flwr_run_the_key_defense_lists_what_to_compare(options):
     listed = "clip, local-dp:epsilon=1,norm=0.1,topk"
-    config = from_run_config(options | {"command": "compare", "defense": listed})
+    config = from_run_config(options | {"command": "compare", "defense": listed, "server-rates": 3})
+    assert config.server_rates == (3,)
     specs = list(map(str, parse_candidates(config.candidates)))
     assert specs == ["clip", "local-dp:epsilon=1,norm=0.1", "topk"]
 

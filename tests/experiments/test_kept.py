@@ -130,7 +130,10 @@ def test_a_capture_is_never_overwritten_and_the_disk_is_checked_first(options, m
     folders = (out / "capture", out / "earlier" / "capture-1")
     assert [len(list(fedasr.Capture.load(each).updates())) for each in folders] == [4, 8]
     monkeypatch.setattr("clients.client.train", None)
-    monkeypatch.setattr("server.audit.audit.free_bytes", lambda folder: 10**5)
+    monkeypatch.setattr(
+        "server.audit.capacity.free_bytes",
+        lambda folder: 10**5 if folder.name == "capture" else 10**12,
+    )
     with pytest.raises(fedasr.InputError, match="--keep updates needs"):
         fedasr.audit(**options)
     (out / "capture" / "capture.json").unlink()

@@ -115,7 +115,7 @@ def test_a_table_on_file_has_a_caption_and_an_empty_one_is_left_out(tmp_path):
     assert {file.stem for file in (tmp_path / "tables").iterdir()} == {"scores"}
     assert r"\caption{Scores (Audit). In 100\%.}" in (tmp_path / "tables/scores.tex").read_text()
     page = (tmp_path / "report.html").read_text()
-    shown = [each in page for each in ("Bare", "Epsilon:", "Cohort:", "The attack signs reads")]
+    shown = [each in page for each in ("Bare", "Epsilon:", "Cohort:", "signs reads which")]
     assert shown == [False, True, False, True]
 
 
