@@ -12,9 +12,10 @@ from fedasr.corpora.utterances import Utterance
 from fedasr.errors import AuditError, InputError, NotFinite, Problems, Skipped, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, prepare_process
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import HuggingFaceModel, check_disk_for, save_model
+from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
+from fedasr.models.saving import check_disk_for, check_saving, save_model
 from fedasr.models.weights import first_not_finite, hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
@@ -66,6 +67,9 @@ def finetune(
     )
     if not _is_done(config.out, provenance):
         check_disk_for(config.out, weights_of(network))
+        check_saving(config.out, model, model.load(seed))
+        for note in model.notes:
+            logging.getLogger(__name__).warning(note)
         order = []
         for epoch in range(epochs):
             order += sorted(utterances, key=lambda u: digest(seed, epoch, u.recording.digest))

@@ -16,9 +16,9 @@ from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.specs import Defenses, cohort_in_rounds, parse_defenses, with_sums_of
 from fedasr.errors import AuditError, InputError, Problems, counted, listing
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import check_disk_for, digest_of_files, save_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import TrainedOn, read_provenance, trained_speakers
+from fedasr.models.saving import check_disk_for, check_saving, digest_of_files, save_model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
@@ -193,6 +193,9 @@ class _Run:
         config, runtime, scorer = self.config, self.runtime, self._scorer
         # The model, and a checkpoint with Adam's two moments beside the one that it replaces.
         check_disk_for(config.out, scorer.start.sent.weights, copies=7)
+        untrained = scorer.start.sent.network(self.model, self.plan.defenses, config.seed)
+        check_saving(config.out / "model", self.model, untrained)
+        del untrained
         every = config.audit_every or max(math.ceil(config.rounds / 2), 1)
         due = {*range(every, config.rounds, every), config.rounds}
         trained = Training(self.plan, scorer)

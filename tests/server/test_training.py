@@ -14,8 +14,8 @@ import fedasr
 from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import NotFinite, UnusableUtterance
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import save_model
 from fedasr.models.provenance import trained_speakers
+from fedasr.models.saving import save_model
 from fedasr.models.weights import hash_weights, weights_of
 from fedasr.options.base import Speech
 from fedasr.options.studies import TrainConfig
