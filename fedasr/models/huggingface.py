@@ -1,13 +1,10 @@
 """A checkpoint on the Hugging Face Hub or in a folder."""
 
-import hashlib
 import json
 import os
 import pickle
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
@@ -17,19 +14,16 @@ from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-import safetensors.torch
 import torch
 from huggingface_hub import metadata_load
 from transformers import AutoFeatureExtractor, AutoTokenizer, logging
 from transformers.utils import cached_file
 
-from fedasr.errors import AuditError, InputError, UnusableUtterance, counted, first_line
+from fedasr.errors import InputError, UnusableUtterance, counted, first_line
 from fedasr.models.layout import Layout, Shapes
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import CONFIG_NAME
 from fedasr.models.weights import (
-    Weights,
-    load_weights,
     open_checkpoint_files,
     shapes_of,
     weights_of,
@@ -81,11 +75,12 @@ class HuggingFaceModel(Model):
             self.stated |= {key: value for key, value in settings.items() if value is not None}
         own, language = self.own_language(), self.code_of(language)
         self.language, self.notes = language or own or "en", []
+        states = f"The checkpoint states the language {own}"
+        if not language and self.language != "en":
+            self.notes += [f"{states}, which is used. --language sets another."]
         # MMS is made to change its language.
-        if own and own != self.language and "target_lang" not in self.stated:
-            self.notes += [
-                f"The checkpoint states the language {own}, and --language is {language}."
-            ]
+        elif own and own != self.language and "target_lang" not in self.stated:
+            self.notes += [f"{states}, and --language is {language}."]
         if self.stated.get("task") == "translate":
             self.notes += ["The checkpoint is set to translate, and is used to transcribe."]
 
@@ -336,60 +331,3 @@ def reading(name: str) -> Iterator[None]:
         ) from error
     except Exception as error:
         raise InputError(f"Model {name!r} could not be loaded: {first_line(error)}") from error
-
-
-def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
-    needed = copies * sum(tensor.nbytes for tensor in weights.values())
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-    if free < needed:
-        raise InputError(
-            f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
-            f"{free / 1e6:,.0f} MB free."
-        )
-
-
-def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
-    """Saves it whole or not at all, with these text files. A user's network is only its state."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
-    try:
-        if isinstance(model, HuggingFaceModel):
-            with quietly():
-                for part in (_without_adapters(model, network.cpu()), *model.processor):
-                    part.save_pretrained(draft)
-        else:
-            safetensors.torch.save_model(network.cpu(), str(draft / "model.safetensors"))
-        for name, text in notes.items():
-            (draft / name).write_text(text, encoding="utf-8")
-        draft.replace(folder)
-    except Exception as error:
-        # safetensors and tokenizers each report a full disk as an error of their own.
-        cause = first_line(error)
-        raise AuditError(f"The model could not be written to {folder}: {cause}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def digest_of_files(folder: Path) -> str:
-    """Returns a digest that changes if any file of a saved model is lost or altered."""
-    digests = {}
-    for path in filter(Path.is_file, folder.glob("[!.]*")):
-        with path.open("rb") as file:
-            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(digests)
-
-
-@torch.no_grad()
-def _without_adapters(model: HuggingFaceModel, network: Any) -> Any:
-    """Adapters and subspaces are added into the matrices that they adapt."""
-    if not any("lora_" in name for name in weights_of(network)):
-        return network
-    for layer in network.modules():
-        if hasattr(layer, "lora_core"):
-            layer.weight += layer.lora_out.weight @ layer.lora_core.weight @ layer.lora_in.weight
-        elif hasattr(layer, "lora_A"):
-            layer.merge()
-    base = type(model)(model.base or model.name, model.language, model.config)
-    merged = {base.layout.own_name(name): tensor for name, tensor in weights_of(network).items()}
-    load_weights(plain := base.load(0), merged)
-    return plain

@@ -57,7 +57,7 @@ class ClientSetup:
 
     corpora: Sequence[str] = ()
     columns: tuple[str, ...] = ()
-    language: str = "en"
+    language: str = ""
     seed: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -182,7 +182,7 @@ class Options(Validated):
         DEFAULT_MODEL, description="A Hugging Face id, a folder, or MODULE:NAME of a fedasr.Model."
     )
     language: Annotated[str, AnyCase] = Field(
-        "en", description="The language of the transcripts, such as de, or deu for MMS."
+        "", description="Of the transcripts: de, or deu for MMS. Default: the checkpoint's, or en."
     )
     precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = Field(
         "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."

@@ -9,10 +9,9 @@ import torch
 import transformers
 
 from fedasr.defenses.specs import parse_defenses
-from fedasr.errors import InputError
 from fedasr.models import saving
 from fedasr.models.families import open_model
-from fedasr.models.saving import check_saving, save_model
+from fedasr.models.saving import save_model
 from tests import tiny
 
 HEARD = {"input_features": torch.ones(1, 16, 200), "decoder_input_ids": torch.tensor([[257, 70]])}
@@ -61,10 +60,27 @@ def test_lora_on_a_tied_head_leaves_the_embeddings_and_every_setting(shallow_mod
     assert json.loads((saved / "generation_config.json").read_text())["temperature"] == 0
 
 
-def test_a_model_that_would_load_otherwise_is_refused(shallow_models, tmp_path, monkeypatch):
-    model = open_model(shallow_models["wav2vec2"])
-    check_saving(tmp_path / "model", model, model.load(0))
-    monkeypatch.setattr(saving, "deepcopy", lambda network: model.load(0))
-    with pytest.raises(InputError, match=r"cannot be saved .* its logits differ"):
-        check_saving(tmp_path / "model", model, model.load(0))
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    "command", ["train --rounds 1 --per-round 1 --attribute none", "finetune --attribute gender"]
+)
+def test_a_model_that_would_load_otherwise_is_refused_before_training(
+    run, options, monkeypatch, command
+):
+    monkeypatch.setattr(saving, "deepcopy", lambda _: open_model(options["model"]).load(0))
+    monkeypatch.setattr(torch.Tensor, "backward", None)
+    engine = ["--engine", "local"] if command.startswith("train") else []
+    done = run(*command.split(), *engine, **{k: options[k] for k in ("corpus", "model", "out")})
+    assert (done.code, "its logits differ" in done.text) == (2, True)
+    assert not options["out"].exists()
+
+
+def test_a_saved_whisper_gives_the_same_labels(shallow_models, tmp_path):
+    model = open_model(shallow_models["whisper"])
+    save_model(tmp_path / "saved", model, model.load(0), {})
+    assert open_model(str(tmp_path / "saved")).labels("a", 1) == model.labels("a", 1)
+
+
+def test_a_saved_model_states_the_language_that_it_was_trained_in(shallow_models, tmp_path):
+    model = open_model(shallow_models["wav2vec2"], "de")
+    save_model(tmp_path / "saved", model, model.load(0), {})
+    assert open_model(str(tmp_path / "saved")).language == "de"

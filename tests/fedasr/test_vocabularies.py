@@ -182,6 +182,8 @@ def test_the_language_that_whisper_states_is_the_default(models, tmp_path, file,
     tiny.amend(tmp_path / file, **settings)
     model, conflict = open_model(folder, "hi-IN"), open_model(folder, "english")
     assert (open_model(folder).language, model.language, model.notes) == ("hi", "hi", [])
+    clients = fedasr.AuditConfig(corpus="demo", out="out").clients
+    assert "hi, which is used" in open_model(folder, clients.language).notes[0]
     assert conflict.notes == ["The checkpoint states the language hi, and --language is en."]
 
 

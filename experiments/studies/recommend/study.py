@@ -119,6 +119,8 @@ def prepare_study(config: RecommendConfig) -> Study:
         model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
+    # An app that follows the recipe reads the language from the result.
+    config = config.but(language=model.language)
     speech = Speech(config.corpus, columns=config.columns, seed=config.seed)
     split = split_speakers(speech, model, config.test_utterances)
     kinds = [KINDS[name] for name in dict.fromkeys(config.train) if name != "subspace"]
