@@ -12,18 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from attacks.live.recorder import UNKNOWN, Attacks, Recorder
-from attacks.live.traffic import (
-    Arrival,
-    arrays_in,
-    excuse_in,
-    is_sum,
-    other_arrays_in,
-    overheard,
-    pack,
-    spec_in,
-    telling,
-    values_in,
-)
+from attacks.live.traffic import Arrival, arrays_in, arrival_of, excuse_in, overheard, pack, telling
 from fedasr.errors import InputError
 from fedasr.flower.secure_aggregation import SecureAggregation, Wrapper, is_flowers_own
 from fedasr.models.model import Model
@@ -116,21 +105,13 @@ class PassiveAdversary(Wrapper):
         self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message))
 
     def _note_other(self, reply: Message) -> None:
-        self._recorder.note_other(other_arrays_in(reply, False), values_in(reply, False))
+        arrival = arrival_of(reply, lambda: UNKNOWN, is_update=False)
+        self._recorder.note_other(arrival.other_arrays, arrival.values)
 
     def _record(self, reply: Message) -> None:
-        arrival = Arrival(
-            str(reply.metadata.src_node_id),
-            partial(self._identify, reply),
-            arrays_in(reply),
-            is_sum(reply),
-            excuse_in(reply.error) if reply.has_error() else "",
-            are_weights=is_sum(reply) and is_flowers_own(self.strategy),
-            other_arrays=other_arrays_in(reply, True),
-            values=values_in(reply, True),
-            spec=spec_in(reply),
-        )
-        self._recorder.hear(arrival)
+        arrival = arrival_of(reply, partial(self._identify, reply))
+        are_weights = arrival.is_sum and is_flowers_own(self.strategy)
+        self._recorder.hear(replace(arrival, are_weights=are_weights))
 
 
 class _TappedGrid:

@@ -1,6 +1,6 @@
 """What a capture keeps of one update: the attacks' features, and its size in each array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,11 +8,11 @@ from torch.linalg import vector_norm
 
 from attacks.activations import looks_like_noise
 from attacks.catalog import ATTACKS, LINEAR, choose_attacks
-from attacks.featurizer import BadUpdate, Featurizer, extract_features, tensor_update
-from attacks.live.folder import Size
+from attacks.featurizer import BadUpdate, extract_features, tensor_update
+from attacks.live.attack_file import FittedAttack
+from attacks.live.folder import RunRecord, Size
 from attacks.live.replies import ReplyReader
 from fedasr.capture import Entry
-from fedasr.models.layout import Layout
 from fedasr.models.weights import LazyWeights, Sends, Weights
 from fedasr.plugins import Choice
 from fedasr.storage.store import UpdateFeatures
@@ -24,9 +24,13 @@ class Keeper:
     Each update is read by the tensors that it changed itself, so no reply decides for the others.
     """
 
-    def __init__(self, names: Sequence[Choice], more: Mapping[str, Featurizer]) -> None:
-        self.attacks, self._more, self._is_default = choose_attacks(names), more, not names
-        self.read = Layout()
+    def __init__(
+        self, names: Sequence[Choice], fitted: FittedAttack | None, record: RunRecord
+    ) -> None:
+        """It notes in the `record` which attacks have read which tensors."""
+        self._attacks, self._is_default, self._record = choose_attacks(names), not names, record
+        self._more = fitted.attacks.featurizers if fitted else {}
+        record.attacks = dict(self._attacks.members)
 
     def features(
         self, after: Weights, reader: ReplyReader, common: ReplyReader, entry: Entry
@@ -43,22 +47,25 @@ class Keeper:
         # A whole update in the clear holds the transcript. Without matrices, noise cannot be
         # told, but then `vectors` keeps the whole update anyway.
         is_clear = not (entry.noisy or entry.is_sum) and any(delta.any() for delta in matrices)
-        attacks = self.attacks
+        attacks = self._attacks
         if self._is_default and is_clear:
             attacks = choose_attacks([name for name in ATTACKS if name != LINEAR])
         featurizers = {**attacks.featurizers, **self._more}
         update = extract_features(featurizers, layout, reader.before, after)
-        if reader is not common and (of_weights := _reading_weights(featurizers)):
+        # The paper's attack reads W_s itself, and a user's own may.
+        papers = ATTACKS["centroid"]
+        of_weights = {i: f for i, f in featurizers.items() if i in papers or not f.is_built_in}
+        if reader is not common and of_weights:
             again = extract_features(of_weights, layout, *_moved(after, reader, common))
             update = replace(update, features={**update.features, **again.features})
-        self.attacks, entry.moved = attacks, update.moved
+        self._attacks, entry.moved, record = attacks, update.moved, self._record
+        record.attacks = dict(attacks.members)
         if changed:
             deep = {name for name, shape in layout.shapes.items() if layout.is_deep(name, shape)}
-            self.read = Layout(
-                front_end=self.read.front_end | layout.front_end,
-                deep=self.read.deep | deep,
-                layers=layout.layers and {**(self.read.layers or {}), **layout.layers},
-            )
+            record.front_end = sorted(layout.front_end.union(record.front_end))
+            record.deep = sorted(deep.union(record.deep))
+            layers = layout.layers
+            record.layers = None if layers is None else {**(record.layers or {}), **layers}
         return update
 
 
@@ -77,15 +84,6 @@ def sizes_of(reply: Weights, sent: Weights, sends: Sends) -> dict[str, Size]:
             values = array.numel() if array.is_floating_point() or length else 0
             sizes[name] = Size(values, magnitudes, length**2)
     return sizes
-
-
-def _reading_weights(featurizers: Mapping[str, Featurizer]) -> dict[str, Featurizer]:
-    """Those that may read W_s itself: the paper's attack, and a user's own."""
-    return {
-        id_: featurizer
-        for id_, featurizer in featurizers.items()
-        if id_ in ATTACKS["centroid"] or not featurizers[id_].is_built_in
-    }
 
 
 def _moved(after: Weights, reader: ReplyReader, common: ReplyReader) -> tuple[Weights, Weights]:

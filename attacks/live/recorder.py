@@ -53,42 +53,38 @@ class Recorder:
     ) -> None:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
-        self._sends = parse_sends(sends)
         names = spelled(split_commas(attack) if isinstance(attack, str) else choices(attack))
         self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
-        self._keeper = Keeper(names, self._fitted.attacks.featurizers if self._fitted else {})
-        self._name = absolute_model(str(model)) if isinstance(model, str | Path) else None
+        name = absolute_model(str(model)) if isinstance(model, str | Path) else None
+        started, sends = datetime.now(UTC), parse_sends(sends)
+        self._record = RunRecord(started=started, model=name, attacks={}, front_end=[], sends=sends)
+        self._keeper = Keeper(names, self._fitted, self._record)
         if model is None:
             self._stock = self._fitted.header.layout if self._fitted else Layout()
             self._likeness: Likeness = no_likeness
         else:
-            known = open_model(self._name) if self._name else as_model(model, "model=")
+            known = open_model(name) if name else as_model(model, "model=")
             self._stock, self._likeness = known.layout, likeness_to(known)
-        self._started = datetime.now(UTC)
-        self._folder = CaptureFolder(self._out / self._started.strftime(RUN_NAME))
+        self._folder = CaptureFolder(self._out / started.strftime(RUN_NAME))
         self._predictions: list[Sequence[Cell]] = []
-        self._unheard: list[int] = []
-        self._extras: set[str] = set()
-        self._other_arrays: set[str] = set()
-        self._other_values: set[str] = set()
-        self._app: str | None = None
         self._written: RunRecord | None = None
-        self._offered: Packed
         self._round, self._position, self._due, self._is_listening = 0, 0, 0, False
         self._forget_round()
 
     def note_app(self, grid: Any) -> None:
         """A grid of the user's own may not know its run."""
         with suppress(AttributeError):
-            self._app = f"{grid.run.fab_id} {grid.run.fab_version} ({grid.run.fab_hash})"
+            run = grid.run
+            self._record.app = harmless(f"{run.fab_id} {run.fab_version} ({run.fab_hash})")
 
     def begin_round(self, number: int, offered: Packed = ()) -> None:
         """`offered` is what the strategy was given. It counts only if no message is seen."""
         self._forget_round()
-        self._round, self._position, self._offered = number, 0, offered
+        self._round, self._position = number, 0
+        self._offered: Packed = offered
         self._is_listening = self._rounds is None or number in self._rounds
         if not self._is_listening:
-            self._unheard.append(number)
+            self._record.unheard.append(number)
         self._write_record()
 
     def send(self, node: str, arrays: Packed) -> None:
@@ -98,13 +94,13 @@ class Recorder:
             self._expect(1)
 
     def note_other(self, arrays: Collection[str], values: Collection[str]) -> None:
-        _add_names(self._other_arrays, arrays)
-        _add_names(self._other_values, values)
-        _add_names(self._extras, [*arrays, *values])
+        _add_names(self._record.other_arrays, arrays)
+        _add_names(self._record.other_values, values)
+        _add_names(self._record.extras, [*arrays, *values])
         self._write_record()
 
     def hear(self, arrival: Arrival) -> None:
-        _add_names(self._extras, [*arrival.other_arrays, *arrival.values])
+        _add_names(self._record.extras, [*arrival.other_arrays, *arrival.values])
         if not self._is_listening:
             return
         if self._awaited:
@@ -172,7 +168,7 @@ class Recorder:
             self._heard.append(("+".join(entry.senders), features))
 
     def _extract(self, arrival: Arrival, entry: Entry) -> UpdateFeatures:
-        sends: Sends = "weights" if arrival.are_weights else self._sends
+        sends: Sends = "weights" if arrival.are_weights else self._record.sends
         sent = self._outbox.by_node or dict.fromkeys(entry.nodes, self._offered)
         starts = [sent.get(node, ()) for node in entry.nodes]
         if not (starts and all(starts)):
@@ -190,7 +186,7 @@ class Recorder:
         reply = dict(unpack(arrival.arrays))
         read = reader.read(reply)
         sizes = sizes_of(reply, reader.sent, sends)
-        _add_names(self._extras, [name for name in reply if name not in sizes])
+        _add_names(self._record.extras, [name for name in reply if name not in sizes])
         entry.unread = [*entry.unread, *read.unread]
         # The attacks read no whole numbers, such as counters, so those count as metrics.
         counts = {n: t.squeeze().tolist() for n, t in reply.items() if not t.is_floating_point()}
@@ -204,27 +200,12 @@ class Recorder:
         return ReplyReader(self._stock, sent, sends, self._likeness), hash_weights(sent)[:16]
 
     def _write_record(self) -> None:
-        read = self._keeper.read
-        record = RunRecord(
-            started=self._started,
-            app=self._app,
-            model=self._name,
-            attacks=dict(self._keeper.attacks.members),
-            front_end=sorted(read.front_end),
-            deep=sorted(read.deep),
-            layers=None if read.layers is None else dict(read.layers),
-            sends=self._sends,
-            unheard=self._unheard,
-            extras=sorted(self._extras),
-            other_arrays=sorted(self._other_arrays),
-            other_values=sorted(self._other_values),
-        )
-        if record != self._written:
-            self._written = record
+        if self._record != self._written:
+            self._written = self._record.model_copy(deep=True)
             # A record that cannot be written counts as a lost reply, so that it is missed.
             self._expect(1)
             with _never_raising("the run's record is out of date"):
-                self._folder.put_record(record)
+                self._folder.put_record(self._record)
                 self._expect(-1)
 
     def _predict(self, fitted: FittedAttack, reader: ReplyReader) -> None:
@@ -254,10 +235,10 @@ def _never_raising(consequence: str) -> Iterator[None]:
         _log.warning("fedasr: %s: %s", consequence, _reason(error))
 
 
-def _add_names(known: set[str], names: Iterable[str]) -> None:
+def _add_names(known: list[str], names: Iterable[str]) -> None:
     """A client chooses them, so only so many are kept."""
-    new = sorted({harmless(name)[:_LONGEST_NAME] for name in names} - known)
-    known.update(new[: _MOST_EXTRAS - len(known)])
+    new = sorted({harmless(name)[:_LONGEST_NAME] for name in names}.difference(known))
+    known[:] = sorted([*known, *new[: _MOST_EXTRAS - len(known)]])
 
 
 def _extras_of(values: Mapping[str, Any], id_: str) -> Extras:

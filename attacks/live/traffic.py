@@ -29,12 +29,12 @@ class Arrival:
     arrays: Packed = ()
     is_sum: bool = False
     """Whether the arrays are a cohort's mean, which each of its members seems to have sent."""
-    excuse: str = ""
-    are_weights: bool = False
-    """Whether a secure sum has made weights of the arrays, whatever the devices send."""
     other_arrays: Sequence[str] = ()
     values: Mapping[str, Any] = field(default_factory=dict)
     spec: str = ""
+    excuse: str = ""
+    are_weights: bool = False
+    """Whether secure aggregation has made weights of the arrays, whatever the devices send."""
 
     @property
     def said(self) -> Mapping[str, Any]:
@@ -82,36 +82,25 @@ def mean_of(models: Sequence[Packed]) -> Weights:
     }
 
 
-def is_sum(reply: Message) -> bool:
-    return reply.has_content() and _SUM_RECORD in reply.content.config_records
-
-
-def spec_in(reply: Message) -> str:
-    records: Any = reply.content.config_records if reply.has_content() else {}
-    return str(records.get(SPEC, {}).get("spec", ""))
-
-
-def other_arrays_in(reply: Message, is_update: bool) -> list[str]:
-    """The names of a reply's array records, but for the update, and of what a sum left behind."""
-    if not reply.has_content():
-        return []
-    records = reply.content.array_records
-    names = [key for key in records if records[key] and not (is_update and key == model_key(reply))]
-    if is_update and is_sum(reply):
-        left_behind: Any = reply.content[_SUM_RECORD].get("extras", [])
-        names += map(str, np.atleast_1d(left_behind))
-    return names
-
-
-def values_in(reply: Message, is_update: bool) -> dict[str, Any]:
-    """All of a reply's metrics and settings, under names such as `metrics.loss`."""
-    values: dict[str, Any] = {}
-    for key, record in reply.content.items() if reply.has_content() else ():
-        is_ours = is_update and key in _OUR_RECORDS and set(record) <= _OUR_RECORDS[key]
-        if not (is_ours or isinstance(record, ArrayRecord)):
+def arrival_of(reply: Message, identify: Callable[[], object], is_update: bool = True) -> Arrival:
+    """Its metrics and settings get names such as `metrics.loss`."""
+    node = str(reply.metadata.src_node_id)
+    if reply.has_error():
+        return Arrival(node, identify, excuse=excuse_in(reply.error))
+    others, values = [], dict[str, Any]()
+    for key, record in reply.content.items():
+        if isinstance(record, ArrayRecord):
+            if record and not (is_update and key == model_key(reply)):
+                others.append(key)
+        elif not (is_update and key in _OUR_RECORDS and set(record) <= _OUR_RECORDS[key]):
             own = telling(record) if isinstance(record, MetricRecord) else record
             values |= {f"{key}.{name}": value for name, value in own.items()}
-    return values
+    configs: Any = reply.content.config_records
+    if is_sum := is_update and _SUM_RECORD in configs:
+        # The sum names the records that it left behind.
+        others += map(str, np.atleast_1d(configs[_SUM_RECORD].get("extras", [])))
+    spec = str(configs.get(SPEC, {}).get("spec", ""))
+    return Arrival(node, identify, arrays_in(reply), is_sum, others, values, spec)
 
 
 def telling(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from fedasr.training.task import Failure
 from server.audit.capacity import check_disk, check_memory, check_room_to_keep
 from server.audit.preparation import Audit
 from server.federation.loop import Checkpoint, Federation, Observer, Round
-from server.federation.own_strategy import OwnStrategy
 from server.federation.runtime import Runtime
 from server.federation.uploads import TRAINING, Conditions, Inbox, Upload, Wanted, in_key_order
 
@@ -170,14 +169,14 @@ class Listener(Observer[Recorded]):
     def listen(self) -> Recorded:
         check_memory(self.audit)
         if choice := self.audit.config.own_strategy:
-            plan, rounds = self.audit.plan, self.federation.rounds
-            targets = {
-                target: plan.samples[target] for target in sorted(plan.split.targets.tolist())
-            }
-            budget = rounds if self.audit.defenses.privacy else None
-            own = OwnStrategy(choice, self.federation, lambda number: targets, budget, [self])
-            own.run()
-            self.notes.warnings = list(own.notes())
+            from server.federation.grid import SimulatedGrid
+
+            plan = self.audit.plan
+            targets = {node: plan.samples[node] for node in sorted(plan.split.targets.tolist())}
+            budget = self.federation.rounds if self.audit.defenses.privacy else None
+            grid = SimulatedGrid(self.federation, lambda number: targets, [self], budget)
+            grid.follow(choice)
+            self.notes.warnings = list(grid.notes())
             return self.notes
         if self.federation.rounds == 1:
             self.federation.run([self], needs_model=False)

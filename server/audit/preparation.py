@@ -26,7 +26,6 @@ from fedasr.storage.files import cache_dir, check_writable
 from fedasr.training.global_model import GlobalModel
 from server.audit.kept import KeptCapture
 from server.evaluation import QUESTIONS, question_named
-from server.federation.own_strategy import load_strategy
 from server.federation.uploads import Conditions
 from server.questions.question import Question
 
@@ -171,6 +170,8 @@ def with_permutations(
 
 def _check_strategy(config: AuditConfig) -> None:
     if config.own_strategy:
+        from server.federation.grid import load_strategy
+
         load_strategy(config.own_strategy)
         if choose_server(config.server or HONEST).name != HONEST:
             raise InputError("A strategy decides what the devices are sent, so leave out --server.")

@@ -30,11 +30,9 @@ from fedasr.storage.digests import digest
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from server.federation.loop import Checkpoint, Federation, Observer, Round
-from server.federation.own_strategy import OwnStrategy
+from server.federation.loop import Checkpoint, Federation, Observer, Round, Strategy
 from server.federation.runtime import Engine
 from server.federation.uploads import Conditions, Inbox, Upload
-from server.strategies import Strategy
 
 _PROBES = 2
 """The last W_g is sent to no device, so the server tries it on so many utterances."""
@@ -141,7 +139,7 @@ class Training(Observer[Turnout]):
 
     def __init__(self, plan: TrainingPlan, scorer: Scorer) -> None:
         self.plan, self.scorer, self.notes = plan, scorer, Turnout()
-        self.own: OwnStrategy | None = None
+        self.grid: Any = None
         self._entered: set[int] = set()
 
     def run(
@@ -167,20 +165,22 @@ class Training(Observer[Turnout]):
         if not plan.strategy:
             self.final: GlobalModel = federation.run([self, *observers])
             return
+        from server.federation.grid import SimulatedGrid
+
         budget = plan.defenses.privacy.updates if plan.defenses.privacy else None
-        self.own = OwnStrategy(plan.strategy, federation, self._samples, budget, [self, *observers])
-        self.final = self.own.run()
+        self.grid = grid = SimulatedGrid(federation, self._samples, [self, *observers], budget)
+        self.final = grid.follow(plan.strategy)
         if self.final is start.sent:
             raise InputError(
                 f"The strategy {plan.strategy} never changed the model. It may need more replies a "
-                f"round, and Flower's log says why. {' '.join(self.own.notes())}".strip()
+                f"round, and Flower's log says why. {' '.join(grid.notes())}".strip()
             )
-        self.plan = replace(plan, rounds=self.own.number)
-        self.notes.lost = sorted(set(range(self.own.number * plan.turns.per_round)) - self._entered)
+        self.plan = replace(plan, rounds=grid.number)
+        self.notes.lost = sorted(set(range(grid.number * plan.turns.per_round)) - self._entered)
 
     def doubts(self) -> list[Reason]:
         """An audit on the way starts from W_g, which a strategy need not have sent."""
-        return [because("other-weights")] if self.own and self.own.sent_other_weights else []
+        return [because("other-weights")] if self.grid and self.grid.sent_other_weights else []
 
     def _samples(self, number: int) -> dict[int, Sample]:
         turns = self.plan.turns

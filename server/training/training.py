@@ -30,7 +30,6 @@ from fedasr.storage.files import write_private
 from fedasr.training.global_model import GlobalModel
 from server.audit.audit import Request, prepare_request
 from server.federation.loop import Checkpoint
-from server.federation.own_strategy import load_strategy
 from server.federation.runtime import Job, Runtime
 from server.federation.uploads import Conditions
 from server.training.curve import Curve
@@ -93,11 +92,8 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     audited = deployed if is_alone else defenses
     guarantee = audited.proof(fakes_devices=is_alone).guarantee
     request = _audits(config, runtime, audited, 1 if is_alone else audited.cohort)
-    usual, training = (
-        STRATEGIES["fedavg" if strategy else str(config.strategy)],
-        config.local_training,
-    )
-    rate = config.server_rate or usual.rate
+    usual = STRATEGIES["fedavg" if strategy else str(config.strategy)]
+    rate, training = config.server_rate or usual.rate, config.local_training
     rule = ServerRule(rate=rate, optimizer=usual.optimizer, decays=config.server_decay)
     if config.strategy == "fedprox":
         training = replace(training, proximal=config.proximal_mu)
@@ -109,6 +105,8 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
 def _check_options(config: TrainConfig) -> None:
     unused = ["cohort", "stale_model", "shadow_corpus", "keep"]
     if config.own_strategy:
+        from server.federation.grid import load_strategy
+
         load_strategy(config.own_strategy)
         unused += ["server_rate", "server_decay"]
     elif config.strategy not in STRATEGIES:
@@ -204,7 +202,7 @@ class _Run:
         checkpoint = None if config.plugins else self._checkpoint
         try:
             trained.run(runtime.engine, runtime.progress, [curve], checkpoint)
-            if trained.own:
+            if trained.grid:
                 curve.ends(trained.plan.rounds, trained.final)
             result = self._result(trained, curve)
         except Diverged as error:
@@ -271,8 +269,8 @@ class _Run:
     def _warnings(self, trained: Training) -> Iterator[str]:
         yield from self.split.warnings
         yield from self.plan.defenses.proof().void
-        if trained.own:
-            yield from trained.own.notes()
+        if trained.grid:
+            yield from trained.grid.notes()
         for reason, count in trained.notes.failures.items():
             yield f"{counted(count, 'update')} failed: {reason}."
         if dropped := trained.notes.dropped_rounds:

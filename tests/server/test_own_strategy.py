@@ -13,8 +13,8 @@ from fedasr.models.provenance import trained_speakers
 from fedasr.models.weights import open_weights
 from fedasr.options.studies import TrainConfig
 from server.engines.flower import FlowerEngine
+from server.federation.loop import TAU
 from server.federation.runtime import runtime_for
-from server.strategies import TAU
 from server.training.training import training_job
 from tests import tones
 from tests.grid import DirectGrid
@@ -173,13 +173,13 @@ def test_a_strategy_that_cannot_run_is_refused_with_what_it_lacks(
     step, monkeypatch, strategy, changes, lack
 ):
     monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", lambda seconds: None)
-    monkeypatch.setattr("fedasr.flower.grid._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("server.federation.grid._PATIENCE_SECONDS", 0)
     with pytest.raises(fedasr.InputError, match=lack):
         step(strategy, **changes)
 
 
 def test_a_round_that_would_not_fit_in_memory_is_refused_before_any_work(step, monkeypatch):
-    monkeypatch.setattr("server.federation.own_strategy.memory_limit", lambda: 10**9 + 10**4)
+    monkeypatch.setattr("server.federation.grid.memory_limit", lambda: 10**9 + 10**4)
     monkeypatch.setattr("clients.client.train", None)
     monkeypatch.setattr("server.training.curve.Curve.starts", None)
     with pytest.raises(fedasr.InputError, match="5 of them need"):
@@ -192,8 +192,10 @@ def test_the_seed_fixes_whom_a_strategy_picks_and_only_those_are_members(step, t
     assert len(trained_speakers(str(training["out"] / "model"))) == 2
 
 
-def test_devices_evaluate_the_weights_that_they_are_sent(step):
-    step(watching := Watching(), rounds=2, lr=0.1, utterances=1)
+def test_devices_evaluate_the_weights_that_they_are_sent(training):
+    training |= {"rounds": 2, "lr": 0.1, "utterances": 1}
+    result = fedasr.train(**training, strategy=(watching := Watching()))
+    assert any("eval_loss, which no attack read" in line for line in result.warnings)
     # Each speaker trains on one utterance, so round 2 starts with the loss that was evaluated.
     evaluated = sorted(metrics["eval_loss"] for metrics in watching.evaluated[:5])
     assert evaluated == pytest.approx(sorted(m["train_loss"] for m in watching.metrics[5:]))

@@ -12,7 +12,7 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import RunningMean, weights_of
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import train
-from server.strategies import TAU, Strategy
+from server.federation.loop import TAU, Strategy
 from server.training.training import STRATEGIES
 from tests.grid import DirectGrid
 
