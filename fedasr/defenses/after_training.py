@@ -138,7 +138,7 @@ class DistributedDp(LocalDp):
 
     @property
     def guarantee(self) -> Guarantee:
-        summed = f"each secure sum has {self.cohort} or more honest speakers, weighted equally"
+        summed = f"each aggregate has {self.cohort} or more honest speakers, weighted equally"
         changes = {"cohort": self.cohort, "assumes": [*ASSUMED, summed]}
         return super().guarantee.model_copy(update=changes)
 

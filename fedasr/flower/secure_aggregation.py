@@ -151,7 +151,7 @@ class _Round:
         try:
             if confirmed:
                 summed = self._opened(trained, confirmed)
-                log.info("The secure sum holds %d of %d devices.", len(summed), len(self._asked))
+                log.info("The aggregate holds %d of %d devices.", len(summed), len(self._asked))
         except Refusal as error:
             self._halt = str(error)
         if self._halt:

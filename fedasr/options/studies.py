@@ -166,8 +166,8 @@ class RecommendConfig(Options):
         description="The share of a round that may collude with the server.  [default: 0.05, "
         "rounded down to whole devices]",
     )
-    utterances: Count = Field(
-        1, le=1000, description="How many utterances a device trains on for one update."
+    utterances: Count | None = Field(
+        None, le=1000, description="The utterances in one update.  [default: up to 10]"
     )
     train: Annotated[tuple[KindName, ...], BeforeValidator(split_commas)] = Field(
         ("biases", "subspace"),
@@ -178,8 +178,8 @@ class RecommendConfig(Options):
         "demo-pairs",
         description="Other speakers' speech: for the subspaces, and to price training on it alone.",
     )
-    simulated_updates: int = Field(
-        256, ge=4, le=10**6, description="In each final training. The search takes a quarter."
+    simulated_updates: Annotated[int, Field(ge=4, le=10**6)] | None = Field(
+        None, description="In each final training.  [default: one an utterance, 256 to 1,024]"
     )
     repeats: Count = Field(1, le=20, description="Seeds of each recipe's final training.")
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)

@@ -108,13 +108,13 @@ def _cost(result: Recommendation) -> Section:
     for name, cost in models.items():
         calm = _percent(cost.gain_without_runaways, cost.gain_without_runaways_ci95)
         rows.append([name, _percent(cost.wer, cost.wer_ci95), _gain(cost), calm])
-    tables = {"cost": Table(["Training", metric, "Gain", "Gain without runaways"], rows)}
+    tables = {"cost": Table(["Training", metric, "Gain", "Gain without loops"], rows)}
     if any(recipe.groups for recipe in recipes.values()):
         tables["cost-by-group"] = _groups(recipes)
     text = (
         f"In percent, on {result.test_words:,} {unit(metric)}s of {result.test_speakers} test "
-        "speakers, with 95% intervals over speakers. A runaway is a decoding with more errors than "
-        "words. A real fleet has far more speech than this simulation. That helps undefended "
+        "speakers, with 95% intervals over speakers. A decoding loop gives more errors than there "
+        "are words. A real fleet has far more speech than this simulation. That helps undefended "
         "training the most, so expect a recipe to keep a smaller share of the gain."
     )
     return Section("What it costs", text, tables=tables, points=[*_kept(recipes), *result.warnings])
@@ -127,7 +127,7 @@ def _kept(recipes: Mapping[str, Recommended]) -> Iterator[str]:
             yield (
                 f"{TITLES[name]}, the recipe keeps {recipe.share_kept:.0%} of the undefended gain "
                 f"({interval[0]:.0%} to {interval[1]:.0%})"
-                + ("." if calm is None else f", and {calm:.0%} without runaways.")
+                + ("." if calm is None else f", and {calm:.0%} without decoding loops.")
             )
 
 
@@ -168,14 +168,13 @@ def _method(result: Recommendation) -> Section:
         f"Extrapolated: that this stands for {deployment}. The simulated means got as much noise, "
         "over all rounds, as the deployment's would. That assumes that only the total noise and "
         "the sum of the server's rates matter, and that your devices' speech is like this corpus.",
-        "Not measured: what the deployment's larger amount of speech adds. It should help "
-        "undefended training more, so the share that is kept may be lower.",
+        "Not measured: what the deployment's larger amount of speech adds.",
     ]
     if small.clients < large.clients:
         points.append(
             f"Checked: under the same noise, the validation gain was {_gain(small.cost)} points "
             f"with {counted(small.clients, 'client')} a round, and {_gain(large.cost)} with "
-            f"{large.clients}. Those are other speakers, and their runaways are capped, so the "
+            f"{large.clients}. Those are other speakers, and decoding loops are capped, so the "
             "test gain can be larger."
         )
     return Detail("What is measured, and what is extrapolated", points=points)

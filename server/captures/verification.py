@@ -124,11 +124,10 @@ def _specs(updates: Sequence[Entry], spec: str) -> Check:
 
 def _sums(members: Sequence[int], cohort: int) -> Check:
     small = sum(count < cohort for count in members)
-    smallest = f"The smallest sum has {counted(min(members), 'device')}."
+    smallest = f"The smallest has {counted(min(members), 'device')}."
     fault = f"{small} of {counted(len(members), 'update')} had fewer. {smallest}"
-    return Check.of(
-        f"The server saw only sums of {cohort} or more", [fault] if small else [], smallest
-    )
+    claim = f"The server saw only aggregates of {cohort} or more devices"
+    return Check.of(claim, [fault] if small else [], smallest)
 
 
 def _extras(names: Sequence[str]) -> Check:

@@ -150,7 +150,7 @@ def test_the_secure_sum_is_the_simulated_one(app, config, simulated, tmp_path, m
         (None, None),
         ("no noise", "as far as the noise should"),
         ("half the noise", "as far as the noise should"),
-        ("no sum", "The smallest sum has 1 device"),
+        ("no sum", "The smallest has 1 device"),
     ],
 )
 def test_verify_passes_only_if_all_is_on(app, config, fault, finding, tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_under_flwr_run_it_survives_a_lost_device_and_passes_verify(app, config,
     with services() as running:
         running.superlink("--simulation")
         log = running.flwr_run(app, config, "--federation-config", federation)
-    assert log.count("The secure sum holds 3 of 4 devices") == 2, log
+    assert log.count("The aggregate holds 3 of 4 devices") == 2, log
     assert "its battery is empty" in log
     assert failed_checks(tmp_path) == []
 
@@ -220,7 +220,7 @@ def test_on_real_supernodes_only_those_with_a_certificate_are_summed(app, config
             settings = ("--node-config", f"partition-id={number} fedasr-budget='{folder}'")
             running.start("flower-supernode", "--insecure", "--superlink", link, *own, *settings)
         log = running.flwr_run(app, config | {"rounds": 1})
-    assert "The secure sum holds 2 of 3 devices" in log, log
+    assert "The aggregate holds 2 of 3 devices" in log, log
     assert "the device has no usable certificate" in log
     assert ["on 1 update" in create_or_describe(each) for each in folders] == [True, True, False]
     verified = verify_capture(tmp_path / "capture", spec, tmp_path / "verified")

@@ -3,6 +3,7 @@ import math
 import re
 import shlex
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -17,7 +18,7 @@ import fedasr
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
 from experiments.studies.recommend.recipe import accuracy_through_sums
-from experiments.studies.recommend.search import Search, privacy_spec
+from experiments.studies.recommend.search import Candidate, Search, privacy_spec
 from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
 from fedasr.defenses.grammar import Step
@@ -233,14 +234,28 @@ def test_a_helper_shares_the_work_and_changes_no_result(
 def test_the_test_speakers_have_no_say_in_the_choice(run, few, monkeypatch, no_figures):
     heard, errors = [], Search.errors
 
-    def noting(self, candidate, clients, tested, repeat=0):
+    def noting(self, candidate, size, tested, repeat=0):
         heard.append((candidate.noise == "none", frozenset(u.speaker for u in tested)))
-        return errors(self, candidate, clients, tested, repeat)
+        return errors(self, candidate, size, tested, repeat)
 
     monkeypatch.setattr(Search, "errors", noting)
     assert run("recommend", **few | {"simulated_updates": 4}).code == 0
     test = {u.speaker for u in prepare_study(RecommendConfig(**few)).split.test}
     assert [is_plain for is_plain, speakers in heard if speakers & test] == [True, False, False]
+
+
+def test_by_default_the_price_is_on_all_training_speech_with_larger_updates(few, monkeypatch):
+    del few["simulated_updates"]
+    study = prepare_study(RecommendConfig(**few))
+    study = replace(study, split=replace(study.split, training=[study.split.test[:1] * 20] * 37))
+    assert (study.search_size, study.size) == ((64, 1), (185, 4))
+    monkeypatch.setattr(Search, "_candidate", lambda _, kind: Candidate(kind, deployment, 1.0))
+    deployment = study.config.deployment
+    for utterances, steps, rounds in ((None, 10, 74), (1, 1, 185)):
+        search = Search(replace(study, config=RecommendConfig(**few, utterances=utterances)), None)
+        (candidate,) = search.candidates()
+        assert search.client(candidate)[0].steps == steps
+        assert candidate.simulated(study.size).rounds == rounds
 
 
 def test_a_dry_run_trains_and_writes_nothing(run, asked, trainings):

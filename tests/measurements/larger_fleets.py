@@ -21,11 +21,10 @@ def main(folder, *factors):
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         # The search is in the store.
         search = Search(study, runtime)
-        wide, narrow = search.candidates()
-        chosen = search.untrusting([search.best(wide), *narrow])
+        chosen = search.untrusting(search.best(search.candidates()))
         for factor in map(float, factors):
             larger = replace(chosen, deployment=chosen.deployment.scaled(factor))
-            wer = search.errors(larger, search.size.clients, study.split.test).rate
+            wer = search.errors(larger, search.size, study.split.test).rate
             share = (result.wer_untrained - wer) / result.undefended.gain
             print(f"{larger.deployment}: WER {wer:.1%}, {share:.0%} of the gain", flush=True)
 

@@ -19,7 +19,7 @@ from tests.grid import DirectGrid
 
 SUMMED = "distributed-dp:epsilon=3,norm=0.1,cohort=4,updates=2"
 LOCAL = "local-dp:epsilon=3,norm=0.1,updates=2"
-NOISE, SUMS, HEARD = "The noise has", "The server saw only sums", "The whole run"
+NOISE, SUMS, HEARD = "The noise has", "The server saw only aggregates", "The whole run"
 
 
 @pytest.fixture

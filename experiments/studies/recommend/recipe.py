@@ -44,8 +44,8 @@ _MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
 def confirmed(
     search: Search, best: Candidate, undefended: WordErrors, untrained: WordErrors
 ) -> Recommended | None:
-    tested, clients = search.split.test, search.size.clients
-    defended = [search.errors(best, clients, tested, n) for n in range(search.config.repeats)]
+    tested, size = search.split.test, search.size
+    defended = [search.errors(best, size, tested, n) for n in range(search.config.repeats)]
     if not (cost := costs.cost_of(defended, untrained)).is_clear:
         return None
     deployment, (client, mod_spec) = best.deployment, search.client(best)
@@ -57,8 +57,7 @@ def confirmed(
     models = [costs.pooled(each) for each in (defended, *repeated)]
     share, interval = costs.share_kept(*models)
     calm_share, calm_interval = costs.share_kept(*costs.without_runaways(*models))
-    rounds = search.simulated(best, clients).rounds
-    server = search.server(best, clients).stretched(rounds, deployment.rounds)
+    server = search.server(best, size).stretched(best.simulated(size).rounds, deployment.rounds)
     weights = search.pricing.values_sent(parse_defenses(best.kind.spec))
     measure = partial(overhead, mod_spec, deployment.per_round, weights)
     recipe = Recommended(

@@ -56,19 +56,20 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
     _ = search.untrained
     best = search.tuned(search.best(search.candidates()))
     untrusting = search.untrusting(best)
-    if best.deployment.cohort == 1:
-        # No device shares its noise, so both are local DP, and the better holds for any server.
-        best = untrusting = min(best, untrusting, key=search.validation_wer)
     plain = search.undefended()
     trials = list(search.trials.values())
+    if best.deployment.cohort == 1:
+        # No device shares its noise, so both are local DP, and the better holds for any server.
+        wers = {each: search.trial(each, is_final=True).cost.wer for each in (best, untrusting)}
+        best = untrusting = min(wers, key=wers.__getitem__)
 
     # A helper takes these in another order, so that neither waits for the other.
     say("Confirming in a larger simulation, on the test speakers.")
-    clients, untrained = search.size.clients, search.pricing.untrained(split.test)
-    undefended = search.errors(plain, clients, split.test)
+    untrained = search.pricing.untrained(split.test)
+    undefended = search.errors(plain, search.size, split.test)
     untrusted = recipe.confirmed(search, untrusting, undefended, untrained)
     public = search.public_errors(plain) if study.prices_public else None
-    check = [search.trial(best), search.trial(best, clients)]
+    check = [search.trial(best), search.trial(best, is_final=True)]
     summed = None if best == untrusting else recipe.confirmed(search, best, undefended, untrained)
     # Local DP assumes less, so it also serves where secure aggregation would.
     recommended = summed or untrusted
@@ -147,17 +148,17 @@ def _doubts(search: Search, check: Sequence[Trial], plain: Candidate) -> Iterato
 def forecast(study: Study) -> tuple[list[str], list[Table]]:
     config, split, deployment = study.config, study.split, study.config.deployment
     spec, alone = (privacy_spec(config, deployment, 1.0, noise) for noise in ("shared", "local"))
-    guarantee, size = parse_defenses(spec).guarantee, study.size
+    guarantee = parse_defenses(spec).guarantee
     assert guarantee
     kinds = [kind.trains for kind in study.kinds]
     probes = recipe.updates_for_attacks(split)
     if study.tries_subspace:
         kinds.append("a subspace")
         probes += len(study.public[:FITTED_ON])
-    small, large = (size.rounds * n for n in (size.searching_clients, size.clients))
+    small, large = (s.updates * (config.utterances or 1) for s in (study.search_size, study.size))
 
-    def row(stage: str, trainings: int, updates: int, decoded: int) -> list[str | int]:
-        return [stage, trainings, trainings * updates * config.utterances, trainings * decoded]
+    def row(stage: str, trainings: int, steps: int, decoded: int) -> list[str | int]:
+        return [stage, trainings, trainings * steps, trainings * decoded]
 
     validation, test = len(split.validation), len(split.test)
     rows: list[list[str | int]] = [
@@ -221,12 +222,12 @@ def _help(config: RecommendConfig) -> None:
     with runtime_for(config, LocalEngine(config.clients)) as runtime:
         search, tested = Search(study, runtime), study.split.test
         search.pricing.untrained(tested)
-        search.errors(plain := search.undefended(), search.size.clients, tested)
+        search.errors(plain := search.undefended(), search.size, tested)
         recipe.attack_sums(search)
         best = search.tuned(search.best(search.candidates()))
-        search.trial(best, search.size.clients)
+        search.trial(best, is_final=True)
         for repeat in range(config.repeats):
-            search.errors(best, search.size.clients, tested, repeat)
+            search.errors(best, search.size, tested, repeat)
         if study.prices_public:
             search.public_errors(plain)
 

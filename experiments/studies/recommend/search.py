@@ -36,7 +36,7 @@ from server.training.federated import TrainingPlan
 
 PROBES, MOST_RATES, _RATE_STEP = 8, 4, 2.5
 _LARGEST_TURN = 10
-"""Under local DP, one update may take the place of so many."""
+"""An update of so many utterances holds more of what all speakers share, for the same noise."""
 # Where a search starts: all steps together, times the length of a gradient. That product means the
 # same for any choice of weights. It holds up to this noise in the mean, and from so many rounds.
 _DISTANCE, _DISTANCE_NOISE, _DISTANCE_ROUNDS = 40.0, 1.6e-3, 64
@@ -56,15 +56,28 @@ class Candidate:
     boost: float = 1.0
     """A factor on the server's rate."""
     turn: int = 1
-    """A factor on the utterances of one update. The rounds are so many times fewer."""
+    """A factor on the utterances of one update."""
 
     def in_larger_turns(self) -> "Candidate":
-        """The noise in the end is the same, but a clipped update holds more of what all share."""
+        """Returns the candidate with the same speech in fewer updates, and so in fewer rounds."""
         asked = self.deployment
         updates = -(-asked.updates // _LARGEST_TURN)
         rounds = min(updates * asked.devices // asked.per_round, asked.rounds)
         fewer = asked.model_copy(update={"rounds": rounds})
         return replace(self, deployment=fewer, turn=asked.updates // updates)
+
+    def simulated(self, size: SimulatedSize) -> SimulatedSize:
+        """Returns the size at which larger updates take no more speech than `size` does."""
+        updates = max(size.updates // self.turn, 1)
+        rounds = min(size.rounds, self.deployment.rounds, updates)
+        return SimulatedSize(rounds, min(updates // rounds, size.clients))
+
+    def stand_in(self, size: SimulatedSize) -> "Candidate":
+        """Returns smaller updates from a larger fleet, as few rounds bear only a low rate."""
+        turn = min(size.updates // min(size.rounds, self.deployment.rounds), self.turn)
+        # Local noise falls with the root of the fleet's size, and shared noise with its size.
+        factor = (self.turn / turn) ** (1 if self.noise == "local" else 0.5)
+        return replace(self, turn=turn, deployment=self.deployment.scaled(factor))
 
 
 def privacy_spec(config: RecommendConfig, deployment: Deployment, norm: float, noise: str) -> str:
@@ -83,7 +96,7 @@ class Search:
     def __init__(self, study: Study, runtime: Runtime) -> None:
         self.study, self.config, self.split = study, study.config, study.split
         self.runtime, self.pricing, self.size = runtime, Pricing(study.config, runtime), study.size
-        self.trials: dict[tuple[Candidate, int], Trial] = {}
+        self.trials: dict[tuple[Candidate, bool], Trial] = {}
         self.failed_updates = 0
         self.diverged: list[str] = []
         """These trainings diverged when they were confirmed on the test speakers."""
@@ -101,7 +114,10 @@ class Search:
         if study.tries_subspace:
             with study.if_it_fits("subspace"):
                 candidates.append(self._candidate(subspace_kind(study, self.pricing)))
-        return candidates or [self._candidate(EVERY_WEIGHT)]
+        # As large as leaves the final simulation enough rounds to measure it.
+        turn = min(max(self.size.updates // _DISTANCE_ROUNDS, 1), _LARGEST_TURN)
+        candidates = candidates or [self._candidate(EVERY_WEIGHT)]
+        return [replace(each, turn=1 if self.config.utterances else turn) for each in candidates]
 
     def _candidate(self, kind: Kind) -> Candidate:
         """Raises `InputError` if the kind does not fit the model."""
@@ -122,7 +138,7 @@ class Search:
         return Candidate(kind, self.config.deployment, gradient)
 
     def client(self, candidate: Candidate) -> tuple[LocalTraining, str]:
-        steps = self.config.utterances * candidate.turn
+        steps = (self.config.utterances or 1) * candidate.turn
         if candidate.gradient is None:
             return LocalTraining("sgd", 1e-3, steps), ""
         client = LocalTraining("sgd", _rounded(_LOSS_STEP / candidate.gradient**2), steps)
@@ -131,10 +147,10 @@ class Search:
             return client, f"clip:norm={norm:g}"
         return client, privacy_spec(self.config, candidate.deployment, norm, candidate.noise)
 
-    def server(self, candidate: Candidate, clients: int) -> ServerRule:
+    def server(self, candidate: Candidate, size: SimulatedSize) -> ServerRule:
         """For the simulated rounds. Fewer rounds or clients bear only a shorter way."""
         # Under local DP it is the noise that limits the way, and that is alike at every size.
-        share = 1 if candidate.noise == "local" else clients / self.size.clients
+        share = 1 if candidate.noise == "local" else size.clients / self.size.clients
         # On one client's update, Adam steps by its signs, and bears far less than on a mean.
         whole = ServerRule(rate=_ADAM_DISTANCE * share, optimizer="adam", decays=True)
         if gradient := candidate.gradient:
@@ -146,20 +162,18 @@ class Search:
                 distance *= min(_DISTANCE_NOISE / noise, 1) ** 0.75
             rate = distance / gradient / _norm(gradient, client.steps)
             whole = ServerRule(rate=rate * math.sqrt(share), decays=True)
-        rule = whole.stretched(1, self.simulated(candidate, clients).rounds)
-        rate = rule.rate * math.sqrt(min(self.size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
+        rule = whole.stretched(1, candidate.simulated(size).rounds)
+        rate = rule.rate * math.sqrt(min(size.rounds / _DISTANCE_ROUNDS, 1)) * candidate.boost
         return rule.model_copy(update={"rate": _rounded(rate)})
 
-    def simulated(self, candidate: Candidate, clients: int) -> SimulatedSize:
-        """In larger turns, no more utterances are trained on than by so many `clients` a round."""
-        updates = max(self.size.rounds * clients // candidate.turn, 1)
-        rounds = min(self.size.rounds, candidate.deployment.rounds, updates)
-        return SimulatedSize(rounds, min(updates // rounds, clients))
-
     def errors(
-        self, chosen: Candidate, clients: int, tested: Sequence[CheckedUtterance], repeat: int = 0
+        self,
+        chosen: Candidate,
+        size: SimulatedSize,
+        tested: Sequence[CheckedUtterance],
+        repeat: int = 0,
     ) -> WordErrors:
-        plan = self._plan(chosen, clients, repeat)
+        plan = self._plan(chosen, size, repeat)
         trains = "undefended" if chosen.noise == "none" else chosen.kind.trains
         stage = f"{trains}, {chosen.deployment.per_round:,} a round, rate {plan.server.rate:g}"
         measured = self.pricing.measure(plan, tested, staged(self.runtime.progress, stage))
@@ -170,7 +184,7 @@ class Search:
 
     def public_errors(self, plain: Candidate) -> WordErrors:
         """On the test speakers, after the server has trained by itself as `plain` does."""
-        plan, public = self._plan(plain, self.size.clients, repeat=0), self.study.public
+        plan, public = self._plan(plain, self.size, repeat=0), self.study.public
         plan = replace(plan, turns=replace(plan.turns, speakers=[[u] for u in public]))
         alone = replace(self.runtime, engine=LocalEngine(self.config.clients, public))
         progress = staged(self.runtime.progress, "public speech alone")
@@ -179,41 +193,32 @@ class Search:
             self.diverged.append("public speech alone")
         return measured.errors
 
-    def _plan(self, candidate: Candidate, clients: int, repeat: int) -> TrainingPlan:
-        (client, spec), size = self.client(candidate), self.simulated(candidate, clients)
-        turns = self.split.turns(size.clients, client.steps, repeat)
+    def _plan(self, candidate: Candidate, size: SimulatedSize, repeat: int) -> TrainingPlan:
+        (client, spec), (rounds, clients) = self.client(candidate), candidate.simulated(size)
+        turns = self.split.turns(clients, client.steps, repeat)
         defenses = self._defenses(f"{candidate.kind.spec}+{spec}")
-        server = self.server(candidate, clients)
-        plan = TrainingPlan(defenses, client, turns, size.rounds, server, repeat=repeat)
+        server = self.server(candidate, size)
+        plan = TrainingPlan(defenses, client, turns, rounds, server, repeat=repeat)
         return plan.at_scale(candidate.deployment)
 
-    def trial(self, candidate: Candidate, clients: int | None = None) -> Trial:
-        """On so few words one runaway would decide, so the errors are capped."""
-        clients, tested = clients or self.size.searching_clients, self.split.validation
-        if (candidate, clients) not in self.trials:
-            # A few long turns would leave too few rounds, and those bear only a low rate.
-            rounds = min(self.size.rounds, candidate.deployment.rounds)
-            turn = min(self.size.rounds * clients // rounds, candidate.turn)
-            # With shorter turns, more devices hold the same amount of speech.
-            larger = candidate.deployment.scaled(candidate.turn / turn)
-            tried = replace(candidate, turn=turn, deployment=larger)
-            errors = self.errors(tried, clients, tested).capped()
+    def trial(self, candidate: Candidate, is_final: bool = False) -> Trial:
+        """On so few words one decoding loop would decide, so the errors are capped."""
+        if (candidate, is_final) not in self.trials:
+            size = self.size if is_final else self.study.search_size
+            tried = candidate if is_final else candidate.stand_in(size)
+            errors = self.errors(tried, size, self.split.validation).capped()
             client, spec = self.client(candidate)
             defense = "none" if candidate.noise == "none" else parse_spec(spec).steps[-1].name
-            self.trials[candidate, clients] = Trial(
+            self.trials[candidate, is_final] = Trial(
                 trains=candidate.kind.trains,
                 defense=defense,
                 deployment=candidate.deployment,
-                clients=self.simulated(tried, clients).clients,
+                clients=size.clients,
                 utterances=client.steps,
-                server=self.server(tried, clients),
+                server=self.server(tried, size),
                 cost=cost_of([errors], self.untrained),
             )
-        return self.trials[candidate, clients]
-
-    def validation_wer(self, candidate: Candidate) -> float:
-        """At the final size, where a recipe with larger turns needs no stand-in."""
-        return self.errors(candidate, self.size.clients, self.split.validation).capped().rate
+        return self.trials[candidate, is_final]
 
     def best(self, candidates: Sequence[Candidate]) -> Candidate:
         return min(candidates, key=lambda candidate: self.trial(candidate).cost.wer)

@@ -37,7 +37,8 @@ _PUBLIC_SPEAKERS, _PUBLIC_EACH, _RANK = 48, 12, 64
 FITTED_ON = 48
 """So many public utterances give the subspaces."""
 _SMALLER = 4
-"""The search has so many times fewer clients a round than the final simulation."""
+"""A simulation has this many clients a round or more, and the search so many times fewer."""
+_LEAST_UPDATES, _MOST_UPDATES = 256, 1024
 # At this rate, an update is the gradient itself.
 _GRADIENT = LocalTraining("sgd", lr=1.0, mode="eval")
 
@@ -62,8 +63,8 @@ class SimulatedSize(NamedTuple):
     clients: int
 
     @property
-    def searching_clients(self) -> int:
-        return max(self.clients // _SMALLER, 1)
+    def updates(self) -> int:
+        return self.rounds * self.clients
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,19 @@ class Study:
 
     @property
     def size(self) -> SimulatedSize:
-        rounds = min(self.config.rounds, self.config.simulated_updates // _SMALLER)
+        """Less speech would hold undefended training back the most, and flatter the recipes."""
+        utterances = min(sum(map(len, self.split.training)), _MOST_UPDATES)
+        return self._size(self.config.simulated_updates or max(utterances, _LEAST_UPDATES))
+
+    @property
+    def search_size(self) -> SimulatedSize:
+        rounds, clients = self._size(self.config.simulated_updates or _LEAST_UPDATES)
+        return SimulatedSize(rounds, max(clients // _SMALLER, 1))
+
+    def _size(self, updates: int) -> SimulatedSize:
+        rounds = min(self.config.rounds, updates // _SMALLER)
         most = min(self.config.per_round, len(self.split.training))
-        return SimulatedSize(rounds, min(self.config.simulated_updates // rounds, most))
+        return SimulatedSize(rounds, min(updates // rounds, most))
 
     @property
     def tries_subspace(self) -> bool:
