@@ -123,7 +123,7 @@ class Recorder:
         if self._position:
             command = f"fedasr evaluate {shlex.quote(str(self._folder.path))} --labels SPEAKERS.csv"
             _log.info(
-                "fedasr: round %d is captured. For the verdict, run: %s", self._round, command
+                "fedasr: round %d is recorded. For the verdict, run: %s", self._round, command
             )
         self._forget_round()
 

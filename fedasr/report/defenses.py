@@ -105,7 +105,7 @@ def _leakage(comparison: Comparison) -> Section:
                 "Its change": _leak_change(defense.papers_change.get(name)),
                 "Paper's attack, stale": with_interval(stale) if stale else "",
                 "Bound": audit.bound or "",
-                "Ceiling": audit.ceiling or "",
+                "Worst-case test": audit.ceiling or "",
                 "Verdict": qualified(audit.verdict, audit),
             }
         rows.append({"Defense": in_words(defense.spec), "Attribute": name, **cells})
@@ -113,9 +113,9 @@ def _leakage(comparison: Comparison) -> Section:
     text = (
         "Scores are balanced accuracies with 95% intervals, on the same target speakers in every "
         "row. A change is from no defense, and for an attribute it is paired by speaker. Adaptive "
-        "shadows go through the defense, and stale ones do not. A score above the bound is luck. "
-        "The ceiling is how often a server tells apart two known recordings. For the speaker, the "
-        "score is 1 - EER. For the text, it is how often the true sentence beats another."
+        "shadows go through the defense, and stale ones do not. A score above the bound is "
+        "sampling error. In the worst-case distinguishing test, the server knows two recordings. "
+        "For the speaker, the score is 1 - equal error rate. For the text, it is pairwise accuracy."
     )
     table = Table(header, [[row.get(key, "") for key in header] for row in rows])
     return Section("What leaks", text, tables={"leakage": table})

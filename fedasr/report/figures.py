@@ -141,7 +141,7 @@ def tradeoff(
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.axvline(percent(untrained), color=_GRAY, linestyle="--", lw=1, label="no training")
         _scale_rates(axes)
-        axes.set(xlabel=f"{metric} (%)", ylabel="Best attack", ylim=(None, 1.02))
+        axes.set(xlabel=f"{metric} (%)", ylabel="Balanced accuracy", ylim=(None, 1.02))
         return _picture(name, title, axes)
 
 
@@ -165,7 +165,7 @@ def by_round(wer: Mapping[int, float], leakage: Series, metric: str) -> Picture:
             percent = [100 * value for value in values.values()]
             marker = _MARKERS[number % len(_MARKERS)]
             axes.plot(list(values), percent, marker=marker, label=label, clip_on=False, **style)
-        axes.axhline(50, color=_GRAY, linestyle=":", label="guessing between two")
+        axes.axhline(50, color=_GRAY, linestyle=":", label="chance, for two classes")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="Round", ylabel="Percent", ylim=(0, 102 * max([1, *wer.values()])))
         return _picture("by-round", "Round by round", axes)

@@ -13,15 +13,7 @@ from fedasr.report.page import Card, Detail, Page, Section
 from fedasr.report.questions import BASELINES, Words, clip_section, may_show_speech
 from fedasr.report.tables import Table
 from fedasr.report.training import rounds_section
-from fedasr.report.wording import (
-    NO_BOUND,
-    SYNTHETIC,
-    cautions,
-    marked,
-    proviso_of,
-    qualified,
-    title_of,
-)
+from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, marked, qualified, title_of
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
 from fedasr.results.summaries import Overview, OverviewRow
@@ -79,9 +71,8 @@ def claim(result: Findings) -> str:
     if lacking := result.speakers_lacking:
         return f"Too few speakers to tell whether {own.subject} leaks: add about {lacking}."
     server = "The server" if result.server == "honest" else "A server that cheats"
-    but = f", but {proviso_of(result.confounders)}" if result.confounders else ""
     return {
-        "leaks": f"{server} can {own.leak}{but}.",
+        "leaks": f"{server} can {qualified(own.leak, result)}.",
         "not detected": f"No leak of {own.subject} was detected.",
         "inconclusive": f"This audit cannot tell whether {own.subject} leaks.",
     }[result.verdict]
@@ -113,7 +104,7 @@ def _grounds(result: Findings) -> Iterator[str]:
         caveat = "" if result.is_proven() else "; a stronger one may still succeed"
         yield f"That puts these attacks below {result.chance + MARGIN:.0%}{caveat}."
     elif result.speakers_lacking:
-        yield "Luck could give that score, and so could a real leak."
+        yield "That score is consistent both with chance and with a real leak."
     elif result.verdict == "inconclusive" and not is_luck:
         name = next(n for n in [result.best_attack, *result.attacks] if result.attacks[n].causes)
         causes = "; ".join(result.attacks[name].causes)
@@ -121,10 +112,10 @@ def _grounds(result: Findings) -> Iterator[str]:
     if result.guarantee and result.bound:
         yield _proof(result, result.guarantee, result.bound)
         if is_luck:
-            yield "The score above that is luck: the measured ceiling found the noise intact."
+            yield "A score above that is sampling error: the noise was measured, and is intact."
     if result.verdict != "leaks" and result.is_distinguishable:
-        apart = f"a server tells two known recordings apart {result.ceiling:.0%} of the time"
-        yield f"{_STILL_THERE}: {apart}."
+        test = f"the worst-case distinguishing test has {result.ceiling:.0%} accuracy"
+        yield f"{_STILL_THERE}: {test}."
     if not result.is_proven():
         yield from _rivals(result)
         yield from words(result).explanations
@@ -139,34 +130,28 @@ def _proof(result: Findings, terms: Guarantee, bound: float) -> str:
     scope = f"{terms.unit} with {counted(terms.updates, 'update')}"
     if bound >= NO_BOUND:
         return f"The guarantee of {level}, for {scope}, is too weak to rule out any attack."
-    task = " on a choice between two" if result.chance == 0.5 else ""
-    return f"No attack can exceed {bound:.0%}{task}: that is proven at {level}, for {scope}."
+    return f"No attack can exceed {bound:.0%} balanced accuracy: proven at {level}, for {scope}."
 
 
 def _rivals(result: Findings) -> Iterator[str]:
-    clauses = []
     for name in result.rivals():
         score = result.baselines[name].balanced_accuracy
         is_lower = score < result.best.balanced_accuracy - _AS_WELL_WITHIN
         well = "nearly as well" if is_lower else "as well"
-        clauses.append(f"the {BASELINES[name]} does {well} ({score:.0%})")
-    so = ", so the attacks may be reading that and not the voice" if result.confounders else ""
-    if clauses:
-        yield f"Note that {' and '.join(clauses)}{so}."
+        yield f"The {BASELINES[name]} predicts this {well} ({score:.0%} balanced accuracy)."
+    if result.confounders:
+        yield "So the attacks may be reading a confounder, and not the voice."
 
 
 def _limits(result: Findings) -> Iterator[Section]:
     if result.ceiling is None:
         return
-    proof = (
-        "No differential privacy is proven here, so nothing limits what a better attack could "
-        "learn."
-    )
+    proof = "No differential privacy is proven here, so nothing bounds a better attack."
     if (terms := result.guarantee) and result.bound:
         proof = f"{_proof(result, terms, result.bound)} It assumes that {'; '.join(terms.assumes)}."
     ceiling = (
-        "The measured ceiling is an easier test: a server that is given two recordings tells which "
-        f"of them a device trained on {result.ceiling:.0%} of the time."
+        "In the worst-case distinguishing test, the server knows two recordings and says which of "
+        f"them a device trained on. It has {result.ceiling:.0%} accuracy here (chance: 50%)."
     )
     yield Section("What any attack could do", points=[proof, ceiling])
 
@@ -296,14 +281,13 @@ def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> I
         yield "Treat each update as you would the recording that it was made from."
     if bound < DISTINGUISHABLE:
         yield (
-            f"Differential privacy keeps any choice between two at {bound:.0%} or less here. "
-            "The command fedasr recommend finds the cheapest such recipe for your deployment."
+            f"No attack on a balanced binary attribute can exceed {bound:.0%} accuracy here. "
+            "`fedasr recommend` finds the cheapest such recipe for your deployment."
         )
     else:
         yield (
-            "Only differential privacy limits attacks that were not tried. The command fedasr "
-            "recommend finds the cheapest recipe with a proof for your deployment, and fedasr "
-            "compare prices defenses of your choice."
+            "Only differential privacy bounds attacks that were not tried. `fedasr recommend` "
+            "finds a recipe for your deployment, and `fedasr compare` prices other defenses."
         )
     if unsure := [title_of(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."

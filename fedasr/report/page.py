@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+from markupsafe import Markup, escape
 
 from fedasr.errors import printable
 from fedasr.report.tables import Table
@@ -17,6 +18,7 @@ from fedasr.storage.files import PAGE_FILE, write_private
 
 _WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
 _WAY_BACK = re.compile(r"<nav>.*</nav>")
+_COMMAND = re.compile(r"`((?:fedasr|flwr) [^`]+)`")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,12 @@ class Section:
     def __post_init__(self) -> None:
         self.tables = {name: table for name, table in self.tables.items() if table.rows}
 
+    def without_links(self) -> "Section":
+        """A terminal and a notebook get the cards as a table."""
+        rows = [[card.title, card.verdict, card.sentence, card.figure] for card in self.cards]
+        cards = Table(["Question", "Verdict", "Finding", "Figure"], rows)
+        return replace(self, cards=(), tables={"cards": cards, **self.tables})
+
 
 class Detail(Section):
     """A detail is on the page, but not in the terminal."""
@@ -117,15 +125,14 @@ class Page:
     def summary_html(self) -> str:
         """For a notebook: the first section, and the others that are more than detail."""
         sections = [s for n, s in enumerate(self.sections) if n == 0 or not isinstance(s, Detail)]
-        return _compiled(_SUMMARY).render(page=self, sections=sections)
+        return _template().render(page=self, sections=map(Section.without_links, sections))
 
     def _write_html(self, folder: Path) -> None:
         """The pages that it links to get a link back, which they keep when they are drawn again."""
-        path, terms = folder / PAGE_FILE, self._terms()
-        sections = self._with_attacks_explained()
-        if terms:
+        path, sections = folder / PAGE_FILE, self._with_attacks_explained()
+        if terms := self._terms():
             sections.append(Detail("Terms", points=terms))
-        html = _compiled(_PAGE).render(page=self, sections=sections, folder=folder)
+        html = _template().render(page=self, sections=sections, folder=folder)
         back = _WAY_BACK.search(path.read_text("utf-8", "replace")) if path.is_file() else None
         write_private(path, html.replace("<nav></nav>", back[0]) if back else html)
         for link in (card.link for section in self.sections for card in section.cards):
@@ -160,11 +167,13 @@ class Page:
 
 
 @cache
-def _compiled(template: str) -> jinja2.Template:
+def _template() -> jinja2.Template:
     def shown(value: object) -> object:
-        return printable(value) if type(value) is str else value
+        if type(value) is not str:
+            return value
+        return Markup(_COMMAND.sub(r"<code>\1</code>", str(escape(printable(value)))))
 
-    return jinja2.Template(template, autoescape=True, finalize=shown)
+    return jinja2.Template(_PAGE, autoescape=True, finalize=shown)
 
 
 # The HTML is kept in the source, as Flower's app bundle drops HTML files.
@@ -175,6 +184,8 @@ _PAGE = """\
 {%- elif " " in text %}{% for word in text.split() %}{{ unbroken(word) }} {% endfor %}
 {%- else %}{{ text }}{% endif %}
 {%- endmacro -%}
+{# A notebook has styles of its own, and would typeset what stands between two dollar signs. -#}
+{% if not folder %}<div class="tex2jax_ignore mathjax_ignore">{% else -%}
 <!doctype html>
 <html lang="en">
 <head>
@@ -220,12 +231,13 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 </head>
 <body>
 <nav></nav>
-<h1>{{ page.title }}</h1>
+<h1>{{ page.title }}</h1>{% endif %}
 <p class="lead {{ page.verdict | replace(' ', '-') }}">
 {%- if page.verdict %}<strong>Verdict: {{ page.verdict }}</strong> {% endif %}{{ page.lead }}</p>
 {% if page.grounds %}<p>{{ page.grounds }}</p>{% endif %}
 {% for section in sections %}
-{% if section.title %}<h2>{{ section.title }}</h2>{% endif %}
+{% set heading = 'h2' if folder else 'h4' -%}
+{% if section.title %}<{{ heading }}>{{ section.title }}</{{ heading }}>{% endif %}
 {% for card in section.cards %}<div class="card {{ card.verdict | replace(' ', '-') }}">
 <a href="{{ card.link }}">{{ card.title }}</a> <strong>{{ card.verdict }}</strong>
 <span>{{ card.sentence }}</span> <b>{{ card.figure }}</b></div>
@@ -243,35 +255,11 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 <tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in table.text_rows %}<tr>
 {%- for cell in row %}<td{% if cell | length > 30 %} class="long"{% endif %}>
-{{- unbroken(cell) }}</td>{% endfor %}</tr>
+{{- unbroken(cell) if folder else cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endfor %}
 {% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
 {% endif %}
 {% if section.code %}<pre>{{ section.code }}</pre>{% endif %}
 {% endfor %}
-</body>
-</html>
-"""
-# A notebook has styles of its own, and would typeset what stands between two dollar signs.
-_SUMMARY = """\
-<div class="tex2jax_ignore mathjax_ignore">
-<p>{% if page.verdict %}<b>Verdict: {{ page.verdict }}.</b> {% endif %}{{ page.lead }}</p>
-{% if page.grounds %}<p>{{ page.grounds }}</p>{% endif %}
-{% for section in sections %}
-{% if section.title %}<h4>{{ section.title }}</h4>{% endif %}
-{% if section.cards %}<table>
-{% for card in section.cards %}<tr><th>{{ card.title }}</th><td>{{ card.verdict }}</td>
-<td>{{ card.sentence }}</td><td>{{ card.figure }}</td></tr>
-{% endfor %}</table>{% endif %}
-{% if section.text %}<p>{{ section.text }}</p>{% endif %}
-{% for table in section.tables.values() %}<table>
-<thead><tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr></thead><tbody>
-{% for row in table.text_rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}</tbody></table>{% endfor %}
-{% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
-{% endfor %}
-{% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>
-{% endif %}
-{% endfor %}
-</div>
+{% if folder %}</body></html>{% else %}</div>{% endif %}
 """

@@ -8,7 +8,7 @@ from fedasr.errors import counted, listing
 from fedasr.report import figures
 from fedasr.report.page import Detail, Player, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import marked, rate, span, unit, with_interval, within
+from fedasr.report.wording import LOWER_LEAKS, marked, rate, span, unit, with_interval, within
 from fedasr.results.findings import Findings
 from fedasr.results.questions import AudioResult, RebuiltClip, Result, SpeakerResult, TextResult
 from fedasr.results.summaries import PAPERS_ATTACK, Overview
@@ -18,19 +18,17 @@ from fedasr.statistics.verdict import ADAPTIVE, STALE, LinkResult, PickResult
 BASELINES = {
     "duration": "duration alone",
     "transcript": "transcript alone",
-    "loss": "loss alone",
+    "loss": "training loss alone",
     "audio": "audio itself",
 }
 _LINKING = (
-    "Each speaker sends two updates. At the equal error rate, one speaker's pairs are missed as "
-    "often as two speakers' pairs are linked; guessing gives 0.50. Linked is the share that is "
-    "found at 1% false links. Top-1 is how often the right partner ranks first. Only speakers of "
-    "one gender are compared, where that is known."
+    f"Each speaker sends two updates. Chance gives an equal error rate of 0.50, and {LOWER_LEAKS}. "
+    "Linked is the true positive rate at 1% false positives. Top-1 is how often the speaker's "
+    "other update ranks first. Only speakers of one gender are compared, where that is known."
 )
 _PICKING = (
-    "Each attack ranks the corpus's sentences for each update. Between two is how often the true "
-    "one beats another; guessing gives 0.50. Top-1 is how often it beats all. p is how often luck "
-    "does as well."
+    "Each attack ranks the corpus's sentences for each update. Pairwise accuracy is how often the "
+    "true one outranks another (chance: 0.50). Top-1 is how often it outranks all."
 )
 
 
@@ -89,17 +87,19 @@ def attribute_words(result: Result) -> Words:
     best, explanations = result.best, []
     for name, matched in result.matched.items() if result.verdict == "leaks" else ():
         if matched.holds:
-            gives = f"{BASELINES[name]} gives {result.baselines[name].balanced_accuracy:.0%}"
-            explanations.append(f"The {gives}, but more than that leaks.")
+            alone = result.baselines[name].balanced_accuracy
+            explanations.append(
+                f"The {BASELINES[name]} predicts {result.attribute} with {alone:.0%} balanced "
+                f"accuracy, but the {name} does not explain the leak."
+            )
         if matched.holds or name in result.rivals():
             explanations.append(_on_matched(name, matched))
-    right, guessing = f"{best.balanced_accuracy:.0%}", f"{result.chance:.0%}"
+    score, chance = f"{best.balanced_accuracy:.0%} balanced accuracy", f"{result.chance:.0%}"
     evidence = (
-        f"{best_attack(result)} was right {right} of the time {within(best.ci95)} on "
-        f"{result.n_speakers} speakers that it had not seen, where guessing gives {guessing}."
+        f"{best_attack(result)} has {score} {within(best.ci95)} on {result.n_speakers} held-out "
+        f"speakers. Chance is {chance}."
     )
-    leak = f"infer {result.attribute} from the model updates"
-    figure = f"{right} right (guessing: {guessing})"
+    leak, figure = f"infer {result.attribute} from the model updates", f"{score} (chance: {chance})"
     return Words(result.attribute, leak, figure, evidence, explanations)
 
 
@@ -117,11 +117,10 @@ def _attacks(result: Result) -> Section:
     title = "Attacks and baselines, with 95% intervals"
     return Section(
         "Attacks against chance",
-        "Each attack learns from shadows, the updates of other speakers whose class it is told. "
-        "Balanced accuracy is the share of correct guesses, with each class counting the same. "
-        "p is how often the best of all these attacks does as well on shuffled labels. If the "
-        "duration, transcript or loss does as well as the attacks, it may explain the leak. The "
-        "audio itself is only a reference: what someone who has the recording could tell.",
+        "Each attack is trained on shadows, the labeled updates of other speakers. p comes from a "
+        "permutation test, and is corrected for the number of attacks. A baseline that does as "
+        "well as the attacks may be a confounder. The audio itself is only a reference: what "
+        "someone who has the recording could tell.",
         [figures.intervals("attacks", title, points, result.chance, "Balanced accuracy")],
         {"attacks": _attack_table(result)},
         [*causes(result), *(_on_matched(*each) for each in result.matched.items())],
@@ -136,9 +135,9 @@ def _at_risk(result: Result) -> Section:
     ]
     header = ["Column", "Group", "Speakers", "Accuracy", "95% interval"]
     text = (
-        f"How often the best attack gets the {result.attribute} right, in each class and in each "
-        "group of the other columns. Groups whose intervals overlap may differ only by luck. An "
-        "attack that favors one class also scores higher where that class is common."
+        f"The best attack's accuracy on {result.attribute}, in each class and in each group of the "
+        "other columns. Groups whose intervals overlap may not differ. An attack that favors one "
+        "class also scores higher where that class is common."
     )
     return Detail(
         "Who is most at risk", text if rows else "", tables={"groups": Table(header, rows)}
@@ -147,29 +146,26 @@ def _at_risk(result: Result) -> Section:
 
 def _on_matched(name: str, matched: Matched) -> str:
     if matched.accuracy is None:
-        return f"The classes differ too much in {name} to compare targets that are alike in it."
+        return f"The classes differ too much in {name} to match targets on it."
     return (
-        f"In {counted(matched.pairs, 'pair')} of targets that are alike in {name}, the best attack "
-        f"tells which is which {matched.accuracy:.0%} of the time {within(matched.ci95)}."
+        f"On {counted(matched.pairs, 'pair')} of targets that are matched in {name}, the best "
+        f"attack has {matched.accuracy:.0%} accuracy {within(matched.ci95)}."
     )
 
 
 def _best(result: Result) -> Section:
     best, classes = result.best, list(result.classes)
     points = [
-        f"It finds {rate:.0%} of the {classes[1]} targets when it may mistake {float(limit):.0%} "
-        "of the others for them."
+        f"It finds {rate:.0%} of the {classes[1]} targets at {float(limit):.0%} false positives."
         for limit, rate in best.tpr_at_fpr.items()
     ]
     if (brier := best.brier) is not None:
-        guessing = (1 - result.chance) / 2
-        points.append(f"Its probabilities' Brier score is {brier:.3f}; guessing: {guessing:.3f}.")
+        points.append(f"Its Brier score is {brier:.3f} (chance: {(1 - result.chance) / 2:.3f}).")
     matrix = figures.confusion("confusion", "Confusion matrix", classes, best.confusion)
     rows: list[list[Cell]] = [[c, *row] for c, row in zip(classes, best.confusion, strict=True)]
     return Detail(
         f"The best attack: {marked(result.best_attack)}",
-        "It was picked by its score on these targets, so its own figures lean a little high. "
-        "The p-value allows for that.",
+        "It was picked on these targets, so its figures are biased upward. Its p-value is not.",
         [matrix, figures.roc("roc", "ROC, a class against the rest", best.roc)],
         {"confusion": Table(["True class", *classes], rows)},
         points,
@@ -180,10 +176,7 @@ def _studies(result: Result) -> Iterator[Section]:
     layers = {marked(name): a.by_layer for name, a in result.attacks.items() if a.by_layer}
     if layers:
         figure = figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")
-        text = (
-            "Each attack, refitted on one layer's tensors alone. These are single estimates, "
-            "as uncertain as those above."
-        )
+        text = "Each attack is refitted on one layer alone. These are as uncertain as those above."
         yield Detail("Leakage by layer", text, [figure])
     shadows = {marked(n): a.by_shadows for n, a in result.attacks.items() if len(a.by_shadows) > 1}
     if shadows:
@@ -213,11 +206,12 @@ def speaker_words(result: SpeakerResult) -> Words:
         leak += ", perhaps by the microphone or the room"
     evidence = (
         f"{best_attack(result)} has an equal error rate of {result.eer:.0%} "
-        f"{within(result.best.eer_ci95)} on {result.n_speakers} speakers that it had not seen, "
-        f"where guessing gives 50%. It ranks the right one first among {result.candidates} in "
-        f"{result.top1:.0%} of cases."
+        f"{within(result.best.eer_ci95)} on {result.n_speakers} held-out speakers. Chance is "
+        f"50%, and {LOWER_LEAKS}. Its top-1 accuracy among {result.candidates} updates is "
+        f"{result.top1:.0%}."
     )
-    return Words("the speaker", leak, f"{result.eer:.0%} equal error rate", evidence)
+    figure = f"{result.eer:.0%} equal error rate (chance: 50%; {LOWER_LEAKS})"
+    return Words("the speaker", leak, figure, evidence)
 
 
 def speaker_sections(result: SpeakerResult) -> list[Section]:
@@ -233,7 +227,7 @@ def speaker_sections(result: SpeakerResult) -> list[Section]:
     header = ["Attack", "Equal error rate", "Linked", f"Top-1 of {result.candidates}"]
     tables = {"attacks": Table([*header, "p", "Verdict"], rows)}
     points = _estimates(result, "eer", "eer_ci95")
-    title, axis = "Linking two updates, with 95% intervals", "Equal error rate: lower leaks more"
+    title, axis = "Linking two updates, with 95% intervals", f"Equal error rate ({LOWER_LEAKS})"
     figure = figures.intervals("attacks", title, points, result.chance, axis)
     return [Section("Who spoke", _LINKING, [figure], tables, causes(result))]
 
@@ -244,19 +238,19 @@ def text_words(result: TextResult) -> Words:
         evidence = (
             f"What was read off the updates of {result.n_speakers} speakers has a "
             f"{unit(result.metric)} error rate of {result.wer:.0%} {within(result.wer_ci95)}, "
-            f"against {result.guess_wer:.0%} for the best guess without them."
+            f"against {result.guess_wer:.0%} for the best guess without them; {LOWER_LEAKS}."
         )
     if result.candidates > 1:
         evidence += (
-            f" {best_attack(result)} picks the right one of {result.candidates} sentences "
-            f"{result.top1:.0%} of the time {within(result.best.top1_ci95)}."
+            f" {best_attack(result)} has {result.top1:.0%} top-1 accuracy "
+            f"{within(result.best.top1_ci95)} among {result.candidates} sentences."
         )
-    figure = f"{result.wer:.0%} {unit(result.metric)} error rate"
+    figure = f"{result.wer:.0%} {unit(result.metric)} error rate ({LOWER_LEAKS})"
     if result.is_read:
         typical = examples[len(examples) // 2][1] if examples else ""
         return Words("the text", "read what was said", figure, evidence, example=typical)
     if result.verdict == "leaks":
-        figure = f"{result.top1:.0%} right, among {result.candidates}"
+        figure = f"{result.top1:.0%} top-1 accuracy among {result.candidates} sentences"
     return Words("the text", "pick what was said out of a list of sentences", figure, evidence)
 
 
@@ -266,13 +260,13 @@ def text_sections(result: TextResult) -> list[Section]:
     guessed = "best guess without it", result.guess_wer, result.guess_word_f1
     header = ["Text", f"{word.capitalize()} error rate", f"F1 of its {word}s"]
     tables = {"reading": Table(header, [read, guessed])}
-    text = f"The error rate counts wrong, missing and extra {word}s against those that were said."
+    text = f"These are the attacker's errors, so {LOWER_LEAKS}."
     if result.examples and may_show_speech(result):
         tables["examples"] = Table(["Said", "Read"], result.examples, "Examples")
         text += " The examples run from the best reading to the worst."
     elif result.examples:
         text += " The sentences are in predictions.csv, and --show-speech puts some here."
-    header = ["Attack", "Between two", f"Top-1 of {result.candidates}", "p", "Verdict"]
+    header = ["Attack", "Pairwise accuracy", f"Top-1 of {result.candidates}", "p", "Verdict"]
     picks = {"attacks": Table(header, [[n, *_picked(a)] for n, a in result.attacks.items()])}
     picking = Section("Picking the sentence from a list", _PICKING, [], picks, causes(result))
     return [Section("What was read", text, tables=tables), picking]
@@ -290,7 +284,7 @@ def audio_words(result: AudioResult) -> Words:
     if result.wer is not None and result.wer_recording is not None:
         evidence += (
             f" The unaltered model has a word error rate of {result.wer:.0%} on the rebuilt sound, "
-            f"and of {result.wer_recording:.0%} on the recordings."
+            f"and of {result.wer_recording:.0%} on the recordings; {LOWER_LEAKS}."
         )
     return Words("the audio", leak, f"correlation {own} (another clip: {other})", evidence)
 
@@ -300,17 +294,17 @@ def audio_sections(result: AudioResult) -> list[Section]:
     measures = [
         ("Correlation with the true log-mel spectrogram", result.correlation, 1.0),
         ("Intelligibility (STOI)", result.stoi, 1.0),
-        ("Word error rate of the unaltered model", result.wer, result.wer_recording),
+        (f"WER of the unaltered model ({LOWER_LEAKS})", result.wer, result.wer_recording),
         ("Speaker picked out by another recording", *picked),
     ]
     rows = [(name, a, b) for name, a, b in measures if a is not None and b is not None]
-    header = ["Between two", f"Top-1 of {result.n_targets}", "p", "Verdict"]
+    header = ["Pairwise accuracy", f"Top-1 of {result.n_targets}", "p", "Verdict"]
     picks = Table(header, [_picked(result.best)], "Matching each rebuilt sound to its recording")
     tables = {"sound": Table(["Measure", "Rebuilt", "Recording"], rows), "attacks": picks}
     text = (
         "The verdict asks whether each rebuilt sound matches its own recording better than the "
         "others, over a length that all share and without each clip's average spectrum. "
-        "Guessing gives 0.50 between two. The sounds are in the folder sound/."
+        "Chance gives a pairwise accuracy of 0.50. The sounds are in the folder sound/."
     )
     clips = []
     if may_show_speech(result):

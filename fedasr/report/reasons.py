@@ -22,8 +22,8 @@ _WORDS: dict[Code, str] = {
     "stale": "its shadows come from an earlier model",
     "no-trap": "the server {server} found no way to alter this model for this training",
     "one-trap": "a trap's failure shows little, as one that is built otherwise may still work",
-    "sent-by-class": "the weights that were sent, or the sums, may follow the class, so only each "
-    "speaker's first update was read, and only those who were treated alike can show a leak",
+    "sent-by-class": "the weights that were sent, or the cohorts, may follow the class, so only "
+    "each speaker's first update was read, and only those who were treated alike can show a leak",
     "sent-otherwise": "only speakers whose last updates started from the same weights were "
     "compared",
     "same-text": "everyone says the same text",
@@ -32,12 +32,12 @@ _WORDS: dict[Code, str] = {
     "constant": "what it reads is empty, or the same throughout",
     "one-class": "it put every target in one class",
     "ranks": "the AUC shows that the scores may still partly separate the classes",
-    "luck": "the score is above the proven bound, so it owes that to chance",
+    "luck": "the score is above the proven bound, which is sampling error",
     "proven": "the proven bound says more than so few speakers can",
     "few-speakers": "more target speakers are needed to tell",
     "some-attacks": "Only some of the built-in attacks were run. {absent} may find more.",
     "own-app": "The run is {folder}. Its audio and its defense are not known, so it has no "
-    "baselines, bound or ceiling.",
+    "baselines, bound or worst-case distinguishing test.",
     "other-replies": "Replies to evaluation or queries held these values, which no attack read: "
     "{names}.",
     "unread-metrics": "The replies also held these numbers, which no attack read: {names}.",
@@ -48,8 +48,7 @@ _WORDS: dict[Code, str] = {
     "compared with.",
     "mixed-speakers": "Some speakers are in more than one class, and count in each: {speakers}. "
     "Check their labels, and that each id is one person.",
-    "follows-class": "{trait} follows the class ({counts}). An attack may read that, not the "
-    "voice.",
+    "follows-class": "{trait} follows the class ({counts}), and may be a confounder.",
     "never-picked": "The strategy never picked {devices}, so they are not among the targets.",
     "few-permutations": "The classifier of {attacks} is fitted anew for each permutation. So this "
     "run has {permutations} permutations, and that attack has no study by layer.",

@@ -10,13 +10,14 @@ from fedasr.report import figures
 from fedasr.report.figures import Estimate
 from fedasr.report.page import Detail, Page, Picture, Section
 from fedasr.report.tables import Table
-from fedasr.report.wording import SYNTHETIC, cautions, in_words
+from fedasr.report.wording import LOWER_LEAKS, SYNTHETIC, cautions, in_words, marked
 from fedasr.results.defenses import Comparison
 from fedasr.results.findings import Findings
 from fedasr.results.summaries import Repeats, Spread
 
 _ACCURACY = "balanced_accuracy"
-_HEADINGS = {"auc": "AUC", "eer": "EER", "wer": "WER", "top1": "Top-1", "word_f1": "Word F1"}
+_LABELS: dict[str, Any] = {"defense": in_words, "attack": marked}
+_HEADINGS = {"auc": "AUC", "eer": "EER", "top1": "Top-1", "word_f1": "Word F1"}
 
 
 def page(result: Repeats[Any]) -> Page:
@@ -27,7 +28,9 @@ def page(result: Repeats[Any]) -> Page:
         "spread is no confidence interval: each seed's own report has those."
     )
     if any(spread.values.get(_ACCURACY) and spread.values.get("bound") for spread in spreads):
-        terms += " A score above the proven bound is luck."
+        terms += " A score above the proven bound is sampling error."
+    if first.kind in ("speaker", "text", "audio", "overview"):
+        terms += f" For an equal or word error rate, {LOWER_LEAKS}."
     headlines = _by_seed({seed: [run.headline] for seed, run in runs.items()})
     notes = _by_seed({seed: _notes(run) for seed, run in runs.items()})
     tables = {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))}
@@ -60,11 +63,11 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
 
     names = list(dict.fromkeys(name for spread in spreads for name in spread.names))
     shown = list(dict.fromkeys(n for s in spreads for n, values in s.values.items() if values))
-    headings = _HEADINGS | {"wer": metric}
+    headings = _HEADINGS | {"wer": metric, "ceiling": "Worst-case test"}
     header = [headings.get(name, name.replace("_", " ").capitalize()) for name in names + shown]
     rows = []
     for spread in spreads:
-        labels = {n: in_words(v) if n == "defense" else v for n, v in spread.names.items()}
+        labels = {n: _LABELS.get(n, str)(value) for n, value in spread.names.items()}
         cells = [labels.get(name, "") for name in names] + [cell(spread, name) for name in shown]
         rows.append([*cells, _tally(spread.verdicts)])
     if any(spread.verdicts for spread in spreads):
@@ -77,7 +80,7 @@ def _pictures(runs: Sequence[Any], spreads: Sequence[Spread]) -> Iterator[Pictur
         return spread.mean(figure), (min(spread.values[figure]), max(spread.values[figure]))
 
     if isinstance(first := runs[0], Findings):
-        means = [Estimate(s.names["attack"], *reach(s), s.names["role"]) for s in spreads]
+        means = [Estimate(marked(s.names["attack"]), *reach(s), s.names["role"]) for s in spreads]
         title = "Attacks and baselines: mean and range over the seeds"
         yield figures.intervals("attacks", title, means, first.chance, "Balanced accuracy")
     if isinstance(first, Comparison):

@@ -14,7 +14,7 @@ from fedasr.report.figures import Estimate
 from fedasr.report.findings import advice, claim, words
 from fedasr.report.page import Card, Detail, Page, Picture, Section
 from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import cautions, qualified, with_interval
+from fedasr.report.wording import cautions, marked, qualified, with_interval
 from fedasr.results.questions import Result
 from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction
 from fedasr.statistics.verdict import AttackResult
@@ -126,7 +126,7 @@ def _layers(cells: Sequence[PaperCell]) -> Section:
         attacks = {cell.task: audit.attacks[name] for cell, audit in _audits(cells)}
         series = {task: attack.by_layer for task, attack in attacks.items()}
         whole = {task: attack.balanced_accuracy for task, attack in attacks.items()}
-        title = f"Figure 2 with the {name} attack; dashed: the whole model"
+        title = f"Figure 2 with {marked(name)}; dashed: the whole model"
         pictures.append(figures.lines(f"figure-2-{name}", title, series, 0.5, "Layer", whole))
     return Detail("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
 
@@ -143,8 +143,7 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
         adaptive = audit.adaptive_attacks or audit.attacks
         for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": adaptive}.items():
             pictures += _matrices(cell.task, audit, attacks, attacker)
-            best, papers = _best(attacks), attacks[PAPERS_ATTACK]
-            rows.append([attacker, with_interval(papers), f"{best} {with_interval(attacks[best])}"])
+            rows.append([attacker, with_interval(attacks[PAPERS_ATTACK]), _best_score(attacks)])
         if wer := cell.wer:
             low, high = (100 * change for change in wer.change_ci95)
             points.append(
@@ -169,7 +168,8 @@ def _unseen(cells: Sequence[PaperCell]) -> Section:
             counts = np.array(audit.attacks[name].confusion)
             hits, said, true = counts.diagonal(), counts.sum(0), counts.sum(1)
             scores = np.transpose([hits / said.clip(1), hits / true, 2 * hits / (said + true)])
-            rows += [[name, c, *row] for c, row in zip(audit.classes, scores.tolist(), strict=True)]
+            by_class = zip(audit.classes, scores.tolist(), strict=True)
+            rows += [[marked(name), accent, *row] for accent, row in by_class]
     table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows, "By accent")
     both = {"unseen-accents": _overview(cells), "table2": table2}
     return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells))
@@ -179,8 +179,7 @@ def _sensitivity(cells: Sequence[PaperCell]) -> Section:
     rows = []
     for cell, audit in _audits(cells):
         papers = (with_interval(audit.attacks[name]) for name in (PAPERS_ATTACK, "centroid-delta"))
-        best = f"{audit.best_attack} {with_interval(audit.best)}"
-        rows.append([cell.task, *papers, best, _note(cell)])
+        rows.append([cell.task, *papers, _best_score(audit.attacks), _note(cell)])
     rows += [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit]
     header = ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"]
     points = [
@@ -200,8 +199,7 @@ def _overview(cells: Sequence[PaperCell]) -> Table:
     for cell in cells:
         scores: list[Cell] = [""] * 5
         if audit := cell.audit:
-            papers, best = audit.attacks[PAPERS_ATTACK], with_interval(audit.best)
-            scores = [with_interval(papers), f"{audit.best_attack} {best}"]
+            scores = [with_interval(audit.attacks[PAPERS_ATTACK]), _best_score(audit.attacks)]
             duration = audit.baselines["duration"].balanced_accuracy
             scores += [qualified(audit.verdict, audit), audit.n_speakers, duration]
         rows.append([cell.task, _name(cell), cell.paper, *scores, _note(cell)])
@@ -210,18 +208,22 @@ def _overview(cells: Sequence[PaperCell]) -> Table:
 
 
 def _chance(cells: Sequence[PaperCell]) -> list[str]:
-    return sorted({f"Guessing gives {audit.chance:.2f}." for _, audit in _audits(cells)})
+    return sorted({f"Chance is {audit.chance:.2f}." for _, audit in _audits(cells)})
 
 
 def _matrices(task: str, audit: Result, attacks: _Attacks, attacker: str = "") -> Iterator[Picture]:
     figure, by = (f"figure-3b-{attacker}", f", {attacker}") if attacker else ("figure-3a", "")
     for name in dict.fromkeys([PAPERS_ATTACK, _best(attacks)]):
-        title, counts = f"{task.capitalize()}: {name}{by}", attacks[name].confusion
+        title, counts = f"{task.capitalize()}: {marked(name)}{by}", attacks[name].confusion
         yield figures.confusion(f"{figure}-{name}", title, list(audit.classes), counts)
 
 
 def _best(attacks: _Attacks) -> str:
     return max(attacks, key=lambda name: attacks[name].rank)
+
+
+def _best_score(attacks: _Attacks) -> str:
+    return f"{marked(_best(attacks))} {with_interval(attacks[_best(attacks)])}"
 
 
 def _audits(cells: Sequence[PaperCell]) -> list[tuple[PaperCell, Result]]:

@@ -69,10 +69,7 @@ class Console(rich.console.Console):
                 continue
             if section.title:
                 self.print(f"\n{section.title}", style="bold")
-            if section.cards:
-                rows = [[c.title, c.verdict, c.sentence, c.figure] for c in section.cards]
-                self.print_table(Table(["Question", "Verdict", "Finding", "Figure"], rows))
-            for table in section.tables.values():
+            for table in section.without_links().tables.values():
                 if table.caption:
                     self.print(f"\n{table.caption}")
                 self.print_table(table)

@@ -70,9 +70,8 @@ def _grounds(result: TrainingResult) -> str:
     grounds = (
         f"On {result.test_speakers} held-out speakers, the {result.metric} changed by "
         f"{100 * change:+z.1f} points (95% interval {-100 * high:+z.1f} to {-100 * low:+z.1f}). "
-        "The test of whose speech trained the model has an AUC of "
-        f"{result.membership.utterance.auc:.2f} for an utterance and "
-        f"{result.membership.speaker.auc:.2f} for a speaker, where guessing gives 0.50."
+        f"Membership inference has an AUC of {result.membership.utterance.auc:.2f} for an "
+        f"utterance and {result.membership.speaker.auc:.2f} for a speaker (chance: 0.50)."
     )
     return f"{grounds} {SYNTHETIC}" if result.synthetic else grounds
 
@@ -84,15 +83,16 @@ def _membership(result: TrainingResult) -> Section:
         rates = ", ".join(f"{t:.0%} at {float(f):.0%}" for f, t in score.tpr_at_fpr.items())
         auc, counts = rate(score.auc, score.ci95), f"{score.members} and {score.non_members}"
         rows.append([name, auc, rates, counts, f"{score.p_value:.3f}", score.verdict])
-    found = "Found, at false positives"
+    found = "True positives, at false positives"
     header = ["Membership of", "AUC", found, "Members and others", "p", "Verdict"]
     causes = [f"Inconclusive: {worded(reason)}." for reason in result.membership.reasons]
     covers = "No differential privacy is in use, so no bound covers the released model."
     if result.guarantee and result.bound:
         covers = (
-            f"On real devices, this defense proves at epsilon {result.guarantee.epsilon:g} that "
-            "no question about one speaker with two equally likely answers is answered rightly "
-            f"more than {result.bound:.0%} of the time, from the updates or from the model. "
+            "On real devices, this defense gives user-level differential privacy at epsilon "
+            f"{result.guarantee.epsilon:g} and delta {result.guarantee.delta:g}. No attack on a "
+            f"balanced binary attribute can exceed {result.bound:.0%} accuracy, from the updates "
+            "or from the model. "
             f"It assumes that {'; '.join(result.guarantee.assumes)}. "
             "It does not cover the checkpoint of this simulation, whose noise is drawn from "
             "the seed so that a run repeats."
@@ -102,7 +102,7 @@ def _membership(result: TrainingResult) -> Section:
         "recording's loss fell. The AUC is how often a member outscores a non-member."
     )
     tables = {"membership": Table(header, rows)}
-    return Section("Whose speech trained it?", text, tables=tables, points=[*causes, covers])
+    return Section("Membership inference", text, tables=tables, points=[*causes, covers])
 
 
 def rounds_section(
@@ -128,7 +128,7 @@ def rounds_section(
     if any(leakage.values()):
         text = (
             "Leakage is the balanced accuracy of the best attack on the updates of that round "
-            "alone. The best of several attacks leans high, so go by the verdict beside it."
+            "alone. The best of several attacks is biased upward, so go by the verdict beside it."
         )
     figure, tables = figures.by_round(wer, leakage, metric), {"rounds": Table(header, rows)}
     return Section("Round by round", text, [figure], tables, notes_by_round(rounds, known))

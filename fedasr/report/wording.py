@@ -13,36 +13,36 @@ from fedasr.statistics.verdict import Score
 SYNTHETIC = "The voices are synthetic: this shows the audit at work, not real risk."
 NO_BOUND = 0.995
 """A bound from here up rules out nothing."""
+LOWER_LEAKS = "lower means more leakage"
 TERMS = {
     "Update": "What a device sends after it has trained the model on its owner's speech.",
-    "Leaks": "An attack does better than luck, even allowing for how many were tried.",
-    "Not detected": "Every attack that was tried stays near guessing. A better one may exist.",
+    "Leaks": "An attack beats chance at p < 0.05, corrected for the number of attacks.",
+    "Not detected": "Every attack that was tried stays near chance. A better one may exist.",
     "Inconclusive": "Neither a leak nor its absence was shown.",
     "Target": "A speaker about whom the server tries to learn something.",
-    "Shadow": "An update that the server makes from other people's speech, to learn from. "
+    "Shadow": "An update that the server makes from other people's speech, to train its attacks. "
     "Adaptive shadows go through the defense, noise-free ones through all but its noise, and "
     "stale ones through none of it.",
     "Baseline": "A classifier that sees no update, but only the duration, the transcript, the "
     "device's training loss or the audio.",
-    "Balanced accuracy": "The share of correct guesses, with each class counting the same.",
-    "AUC": "How often the scores put two cases of different classes in the right order. Guessing "
-    "gives 0.50.",
-    "Brier score": "The mean squared error of an attack's probabilities. Lower is better.",
-    "Equal error rate": "How often a pair of updates is misjudged as one person's or as two "
-    "people's. Guessing gives 50%.",
-    "Word error rate": "The share of words that are wrong, missing or extra.",
+    "Confounder": "Something other than the voice that predicts the class, such as clip length.",
+    "Balanced accuracy": "The mean of the classes' recalls.",
+    "AUC": "The area under the ROC curve (chance: 0.50).",
+    "Brier score": "The mean squared error of an attack's probabilities.",
+    "Equal error rate": f"The error rate of speaker verification (chance: 50%; {LOWER_LEAKS}).",
     "WER": "Word error rate: the share of words that are wrong, missing or extra.",
     "CER": "Character error rate: the share of characters that are wrong, missing or extra.",
     "Differential privacy": "Noise on the device, with a proof of how little any attack can learn.",
     "Local DP": "Differential privacy in which each device adds all of the noise itself.",
-    "Distributed DP": "Differential privacy in which the devices of a secure sum share the noise.",
-    "Secure sum": "A protocol that shows the server only the sum of many devices' updates.",
-    "Cohort": "The devices whose updates are in one secure sum.",
-    "Clipping norm": "The greatest length that an update may have. The noise is set from it.",
-    "Epsilon": "The strength of differential privacy. Lower is more private.",
-    "Delta": "The small chance that the promise of epsilon does not hold.",
-    "Bound": "The highest score that any attack can have, by proof.",
-    "Ceiling": "How often a server tells which of two known recordings a device trained on.",
+    "Distributed DP": "Differential privacy in which the devices of a cohort share the noise.",
+    "Secure aggregation": "A protocol that shows the server only the sum of a cohort's updates.",
+    "Cohort": "The devices whose updates are aggregated together.",
+    "Clipping norm": "The greatest L2 norm that an update may have. The noise is set from it.",
+    "Epsilon": "The privacy loss under differential privacy. Lower is more private.",
+    "Delta": "The small probability with which the limit of epsilon may fail.",
+    "Bound": "The highest balanced accuracy that any attack can have, by proof.",
+    "Worst-case distinguishing test": "The server knows two recordings, and says which of them a "
+    "device trained on. result.json has its accuracy as ceiling.",
     "Ledger": "A device's own record of the privacy budget that it has spent.",
     "W_g": "The global model, which the server sends. W_s is a device's, after it has trained.",
 }
@@ -112,11 +112,11 @@ def title_of(question: str) -> str:
 
 
 def proviso_of(confounders: Sequence[str]) -> str:
-    return f"perhaps only by the {' or the '.join(confounders)}" if confounders else ""
+    return f"possible confounder: {' or '.join(confounders)}" if confounders else ""
 
 
 def with_proviso(words: str, proviso: str) -> str:
-    """As in "gender (perhaps only by the duration)"."""
+    """As in "gender (possible confounder: duration)"."""
     return f"{words} ({proviso})" if proviso else words
 
 
@@ -125,13 +125,13 @@ def qualified(words: str, result: Findings) -> str:
 
 
 def cautions(notes: Notes) -> list[str]:
-    lines = [f"An attack that fails here shows little: {doubt}." for doubt in notes.doubts]
+    lines = [f"An attack's failure is weak evidence here: {doubt}." for doubt in notes.doubts]
     lines += notes.warnings
     for kind, counts in notes.incidents.items():
         by_class = ", ".join(f"{label} ({count})" for label, count in counts.items())
         lines.append(f"{kind.capitalize()}: {by_class}.")
     if (correlation := getattr(notes, "makeup_correlation", None)) is not None:
-        lines.append(f"Scores and cohorts' makeup correlate at {correlation:.2f}.")
+        lines.append(f"Scores correlate with the cohorts' class shares at {correlation:.2f}.")
     return lines
 
 

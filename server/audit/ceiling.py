@@ -1,4 +1,4 @@
-"""The ceiling, which does not depend on our list of attacks.
+"""The worst-case distinguishing test, `ceiling`, which does not depend on our list of attacks.
 
 It is the easiest game that a server could be given. It knows two recordings, the update
 that each gives and all cohort mates, and has only to say which of the two a speaker keeps sending.
@@ -71,9 +71,9 @@ def measure_ceiling(
     ceiling, low = (each.ceiling(audit.updates_allowed, shares) for each in (one, least))
     if guarantee and low > guarantee.bound(0.5):
         raise FalseGuarantee(
-            f"The guarantee is false. Epsilon {guarantee.epsilon:g} lets a server tell two "
-            f"recordings apart {guarantee.bound(0.5):.1%} of the time at most, but the measured "
-            f"ceiling is {ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "
+            f"The guarantee is false. Epsilon {guarantee.epsilon:g} allows an accuracy of "
+            f"{guarantee.bound(0.5):.1%} at most, but the worst-case distinguishing test has "
+            f"{ceiling:.1%} (at least {low:.1%}, with 99.9% confidence). "
             f"{audit.defenses.spec} adds less noise than it should."
         )
     return ceiling
@@ -109,7 +109,7 @@ def measure_separation(
     scores = np.zeros((draws, len(pair), len(directions)))
     for draw in range(draws):
         scores[draw] = [_along(directions, sent(update, draw)) for update in pair]
-        progress(draw + 1, draws, "measuring the ceiling")
+        progress(draw + 1, draws, "worst-case test")
     gaps, spreads = scores[:, 0] - scores[:, 1], scores.std(0, ddof=1)
     least_gap = abs(gaps.mean(0)) - stats.t.isf(_TAIL, draws - 1) * stats.sem(gaps)
     most_spread = spreads.max(0) * math.sqrt((draws - 1) / stats.chi2.ppf(_TAIL, draws - 1))
@@ -166,7 +166,7 @@ def _measure(
     try:
         pairs = [updates_of(runtime.engine, conditions, [one, other])]
     except UnusableUtterance as error:
-        raise AuditError(f"A client failed while the ceiling was measured: {error}.") from error
+        raise AuditError(f"A client failed in the worst-case test: {error}.") from error
     if audit.server.alters:
         # Devices may refuse these weights, or fail on them.
         with suppress(UnusableUtterance):

@@ -145,7 +145,7 @@ def prepare(
     if not server.opens_sums:
         check_cohort(plan.split, cohort)
     elif server.isolates and cohort > (speakers := len(set(plan.split.speakers))):
-        raise InputError(f"A sum of {cohort} needs as many speakers, and there are {speakers}.")
+        raise InputError(f"A cohort of {cohort} needs as many speakers. There are {speakers}.")
     plan = replace(plan, notes=[*plan.notes, *_notes(model, plan)])
     updates = _most_updates(config, plan)
     defenses = defenses or parse_defenses(

@@ -82,7 +82,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
     public_clips(defenses.guard)
     if defenses.cohort > per_round:
         split.warnings.append(
-            f"The defense is for sums of {defenses.cohort:,} devices, and here {per_round} "
+            f"The defense is for cohorts of {defenses.cohort:,} devices, and here {per_round} "
             "add all of that noise. The guarantee is the same, but the model is far worse than a "
             "deployment's, which `fedasr recommend` prices."
         )

@@ -102,7 +102,7 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     assert [path.name for path in tmp_path.glob("cache/store/*/*")] == ["measurements"]
 
     done = run("reproduce", **options)
-    assert (done.code, done.text.count("Guessing gives 0.50.")) == (0, 3)
+    assert (done.code, done.text.count("Chance is 0.50.")) == (0, 3)
     cells = fedasr.Result.load(options["out"]).cells
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}

@@ -37,7 +37,7 @@ def test_the_tutorials_commands_lead_to_what_it_says(
     assert (plain.verdict, private.verdict) == ("leaks", "inconclusive")
     assert list(fedasr.Result.load("all").questions) == ["speaker", "text", "gender"]
     assert "No attack can exceed 55%" in private.headline
-    assert "owes that to chance" not in private.headline
+    assert "which is sampling error" not in private.headline
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from fedasr.defenses.deployment import Deployment
 from fedasr.reasons import because
+from fedasr.report.findings import row_of
 from fedasr.report.render import described, render
 from fedasr.results.defenses import Scale
 from fedasr.results.findings import Circumstances, round_result
@@ -34,6 +35,19 @@ def test_codes_get_their_words_once_and_the_result_itself_is_left_alone():
     assert once.warnings[:-1] == result.warnings
     assert "one microphone" in once.warnings[-1]
     assert described(once) == once
+
+
+@pytest.mark.parametrize("kind", ["speaker", "text"])
+def test_a_page_says_that_a_low_error_rate_is_a_large_leak(kind):
+    result = stored(kind, verdict="leaks", wer=0.0, examples=[("red", "red")])
+    assert "lower means more leakage" in row_of(result).figure
+    assert "lower means more leakage" in render(result).grounds
+
+
+def test_a_command_is_set_as_code_and_users_backticks_stay():
+    html = audit(warnings=["`<b>`"])._repr_html_()
+    assert "<code>fedasr " in html
+    assert (html.count("`"), "`&lt;b&gt;`" in html) == (2, True)
 
 
 def test_a_doubt_is_on_the_page_of_a_leak_too():

@@ -14,7 +14,7 @@ from server.audit.preparation import prepare
 from tests import made_up, speech
 
 pytestmark = pytest.mark.usefixtures("no_figures")
-PROVISO = "(perhaps only by the duration"
+PROVISO = "(possible confounder: duration"
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def cells(result):
 
 def test_an_overview_and_the_papers_table_keep_the_proviso(only_length):
     result = fedasr.audit(**only_length)
-    assert "updates, but perhaps only by the duration" in render(result).lead
+    assert f"updates {PROVISO}" in render(result).lead
     overview = summarize(fedasr.AuditConfig(**only_length), 1, [result], {}, None)
     assert f"gender {PROVISO}" in overview.headline
     cell = PaperCell(experiment="table1", task="gender", model="m", status="full", audit=result)
@@ -72,8 +72,8 @@ def test_explanations_other_than_the_voice_are_named(options, shallow_models, ma
             "max_per_class": 8,
         }
     )
-    assert "duration alone does as well" in result.headline
-    assert "updates, but perhaps only by the duration" in result.headline
+    assert "duration alone predicts this as well" in result.headline
+    assert f"updates {PROVISO}" in result.headline
     assert result.matched["duration"].pairs == 0
     assert {"The sample rate", "Truncation"} <= {
         w.partition(" follows")[0] for w in result.warnings
@@ -89,15 +89,15 @@ def test_the_voice_is_credited_only_if_it_tells_targets_of_one_length_apart(has_
     result = made_up.result(*made_up.spoken(carried, seconds=0.5 * np.exp(log_seconds)))
     assert (result.verdict, result.baselines["duration"].p_value < 0.05) == ("leaks", True)
     assert result.matched["duration"].holds == has_voice
-    assert ("more than that leaks" in result.headline) == has_voice
-    assert ("Note that the duration alone" in result.headline) != has_voice
+    assert ("duration does not explain the leak" in result.headline) == has_voice
+    assert ("The duration alone predicts this" in result.headline) != has_voice
 
 
 def test_a_transcript_that_does_nearly_as_well_is_named():
     texts = ["gold gold", "pink pink", *["pink pink", "gold gold"] * 11]
     result = made_up.result(*made_up.spoken(3 * (np.arange(24) % 2)[:, None], texts=texts))
     assert result.baselines["transcript"].balanced_accuracy < 0.95
-    assert "the transcript alone does" in result.headline
+    assert "The transcript alone predicts this" in result.headline
 
 
 @pytest.mark.parametrize("longest", [False, True])

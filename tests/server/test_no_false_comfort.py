@@ -74,7 +74,7 @@ def test_clean_shadows_read_through_noise_that_fools_noisy_ones(
     assert result.best.shadows in ("noise-free", "stale")
     noisy = max(attack.balanced_accuracy for attack in result.adaptive_attacks.values())
     assert noisy < 0.8 < result.best.balanced_accuracy
-    assert "shadows) was right" in result.headline
+    assert "shadows) has" in result.headline
     said = [
         r for r in speech.read_rows(options["out"] / "predictions.csv") if r["attack"] == "linear"
     ]

@@ -174,7 +174,7 @@ def test_both_engines_agree_under_a_defense(
     assert audited(prepare(config), FlowerEngine(config.clients, grid), silent) == local
     if "defense" in defenses:
         assert (local.verdict, round(local.bound, 3)) == ("inconclusive", 0.553)
-        assert "55% on a choice between two" in local.headline
+        assert "No attack can exceed 55%" in local.headline
 
 
 def test_defenses_are_compared_on_the_speaker_and_the_text(asking, run):

@@ -188,7 +188,7 @@ def test_a_score_above_the_proven_bound_is_called_luck():
     found = result(capture, truth)
     assert (found.best.balanced_accuracy, found.best.p_value) == (1, 0.01)
     assert (found.verdict, round(found.bound, 3), found.passes) == ("inconclusive", 0.553, True)
-    assert "The score above that is luck" in found.headline
+    assert "A score above that is sampling error" in found.headline
 
 
 def test_an_overview_relies_on_a_proof_only_if_each_question_has_one():
