@@ -8,7 +8,6 @@ import torch
 
 from attacks.featurizer import Featurizer, Stack
 from attacks.ridge import LinearRidge
-from fedasr.hardware.machine import values_at_once
 from fedasr.models.layout import MOST_CHANNELS
 
 _TINY = 1e-30
@@ -22,9 +21,7 @@ class Channels(Featurizer):
     def featurize_stack(self, stack: Stack) -> torch.Tensor | None:
         if len(stack.shape) < 2:
             return None
-        rows = max(values_at_once(stack.delta) // stack.delta[0, 0].numel(), 1)
-        energy = torch.stack([piece.square().sum(1) for piece in stack.delta.split(rows, 1)]).sum(0)
-        energy = energy.view(len(energy), stack.shape[1], -1).sum(2)
+        energy = stack.delta.square().sum(1).view(len(stack.delta), stack.shape[1], -1).sum(2)
         log_energy = energy.add(_TINY).log()
         return (log_energy - log_energy.mean(1, keepdim=True)) * energy.any(1, keepdim=True)
 

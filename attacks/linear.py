@@ -28,7 +28,7 @@ _THRESHOLD = 0.75
 _LARGEST_SCALE = 1e12
 _BLOCKS_MULTIPLIED = 16
 _LEAST_RESIDUAL = 1e-6
-_BYTES_AT_ONCE, _MOST_REMEMBERED = 2**27, 2048
+_BYTES_AT_ONCE, _BYTES_A_FILE, _MOST_REMEMBERED = 2**27, 2**18, 2048
 # Rounding a code to a multiple of a place leaves the digits from that place up.
 _FROM_PLACE = (np.arange(256).astype(np.int8)[:, None] / 3.0 ** np.arange(_DIGITS + 1)).round()
 _DIGITS_BY_BYTE = (_FROM_PLACE[:, :-1] - 3 * _FROM_PLACE[:, 1:]).astype(np.float32)
@@ -55,7 +55,7 @@ class Linear(Featurizer):
 
 def _embedded(files: tuple[tuple[str, Path], ...]) -> Features:
     paths = [path for _, path in files]
-    blocks = max(_BYTES_AT_ONCE // len(paths) // BLOCK_BYTES, 1)
+    blocks = max(min(_BYTES_AT_ONCE // len(paths), _BYTES_A_FILE) // BLOCK_BYTES, 1)
     return embed(stream_features(paths, blocks * BLOCK_BYTES), len(paths))
 
 

@@ -16,7 +16,6 @@ from fedasr.defenses.specs import Defenses
 from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, map_tensors, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
-from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights, weights_of
 from fedasr.options.base import ClientSetup
@@ -77,8 +76,6 @@ class SimulatedClient:
         self._utterances = Utterances.of(utterances)
         self._served = 0
         self._loaded: tuple[tuple[Model, Defenses], Any] | None = None
-        self._frozen: Weights = {}
-        """What the network's frozen tensors were last set to. They need no copy of the same."""
         self._given: Weights = {}
         self._uploaded: Weights = {}
 
@@ -123,13 +120,8 @@ class SimulatedClient:
             defenses.alter_model(network, self._seed)
             self._loaded = (model, defenses.on("model")), network.to(self._hardware.device)
             self._buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
-            self._frozen = {}
-        network, resident = self._loaded[1], self._resident(weights)
-        load_weights(network, resident, {n for n, t in self._frozen.items() if t is resident[n]})
-        # A user's code may change a weight that it does not train.
-        if isinstance(model, HuggingFaceModel) and not any(s.source for s in defenses.stages):
-            frozen = (name for name, p in network.named_parameters() if not p.requires_grad)
-            self._frozen = {name: resident[name] for name in frozen}
+        network = self._loaded[1]
+        load_weights(network, self._resident(weights))
         for name, buffer in network.named_buffers():
             buffer.copy_(self._buffers[name])
         return network

@@ -4,19 +4,18 @@ import ctypes
 import os
 import platform
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import psutil
 import torch
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedasr.errors import InputError, counted
@@ -117,12 +116,6 @@ def prepare_process(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
-@lru_cache(1)
-def _thread_pools(modules: int) -> ThreadpoolController:
-    """Finding them takes milliseconds, and only an import can add one."""
-    return ThreadpoolController()
-
-
 @contextmanager
 def serial_operations() -> Iterator[None]:
     """Each operation stays on one thread.
@@ -133,7 +126,7 @@ def serial_operations() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _thread_pools(len(sys.modules)).limit(limits=1):
+        with threadpool_limits(1):
             yield
     finally:
         torch.set_num_threads(threads)

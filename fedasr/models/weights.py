@@ -59,10 +59,9 @@ def trainable_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: p.detach() for name, p in network.named_parameters() if p.requires_grad}
 
 
-def load_weights(network: torch.nn.Module, weights: Weights, but: Collection[str] = ()) -> None:
-    own = {name: tensor for name, tensor in weights_of(network).items() if name not in but}
-    if own:
-        torch._foreach_copy_(list(own.values()), [weights[n].to(t.device) for n, t in own.items()])
+def load_weights(network: torch.nn.Module, weights: Weights) -> None:
+    own = weights_of(network)
+    torch._foreach_copy_(list(own.values()), [weights[n].to(t.device) for n, t in own.items()])
 
 
 def on_device(weights: Weights, device: str | torch.device) -> dict[str, torch.Tensor]:

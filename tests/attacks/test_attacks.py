@@ -118,7 +118,7 @@ def test_stacks_and_pieces_give_the_features_of_single_tensors(model, monkeypatc
         id_: {t.name: values for t in tensors if (values := each.featurize(t)) is not None}
         for id_, each in featurizers.items()
     }
-    for module in ("fedasr.hardware.machine", "attacks.featurizer", "attacks.activations"):
+    for module in ("fedasr.hardware.machine", "attacks.featurizer"):
         monkeypatch.setattr(f"{module}.values_at_once", lambda _: at_once)
     for id_, found in extract_features(featurizers, layout, before, after).features.items():
         assert list(found.widths.items()) == [(n, len(v)) for n, v in expected[id_].items()]

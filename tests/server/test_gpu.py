@@ -140,7 +140,7 @@ def test_the_default_attacks_read_wav2vec2_base_within_their_budget_of_launches(
     """Its tensors are all there, at a 64th of their size. So are the stacks."""
     sizes = {"hidden_size": 96, "intermediate_size": 384, "conv_dim": [64] * 7}
     layout = WaveformCtc("", "en", transformers.Wav2Vec2Config(**sizes)).layout
-    for module in ("fedasr.hardware.machine", "attacks.featurizer", "attacks.activations"):
+    for module in ("fedasr.hardware.machine", "attacks.featurizer"):
         monkeypatch.setattr(f"{module}.values_at_once", lambda like: values_at_once(like) // 64)
     with pretend_gpu() as gpu:
         before = {name: torch.zeros(shape, device="cuda") for name, shape in layout.shapes.items()}
