@@ -48,13 +48,13 @@ FailOnLeak = Annotated[bool, typer.Option("--fail-on-leak", help=_GATE_HELP)]
 
 @takes(AuditConfig)
 def audit(options: Flags, fail_on_leak: FailOnLeak = False) -> None:
-    """Find out what a server could infer from the updates of a corpus's speakers."""
+    """Measure what a server can infer from model updates."""
     framework.gate(framework.run(AuditConfig, options), fail_on_leak)
 
 
 @takes(TrainConfig, without=(*_OF_SHADOWS, "cohort", "show_speech", "keep"))
 def train(options: Flags) -> None:
-    """Train a model with speakers as devices, and watch its error rate and its leakage."""
+    """Run federated training, and track WER and leakage. Each speaker is one device."""
     (result,) = framework.run(TrainConfig, options)
     typer.echo(f"Model: {Path(result.config['out'], 'model')}")
 
@@ -66,10 +66,10 @@ def compare(
     options: Flags,
     defense: Annotated[
         list[str],
-        typer.Option(help="Once for each defense. Numbers can sweep: local-dp:epsilon=1|8|64."),
+        typer.Option(help="Give it once for each defense, or sweep: local-dp:epsilon=1|8|64."),
     ],
 ) -> None:
-    """Price defenses: what still leaks under each, and what it costs in word error rate."""
+    """Compare defenses by leakage and word error rate."""
     framework.run(CompareConfig, options | {"candidates": defense})
 
 
@@ -80,7 +80,7 @@ def recommend(
         bool, typer.Option("--dry-run", help="Show what would be proven and trained.")
     ] = False,
 ) -> None:
-    """Find the cheapest recipe that provably keeps a deployment's speakers within a limit."""
+    """Find the differential privacy recipe that costs least. It is proven for your deployment."""
     if not dry_run:
         framework.run(RecommendConfig, options)
         return
@@ -104,7 +104,7 @@ def evaluate(
     trainer: Trainer = None,
     fail_on_leak: FailOnLeak = False,
 ) -> None:
-    """Give the verdict on a capture: on one --attribute, or else on all that it allows."""
+    """Audit the updates of a capture. Without --attribute, it asks every question that it can."""
     from server.captures.evaluation import evaluate_capture
 
     with progress_bar() as bar:
@@ -120,7 +120,7 @@ def fit(
     trainer: Trainer = None,
     sends: Annotated[str, typer.Option(help=f"What --trainer returns: {_SENDS}")] = "weights",
 ) -> None:
-    """Train shadows and save the fitted attack, auto by default, to the file --out."""
+    """Fit an attack on shadow models. It is saved to the file --out, and is auto by default."""
     from experiments.studies.offline import fit_attack
     from fedasr.models.weights import parse_sends
 
@@ -140,7 +140,9 @@ def infer(
     updates: Annotated[list[Path], typer.Argument(help="What clients sent, saved like W_g.")],
     attack_file: Annotated[Path, typer.Option(help="From `fedasr fit`.")],
     global_file: Annotated[Path, typer.Option("--global", help=_GLOBAL_HELP)],
-    attack: Annotated[str, typer.Option(help="Which of the file's attacks. Name your own.")] = "",
+    attack: Annotated[
+        str, typer.Option(help="Which of the file's attacks to run. Your own runs only if named.")
+    ] = "",
     out: Annotated[Path | None, typer.Option(help="A CSV file for the predictions.")] = None,
     sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:
@@ -169,7 +171,7 @@ def verify(
         Path | None, typer.Option(help="A folder for the report.  [default: CAPTURE/verification]")
     ] = None,
 ) -> None:
-    """Check a capture for a spec's sums, noise and budget. Exits 3 unless it passes."""
+    """Check a capture's secure aggregation, noise and budget. Exits with 3 unless it passes."""
     from server.captures.verification import verify_capture
 
     out = (out or capture / "verification").expanduser()
@@ -230,10 +232,10 @@ def reproduce(
 @takes(AuditConfig, _BENCH_OPTIONS, optional=["corpus", "out"])
 def bench(
     options: Flags,
-    clips: Annotated[int, typer.Option(min=4, max=200, help="Clips for each contender.")] = 6,
-    passes: Annotated[int, typer.Option(min=1, max=20, help="Turns for each contender.")] = 2,
+    clips: Annotated[int, typer.Option(min=4, max=200, help="Clips in each measurement.")] = 6,
+    passes: Annotated[int, typer.Option(min=1, max=20, help="Repeats of each measurement.")] = 2,
 ) -> None:
-    """Time an update and its peak memory: the limit, a plain script, stock Flower, and ours."""
+    """Measure the time and memory of an update. The baselines are a script and stock Flower."""
     from experiments.bench.benchmark import benchmark
 
     with progress_bar("runs") as bar:
@@ -244,7 +246,7 @@ def bench(
 
 @takes(AuditConfig, ["device", "precision", "threads"])
 def doctor(options: Flags) -> None:
-    """Check this installation: versions, the device against the CPU, and updates a second."""
+    """Check this installation and its GPU. It compares an update with the CPU's, and times it."""
     from experiments.doctor import examine
     from fedasr.hardware.machine import detect_hardware, prepare_process
 
@@ -266,7 +268,7 @@ def data(
     url: Annotated[str | None, typer.Option(help="A mirror. The checksum still holds.")] = None,
     columns: Annotated[str, typer.Option(help="A manifest's own names: text=sentence.")] = "",
 ) -> None:
-    """Say how to get the paper's corpora, download RAVDESS, or summarize a corpus."""
+    """Summarize a corpus, or get one of the paper's."""
     from experiments.cli import datasets
     from fedasr.corpora.demo import demo_manifest
 
@@ -300,7 +302,7 @@ def report(
         bool, typer.Option("--show-speech", help="Show what people said.")
     ] = False,
 ) -> None:
-    """Draw the report, figures and tables again from a stored result."""
+    """Write a stored result's report again."""
     from fedasr.report.output import redraw
 
     redraw(folder, show_speech)

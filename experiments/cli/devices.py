@@ -11,20 +11,24 @@ from fedasr.errors import counted, printable
 def ledger(
     folder: Annotated[Path, typer.Argument(help="The node's fedasr-budget, on a disk that lasts.")],
 ) -> None:
-    """Create a device's privacy ledger, or show what it has spent."""
+    """Create or show a device's ledger of its privacy budget."""
     from fedasr.defenses.ledger import create_or_describe
 
     typer.echo(printable(create_or_describe(folder.expanduser().absolute())))
 
 
 def enroll(
-    authority: Annotated[Path, typer.Argument(help="Its folder. Keep it from the server.")],
+    authority: Annotated[
+        Path, typer.Argument(help="The authority's folder. Keep it from the server.")
+    ],
     devices: Annotated[
         list[Path] | None, typer.Argument(help="Each device's folder, which also has its ledger.")
     ] = None,
-    days: Annotated[int, typer.Option(min=1, max=3650, help="Until a certificate ends.")] = 365,
+    days: Annotated[
+        int, typer.Option(min=1, max=3650, help="Days until a certificate expires.")
+    ] = 365,
 ) -> None:
-    """Make an authority unless it exists, and have it certify devices for secure aggregation."""
+    """Certify devices for secure aggregation. It creates the authority if that does not exist."""
     from fedasr.defenses import enrollment
 
     folders = list(dict.fromkeys(each.expanduser().resolve() for each in devices or ()))

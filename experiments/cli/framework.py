@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 from pydantic import BaseModel
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 from experiments.cli.checks import check_early, check_inputs
 from fedasr.corpora.reading import DEMO
@@ -29,7 +29,12 @@ Flags = dict[str, Any]
 
 class _PlainCommand(TyperCommand):
     def get_help(self, ctx: Any) -> str:
-        """Typer escapes its brackets for rich, even where rich does not print them."""
+        # From Click 8.5 on, Typer 0.20 loses the help of an argument.
+        declared = signature(cast(Command, self.callback)).parameters
+        for argument in self.params:
+            if isinstance(argument, TyperArgument):
+                argument.help = get_args(declared[str(argument.name)].annotation)[1].help
+        # Typer escapes its brackets for rich, even where rich does not print them.
         return super().get_help(ctx).replace("\\[", "[")
 
     def invoke(self, ctx: Any) -> None:

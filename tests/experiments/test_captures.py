@@ -246,7 +246,7 @@ def test_filters_and_caps_choose_among_the_captured_speakers(capture, evaluate):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"attack": "gram,sings"}, "no features for the attack 'sings'"),
+        ({"attack": "gram,sings"}, "Unknown attack 'sings'"),
         ({"attack": "linear"}, "no features for the attack 'linear'"),
         ({"where": "town=oslo"}, "no such column"),
         ({"lr": 0.1, "defense": "clip"}, "leave out --lr, --defense"),

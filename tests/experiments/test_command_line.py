@@ -216,6 +216,11 @@ def test_help_shows_its_brackets_as_they_are(run, command):
     assert "\\" not in shown
 
 
+def test_help_explains_the_arguments_and_cuts_no_summary_short(run):
+    assert "table1" in run("reproduce", "--help").text.partition("Options:")[0]
+    assert "..." not in run("--help").text.partition("Commands:")[2]
+
+
 def test_the_cache_is_shown_and_cleared(run, options):
     fedasr.audit(**options | {"max_per_class": 2})
     assert "4 updates" in run("cache").text
