@@ -140,9 +140,7 @@ def infer(
     updates: Annotated[list[Path], typer.Argument(help="What clients sent, saved like W_g.")],
     attack_file: Annotated[Path, typer.Option(help="From `fedasr fit`.")],
     global_file: Annotated[Path, typer.Option("--global", help=_GLOBAL_HELP)],
-    attack: Annotated[
-        str, typer.Option(help="Which of the file's attacks to run. Your own runs only if named.")
-    ] = "",
+    attack: Annotated[str, typer.Option(help="Attacks to run. Yours runs only if named.")] = "",
     out: Annotated[Path | None, typer.Option(help="A CSV file for the predictions.")] = None,
     sends: Annotated[str, typer.Option(help=f"What the updates hold: {_SENDS}")] = "weights",
 ) -> None:

@@ -18,15 +18,11 @@ def ledger(
 
 
 def enroll(
-    authority: Annotated[
-        Path, typer.Argument(help="The authority's folder. Keep it from the server.")
-    ],
+    authority: Annotated[Path, typer.Argument(help="A folder to keep from the server.")],
     devices: Annotated[
         list[Path] | None, typer.Argument(help="Each device's folder, which also has its ledger.")
     ] = None,
-    days: Annotated[
-        int, typer.Option(min=1, max=3650, help="Days until a certificate expires.")
-    ] = 365,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="A certificate's lifetime.")] = 365,
 ) -> None:
     """Certify devices for secure aggregation. It creates the authority if that does not exist."""
     from fedasr.defenses import enrollment

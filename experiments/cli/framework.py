@@ -37,6 +37,9 @@ class _PlainCommand(TyperCommand):
         # Typer escapes its brackets for rich, even where rich does not print them.
         return super().get_help(ctx).replace("\\[", "[")
 
+    def format_arguments(self, ctx: Any, formatter: Any) -> None:
+        """Typer lists them with the options, so Click need not."""
+
     def invoke(self, ctx: Any) -> None:
         try:
             check_inputs(ctx.params)

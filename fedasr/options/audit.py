@@ -84,7 +84,7 @@ class AuditConfig(Options):
     defense: base.DefenseSpec = Field(
         "", description="Such as local-dp:epsilon=8, or clip:norm=1+topk."
     )
-    rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to listen to.")
+    rounds: Count = Field(1, le=1000, description="Rounds of federated averaging to record.")
     cohort: Count = Field(
         1, description="Secure aggregation: the server sees only the mean of this many updates."
     )

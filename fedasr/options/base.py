@@ -182,7 +182,7 @@ class Options(Validated):
         DEFAULT_MODEL, description="A Hugging Face id, a folder, or MODULE:NAME of a fedasr.Model."
     )
     language: Annotated[str, AnyCase] = Field(
-        "", description="Of the transcripts: de, or deu for MMS. Default: the checkpoint's, or en."
+        "", description="Such as de, or deu for MMS. Default: the checkpoint's language, or en."
     )
     precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = Field(
         "auto", description="auto, fp32 or bf16. auto takes bf16 where the hardware has it."

@@ -65,7 +65,7 @@ class TrainConfig(_Study):
     rounds: int = Field(ge=0, le=100_000, description="How many rounds to train.")
     per_round: Count | None = Field(
         None,
-        description="How many devices train in each. A device is a speaker. A Flower strategy "
+        description="How many devices train in a round. A device is a speaker. A Flower strategy "
         "picks among so many, and by default among all.",
     )
     strategy: base.StrategyName = Field(
@@ -110,10 +110,10 @@ class CompareConfig(_Study):
         min_length=1,
         description="Factors on the mean update. Validation speakers choose one for each defense.",
     )
-    devices: Devices | None = Field(None, description="Price a deployment of so many devices.")
-    per_round: Devices | None = Field(None, description="Its devices in each round.")
+    devices: Devices | None = Field(None, description="Scale to a deployment of so many devices.")
+    per_round: Devices | None = Field(None, description="The deployment's devices a round.")
     deployed_rounds: Rounds | None = Field(
-        None, description="Its rounds. Default: the training rounds."
+        None, description="The deployment's rounds. Default: the training rounds."
     )
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
     limit: float = Field(
@@ -156,7 +156,7 @@ class RecommendConfig(Options):
     per_round: Count = Field(le=10**6, description="How many of them in each round.")
     rounds: Rounds = Field(description="How many rounds.")
     limit: float = Field(
-        0.15, ge=0.001, le=0.499, description="How far above one half any attack may be right."
+        0.15, ge=0.001, le=0.499, description="How far above 0.5 any attack's accuracy may be."
     )
     dropouts: Share = Field(
         0.1, description="The share of a round's devices that is lost, on average."
@@ -176,10 +176,11 @@ class RecommendConfig(Options):
     )
     public_corpus: base.CorpusSpec = Field(
         "demo-pairs",
-        description="Other speakers' speech: for the subspaces, and to price training on it alone.",
+        description="Public speech: for the subspaces, and as a baseline without private speech.",
     )
     simulated_updates: Annotated[int, Field(ge=4, le=10**6)] | None = Field(
-        None, description="In each final training.  [default: one an utterance, 256 to 1,024]"
+        None,
+        description="Updates in a final training.  [default: one an utterance, 256 to 1,024]",
     )
     repeats: Count = Field(1, le=20, description="Seeds of each recipe's final training.")
     test_utterances: Count | None = Field(None, description=_TEST_UTTERANCES)
@@ -207,7 +208,7 @@ class ReproduceConfig(base.Validated):
         (), description="Default: the paper's three. All but table1 use the first alone."
     )
     max_per_class: Count | None = Field(None, description="Run with fewer speakers, for speed.")
-    epochs: Count = Field(1, description="Of the fine-tuning. The paper does not give it.")
+    epochs: Count = Field(1, description="Epochs of fine-tuning. The paper gives no number.")
 
     def corpus(self, name: str) -> str | None:
         folder = getattr(self, name)
