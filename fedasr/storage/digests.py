@@ -20,6 +20,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def store_key(kind: str, *inputs: object) -> str:
     """Returns the key of a piece of stored work. It changes with whatever could change that work.
 

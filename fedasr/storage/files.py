@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -112,6 +113,11 @@ def read_record(path: Path, shape: type[_Record]) -> _Record:
     except ValidationError as error:
         fault = first_line(error)
         raise InputError(f"{path} is damaged or from a newer fedasr: {fault}") from error
+
+
+def free_bytes(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
 
 
 def check_writable(folder: Path, role: str) -> None:

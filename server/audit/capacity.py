@@ -1,8 +1,6 @@
 """Whether an audit fits on the disk and in memory. If not, it is refused before it trains."""
 
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
@@ -12,6 +10,7 @@ from attacks.fitting import sharing_features
 from attacks.transcript import SAMPLES_KEPT
 from fedasr.errors import InputError, counted, listing
 from fedasr.models.layout import Layout
+from fedasr.storage.files import free_bytes
 from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
 from server.audit.preparation import Audit
@@ -55,10 +54,6 @@ def check_room_to_keep(audit: Audit, updates: int, sent: GlobalModel) -> None:
             f"--keep {keep} needs {needed / 1e9:.1f} GB, and the disk of {out} has room for "
             f"{free / 1e9:.1f}. Give another --out, or {_FEWER}."
         )
-
-
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
 
 
 def check_memory(audit: Audit) -> None:
