@@ -80,6 +80,22 @@ class Problems:
             raise InputError(*dict.fromkeys(self.found))
 
 
+@contextmanager
+def failing_as(
+    what: str, *errors: type[Exception], fault: type[Exception] = InputError
+) -> Iterator[None]:
+    """Raises these errors of other code, or else any, as a `fault` that gives their cause."""
+    caught = errors or (Exception,)
+    try:
+        yield
+    except (fault, InputError, MemoryError):
+        raise
+    except caught as error:
+        # The message of an error that nobody foresaw may be no more than a key.
+        kind = "" if errors else f"{type(error).__name__}: "
+        raise fault(f"{what}: {kind}{first_line(error)}") from error
+
+
 def missing_extra(extra: str, purpose: str) -> InputError:
     remedy = f"In fedasr's folder, run: pip install '.[{extra}]'"
     return InputError(f"{purpose} needs fedasr's extra {extra!r}. {remedy}")
@@ -114,7 +130,8 @@ def counted(number: int, noun: str) -> str:
 
 def first_line(error: BaseException) -> str:
     """Returns its message on one line, up to the first line that ends a sentence."""
-    opening = re.split(r"(?<=[.!?]) *\n", str(error).strip(), maxsplit=1)[0]
+    message = re.sub(r"^\[Errno -?\d+\] ", "", str(error).strip())
+    opening = re.split(r"(?<=[.!?]) *\n", message, maxsplit=1)[0]
     return " ".join(opening.split())[:_LONGEST_CAUSE] or type(error).__name__
 
 

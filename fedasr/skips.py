@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 
-from fedasr.errors import Skipped
+from fedasr.errors import Skipped, UnusableUtterance
 
 MOST_LISTED = 100
 """For each cause and class."""
@@ -30,6 +31,13 @@ class Skips:
             self._listed.append(Skipped(str(path), reason, label))
             self._counts.append(0)
         self._counts[places[-1]] += count
+
+    @contextmanager
+    def catching(self, path: object, label: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except UnusableUtterance as error:
+            self.add(path, str(error), label)
 
     def add_all(self, reason: str, count: int, paths: Iterable[str]) -> None:
         """Of no class. Takes only as many of the paths as it lists."""
@@ -64,6 +72,13 @@ def by_cause(skipped: Iterable[Skipped], examples: int = 3) -> list[Cause]:
         reason = kind if len(reasons) > 1 else reasons.pop()
         causes.append(Cause(reason, total(alike), alike[:examples]))
     return sorted(causes, key=lambda cause: -cause.count)
+
+
+def described(skipped: Iterable[Skipped]) -> Iterator[str]:
+    """Yields a sentence for each cause."""
+    for cause in by_cause(skipped):
+        first = cause.examples[0]
+        yield f"{cause.count:,} skipped, such as {first.path}: {first.reason}."
 
 
 @lru_cache(maxsize=256)

@@ -17,14 +17,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
-from pyarrow import ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError
 
 from fedasr.corpora.headers import Allowance, Header, Record
-from fedasr.corpora.utterances import Location
+from fedasr.corpora.utterances import Location, decoding
 from fedasr.corpora.values import column_name
-from fedasr.errors import InputError, UnusableUtterance, first_line
+from fedasr.errors import InputError, UnusableUtterance, failing_as
 
-_DAMAGE = ArrowInvalid, ArrowNotImplementedError, ArrowSerializationError, OSError
 _ROWS_AT_ONCE, _BYTES_A_VALUE = 64, 8
 # A compressed buffer of Arrow's is its size in 8 bytes, and then a frame of Zstandard or LZ4.
 _FRAME = re.compile(rb"(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)(?<=(.{5})\0\0\0....)", re.DOTALL)
@@ -33,7 +31,7 @@ _FRAME = re.compile(rb"(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)(?<=(.{5})\0\0\0....
 def arrow_records(header: Header) -> Iterator[Record]:
     """Reads no audio. Where the table holds it, the path is the table's own."""
     path = header.path
-    try:
+    with failing_as(f"{path} is not a readable table"):
         is_arrow = path.suffix.lower() == ".arrow"
         schema = pa.ipc.open_stream(_stream(path)).schema if is_arrow else pq.read_schema(path)
         ours, audio = _columns(schema, header)
@@ -46,8 +44,6 @@ def arrow_records(header: Header) -> Iterator[Record]:
             for cells in zip(*columns, strict=True):
                 line += 1
                 yield Record(line, names, [*cells, *own], audio)
-    except (*_DAMAGE, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not a readable table: {first_line(error)}") from error
 
 
 def _columns(schema: Any, header: Header) -> tuple[dict[str, str], str]:
@@ -95,7 +91,7 @@ def _class_names(schema: Any, column: str) -> Sequence[str]:
 
 def read_entry(path: Path, entry: Location) -> bytes | Path:
     """An encoded recording, or the file that the row names in its place."""
-    try:
+    with decoding():
         value = _cell_at(path, entry.column, entry.position).as_py()
         audio = value if isinstance(value, dict) else {"bytes": value}
         if audio.get("bytes"):
@@ -104,8 +100,6 @@ def read_entry(path: Path, entry: Location) -> bytes | Path:
             samples, rate = np.asarray(audio["array"], np.float32), int(audio["sampling_rate"])
             soundfile.write(wav := io.BytesIO(), samples, rate, format="WAV", subtype="FLOAT")
             return wav.getvalue()
-    except (*_DAMAGE, ValueError, OverflowError, soundfile.LibsndfileError) as error:
-        raise UnusableUtterance(f"not readable as audio: {first_line(error)}") from error
     if not audio.get("path"):
         raise UnusableUtterance("its row has no audio")
     return path.parent / audio["path"]

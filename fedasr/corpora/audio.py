@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedasr.corpora.utterances import Utterance
+from fedasr.corpora.utterances import Utterance, decoding
 from fedasr.errors import UnusableUtterance
 
 MIN_SECONDS = 0.1
@@ -146,11 +146,9 @@ def encoded_audio(utterance: Utterance) -> Path | bytes:
 
 
 def _existing(path: Path) -> Path:
-    try:
+    with decoding(OSError):
         if path.is_file():
             return path
-    except OSError as error:
-        raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
     raise UnusableUtterance("the file is missing")
 
 

@@ -20,6 +20,7 @@ import av
 import numpy as np
 import soundfile
 
+from fedasr.corpora.utterances import decoding
 from fedasr.errors import UnusableUtterance
 
 # No playlists, which would have FFmpeg open other files and addresses.
@@ -42,7 +43,7 @@ def open_decoder(encoded: Encoded) -> Iterator["_Libsndfile | _FFmpeg"]:
     channels in float32, and fewer where the recording ends.
     """
     source = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
-    try:
+    with decoding(soundfile.LibsndfileError, OSError, av.FFmpegError):
         try:
             file = soundfile.SoundFile(source)
         # The TypeError asks for the rate of a file that is named .raw.
@@ -51,19 +52,11 @@ def open_decoder(encoded: Encoded) -> Iterator["_Libsndfile | _FFmpeg"]:
             return
         with file:
             yield _checked(file, encoded)
-    except soundfile.LibsndfileError as error:
-        raise UnusableUtterance(f"not readable as audio: {error.error_string}") from error
-    except OSError as error:
-        raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
-    except av.FFmpegError as error:
-        raise UnusableUtterance("not readable as audio: damaged, or without a header") from error
 
 
 def _checked(file: soundfile.SoundFile, encoded: Encoded) -> "_Libsndfile | _FFmpeg":
-    if file.format in ("WAV", "WAVEX") and _wav_runs_on(encoded):
-        return _FFmpeg(encoded, ignore_length=True)
     # libsndfile decodes the byte that pads an odd number of GSM blocks as one more block.
-    if (file.format, file.subtype) == ("WAV", "GSM610"):
+    if (file.format, file.subtype) == ("WAV", "GSM610") or _wav_runs_on(encoded):
         return _FFmpeg(encoded)
     seconds, padding = (stated := file.frames / file.samplerate), 0.0
     if file.format in ("MP3", "FLAC", "OGG"):
@@ -93,20 +86,20 @@ class _Libsndfile:
 
 
 class _FFmpeg:
-    def __init__(self, encoded: Encoded, ignore_length: bool = False) -> None:
-        self._encoded, self._ignore_length = encoded, ignore_length
-        with _track(encoded, ignore_length) as track:
+    def __init__(self, encoded: Encoded) -> None:
+        self._encoded = encoded
+        with _track(encoded) as track:
             name = track.container.format.name.partition(",")[0]
             self.rate: int = track.rate
             self.channels: int = track.channels
             self._delay = _MP3_DELAY if name == "mp3" and not track.start_time else 0
         self.file_format = _FORMAT_NAMES.get(name, name.upper())
-        self.seconds = _counted_length(encoded, ignore_length)[0]
+        self.seconds = _counted_length(encoded)[0]
 
     def read(self, first: int, last: int) -> np.ndarray:
         first, last = first + self._delay, last + self._delay
         position, pieces = 0, [np.empty((0, self.channels), np.float32)]
-        with _track(self._encoded, self._ignore_length) as track:
+        with _track(self._encoded) as track:
             layout, frames = track.layout, self._frames(track)
             # The timestamps of joined Ogg files start again, so there one has to count.
             if first > _SEEK_FROM_SECONDS * self.rate and self.file_format != "OGG":
@@ -151,8 +144,8 @@ def _as_floats(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[np.nda
 
 
 @contextmanager
-def _track(encoded: Encoded, ignore_length: bool) -> Iterator[Any]:
-    options = {"format_whitelist": _CONTAINERS} | ({"ignore_length": "1"} if ignore_length else {})
+def _track(encoded: Encoded) -> Iterator[Any]:
+    options = {"format_whitelist": _CONTAINERS, "ignore_length": str(int(_wav_runs_on(encoded)))}
     with (
         _binary(encoded) as file,
         av.open(file, "r", options=options, metadata_errors="ignore") as container,
@@ -164,17 +157,17 @@ def _track(encoded: Encoded, ignore_length: bool) -> Iterator[Any]:
         yield chosen[0]
 
 
-def _counted_length(encoded: Encoded, ignore_length: bool = False) -> tuple[float, float]:
+def _counted_length(encoded: Encoded) -> tuple[float, float]:
     """The seconds that its packets add up to, and how many of them may be an encoder's padding."""
     if isinstance(encoded, bytes):
-        return _count.__wrapped__(encoded, ignore_length)
-    return _count(encoded, ignore_length, encoded.stat().st_size, encoded.stat().st_mtime_ns)
+        return _count.__wrapped__(encoded)
+    return _count(encoded, encoded.stat().st_size, encoded.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=256)
-def _count(encoded: Encoded, ignore_length: bool, *_state: int) -> tuple[float, float]:
+def _count(encoded: Encoded, *_state: int) -> tuple[float, float]:
     """Remembered, as a long recording is opened again for each of its slices."""
-    with _track(encoded, ignore_length) as track:
+    with _track(encoded) as track:
         # Where Vorbis trims more than its last packet, that packet's duration wraps around.
         packets = track.container.demux(track)
         durations = [packet.duration for packet in packets if 0 < (packet.duration or 0) < 2**31]

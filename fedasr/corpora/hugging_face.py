@@ -8,7 +8,6 @@ loading them would copy all the speech into its cache, and take a second audio d
 import json
 import math
 import re
-import shutil
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,15 +15,16 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import huggingface_hub as hub
 
 from fedasr.corpora.headers import Allowance
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_manifests
 from fedasr.corpora.utterances import Corpus
-from fedasr.errors import InputError, first_line, listing, missing_extra
+from fedasr.errors import InputError, failing_as, listing, missing_extra
 from fedasr.storage.digests import digest
-from fedasr.storage.files import cache_dir, write_private
+from fedasr.storage.files import cache_dir, free_bytes, write_private
 
 _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 
@@ -40,7 +40,7 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
         import datasets
     except ImportError as error:
         raise missing_extra("hf", "hf:ID_OR_FOLDER") from error
-    try:
+    with failing_as(f"The dataset {name} cannot be opened"):
         splits, notes = _listed(datasets, name, chosen.get("config"), chosen.get("revision"))
         wanted = chosen["split"].split("+") if "split" in chosen else list(splits)
         if unknown := [split for split in wanted if split not in splits]:
@@ -59,13 +59,6 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
             # One table shows whether the columns are there, before the rest is fetched.
             read_manifests([(paths[tables[0]], {})], columns)
         paths |= {file: _local(file) for file in files if file not in paths}
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        choice = " Choose one as in hf:ID:config=NAME." if "onfig" in str(error) else ""
-        # The second line lists the configs.
-        gist = " ".join(str(error).strip().splitlines()[:2])[:600] or first_line(error)
-        raise InputError(f"The dataset {name} cannot be opened: {gist}{choice}") from error
     corpus = read_manifests([(paths[file], {"split": files[file]}) for file in tables], columns)
     return replace(corpus, notes=notes + corpus.notes)
 
@@ -80,8 +73,7 @@ def _listed(
         return _files_by_split(datasets, name, config), []
     kept = cache_dir() / "datasets" / f"{digest(name, config, revision)}.json"
     with suppress(ConnectionError):
-        options = {"revision": revision} if revision else {}
-        if splits := _files_by_split(datasets, name, config, **options):
+        if splits := _files_by_split(datasets, name, config, revision=revision):
             write_private(kept, json.dumps(splits))
             return splits, []
     note = f"The Hub could not be asked, so {name} is read as far as this machine's cache has it."
@@ -93,18 +85,21 @@ def _listed(
     return _files_by_split(datasets, str(folder), config), [note]
 
 
-def _files_by_split(datasets: Any, name: str, config: str | None, **options: str) -> _Splits:
+def _files_by_split(datasets: Any, name: str, config: str | None, **options: Any) -> _Splits:
     if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
         if config:
             raise InputError(f"{name} was written by save_to_disk, and has no configs.")
         return _saved_splits(Path(name))
     # It would report even a local folder's use to a download counter.
-    counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        files = datasets.load_dataset_builder(name, config, **options).config.data_files
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
+    with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+        try:
+            files = datasets.load_dataset_builder(name, config, **options).config.data_files
+        except ValueError as error:
+            if not re.match("Config name|BuilderConfig", str(error)):
+                raise
+            # Its second line lists the configs.
+            gist = " ".join(str(error).splitlines()[:2])[:600]
+            raise InputError(f"{name}: {gist} Choose one as in hf:ID:config=NAME.") from error
     splits = {
         str(split): [each for file in names for each in _unzipped(datasets, file)]
         for split, names in (files or {}).items()
@@ -152,8 +147,7 @@ def _check_space(name: str, files: Sequence[str]) -> None:
             held = hub.HfApi().dataset_info(name, revision=revision, files_metadata=True).siblings
             needed += sum(file.size or 0 for file in held or () if file.rfilename in absent)
     cache = Path(hub.constants.HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
-    if needed > free:
+    if needed > (free := free_bytes(cache)):
         raise InputError(
             f"{name} takes {needed / 1e9:,.1f} GB more, and {cache} has {free / 1e9:,.1f} GB free. "
             "Choose a part as in hf:ID:split=NAME, or set HF_HOME to a larger disk."

@@ -6,22 +6,19 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedasr.corpora.headers import Allowance
 from fedasr.corpora.table_files import read_text
 from fedasr.corpora.utterances import Corpus, Location, Utterance
-from fedasr.corpora.values import attributes_from, column_name, tidy
-from fedasr.errors import InputError, Skipped, UnusableUtterance, first_line, listing, missing_extra
+from fedasr.corpora.values import attributes_from, channel_number, column_name, tidy
+from fedasr.errors import InputError, UnusableUtterance, failing_as, listing, missing_extra
 from fedasr.skips import Skips
 
 _NOT_ATTRIBUTES = frozenset({"spk2utt", "utt2spk", "utt2dur", "utt2num_frames", "utt2uniq"})
-_CHANNELS = {"A": 0, "B": 1} | {str(number): number for number in range(64)}
 _IN_ARCHIVE = re.compile(r"(.+):(\d+)")
 _NEVER_RUN = "its command does more than decode one file, and commands are never run"
 _STANDARD_STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
@@ -64,10 +61,10 @@ def read_kaldi(root: Path) -> Corpus:
     originals = _read_map(folder / "utt2uniq") if (folder / "utt2uniq").is_file() else {}
     by_speaker, by_utterance = _read_attributes(folder, "spk2"), _read_attributes(folder, "utt2")
 
-    utterances, skipped = [], []
+    utterances, skips = [], Skips()
     speaker_of: dict[str, str] = {}
     for id_, segment in segments.items():
-        try:
+        with skips.catching(id_):
             if (original := originals.get(id_, id_)) != id_ and original in segments:
                 raise UnusableUtterance(f"an augmented copy: utt2uniq gives {original}")
             recording, start, end, channel = _segment(segment)
@@ -75,19 +72,16 @@ def read_kaldi(root: Path) -> Corpus:
             if not (source and text and speaker):
                 raise UnusableUtterance("it is not in all of wav.scp, text and utt2spk")
             path, entry, piped_channel = _recording(source, folder)
-        except UnusableUtterance as error:
-            skipped.append(Skipped(id_, str(error)))
-            continue
-        cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
-        cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
-        # Where the original is absent, its copies are still of one person.
-        speaker = speaker_of.setdefault(original, speaker)
-        channel = channel if piped_channel is None else piped_channel
-        attributes = attributes_from(cells)
-        utterances.append(Utterance(path, text, speaker, attributes, start, end, channel, entry))
-    skipped += [Skipped(id_, "it has a text and no audio") for id_ in texts if id_ not in segments]
+            cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
+            cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
+            # Where the original is absent, its copies are still of one person.
+            said = text, speaker_of.setdefault(original, speaker), attributes_from(cells)
+            channel = channel if piped_channel is None else piped_channel
+            utterances.append(Utterance(path, *said, start, end, channel, entry))
+    unheard = [id_ for id_ in texts if id_ not in segments]
+    skips.add_all("it has a text and no audio", len(unheard), unheard)
     own_ids = sum(speakers.get(id_) == id_ for id_ in segments)
-    return Corpus(utterances, skipped, utterances_as_speakers=own_ids)
+    return Corpus(utterances, list(skips), utterances_as_speakers=own_ids)
 
 
 def _recording(source: str, folder: Path) -> tuple[Path, Location | None, int | None]:
@@ -125,12 +119,11 @@ def _segment(fields: str) -> tuple[str, float, float | None, int | None]:
             raise ValueError
     except ValueError:
         raise UnusableUtterance("its segment needs a recording, a start and an end") from None
-    channel = _CHANNELS.get(more[0].upper()) if more else None
+    channel = channel_number(more[0]) if more else None
     return recording, float(start), float(end) if float(end) >= 0 else None, channel
 
 
-@dataclass(frozen=True)
-class Piped:
+class Piped(NamedTuple):
     file: str
     channel: int | None = None
 
@@ -191,8 +184,10 @@ def read_lhotse(path: Path) -> Corpus:
     except ImportError as error:
         raise missing_extra("lhotse", "lhotse:FILE") from error
     utterances, skips, own_ids = [], Skips(), 0
+    # lhotse checks no field's type, so a damaged cut can raise anything.
+    parsing = partial(failing_as, "the cut is damaged", fault=UnusableUtterance)
     for number, entry in enumerate(_entries(path, lhotse), start=1):
-        with _skipping(f"{path}, cut {number}", skips):
+        with skips.catching(f"{path}, cut {number}"), parsing():
             fields = json.loads(entry) if isinstance(entry, bytes) else entry
             if not isinstance(cut := lhotse.serialization.deserialize_item(fields), lhotse.cut.Cut):
                 kind = type(cut).__name__
@@ -201,42 +196,24 @@ def read_lhotse(path: Path) -> Corpus:
                 skips.add(cut.id, "the cut has no supervision")
             for supervision in cut.supervisions:
                 own_ids += supervision.speaker == supervision.id == supervision.recording_id
-                with _skipping(supervision.id, skips):
+                with skips.catching(supervision.id), parsing():
                     utterances.append(_utterance(cut, supervision, path.parent))
     return Corpus(utterances, list(skips), utterances_as_speakers=own_ids)
 
 
-@contextmanager
-def _skipping(name: str, skips: Skips) -> Iterator[None]:
-    """lhotse checks no field's type, so a damaged cut can raise anything."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except UnusableUtterance as error:
-        skips.add(name, str(error))
-    except Exception as error:
-        skips.add(name, f"the cut is damaged: {first_line(error)}")
-
-
 def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
     """Each cut's line, or its fields where the file is one list."""
-    opened: Any = partial(gzip.open if path.suffix == ".gz" else open, path, "rb")
-    try:
-        with opened() as file:
-            allowance = Allowance(path, math.inf)
-            while block := file.read(2**20):
-                allowance.take(len(block))
-        if ".jsonl" not in path.suffixes:
+    opened: Any = gzip.open if path.suffix == ".gz" else open
+    with failing_as(f"{path} is not a file of lhotse cuts"), opened(path, "rb") as file:
+        allowance = Allowance(path, math.inf)
+        while block := file.read(2**20):
+            allowance.take(len(block))
+        file.seek(0)
+        if ".jsonl" in path.suffixes:
+            yield from filter(bytes.strip, iter(partial(file.readline, _LONGEST_LINE), b""))
+        else:
             kind = "json" if ".json" in path.suffixes else "yaml"
             yield from getattr(lhotse.serialization, f"load_{kind}")(path)
-            return
-        with opened() as file:
-            yield from filter(bytes.strip, iter(partial(file.readline, _LONGEST_LINE), b""))
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{path} is not a file of lhotse cuts: {first_line(error)}") from error
 
 
 def _without_padding(cut: Any) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.table_files import read_records
 from fedasr.corpora.utterances import Corpus, Group, Location, Utterance, Utterances, bucket
-from fedasr.corpora.values import attributes_from, canonical, checked_row, tidy
+from fedasr.corpora.values import attributes_from, canonical, channel_number, checked_row, tidy
 from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
 
@@ -21,13 +21,14 @@ _TIMES = {"start": "start|offset|begin|tmin", "end": "end|stop|tmax", "duration"
 _IN_A_SECOND = {
     **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1000),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **{"us": 10**6, "microseconds": 10**6, "minutes": 1 / 60},
+    **{"cs": 100, "us": 10**6, "microseconds": 10**6, "ns": 10**9},
+    **dict.fromkeys(["min", "minutes"], 1 / 60),
     **dict.fromkeys(["sample", "samples"], 0),  # As many as its file has.
     **dict.fromkeys(["frame", "frames"], math.nan),  # Not known.
 }
+_TIMED = "(segment|seg|utterance|utt|clip|speech|audio|time|t)"
 _UNIT = rf"(?:[\W_]+|(?=ms))(?:in_)?({'|'.join(_IN_A_SECOND)})\W?"
 _COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
-_CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
 _UNITS = (100, 1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
 """In a second: frames, milliseconds, or samples."""
 _THOUSANDS = re.compile(r"(\d{1,3}([,. '])\d{3})((?!\2)[.,]\d+)")
@@ -135,7 +136,7 @@ class _Rows:
         if {"onset", "offset"} <= {name.partition("_")[0] for name in names}:
             titles = _TIMES | {"start": "onset", "end": "offset"}
         for ours, words in titles.items():
-            usual = rf"((segment|seg|audio|time)_?)?({words})(_?time|_offset)?({_UNIT})?"
+            usual = rf"({_TIMED}_?)?({words})(_?time(stamp)?|_offset)?({_UNIT})?"
             if fitting := [n for n in names if re.fullmatch(ours if ours in mapped else usual, n)]:
                 name = min(fitting, key=len)
                 unit = re.search(f"{_UNIT}$", mapped.get(name, name))
@@ -191,10 +192,8 @@ class _Rows:
             first, last = first / unit, last / unit
         if "start" in self._times:
             self._sliced.add(file)
-        channel = canonical("channel", cells.get("channel", ""))
-        is_number = re.fullmatch(r"\d\d?(\.0)?", channel)
-        number = int(float(channel)) if is_number else _CHANNELS.get(channel)
-        self.places[len(self._lines)] = first or 0.0, last, length, number
+        channel = channel_number(cells.get("channel", ""))
+        self.places[len(self._lines)] = first or 0.0, last, length, channel
 
 
 class _CommonVoiceRows(_Rows):

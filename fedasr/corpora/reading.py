@@ -11,8 +11,9 @@ from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_ma
 from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
 from fedasr.corpora.values import checked_row
-from fedasr.errors import InputError, UnusableUtterance, listing
+from fedasr.errors import InputError, failing_as, listing
 from fedasr.skips import Skips
+from fedasr.storage.files import absolute_model
 
 DEMO, DEMO_PAIRS = "demo", "demo-pairs"
 NODES = "nodes"
@@ -38,7 +39,7 @@ def absolute_spec(spec: str) -> str:
     if (name := spec.strip().lower()) in (DEMO, DEMO_PAIRS, NODES):
         return name
     if dataset := _DATASET.fullmatch(spec.strip()):
-        return f"hf:{_id_or_folder(dataset[1])}{dataset[2]}"
+        return f"hf:{absolute_model(dataset[1])}{dataset[2]}"
     try:
         layout, path = _parse(spec)
     except InputError:
@@ -55,10 +56,8 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
         return read_demo(in_pairs=spec == DEMO_PAIRS)
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
-    try:
+    with failing_as(f"Corpus {spec!r}", OSError):
         corpus = _checked(_read(spec.removesuffix(ARE_PEOPLE), parse_columns(columns)))
-    except OSError as error:
-        raise InputError(f"Corpus {spec!r}: {error}") from error
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
@@ -71,11 +70,9 @@ def _checked(corpus: Corpus) -> Corpus:
         return corpus
     usable, skips = [], Skips(corpus.skipped)
     for utterance in corpus.utterances:
-        try:
+        with skips.catching(utterance.name):
             text, speaker = checked_row(utterance.text, utterance.speaker)
             usable.append(replace(utterance, text=text, speaker=speaker))
-        except UnusableUtterance as error:
-            skips.add(utterance.name, str(error))
     return replace(corpus, utterances=Utterances.of(usable), skipped=list(skips))
 
 
@@ -83,7 +80,7 @@ def _read(spec: str, columns: Mapping[str, str]) -> Corpus:
     if dataset := _DATASET.fullmatch(spec.strip()):
         from fedasr.corpora.hugging_face import read_hugging_face
 
-        return read_hugging_face(_id_or_folder(dataset[1]), dataset[2], columns)
+        return read_hugging_face(absolute_model(dataset[1]), dataset[2], columns)
     layout, path = _parse(spec)
     if not path.exists():
         raise InputError(f"Corpus {spec!r}: {path} does not exist.")
@@ -104,11 +101,6 @@ def takes_columns(spec: str) -> bool:
 def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> Utterances:
     corpora = (read_corpus(spec, columns) for spec in specs)
     return Utterances.joined([Utterances.of(corpus.utterances) for corpus in corpora])
-
-
-def _id_or_folder(name: str) -> str:
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.exists() or name.startswith((".", "~")) else name
 
 
 def _parse(spec: str) -> tuple[str | None, Path]:

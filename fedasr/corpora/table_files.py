@@ -5,10 +5,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record, parse_columns
 from fedasr.corpora.utterances import AUDIO_SUFFIXES
@@ -19,8 +18,7 @@ _MOST_LINES_IN_A_CELL = 200
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     line: int
     cells: dict[str, str]
 

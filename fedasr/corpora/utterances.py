@@ -6,18 +6,19 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from fedasr.errors import Skipped
+from fedasr.errors import Skipped, UnusableUtterance, failing_as
 from fedasr.storage.digests import digest
 
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".mp3", ".m4a", ".webm", ".opus", ".aac", ".amr", ".sph"),
     *(".aiff", ".aif", ".caf", ".3gp", ".wma"),
 )
+decoding = partial(failing_as, "not readable as audio", fault=UnusableUtterance)
 
 
 @dataclass(frozen=True)

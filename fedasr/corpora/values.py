@@ -29,6 +29,8 @@ _SYNONYMS = {
     },
     "accent": dict.fromkeys(["nonnative", "non native", "non_native"], "non-native"),
 }
+_CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1}
+_SHORT = {"true": "yes", "y": "yes", "false": "no", "n": "no", "f": "female", "m": "male"}
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufeff]")
 _NUMBER = r"\d+(?:[.,]\d+)?"
 _BAND = re.compile(rf"({_NUMBER}) ?(?:[-\N{{EN DASH}}] ?({_NUMBER})|\+)")
@@ -95,6 +97,11 @@ def _is_missing(attribute: str, value: str) -> bool:
     return value == "unknown" and kind_of(attribute) in _NEVER_UNKNOWN
 
 
+def channel_number(cell: str) -> int | None:
+    name = canonical("channel", cell)
+    return int(name) if re.fullmatch(r"\d\d?", name) else _CHANNELS.get(name)
+
+
 def as_number(value: str) -> float | None:
     return float(value.replace(",", ".")) if re.fullmatch(_NUMBER, value) else None
 
@@ -103,7 +110,7 @@ def as_number(value: str) -> float | None:
 def meaning(value: str) -> str:
     """Two spellings of one class, such as South-African and south_african, have one meaning."""
     words = re.sub(r"(?<=\w)[ _\N{EN DASH}-]+(?=\w)", "-", value)
-    return {"true": "yes", "y": "yes", "false": "no", "n": "no"}.get(words, words)
+    return _SHORT.get(words, words)
 
 
 def matches(value: str, wanted: str) -> bool:

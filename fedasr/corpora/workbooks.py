@@ -2,15 +2,14 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CellError, SheetVisibleEnum, load_workbook
+from python_calamine import CellError, SheetVisibleEnum, load_workbook
 
 from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record
-from fedasr.errors import InputError, first_line, listing
+from fedasr.errors import InputError, failing_as, listing
 
 _MOST_UNPACKED = 100 * 2**20
 # Programs write formulas without working them out, and calamine reads those as empty cells.
@@ -37,7 +36,7 @@ def workbook_records(header: Header) -> Iterator[Record]:
 
 
 def _sheets(path: Path) -> dict[str, list[list[str]]]:
-    try:
+    with failing_as(f"{path} is not a readable .xlsx workbook. Save it without a password"):
         with zipfile.ZipFile(path) as archive:
             Allowance(path, _MOST_UNPACKED).take(sum(m.file_size for m in archive.infolist()))
             for name in archive.namelist():
@@ -52,11 +51,6 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
                 name: _rows(book.get_sheet_by_name(name, load_merged_cells=True))
                 for name in shown or book.sheet_names
             }
-    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
-        raise InputError(
-            f"{path} is not a readable .xlsx workbook ({first_line(error)}). "
-            "Save it as one, without a password."
-        ) from error
 
 
 def _rows(sheet: Any) -> list[list[str]]:

@@ -36,10 +36,6 @@ class Ctc(HuggingFaceModel):
     def longest_seconds(self) -> float:  # type: ignore[override]
         return 40 if self._relates_all_frames else 120
 
-    @abstractmethod
-    def input_length(self, samples: int) -> int:
-        """Of the first of `inputs`, for a recording that needs no padding."""
-
     @cached_property
     def processor(self) -> Processor:
         processor = super().processor
@@ -57,19 +53,21 @@ class Ctc(HuggingFaceModel):
 
     def check(self) -> None:
         super().check()
-        _ = self._language_weights, self._blank
+        _ = self.skeleton, self._blank
 
-    def choose_language(self, network: Any) -> None:
+    def build(self) -> Any:
+        network = super().build()
         if self._language_weights:
             network.load_adapter(self.processor.tokenizer.target_lang)
+        return network
 
     @cached_property
     def skeleton(self) -> Any:
         skeleton = super().skeleton
         if self._language_weights:
             with reading(self.name):
-                head = open_checkpoint_files([self._language_weights])["lm_head.weight"]
-            labels, width = head.shape
+                weights = open_checkpoint_files([self._language_weights])
+                labels, width = weights["lm_head.weight"].shape
             skeleton.lm_head = torch.nn.Linear(width, labels, device="meta")
         return skeleton
 
@@ -121,6 +119,17 @@ class Ctc(HuggingFaceModel):
 
     def inputs(self, samples: np.ndarray) -> Example:
         return super().inputs(np.pad(samples, (0, max(self.least_samples - len(samples), 0))))
+
+    def input_length(self, samples: int) -> int:
+        """Returns the length of the first of `inputs`, for a recording that needs no padding."""
+        one, two = self._lengths
+        return one + (samples - self.sample_rate) * (two - one) // self.sample_rate
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """Returns the lengths of the inputs for one second and for two."""
+        clips = (np.ones(seconds * self.sample_rate, np.float32) for seconds in (1, 2))
+        return [HuggingFaceModel.inputs(self, clip)[self.input_names[0]].shape[1] for clip in clips]
 
     def loss(self, network: Any, example: Example) -> torch.Tensor:
         heard = example[self.input_names[0]]
@@ -210,7 +219,7 @@ class Ctc(HuggingFaceModel):
             return None
         files = [f"adapter.{language}.{suffix}" for suffix in ("safetensors", "bin")]
         with reading(self.name):
-            found = next(filter(None, (find_file(self.base or self.name, f) for f in files)), None)
+            found = find_file(self.base or self.name, *files)
         if not found:
             raise InputError(
                 f"Model {self.name!r} has no {files[0]} for its language {language}. "
@@ -237,9 +246,6 @@ class WaveformCtc(Ctc):
         # Despite its name, the flag only asks for the gradient of the waveform, which is costly.
         network.base_model.feature_extractor._requires_grad = False
 
-    def input_length(self, samples: int) -> int:
-        return samples
-
     @property
     def least_samples(self) -> int:
         return (self.config.mask_time_length + 2) * math.prod(self.config.conv_stride)
@@ -261,19 +267,9 @@ class SpectrogramCtc(Ctc):
         width = getattr(self.config, "feature_projection_input_dim", None)
         return (width or self.config.encoder_config.num_mel_bins,)
 
-    def input_length(self, samples: int) -> int:
-        one, two = self._lengths
-        return one + (samples - self.sample_rate) * (two - one) // self.sample_rate
-
     @property
     def least_samples(self) -> int:
         one, two = self._lengths
         # BatchNorm needs two frames to train on, and Parakeet makes each from eight.
         frames = getattr(self.config, "mask_time_length", 16) + 4
         return frames * self.sample_rate // (two - one)
-
-    @cached_property
-    def _lengths(self) -> list[int]:
-        """Returns the lengths of the spectrograms of one second and of two."""
-        clips = (np.ones(seconds * self.sample_rate, np.float32) for seconds in (1, 2))
-        return [HuggingFaceModel.inputs(self, clip)["input_features"].shape[1] for clip in clips]

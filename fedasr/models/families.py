@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, failing_as
 from fedasr.models.ctc import SpectrogramCtc, WaveformCtc
 from fedasr.models.huggingface import HuggingFaceModel, find_file, reading
 from fedasr.models.model import Model
@@ -32,12 +32,9 @@ def open_model(name: Choice, language: str = "") -> Model:
 
 def as_model(value: Any, name: str) -> Model:
     """From a `Model`, its class, or a function that makes one. The value stays as it is."""
-    try:
+    with failing_as(f"Model {name!r} could not be made"):
         # Calling a torch module would run it.
         model = value() if isinstance(value, type | partial) or isroutine(value) else value
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"Model {name!r} could not be made: {cause}") from error
     if not isinstance(model, Model):
         raise InputError(
             f"Model {name!r} is a {type(model).__name__}. It must be a subclass of "

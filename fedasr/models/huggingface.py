@@ -2,12 +2,11 @@
 
 import json
 import os
-import pickle
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -19,12 +18,13 @@ from huggingface_hub import metadata_load
 from transformers import AutoFeatureExtractor, AutoTokenizer, logging
 from transformers.utils import cached_file
 
-from fedasr.errors import InputError, UnusableUtterance, counted, first_line
+from fedasr.errors import InputError, UnusableUtterance, counted, failing_as
 from fedasr.models.layout import Layout, Shapes
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import CONFIG_NAME
 from fedasr.models.weights import (
     open_checkpoint_files,
+    refusing_code,
     shapes_of,
     weights_of,
 )
@@ -36,6 +36,11 @@ _SPELLING_VERSION = 2
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
 _SETTINGS = ("config.json", "tokenizer_config.json", "generation_config.json")
 _HEAD = re.compile(r"\b(lm_head|ctc_head|proj_out|embed_tokens)(\.base_layer)?\.weight$")
+_from_the_hub = partial(
+    cached_file,
+    _raise_exceptions_for_missing_entries=False,
+    _raise_exceptions_for_connection_errors=False,
+)
 
 
 class Processor(NamedTuple):
@@ -94,9 +99,6 @@ class HuggingFaceModel(Model):
     def prepare(self, network: Any) -> None:
         """Make a freshly loaded network ready for training."""
 
-    def choose_language(self, network: Any) -> None:
-        """Load the weights that this language has to itself, if any."""
-
     def code_of(self, language: str) -> str:
         return language
 
@@ -114,14 +116,14 @@ class HuggingFaceModel(Model):
 
     @cached_property
     def processor(self) -> Processor:
-        with reading(self.name):
-            extractor = self._holder("preprocessor_config.json", "processor_config.json")
-            tokenizer = self._holder("tokenizer.json", "vocab.json", "tokenizer.model")
+        with reading(self.name, "preprocessor_config.json"):
+            place = self._holder("preprocessor_config.json", "processor_config.json")
+            extractor = AutoFeatureExtractor.from_pretrained(place, trust_remote_code=False)
+        with reading(self.name, "tokenizer"):
+            place = self._holder("tokenizer.json", "vocab.json", "tokenizer.model")
             config = deepcopy(self.config)
-            return Processor(
-                AutoFeatureExtractor.from_pretrained(extractor, trust_remote_code=False),
-                AutoTokenizer.from_pretrained(tokenizer, config=config, trust_remote_code=False),
-            )
+            tokenizer = AutoTokenizer.from_pretrained(place, config=config, trust_remote_code=False)
+        return Processor(extractor, tokenizer)
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
@@ -129,7 +131,7 @@ class HuggingFaceModel(Model):
         return ()
 
     def check(self) -> None:
-        with reading(self.name):
+        with reading(self.name, "preprocessor_config.json"):
             heard = self.inputs(np.ones(self.sample_rate, np.float32))[self.input_names[0]]
         if (given := tuple(heard.shape[heard.ndim - len(self.input_sizes) :])) != self.input_sizes:
             raise InputError(
@@ -181,7 +183,7 @@ class HuggingFaceModel(Model):
 
     @cached_property
     def skeleton(self) -> Any:
-        with reading(self.name), torch.device("meta"):
+        with reading(self.name, "config.json"), torch.device("meta"):
             return self.auto_class.from_config(deepcopy(self.config))
 
     def build(self) -> Any:
@@ -220,9 +222,6 @@ class HuggingFaceModel(Model):
         for name in missing:
             generator = torch.Generator().manual_seed(derive_seed(torch.initial_seed(), name))
             network.get_parameter(name).detach().uniform_(generator=generator)
-        self.choose_language(network)
-        if self.base:
-            _add_adapters(network, self.name)
         return network
 
     def load(self, seed: int, stock: bool = False) -> Any:
@@ -230,6 +229,8 @@ class HuggingFaceModel(Model):
         with reading(self.name):
             torch.default_generator.manual_seed(seed)
             network = self.build()
+            if self.base:
+                _add_adapters(network, self.name)
         if not stock:
             self.prepare(network)
         return network
@@ -246,7 +247,7 @@ class HuggingFaceModel(Model):
 
     def _holder(self, *files: str) -> str:
         for place in self._places:
-            if any(find_file(place, file) for file in files):
+            if find_file(place, *files):
                 return place
         raise InputError(
             f"Model {self.name!r} has no {' or '.join(files)}. Save the tokenizer and the feature "
@@ -266,8 +267,7 @@ class HuggingFaceModel(Model):
 
 
 def _adapter_shapes(name: str) -> Shapes:
-    files = (find_file(name, f"adapter_model.{suffix}") for suffix in ("safetensors", "bin"))
-    if not (file := next(filter(None, files), None)):
+    if not (file := find_file(name, "adapter_model.safetensors", "adapter_model.bin")):
         raise InputError(f"Model {name!r} has an {CONFIG_NAME}, and no adapter_model.safetensors.")
     shapes = shapes_of(open_checkpoint_files([file]))
     return {key.removeprefix("base_model.model."): shape for key, shape in shapes.items()}
@@ -291,16 +291,13 @@ def _add_adapters(network: Any, name: str) -> None:
         raise ValueError(f"its adapters do not fit its config, such as {odd[0]}")
 
 
-def find_file(name: str, file: str) -> Path | None:
-    if Path(name).is_absolute():
-        return Path(name, file) if Path(name, file).is_file() else None
-    found = cached_file(
-        name,
-        file,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return Path(found) if found else None
+def find_file(name: str, *files: str) -> Path | None:
+    """Returns the first of these files that a folder or a repository has."""
+    for file in files:
+        found = Path(name, file) if Path(name).is_absolute() else _from_the_hub(name, file)
+        if found and Path(found).is_file():
+            return Path(found)
+    return None
 
 
 @contextmanager
@@ -317,17 +314,8 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def reading(name: str, part: str = "") -> Iterator[None]:
     """Load quietly, leave the caller's random state alone, and name the model on failure."""
-    try:
-        with quietly(), torch.random.fork_rng(devices=[]):
-            yield
-    except (InputError, MemoryError):
-        raise
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"Model {name!r} has a weights file that is damaged or holds more than tensors. "
-            "Code in a checkpoint is never run."
-        ) from error
-    except Exception as error:
-        raise InputError(f"Model {name!r} could not be loaded: {first_line(error)}") from error
+    fault = f"Model {name!r} could not be loaded" + (f" with its {part}" if part else "")
+    with failing_as(fault), refusing_code(name), quietly(), torch.random.fork_rng(devices=[]):
+        yield

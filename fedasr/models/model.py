@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedasr.errors import InputError, UnusableUtterance, first_line, listing
+from fedasr.errors import InputError, UnusableUtterance, failing_as, listing
 from fedasr.models.layout import Layout, infer_layout
 from fedasr.models.spelling import check_spelled
 from fedasr.models.weights import hash_weights, shapes_of, weights_of
@@ -78,30 +78,22 @@ class Model(ABC):
 
     def load(self, seed: int) -> Any:
         """Returns a new network with the global weights, the same for one seed in any process."""
-        try:
+        with failing_as(f"Model {self.name!r} could not be built"):
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 network = self.build()
             if not isinstance(network, torch.nn.Module):
                 raise TypeError(f"build gave {type(network).__name__}, not a torch.nn.Module")
             return _copied(network).cpu().float()
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise InputError(f"Model {self.name!r} could not be built: {cause}") from error
 
     def labels(self, text: str, seconds: float) -> list[int]:
         """Returns label ids that decode back to the transcript, or raises `UnusableUtterance`."""
         if not text.strip():
             raise UnusableUtterance("the transcript is empty")
-        try:
+        with failing_as("the model cannot spell the transcript", fault=UnusableUtterance):
             text = self.normalize(text)
             labels = [int(label) for label in self.encode(text)]
             decoded = self.decode(labels)
-        except (InputError, UnusableUtterance):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__} {first_line(error)}"
-            raise UnusableUtterance(f"the model cannot spell the transcript: {cause}") from error
         if not (text and labels):
             raise UnusableUtterance("the transcript has nothing that the model can spell")
         check_spelled(text, decoded)

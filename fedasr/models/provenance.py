@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import failing_as
 from fedasr.storage.files import read_record, write_private
 
 CONFIG_NAME = "adapter_config.json"
@@ -14,15 +14,11 @@ FILE_NAME = "fedasr-finetune.json"
 
 
 def base_of(config_file: Path) -> str:
-    try:
+    with failing_as(f"{config_file} must name its model in base_model_name_or_path"):
         base = json.loads(config_file.read_bytes())["base_model_name_or_path"]
         # A relative path dates from where the adapters were trained, which is somewhere above them.
         folders = (parent / base for parent in config_file.absolute().parents)
         return next((str(f.resolve()) for f in folders if (f / "config.json").is_file()), base)
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(
-            f"{config_file} must name its model in base_model_name_or_path. ({first_line(error)})"
-        ) from error
 
 
 class Provenance(BaseModel):

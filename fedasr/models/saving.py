@@ -1,8 +1,6 @@
 """The folder that a training writes, which has to load as the network that was trained."""
 
-import hashlib
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,20 +13,20 @@ import safetensors.torch
 import torch
 from transformers import GenerationConfig
 
-from fedasr.errors import AuditError, InputError, first_line
+from fedasr.errors import AuditError, InputError, failing_as
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel, quietly
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, trainable_weights
-from fedasr.storage.digests import digest
+from fedasr.storage.digests import digest, file_digest
+from fedasr.storage.files import free_bytes
 
 _STEP, _ROUNDING = 0.01, 1e-3
 
 
 def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
     needed = copies * sum(tensor.nbytes for tensor in weights.values())
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-    if free < needed:
+    if (free := free_bytes(folder)) < needed:
         raise InputError(
             f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
             f"{free / 1e6:,.0f} MB free."
@@ -41,7 +39,7 @@ def check_saving(folder: Path, model: Model, network: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     for tensor in trainable_weights(network.cpu()).values():
         tensor += _STEP * torch.randn(tensor.shape, generator=generator)
-    with _draft(folder) as draft:
+    with _draft(folder, InputError) as draft:
         _write(draft, model, network)
         if isinstance(model, HuggingFaceModel):
             _check_reloaded(draft, model, network)
@@ -49,7 +47,7 @@ def check_saving(folder: Path, model: Model, network: Any) -> None:
 
 def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str]) -> None:
     """Saves it whole or not at all, with these text files. A user's network is only its state."""
-    with _draft(folder) as draft:
+    with _draft(folder, AuditError) as draft:
         _write(draft, model, network.cpu())
         for name, text in notes.items():
             (draft / name).write_text(text, encoding="utf-8")
@@ -57,24 +55,17 @@ def save_model(folder: Path, model: Model, network: Any, notes: Mapping[str, str
 
 
 @contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
+def _draft(folder: Path, fault: type[Exception]) -> Iterator[Path]:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
-            yield Path(draft)
-    except Exception as error:
-        # safetensors and tokenizers each report a full disk as an error of their own.
-        fault = InputError if isinstance(error, ValueError) else AuditError
-        raise fault(f"The model cannot be saved to {folder}: {first_line(error)}") from error
+    # safetensors and tokenizers each report a full disk as an error of their own.
+    saving = failing_as(f"The model cannot be saved to {folder}", Exception, fault=fault)
+    with saving, tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
+        yield Path(draft)
 
 
 def digest_of_files(folder: Path) -> str:
     """Returns a digest that changes if any file of a saved model is lost or altered."""
-    digests = {}
-    for path in filter(Path.is_file, folder.glob("[!.]*")):
-        with path.open("rb") as file:
-            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(digests)
+    return digest({path.name: file_digest(path) for path in folder.glob("[!.]*") if path.is_file()})
 
 
 @quietly()
@@ -82,6 +73,7 @@ def _write(folder: Path, model: Model, network: Any) -> None:
     if not isinstance(model, HuggingFaceModel):
         safetensors.torch.save_model(network, str(folder / "model.safetensors"))
         return
+    # A model card may have stated it, and no card is saved.
     model.processor.tokenizer.init_kwargs["language"] = model.language
     for part in model.processor:
         part.save_pretrained(folder)

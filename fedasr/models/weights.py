@@ -4,18 +4,16 @@ import hashlib
 import json
 import math
 import pickle
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args
-from zipfile import BadZipFile
 
 import numpy as np
 import safetensors
 import torch
-from safetensors import SafetensorError
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, failing_as
 from fedasr.models.layout import Shapes
 
 Weights = Mapping[str, torch.Tensor]
@@ -25,8 +23,6 @@ _DEVIATIONS = 6
 _NEAR = 0.1
 ORDER = "order"
 """A safetensors file sorts its names. Metadata under this key restores their order."""
-
-_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, BadZipFile, SafetensorError)
 
 
 class LazyWeights(Weights):
@@ -173,12 +169,17 @@ def open_weights(path: Path) -> Weights:
 
 def open_checkpoint_files(paths: list[Path]) -> Weights:
     read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
-    try:
+    with failing_as(f"{paths[0]} cannot be read"), refusing_code(paths[0]):
         return read(paths)
+
+
+@contextmanager
+def refusing_code(source: object) -> Iterator[None]:
+    """PyTorch's own message would advise running the code."""
+    try:
+        yield
     except pickle.UnpicklingError as error:
-        raise InputError(f"{paths[0]} is damaged or holds more than tensors.") from error
-    except _DAMAGE as error:
-        raise InputError(f"{paths[0]} cannot be read: {first_line(error)}") from error
+        raise InputError(f"{source} has weights that are damaged or more than tensors.") from error
 
 
 def _pickled(paths: list[Path]) -> Weights:
@@ -207,9 +208,7 @@ def _npz(paths: list[Path]) -> Weights:
     names = {name.removeprefix("arr_"): name for name in arrays.files}
 
     def fetch(name: str) -> torch.Tensor:
-        try:
+        with failing_as(f"{path}: {name} cannot be read"):
             return torch.from_numpy(arrays[names[name]])
-        except (*_DAMAGE, zlib.error) as error:
-            raise InputError(f"{path}: {name} cannot be read: {first_line(error)}") from error
 
     return LazyWeights(names, fetch)

@@ -10,7 +10,7 @@ from transformers import AutoModelForSpeechSeq2Seq
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from fedasr.errors import InputError, UnusableUtterance, first_line
+from fedasr.errors import InputError, UnusableUtterance, failing_as
 from fedasr.models.huggingface import HuggingFaceModel, Processor, quietly
 from fedasr.models.lean import use_lean_attention
 from fedasr.models.model import Example
@@ -36,12 +36,9 @@ class Seq2Seq(HuggingFaceModel):
         return labels
 
     def _generate(self, network: Any, *inputs: Any, **options: Any) -> list[list[int]]:
-        try:
-            with quietly():
-                return network.generate(*inputs, **options).tolist()
-        except (TypeError, ValueError) as error:
-            fault = f"Model {self.name!r} cannot decode with its generation_config.json"
-            raise InputError(f"{fault}: {first_line(error)}") from error
+        fault = f"Model {self.name!r} cannot decode with its generation_config.json"
+        with failing_as(fault, TypeError, ValueError), quietly():
+            return network.generate(*inputs, **options).tolist()
 
     def _caps(self, samples: np.ndarray) -> tuple[int, int | None]:
         """Returns the most tokens and letters to decode, as a loop would decide the WER."""

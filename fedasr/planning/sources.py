@@ -3,15 +3,15 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cache
 
 from fedasr.corpora.audio import Recording, encoded_audio, read_audio
 from fedasr.corpora.reading import read_corpus
-from fedasr.corpora.utterances import Corpus, Utterance
+from fedasr.corpora.utterances import Corpus, Utterance, decoding
 from fedasr.errors import UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.planning.speaker_ids import check_ids
-from fedasr.storage.digests import store_key
+from fedasr.storage.digests import file_digest, store_key
 from fedasr.storage.store import Store
 
 
@@ -31,7 +31,7 @@ class Source:
     def __init__(self, store: Store | None = None) -> None:
         self._store = store or Store()
         self._corpora: dict[tuple[str, ...], Corpus] = {}
-        self._file_digests: dict[Path, str] = {}
+        self._file_digest = cache(file_digest)
 
     def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
         if (key := (spec, *columns)) not in self._corpora:
@@ -56,18 +56,10 @@ class Source:
         if isinstance(encoded, bytes):
             content = hashlib.sha256(encoded).hexdigest()
         else:
-            content = self._file_digest(encoded)
+            with decoding(OSError):
+                content = self._file_digest(encoded)
         part = utterance.start, utterance.end, utterance.channel, utterance.may_be_whole
         return store_key("audio", content, utterance.path.suffix, part)
-
-    def _file_digest(self, path: Path) -> str:
-        if path not in self._file_digests:
-            try:
-                with path.open("rb") as file:
-                    self._file_digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
-            except OSError as error:
-                raise UnusableUtterance(f"not readable as audio: {error.strerror}") from error
-        return self._file_digests[path]
 
 
 @dataclass(frozen=True)

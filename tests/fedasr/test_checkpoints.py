@@ -195,8 +195,12 @@ def test_a_compiled_models_checkpoint_takes_its_runs_tokenizer(shallow_models, t
         (lambda f: tiny.amend(f / "config.json", num_mel_bins=128), r"\(128, 200\).*\(16, 200\)"),
         (lambda f: tiny.amend(f / "config.json", d_model="16"), "'d_model' expected int, got str"),
         (lambda f: tiny.amend(f / "generation_config.json", num_beams="2"), "generation_config"),
+        (
+            lambda f: tiny.amend(f / "processor_config.json", feature_extractor={"hop_length": ""}),
+            "with its preprocessor_config.json",
+        ),
     ],
-    ids=["tokenizer", "prefix", "head", "mel bins", "type", "decoding"],
+    ids=["tokenizer", "prefix", "head", "mel bins", "type", "decoding", "extractor"],
 )
 def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_path, spoil, cause):
     spoil(Path(tiny.copy_of(shallow_models["whisper"], tmp_path)))
@@ -207,6 +211,11 @@ def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_p
 
     with pytest.raises(InputError, match=cause):
         load()
+
+
+def test_a_ctc_model_without_a_vocabulary_size_is_refused(shallow_models, tmp_path):
+    with pytest.raises(InputError, match="vocabulary size"):
+        open_model(tiny.copy_of(shallow_models["wav2vec2"], tmp_path, vocab_size=None)).check()
 
 
 def test_a_defense_that_matches_no_tensor_is_refused():

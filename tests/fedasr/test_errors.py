@@ -8,6 +8,7 @@ from fedasr.errors import first_line
     [
         ("Bad field 'a':\n    expected float, got int", "Bad field 'a': expected float, got int"),
         ("404 (id 7)\n\nRepository Not Found.\nPlease log in.", "404 (id 7) Repository Not Found."),
+        ("[Errno 13] Permission denied: 'a'", "Permission denied: 'a'"),
         ("", "ValueError"),
     ],
 )

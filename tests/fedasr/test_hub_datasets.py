@@ -29,6 +29,16 @@ def test_a_datasets_splits_can_be_chosen(tmp_path):
         read_corpus(f"{spec}:split=dev")
 
 
+def test_a_dataset_with_several_configs_names_them(tmp_path):
+    spec = hub_repository(tmp_path)
+    configs = [f"- {{config_name: {n}, data_files: data/{n}-*}}" for n in ("train", "test")]
+    lines(tmp_path / "README.md", ["---", "configs:", *configs, "---"])
+    assert len(read_corpus(f"{spec}:config=test").utterances) == 3
+    for choice in ("", ":config=dev"):
+        with pytest.raises(InputError, match=r"'train', 'test'.*hf:ID:config=NAME"):
+            read_corpus(spec + choice)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A dataset on the Hub, with a shard of a gigabyte for each split."""

@@ -130,6 +130,7 @@ def test_our_own_column_wins_over_a_usual_name_and_the_users_over_both(tmp_path)
         ({"start_ms": 500, "end_ms": "2,500"}, (0.5, 2.5)),
         ({"Begin Time - msec": 500, "Duration (s)": 2}, (0.5, 2.5)),
         ({"startTime": "500 ms", "segment_end_sec": 2.5}, (0.5, 2.5)),
+        ({"t_start_cs": 50, "utt_end_timestamp": 2.5}, (0.5, 2.5)),
         ({"onset_ms": 500, "offset_ms": 2500}, (0.5, 2.5)),
         ({"start_sample": 4000, "end_sample": 6000}, (0.5, 0.75)),
         ({"duration_ms": 2000, "end_date": "May", "starts": 3}, (0, None)),
@@ -158,6 +159,7 @@ def test_a_mapped_time_keeps_its_unit_and_an_unknown_unit_is_refused(tmp_path):
     [
         ("sex", "sex", "F female M Male", ("female", "male")),
         ("speaker_sex", "gender", "w Woman m man", ("female", "male")),
+        ("sex_at_birth", "sex_at_birth", "F female M Male", ("female", "male")),
         ("smokes", "smokes", "TRUE yes No false", ("no", "yes")),
         ("accent", "accent", "new_york New-York irish Irish", ("irish", "new_york")),
     ],
