@@ -10,6 +10,15 @@ from fedasr.report.tables import Cell, Table
 from fedasr.report.wording import cautions, in_words, marked, qualified, unit, with_interval
 from fedasr.results.defenses import Change, Comparison, DefenseResult, Scale, Wer, papers_scores
 
+_BEST = (
+    *("Defense", "Attribute", "Verdict"),
+    *("Best score", "Change", "Its attack", "Bound", "Worst-case test"),
+)
+_ATTACKERS = (
+    *("Defense", "Attribute", "Best attack, adaptive", "Best attack, stale"),
+    *("Paper's attack, adaptive", "Paper's attack, stale", "Change of the paper's, adaptive"),
+)
+
 
 def comparison_headline(comparison: Comparison) -> str:
     sentences = [*_conclusion(comparison), comparison.priced]
@@ -90,26 +99,21 @@ def _tradeoffs(comparison: Comparison) -> Section:
 
 
 def _leakage(comparison: Comparison) -> Section:
-    rows: list[dict[str, Cell]] = []
+    bests: list[list[Cell]] = []
+    attackers: list[list[Cell]] = []
     for name, defense in product(comparison.undefended.audits, comparison.by_spec.values()):
-        cells: dict[str, Cell] = {"Best score": "stopped by the guard", "Verdict": "inconclusive"}
-        if audit := defense.audits.get(name):
-            adaptive, stale = papers_scores(audit)
-            stales = [attack.balanced_accuracy for attack in audit.stale_attacks.values()]
-            cells = {
-                "Best score": with_interval(audit.best),
-                "Change": _leak_change(defense.change.get(name)),
-                "Its attack": marked(audit.best_attack, audit.best.shadows),
-                "Best, stale": max(stales, default=""),
-                "Paper's attack, adaptive": with_interval(adaptive) if adaptive else "",
-                "Its change": _leak_change(defense.papers_change.get(name)),
-                "Paper's attack, stale": with_interval(stale) if stale else "",
-                "Bound": audit.bound or "",
-                "Worst-case test": audit.ceiling or "",
-                "Verdict": qualified(audit.verdict, audit),
-            }
-        rows.append({"Defense": in_words(defense.spec), "Attribute": name, **cells})
-    header = [key for key in max(rows, key=len) if any(row.get(key, "") != "" for row in rows)]
+        row = [in_words(defense.spec), name]
+        if not (audit := defense.audits.get(name)):
+            bests.append([*row, "inconclusive", "stopped by the guard", "", "", "", ""])
+            continue
+        score = with_interval(audit.best), _leak_change(defense.change.get(name))
+        attack, verdict = marked(audit.best_attack, audit.best.shadows), audit.verdict
+        limits = audit.bound or "", audit.ceiling or ""
+        bests.append([*row, qualified(verdict, audit), *score, attack, *limits])
+        kinds = audit.adaptive_attacks or audit.attacks, audit.stale_attacks
+        scores = [max(each.values(), key=lambda a: a.rank, default=None) for each in kinds]
+        cells = [with_interval(each) if each else "" for each in (*scores, *papers_scores(audit))]
+        attackers.append([*row, *cells, _leak_change(defense.papers_change.get(name))])
     text = (
         "Scores are balanced accuracies with 95% intervals, on the same target speakers in every "
         "row. A change is from no defense, and for an attribute it is paired by speaker. Adaptive "
@@ -117,8 +121,11 @@ def _leakage(comparison: Comparison) -> Section:
         "sampling error. In the worst-case distinguishing test, the server knows two recordings. "
         "For the speaker, the score is 1 - equal error rate. For the text, it is pairwise accuracy."
     )
-    table = Table(header, [[row.get(key, "") for key in header] for row in rows])
-    return Section("What leaks", text, tables={"leakage": table})
+    tables = {
+        "leakage": Table(_BEST, bests).without_blank_columns(),
+        "attackers": Table(_ATTACKERS, attackers, "By kind of shadows").without_blank_columns(),
+    }
+    return Section("What leaks", text, tables=tables)
 
 
 def _leak_change(change: Change | None) -> str:

@@ -109,7 +109,7 @@ def lines(
 ) -> Picture:
     """Balanced accuracy along named steps. A series' level is drawn as a dashed line."""
     steps = list(dict.fromkeys(step for values in series.values() for step in values))
-    with _drawing(max(5.6, 0.3 * len(steps)), 3.6) as axes:
+    with _drawing(max(6.2, 0.3 * len(steps)), 3.6) as axes:
         for number, (label, values) in enumerate(series.items()):
             positions = [steps.index(step) for step in values]
             style = {"marker": "o", "markersize": 4, "clip_on": False, **_line(number)}

@@ -203,7 +203,7 @@ def _attack_table(result: Result) -> Table:
 def speaker_words(result: SpeakerResult) -> Words:
     leak = "tell that two updates are one person's"
     if result.may_be_the_room and not result.confounders:
-        leak += ", perhaps by the microphone or the room"
+        leak += " (possible confounder: the microphone or the room)"
     evidence = (
         f"{best_attack(result)} has an equal error rate of {result.eer:.0%} "
         f"{within(result.best.eer_ci95)} on {result.n_speakers} held-out speakers. Chance is "

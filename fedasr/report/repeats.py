@@ -62,7 +62,7 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
         return f"{spread.mean(figure):.3f}{deviation}{partly}"
 
     names = list(dict.fromkeys(name for spread in spreads for name in spread.names))
-    shown = list(dict.fromkeys(n for s in spreads for n, values in s.values.items() if values))
+    shown = list(dict.fromkeys(n for spread in spreads for n in spread.values))
     headings = _HEADINGS | {"wer": metric, "ceiling": "Worst-case test"}
     header = [headings.get(name, name.replace("_", " ").capitalize()) for name in names + shown]
     rows = []
@@ -70,9 +70,7 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
         labels = {n: _LABELS.get(n, str)(value) for n, value in spread.names.items()}
         cells = [labels.get(name, "") for name in names] + [cell(spread, name) for name in shown]
         rows.append([*cells, _tally(spread.verdicts)])
-    if any(spread.verdicts for spread in spreads):
-        return Table([*header, "Verdicts"], rows)
-    return Table(header, [row[:-1] for row in rows])
+    return Table([*header, "Verdicts"], rows).without_blank_columns()
 
 
 def _pictures(runs: Sequence[Any], spreads: Sequence[Spread]) -> Iterator[Picture]:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -48,6 +49,11 @@ class Table:
     @property
     def text_rows(self) -> list[list[str]]:
         return [[f"{c:.2f}" if isinstance(c, float) else str(c) for c in row] for row in self.rows]
+
+    def without_blank_columns(self) -> "Table":
+        used = [any(cell != "" for cell in column) for column in zip(*self.rows, strict=True)]
+        rows = [list(compress(row, used)) for row in self.rows]
+        return Table(list(compress(self.header, used)), rows, self.caption)
 
     def to_csv(self) -> str:
         text = io.StringIO()

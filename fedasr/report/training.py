@@ -119,18 +119,18 @@ def rounds_section(
     wer = {each.round: each.wer for each in rounds if each.wer is not None}
     questions = list(dict.fromkeys(q for each in rounds for q in (*each.leakage, *each.failures)))
     leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
-    header = ["Round", metric, *questions] if wer else ["Round", *questions]
     rows: list[list[Cell]] = []
     for each in rounds:
-        errors = [f"{each.wer:.1%}"] if wer else []
-        rows.append([each.round, *errors, *(cell(each, question) for question in questions)])
+        errors = f"{each.wer:.1%}" if wer else ""
+        rows.append([each.round, errors, *(cell(each, question) for question in questions)])
     text = "What the updates leak was not measured."
     if any(leakage.values()):
         text = (
             "Leakage is the balanced accuracy of the best attack on the updates of that round "
             "alone. The best of several attacks is biased upward, so go by the verdict beside it."
         )
-    figure, tables = figures.by_round(wer, leakage, metric), {"rounds": Table(header, rows)}
+    figure = figures.by_round(wer, leakage, metric)
+    tables = {"rounds": Table(["Round", metric, *questions], rows).without_blank_columns()}
     return Section("Round by round", text, [figure], tables, notes_by_round(rounds, known))
 
 

@@ -1,6 +1,6 @@
 """Whether an audit fits on the disk and in memory. If not, it is refused before it trains."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -43,13 +43,14 @@ def check_disk(
         )
 
 
-def check_room_to_keep(audit: Audit, updates: int, sent: GlobalModel) -> None:
-    keep, out = audit.config.keep, audit.config.out
-    needed = updates * sum(feature_bytes(audit.featurizers, sent.layout).values())
+def check_room_to_keep(audit: Audit, sent: Sequence[GlobalModel], rounds: int) -> None:
+    """`sent` has the model that each of a round's updates starts from."""
+    keep, out, layout = audit.config.keep, audit.config.out, sent[0].layout
+    needed = len(sent) * sum(feature_bytes(audit.featurizers, layout).values())
     if keep == "updates":
-        needed += updates * sum(sent.weights[name].nbytes for name in sent.trained)
-        needed += audit.config.rounds * _model_bytes(sent.layout)
-    if needed > (free := free_bytes(out / "capture")):
+        needed += sum(model.weights[name].nbytes for model in sent for name in model.trained)
+        needed += len({model.hash for model in sent}) * _model_bytes(layout)
+    if (needed := needed * rounds) > (free := free_bytes(out / "capture")):
         raise InputError(
             f"--keep {keep} needs {needed / 1e9:.1f} GB, and the disk of {out} has room for "
             f"{free / 1e9:.1f}. Give another --out, or {_FEWER}."

@@ -8,6 +8,7 @@ weights/KEY.safetensors    with `--keep updates`: each W_s, and once each model 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import chain, count
 from pathlib import Path
@@ -21,18 +22,24 @@ from safetensors import SafetensorError, safe_open
 from attacks.catalog import AttackSuite, choose_attacks, stored_attacks
 from attacks.featurizer import BadUpdate, Featurizer, extract_features, users_features
 from fedasr.capture import Capture, Entry, Loader
-from fedasr.errors import AuditError, InputError, first_line
+from fedasr.errors import AuditError, InputError, first_line, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
+from fedasr.options.base import Speech
+from fedasr.planning.attribute import flaw_of
+from fedasr.planning.labels import apply_filters, choose_labeling, read_labels, speaker_key
 from fedasr.planning.plan import Plan
 from fedasr.plugins import Choice
 from fedasr.progress import Progress, silent
 from fedasr.results.findings import Circumstances
+from fedasr.statistics.splits import Fold, Split, k_fold
 from fedasr.storage.files import make_private_folder, write_private
 from fedasr.storage.sealed import CHECKSUM, checksum, write_sealed
 from fedasr.storage.store import Features, Store, adapter_for, is_intact
 from fedasr.training.global_model import GlobalModel
+from server.evaluation import QUESTIONS
+from server.questions.groups import columns_of
 
 FOLDER, INDEX = "capture", "capture.json"
 _ARRAY = "numpy.ndarray"
@@ -114,6 +121,23 @@ class KeptCapture:
         parts = self.index.parts | {question: part}
         self._write(self.index.model_copy(update={"attacks": members, "parts": parts}))
 
+    def part_for(self, table: Speech, folds: int | None) -> Part:
+        """A question that the audit asked keeps its targets and folds, unless the options differ.
+
+        The corpus of `table` is a file of labels, or is empty.
+        """
+        name, parts = table.attribute, self.index.parts
+        if name in parts and not (table.corpus or table.classes or table.where or folds):
+            return parts[name]
+        if name in QUESTIONS:
+            raise InputError(
+                f"Of a kept capture, the {name} can be asked only as its audit asked it. That "
+                f"audit asked about: {listing(parts)}."
+            )
+        # The split of an attribute keeps each cohort on one side.
+        fittest = max(parts, key=lambda asked: (asked == name, asked not in QUESTIONS))
+        return _relabeled(parts[fittest], table, folds)
+
     def attacks(self, wanted: Sequence[Choice], family: str = "attribute") -> AttackSuite:
         if wanted and self.has_updates:
             return choose_attacks(wanted, family)
@@ -124,6 +148,9 @@ class KeptCapture:
         self, attacks: AttackSuite, keys: Sequence[str], progress: Progress = silent
     ) -> Iterator[Loader]:
         """A user's attack reads the kept updates anew each time, as it may have been edited."""
+        # A capture may come from anyone, and its keys name the files that are written here.
+        if not all(key.isalnum() for key in keys):
+            raise InputError(f"{self.path} is damaged: an update's key is not a hash.")
         due = {}
         for id_, featurizer in attacks.featurizers.items():
             is_whole = all(is_intact(self.store.features_path(key, id_)) for key in keys)
@@ -183,3 +210,41 @@ class KeptCapture:
 
         self.index = index
         write_private(self.path / INDEX, pydantic_core.to_json(index, fallback=plain))
+
+
+def _relabeled(part: Part, table: Speech, folds: int | None) -> Part:
+    plan, spoken = part.plan, [sample.utterances[0] for sample in part.plan.samples]
+    if table.corpus:
+        path = Path(table.corpus)
+        labeling, known, _ = read_labels(
+            path, table.attribute, table.classes, table.columns, table.where
+        )
+        labels = [known.get(speaker_key(utterance.speaker)) for utterance in spoken]
+    else:
+        chosen = {utterance.handle for utterance in apply_filters(spoken, table.where)}
+        columns = [columns_of(replace(plan, labeling=None), id_) for id_ in plan.labels]
+        labeling = choose_labeling(columns, table.attribute, table.classes)
+        pairs = zip(columns, spoken, strict=True)
+        labels = [labeling.label(own) if u.handle in chosen else None for own, u in pairs]
+    indices = np.array([labeling.classes.index(label) if label else 0 for label in labels])
+    unlabeled = [sample for sample, label in enumerate(labels) if not label]
+    split = plan.split.without(unlabeled)
+    can_deal = np.array_equal(np.sort(plan.split.targets), plan.split.shadows)
+    if can_deal and split.folds and not any(entry.is_sum for entry in part.entries):
+        split = _dealt(split, indices, folds or 6, table.seed)
+    elif folds or not plan.labeling:
+        raise InputError("These updates cannot be dealt into new folds. Audit that attribute.")
+    if flaw := flaw_of(split, indices, len(labeling.classes)):
+        raise InputError(f"Too few speakers have a {table.attribute} for this split: {flaw}.")
+    by_id, left_out = dict(zip(plan.labels, labels, strict=True)), set(map(str, unlabeled))
+    plan = replace(plan, labels=by_id, labeling=labeling, split=split, left_out=left_out)
+    return part.model_copy(update={"plan": plan})
+
+
+def _dealt(split: Split, labels: np.ndarray, folds: int, seed: int) -> Split:
+    """Deals the split's samples into folds anew. The others stay out."""
+    kept, blocks = split.shadows, np.full(len(labels), -1)
+    own = k_fold(labels[kept], split.speakers[kept], folds, seed)
+    blocks[kept] = own.blocks
+    dealt = tuple(Fold(kept[fold.shadows], kept[fold.targets]) for fold in own.folds)
+    return Split(split.speakers, dealt, blocks)

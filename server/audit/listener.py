@@ -131,16 +131,16 @@ class Recorded(BaseModel):
     def failures(self) -> dict[int, str]:
         return {int(s): e.failure for e in self.everything() if e.failure for s in e.senders}
 
-    def first_keys(self, *kinds: str) -> dict[int, str]:
-        """By sample, of the first round: the targets', or else those of these kinds of shadows."""
-        entries = chain(*(self.shadows[kind][0] for kind in kinds), self.entries)
+    def first_keys(self) -> dict[int, str]:
+        """Returns each sample's key in the first round: as a target, or else as a shadow."""
+        entries = chain(self.shadows[ADAPTIVE][0], self.entries)
         return {int(sender): e.key for e in entries if e.round == 1 for sender in e.senders}
 
     @property
     def clearest(self) -> dict[int, str]:
         """Single updates of the first round, with as little noise as there is."""
         if NOISE_FREE not in self.shadows:
-            return self.first_keys(ADAPTIVE)
+            return self.first_keys()
         return {int(e.senders[0]): e.key for e in self.shadows[NOISE_FREE][0] if e.round == 1}
 
 
@@ -213,10 +213,10 @@ class Listener(Observer[Recorded]):
         due = self.missing(uploads := self._schedule.uploads)
         self.notes.run.stored += len(uploads) - len(due)
         if due:
-            updates = len(due) * (self.federation.rounds - conditions.round + 1)
-            check_disk(self._runtime.store, updates, audit.featurizers, conditions.sent.layout)
+            left, layout = self.federation.rounds - conditions.round + 1, conditions.sent.layout
+            check_disk(self._runtime.store, len(due) * left, audit.featurizers, layout)
             if audit.kept:
-                check_room_to_keep(audit, updates, conditions.sent)
+                check_room_to_keep(audit, [upload.conditions.sent for upload in due], left)
             self._runtime.progress(0, len(due), TRAINING)
         keep = self._whole.put_update if self._whole else None
         return Wanted(due, audit.featurizers, self._runtime.store, keep)

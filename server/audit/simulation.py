@@ -9,7 +9,6 @@ from fedasr.errors import AuditError, counted
 from fedasr.planning.plan import Plan
 from fedasr.reasons import Reason, because
 from fedasr.results.findings import Circumstances
-from fedasr.statistics.verdict import ADAPTIVE
 from server.audit.ceiling import measure_ceiling
 from server.audit.listener import Listener, Recorded
 from server.audit.preparation import Audit
@@ -54,7 +53,7 @@ def simulate(audit: Audit, runtime: Runtime, with_ceiling: bool = True) -> tuple
         store=store,
     )
     keys = {int(sender): e.key for e in reversed(recorded.entries) for sender in e.senders}
-    keys |= recorded.first_keys(ADAPTIVE)
+    keys |= recorded.first_keys()
     notes = (store.notes(keys.get(sample, "")) for sample in range(len(audit.plan.samples)))
     losses = [(each.loss or 0) if each else 1 for each in notes]
     return capture, replace(audit.plan, losses=losses, failures=failures)

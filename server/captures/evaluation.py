@@ -31,7 +31,6 @@ from fedasr.storage.files import folder_name, occupied
 from server.audit.audit import own_options, written
 from server.audit.kept import KeptCapture
 from server.audit.preparation import with_permutations
-from server.captures.replay import part_for
 from server.captures.shadows import shadow_trainer, shadows_audit
 from server.captures.stored import open_capture
 from server.evaluation import evaluate, question_named
@@ -117,7 +116,7 @@ class _Request:
         with occupied(config.out):
             if isinstance(source, KeptCapture):
                 folds = config.folds if "folds" in config.given else None
-                part = part_for(source.index, table, folds)
+                part = source.part_for(table, folds)
                 with source.loader(attacks, part.keys, self.progress) as load:
                     answer = evaluate(part.capture(load), part.plan, question, self.progress)
                 answer.result.run = Run(stored=len(part.keys))

@@ -58,7 +58,7 @@ class StoredCapture:
     def rows(self) -> list[dict[str, Any]]:
         """Returns each update's `speaker`, `round` and known labels.
 
-        A secure sum has its speakers joined by "+", and the labels that all of them share.
+        A cohort's mean has its speakers joined by "+", and the labels that all of them share.
         """
         return [dict(row) for row in self._rows.values()]
 

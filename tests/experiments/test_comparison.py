@@ -24,7 +24,7 @@ from server.federation.runtime import runtime_for
 from tests import speech, tiny, tones
 from tests.grid import DirectGrid
 
-TABLES = ("leakage", "cost")
+TABLES = ("attackers", "cost")
 QUICK = {
     "training_rounds": 1,
     "clients_per_round": 2,
@@ -171,8 +171,8 @@ def test_a_fine_tuned_model_is_compared_on_the_same_targets(
     assert row["change"] == tuned.best.balanced_accuracy - plain.best.balanced_accuracy
     assert row["paper_stale"] == tuned.stale_attacks["centroid"].balanced_accuracy
     assert row["paper_adaptive"] == tuned.adaptive_attacks["centroid"].balanced_accuracy
-    leakage, cost = (speech.read_rows(options["out"] / "tables" / f"{n}.csv") for n in TABLES)
-    assert leakage[1]["Paper's attack, stale"].startswith(f"{row['paper_stale']:.2f}")
+    attackers, cost = (speech.read_rows(options["out"] / "tables" / f"{n}.csv") for n in TABLES)
+    assert attackers[1]["Paper's attack, stale"].startswith(f"{row['paper_stale']:.2f}")
     assert (cost[1]["Defense"], cost[1]["Best trade-off"]) == ("no defense", "")
     assert not comparison.undefended.on_front
 

@@ -99,6 +99,10 @@ def test_updates_features_and_rows_have_one_order_and_damage_is_noticed(options)
         file.write_bytes(file.read_bytes()[:-4] + b"oops")
     with pytest.raises(fedasr.InputError, match="damaged"):
         fedasr.evaluate(options["out"], attribute="gender", attack=Bias)
+    index = options["out"] / "capture" / "capture.json"
+    index.write_text(index.read_text().replace('"key":"', '"key":"../'))
+    with pytest.raises(fedasr.InputError, match="key is not a hash"):
+        fedasr.Capture.load(options["out"]).features(Bias)
 
 
 def test_another_attribute_is_asked_of_the_same_updates(options, tmp_path):
