@@ -16,7 +16,7 @@ ASSUMED = [
 
 BrokenSum = Literal["lost-share", "speaker-twice"]
 BROKEN_SUMS = {
-    "lost-share": "clients failed, so a sum lacked their share of the noise",
+    "lost-share": "clients failed, so an aggregate lacked their share of the noise",
     "speaker-twice": "a speaker is in one cohort twice. Lower --max-per-speaker",
 }
 

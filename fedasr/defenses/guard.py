@@ -24,7 +24,7 @@ class Guard:
     """A guard refuses weights that are far from those that the device shipped with.
 
         guard = fedasr.Guard(shipped, trained=shipped)
-        app = ClientApp(mods=[fedasr.secure_mod(SPEC, guard=guard)])
+        app = fedasr.secure_mod(SPEC, guard=guard).wrap(app)
 
     It sees no private data, so a refusal tells the server nothing about the user.
     """

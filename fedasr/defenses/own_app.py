@@ -9,7 +9,7 @@ from fedasr.errors import InputError, listing
 DeviceSpec = str | Defense | type[Defense]
 
 
-def device_defenses(spec: DeviceSpec) -> Defenses:
+def device_defenses(spec: DeviceSpec, *, needs_noise: bool = True) -> Defenses:
     defenses = parse_defenses(spec)
     if defenses.guard:
         raise InputError("A guard needs the shipped weights. Give the mod guard=fedasr.Guard(...).")
@@ -17,6 +17,8 @@ def device_defenses(spec: DeviceSpec) -> Defenses:
         raise InputError("The spec names no defense, so the update would leave as it is.")
     if inside := defenses.on("audio", "model").spec:
         raise InputError(f"A mod sees only the finished update. {inside} belongs in your training.")
+    if needs_noise and not defenses.privacy:
+        raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
     if void := defenses.proof().void:
         raise InputError(*void)
     return defenses

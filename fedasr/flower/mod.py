@@ -97,13 +97,13 @@ def defense_mod(
         reply_after: The reply to training leaves after exactly so many seconds. A client that has
             not finished after nine tenths of them is stopped, and noise is sent alone.
     """
-    defenses, sends = device_defenses(spec), parse_sends(sends)
+    defenses, sends = device_defenses(spec, needs_noise=reply_after is not None), parse_sends(sends)
     if defenses.smallest_sum > 1:
         raise InputError(
             "secure-agg and distributed-dp need secure aggregation. Use fedasr.secure_mod on the "
             "devices and fedasr.SecureAggregation on the server, or use local-dp."
         )
-    if defenses.privacy or reply_after is not None:
+    if defenses.privacy:
         protection = Protection.of(defenses, sends, allow, network, reply_after)
         return Mod(partial(_alone, protection), protection, guard)
     blueprint = Blueprint.of(network)

@@ -53,8 +53,7 @@ class Protection:
     def of(
         cls, defenses: Defenses, sends: Sends, allow: Collection[str], network: Any, seconds: Any
     ) -> "Protection":
-        if defenses.privacy is None:
-            raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
+        assert defenses.privacy
         allowed = (allow,) if isinstance(allow, str) else tuple(allow)
         if any(category(name) == MessageType.TRAIN for name in allowed):
             raise InputError("A reply to train cannot pass whole. Allow its metrics by name.")

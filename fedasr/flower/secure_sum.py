@@ -95,8 +95,6 @@ class Terms(_Record):
     @classmethod
     def of(cls, defenses: Defenses) -> "Terms":
         noisy = [stage.defense for stage in defenses.stages if isinstance(stage.defense, LocalDp)]
-        if not noisy:
-            raise InputError(f"{defenses.spec} has no local-dp or distributed-dp. Add one.")
         if noisy[-1].is_rounded_away:
             raise InputError(f"{defenses.spec}: secure aggregation would round this noise away.")
         return cls(

@@ -168,7 +168,6 @@ def _method(result: Recommendation) -> Section:
         f"Extrapolated: that this stands for {deployment}. The simulated means got as much noise, "
         "over all rounds, as the deployment's would. That assumes that only the total noise and "
         "the sum of the server's rates matter, and that your devices' speech is like this corpus.",
-        "Not measured: what the deployment's larger amount of speech adds.",
     ]
     if small.clients < large.clients:
         points.append(

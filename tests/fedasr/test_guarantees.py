@@ -115,7 +115,10 @@ def test_an_epsilon_is_stated_only_where_it_is_proven(spec, epsilon):
         (
             {"broken_sum": "lost-share"},
             None,
-            ["Epsilon 1 does not hold: clients failed, so a sum lacked their share of the noise."],
+            [
+                "Epsilon 1 does not hold: clients failed, so an aggregate lacked their share "
+                "of the noise."
+            ],
         ),
         ({"fakes_devices": True, "broken_sum": "speaker-twice"}, epsilon_of(2 / 3.7306), []),
     ],

@@ -29,7 +29,7 @@ from fedasr.results.recommendation import Recommendation, Trial
 from server.engines.local import LocalEngine
 from server.federation.runtime import Job, Runtime, runtime_for
 
-SMALLER_STEPS, LARGER_STEPS = (1 / 16,), tuple(4**power for power in range(1, 8))
+_SMALLER_STEP, LARGER_STEPS = 1 / 16, tuple(4**power for power in range(1, 8))
 """Factors on the deployment's devices."""
 _GOOD_SHARE, _STEPS_TOWARD_IT = 0.8, 2
 _BYTES_A_PROCESS, _BYTES_A_WEIGHT = 2**31, 64
@@ -114,7 +114,7 @@ def _curve(
     def priced(factor: float) -> Trial:
         return search.trial(replace(best, deployment=best.deployment.scaled(factor)))
 
-    curve = [priced(factor) for factor in (*SMALLER_STEPS, 1)]
+    curve = [priced(_SMALLER_STEP), priced(1)]
     if is_worth:
         for factor in LARGER_STEPS[:_STEPS_TOWARD_IT]:
             if curve[-1].cost.gain < _GOOD_SHARE * search.trial(plain).cost.gain:
@@ -156,16 +156,13 @@ def forecast(study: Study) -> tuple[list[str], list[Table]]:
         kinds.append("a subspace")
         probes += len(study.public[:FITTED_ON])
     small, large = (s.updates * (config.utterances or 1) for s in (study.search_size, study.size))
-
-    def row(stage: str, trainings: int, steps: int, decoded: int) -> list[str | int]:
-        return [stage, trainings, trainings * steps, trainings * decoded]
-
     validation, test = len(split.validation), len(split.test)
+    searched, confirmed = 4 * MOST_RATES + len(kinds), 1 + 2 * config.repeats + study.prices_public
     rows: list[list[str | int]] = [
         ["preparation", 0, probes + PROBES * len(kinds), 2 * validation + test],
-        row("search, at most", 4 * MOST_RATES + len(kinds), small, validation),
-        row("confirmation", 1 + 2 * config.repeats + study.prices_public, large, test),
-        row("other deployments, at least", len(SMALLER_STEPS), small, validation),
+        ["search, at most", searched, searched * small, searched * validation],
+        ["confirmation", confirmed, confirmed * large, confirmed * test],
+        ["other deployments, at least", 1, small, validation],
     ]
     sentences = [
         f"For {deployment}, each device sends at most {counted(guarantee.updates, 'update')}. "
