@@ -9,10 +9,10 @@ import pooch
 
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Corpus
-from fedasr.errors import AuditError, InputError, Skipped, UnusableUtterance, first_line
+from fedasr.errors import AuditError, InputError, Skipped, first_line
 from fedasr.planning.speaker_ids import check_ids
 from fedasr.report.tables import Cell, Table
-from fedasr.skips import Skips, by_cause
+from fedasr.skips import Skips, described
 from fedasr.storage.files import check_writable
 
 _VALUES_SHOWN = 12
@@ -59,20 +59,13 @@ def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
     groups: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     skips = Skips(corpus.skipped)
     for utterance in corpus.utterances:
-        try:
+        with skips.catching(utterance.name):
             seconds = read_audio(utterance).recording.seconds
-        except UnusableUtterance as error:
-            skips.add(utterance.name, str(error))
-            continue
-        for group in [("all", ""), *utterance.attributes.items()]:
-            groups[group].append((utterance.speaker, seconds))
+            for group in [("all", ""), *utterance.attributes.items()]:
+                groups[group].append((utterance.speaker, seconds))
 
     if not groups:
-        causes = (
-            f"{c.count:,} skipped, such as {c.examples[0].path}: {c.examples[0].reason}."
-            for c in by_cause(skips)
-        )
-        raise InputError("No utterance of the corpus can be used.", *causes)
+        raise InputError("No utterance of the corpus can be used.", *described(skips))
     rows: list[list[Cell]] = []
     for attribute in dict.fromkeys(["all", *corpus.attributes]):
         sizes = Counter({v: len(dict(g)) for (a, v), g in sorted(groups.items()) if a == attribute})

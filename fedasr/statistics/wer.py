@@ -17,7 +17,6 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.utterances import Utterance
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
-from fedasr.storage.digests import store_key
 
 _RESAMPLES, _BATCH = 2000, 16
 _ENGLISH = ("en", "eng", "english")
@@ -104,11 +103,6 @@ def _read_out(digits: str, language: str) -> str:
         return f" {num2words(int(digits), lang=language)} "
     except (NotImplementedError, OverflowError):
         return "".join(str(int(digit)) for digit in digits)
-
-
-def speech_digest(utterances: Sequence[Utterance]) -> str:
-    speech = [(read_audio(u).recording.digest, u.text, u.speaker) for u in utterances]
-    return store_key("wer", speech)
 
 
 @torch.no_grad()

@@ -215,10 +215,7 @@ class KeptCapture:
 def _relabeled(part: Part, table: Speech, folds: int | None) -> Part:
     plan, spoken = part.plan, [sample.utterances[0] for sample in part.plan.samples]
     if table.corpus:
-        path = Path(table.corpus)
-        labeling, known, _ = read_labels(
-            path, table.attribute, table.classes, table.columns, table.where
-        )
+        labeling, known, _ = read_labels(table)
         labels = [known.get(speaker_key(utterance.speaker)) for utterance in spoken]
     else:
         chosen = {utterance.handle for utterance in apply_filters(spoken, table.where)}

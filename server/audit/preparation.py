@@ -154,7 +154,7 @@ def prepare(
     if defenses.stages and kind.learns_from_shadows and server.name == HONEST:
         stale = stale or model
     attacks = attacks.of_server(server.server)
-    config = with_permutations(config, attacks, kind)
+    config = with_permutations(config.in_language(model.language), attacks, kind)
     question = kind(attacks, config.permutations, config.seed, model=model)
     return Audit(config, server, model, defenses, question, plan, stale)
 

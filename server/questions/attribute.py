@@ -55,9 +55,7 @@ class AttributeQuestion(Question):
     def read_truth(table: Speech, capture: Capture) -> Truth:
         if not table.corpus:
             raise InputError("Give --labels. Only --attribute speaker needs none.")
-        labeling, labels, left_out = read_labels(
-            Path(table.corpus), table.attribute, table.classes, table.columns, table.where
-        )
+        labeling, labels, left_out = read_labels(table)
         known = speakers_columns(Path(table.corpus), table.columns)
         return Truth(labels=labels, labeling=labeling, left_out=left_out, attributes=known)
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedasr.corpora.table_files import read_table
-from fedasr.corpora.values import as_number, attributes_from
-from fedasr.planning.labels import MAX_CLASSES, speaker_key
+from fedasr.corpora.values import as_number
+from fedasr.planning.labels import MAX_CLASSES, read_rows
 from fedasr.planning.plan import Plan, Truth
 from fedasr.results.questions import GroupScore
 from fedasr.statistics.metrics import interval
@@ -31,10 +30,9 @@ def columns_of(truth: Truth, sender: str) -> dict[str, str]:
 def speakers_columns(table: Path, columns: Sequence[str]) -> dict[str, dict[str, str]]:
     """Returns the labels on which all of a speaker's rows in a user's table agree."""
     known: dict[str, dict[str, str]] = {}
-    for row in read_table(table, ["speaker"], columns):
-        cells = {k: v for k, v in row.cells.items() if k not in ("speaker", "path", "text")}
-        own, speaker = attributes_from(cells), speaker_key(row.cells["speaker"])
-        known[speaker] = dict(known.get(speaker, own).items() & own.items())
+    for row in read_rows(table, columns):
+        own = row.attributes
+        known[row.speaker] = dict(known.get(row.speaker, own).items() & own.items())
     return known
 
 

@@ -63,6 +63,7 @@ def training_job(config: TrainConfig, runtime: Runtime) -> Job:
         model = open_model(config.model, config.language)
         model.check()
     problems.raise_any()
+    config = config.in_language(model.language)
     split = split_speakers(config.speech, model, config.test_utterances, (), config.per_round or 1)
     per_round, strategy = config.per_round or len(split.training), config.own_strategy
     cohort = cohort_in_rounds(config.defense, per_round)
