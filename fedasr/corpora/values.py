@@ -1,5 +1,6 @@
 """Attribute values, speakers and transcripts, freed of the ways in which people type them."""
 
+import html
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -135,6 +136,8 @@ def checked_row(text: str, speaker: str) -> tuple[str, str]:
 def spoken_words(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         raise UnusableUtterance(f"its transcript has over {_LONGEST_TEXT:,} characters")
+    if "&" in text:
+        text = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text)
     words, tags = _NOT_SPOKEN.subn(" ", text)
     if tags and not re.search(r"\w", words):
         raise UnusableUtterance("its transcript has only tags, and no spoken word")

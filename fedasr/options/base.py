@@ -221,6 +221,10 @@ class Options(Validated):
     def clients(self) -> ClientSetup:
         return ClientSetup(**{key.name: getattr(self, key.name) for key in fields(ClientSetup)})
 
+    def in_language(self, language: str) -> Self:
+        """Returns a copy that names the model's language, unless that is English by default."""
+        return self if language == (self.language or "en") else self.but(language=language)
+
     def stamp(self) -> dict[str, Any]:
         """Returns the fields by which a result says how it was asked for."""
         return {"config": self.record(), "command": self.command_line(), "given": list(self.given)}

@@ -14,7 +14,7 @@ from fedasr.models.provenance import read_provenance, trained_speakers
 from fedasr.options.base import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.planning.sources import Source
-from fedasr.skips import by_cause, total
+from fedasr.skips import by_cause, described, total
 from fedasr.statistics.wer import words_of
 from fedasr.storage.digests import digest
 
@@ -123,10 +123,7 @@ def split_speakers(
     trained = set[str]().union(*map(trained_speakers, models))
     speakers.sort(key=lambda spoken: spoken[0].speaker in trained)
     if len(speakers) < _LEAST_SPEAKERS:
-        causes = (
-            f"{c.count:,} skipped, such as {c.examples[0].path}: {c.examples[0].reason}."
-            for c in by_cause([*corpus.skipped, *selector.skips])
-        )
+        causes = described([*corpus.skipped, *selector.skips])
         raise InputError(
             f"Measuring WER takes {_LEAST_SPEAKERS} speakers, not {len(speakers)}.", *causes
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fedasr.corpora.table_files import Row, read_table
+from fedasr.corpora.table_files import read_table
 from fedasr.corpora.utterances import Group, Utterance, Utterances
 from fedasr.corpora.values import (
     as_number,
@@ -16,9 +16,11 @@ from fedasr.corpora.values import (
     kind_of,
     matches,
     meaning,
+    spoken_words,
     tidy,
 )
-from fedasr.errors import InputError, Problems, listing
+from fedasr.errors import InputError, Problems, UnusableUtterance, failing_as, listing
+from fedasr.options.base import Speech
 from fedasr.options.lists import quoted
 from fedasr.planning.speaker_ids import rounding_in
 
@@ -97,7 +99,7 @@ def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> Ut
         with problems.gather():
             passed = [a and b for a, b in zip(passed, _passes(groups, source), strict=True)]
     problems.raise_any()
-    if not any(passed):
+    if filters and not any(passed):
         raise InputError(f"No utterance passes all of the filters {listing(filters)}.")
     return everyone.only(list(compress(groups, passed)))
 
@@ -131,28 +133,26 @@ def speaker_key(id_: str) -> str:
     return tidy(id_).lower()
 
 
-def rows_of_speakers(path: Path, required: Sequence[str], columns: Sequence[str]) -> list[Row]:
-    rows = read_table(path, required, columns)
-    if cause := rounding_in({row.cells["speaker"] for row in rows}):
+def read_rows(path: Path, columns: Sequence[str], with_text: bool = False) -> dict[Utterance, int]:
+    """Reads a user's table of speakers, and maps each different row to its first line."""
+    required, lines = ["speaker", "text"] if with_text else ["speaker"], dict[Utterance, int]()
+    for line, cells in read_table(path, required, columns):
+        if all(cells[name] for name in required):
+            with failing_as(f"{path}, line {line}", UnusableUtterance):
+                text = tidy(spoken_words(cells["text"])) if with_text else ""
+            labels = {k: v for k, v in cells.items() if k not in ("speaker", "path", "text")}
+            row = Utterance(path, text, speaker_key(cells["speaker"]), attributes_from(labels))
+            lines.setdefault(row, line)
+    if cause := rounding_in({row.speaker for row in lines}):
         raise InputError(f"The speaker ids of {path} do not name people: {cause}.")
-    return rows
+    return lines
 
 
-def read_labels(
-    path: Path,
-    attribute: str,
-    classes: Sequence[str],
-    columns: Sequence[str],
-    where: Sequence[str] = (),
-) -> tuple[Labeling, dict[str, str | None], set[str]]:
+def read_labels(table: Speech) -> tuple[Labeling, dict[str, str | None], set[str]]:
     """Returns the class of each speaker, and the speakers whom the filters leave out."""
-    lines: dict[Utterance, int] = {}
-    for line in rows_of_speakers(path, ["speaker"], columns):
-        cells = {k: v for k, v in line.cells.items() if k not in ("speaker", "path", "text")}
-        if speaker := speaker_key(line.cells["speaker"]):
-            lines.setdefault(Utterance(path, "", speaker, attributes_from(cells)), line.line)
-    rows = apply_filters(list(lines), where) if where else list(lines)
-    labeling = choose_labeling([row.attributes for row in rows], attribute, classes)
+    lines = read_rows(path := Path(table.corpus), table.columns)
+    rows = apply_filters(list(lines), table.where)
+    labeling = choose_labeling([row.attributes for row in rows], table.attribute, table.classes)
     labels: dict[str, str | None] = {}
     for row in rows:
         key, label = row.speaker, labeling.label(row.attributes)

@@ -115,10 +115,8 @@ class Selector:
     ) -> list[CheckedUtterance]:
         usable = []
         for utterance in utterances:
-            try:
+            with self.skips.catching(utterance.name, self.class_of(utterance)):
                 usable.append(self._check(utterance))
-            except UnusableUtterance as error:
-                self.skip([utterance], str(error))
         names = [speaker, *(utterance.recording.digest for utterance in usable)]
         if reason := next((self.barred[name] for name in names if name in self.barred), None):
             self.skip(usable, reason)
@@ -221,16 +219,13 @@ class Plan(Truth):
         notes: Sequence[str] = (),
         **own: Any,
     ) -> Self:
+        of_corpora = (note for corpus in corpora for note in corpus.notes)
         return cls(
             labels={str(i): label for i, label in enumerate(labels)},
             speakers={str(i): sample.speaker for i, sample in enumerate(samples)},
             samples=samples,
             skipped=[*(skip for corpus in corpora for skip in corpus.skipped), *selector.skips],
-            notes=[
-                *(note for each in corpora for note in each.notes),
-                *selector.model.notes,
-                *notes,
-            ],
+            notes=[*of_corpora, *selector.model.notes, *notes],
             synthetic=corpora[0].synthetic,
             **own,
         )

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances
-from fedasr.corpora.values import attributes_from, gender_in, spoken_words, tidy
-from fedasr.errors import InputError, UnusableUtterance
+from fedasr.corpora.utterances import Corpus, Utterance, Utterances
+from fedasr.corpora.values import gender_in
+from fedasr.errors import InputError
 from fedasr.options.base import Speech
-from fedasr.planning.labels import apply_filters, rows_of_speakers, speaker_key
+from fedasr.planning.labels import apply_filters, read_rows
 from fedasr.planning.plan import CheckedUtterance, Plan, Selector, Truth, into_samples
 from fedasr.planning.sources import Source
 from fedasr.statistics.matching import Pairs
@@ -64,7 +64,7 @@ def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
             f"and the corpus has {len(groups)}."
         )
     samples = into_samples(groups, speech.utterances, selector)
-    genders = [gender_of(sample.utterances[0]) for sample in samples]
+    genders = [gender_in(sample.utterances[0].attributes) for sample in samples]
     contents = [list(map(content, sample.utterances)) for sample in samples]
     pairs = Pairs.of([sample.speaker for sample in samples], genders, contents, speech.seed)
     if not pairs.can_be_compared:
@@ -84,29 +84,12 @@ def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
 
 def read_speakers(table: Speech) -> Truth:
     """Each speaker's gender from a user's table, and for the text their sentences."""
-    required, path = dict.fromkeys(["speaker", table.attribute]), Path(table.corpus)
-    rows = [
-        Utterance(
-            path,
-            _spoken(row.cells["text"], path, row.line) if "text" in required else "",
-            speaker_key(row.cells["speaker"]),
-            attributes_from(row.cells),
-        )
-        for row in rows_of_speakers(path, list(required), table.columns)
-        if all(row.cells[name] for name in required)
-    ]
+    rows = list(read_rows(Path(table.corpus), table.columns, table.attribute == "text"))
     genders, texts = {}, defaultdict(list)
-    for row in apply_filters(rows, table.where) if table.where else rows:
-        genders[row.speaker] = gender_of(row) or NO_GENDER
+    for row in apply_filters(rows, table.where):
+        genders[row.speaker] = gender_in(row.attributes) or NO_GENDER
         texts[row.speaker].append(row.text)
     return Truth(labels=genders, texts=texts, left_out={row.speaker for row in rows} - set(genders))
-
-
-def _spoken(text: str, labels: Path, line: int) -> str:
-    try:
-        return tidy(spoken_words(text))
-    except UnusableUtterance as error:
-        raise InputError(f"{labels}, line {line}: {error}.") from error
 
 
 def what_sets_apart(utterances: Sequence[Utterance]) -> tuple[_Content, str | None]:
@@ -149,7 +132,7 @@ def by_speaker(
     everyone, taken = Utterances.of(corpus.utterances), Counter[str]()
     candidates = everyone.by_speaker()
     for speaker in speaker_order(candidates, speech.seed):
-        if taken[gender := gender_of(candidates[speaker][0])] == speech.max_per_class:
+        if taken[gender := gender_in(candidates[speaker][0].attributes)] == speech.max_per_class:
             continue
         usable = selector.check_speaker(speaker, everyone.only(candidates[speaker]))
         usable.sort(key=lambda u: (-u.recording.seconds, u.recording.digest))
@@ -161,7 +144,3 @@ def by_speaker(
             continue
         taken[gender] += 1
         yield list(dict.fromkeys([*different.values(), *usable]))
-
-
-def gender_of(described: Utterance | Group) -> str:
-    return gender_in(described.attributes)

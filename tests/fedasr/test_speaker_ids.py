@@ -4,6 +4,7 @@ import pytest
 
 from fedasr.corpora.reading import absolute_spec
 from fedasr.errors import InputError
+from fedasr.options.base import Speech
 from fedasr.planning.labels import read_labels
 from fedasr.planning.sources import Source
 from tests.layouts import lines
@@ -67,4 +68,4 @@ def test_kaldis_advice_for_unknown_speakers_is_refused(tmp_path):
 def test_node_ids_that_a_workbook_has_rounded_are_refused(tmp_path):
     path = write_workbook(tmp_path / "l.xlsx", [["speaker", "gender"], [2**63 + 1, "f"]])
     with pytest.raises(InputError, match=r"rounded 9\.22"):
-        read_labels(path, "gender", (), ())
+        read_labels(Speech(str(path), "gender"))

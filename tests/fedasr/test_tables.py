@@ -278,10 +278,11 @@ def test_an_augmented_id_is_its_original_speaker(tmp_path, copy):
         ("YES <COMMA> OPEN IT <PERIOD>", "YES OPEN IT"),
         ("so {breath} the(2) ((red)) one (laughs). (()) %HESITATION", "so the red one."),
         ("a < b (or so) and c > 5 %", "a < b (or so) and c > 5 %"),
+        ("R&D isn&apos;t&nbsp;here", "R&D isn't here"),
         ("[laughter] <sil>.", None),
         ("a " * 10_001, None),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_transcript_keeps_only_what_was_spoken(tmp_path, written, spoken):
     path = table(tmp_path / "m.csv", [HEADER, *with_texts([written, "Go", "No"])])

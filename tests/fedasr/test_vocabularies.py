@@ -196,6 +196,11 @@ def test_a_model_card_can_state_the_language(models, tmp_path, listed, language)
     assert open_model(folder).language == language
 
 
+def test_an_audit_records_the_language_that_it_took_from_the_checkpoint(options, tmp_path):
+    folder = tiny.copy_of(options["model"], tmp_path / "model", language="de")
+    assert prepare(fedasr.AuditConfig(**options | {"model": folder})).config.language == "de"
+
+
 class TestWhispersLanguages:
     def test_one_that_only_later_whispers_have_is_refused(self):
         with pytest.raises(InputError, match="no language 'yue'"):

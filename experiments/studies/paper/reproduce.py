@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,12 @@ from attacks.fitting import fit_plain
 from experiments.launcher.launch import run_job
 from experiments.studies.finetuning import finetune
 from experiments.studies.paper import protocols
+from experiments.studies.pricing import Pricing
 from fedasr.corpora.reading import read_corpus
 from fedasr.corpora.utterances import Corpus
 from fedasr.errors import InputError, Problems, counted, listing
-from fedasr.hardware.machine import describe_machine, detect_hardware
+from fedasr.hardware.machine import describe_machine
 from fedasr.models.model import Model
-from fedasr.models.weights import hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.options.studies import ReproduceConfig
 from fedasr.planning.plan import Selector, in_turns
@@ -31,10 +31,9 @@ from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction, Wer
 from fedasr.statistics.permutations import PermutationTest
 from fedasr.statistics.splits import k_fold
 from fedasr.statistics.verdict import AttackResult, Evidence
-from fedasr.statistics.wer import WordErrors, speech_digest, word_errors
-from fedasr.storage.digests import speaker_order, store_key
+from fedasr.statistics.wer import WordErrors
+from fedasr.storage.digests import speaker_order
 from fedasr.storage.files import Say, absolute_model, check_output, folder_name, occupied, quiet
-from fedasr.storage.store import Store
 from server.audit.audit import audit_job
 from server.audit.listener import Listener
 from server.audit.preparation import Audit, prepare_attribute
@@ -251,18 +250,14 @@ def loading_trap(first: Audit, second: Audit) -> dict[str, AttackResult]:
 
 def wer_change(audit: Audit, corpus: str, most: int) -> WerChange | None:
     config, selector = audit.config, Selector(audit.model, audit.config.seed)
-    hardware = detect_hardware(config.precision, config.device)
     speech = in_turns(selector.by_speaker(read_corpus(corpus).utterances))
     utterances = [utterance for utterance in speech if not utterance.cut][:most]
     if not (utterances and audit.stale_model):
         return None
 
     def measure(model: Model) -> WordErrors:
-        network = model.load(config.seed).to(hardware.device)
-        start = hash_weights(weights_of(network)), model.settings_digest
-        key = store_key("wer", start, speech_digest(utterances), repr(hardware))
-        decode = partial(word_errors, network, model, utterances, hardware)
-        return Store().remembered(key, WordErrors, decode)
+        with runtime_for(config, LocalEngine(config.clients)) as runtime:
+            return Pricing(config.but(model=model.name), runtime).untrained(utterances)
 
     before, after = measure(audit.stale_model), measure(audit.model)
     return WerChange(
