@@ -46,7 +46,9 @@ def sides(audit):
 
 
 def forecast(run, *experiments, **options):
-    lines = run("reproduce", *experiments, "--dry-run", **options).text.splitlines()
+    done = run("reproduce", *experiments, "--dry-run", **options)
+    assert done.code == 0, done.text
+    lines = done.text.splitlines()
     return int(next(line for line in lines if line.split()[:1] == ["all"]).split()[1])
 
 
