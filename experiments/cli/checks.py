@@ -11,6 +11,7 @@ from fedasr.corpora.reading import DEMO, DEMO_PAIRS, LAYOUTS, absolute_spec, rea
 from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, Problems
 from fedasr.options.lists import split_commas
+from fedasr.options.studies import ReproduceConfig
 from fedasr.plugins import names_code
 from fedasr.storage.files import absolute_model
 
@@ -40,7 +41,9 @@ def check_early(kind: type[BaseModel], options: Mapping[str, Any]) -> None:
     for key in texts.keys() & {"corpus", "shadow_corpus", "utility_corpus", "public_corpus"}:
         with problems.gather():
             _check_corpus(absolute_spec(texts[key]))
-    for model in (absolute_model(texts[key]) for key in texts.keys() & {"model", "stale_model"}):
+    # A reproduction takes a list of models, and runs those that it can.
+    models = texts.keys() & {"model", "stale_model"} if kind is not ReproduceConfig else set()
+    for model in (absolute_model(texts[key]) for key in models):
         if Path(model).is_absolute() and not (names_code(model) or os.path.lexists(model)):
             problems.add(f"Model {model!r} is not a folder with a config.json.")
     for key, name in _names(texts):
