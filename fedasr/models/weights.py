@@ -169,7 +169,7 @@ def open_weights(path: Path) -> Weights:
 
 def open_checkpoint_files(paths: list[Path]) -> Weights:
     read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
-    with failing_as(f"{paths[0]} cannot be read"), refusing_code(paths[0]):
+    with failing_as(f"{paths[0]} cannot be read", Exception), refusing_code(paths[0]):
         return read(paths)
 
 
@@ -208,7 +208,7 @@ def _npz(paths: list[Path]) -> Weights:
     names = {name.removeprefix("arr_"): name for name in arrays.files}
 
     def fetch(name: str) -> torch.Tensor:
-        with failing_as(f"{path}: {name} cannot be read"):
+        with failing_as(f"{path}: {name} cannot be read", Exception):
             return torch.from_numpy(arrays[names[name]])
 
     return LazyWeights(names, fetch)
