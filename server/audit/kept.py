@@ -19,7 +19,7 @@ import pydantic_core
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
-from attacks.catalog import AttackSuite, choose_attacks, stored_attacks
+from attacks.catalog import FAMILIES, AttackSuite, choose_attacks, stored_attacks
 from attacks.featurizer import BadUpdate, Featurizer, extract_features, users_features
 from fedasr.capture import Capture, Entry, Loader
 from fedasr.errors import AuditError, InputError, first_line, listing
@@ -139,7 +139,8 @@ class KeptCapture:
         return _relabeled(parts[fittest], table, folds)
 
     def attacks(self, wanted: Sequence[Choice], family: str = "attribute") -> AttackSuite:
-        if wanted and self.has_updates:
+        """By default they are the audit's, or all of a family that the audit ran none of."""
+        if self.has_updates and (wanted or not self.index.attacks.keys() & FAMILIES[family]):
             return choose_attacks(wanted, family)
         return stored_attacks(self.index.attacks, wanted, family)
 

@@ -105,18 +105,17 @@ class _Request:
         source, kind = self.source, question_named(config.attribute)
         self._check_options(config)
         check_attacks(config.attack, kind.family, config.attribute)
+        table = replace(config.speech, corpus=str(self.labels or ""))
         if isinstance(source, KeptCapture):
+            part = source.part_for(table, config.folds if "folds" in config.given else None)
             attacks = source.attacks(config.attack, kind.family)
         else:
             attacks = stored_attacks(source.record.attacks, config.attack, kind.family)
         config = with_permutations(config, attacks, kind)
         model = open_model(config.model, config.language) if kind.needs_model else None
         question = kind(attacks, config.permutations, config.seed, config.folds, model)
-        table = replace(config.speech, corpus=str(self.labels or ""))
         with occupied(config.out):
             if isinstance(source, KeptCapture):
-                folds = config.folds if "folds" in config.given else None
-                part = source.part_for(table, folds)
                 with source.loader(attacks, part.keys, self.progress) as load:
                     answer = evaluate(part.capture(load), part.plan, question, self.progress)
                 answer.result.run = Run(stored=len(part.keys))

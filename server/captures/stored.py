@@ -63,7 +63,10 @@ class StoredCapture:
         return [dict(row) for row in self._rows.values()]
 
     def features(self, attack: Any) -> np.ndarray:
-        """Returns a row for each update. The attack is a name, or on kept updates also your own."""
+        """Returns a row for each update. The attack is a name, or on kept updates also your own.
+
+        The rows of `linear` are short: they keep only the inner products of whole updates.
+        """
         source, keys = self._source, list(self._rows)
         if isinstance(source, KeptCapture):
             attacks = source.attacks(choices(attack))

@@ -28,6 +28,7 @@ from fedasr.flower.messages import EXAMPLES, METRICS, as_record, category
 from fedasr.models.weights import LazyWeights, Weights
 from fedasr.planning.plan import Sample
 from fedasr.plugins import Choice, load_plugin
+from fedasr.reasons import Code
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.loop import seeded
 from fedasr.training.task import Reply
@@ -81,7 +82,8 @@ class SimulatedGrid:
         """`samples` gives a round's connected nodes and their speech. Each stops at `budget`."""
         self._federation, self._start, self._samples = federation, federation.start, samples
         self._observers, self._budget, self._model = observers, budget, federation.start.sent
-        self.number, self.sent_other_weights = 0, False
+        self.number, self.doubts = 0, set[Code]()
+        """The doubts are of any audit that takes W_g and the options for what devices were sent."""
         self._updates, self._refusals = Counter[int](), Counter[str]()
         self._unread, self._sent_eval_loss = set[str](), False
         self._ids, self._replies, self._polls = count(), dict[str, Message](), list[float]()
@@ -181,7 +183,10 @@ class SimulatedGrid:
             for observer in self._observers:
                 observer.starts(self._start.sent)
         self._updates.update(picked.keys())
-        self.sent_other_weights |= any(each.sent is not self._model for each in picked.values())
+        if any(each.sent is not self._model for each in picked.values()):
+            self.doubts.add("other-weights")
+        if any(each.local_training.lr != self._start.local_training.lr for each in picked.values()):
+            self.doubts.add("other-training")
         round_ = Round(next(iter(picked.values())), picked=picked)
         wanted = round_.wanted_by(self._observers)
         uploads = {node: Upload(given, (samples[node],)) for node, given in picked.items()}
@@ -230,11 +235,11 @@ class SimulatedGrid:
 
         def answer(reply: Reply) -> None:
             given = uploads[node := nodes[reply.key]].conditions
-            weights, metrics = {}, dict[str, Any]({EXAMPLES: reply.examples})
+            weights, metrics = {}, dict[str, Any]({EXAMPLES: 1})
             if loss == "train_loss" and given.defenses.cohort == 1:
                 weights = {name: t.to("cpu", copy=True) for name, t in reply.weights.items()}
             if given.sends_loss:
-                metrics[loss] = reply.loss
+                metrics |= {EXAMPLES: reply.examples, loss: reply.loss}
             # Adaptive clipping asks whether the update was clipped, which another defense hides.
             limit = _settings_in(sent[node]).get("clipping_norm")
             if weights and limit and len(given.defenses.on("update").stages) == 1:

@@ -13,7 +13,7 @@ from scipy.stats import rankdata
 
 from attacks.fitting import fit_attacks, fit_plain
 from fedasr.capture import Capture
-from fedasr.errors import InputError, listing
+from fedasr.errors import AuditError, InputError, listing
 from fedasr.options.base import Shadows, Speech
 from fedasr.planning.attribute import flaw_of, open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
@@ -126,7 +126,8 @@ class AttributeQuestion(Question):
             if len(absent := np.setdiff1d(plan.split.targets, [*heard, *plan.failures])):
                 split = split.within(np.isin(range(len(labels)), absent).astype(int))
             if flaw := flaw_of(split, labels, len(labeling_of(plan).classes)):
-                raise plan.left_too_few(flaw)
+                few = AuditError(f"The strategy picked so few devices that {flaw}.")
+                raise few if len(absent) else plan.left_too_few(flaw)
             return split
         if seen.capture.shadows:
             return given_sides(seen.speakers, np.isin(range(len(labels)), list(dict(seen.rows))))

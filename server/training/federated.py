@@ -179,8 +179,7 @@ class Training(Observer[Turnout]):
         self.notes.lost = sorted(set(range(grid.number * plan.turns.per_round)) - self._entered)
 
     def doubts(self) -> list[Reason]:
-        """An audit on the way starts from W_g, which a strategy need not have sent."""
-        return [because("other-weights")] if self.grid and self.grid.sent_other_weights else []
+        return list(map(because, sorted(self.grid.doubts))) if self.grid else []
 
     def _samples(self, number: int) -> dict[int, Sample]:
         turns = self.plan.turns

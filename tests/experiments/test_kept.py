@@ -115,6 +115,15 @@ def test_another_attribute_is_asked_of_the_same_updates(options, tmp_path):
     assert (some.n_speakers, some.verdict) == (12, "leaks")
 
 
+def test_kept_updates_of_who_spoke_answer_an_attribute_with_its_own_attacks(options, pairs):
+    del options["folds"]
+    options |= {"corpus": pairs, "attribute": "speaker", "attack": "voice"}
+    fedasr.audit(**options, keep="updates")
+    assert "centroid" in fedasr.evaluate(options["out"], attribute="gender").attacks
+    with pytest.raises(fedasr.InputError, match="That audit asked about: speaker"):
+        fedasr.evaluate(options["out"], attribute="text")
+
+
 def test_one_capture_serves_every_question(options, pairs):
     options |= {"corpus": pairs, "attribute": "", "attack": "gram,voice,label-set"}
     audited = fedasr.audit(**options, keep="features")

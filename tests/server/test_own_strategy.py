@@ -202,7 +202,7 @@ def test_devices_evaluate_the_weights_that_they_are_sent(training):
 
 
 def test_a_device_stops_at_its_budget_and_sends_no_loss(training):
-    training |= {"rounds": 3, "defense": "local-dp:epsilon=1e6,updates=2"}
+    training |= {"rounds": 3, "utterances": 2, "defense": "local-dp:epsilon=1e6,updates=2"}
     result = fedasr.train(**training, strategy=(watching := Watching()))
     assert watching.metrics == [{"num-examples": 1}] * 10
     assert result.guarantee.updates == 2
@@ -221,6 +221,17 @@ def test_under_a_secure_sum_a_strategy_gets_only_the_mean(step):
 def test_a_device_clips_its_update_from_the_weights_that_it_was_sent(step):
     step(personal := Personal(), defense="clip:norm=0.001")
     assert np.linalg.norm(personal.updates, axis=1) == pytest.approx([0.001] * 5, rel=0.01)
+
+
+def test_the_audits_on_the_way_doubt_a_learning_rate_that_the_strategy_has_changed(options):
+    class Faster(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            config["lr"] = 1e-3
+            return super().configure_train(server_round, arrays, config, grid)
+
+    small = {"rounds": 1, "per_round": 2, "test_utterances": 1, "max_per_class": 2}
+    result = fedasr.train(**options | small, strategy=Faster(fraction_evaluate=0))
+    assert [each.code for each in result.rounds[-1].notes["gender"].reasons] == ["other-training"]
 
 
 def test_a_loop_of_the_strategys_own_is_followed(step):
@@ -284,6 +295,11 @@ def test_an_audit_scores_only_the_devices_that_the_strategy_picks(auditing, pair
     )
     assert (result.n_targets, len(watching.updates)) == (9, 9)
     assert "never picked 15 devices" in " ".join(result.warnings)
+    one = flower.FedAvg(fraction_train=0.01, fraction_evaluate=0, min_train_nodes=1)
+    with pytest.raises(fedasr.AuditError, match="picked so few devices"):
+        fedasr.audit(
+            **auditing | {"attribute": "gender", "attack": "gram", "rounds": 1}, strategy=one
+        )
     with pytest.raises(fedasr.InputError, match="every device the same message"):
         fedasr.audit(
             **auditing | {"attribute": "gender", "attack": "gram"}, cohort=2, strategy=watching
