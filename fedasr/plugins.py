@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, failing_as
 from fedasr.storage.digests import digest
 
 PACKAGES = ("attacks", "clients", "experiments", "server")
@@ -160,7 +160,7 @@ def load_plugin(reference: Choice) -> Plugin:
         raise InputError(f"{reference!r} is in no file. Pass the object itself, and not its name.")
     directory = os.environ.get(USER_DIRECTORY) or str(Path.cwd())
     _look_in(directory)
-    try:
+    with failing_as(f"{reference!r} could not be loaded from {directory} or an installed module"):
         files = _own_modules(module, Path(directory))
         texts = {name: _text_digest(file) for name, file in files.items()}
         with packages_of(Path(directory), {name.partition(".")[0] for name in [module, *files]}):
@@ -168,11 +168,6 @@ def load_plugin(reference: Choice) -> Plugin:
             value = getattr(importlib.import_module(module), attribute)
             is_code = inspect.isclass(value) or inspect.isfunction(value)
             defined_in = _text_digest(Path(inspect.getfile(value if is_code else type(value))))
-    except Exception as error:
-        raise InputError(
-            f"{reference!r} could not be loaded: {type(error).__name__}: {first_line(error)}. "
-            f"It should read MODULE:NAME, with the module installed or in {directory}."
-        ) from error
     return Plugin(value, digest(texts, defined_in), defined_in)
 
 

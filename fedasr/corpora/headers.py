@@ -16,7 +16,7 @@ _USUAL_NAMES = {
     "path": (
         *("audio_filepath", "file_name", "audio", "audio_path", "audio_file", "file_path"),
         *("filepath", "filename", "file", "wav", "wav_path", "wav_filename"),
-        "audio_file_name",
+        *(f"{word}_file_name" for word in ("audio", "speech", "wav", "recording", "input")),
     ),
     "text": (
         *("sentence", "transcription", "transcript", "normalized_text", "text_normalized"),

@@ -27,6 +27,7 @@ from fedasr.storage.digests import digest
 from fedasr.storage.files import cache_dir, free_bytes, write_private
 
 _ON_THE_HUB = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _Splits = dict[str, list[str]]
 
@@ -107,8 +108,13 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: Any
     if any(file.lower().endswith(MANIFEST_SUFFIXES) for file in chain(*splits.values())):
         return splits
     # It takes a word such as dev in a recording's path for a split, which has no table then.
-    tables = [str(path) for path in Path(name).rglob("metadata.*")]
-    return {"all": tables} if tables else splits
+    return {"all": _metadata_in(name)}
+
+
+def _metadata_in(folder: str) -> list[str]:
+    """Like `datasets`, it leaves out hidden folders."""
+    found = (path for name in _METADATA for path in Path(folder).rglob(name))
+    return [str(path) for path in found if "/." not in f"/{path.relative_to(folder)}"]
 
 
 def _unzipped(datasets: Any, file: str) -> list[str]:
@@ -117,7 +123,7 @@ def _unzipped(datasets: Any, file: str) -> list[str]:
         return [file]
     with zipfile.ZipFile(file) as archive:
         Allowance(Path(file), math.inf).take(sum(each.file_size for each in archive.infolist()))
-    return list(map(str, Path(datasets.DownloadManager().extract(file)).rglob("metadata.*")))
+    return _metadata_in(datasets.DownloadManager().extract(file))
 
 
 def _saved_splits(folder: Path) -> _Splits:

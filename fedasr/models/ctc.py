@@ -61,16 +61,6 @@ class Ctc(HuggingFaceModel):
             network.load_adapter(self.processor.tokenizer.target_lang)
         return network
 
-    @cached_property
-    def skeleton(self) -> Any:
-        skeleton = super().skeleton
-        if self._language_weights:
-            with reading(self.name):
-                weights = open_checkpoint_files([self._language_weights])
-                labels, width = weights["lm_head.weight"].shape
-            skeleton.lm_head = torch.nn.Linear(width, labels, device="meta")
-        return skeleton
-
     def prepare(self, network: Any) -> None:
         use_lean_attention(network)
         network.config.pad_token_id = self._blank
@@ -156,9 +146,12 @@ class Ctc(HuggingFaceModel):
         is_relative = positions in ("relative", "relative_key")
         return is_relative or self.config.model_type in ("wavlm", "sew-d")
 
-    @property
+    @cached_property
     def _outputs(self) -> int:
-        return self.skeleton.lm_head.out_features if self._language_weights else super()._outputs
+        if not self._language_weights:
+            return self.config.vocab_size
+        with reading(self.name):
+            return len(open_checkpoint_files([self._language_weights])["lm_head.weight"])
 
     @cached_property
     def _blank(self) -> int:

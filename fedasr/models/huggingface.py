@@ -183,8 +183,10 @@ class HuggingFaceModel(Model):
 
     @cached_property
     def skeleton(self) -> Any:
+        config = deepcopy(self.config)
+        config.vocab_size = self._outputs
         with reading(self.name, "config.json"), torch.device("meta"):
-            return self.auto_class.from_config(deepcopy(self.config))
+            return self.auto_class.from_config(config)
 
     def build(self) -> Any:
         # The library would send a repository without safetensors to an outside service.

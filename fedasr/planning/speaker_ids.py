@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fedasr.corpora.reading import ARE_PEOPLE
 from fedasr.corpora.utterances import Corpus, Utterance, Utterances
-from fedasr.corpora.values import gender_in
+from fedasr.corpora.values import kind_of
 from fedasr.errors import InputError
 
 _UTTERANCE_ID = re.compile(r"id|key|(utt|utterance|segment|clip|cut|recording)_?(id|name)?")
+_NUMBERED_UTTERANCE = re.compile(r"(utt|utterance|seg|segment|clip)[\W_]*\d")
 _LEAST_PEOPLE = 4
 
 
@@ -46,24 +47,29 @@ def _of_utterances(lone: Sequence[Utterance]) -> str | None:
     """Each of these is the only utterance of its speaker id."""
     by_start, by_file, by_folder = (defaultdict(list) for _ in range(3))
     for utterance in lone:
-        id_, path = utterance.speaker, utterance.path
+        id_, path = utterance.speaker.lower(), utterance.path
         own = [v for name, v in utterance.attributes.items() if _UTTERANCE_ID.fullmatch(name)]
-        if id_.lower() in own or id_.endswith(path.name):
-            return f"{id_} is the name of an utterance"
-        by_start[re.sub(r"[-_.][a-z]*\d+$", "", id_)].append(utterance)
-        by_file[path.name].append(utterance)
-        by_folder[path.parent.name].append(utterance)
+        if id_ in own or id_.endswith(path.name.lower()) or _NUMBERED_UTTERANCE.match(id_):
+            return f"{utterance.speaker} is the name of an utterance"
+        by_start[re.sub(r"[-_.][a-z]*\d+$", "", id_)].append(utterance.attributes)
+        by_file[path.name].append(utterance.attributes)
+        by_folder[path.parent.name].append(utterance.attributes)
     for groups in (by_start, by_file, by_folder):
-        is_coarser = _LEAST_PEOPLE <= len(groups) <= len(lone) / 2
-        if is_coarser and all(_may_be_one_person(*group) for group in groups.items()):
+        if _LEAST_PEOPLE <= len(groups) <= len(lone) / 2 and _look_like_people(groups):
             name = max(groups, key=lambda name: len(groups[name]))
             return f"each has one utterance, and {len(groups[name])} of them share {name!r}"
     return None
 
 
-def _may_be_one_person(name: str, utterances: Sequence[Utterance]) -> bool:
-    """Ids such as korean_012, and folders, may also name a class of people."""
-    labels = [{k: v for k, v in u.attributes.items() if "duration" not in k} for u in utterances]
-    traits = [gender_in(each) or each for each in labels]
-    names_class = {name.lower(), *re.split(r"[\W_]", name.lower())} & {*labels[0].values()}
-    return not names_class and all(trait == traits[0] for trait in traits)
+def _look_like_people(groups: Mapping[str, Sequence[Mapping[str, str]]]) -> bool:
+    """A person keeps their gender, or where that is not given, some label that others lack."""
+    for name, (first, *_) in groups.items():
+        # Ids such as korean_012, and folders, may also name a class of people.
+        if {name.lower(), *re.split(r"[\W_]", name.lower())} & {*first.values()}:
+            return False
+    rows = [row for group in groups.values() for row in group]
+    columns = {column for row in rows for column in row if "duration" not in column}
+    varied = [column for column in columns if len({row.get(column) for row in rows}) > 1]
+    traits = [column for column in varied if kind_of(column) == "gender"] or varied
+    kept = (all(row.get(t) == g[0].get(t) for g in groups.values() for row in g) for t in traits)
+    return not traits or any(kept)

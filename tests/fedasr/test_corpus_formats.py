@@ -195,10 +195,12 @@ def test_arrows_file_format_is_read(tmp_path):
 
 
 def test_an_audiofolder_is_whole_though_a_name_looks_like_a_split(tmp_path):
-    table = rows(tmp_path, "audio_file_name")
-    (tmp_path / table[0]["audio_file_name"]).rename(tmp_path / "dev_1.wav")
-    table[0]["audio_file_name"] = "dev_1.wav"
+    table, name = rows(tmp_path, "audio_file_name"), "dev_1.wav"
+    (tmp_path / table[0]["audio_file_name"]).rename(tmp_path / name)
+    table[0]["audio_file_name"] = name
     write_table(tmp_path / "metadata.csv", table)
+    for other in (".backup/metadata.csv", "metadata.xlsx"):
+        lines(tmp_path / other, ["{}"])
     assert [u.path.is_file() for u in read_corpus(f"hf:{tmp_path}").utterances] == [True] * 8
 
 

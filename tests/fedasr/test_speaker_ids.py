@@ -33,6 +33,8 @@ def manifest(folder, speaker, path="{n}.wav", gender="{own}", **more):
         ({"speaker": "SPEAKER_0{person}"}, "a diarizer's label"),
         ({"speaker": "{n}.wav"}, "0.wav is the name of an utterance"),
         ({"speaker": "U{n}", "utt_id": "U{n}"}, "U0 is the name of an utterance"),
+        ({"speaker": "Utt_{n}"}, "Utt_0 is the name of an utterance"),
+        ({"speaker": "p{person}_{n}", "gender": "", "team": "{own}", "snr": "{n}"}, "share 'p0'"),
         ({"speaker": "p{person}-0{n}"}, "2 of them share 'p0'"),
         ({"speaker": "{n}", "path": "reader{person}/{n}.wav"}, "share 'reader0'"),
         ({"speaker": "{n}", "path": "call{person}.wav", "start": "{n}"}, "share 'call0.wav'"),
@@ -51,6 +53,7 @@ def test_ids_that_name_no_people_are_refused_until_the_user_says_they_do(tmp_pat
         {"speaker": "s{n}", "path": "s{n}.wav"},
         {"speaker": "12345678901234567{n}"},
         {"speaker": "site{person}_{n}", "path": "site{person}/{n}.wav", "gender": "{mixed}"},
+        {"speaker": "site{person}_{n}", "gender": "", "ill": "{mixed}", "split": "train"},
         {"speaker": "tongue{person}_{n}", "accent": "Tongue{person}"},
     ],
 )
