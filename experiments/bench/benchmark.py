@@ -23,7 +23,7 @@ from experiments.bench import stock
 from experiments.launcher.launch import COMPONENTS, run_app, workers_for
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import check_columns, read_corpus
-from fedasr.errors import AuditError, InputError
+from fedasr.errors import AuditError, InputError, counted
 from fedasr.hardware import machine
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
@@ -143,7 +143,7 @@ def benchmark(
     lengths = [clip.recording.seconds for clip in clips]
     conditions = (
         f"{config.model}, {len(clips)} clips of {min(lengths):.1f} to {max(lengths):.1f} s, median "
-        f"of {passes} turns. {machine.describe_machine()}; {hardware.device} in "
+        f"of {counted(passes, 'run')}. {machine.describe_machine()}; {hardware.device} in "
         f"{hardware.precision}, but the script and stock Flower in fp32. Unless a row says "
         f"otherwise, the engines run --attack {_ATTACKS}."
     )
