@@ -6,7 +6,7 @@ weights/KEY.safetensors    with `--keep updates`: each W_s, and once each model 
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -173,14 +173,14 @@ class KeptCapture:
 
     def put_update(self, key: str, sent: GlobalModel, after: Weights) -> None:
         if not self.has_update(sent.hash):
-            write_sealed(self._weights_path(sent.hash), sent.weights)
+            self._put(sent.hash, sent.weights)
         # The same weights are read by another layout where a defense has frozen some.
         layout = adapter_for(Layout).dump_json(sent.layout).decode()
-        write_sealed(self._weights_path(key), after, {"sent": sent.hash, "layout": layout})
+        self._put(key, after, sent=sent.hash, layout=layout)
 
-    def update(self, key: str) -> tuple[Layout, Weights, Weights]:
+    def update(self, key: str, checked: Set[str] | None = None) -> tuple[Layout, Weights, Weights]:
         """Returns the layout, the weights that were sent, and the trained tensors of W_s."""
-        after, facts = self._read(key)
+        after, facts = self._read(key, checked)
         before, _ = self._read_sent(facts["sent"])
         return adapter_for(Layout).validate_json(facts["layout"]), before, after
 
@@ -188,18 +188,29 @@ class KeptCapture:
         try:
             if any(featurizer.is_built_in for featurizer in due.values()):
                 return extract_features(due, *self.update(key)).features
-            # The update was checked when it came, so only what the attacks ask for is computed.
-            return users_features(due, *self.update(key))
+            features = users_features(due, *self.update(key, checked=set()))
         except BadUpdate as error:
             raise AuditError(f"An attack cannot read a kept update: {error}.") from error
+        # Only the tensors that gave features are checked, so the others never leave the disk.
+        self._read(key, checked={name for each in features.values() for name in each.widths})
+        return features
 
-    def _read(self, name: str) -> tuple[Weights, dict[str, str]]:
-        """The file is mapped, as copying it would take longer than most attacks do."""
+    def _put(self, name: str, weights: Weights, **facts: str) -> None:
+        arrays = {n: tensor.detach().cpu().numpy() for n, tensor in weights.items()}
+        facts["tensors"] = json.dumps({n: checksum({n: a}, {}) for n, a in arrays.items()})
+        write_sealed(self._weights_path(name), arrays, facts | {"header": checksum({}, facts)})
+
+    def _read(self, name: str, checked: Set[str] | None = None) -> tuple[Weights, dict[str, str]]:
+        """The file is mapped. By default, every tensor is checked against its own checksum."""
         with suppress(OSError, SafetensorError), safe_open(self._weights_path(name), "pt") as file:
-            tensors, metadata = {n: file.get_tensor(n) for n in file.offset_keys()}, file.metadata()
-            arrays = {n: tensor.numpy() for n, tensor in tensors.items()}
-            if metadata and metadata.pop(CHECKSUM, None) == checksum(arrays, metadata):
-                return tensors, metadata
+            tensors = {n: file.get_tensor(n) for n in file.offset_keys()}
+            facts = {k: v for k, v in (file.metadata() or {}).items() if k != CHECKSUM}
+            if facts.pop("header", None) == checksum({}, facts):
+                due = tensors.keys() if checked is None else tensors.keys() & checked
+                sums = json.loads(facts["tensors"])
+                found = {n: checksum({n: tensors[n].numpy()}, {}) for n in due}
+                if sums.keys() == tensors.keys() and found.items() <= sums.items():
+                    return tensors, facts
         raise InputError(f"{self._weights_path(name)} is missing or damaged.")
 
     def _weights_path(self, name: str) -> Path:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
+from safetensors import safe_open
 from sklearn.naive_bayes import GaussianNB
 
 import fedasr
@@ -96,7 +97,12 @@ def test_updates_features_and_rows_have_one_order_and_damage_is_noticed(options)
     norms = [float(torch.cat([t.flatten() for t in u.values()]).norm()) for u in updates]
     assert norms == pytest.approx([0.001] * 8, rel=0.01)
     for file in (options["out"] / "capture" / "weights").iterdir():
-        file.write_bytes(file.read_bytes()[:-4] + b"oops")
+        with safe_open(file, "numpy") as opened:
+            bias, is_update = opened.get_tensor(name), "sent" in opened.metadata()
+        if is_update:
+            file.write_bytes(file.read_bytes().replace(bias.tobytes(), (bias + 1).tobytes()))
+    with pytest.raises(fedasr.InputError, match="damaged"):
+        next(capture.updates())
     with pytest.raises(fedasr.InputError, match="damaged"):
         fedasr.evaluate(options["out"], attribute="gender", attack=Bias)
     index = options["out"] / "capture" / "capture.json"
