@@ -108,7 +108,7 @@ def _files_by_split(datasets: Any, name: str, config: str | None, **options: Any
     if any(file.lower().endswith(MANIFEST_SUFFIXES) for file in chain(*splits.values())):
         return splits
     # It takes a word such as dev in a recording's path for a split, which has no table then.
-    return {"all": _metadata_in(name)}
+    return {"all": tables} if (tables := _metadata_in(name)) else splits
 
 
 def _metadata_in(folder: str) -> list[str]:
