@@ -222,7 +222,7 @@ def from_run_config(values: Mapping[str, object]) -> Options:
     kinds = {kind.command: kind for kind in known}
     if (command := str(given.pop("command", "audit")).strip().lower()) not in kinds:
         raise InputError(f"command is {command!r}. Choose from: {listing(kinds)}.")
-    if command == "compare" and "defense" in given:
+    if command == "compare" and "defense" in given and "candidates" not in given:
         # A comma before `key=` is inside a defense.
         given["candidates"] = re.split(r",(?!\s*[\w-]+=)", str(given.pop("defense")))
     return kinds[command](**given)
