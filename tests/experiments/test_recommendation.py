@@ -137,7 +137,7 @@ def test_a_recipe_is_proven_priced_and_found_again_without_training(
         assert run(*words[1:], engine="local").code == 0
         trained = fedasr.Result.load(words[-1])
         assert (trained.bound, trained.guarantee.epsilon) == (printed["bound"], printed["epsilon"])
-        assert any("sums of 434" in each for each in trained.warnings) == (printed is recipe)
+        assert any("cohorts of 434" in each for each in trained.warnings) == (printed is recipe)
 
 
 def test_a_small_deployment_is_told_how_large_it_would_have_to_be(few, no_figures):
