@@ -50,6 +50,18 @@ def test_each_printed_command_has_only_options_that_exist(page, known):
         assert set(re.findall(r" (--[\w-]+)", rest)) <= flags
 
 
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name
+)
+def test_each_link_leads_to_a_file_and_its_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
 def test_the_architecture_names_only_what_exists():
     page = (ROOT / "docs" / "architecture.md").read_text()
     packages = "(?:experiments|server|attacks|clients|fedasr)"
