@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, failing_as
 from fedasr.storage.files import check_writable, write_private
 
 AUTHORITY, DEVICE = "authority", "device"
@@ -42,14 +42,12 @@ class Credentials:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
-        try:
+        with failing_as(f"{folder} holds no {name}'s key", *_UNREADABLE):
             key = serialization.load_pem_private_key((folder / f"{name}.key").read_bytes(), None)
             own, authority = (
                 x509.load_pem_x509_certificate((folder / f"{each}.pem").read_bytes())
                 for each in (name, AUTHORITY)
             )
-        except _UNREADABLE as error:
-            raise InputError(f"{folder} holds no {name}'s key: {first_line(error)}") from error
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise InputError(f"{folder / name}.key has to be an elliptic-curve key, such as P-256.")
         return cls(key, own, authority)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from torchaudio.functional import add_noise, phase_vocoder, resample
 
 from fedasr.defenses.defense import BuiltIn, Update
-from fedasr.errors import InputError, first_line, listing
+from fedasr.errors import InputError, failing_as, listing
 from fedasr.models.layout import FRONT_END
 from fedasr.storage import old_formats
 from fedasr.storage.sealed import DamagedFile, read_sealed
@@ -75,10 +75,8 @@ class Lora(BuiltIn):
         modules = [part.strip() for part in targets.split("|")]
         _check_targets(network, modules)
         config = peft.LoraConfig(r=self.rank, lora_alpha=2 * self.rank, target_modules=modules)
-        try:
+        with failing_as("lora", ValueError):
             peft.inject_adapter_in_model(config, network)
-        except ValueError as error:
-            raise InputError(f"lora: {first_line(error)}") from error
 
 
 def _check_targets(network: Any, targets: list[str]) -> None:
@@ -179,14 +177,11 @@ def fit_bases(gradients: Iterable[Update], rank: int) -> Bases:
 
 
 def _read(path: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    try:
+    with failing_as(f"{path} is no subspace from `fedasr recommend`", DamagedFile, KeyError):
         arrays, _ = read_sealed(path, old_formats.subspace)
         bases = {name: torch.from_numpy(array).float() for name, array in arrays.items()}
         layers = sorted({name.rpartition(".")[0] for name in bases})
         return {layer: (bases[f"{layer}.U"], bases[f"{layer}.V"]) for layer in layers}
-    except (DamagedFile, KeyError) as error:
-        cause = first_line(error)
-        raise InputError(f"{path} is no subspace from `fedasr recommend`: {cause}") from error
 
 
 def _strongest(moment: torch.Tensor, count: int) -> torch.Tensor:

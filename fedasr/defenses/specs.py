@@ -15,7 +15,7 @@ from fedasr.defenses.defense import BuiltIn, Defense, Encoding, Guarding, Update
 from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.defenses.guarantee import BROKEN_SUMS, ENROLLED, BrokenSum, Guarantee, Proof
 from fedasr.defenses.in_training import Biases, Freeze, Lora, Perturb, Subspace
-from fedasr.errors import InputError, NotFinite, Problems, UnusableUtterance, first_line, listing
+from fedasr.errors import InputError, NotFinite, Problems, UnusableUtterance, failing_as, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import all_finite
 from fedasr.plugins import load_plugin
@@ -289,10 +289,8 @@ def _stage(step: Step, updates: int | None, cohort: int | None, layout: Layout |
         return Stage(spec, plugin.value, plugin.source)
     if not (isinstance(plugin.value, type) and issubclass(plugin.value, Defense)):
         raise InputError(f"Defense {spec!r} must be a subclass of fedasr.Defense.")
-    try:
+    with failing_as(f"Defense {spec!r} could not be built", Exception):
         defense = plugin.value(**{key: _typed(value) for key, value in step.options.items()})
-    except Exception as error:
-        raise InputError(f"Defense {spec!r} could not be built: {first_line(error)}") from error
     return Stage(spec, defense, plugin.source)
 
 
