@@ -14,7 +14,7 @@ import torch
 from attacks.classifier import Classifier, SklearnClassifier
 from attacks.ridge import BalancedRidge
 from attacks.servers.server import Server
-from fedasr.errors import AuditError
+from fedasr.errors import AuditError, failing_as
 from fedasr.hardware.machine import map_on_cores, pieces, values_at_once
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
@@ -134,12 +134,10 @@ class UsersAttack(Featurizer):
         self.attack = attack
 
     def featurize(self, tensor: TensorUpdate) -> torch.Tensor | None:
-        try:
+        name = type(self.attack).__name__
+        with failing_as(f"The attack {name} failed on {tensor.name}", fault=AuditError):
             values = self.attack.featurize(tensor)
             return None if values is None else torch.as_tensor(values).flatten()
-        except Exception as error:
-            name = type(self.attack).__name__
-            raise AuditError(f"The attack {name} failed on {tensor.name}: {error!r}") from error
 
     def classifier(self) -> Classifier:
         if (chosen := self.attack.classifier()) is None:

@@ -6,7 +6,7 @@ from torch.linalg import vector_norm
 
 from attacks.featurizer import Featurizer, Stack, Tensors
 from attacks.servers.server import Server
-from fedasr.errors import AuditError
+from fedasr.errors import AuditError, failing_as
 from fedasr.hardware.machine import values_at_once
 from fedasr.models.layout import DecoderInput, Layout
 from fedasr.models.weights import LazyWeights
@@ -183,17 +183,11 @@ class Sound(Featurizer):
 
     def featurize_whole(self, tensors: Tensors, layout: Layout) -> torch.Tensor:
         kept = torch.zeros(SAMPLES_KEPT, dtype=torch.float16)
-        try:
-            sound = self._server.rebuild(
-                LazyWeights(layout.shapes, lambda name: tensors(name).delta)
-            )
-            if sound is not None:
+        update = LazyWeights(layout.shapes, lambda name: tensors(name).delta)
+        with failing_as("The server failed to rebuild the sound", fault=AuditError):
+            if (sound := self._server.rebuild(update)) is not None and len(sound):
                 samples = torch.as_tensor(sound).flatten()[:SAMPLES_KEPT]
-                kept[: len(samples)] = (
-                    samples / samples.abs().max().clamp(min=1) if len(samples) else 0
-                )
-        except Exception as error:
-            raise AuditError(f"The server failed to rebuild the sound: {error!r}") from error
+                kept[: len(samples)] = samples / samples.abs().max().clamp(min=1)
         return kept
 
     def interpret(self, rows: np.ndarray) -> list[np.ndarray]:

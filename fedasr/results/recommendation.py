@@ -164,7 +164,8 @@ class Recommendation(Priced):
     validation_untrained: float
     validation_undefended: float
     """These two word error rates are the levels against which to read the curve."""
-    secure_aggregation_alone: SumsAlone | None
+    secure_aggregation_alone: SumsAlone | None = None
+    """Results of 0.3.0 and earlier have it. `audit --cohort` measures it with real attacks."""
     synthetic: bool = False
 
     def measurements(self) -> Iterator[Measurement]:

@@ -53,19 +53,17 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
     def run() -> Sequence[Report]:
         if config.keep:
             kept.begin(config)
-        outcomes = [run_or_stop(audit, runtime) for audit in audits]
+        outcomes = [run_audit(audit, runtime) for audit in audits]
         if config.attribute:
             return outcomes
         # A guard's answer is the same whatever the question.
         if isinstance(outcomes[0], Stopped):
-            whole = config.stamp()
-            write_report(config.out, stopped := outcomes[0].model_copy(update=whole))
-            return [stopped]
+            return [write_report(config.out, outcomes[0].model_copy(update=config.stamp()))]
         results = cast(list[Findings], outcomes)
         not_tested, cheating = dict(request.not_tested), None
         try:
             own = _cheating(audits[0], config, runtime)
-            cheating = cast(AudioResult | Stopped, run_or_stop(own, runtime))
+            cheating = cast(AudioResult | Stopped, run_audit(own, runtime))
         except FalseGuarantee:
             raise
         except (InputError, AuditError) as error:
@@ -74,8 +72,7 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
         if isinstance(cheating, AudioResult) and cheating.server == results[0].server:
             results, cheating = [*results, cheating], None
         overview = summarize(config, audits[0].defenses.cohort, results, not_tested, cheating)
-        write_report(config.out, overview)
-        return [overview]
+        return [write_report(config.out, overview)]
 
     folders = [audit.config.out for audit in audits] if config.attribute else [config.out]
     return Job(run, folders, lambda: any(Listener(a, runtime).needs_devices() for a in audits))
@@ -203,11 +200,7 @@ def written(answer: Answer, folder: Path) -> Findings:
     return write_report(folder, answer.result, {"predictions.csv": predictions, **answer.files})
 
 
-def run_audit(audit: Audit, runtime: Runtime) -> Findings:
-    return written(answer_audit(audit, runtime), audit.config.out)
-
-
-def run_or_stop(audit: Audit, runtime: Runtime) -> Findings | Stopped:
+def run_audit(audit: Audit, runtime: Runtime) -> Findings | Stopped:
     answer = answer_or_stop(audit, runtime)
     return answer.result if isinstance(answer, Answer) else answer
 

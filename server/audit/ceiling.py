@@ -23,7 +23,7 @@ from fedasr.defenses.after_training import LocalDp, length, lengths
 from fedasr.defenses.defense import Update
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.defenses.specs import Defenses
-from fedasr.errors import AuditError, UnusableUtterance
+from fedasr.errors import AuditError, UnusableUtterance, failing_as
 from fedasr.hardware.machine import Hardware, map_tensors
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, on_device
@@ -163,10 +163,8 @@ def _measure(
     muted = tuple(replace(s, muted=s.acts_on("update")) for s in stages)
     training = Defenses(muted, guard=audit.defenses.guard)
     conditions = replace(listener.first_round.conditions, defenses=training)
-    try:
+    with failing_as("A client failed in the worst-case test", UnusableUtterance, fault=AuditError):
         pairs = [updates_of(runtime.engine, conditions, [one, other])]
-    except UnusableUtterance as error:
-        raise AuditError(f"A client failed in the worst-case test: {error}.") from error
     if audit.server.alters:
         # Devices may refuse these weights, or fail on them.
         with suppress(UnusableUtterance):

@@ -22,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 from attacks.catalog import FAMILIES, AttackSuite, choose_attacks, stored_attacks
 from attacks.featurizer import BadUpdate, Featurizer, extract_features, users_features
 from fedasr.capture import Capture, Entry, Loader
-from fedasr.errors import AuditError, InputError, first_line, listing
+from fedasr.errors import AuditError, InputError, failing_as, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Weights
 from fedasr.options.audit import AuditConfig
@@ -80,12 +80,10 @@ class KeptCapture:
         def restored(stored: dict[str, Any]) -> Any:
             return np.array(stored[_ARRAY], stored["dtype"]) if _ARRAY in stored else stored
 
-        try:
+        damaged = f"{self.path} is damaged or from a newer fedasr"
+        with failing_as(damaged, ValueError, TypeError, KeyError):
             stored = json.loads((self.path / INDEX).read_bytes(), object_hook=restored)
             return Index.model_validate(stored)
-        except (ValueError, TypeError, KeyError) as error:
-            cause = first_line(error)
-            raise InputError(f"{self.path} is damaged or from a newer fedasr: {cause}") from error
 
     def entries(self) -> list[Entry]:
         return [entry for part in self.index.parts.values() for entry in part.entries]
@@ -185,12 +183,10 @@ class KeptCapture:
         return adapter_for(Layout).validate_json(facts["layout"]), before, after
 
     def _features(self, key: str, due: Mapping[str, Featurizer]) -> Mapping[str, Features]:
-        try:
+        with failing_as("An attack cannot read a kept update", BadUpdate, fault=AuditError):
             if any(featurizer.is_built_in for featurizer in due.values()):
                 return extract_features(due, *self.update(key)).features
             features = users_features(due, *self.update(key, checked=set()))
-        except BadUpdate as error:
-            raise AuditError(f"An attack cannot read a kept update: {error}.") from error
         # Only the tensors that gave features are checked, so the others never leave the disk.
         self._read(key, checked={name for each in features.values() for name in each.widths})
         return features

@@ -16,7 +16,7 @@ from attacks.live.replies import ReplyReader, likeness_to
 from fedasr.capture import Capture, Entry
 from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import takes_columns
-from fedasr.errors import AuditError, InputError, Skipped, first_line, listing
+from fedasr.errors import AuditError, InputError, Skipped, failing_as, listing
 from fedasr.models.layout import Layout
 from fedasr.models.model import OpaqueModel
 from fedasr.models.weights import Sends, Weights
@@ -126,10 +126,8 @@ class ShadowTrainer:
         if self._trainer:
             layout = reader.layout
             if read is None:
-                try:
+                with failing_as("The trainer's reply is no update", BadUpdate):
                     after = self._call_trainer(reader, self.audit.plan.samples[0])
-                except BadUpdate as error:
-                    raise InputError(f"The trainer's reply is no update: {error}.") from error
                 layout = layout.following(reader.changed(after))
             # What its code freezes is not known, so no tensor counts as lost to rounding.
             model = GlobalModel(before, layout, trained=frozenset())
@@ -149,13 +147,9 @@ class ShadowTrainer:
         speech = [(read_audio(u).at_rate(rate), u.text) for u in sample.utterances]
         weights = {name: tensor.clone() for name, tensor in reader.sent.items()}
         seed = derive_seed(self.audit.config.seed, sample.content)
-        try:
-            with seeded(seed, self._runtime.engine.hardware()):
-                reply = _as_weights(self._trainer(weights, speech))
-        except Exception as error:
-            raise AuditError(
-                f"The trainer failed: {type(error).__name__}: {first_line(error)}"
-            ) from error
+        hardware = self._runtime.engine.hardware()
+        with failing_as("The trainer failed", fault=AuditError), seeded(seed, hardware):
+            reply = _as_weights(self._trainer(weights, speech))
         return reader.read(reply).after
 
 

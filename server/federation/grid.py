@@ -23,7 +23,7 @@ from flwr.serverapp.strategy import Strategy
 from attacks.live.traffic import arrays_in, pack, unpack
 from fedasr.defenses.after_training import length
 from fedasr.defenses.specs import parse_defenses
-from fedasr.errors import AuditError, InputError, counted, explain, first_line, listing
+from fedasr.errors import AuditError, InputError, counted, explain, failing_as, first_line, listing
 from fedasr.flower.messages import EXAMPLES, METRICS, as_record, category
 from fedasr.models.weights import LazyWeights, Weights
 from fedasr.planning.plan import Sample
@@ -52,18 +52,11 @@ def load_strategy(choice: Choice) -> Strategy:
     """Returns an instance as it is, and makes a new one from a class or a function."""
     check_flower_engine()
     name = str(choice)
-    try:
+    with failing_as(f"The strategy {name} could not be made without arguments", Exception):
         # Flower's own modules are not watched for edits, as a user's are.
         is_stock = name.startswith("flwr.")
         value = pkgutil.resolve_name(name) if is_stock else load_plugin(choice).value
         strategy = value if isinstance(value, Strategy) else value()
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The strategy {name} could not be made: {first_line(error)}. Name an instance, or a "
-            "class or function that takes no arguments."
-        ) from error
     if not isinstance(strategy, Strategy):
         raise InputError(f"{name} is not a flwr.serverapp.strategy.Strategy.")
     return strategy

@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from fedasr.capture import Capture
 from fedasr.corpora.values import tidy
-from fedasr.errors import InputError, UnusableUtterance, listing
+from fedasr.errors import InputError, UnusableUtterance, failing_as, listing
 from fedasr.models.model import Model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.base import Shadows, Speech
@@ -156,10 +156,8 @@ class _Texts:
         return sum(map(len, sentences)) > len(set().union(*sentences))
 
     def _labels(self, text: str) -> set[int]:
-        try:
+        with failing_as("A text of the table cannot be scored", UnusableUtterance):
             return set(self.model.labels(text, seconds=1e4))
-        except UnusableUtterance as error:
-            raise InputError(f"A text of the table cannot be scored: {error}.") from error
 
 
 def _reading(

@@ -17,7 +17,6 @@ import clients.client
 import fedasr
 from experiments.studies.pricing import Pricing
 from experiments.studies.recommend.costs import cost_of
-from experiments.studies.recommend.recipe import accuracy_through_sums
 from experiments.studies.recommend.search import Candidate, Search, privacy_spec
 from experiments.studies.recommend.study import prepare_study
 from fedasr.defenses.deployment import Deployment, ServerRule
@@ -353,20 +352,6 @@ def test_a_gain_that_is_only_one_runaway_is_not_clear():
     before = WordErrors(speakers, [50] * 10 + [3] * 30, words)
     cost = cost_of([WordErrors(speakers, [3] * 40, words)], before)
     assert (cost.gain_ci95[0] > 0, cost.gain_without_runaways, cost.is_clear) == (True, 0, False)
-
-
-def test_the_attack_on_sums_agrees_with_sums_that_are_really_drawn():
-    rng, deployment = np.random.default_rng(0), Deployment(devices=400, per_round=100, rounds=16)
-    updates = rng.standard_normal((60, 1, 50))
-    right = []
-    for _ in range(3000):
-        one, other, *mates = rng.permutation(len(updates))
-        direction = updates[one, 0] - updates[other, 0]
-        scores = updates[:, 0] @ direction
-        crowd = rng.choice(scores[mates] - scores[mates].mean(), (deployment.updates, 99)).sum(1)
-        right.append((scores[one] + crowd).mean() > (scores[one] + scores[other]) / 2)
-    assert 0.7 < np.mean(right) < 0.95
-    assert accuracy_through_sums(updates, 0, deployment) == pytest.approx(np.mean(right), abs=0.025)
 
 
 class TestSubspace:

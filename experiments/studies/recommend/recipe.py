@@ -6,28 +6,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
-import numpy as np
-import torch
-from scipy.special import ndtr
-
-from attacks.featurizer import Stack, TensorUpdate
-from attacks.linear import Linear, embed
 from experiments.studies.recommend import costs
 from experiments.studies.recommend.overhead import overhead
 from experiments.studies.recommend.search import Candidate, Search
-from fedasr.defenses.deployment import Deployment, ServerRule
+from fedasr.defenses.deployment import ServerRule
 from fedasr.defenses.specs import Defenses, parse_defenses
 from fedasr.errors import UnusableUtterance
-from fedasr.planning.held_out import Turns, UtilitySplit
-from fedasr.planning.plan import Sample
+from fedasr.planning.held_out import Turns
 from fedasr.progress import Progress, staged
-from fedasr.results.recommendation import Overhead, Reached, Recommended, SumsAlone
+from fedasr.results.recommendation import Overhead, Reached, Recommended
 from fedasr.statistics.membership import MembershipScore
 from fedasr.statistics.wer import WordErrors
 from fedasr.storage.digests import store_key
-from fedasr.training.local_training import LocalTraining
 from server.audit.ceiling import measure_separation, most_opposed, updates_of
-from server.federation.runtime import single_update
 from server.federation.uploads import Conditions
 from server.training.federated import (
     Dealt,
@@ -38,7 +29,7 @@ from server.training.federated import (
 )
 
 _RECORDINGS, _MEMBERS = 4, 16
-_MOST_SPEAKERS, _LEAST_SPEAKERS = 12, 4
+UPDATES_FOR_ATTACKS = 2 * (_RECORDINGS + _MEMBERS)
 
 
 def confirmed(
@@ -141,58 +132,3 @@ def _membership(
     plan = TrainingPlan(Defenses(clipping.stages), start.local_training, turns, 1, rule, noise)
     trained, strangers = search.pricing.trained(plan, progress), split.held_out[:_MEMBERS]
     return membership_in(trained, dealt, strangers, recipe.guarantee.separation, progress).speaker
-
-
-def updates_for_attacks(split: UtilitySplit) -> int:
-    return 2 * (_RECORDINGS + _MEMBERS) + sum(map(len, _samples_for_sums(split)))
-
-
-def _samples_for_sums(split: UtilitySplit) -> list[list[Sample]]:
-    """By speaker: two utterances each where enough speakers have two, and otherwise one."""
-    for count in (2, 1):
-        speakers = [spoken for spoken in split.training if len(spoken) >= count][:_MOST_SPEAKERS]
-        if len(speakers) >= _LEAST_SPEAKERS:
-            return [[Sample((u,)) for u in spoken[:count]] for spoken in speakers]
-    return []
-
-
-def attack_sums(search: Search) -> SumsAlone | None:
-    """Attacks secure aggregation alone, over all of a device's rounds."""
-    if not (speakers := _samples_for_sums(search.split)):
-        return None
-    samples, runtime = [sample for own in speakers for sample in own], search.runtime
-    start = search.pricing.conditions(Defenses(), LocalTraining())
-
-    def short_rows() -> list[list[float]]:
-        """They have the cosines of the undefended updates."""
-        progress, packed = staged(runtime.progress, "attacking the sums"), []
-        for done, sample in enumerate(samples):
-            progress(done, len(samples))
-            update = single_update(runtime.engine, start, sample)
-            tensors = (TensorUpdate(n, torch.zeros_like(t), t, False) for n, t in update.items())
-            rows = [Linear().featurize_stack(Stack.of([each]))[0] for each in tensors]
-            packed.append(torch.cat(rows).cpu().numpy())
-        return embed([np.stack(packed)], len(packed)).values.tolist()
-
-    key = store_key("sums", start.key([sample.content for sample in samples]))
-    rows = runtime.store.remembered(key, list[list[float]], short_rows)
-    updates = np.reshape(rows, (len(speakers), len(speakers[0]), -1))
-    deployment = search.config.deployment
-    same = accuracy_through_sums(updates, 0, deployment)
-    other = accuracy_through_sums(updates, 1, deployment) if updates.shape[1] > 1 else None
-    return SumsAlone(speakers=len(speakers), recording=same, speaker=other)
-
-
-def accuracy_through_sums(updates: np.ndarray, known: int, deployment: Deployment) -> float:
-    """The server scores each sum along the difference of two updates that it made itself.
-
-    `updates` is (speaker, utterance, value). A device sends its first, and `known` is held.
-    """
-    # Evidence adds up over a device's rounds, and each mate adds noise of its own.
-    factor = math.sqrt(deployment.updates / max(deployment.per_round - 1, 1e-12))
-    separations = []
-    for one, other in combinations(range(len(updates)), 2):
-        scores = updates @ (updates[one, known] - updates[other, known])
-        spread = np.delete(scores, [one, other], axis=0).std(ddof=1)
-        separations.append((scores[one, 0] - scores[other, 0]) / max(spread, 1e-12))
-    return float(ndtr(factor * np.array(separations) / 2).mean())

@@ -97,7 +97,6 @@ def _recommend(study: Study, runtime: Runtime) -> Recommendation:
         simulated_rounds=search.size.rounds,
         validation_untrained=search.untrained.rate,
         validation_undefended=search.trial(plain).cost.wer,
-        secure_aggregation_alone=recipe.attack_sums(search),
         test_speakers=len(set(untrained.speakers)),
         test_words=sum(untrained.words),
         warnings=[*study.warnings, *_doubts(search, check, plain)],
@@ -151,7 +150,7 @@ def forecast(study: Study) -> tuple[list[str], list[Table]]:
     guarantee = parse_defenses(spec).guarantee
     assert guarantee
     kinds = [kind.trains for kind in study.kinds]
-    probes = recipe.updates_for_attacks(split)
+    probes = recipe.UPDATES_FOR_ATTACKS
     if study.tries_subspace:
         kinds.append("a subspace")
         probes += len(study.public[:FITTED_ON])
@@ -220,7 +219,6 @@ def _help(config: RecommendConfig) -> None:
         search, tested = Search(study, runtime), study.split.test
         search.pricing.untrained(tested)
         search.errors(plain := search.undefended(), search.size, tested)
-        recipe.attack_sums(search)
         best = search.tuned(search.best(search.candidates()))
         search.trial(best, is_final=True)
         for repeat in range(config.repeats):
