@@ -12,7 +12,7 @@ from attacks.linear import Linear
 from attacks.servers.server import Server
 from attacks.transcript import LabelSet, Reading, Sound
 from fedasr.capture import Loader
-from fedasr.errors import InputError, Problems, first_line, listing
+from fedasr.errors import InputError, Problems, failing_as, listing
 from fedasr.plugins import Choice, load_plugin
 from fedasr.storage.digests import digest
 from fedasr.storage.store import Features
@@ -68,11 +68,8 @@ class AttackSuite:
     @property
     def refitted(self) -> list[str]:
         """Returns the attacks whose classifier has to be fitted anew for each permutation."""
-        slow = {
-            id_
-            for id_, featurizer in self.featurizers.items()
-            if isinstance(featurizer.classifier(), SklearnClassifier)
-        }
+        classifiers = {id_: each.classifier() for id_, each in self.featurizers.items()}
+        slow = {id_ for id_, each in classifiers.items() if isinstance(each, SklearnClassifier)}
         return [name for name, ids in self.members.items() if slow & set(ids)]
 
     def of_server(self, server: Server) -> "AttackSuite":
@@ -116,9 +113,8 @@ def stored_attacks(
     """Attacks for features in a file. Code that only the file names is never imported."""
     kept, usual = {id_ for ids in stored.values() for id_ in ids}, FAMILIES[family]
     # Such as `voice`, which reads features that are kept for other attacks.
-    stored = {n: ids for n, ids in usual.items() if n not in ATTACKS and kept >= {*ids}} | {
-        **stored
-    }
+    implied = {name: ids for name, ids in usual.items() if name not in ATTACKS and kept >= {*ids}}
+    stored = {**implied, **stored}
     names = spelled(wanted) or [name for name in usual if name in stored]
     if absent := [name for name in map(str, names) if name not in stored]:
         raise InputError(
@@ -160,13 +156,9 @@ def _plugin(choice: Choice, stored: Sequence[str] = ()) -> dict[str, Featurizer]
             "or MODULE:CLASS for your own."
         )
     plugin = load_plugin(choice)
-    try:
+    with failing_as(f"Attack {name!r} must be a class that takes no arguments", Exception):
         is_made = isinstance(plugin.value, Attack) and not isinstance(plugin.value, type)
         attack = plugin.value if is_made or not callable(plugin.value) else plugin.value()
-    except Exception as error:
-        raise InputError(
-            f"Attack {name!r} must be a class that takes no arguments: {first_line(error)}"
-        ) from error
     if not isinstance(attack, Attack):
         raise InputError(f"Attack {name!r} needs the methods featurize(tensor) and classifier().")
     id_, of_version_1 = (f"custom.{digest(name, s)[:16]}" for s in (plugin.source, plugin.file))

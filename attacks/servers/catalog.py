@@ -1,5 +1,7 @@
 """The servers by name, among them those that send a trap."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -7,10 +9,10 @@ import torch
 
 from attacks.servers.server import Broadcast, FakeDevices, Isolate, Server
 from attacks.traps.quiet_whisper import QuietWhisperTrap
-from attacks.traps.trap import Trap
+from attacks.traps.trap import DoesNotFit, Trap
 from attacks.traps.wav2vec2 import Wav2Vec2Trap
 from attacks.traps.whisper import BiasTrap, WhisperTrap
-from fedasr.errors import InputError, first_line, listing
+from fedasr.errors import InputError, failing_as, listing
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.model import Model
 from fedasr.models.weights import Weights, reply_fault
@@ -29,13 +31,15 @@ def build_trap(
     """
     if training.steps == 0 or training.lr == 0:
         return None
+    kinds: list[Callable[..., Trap]] = []
     # Dropout would blur the position embedding, by which Whisper's units fire.
     if isinstance(model, Whisper) and not (training.mode == "train" and model.config.dropout):
-        if quiet:
-            return QuietWhisperTrap.build(model, start, training)
-        return WhisperTrap.build(model, start, training) or BiasTrap.build(model, start, training)
+        kinds = [QuietWhisperTrap] if quiet else [WhisperTrap, BiasTrap]
     if isinstance(model, WaveformCtc) and not quiet:
-        return Wav2Vec2Trap.build(model, start, training)
+        kinds = [Wav2Vec2Trap]
+    for kind in kinds:
+        with suppress(DoesNotFit):
+            return kind(model, start, training)
     return None
 
 
@@ -128,14 +132,10 @@ class NamedServer:
     def _sent(self, method: str, broadcast: Broadcast) -> GlobalModel:
         start = broadcast.start
         own = replace(start, weights={name: t.clone() for name, t in start.weights.items()})
-        try:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(broadcast.round)
-                given: Weights = getattr(self.server, method)(replace(broadcast, start=own))
+        with failing_as(f"The server {self.name} failed in {method}"), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(broadcast.round)
+            given: Weights = getattr(self.server, method)(replace(broadcast, start=own))
             weights = {name: tensor.detach().float().cpu() for name, tensor in given.items()}
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise InputError(f"The server {self.name} failed in {method}: {cause}") from error
         if fault := reply_fault(weights, start.weights, start.weights):
             raise InputError(f"{method} of the server {self.name} does not give a model: {fault}.")
         return replace(start, weights={name: weights[name] for name in start.weights}, origin="")
@@ -150,10 +150,8 @@ def choose_server(choice: Choice, meets_enrolled: bool = False) -> NamedServer:
             "own."
         )
     value = load_plugin(choice).value
-    try:
+    with failing_as(f"Server {choice} could not be made", Exception):
         server = value() if isinstance(value, type) else value
-    except Exception as error:
-        raise InputError(f"Server {choice} could not be made: {first_line(error)}") from error
     if not isinstance(server, Server):
         raise InputError(f"Server {choice} must be a subclass of fedasr.Server.")
     return NamedServer(str(choice), server, meets_enrolled)

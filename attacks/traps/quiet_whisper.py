@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.functional import avg_pool1d, gelu, interpolate, layer_norm, pad
 
-from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, sound_of
+from attacks.traps.trap import DoesNotFit, Trap, faint_gradient, gradient_of, in_bfloat16, sound_of
 from attacks.traps.whisper import ENCODER, firing_alone
 from fedasr.models.weights import Weights, load_weights, weights_of
 from fedasr.models.whisper import Whisper
@@ -32,18 +32,12 @@ _FLOOR, _STILL, _EDGE = -0.65, 0.025, 4
 
 
 class QuietWhisperTrap(Trap):
-    @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
-        config = model.config
-        is_trained = {f"{_MLP}weight", f"{_MLP}bias"} <= start.trained
-        units = min(int(_SHARE_OF_UNITS * config.encoder_ffn_dim), config.max_source_positions)
-        fits = is_trained and config.d_model >= 4 * config.num_mel_bins
-        return cls(model, start, training, units) if fits else None
-
     @torch.no_grad()
-    def __init__(
-        self, model: Whisper, start: GlobalModel, training: LocalTraining, units: int
-    ) -> None:
+    def __init__(self, model: Whisper, start: GlobalModel, training: LocalTraining) -> None:
+        config, is_trained = model.config, {f"{_MLP}weight", f"{_MLP}bias"} <= start.trained
+        if not is_trained or config.d_model < 4 * config.num_mel_bins:
+            raise DoesNotFit
+        units = min(int(_SHARE_OF_UNITS * config.encoder_ffn_dim), config.max_source_positions)
         self.built_for = (
             "The trap was built for one step on one utterance, without dropout or added noise. "
             f"It hears the first {units / _POSITIONS_A_SECOND:.1f} s."

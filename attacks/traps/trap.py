@@ -14,6 +14,10 @@ _FAINT = 1 / 30
 _SGD_STEP = 3e-7
 
 
+class DoesNotFit(Exception):
+    """A trap raises this as it is built, if the model lacks the room or the trained tensors."""
+
+
 class Trap(ABC):
     """A trap is an altered W_g, with the way to read sound from an update that started there."""
 

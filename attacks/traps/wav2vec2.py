@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.functional import conv1d, pad
 
-from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, zeroed
+from attacks.traps.trap import DoesNotFit, Trap, faint_gradient, gradient_of, in_bfloat16, zeroed
 from fedasr.models.ctc import WaveformCtc
 from fedasr.models.weights import Weights
 from fedasr.training.global_model import GlobalModel
@@ -40,28 +40,21 @@ class Wav2Vec2Trap(Trap):
         "and no added noise. It cannot hear what SpecAugment masks, and may lose a long clip's end."
     )
 
-    @classmethod
-    def build(cls, model: WaveformCtc, start: GlobalModel, training: LocalTraining) -> Trap | None:
+    def __init__(self, model: WaveformCtc, start: GlobalModel, training: LocalTraining) -> None:
         config = model.config
         if _DIRECTION not in start.trained or config.feat_extract_norm != "group":
-            return None
-        groups, hop = config.num_conv_pos_embedding_groups, math.prod(config.conv_stride)
-        fits = (
+            raise DoesNotFit
+        groups, self._hop = config.num_conv_pos_embedding_groups, math.prod(config.conv_stride)
+        if not (
             all(np.cumprod(config.conv_stride) <= config.conv_dim)
-            and config.hidden_size - groups * _CONSTANTS >= hop
+            and config.hidden_size - groups * _CONSTANTS >= self._hop
             and config.hidden_size // groups > _FIRST_PATTERN
             and config.num_conv_pos_embeddings >= _PATTERN_TAPS
             and not config.add_adapter
-        )
-        return cls(model, start, training) if fits else None
-
-    def __init__(self, model: WaveformCtc, start: GlobalModel, training: LocalTraining) -> None:
-        config = model.config
-        self._recipe, self._hop = training, math.prod(config.conv_stride)
-        self._longest = int(model.longest_seconds * model.sample_rate)
-        self._channels = torch.arange(config.hidden_size).view(
-            config.num_conv_pos_embedding_groups, -1
-        )
+        ):
+            raise DoesNotFit
+        self._recipe, self._longest = training, int(model.longest_seconds * model.sample_rate)
+        self._channels = torch.arange(config.hidden_size).view(groups, -1)
         # The sample of a frame that each channel carries. Spare ones repeat it in another group.
         carriers = self._channels[:, _CONSTANTS:]
         turns = torch.arange(carriers.numel()).view(carriers.T.shape).T

@@ -6,7 +6,15 @@ import numpy as np
 import torch
 from torch.nn.functional import adaptive_avg_pool1d, interpolate
 
-from attacks.traps.trap import Trap, faint_gradient, gradient_of, in_bfloat16, sound_of, zeroed
+from attacks.traps.trap import (
+    DoesNotFit,
+    Trap,
+    faint_gradient,
+    gradient_of,
+    in_bfloat16,
+    sound_of,
+    zeroed,
+)
 from fedasr.models.weights import Weights
 from fedasr.models.whisper import Whisper
 from fedasr.training.global_model import GlobalModel
@@ -40,25 +48,21 @@ class WhisperTrap(Trap):
         "added noise. Of several utterances it hears the first."
     )
 
-    @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
+    def __init__(self, model: Whisper, start: GlobalModel, training: LocalTraining) -> None:
         config, trained = model.config, _layers_that_train("fc1.weight", model, start)
-        fits = (
-            config.encoder_ffn_dim >= config.max_source_positions
+        if not (
+            trained
+            and config.encoder_ffn_dim >= config.max_source_positions
             and config.d_model >= 2 * config.num_mel_bins + _FEWEST_POSITION_DIMENSIONS
-        )
-        return cls(model, start, training, trained[0]) if trained and fits else None
-
-    def __init__(
-        self, model: Whisper, start: GlobalModel, training: LocalTraining, layer: str
-    ) -> None:
-        self._recipe, self._layer = training, layer
+        ):
+            raise DoesNotFit
+        self._recipe, self._layer = training, trained[0]
         self._extractor = model.processor.feature_extractor
         positions = start.weights[POSITIONS].cpu()
         self._positions = positions.double()
         # The slowest sines and cosines carry two frames, and the fastest tell the position.
         sines, cosines = torch.arange(positions.shape[1]).chunk(2)
-        bands = model.config.num_mel_bins
+        bands = config.num_mel_bins
         self._frames = torch.stack([sines[-bands:], cosines[-bands:]])
         self._known = torch.cat([sines[: -bands - 1], cosines[: -bands - 1]])
         ballast = [int(sines[-bands - 1]), int(cosines[-bands - 1])]
@@ -68,9 +72,9 @@ class WhisperTrap(Trap):
         # So large an input lets a unit's first step switch it off, before a second utterance.
         gain = 2.0 ** round(math.log2(4 * _FIRING / (step * positions.shape[1])))
         self._copy_spectrogram()
-        _steady_norm(self.weights, layer, ballast, gain)
+        _steady_norm(self.weights, self._layer, ballast, gain)
         self._select_positions(gain)
-        _lead_to_loss(self.weights, gradient / gain, model.config.decoder_start_token_id)
+        _lead_to_loss(self.weights, gradient / gain, config.decoder_start_token_id)
 
     def _copy_spectrogram(self) -> None:
         bands = torch.arange(self._frames.shape[1])
@@ -103,8 +107,7 @@ class BiasTrap(Trap):
     input. Each unit of the encoder's MLPs gets one cell of a coarse spectrogram, and is off else.
     """
 
-    @classmethod
-    def build(cls, model: Whisper, start: GlobalModel, training: LocalTraining) -> Trap | None:
+    def __init__(self, model: Whisper, start: GlobalModel, training: LocalTraining) -> None:
         config, layers = model.config, _layers_that_train("fc1.bias", model, start)
         bands = min(config.num_mel_bins, _MOST_BANDS)
         slots = min(
@@ -112,12 +115,8 @@ class BiasTrap(Trap):
             config.d_model - _FIRST_BAND - bands,
             2 * config.max_source_positions // _FRAMES_A_SLOT,
         )
-        return cls(model, start, training, slots, bands) if slots >= _FEWEST_SLOTS else None
-
-    def __init__(
-        self, model: Whisper, start: GlobalModel, training: LocalTraining, slots: int, bands: int
-    ) -> None:
-        config, layers = model.config, _layers_that_train("fc1.bias", model, start)
+        if slots < _FEWEST_SLOTS:
+            raise DoesNotFit
         self.built_for = (
             "The trap was built for one utterance, without dropout or added noise, and for "
             "a device that accepts new frozen weights. "
