@@ -52,11 +52,11 @@ class Classifier(ABC):
         """Without a layout, no single layer will be asked for."""
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
-            names = [
-                n for n in targets.widths if not (layer and layout) or layout.layer_of(n) == layer
-            ]
-            chosen = replace(shadows, features=shadows.features.tensors(names)).rows(rows)
-            return self.prepare(chosen, targets.tensors(names))
+            widths = targets.widths
+            if layer and layout:
+                widths = {name: n for name, n in widths.items() if layout.layer_of(name) == layer}
+            chosen = replace(shadows, features=shadows.features.tensors(widths)).rows(rows)
+            return self.prepare(chosen, targets.tensors(widths))
 
         return variant
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from attacks.catalog import AttackSuite
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, ShadowRows, SklearnClassifier
-from attacks.ridge import BalancedRidge, RidgeScorer, combine
+from attacks.ridge import BalancedRidge, combine
 from fedasr.capture import Loader
 from fedasr.hardware.machine import trim_freed_memory
 from fedasr.models.layout import Layout
@@ -26,76 +26,88 @@ _SCORE_NOISE = 0.25
 _TRIMMED_FROM = 2**24
 
 
-class _Round:
-    """This knows which rows of one round's features each fold holds."""
+class _FoldOfRound:
+    """This knows which rows of one round's features are a fold's shadows and targets."""
 
-    def __init__(self, observed: Observations, split: Split) -> None:
-        self.observed, self._split, self.keys = observed, split, observed.keys
-        self._row_of = {key: row for row, key in enumerate(self.keys)}
-
-    def shadows(self, number: int, features: Features) -> tuple[ShadowRows, np.ndarray]:
-        fold, observed = self._split.folds[number], self.observed
+    def __init__(
+        self, observed: Observations, split: Split, number: int, unmixing: np.ndarray | None
+    ) -> None:
+        self.number, self._unmixing, fold = number, unmixing, split.folds[number]
+        positions, self.targets = _target_rows(observed, fold)
+        count, shape = len(positions), (len(fold.targets), len(positions))
+        self._gather = csr_array((np.ones(count), (positions, np.arange(count))), shape)
         by_defenses = [_within(rows, fold.shadows) for rows in observed.shadows]
-        rows = [row for some in by_defenses for row in some]
-        samples, first_key = np.array([sample for sample, _ in rows]), dict(by_defenses[0])
-        # A cohort's mean and its members' own updates are held out together.
-        is_mixed = len(by_defenses) > 1
-        groups = [first_key[s] for s in samples] if is_mixed else self._split.speakers[samples]
-        shadows = ShadowRows(
-            features.rows([self._row_of[key] for _, key in rows]),
-            np.asarray(groups),
-            np.repeat(np.arange(len(by_defenses)), list(map(len, by_defenses))),
-            observed.like_targets,
-        )
-        return shadows, samples
+        self._rows = [observed.row_of[key] for some in by_defenses for _, key in some]
+        self._samples = np.array([sample for some in by_defenses for sample, _ in some], int)
+        self._groups = split.speakers[self._samples]
+        if len(by_defenses) > 1:
+            # A cohort's mean and its members' own updates are held out together.
+            first_key = dict(by_defenses[0])
+            self._groups = np.array([first_key[sample] for sample in self._samples])
+        self._defended = np.repeat(np.arange(len(by_defenses)), list(map(len, by_defenses)))
+        self._like_targets = observed.like_targets
 
-    def targets(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each one's position in the fold, and its row. A cohort's members share their row."""
-        samples = self._split.folds[number].targets
-        rows = _within(self.observed.targets, samples)
-        positions = np.searchsorted(samples, [sample for sample, _ in rows])
-        return positions, np.array([self._row_of[key] for _, key in rows], int)
+    def shadows(self, features: Features) -> ShadowRows:
+        own = features.rows(self._rows)
+        return ShadowRows(own, self._groups, self._defended, self._like_targets)
 
+    def labeled(self, split: Split) -> np.ndarray:
+        """Returns the rows of `shadows` that this split keeps."""
+        return np.flatnonzero(np.isin(self._samples, split.folds[self.number].shadows))
 
-@dataclass(frozen=True)
-class _Fit:
-    scorer: Scorer
-    shadow_of_row: np.ndarray
+    def add_to(self, tally: Tally, scorer: Scorer) -> None:
+        """The scorer takes and gives rows, where the tally counts samples."""
+        samples = self._samples[self.labeled(tally.split)]
+        shadow_of_row = np.searchsorted(tally.split.folds[self.number].shadows, samples)
+
+        def score(one_hot: np.ndarray) -> np.ndarray:
+            by_row = scorer(one_hot.T.take(shadow_of_row, 1).T).T
+            scores = np.stack([self._gather @ of_class for of_class in by_row])
+            return (scores if self._unmixing is None else self._unmixing @ scores).T
+
+        tally.add(self.number, score)
 
 
 class _Fitter:
     """A fitter fits attacks that share features, and studies each by layer and on fewer shadows."""
 
     def __init__(
-        self,
-        attacks: AttackSuite,
-        names: Sequence[str],
-        layout: Layout,
-        test: PermutationTest,
-        progress: Progress,
+        self, attacks: AttackSuite, names: Sequence[str], layout: Layout, test: PermutationTest
     ) -> None:
-        self._progress, smaller = progress, test.with_fewer_shadows()
-        self._attacks, self._layout, self._members = attacks, layout, attacks.members
-        self._splits: dict[int | None, Split] = {None: test.split}
-        self._splits.update(smaller.items())
-        self._for_layers = test.for_layers()
+        self._members, self._layout = attacks.members, layout
+        smaller, self._for_layers = test.with_fewer_shadows(), test.for_layers()
+        self._splits = {None: test.split} | smaller
         self._tallies = {
             name: {None: test.tally()} | {n: test.tally(s) for n, s in smaller.items()}
             for name in names
         }
-        self.ids = list(dict.fromkeys(id_ for name in names for id_ in self._members[name]))
+        ids = dict.fromkeys(id_ for name in names for id_ in self._members[name])
+        self._classifiers = {id_: attacks.featurizers[id_].classifier() for id_ in ids}
         self._by_layer: dict[str, dict[str, Tally]] = {
-            id_: defaultdict(partial(test.tally, self._for_layers)) for id_ in self.ids
+            id_: defaultdict(partial(test.tally, self._for_layers)) for id_ in ids
         }
-        self._varies, self._is_ridge = dict.fromkeys(self.ids, True), dict.fromkeys(self.ids, False)
+        self._varies = dict.fromkeys(ids, True)
 
-    def add(self, round_: _Round, load: Loader, unmixing: Sequence[np.ndarray | None]) -> None:
-        features = {id_: load(round_.keys, id_) for id_ in self.ids}
-        uploads = len({key for _, key in round_.observed.targets})
-        for id_ in self.ids:
-            self._varies[id_] &= _varies(features[id_], uploads)
+    def add(
+        self,
+        observed: Observations,
+        load: Loader,
+        unmixing: Sequence[np.ndarray | None],
+        progress: Progress,
+    ) -> None:
+        features = {id_: load(observed.keys, id_) for id_ in self._classifiers}
+        uploads = len({key for _, key in observed.targets})
+        for id_, each in features.items():
+            # The targets' rows come first.
+            self._varies[id_] &= any(
+                (row != each.values[0]).any() for row in each.values[1:uploads]
+            )
         for number, matrix in enumerate(unmixing):
-            self._add_fold(round_, number, features, matrix)
+            fold = _FoldOfRound(observed, self._splits[None], number, matrix)
+            # A strategy may have picked none of them in this round.
+            if len(fold.targets):
+                stage = staged(progress, f"fold {number + 1} of {len(unmixing)}")
+                self._add_fold(fold, features, stage)
             if sum(each.values.nbytes for each in features.values()) > _TRIMMED_FROM:
                 trim_freed_memory()
 
@@ -106,66 +118,36 @@ class _Fitter:
             attacker = replace(
                 tallies[None].attacker(),
                 varies=any(self._varies[id_] for id_ in ids),
-                gives_log_odds=self._is_ridge[ids[0]],
+                gives_log_odds=isinstance(self._classifiers[ids[0]], BalancedRidge),
                 by_layer={layer: tally.accuracy() for layer, tally in by_layer.items()},
                 by_shadows={n: tally.accuracy() for n, tally in tallies.items() if n},
             )
             yield name, attacker
 
     def _add_fold(
-        self,
-        round_: _Round,
-        number: int,
-        features: Mapping[str, Features],
-        unmixing: np.ndarray | None,
+        self, fold: _FoldOfRound, features: Mapping[str, Features], progress: Progress
     ) -> None:
-        positions, rows = round_.targets(number)
-        # A strategy may have picked none of them in this round.
-        if not len(rows):
-            return
-        shape = len(self._splits[None].folds[number].targets), len(rows)
-        gather = csr_array((np.ones(len(rows)), (positions, np.arange(len(rows)))), shape)
-        fits: dict[str, dict[int | None, _Fit]] = {}
-        for id_ in self.ids:
-            shadows, samples = round_.shadows(number, features[id_])
-            fits[id_] = {}
-            for variant, fit in self._fit(id_, number, shadows, samples, features[id_].rows(rows)):
-                if isinstance(variant, str):
-                    self._by_layer[id_][variant].add(number, partial(_score, fit, gather, unmixing))
-                else:
-                    fits[id_][variant] = fit
-            self._is_ridge[id_] = isinstance(fits[id_][None].scorer, RidgeScorer)
+        scorers = {id_: self._fit(id_, fold, each, progress) for id_, each in features.items()}
         for name, tallies in self._tallies.items():
             for count, tally in tallies.items():
-                parts = [fits[id_][count] for id_ in self._members[name]]
-                joint = _Fit(combine([part.scorer for part in parts]), parts[0].shadow_of_row)
-                tally.add(number, partial(_score, joint, gather, unmixing))
+                fold.add_to(tally, combine([scorers[id_][count] for id_ in self._members[name]]))
 
     def _fit(
-        self, id_: str, number: int, shadows: ShadowRows, samples: np.ndarray, targets: Features
-    ) -> Iterator[tuple[str | int | None, _Fit]]:
-        """On each layer, on each smaller count of shadows, and under `None` on everything."""
-
-        def labeled(split: Split) -> tuple[np.ndarray, np.ndarray]:
-            theirs = split.folds[number].shadows
-            rows = np.flatnonzero(np.isin(samples, theirs))
-            return rows, np.searchsorted(theirs, samples[rows])
-
-        classifier = self._attacks.featurizers[id_].classifier()
+        self, id_: str, fold: _FoldOfRound, features: Features, progress: Progress
+    ) -> dict[int | None, Scorer]:
+        """Studies the layers, and returns a scorer for each count of shadows. `None` has all."""
+        shadows, targets = fold.shadows(features), features.rows(fold.targets)
+        classifier, studied = self._classifiers[id_], fold.labeled(self._for_layers)
         layers = list(dict.fromkeys(filter(None, map(self._layout.layer_of, targets.widths))))
         if isinstance(classifier, SklearnClassifier):
             # It is fitted anew for each labeling, which takes long enough without a study.
-            layers, folds = [], len(self._for_layers.folds)
-            classifier.progress = staged(self._progress, f"fold {number + 1} of {folds}")
-        rows, positions = labeled(self._for_layers)
-        scorer_of = classifier.variants(shadows.rows(rows), targets, self._layout)
+            layers, classifier.progress = [], progress
+        scorer_of = classifier.variants(shadows.rows(studied), targets, self._layout)
         for layer in layers:
-            yield layer, _Fit(scorer_of(layer, np.arange(len(rows))), positions)
-        if len(rows) < len(samples):
+            fold.add_to(self._by_layer[id_][layer], scorer_of(layer, np.arange(len(studied))))
+        if len(studied) < len(shadows.groups):
             scorer_of = classifier.variants(shadows, targets, None)
-        for count, split in self._splits.items():
-            rows, positions = labeled(split)
-            yield count, _Fit(scorer_of(None, rows), positions)
+        return {n: scorer_of(None, fold.labeled(split)) for n, split in self._splits.items()}
 
 
 def fit_attacks(
@@ -177,17 +159,13 @@ def fit_attacks(
     progress: Progress = silent,
 ) -> dict[str, Attacker]:
     """Holds one round's features of the attacks that share some, and one fold's classifiers."""
-    indexed = [_Round(observed, test.split) for observed in rounds]
-    unmixing = [
-        _unmixing([each.targets(number) for each in indexed], len(fold.targets))
-        for number, fold in enumerate(test.split.folds)
-    ]
+    unmixing = [_unmixing(rounds, fold) for fold in test.split.folds]
     attackers: dict[str, Attacker] = {}
     for names in sharing_features(attacks):
         progress(len(attackers), len(attacks.members), "fitting attacks")
-        fitter = _Fitter(attacks, names, layout, test, progress)
-        for round_ in indexed:
-            fitter.add(round_, load, unmixing)
+        fitter = _Fitter(attacks, names, layout, test)
+        for observed in rounds:
+            fitter.add(observed, load, unmixing, progress)
         attackers.update(fitter.attackers())
     progress(len(attackers), len(attacks.members), "fitting attacks")
     return {name: attackers[name] for name in attacks.members}
@@ -208,32 +186,31 @@ def fit_plain(
     """On a row for each sample. By default a ridge, or for one number the nearest class mean."""
     features, speakers = Features(values, {"all": values.shape[1]}), test.split.speakers
     classifier = classifier or (BalancedRidge() if values.shape[1] > 1 else NearestCentroid(cdist))
-
-    def scorer(fold: Fold) -> Scorer:
+    tally = test.tally()
+    for number, fold in enumerate(test.split.folds):
         shadows = ShadowRows.of(features.rows(fold.shadows), speakers[fold.shadows])
-        return classifier.prepare(shadows, features.rows(fold.targets))
-
-    return test.attacker(map(scorer, test.split.folds))
-
-
-def _score(
-    fit: _Fit, gather: csr_array, unmixing: np.ndarray | None, one_hot: np.ndarray
-) -> np.ndarray:
-    by_row = fit.scorer(one_hot.T.take(fit.shadow_of_row, 1).T).T
-    scores = np.stack([gather @ of_class for of_class in by_row])
-    return (scores if unmixing is None else unmixing @ scores).T
+        tally.add(number, classifier.prepare(shadows, features.rows(fold.targets)))
+    return tally.attacker()
 
 
-def _unmixing(rounds: Sequence[tuple[np.ndarray, np.ndarray]], n_targets: int) -> np.ndarray | None:
+def _target_rows(observed: Observations, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
+    """Each one's position in the fold, and its row. A cohort's members share their row."""
+    rows = _within(observed.targets, fold.targets)
+    positions = np.searchsorted(fold.targets, [sample for sample, _ in rows])
+    return positions, np.array([observed.row_of[key] for _, key in rows], int)
+
+
+def _unmixing(rounds: Sequence[Observations], fold: Fold) -> np.ndarray | None:
     """From the summed scores of a target's cohorts to its own. `None` without cohorts.
 
     A cohort's score is about the mean of its members', and the server knows who was in it. So each
     round adds equations, and this solves them by ridge regression.
     """
-    if all(len(set(uploads)) == len(uploads) for _, uploads in rounds):
+    by_round = [_target_rows(observed, fold) for observed in rounds]
+    if all(len(set(uploads)) == len(uploads) for _, uploads in by_round):
         return None
-    mixing = _SCORE_NOISE * np.eye(n_targets)
-    for targets, uploads in rounds:
+    mixing = _SCORE_NOISE * np.eye(len(fold.targets))
+    for targets, uploads in by_round:
         for upload in set(uploads):
             members = targets[uploads == upload]
             mixing[np.ix_(members, members)] += 1 / len(members)
@@ -243,8 +220,3 @@ def _unmixing(rounds: Sequence[tuple[np.ndarray, np.ndarray]], n_targets: int) -
 def _within(rows: Rows, samples: np.ndarray) -> list[tuple[int, str]]:
     wanted = set(samples.tolist())
     return [row for row in rows if row[0] in wanted]
-
-
-def _varies(features: Features, targets: int) -> bool:
-    """The targets' rows come first."""
-    return any((row != features.values[0]).any() for row in features.values[1:targets])

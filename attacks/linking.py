@@ -28,16 +28,16 @@ def link_updates(
     """
     totals = {name: [np.zeros(1) for _ in folds] for name in attacks.members}
     for observed in rounds:
-        row_of = {key: row for row, key in enumerate(observed.keys)}
         # Single updates teach the most, and they come last.
-        shadow_keys, target_keys = dict(observed.shadows[-1]), dict(observed.targets)
+        as_shadow = {sample: observed.row_of[key] for sample, key in observed.shadows[-1]}
+        as_target = {sample: observed.row_of[key] for sample, key in observed.targets}
         parts: dict[str, list[list[np.ndarray]]] = {}
         for id_ in attacks.featurizers:
             features = load(observed.keys, id_)
             parts[id_] = [
                 cosines_by_part(
-                    features.rows([row_of[shadow_keys[sample]] for sample in fold.shadows]),
-                    features.rows([row_of[target_keys[sample]] for sample in fold.targets]),
+                    features.rows([as_shadow[sample] for sample in fold.shadows]),
+                    features.rows([as_target[sample] for sample in fold.targets]),
                     layout,
                     standardize=attacks.featurizers[id_].classifier().standardizes,
                 )

@@ -4,9 +4,10 @@ Ridge scores are linear in the labels. Balancing sits in the labels' coding and 
 not in sample weights, so one matrix serves every labeling.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ _LEAST_COLUMNS, _VALUES_A_SPAN = 1024, 2**17
 # A feature that barely varies among the shadows must not drown the others in a target.
 _MAX_DEVIATIONS = 5.0
 _MOST_PARTS = 32
-_TINY = 1e-20
+_PENALTY, _TINY = 0.1, 1e-20
 # Without evidence on the shadows, scores shrink to almost nothing but still rank the targets.
 _LEAST_SEPARATION = 0.05
 _COVARIANCE_SHRINKAGE = 0.3
@@ -31,57 +32,65 @@ _COVARIANCE_SHRINKAGE = 0.3
 @dataclass(frozen=True)
 class _Span:
     tensor: str
-    layer: str | None
     shadows: np.ndarray
     targets: np.ndarray
     present: torch.Tensor
     """For each shadow and target, whether the tensor changed."""
 
+    def values(self, standardize: bool) -> torch.Tensor:
+        """Returns the shadows' rows, then the targets'."""
+        n, z = len(self.shadows), torch.from_numpy(np.concatenate([self.shadows, self.targets]))
+        if not standardize:
+            return z.float()
+        # A tensor of zeros did not change, by layer drop for one. That is no evidence, so it is set
+        # to the mean and does not count toward it.
+        weights = self.present[:n] / self.present[:n].sum()
+        z = z.to(torch.promote_types(z.dtype, torch.float32))
+        # Shifting by a row makes a constant column zero; scaling keeps squares in range.
+        z -= z[weights.argmax()].clone()
+        z = z.div_(z[:n].abs().max().clamp(min=1e-36)).float()
+        z -= weights @ z[:n]
+        spread = (weights @ z[:n].square()).sqrt()
+        z *= torch.where(spread > 0, 1 / spread, 0)
+        return z.clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).mul_(self.present[:, None])
 
-class Similarities:
-    """Similarities give the cosines of shadows and targets to the shadows.
 
-    Inner products are kept for each layer, so that a study of layers needs no second pass.
+def products_by_layer(
+    shadows: Features, targets: Features, layout: Layout | None, standardize: bool
+) -> dict[str | None, torch.Tensor]:
+    """Returns all rows' inner products with the shadows, by layer, and under `None` in total.
+
+    The last column holds each row's squared length.
     """
+    n = len(shadows.values)
+    shape = n + len(targets.values), n + 1
 
-    def __init__(
-        self, shadows: Features, targets: Features, layout: Layout | None, standardize: bool = True
-    ) -> None:
-        self._values = _standardized if standardize else _unchanged
-        n = self._n = len(shadows.values)
-        self._shape = (n + len(targets.values), n + 1)
-        self._sums: dict[str | None, torch.Tensor] = {}
-        spans = list(_spans(shadows, targets, layout))
-        products: Iterator[torch.Tensor] = map(self._products, spans)
-        # Threads gain nothing on a few small products.
-        if shadows.values.size + targets.values.size >= _LEAST_COLUMNS**2:
-            products = map_bounded(self._products, spans, 4 * self._shape[0] * self._shape[1])
-        for span, sums in zip(spans, products, strict=True):
-            layer = span.layer
-            self._sums[layer] = self._sums[layer].add_(sums) if layer in self._sums else sums
+    def multiply(span: _Span) -> torch.Tensor:
+        z, products = span.values(standardize), torch.zeros(shape)
+        products[:, :n].addmm_(z, z[:n].T)
+        products[:, n] = torch.linalg.vector_norm(z, dim=1).square()
+        return products
 
-    def cosines(
-        self, layer: str | None = None, rows: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        n, rows = self._n, np.arange(self._n) if rows is None else rows
-        sums = self._sums.get(layer) if layer else self._total
-        products = np.zeros(self._shape, np.float32) if sums is None else sums.numpy()
-        lengths = np.sqrt(products[:, n], dtype=float).clip(min=1e-12)
-        both = np.concatenate([rows, np.arange(n, len(products))])
-        kernel = products.take(both, 0).take(rows, 1) / lengths[both, None]
-        kernel /= lengths[rows]
-        return kernel[: len(rows)], kernel[len(rows) :]
+    spans = list(_spans(shadows, targets))
+    by_span: Iterator[torch.Tensor] = map(multiply, spans)
+    # Threads gain nothing on a few small products.
+    if shadows.values.size + targets.values.size >= _LEAST_COLUMNS**2:
+        by_span = map_bounded(multiply, spans, 4 * shape[0] * shape[1])
+    sums: dict[str | None, torch.Tensor] = defaultdict(lambda: torch.zeros(shape))
+    for span, products in zip(spans, by_span, strict=True):
+        sums[layout.layer_of(span.tensor) if layout else None] += products
+    if sums:
+        sums[None] = reduce(torch.add, sums.values())
+    return sums
 
-    @cached_property
-    def _total(self) -> torch.Tensor | None:
-        return reduce(torch.add, self._sums.values()) if self._sums else None
 
-    def _products(self, span: _Span) -> torch.Tensor:
-        """The last column holds each row's squared length."""
-        n, z, sums = self._n, self._values(span), torch.zeros(self._shape)
-        sums[:, :n].addmm_(z, z[:n].T)
-        sums[:, n] = torch.linalg.vector_norm(z, dim=1).square()
-        return sums
+def cosines(products: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns those of these shadows to each other, and those of the targets to them."""
+    lengths = np.sqrt(products[:, -1], dtype=float).clip(min=1e-12)
+    both = np.concatenate([rows, np.arange(products.shape[1] - 1, len(products))])
+    kernel = products.take(both, 0).take(rows, 1) / lengths[both, None]
+    kernel /= lengths[rows]
+    return kernel[: len(rows)], kernel[len(rows) :]
 
 
 def cosines_by_part(
@@ -89,9 +98,9 @@ def cosines_by_part(
 ) -> list[np.ndarray]:
     """Of all rows against all, the shadows' first: for each tensor, or if many, for each layer."""
     sums: dict[str | None, torch.Tensor] = {}
-    for span in _spans(shadows, targets, layout):
-        values = _standardized(span) if standardize else _unchanged(span)
-        part = span.tensor if len(shadows.widths) <= _MOST_PARTS else span.layer
+    for span in _spans(shadows, targets):
+        values = span.values(standardize)
+        part = span.tensor if len(shadows.widths) <= _MOST_PARTS else layout.layer_of(span.tensor)
         sums[part] = values @ values.T + sums.get(part, 0)
     return [normalized(products.double().numpy()) for products in sums.values()]
 
@@ -101,38 +110,14 @@ def normalized(products: np.ndarray) -> np.ndarray:
     return products / lengths / lengths[:, None]
 
 
-def _spans(shadows: Features, targets: Features, layout: Layout | None) -> Iterator[_Span]:
+def _spans(shadows: Features, targets: Features) -> Iterator[_Span]:
     width = max(_VALUES_A_SPAN // (len(shadows.values) + len(targets.values)), _LEAST_COLUMNS)
     for (name, ours), (_, theirs) in zip(shadows.blocks(), targets.blocks(), strict=True):
         present = torch.from_numpy(np.concatenate([_any(ours), _any(theirs)]))
-        layer = layout.layer_of(name) if layout else None
         if present[: len(ours)].sum() >= 2:
             for start in range(0, ours.shape[1], width):
                 columns = slice(start, start + width)
-                yield _Span(name, layer, ours[:, columns], theirs[:, columns], present)
-
-
-def _unchanged(span: _Span) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([span.shadows, span.targets])).float()
-
-
-def _standardized(span: _Span) -> torch.Tensor:
-    """The shadows' rows, then the targets'.
-
-    A tensor of zeros did not change, by layer drop for one. That is no evidence, so it is set to
-    the mean and does not count toward it.
-    """
-    n = len(span.shadows)
-    weights = span.present[:n] / span.present[:n].sum()
-    z = torch.from_numpy(np.concatenate([span.shadows, span.targets]))
-    z = z.to(torch.promote_types(z.dtype, torch.float32))
-    # Shifting by a row makes a constant column zero; scaling keeps squares in range.
-    z -= z[weights.argmax()].clone()
-    z = z.div_(z[:n].abs().max().clamp(min=1e-36)).float()
-    z -= weights @ z[:n]
-    spread = (weights @ z[:n].square()).sqrt()
-    z *= torch.where(spread > 0, 1 / spread, 0)
-    return z.clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS).mul_(span.present[:, None])
+                yield _Span(name, ours[:, columns], theirs[:, columns], present)
 
 
 def _any(block: np.ndarray) -> np.ndarray:
@@ -142,54 +127,20 @@ def _any(block: np.ndarray) -> np.ndarray:
 
 
 class BalancedRidge(Classifier):
-    """This classifier is a class-balanced kernel ridge on the cosines between updates.
-
-    Scores are log odds for equally likely classes. `alpha` is relative to a unit diagonal.
-    """
-
-    def __init__(self, alpha: float = 0.1) -> None:
-        self.alpha = alpha
+    """This kernel ridge on the cosines of updates gives log odds for equally likely classes."""
 
     def prepare(self, shadows: ShadowRows, targets: Features) -> Scorer:
         return self.variants(shadows, targets, None)(None, np.arange(len(shadows.groups)))
 
     def variants(self, shadows: ShadowRows, targets: Features, layout: Layout | None) -> Variants:
-        similarities = Similarities(shadows.features, targets, layout, self.standardizes)
+        products = products_by_layer(shadows.features, targets, layout, self.standardizes)
+        has_intercept = self.standardizes or shadows.like_targets
 
         def variant(layer: str | None, rows: np.ndarray) -> Scorer:
-            fit = self._fit if shadows.like_targets else self._fit_across_defenses
-            calibrating = shadows.defended[rows] == 0
-            return fit(*similarities.cosines(layer, rows), shadows.groups[rows], calibrating)
+            kernels = cosines(products[layer].numpy(), rows)
+            return _fit(*kernels, shadows.groups[rows], shadows.defended[rows] == 0, has_intercept)
 
         return variant
-
-    def _fit(
-        self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
-    ) -> "RidgeScorer":
-        is_blank, dual = not kernel.any(), self._invert(kernel)
-        # An unpenalized intercept. Without it, centering would betray a held-out row's label.
-        sums = dual.sum(0)
-        intercept = sums / sums.sum()
-        dual -= np.outer(sums, intercept)
-        to_targets = (targets @ dual + intercept).astype(np.float32)
-        held_out = _held_out(dual, groups, calibrating)
-        if is_blank:
-            to_targets[:] = held_out[:] = 0
-        return RidgeScorer((to_targets,), (held_out,), calibrating)
-
-    _fit_across_defenses = _fit
-
-    def _invert(self, kernel: np.ndarray) -> np.ndarray:
-        """With alpha on its diagonal, and in its own memory."""
-        diagonal = np.diag_indices(len(kernel))
-        kernel[diagonal] += self.alpha
-        factor, failed = lapack.dpotrf(kernel.T, overwrite_a=True)
-        if failed:
-            raise np.linalg.LinAlgError("The cosines are not positive definite.")
-        inverse = lapack.dpotri(factor, overwrite_c=True)[0].T
-        inverse += inverse.T
-        inverse[diagonal] /= 2
-        return inverse
 
 
 class LinearRidge(BalancedRidge):
@@ -202,22 +153,6 @@ class LinearRidge(BalancedRidge):
     """
 
     standardizes = False
-
-    def _fit_across_defenses(
-        self, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray, calibrating: np.ndarray
-    ) -> "RidgeScorer":
-        is_blank, others = not kernel.any(), groups[:, None] != groups
-        usual = (kernel.sum(1, where=others) / others.sum(1).clip(min=1))[calibrating]
-        dual = self._invert(kernel)
-        held_out = _held_out(dual, groups, calibrating)
-        if is_blank:
-            held_out[:] = 0
-        return RidgeScorer(
-            ((targets @ dual).astype(np.float32),),
-            (held_out,),
-            calibrating,
-            reach=targets.mean(1, keepdims=True) * usual.mean() / (np.mean(usual**2) + _TINY),
-        )
 
 
 @dataclass(frozen=True)
@@ -262,6 +197,45 @@ def combine(members: Sequence[Scorer]) -> Scorer:
         tuple(matrix for ridge in ridges for matrix in ridge.held_out),
         ridges[0].calibrating,
     )
+
+
+def _fit(
+    kernel: np.ndarray,
+    targets: np.ndarray,
+    groups: np.ndarray,
+    calibrating: np.ndarray,
+    has_intercept: bool,
+) -> RidgeScorer:
+    is_blank, intercept, reach = not kernel.any(), 0.0, 1.0
+    if has_intercept:
+        # It is not penalized. Without it, centering would betray a held-out row's label.
+        dual = _invert(kernel)
+        sums = dual.sum(0)
+        intercept = sums / sums.sum()
+        dual -= np.outer(sums, intercept)
+    else:
+        others = groups[:, None] != groups
+        usual = (kernel.sum(1, where=others) / others.sum(1).clip(min=1))[calibrating]
+        reach = targets.mean(1, keepdims=True) * usual.mean() / (np.mean(usual**2) + _TINY)
+        dual = _invert(kernel)
+    to_targets = (targets @ dual + intercept).astype(np.float32)
+    held_out = _held_out(dual, groups, calibrating)
+    if is_blank:
+        to_targets[:] = held_out[:] = 0
+    return RidgeScorer((to_targets,), (held_out,), calibrating, reach)
+
+
+def _invert(kernel: np.ndarray) -> np.ndarray:
+    """Adds the penalty to the diagonal, and inverts the kernel in its own memory."""
+    diagonal = np.diag_indices(len(kernel))
+    kernel[diagonal] += _PENALTY
+    factor, failed = lapack.dpotrf(kernel.T, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError("The cosines are not positive definite.")
+    inverse = lapack.dpotri(factor, overwrite_c=True)[0].T
+    inverse += inverse.T
+    inverse[diagonal] /= 2
+    return inverse
 
 
 def _held_out(dual: np.ndarray, groups: np.ndarray, wanted: np.ndarray) -> np.ndarray:

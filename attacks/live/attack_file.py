@@ -126,9 +126,9 @@ class FittedAttack:
         refits, known = {}, len(self.header.labels)
         for id_, featurizer in self.attacks.featurizers.items():
             shadows = Features(self.shadows[id_], self.header.widths[id_])
-            every = {n: w for update in updates for n, w in update.features[id_].widths.items()}
-            targets = [update.features[id_].filled(every) for update in updates]
-            widths = shared_widths([shadows.widths, *(target.widths for target in targets)])
+            targets = [update.features[id_] for update in updates]
+            every = {name: n for target in targets for name, n in target.widths.items()}
+            widths = shared_widths([shadows.widths, *({**every, **t.widths} for t in targets)])
             rows = np.vstack([each.tensors(widths).values for each in (shadows, *targets)])
             both = featurizer.comparable(Features(rows, widths))
             refits[id_] = featurizer.classifier().prepare(

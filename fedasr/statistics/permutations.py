@@ -1,7 +1,7 @@
 """The permutation test: attacks are scored under the true labels, and under shuffled ones."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -83,7 +83,7 @@ class Tally:
 
     def __init__(self, split: Split, labelings: np.ndarray) -> None:
         # In memory the labelings come last, as NumPy is slow along a short last axis.
-        self._split, self._labels = split, labelings.T
+        self.split, self._labels = split, labelings.T
         self._ends = np.cumsum([len(fold.targets) for fold in split.folds])
         self._classes = np.arange(int(labelings[0].max()) + 1, dtype=labelings.dtype)
         self._scores = np.zeros((len(self._classes), self._ends[-1], len(labelings)), np.float32)
@@ -92,18 +92,17 @@ class Tally:
 
     def add(self, number: int, scorer: Scorer) -> None:
         """The scorer of this fold is handed its shadows' labels and no others."""
-        fold, end = self._split.folds[number], self._ends[number]
+        fold, end = self.split.folds[number], self._ends[number]
         for chunk in self._chunks:
             one_hot = self._classes[:, None, None] == self._labels[fold.shadows, chunk]
             scores = scorer(one_hot.astype(np.float32, order="C").T).T
             self._scores[:, end - len(fold.targets) : end, chunk] += scores - scores.mean(0)
 
     def accuracy(self) -> float:
-        truth, scores = self._labels[self._split.targets, :1].T, self._scores[:, :, :1].T
-        return float(metrics.balanced_accuracy(truth, scores.argmax(2))[0])
+        return float(self.attacker().accuracies[0])
 
     def attacker(self) -> Attacker:
-        accuracies, aucs, targets = [], [], self._split.targets
+        accuracies, aucs, targets = [], [], self.split.targets
         is_finite = bool(np.isfinite(self._scores).all())
         if not is_finite:
             # They would spoil the other attacks' p-values too.
@@ -119,7 +118,7 @@ class Tally:
 class PermutationTest:
     """This test judges attacks by their scores under the true labels and under shuffled ones.
 
-    An attack hands in scorers, which are told the labels of their shadows, fold by fold.
+    An attack hands a `tally` its scorers, which are told the labels of their shadows, fold by fold.
     """
 
     def __init__(
@@ -145,13 +144,6 @@ class PermutationTest:
             name: self._result(attacker, accuracies, aucs, evidence, bound or 1)
             for name, attacker in attackers.items()
         }
-
-    def attacker(self, scorers: Iterable[Scorer]) -> Attacker:
-        """From a scorer for each fold."""
-        tally = self.tally()
-        for number, scorer in enumerate(scorers):
-            tally.add(number, scorer)
-        return tally.attacker()
 
     @property
     def identity(self) -> str:

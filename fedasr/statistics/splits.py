@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -162,3 +163,7 @@ class Observations:
     @property
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for rows in (self.targets, *self.shadows) for _, key in rows))
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self.keys)}

@@ -15,7 +15,7 @@ import filelock
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
-from fedasr.errors import InputError, first_line
+from fedasr.errors import InputError, failing_as
 from fedasr.storage.digests import digest
 
 _Record = TypeVar("_Record", bound=BaseModel)
@@ -108,11 +108,8 @@ def write_private(path: Path, content: bytes | str, *, durable: bool = False) ->
 
 
 def read_record(path: Path, shape: type[_Record]) -> _Record:
-    try:
+    with failing_as(f"{path} is damaged or from a newer fedasr", ValidationError):
         return shape.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        fault = first_line(error)
-        raise InputError(f"{path} is damaged or from a newer fedasr: {fault}") from error
 
 
 def free_bytes(folder: Path) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedasr.errors import counted
-from fedasr.storage.sealed import CHECKSUM, Arrays, Metadata, checksum
+from fedasr.storage.sealed import CHECKSUM, Arrays, Metadata
 
 _MOST_COSINE = 3e-4
 
@@ -25,11 +25,6 @@ def features(arrays: Arrays, metadata: Metadata) -> bool:
 def attack(arrays: Arrays, metadata: Metadata) -> bool:
     """Version 1 has no checksum."""
     return CHECKSUM not in metadata and json.loads(metadata["fedasr-attack"])["schema_version"] == 1
-
-
-def checkpoint(arrays: Arrays, metadata: Metadata, key: str) -> bool:
-    """Release 0.3.0 put the key into the checksum, and not into the file."""
-    return metadata[CHECKSUM] == checksum(arrays, {key: metadata["note"]})
 
 
 def global_weights(arrays: Arrays, metadata: Metadata, capture_version: int) -> bool:

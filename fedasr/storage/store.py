@@ -3,10 +3,10 @@
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,10 +24,6 @@ _Record = TypeVar("_Record")
 adapter_for: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 FORMAT_VERSION = "2"
 _READABLE = ("1", FORMAT_VERSION)
-
-
-class UnreadableFeatures(AuditError):
-    """A feature file is missing, cut short, or of an unknown version."""
 
 
 @dataclass(frozen=True)
@@ -50,21 +46,13 @@ class Features:
             return self
         return Features(self.values[indices], self.widths)
 
-    def tensors(self, names: Collection[str]) -> "Features":
-        """These tensors' columns, in this order."""
-        if list(names) == list(self.widths):
+    def tensors(self, widths: Mapping[str, int]) -> "Features":
+        """These tensors' columns, in this order. One that it lacks is zero, as if unchanged."""
+        if list(widths) == list(self.widths):
             return self
-        blocks = dict(self.blocks())
-        kept = {name: blocks[name] for name in names}
-        values = np.hstack([self.values[:, :0], *kept.values()])
-        return Features(values, {name: block.shape[1] for name, block in kept.items()})
-
-    def filled(self, widths: Mapping[str, int]) -> "Features":
-        """With zeros for those of these tensors that it lacks."""
-        if not (lacking := {name: n for name, n in widths.items() if name not in self.widths}):
-            return self
-        values = np.pad(self.values, ((0, 0), (0, sum(lacking.values()))))
-        return Features(values, {**self.widths, **lacking})
+        blocks, rows, dtype = dict(self.blocks()), len(self.values), self.values.dtype
+        kept = (blocks.get(name, np.zeros((rows, n), dtype)) for name, n in widths.items())
+        return Features(np.hstack([self.values[:, :0], *kept]), widths)
 
     def save(self, path: Path, owner: str = "") -> None:
         """`owner` says whose features these are, for `is_intact`."""
@@ -88,7 +76,7 @@ def shared_widths(all_widths: Sequence[Mapping[str, int]]) -> dict[str, int]:
     shared = {name: n for name, n in first.items() if all(name in widths for widths in others)}
     for name, width in shared.items():
         if any(widths[name] != width for widths in others):
-            raise UnreadableFeatures(f"An attack's number of features for {name} varies.")
+            raise AuditError(f"An attack's number of features for {name} varies.")
     return shared
 
 
@@ -103,8 +91,7 @@ def load_features(paths: Sequence[Path], fill: bool = False) -> Features:
     values = np.zeros(0)
     for row, path in enumerate(paths):
         with _opened(path) as (file, header):
-            features = Features(file.get_tensor("values"), json.loads(header))
-        features = features.filled(every).tensors(widths)
+            features = Features(file.get_tensor("values"), json.loads(header)).tensors(widths)
         if row == 0:
             values = np.empty((len(paths), features.values.shape[1]), features.values.dtype)
         values[row] = features.values
@@ -150,10 +137,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, str]]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("version") not in _READABLE:
-                raise UnreadableFeatures(f"{path} has format version {metadata.get('version')}")
+                raise AuditError(f"{path} has format version {metadata.get('version')}")
             yield file, metadata["widths"]
     except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise UnreadableFeatures(f"{path} cannot be read: {error}") from error
+        raise AuditError(f"{path} cannot be read: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -248,9 +235,9 @@ def save_tensors(path: Path, key: str, tensors: Mapping[str, torch.Tensor], note
 
 def load_tensors(path: Path, key: str) -> tuple[dict[str, torch.Tensor], str] | None:
     try:
-        arrays, metadata = read_sealed(path, partial(old_formats.checkpoint, key=key))
+        arrays, metadata = read_sealed(path)
     except DamagedFile:
         return None
-    if metadata.get("key", key) != key:
+    if metadata.get("key") != key:
         return None
     return {name: torch.from_numpy(array) for name, array in arrays.items()}, metadata["note"]

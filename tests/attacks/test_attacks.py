@@ -7,7 +7,7 @@ from attacks.centroid import NearestCentroid, equation_1, summarize
 from attacks.classifier import ShadowRows
 from attacks.featurizer import BadUpdate, extract_features, tensor_update
 from attacks.live.replies import ReplyReader
-from attacks.ridge import BalancedRidge, Similarities
+from attacks.ridge import BalancedRidge, cosines, products_by_layer
 from fedasr.models.families import open_model
 from fedasr.models.layout import Layout
 from fedasr.models.weights import weights_of
@@ -74,9 +74,8 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
     features, kernels = Features(values, {"layers.0.a": 100_000, "b": 20_000}), []
     for cores in (1, 3):
         monkeypatch.setattr("fedasr.hardware.machine.usable_cores", lambda cores=cores: cores)
-        kernels.append(
-            Similarities(features.rows(range(8)), features.rows([8, 9]), Layout()).cosines()[0]
-        )
+        products = products_by_layer(features.rows(range(8)), features.rows([8, 9]), Layout(), True)
+        kernels.append(cosines(products[None].numpy(), np.arange(8))[0])
     z = (values[:8] - values[:8].mean(0)) / values[:8].std(0)
     z /= np.linalg.norm(z, axis=1, keepdims=True)
     assert np.array_equal(*kernels)
@@ -86,7 +85,7 @@ def test_similarities_do_not_depend_on_the_cores(monkeypatch):
 def test_a_layers_study_equals_an_attack_on_that_layer_alone():
     values = np.random.default_rng(0).standard_normal((20, 12))
     features = Features(values, {"encoder.layers.0.w": 5, "encoder.layers.1.w": 7})
-    alone, groups = features.tensors(["encoder.layers.1.w"]), np.arange(20)
+    alone, groups = features.tensors({"encoder.layers.1.w": 7}), np.arange(20)
     variant = BalancedRidge().variants(ShadowRows.of(features, groups), features, Layout())
     study = variant("encoder 2", groups)
     direct = BalancedRidge().prepare(ShadowRows.of(alone, groups), alone)

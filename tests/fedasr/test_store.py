@@ -8,7 +8,6 @@ import torch
 from fedasr.errors import InputError
 from fedasr.storage.digests import store_key
 from fedasr.storage.files import occupied
-from fedasr.storage.sealed import checksum
 from fedasr.storage.store import (
     Features,
     Store,
@@ -90,13 +89,6 @@ def test_features_without_a_checksum_open_from_a_capture_but_are_not_trusted_in_
         safetensors.numpy.save_file({"values": FEATURES.values}, path, metadata)
         assert (is_intact(path), has_update(store, "key")) == (is_whole, False)
     np.testing.assert_array_equal(load_features([path]).values, FEATURES.values)
-
-
-def test_a_checkpoint_of_0_3_0_opens_under_its_own_key_only(tmp_path):
-    arrays, path = {"w": np.ones(2, np.float32)}, tmp_path / "checkpoint"
-    metadata = {"note": "n", "checksum": checksum(arrays, {"mine": "n"})}
-    safetensors.numpy.save_file(arrays, path, metadata)
-    assert (load_tensors(path, "mine")[1], load_tensors(path, "other")) == ("n", None)
 
 
 def test_only_an_updates_key_outlives_a_change_to_the_code(monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 
 from attacks.centroid import NearestCentroid
 from attacks.classifier import Classifier, ShadowRows
+from attacks.fitting import fit_plain
 from attacks.ridge import BalancedRidge, LinearRidge
 from fedasr.hardware.machine import serial_operations
 from fedasr.report.tables import Cell, Table
@@ -73,11 +74,8 @@ def _trial(scenario: Scenario, signal: bool, number: int) -> dict[str, tuple[boo
         shadows = [
             ShadowRows.of(features.rows(f.shadows), speakers[f.shadows]) for f in split.folds
         ]
-        scorers = [
-            classifier().prepare(side, features.rows(fold.targets))
-            for side, fold in zip(shadows, split.folds, strict=True)
-        ]
-        result = trial.run({name: trial.attacker(scorers)}, Evidence(0, 0, (), ()))[name]
+        attacker = fit_plain(trial, features.values, classifier())
+        result = trial.run({name: attacker}, Evidence(0, 0, (), ()))[name]
         truth = _on_fresh_speakers(classifier(), split, labels, shadows, rng) if signal else 0.5
         # On an exception, a guess that fits the speaker is wrong.
         truth += (1 - 2 * truth) * scenario.exceptions / scenario.utterances
