@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
@@ -51,34 +51,23 @@ class Skips:
         return (replace(s, count=n) for s, n in zip(self._listed, self._counts, strict=True))
 
 
-@dataclass(frozen=True)
-class Cause:
-    reason: str
-    count: int
-    examples: list[Skipped]
-
-
 def total(skipped: Iterable[Skipped]) -> int:
     return sum(skip.count for skip in skipped)
 
 
-def by_cause(skipped: Iterable[Skipped], examples: int = 3) -> list[Cause]:
+def by_cause(skipped: Iterable[Skipped]) -> dict[str, list[Skipped]]:
+    """The most common comes first. A cause keeps its particulars if all its skips share them."""
     kinds = defaultdict(list)
     for skip in skipped:
         kinds[_kind(skip.reason)].append(skip)
-    causes = []
-    for kind, alike in kinds.items():
-        reasons = {skip.reason for skip in alike}
-        reason = kind if len(reasons) > 1 else reasons.pop()
-        causes.append(Cause(reason, total(alike), alike[:examples]))
-    return sorted(causes, key=lambda cause: -cause.count)
+    ranked = sorted(kinds.items(), key=lambda item: -total(item[1]))
+    return {k if len({s.reason for s in own}) > 1 else own[0].reason: own for k, own in ranked}
 
 
 def described(skipped: Iterable[Skipped]) -> Iterator[str]:
     """Yields a sentence for each cause."""
-    for cause in by_cause(skipped):
-        first = cause.examples[0]
-        yield f"{cause.count:,} skipped, such as {first.path}: {first.reason}."
+    for alike in by_cause(skipped).values():
+        yield f"{total(alike):,} skipped, such as {alike[0].path}: {alike[0].reason}."
 
 
 @lru_cache(maxsize=256)

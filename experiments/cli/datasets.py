@@ -67,7 +67,7 @@ def summarize(corpus: Corpus) -> tuple[Table, list[Skipped]]:
     if not groups:
         raise InputError("No utterance of the corpus can be used.", *described(skips))
     rows: list[list[Cell]] = []
-    for attribute in dict.fromkeys(["all", *corpus.attributes]):
+    for attribute in dict.fromkeys(["all", *corpus.utterances.columns]):
         sizes = Counter({v: len(dict(g)) for (a, v), g in sorted(groups.items()) if a == attribute})
         for value, speakers in sizes.most_common(_VALUES_SHOWN):
             durations = [seconds for _, seconds in groups[attribute, value]]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,7 @@ def finetune(
         check_writable(config.out, "The model folder")
     with problems.gather():
         check_columns(config.columns, [config.corpus])
-        corpus = Source().corpus(config.corpus, config.columns)
-        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
+        corpus, labeling = label_corpus(config.speech, Source())
     with problems.gather():
         model = open_model(config.model, config.language)
         if not isinstance(model, HuggingFaceModel) or model.base:
@@ -48,7 +48,7 @@ def finetune(
         model.check()
     problems.raise_any()
     selector = Selector(model, seed)
-    utterances = [u for group in select_by_class(labeled, selector, config.speech) for u in group]
+    utterances = list(chain(*select_by_class(corpus, labeling, selector, config.speech)))
     skipped = [*corpus.skipped, *selector.skips]
     if not utterances:
         raise InputError(f"No utterance can be used. The first: {skipped[0].reason}.")

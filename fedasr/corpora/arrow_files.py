@@ -4,12 +4,10 @@ import io
 import json
 import math
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ import pyarrow.parquet as pq
 import soundfile
 
 from fedasr.corpora.headers import Allowance, Header, Record
-from fedasr.corpora.utterances import Location, decoding
+from fedasr.corpora.utterances import decoding
 from fedasr.corpora.values import column_name
 from fedasr.errors import InputError, UnusableUtterance, failing_as
 
@@ -89,10 +87,10 @@ def _class_names(schema: Any, column: str) -> Sequence[str]:
     return []
 
 
-def read_entry(path: Path, entry: Location) -> bytes | Path:
+def read_entry(path: Path, column: str, row: int) -> bytes | Path:
     """An encoded recording, or the file that the row names in its place."""
     with decoding():
-        value = _cell_at(path, entry.column, entry.position).as_py()
+        value = _cell_at(path, column, row).as_py()
         audio = value if isinstance(value, dict) else {"bytes": value}
         if audio.get("bytes"):
             return bytes(audio["bytes"])
@@ -108,11 +106,10 @@ def read_entry(path: Path, entry: Location) -> bytes | Path:
 def _cell_at(path: Path, column: str, row: int) -> Any:
     if path.suffix.lower() == ".arrow":
         return _mapped(path, path.stat().st_mtime_ns)[column][row]
-    metadata = pq.read_metadata(path)
-    sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
-    firsts = list(accumulate(sizes, initial=0))
-    group = bisect_right(firsts, row) - 1
-    return _row_group(path, path.stat().st_mtime_ns, column, group)[row - firsts[group]]
+    metadata, group = pq.read_metadata(path), 0
+    while row >= (size := metadata.row_group(group).num_rows):
+        group, row = group + 1, row - size
+    return _row_group(path, path.stat().st_mtime_ns, column, group)[row]
 
 
 @lru_cache(maxsize=1)

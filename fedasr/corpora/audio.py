@@ -137,11 +137,11 @@ def encoded_audio(utterance: Utterance) -> Path | bytes:
     path, entry = _existing(utterance.path), utterance.entry
     if entry is None:
         return path
-    if not entry.column:
-        return _archived_wav(path, entry.position)
+    if not utterance.column:
+        return _archived_wav(path, entry)
     from fedasr.corpora.arrow_files import read_entry
 
-    held = read_entry(path, entry)
+    held = read_entry(path, utterance.column, entry)
     return _existing(held) if isinstance(held, Path) else held
 
 

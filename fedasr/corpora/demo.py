@@ -6,10 +6,9 @@ They show the audit at work. What it finds in them says nothing about people.
 import ctypes
 import io
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import espeakng_loader
 import numpy as np
@@ -43,9 +42,6 @@ _ENDS = (
 )
 # From espeak-ng's speak_lib.h.
 _SYNCHRONOUS, _RATE, _PITCH, _BY_CHARACTER, _UTF8 = 2, 1, 3, 1, 1
-_CALLBACK = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
-)
 
 
 def read_demo(in_pairs: bool) -> Corpus:
@@ -64,7 +60,7 @@ def demo_manifest(corpus: Corpus) -> Path:
 
 def _speak(name: str, scripts: Sequence[Sequence[str]]) -> Corpus:
     """A voice for each script. Genders and accents take turns."""
-    folder, synthesizer, utterances = cache_dir() / name, None, []
+    folder, speak, utterances = cache_dir() / name, None, []
     groups, manifest = list(product(_VARIANTS, _ACCENTS)), "path,text,speaker,gender,accent\n"
     for number, script in enumerate(scripts):
         speaker, (gender, accent) = f"synthetic-{number:02}", groups[number % len(groups)]
@@ -74,40 +70,36 @@ def _speak(name: str, scripts: Sequence[Sequence[str]]) -> Corpus:
         for take, text in enumerate(script):
             path = folder / (f"{speaker}-{take}.wav" if take else f"{speaker}.wav")
             if not path.is_file():
-                synthesizer, wav = synthesizer or Synthesizer(), io.BytesIO()
-                samples = synthesizer.speak(text, voice, pace, pitch)
-                soundfile.write(wav, samples, synthesizer.sample_rate, format="WAV")
-                write_private(path, wav.getvalue())
+                speak = speak or _start_espeak()
+                write_private(path, speak(text, voice, pace, pitch))
             utterances.append(Utterance(path, text, speaker, {"gender": gender, "accent": accent}))
             manifest += f"{path.name},{text},{speaker},{gender},{accent}\n"
     if not (folder / "manifest.csv").is_file():
         write_private(folder / "manifest.csv", manifest)
-    return Corpus(utterances, synthetic=True)
+    return Corpus.of(utterances, [], synthetic=True)
 
 
-class Synthesizer:
-    def __init__(self) -> None:
-        self._library = ctypes.CDLL(espeakng_loader.get_library_path())
-        data = espeakng_loader.get_data_path().encode()
-        self.sample_rate: int = self._library.espeak_Initialize(_SYNCHRONOUS, 0, data, 0)
-        self._chunks: list[np.ndarray] = []
-        # The library holds only a pointer, so the callback has to be kept alive here.
-        self._callback = _CALLBACK(self._receive)
-        self._library.espeak_SetSynthCallback(self._callback)
+def _start_espeak() -> Callable[[str, str, int, int], bytes]:
+    """Returns a function that speaks a text into a WAV file. A pitch runs from 0 to 100."""
+    espeak, data = ctypes.CDLL(espeakng_loader.get_library_path()), espeakng_loader.get_data_path()
+    sample_rate, heard = espeak.espeak_Initialize(_SYNCHRONOUS, 0, data.encode(), 0), bytearray()
 
-    def speak(self, text: str, voice: str, words_per_minute: int, pitch: int) -> np.ndarray:
-        """16-bit samples. `pitch` runs from 0 to 100."""
-        if self._library.espeak_SetVoiceByName(voice.encode()):
-            raise AuditError(f"espeak-ng has no voice {voice!r}.")
-        self._library.espeak_SetParameter(_RATE, words_per_minute, 0)
-        self._library.espeak_SetParameter(_PITCH, pitch, 0)
-        self._chunks.clear()
-        data = text.encode()
-        size = ctypes.c_size_t(len(data) + 1)
-        self._library.espeak_Synth(data, size, 0, _BY_CHARACTER, 0, _UTF8, None, None)
-        return np.concatenate(self._chunks)
-
-    def _receive(self, samples: Any, count: int, _events: Any) -> int:
-        if count > 0:
-            self._chunks.append(np.ctypeslib.as_array(samples, (count,)).copy())
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    def receive(samples: int, count: int, _events: int) -> int:
+        heard.extend(ctypes.string_at(samples, 2 * count) if count > 0 else b"")
         return 0
+
+    def speak(text: str, voice: str, words_per_minute: int, pitch: int) -> bytes:
+        if espeak.espeak_SetVoiceByName(voice.encode()):
+            raise AuditError(f"espeak-ng has no voice {voice!r}.")
+        espeak.espeak_SetSynthCallback(receive)
+        espeak.espeak_SetParameter(_RATE, words_per_minute, 0)
+        espeak.espeak_SetParameter(_PITCH, pitch, 0)
+        heard.clear()
+        size = ctypes.c_size_t(len(text.encode()) + 1)
+        espeak.espeak_Synth(text.encode(), size, 0, _BY_CHARACTER, 0, _UTF8, None, None)
+        samples = np.frombuffer(bytes(heard), np.int16)
+        soundfile.write(wav := io.BytesIO(), samples, sample_rate, format="WAV")
+        return wav.getvalue()
+
+    return speak

@@ -55,11 +55,10 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
                 "transcripts and speakers. An audiofolder needs its metadata.csv."
             )
         _check_space(name, list(files))
-        paths = {tables[0]: _local(tables[0])}
         if len(files) > 1 and _ON_THE_HUB.fullmatch(tables[0]):
             # One table shows whether the columns are there, before the rest is fetched.
-            read_manifests([(paths[tables[0]], {})], columns)
-        paths |= {file: _local(file) for file in files if file not in paths}
+            read_manifests([(_local(tables[0]), {})], columns)
+        paths = {file: _local(file) for file in files}
     corpus = read_manifests([(paths[file], {"split": files[file]}) for file in tables], columns)
     return replace(corpus, notes=notes + corpus.notes)
 

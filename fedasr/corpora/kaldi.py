@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from fedasr.corpora.headers import Allowance
 from fedasr.corpora.table_files import read_text
-from fedasr.corpora.utterances import Corpus, Location, Utterance
+from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.corpora.values import attributes_from, channel_number, column_name, tidy
 from fedasr.errors import InputError, UnusableUtterance, failing_as, listing, missing_extra
 from fedasr.skips import Skips
@@ -71,27 +71,19 @@ def read_kaldi(root: Path) -> Corpus:
             source, text, speaker = sources.get(recording), texts.get(id_), speakers.get(id_)
             if not (source and text and speaker):
                 raise UnusableUtterance("it is not in all of wav.scp, text and utt2spk")
-            path, entry, piped_channel = _recording(source, folder)
+            piped = read_pipe(source) if source.endswith("|") else Piped(source)
+            archived = _IN_ARCHIVE.fullmatch(source)
+            file, entry = (archived[1], int(archived[2])) if archived else (piped.file, None)
             cells = {name: values.get(speaker, "") for name, values in by_speaker.items()}
             cells |= {name: values.get(id_, "") for name, values in by_utterance.items()}
             # Where the original is absent, its copies are still of one person.
             said = text, speaker_of.setdefault(original, speaker), attributes_from(cells)
-            channel = channel if piped_channel is None else piped_channel
-            utterances.append(Utterance(path, *said, start, end, channel, entry))
+            channel = channel if piped.channel is None else piped.channel
+            utterances.append(Utterance(_locate(file, folder), *said, start, end, channel, entry))
     unheard = [id_ for id_ in texts if id_ not in segments]
     skips.add_all("it has a text and no audio", len(unheard), unheard)
     own_ids = sum(speakers.get(id_) == id_ for id_ in segments)
-    return Corpus(utterances, list(skips), utterances_as_speakers=own_ids)
-
-
-def _recording(source: str, folder: Path) -> tuple[Path, Location | None, int | None]:
-    """From a file's name, an archive's with an offset, or a command. Last comes the channel."""
-    if source.endswith("|"):
-        piped = read_pipe(source)
-        return _locate(piped.file, folder), None, piped.channel
-    if archived := _IN_ARCHIVE.fullmatch(source):
-        return _locate(archived[1], folder), Location(int(archived[2])), None
-    return _locate(source, folder), None, None
+    return Corpus.of(utterances, skips, utterances_as_speakers=own_ids)
 
 
 def _read_map(path: Path, clean: Callable[[str], str] = tidy) -> dict[str, str]:
@@ -192,13 +184,16 @@ def read_lhotse(path: Path) -> Corpus:
             if not isinstance(cut := lhotse.serialization.deserialize_item(fields), lhotse.cut.Cut):
                 kind = type(cut).__name__
                 raise UnusableUtterance(f"a {kind} is no cut: see `lhotse cut simple`")
-            if not (cut := _without_padding(cut)).supervisions:
+            mixed = [track.cut for track in getattr(cut, "tracks", ())]
+            if len(heard := [c for c in mixed if not isinstance(c, lhotse.cut.PaddingCut)]) == 1:
+                (cut,) = heard
+            if not cut.supervisions:
                 skips.add(cut.id, "the cut has no supervision")
             for supervision in cut.supervisions:
                 own_ids += supervision.speaker == supervision.id == supervision.recording_id
                 with skips.catching(supervision.id), parsing():
                     utterances.append(_utterance(cut, supervision, path.parent))
-    return Corpus(utterances, list(skips), utterances_as_speakers=own_ids)
+    return Corpus.of(utterances, skips, utterances_as_speakers=own_ids)
 
 
 def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
@@ -214,11 +209,6 @@ def _entries(path: Path, lhotse: Any) -> Iterator[Any]:
         else:
             kind = "json" if ".json" in path.suffixes else "yaml"
             yield from getattr(lhotse.serialization, f"load_{kind}")(path)
-
-
-def _without_padding(cut: Any) -> Any:
-    tracks = [t.cut for t in getattr(cut, "tracks", ()) if type(t.cut).__name__ != "PaddingCut"]
-    return tracks[0] if len(tracks) == 1 else cut
 
 
 def _utterance(cut: Any, supervision: Any, folder: Path) -> Utterance:

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from fedasr.corpora.headers import Header, Record
 from fedasr.corpora.table_files import read_records
-from fedasr.corpora.utterances import Corpus, Group, Location, Utterance, Utterances, bucket
+from fedasr.corpora.utterances import Corpus, Group, Utterance, Utterances, bucket
 from fedasr.corpora.values import attributes_from, canonical, channel_number, checked_row, tidy
 from fedasr.errors import UnusableUtterance
 from fedasr.skips import Skips
@@ -161,9 +161,9 @@ class _Rows:
         # Without any start, a duration only describes its file.
         if end is None and duration and file in self._sliced:
             end = start + duration
-        entry = Location(self._lines[row] - 1, self._audio_column) if self._audio_column else None
+        entry = self._lines[row] - 1 if self._audio_column else None, self._audio_column
         said = tidy(text), group.speaker, group.attributes
-        return Utterance(path, *said, start, end, channel, entry, may_be_whole=end is not None)
+        return Utterance(path, *said, start, end, channel, *entry, may_be_whole=end is not None)
 
     def _time(self, ours: str, file: str, cells: Mapping[str, str], line: int) -> float | None:
         name, in_a_second = self._times.get(ours, (ours, 1))

@@ -1,7 +1,7 @@
 """Research corpora, each in the layout in which it is published."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -33,12 +33,11 @@ def read_saa(root: Path) -> Corpus:
 
     Each speaker reads one passage, and `recordings/` has one file for each.
     """
-    rows = read_table(root / "speakers_all.csv", ["filename", "native_language", "sex", "age"])
+    described, columns = defaultdict(list), ["filename", "native_language", "sex", "age"]
+    for _, cells in read_table(root / "speakers_all.csv", columns):
+        if cells.get("file_missing?", "").lower() != "true":
+            described[cells["filename"].lower()].append(_saa_attributes(cells))
     passage = tidy(read_text(root / "reading-passage.txt"))
-    described = defaultdict(list)
-    for row in rows:
-        if row.cells.get("file_missing?", "").lower() != "true":
-            described[row.cells["filename"].lower()].append(_saa_attributes(row.cells))
 
     recordings = {path.stem.lower(): path for path in _audio_files(root)}
     utterances, skipped = [], []
@@ -53,7 +52,7 @@ def read_saa(root: Path) -> Corpus:
             utterances.append(Utterance(path, passage, name, candidates[0]))
     absent = len(described.keys() - recordings.keys())
     note = f"No recording for {counted(absent, 'speaker')} of speakers_all.csv."
-    return Corpus(utterances, skipped, [note] if absent else [])
+    return Corpus.of(utterances, skipped, notes=[note] if absent else [])
 
 
 def _saa_attributes(cells: dict[str, str]) -> dict[str, str]:
@@ -70,16 +69,16 @@ def read_ravdess(root: Path) -> Corpus:
     A file is named modality-channel-emotion-intensity-statement-repetition-actor.
     """
     utterances: dict[str, Utterance] = {}
-    skipped, songs, copies = [], 0, 0
+    skipped, left_out = [], Counter[str]()
     for path in _audio_files(root):
         if not (name := _RAVDESS_NAME.fullmatch(path.stem)):
             skipped.append(Skipped(str(path), "not a RAVDESS file name"))
             continue
         channel, emotion, intensity, statement, repetition, actor = name.groups()
         if channel == "2":
-            songs += 1
+            left_out["song"] += 1
         elif path.stem in utterances:
-            copies += 1
+            left_out["second copies"] += 1
         else:
             attributes = {
                 "gender": "male" if int(actor) % 2 else "female",
@@ -90,9 +89,8 @@ def read_ravdess(root: Path) -> Corpus:
             }
             text = _STATEMENTS[statement]
             utterances[path.stem] = Utterance(path, text, f"Actor_{actor}", attributes)
-    left_out = {"are song": songs, "are second copies": copies}
-    notes = [f"{count} files {what}, and not used." for what, count in left_out.items() if count]
-    return Corpus(list(utterances.values()), skipped, notes)
+    notes = [f"{count} files are {what}, and not used." for what, count in left_out.items()]
+    return Corpus.of(utterances.values(), skipped, notes=notes)
 
 
 def read_librispeech(root: Path) -> Corpus:
@@ -116,7 +114,7 @@ def read_librispeech(root: Path) -> Corpus:
             attributes = readers_at(table).get(reader, {}) if table else {}
             utterances.append(Utterance(path, text, reader, attributes))
     skipped = [Skipped(str(path), "it has no transcript") for path in recordings.values()]
-    return Corpus(utterances, skipped, sorted(notes))
+    return Corpus.of(utterances, skipped, notes=sorted(notes))
 
 
 def _librispeech_readers(table: Path) -> dict[str, Mapping[str, str]]:
@@ -150,7 +148,7 @@ def read_torgo(root: Path) -> Corpus:
                 "dysarthria": "control" if speaker[2] else "dysarthric",
             }
             utterances.append(Utterance(path, text, speaker[0], attributes | more))
-    return Corpus(utterances, skipped)
+    return Corpus.of(utterances, skipped)
 
 
 def _torgo_takes(files: Sequence[Path]) -> Iterator[_Take]:
@@ -176,9 +174,9 @@ def _kaggle_takes(root: Path, files: Sequence[Path]) -> Iterator[_Take]:
             "with the columns audio, as in /F01/Session1/wav_arrayMic/0006.wav, and text."
         )
     prompts = {}
-    for row in read_table(table, ["path", "text"]):
-        if found := _OFFICIAL.search(row.cells["path"].lower()):
-            prompts[found.groups()] = row.cells["text"]
+    for _, cells in read_table(table, ["path", "text"]):
+        if found := _OFFICIAL.search(cells["path"].lower()):
+            prompts[found.groups()] = cells["text"]
     for path, found in named.items():
         yield path, found[1], prompts.get(found.groups()), {}
 

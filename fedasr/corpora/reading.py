@@ -10,9 +10,7 @@ from fedasr.corpora.kaldi import read_kaldi, read_lhotse
 from fedasr.corpora.manifest import MANIFEST_SUFFIXES, read_commonvoice, read_manifests
 from fedasr.corpora.published import read_librispeech, read_ravdess, read_saa, read_torgo
 from fedasr.corpora.utterances import Corpus, Utterances
-from fedasr.corpora.values import checked_row
 from fedasr.errors import InputError, failing_as, listing
-from fedasr.skips import Skips
 from fedasr.storage.files import absolute_model
 
 DEMO, DEMO_PAIRS = "demo", "demo-pairs"
@@ -57,23 +55,11 @@ def read_corpus(spec: str, columns: Sequence[str] = ()) -> Corpus:
     if spec == NODES:
         raise InputError(f"The corpus {NODES} is for `flwr run` on a SuperLink with SuperNodes.")
     with failing_as(f"Corpus {spec!r}", OSError):
-        corpus = _checked(_read(spec.removesuffix(ARE_PEOPLE), parse_columns(columns)))
+        corpus = _read(spec.removesuffix(ARE_PEOPLE), parse_columns(columns))
     if not corpus.utterances:
         cause = "".join(f" First skipped: {s.path}: {s.reason}." for s in corpus.skipped[:1])
         raise InputError(f"Corpus {spec!r} has no utterances.{cause}")
     return replace(corpus, ids_are_people=spec.endswith(ARE_PEOPLE) or spec.startswith("saa:"))
-
-
-def _checked(corpus: Corpus) -> Corpus:
-    """A table's rows were checked as they were packed."""
-    if isinstance(corpus.utterances, Utterances):
-        return corpus
-    usable, skips = [], Skips(corpus.skipped)
-    for utterance in corpus.utterances:
-        with skips.catching(utterance.name):
-            text, speaker = checked_row(utterance.text, utterance.speaker)
-            usable.append(replace(utterance, text=text, speaker=speaker))
-    return replace(corpus, utterances=Utterances.of(usable), skipped=list(skips))
 
 
 def _read(spec: str, columns: Mapping[str, str]) -> Corpus:
@@ -99,8 +85,7 @@ def takes_columns(spec: str) -> bool:
 
 
 def read_corpora(specs: Iterable[str], columns: Sequence[str]) -> Utterances:
-    corpora = (read_corpus(spec, columns) for spec in specs)
-    return Utterances.joined([Utterances.of(corpus.utterances) for corpus in corpora])
+    return Utterances.joined([read_corpus(spec, columns).utterances for spec in specs])
 
 
 def _parse(spec: str) -> tuple[str | None, Path]:

@@ -3,24 +3,23 @@
 import csv
 import json
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedasr.corpora.headers import WITHIN_LINES, Allowance, Header, Record, parse_columns
 from fedasr.corpora.utterances import AUDIO_SUFFIXES
-from fedasr.errors import InputError
+from fedasr.errors import InputError, failing_as, listing
 
 _SEPARATORS = ",;\t|"
 _MOST_LINES_IN_A_CELL = 200
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
-
-
-class Row(NamedTuple):
-    line: int
-    cells: dict[str, str]
+_MOST_UNPACKED = 100 * 2**20
+# Programs write formulas without working them out, and calamine reads those as empty cells.
+_NO_RESULT = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 def read_text(path: Path) -> str:
@@ -28,23 +27,22 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def read_table(path: Path, required: Sequence[str], columns: Sequence[str] = ()) -> list[Row]:
-    rows = []
+def read_table(
+    path: Path, required: Sequence[str], columns: Sequence[str] = ()
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields each row's line, and its cells by column."""
     for record in read_records(Header(path, required, parse_columns(columns))):
         cells = zip(record.names, record.cells, strict=True)
-        rows.append(Row(record.line, {name: cell.strip() for name, cell in cells if name}))
-    return rows
+        yield record.line, {name: cell.strip() for name, cell in cells if name}
 
 
 def read_records(header: Header, *, quoted: bool = True) -> Iterator[Record]:
     """Yields one row at a time, with cells that are not stripped."""
     path, suffix = header.path, header.path.suffix.lower()
-    # Imported here, so that reading a config loads neither library.
     if suffix == ".xlsx":
-        from fedasr.corpora.workbooks import workbook_records
-
-        yield from workbook_records(header)
+        yield from _workbook_records(header)
     elif suffix in (".parquet", ".arrow"):
+        # Imported here, like calamine below, so that reading a config loads neither library.
         from fedasr.corpora.arrow_files import arrow_records
 
         yield from arrow_records(header)
@@ -174,3 +172,57 @@ def _names_audio(cells: list[str]) -> bool:
 
 def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
+
+
+def _workbook_records(header: Header) -> Iterator[Record]:
+    """Reads the one sheet that has our columns, as it looks: formulas by their results."""
+    path, sheets = header.path, _sheets(header.path)
+    tops = {title: min(rows[:WITHIN_LINES], key=header.misfit) for title, rows in sheets.items()}
+    if len(fitting := [title for title, top in tops.items() if not header.lacks(top)]) > 1:
+        raise InputError(
+            f"{path}: the sheets {listing(fitting)} all have the columns. Put the rows on one "
+            "sheet, or hide the others."
+        )
+    title = min(tops, key=lambda title: header.misfit(tops[title]))
+    rows, titles = sheets[title], tops[title]
+    start = rows.index(titles) + 1
+    names, allowance = header.names(titles, start), Allowance(path)
+    for line, cells in enumerate(rows[start:], start + 1):
+        if any(cells) and cells != titles:
+            allowance.take(sum(map(len, cells)))
+            yield Record(line, names, cells)
+
+
+def _sheets(path: Path) -> dict[str, list[list[str]]]:
+    from python_calamine import SheetVisibleEnum, load_workbook
+
+    with failing_as(f"{path} is not a readable .xlsx workbook. Save it without a password"):
+        with zipfile.ZipFile(path) as archive:
+            Allowance(path, _MOST_UNPACKED).take(sum(m.file_size for m in archive.infolist()))
+            for name in archive.namelist():
+                if cell := _NO_RESULT.search(archive.read(name)):
+                    raise InputError(
+                        f"{path}: the formula in {cell[1].decode()} has no stored result. "
+                        "Open the workbook in a spreadsheet program, and save it."
+                    )
+        with load_workbook(path) as book:
+            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+            return {
+                name: _sheet_rows(book.get_sheet_by_name(name, load_merged_cells=True))
+                for name in shown or book.sheet_names
+            }
+
+
+def _sheet_rows(sheet: Any) -> list[list[str]]:
+    cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    # A speaker or a class is often merged down over its rows. Across, it is a title.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+        for row in cells[top + 1 : bottom + 1]:
+            row[left : left + 1] = cells[top][left : left + 1]
+    return [list(map(_text, row)) for row in cells] or [[]]
+
+
+def _text(cell: object) -> str:
+    """Every number is a float, also one that names a file. An error such as #N/A has a `value`."""
+    text = str(getattr(cell, "value", cell))
+    return text.removesuffix(".0") if isinstance(cell, float) else text.strip()

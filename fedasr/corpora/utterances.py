@@ -11,7 +11,9 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
+from fedasr.corpora.values import checked_row
 from fedasr.errors import Skipped, UnusableUtterance, failing_as
+from fedasr.skips import Skips
 from fedasr.storage.digests import digest
 
 AUDIO_SUFFIXES = (
@@ -19,14 +21,6 @@ AUDIO_SUFFIXES = (
     *(".aiff", ".aif", ".caf", ".3gp", ".wma"),
 )
 decoding = partial(failing_as, "not readable as audio", fault=UnusableUtterance)
-
-
-@dataclass(frozen=True)
-class Location:
-    """A recording lies in a larger file at a Kaldi archive's byte, or in a table's cell."""
-
-    position: int
-    column: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,14 +34,16 @@ class Utterance:
     """Seconds into the recording; `None` is its end."""
     channel: int | None = None
     """Counted from 0; `None` is their mean."""
-    entry: Location | None = None
+    entry: int | None = None
+    """Where a file holds many recordings: a Kaldi archive's byte, or a table's row in `column`."""
+    column: str = ""
     may_be_whole: bool = False
     """Tables round their times, and keep them for clips that are already cut out. So a recording
     that is as long as the slice is the slice."""
 
     @property
     def name(self) -> str:
-        parts = [f"entry {self.entry.position}"] if self.entry else []
+        parts = [] if self.entry is None else [f"entry {self.entry}"]
         if self.start:
             parts.append(f"from {self.start:.2f} s")
         if self.channel is not None:
@@ -97,8 +93,6 @@ class Utterances(Sequence[Utterance]):
 
     @classmethod
     def joined(cls, parts: Sequence["Utterances"]) -> "Utterances":
-        if len(parts) == 1:
-            return parts[0]
         firsts = list(accumulate((len(part._buckets) for part in parts), initial=0))
         groups = [
             replace(group, rows=array("I", (first + row for row in group.rows)))
@@ -115,15 +109,20 @@ class Utterances(Sequence[Utterance]):
     def only(self, groups: Sequence[Group]) -> "Utterances":
         return Utterances(groups, self._build, self._buckets)
 
-    def by_speaker(self) -> dict[str, list[Group]]:
+    def by_speaker(self) -> dict[str, "Utterances"]:
         groups = defaultdict(list)
         for group in self.groups:
             groups[group.speaker].append(group)
-        return groups
+        return {speaker: self.only(own) for speaker, own in groups.items()}
 
     def find(self, handle: str) -> Utterance | None:
         candidates = map(self._build, self._by_bucket.get(handle[:4], ()))
         return next((utterance for utterance in candidates if utterance.handle == handle), None)
+
+    @property
+    def columns(self) -> list[str]:
+        """Returns the name of each attribute that any utterance has."""
+        return sorted({name for group in self.groups for name in group.attributes})
 
     @cached_property
     def _by_bucket(self) -> Mapping[str, Sequence[int]]:
@@ -152,7 +151,7 @@ class Utterances(Sequence[Utterance]):
 
 @dataclass(frozen=True)
 class Corpus:
-    utterances: Sequence[Utterance]
+    utterances: Utterances
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     synthetic: bool = False
@@ -160,7 +159,12 @@ class Corpus:
     utterances_as_speakers: int = 0
     """So many have their own id as their speaker, as Kaldi advises where that is not known."""
 
-    @property
-    def attributes(self) -> list[str]:
-        groups = Utterances.of(self.utterances).groups
-        return sorted({name for group in groups for name in group.attributes})
+    @classmethod
+    def of(cls, found: Iterable[Utterance], skipped: Iterable[Skipped], **facts: Any) -> "Corpus":
+        """Checks each utterance, as the reader of a table does for its rows."""
+        usable, skips = [], Skips(skipped)
+        for utterance in found:
+            with skips.catching(utterance.name):
+                text, speaker = checked_row(utterance.text, utterance.speaker)
+                usable.append(replace(utterance, text=text, speaker=speaker))
+        return cls(Utterances.of(usable), list(skips), **facts)

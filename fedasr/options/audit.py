@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
 
-from fedasr.corpora.values import column_name
+from fedasr.corpora.values import canonical, column_name
 from fedasr.defenses.grammar import parse_spec
 from fedasr.errors import InputError, listing
 from fedasr.options import base
@@ -202,7 +202,7 @@ class AuditConfig(Options):
 
     @property
     def shadows(self) -> Shadows:
-        own = self.shadows_per_class, self.shadow_only
+        own = self.shadows_per_class, tuple(canonical(self.attribute, n) for n in self.shadow_only)
         return Shadows(self.shadow_corpus, self.split, self.folds, self.holdout, *own)
 
     @property

@@ -27,6 +27,17 @@ DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
 
 @dataclass(frozen=True)
+class Shadows:
+    corpus: str | None = None
+    split: Literal["kfold", "holdout", "loso"] = "kfold"
+    folds: int = 6
+    holdout: float = 0.25
+    per_class: int | None = None
+    only: tuple[str, ...] = ()
+    """These classes have shadows, and no targets."""
+
+
+@dataclass(frozen=True)
 class Speech:
     corpus: str
     attribute: str = ""
@@ -38,17 +49,7 @@ class Speech:
     longest: bool = False
     utterances: int = 1
     seed: int = 0
-
-
-@dataclass(frozen=True)
-class Shadows:
-    corpus: str | None = None
-    split: Literal["kfold", "holdout", "loso"] = "kfold"
-    folds: int = 6
-    holdout: float = 0.25
-    per_class: int | None = None
-    only: tuple[str, ...] = ()
-    """These classes have shadows, and no targets."""
+    shadows: Shadows = Shadows()
 
 
 @dataclass(frozen=True)

@@ -2,79 +2,70 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from fedasr.corpora.utterances import Corpus, Group, Utterances
-from fedasr.corpora.values import canonical
+from fedasr.corpora.utterances import Corpus, Group
 from fedasr.errors import InputError, Problems, Skipped, listing
-from fedasr.options.base import Shadows, Speech
-from fedasr.planning.labels import Labeling, apply_filters, choose_labeling
+from fedasr.options.base import Speech
+from fedasr.planning.labels import Labeling, choose_labeling
 from fedasr.planning.plan import CheckedUtterance, Plan, Sample, Selector, into_samples
 from fedasr.planning.sources import Source
+from fedasr.planning.speakers import filtered_corpus
 from fedasr.statistics import splits
 from fedasr.storage.digests import digest, speaker_order
 
 MIN_SPEAKERS_PER_CLASS = 2
 
-
-@dataclass(frozen=True)
-class LabeledCorpus:
-    corpus: Corpus
-    utterances: Utterances
-    labeling: Labeling
+LabeledCorpus = tuple[Corpus, Labeling]
+_Label = tuple[str, str | None]
+"""A speaker, and a class of theirs."""
 
 
-def label_corpus(
-    corpus: Corpus, where: Sequence[str], attribute: str, classes: Sequence[str]
-) -> LabeledCorpus:
-    problems = Problems()
-    utterances = Utterances.of(corpus.utterances)
+def label_corpus(speech: Speech, source: Source) -> LabeledCorpus:
+    problems, corpus = Problems(), source.corpus(speech.corpus, speech.columns)
     with problems.gather():
-        utterances = apply_filters(utterances, where)
+        corpus = filtered_corpus(speech, source)
     with problems.gather():
-        labeling = choose_labeling([g.attributes for g in utterances.groups], attribute, classes)
+        described = [group.attributes for group in corpus.utterances.groups]
+        labeling = choose_labeling(described, speech.attribute, speech.classes)
     problems.raise_any()
-    return LabeledCorpus(corpus, utterances, labeling)
+    return corpus, labeling
 
 
-def open_corpora(speech: Speech, shadows: Shadows, source: Source) -> list[LabeledCorpus]:
-    corpus = source.corpus(speech.corpus, speech.columns)
-    targets = label_corpus(corpus, speech.where, speech.attribute, speech.classes)
-    corpora = [targets]
-    if shadows.corpus:
+def open_corpora(speech: Speech, source: Source) -> list[LabeledCorpus]:
+    targets, labeling = label_corpus(speech, source)
+    corpora = [(targets, labeling)]
+    if speech.shadows.corpus:
+        public = replace(speech, corpus=speech.shadows.corpus, where=(), classes=labeling.classes)
         try:
-            corpus = source.corpus(shadows.corpus, speech.columns)
-            corpora.append(label_corpus(corpus, (), speech.attribute, targets.labeling.classes))
+            corpora.append(label_corpus(public, source))
         except InputError as error:
             raise InputError(*(f"Shadow corpus: {problem}" for problem in error.problems)) from None
-    labeled = [(g.speaker, targets.labeling.label(g.attributes)) for g in targets.utterances.groups]
-    _check_speakers(labeled, targets.labeling.classes, speech, shadows, [])
+    labeled = [(g.speaker, labeling.label(g.attributes)) for g in targets.utterances.groups]
+    _check_speakers(labeled, labeling.classes, speech, [])
     return corpora
 
 
-def plan_attribute(
-    speech: Speech, shadows: Shadows, corpora: Sequence[LabeledCorpus], selector: Selector
-) -> Plan:
-    labeling, sides, labels = corpora[0].labeling, [], list[str]()
-    unread = [skip for labeled in corpora for skip in labeled.corpus.skipped]
-    for labeled in corpora:
-        groups = select_by_class(labeled, selector, speech, shadows)
+def plan_attribute(speech: Speech, corpora: Sequence[LabeledCorpus], selector: Selector) -> Plan:
+    read, labeling, sides, labels = [corpus for corpus, _ in corpora], corpora[0][1], [], []
+    unread = [skip for corpus in read for skip in corpus.skipped]
+    for corpus, its_labeling in corpora:
+        groups = select_by_class(corpus, its_labeling, selector, speech)
         shuffled = (_shuffled(group, speech.seed) for group in groups)
         sides.append(into_samples(shuffled, speech.utterances, selector))
-        own = [(s.speaker, labeled.labeling.label(s.utterances[0].attributes)) for s in sides[-1]]
-        _check_speakers(own, labeling.classes, speech, shadows, [*unread, *selector.skips])
+        own = [(s.speaker, its_labeling.label(s.utterances[0].attributes)) for s in sides[-1]]
+        _check_speakers(own, labeling.classes, speech, [*unread, *selector.skips])
         labels += [str(label) for _, label in own]
         speakers = (group[0].speaker for group in groups)
         selector.barred |= dict.fromkeys(speakers, "this speaker is a target, so not a shadow")
-    samples = [sample for side in sides for sample in side]
     indices = np.array([labeling.classes.index(label) for label in labels])
-    split = _split(speech, shadows, labeling.classes, indices, samples, len(sides[0]))
+    split = _split(speech, labeling.classes, indices, sides)
     if flaw := flaw_of(split, indices, len(labeling.classes)):
         raise InputError(f"Too few speakers for this split: {flaw}.")
-    read = [labeled.corpus for labeled in corpora]
-    return Plan.of(samples, labels, read, selector, split=split, labeling=labeling)
+    return Plan.of(list(chain(*sides)), labels, read, selector, split=split, labeling=labeling)
 
 
 def flaw_of(split: splits.Split, labels: np.ndarray, classes: int) -> str | None:
@@ -86,23 +77,21 @@ def flaw_of(split: splits.Split, labels: np.ndarray, classes: int) -> str | None
 
 
 def select_by_class(
-    labeled: LabeledCorpus, selector: Selector, speech: Speech, shadows: Shadows | None = None
+    corpus: Corpus, labeling: Labeling, selector: Selector, speech: Speech
 ) -> list[list[CheckedUtterance]]:
-    labeling, everyone = labeled.labeling, labeled.utterances
+    everyone, shadows = corpus.utterances, speech.shadows
     selector.class_of = lambda utterance: labeling.label(utterance.attributes)
     candidates: dict[str, list[tuple[str, Group]]] = defaultdict(list)
-    unlabeled = f"its {labeling.attribute} is not given"
     for group in everyone.groups:
         if label := labeling.label(group.attributes):
             candidates[group.speaker].append((label, group))
         elif not labeling.is_known(group.attributes):
-            selector.skips.add_all(
-                unlabeled, len(group.rows), (u.name for u in everyone.only([group]))
-            )
+            names = (utterance.name for utterance in everyone.only([group]))
+            selector.skips.add_all(f"its {labeling.attribute} is not given", len(group.rows), names)
 
     caps: dict[str | None, int | None] = dict.fromkeys(labeling.classes, speech.max_per_class)
-    if shadows and shadows.per_class:
-        caps |= dict.fromkeys(_shadow_only(speech, shadows), shadows.per_class)
+    if shadows.per_class:
+        caps |= dict.fromkeys(shadows.only, shadows.per_class)
     groups = []
     taken: Counter[str | None] = Counter()
     for speaker in speaker_order(candidates, speech.seed):
@@ -136,44 +125,29 @@ def _shuffled(spoken: Sequence[CheckedUtterance], seed: int) -> list[CheckedUtte
 
 
 def _split(
-    speech: Speech,
-    shadows: Shadows,
-    classes: Sequence[str],
-    labels: np.ndarray,
-    samples: Sequence[Sample],
-    n_targets: int,
+    speech: Speech, classes: Sequence[str], labels: np.ndarray, sides: list[list[Sample]]
 ) -> splits.Split:
-    speakers = np.array([sample.speaker for sample in samples])
+    shadows, speakers = speech.shadows, np.array([sample.speaker for sample in chain(*sides)])
     if shadows.corpus:
-        return splits.given_sides(speakers, np.arange(len(samples)) < n_targets)
+        return splits.given_sides(speakers, np.arange(len(speakers)) < len(sides[0]))
     if shadows.split == "loso":
         return splits.leave_one_speaker_out(speakers)
     if shadows.split == "kfold":
         return splits.k_fold(labels, speakers, shadows.folds, speech.seed)
-    shadow_only = [classes.index(name) for name in _shadow_only(speech, shadows)]
-    return splits.hold_out(
-        labels, speakers, shadows.holdout, speech.seed, shadows.per_class, shadow_only
-    )
-
-
-def _shadow_only(speech: Speech, shadows: Shadows) -> list[str]:
-    return [canonical(speech.attribute, name) for name in shadows.only]
+    only = [classes.index(name) for name in shadows.only]
+    return splits.hold_out(labels, speakers, shadows.holdout, speech.seed, shadows.per_class, only)
 
 
 def _check_speakers(
-    labeled: Sequence[tuple[str, str | None]],
-    classes: Sequence[str],
-    speech: Speech,
-    shadows: Shadows,
-    skipped: Sequence[Skipped],
+    labeled: Sequence[_Label], classes: Sequence[str], speech: Speech, skipped: Sequence[Skipped]
 ) -> None:
-    problems = Problems()
-    for name in set(_shadow_only(speech, shadows)) - set(classes):
+    problems, shadows = Problems(), speech.shadows
+    for name in set(shadows.only) - set(classes):
         problems.add(f"shadow-only names {name!r}, which is not among: {listing(classes)}.")
     counts = {name: len({s for s, label in labeled if label == name}) for name in classes}
     for name, count in counts.items():
         needed = max(MIN_SPEAKERS_PER_CLASS, (shadows.per_class or 0) + 1)
-        needed -= name in _shadow_only(speech, shadows)
+        needed -= name in shadows.only
         if (count := min(count, speech.max_per_class or count)) < needed:
             causes = [f" Skipped {s.path}: {s.reason}." for s in skipped if s.label == name]
             problems.add(

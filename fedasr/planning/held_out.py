@@ -7,10 +7,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from fedasr.corpora.utterances import Utterances
 from fedasr.errors import InputError, counted
 from fedasr.models.model import Model
-from fedasr.models.provenance import read_provenance, trained_speakers
+from fedasr.models.provenance import trained_speakers
 from fedasr.options.base import Speech
 from fedasr.planning.plan import CheckedUtterance, Sample, Selector, in_turns
 from fedasr.planning.sources import Source
@@ -39,10 +38,8 @@ class Turns:
         return range((number - 1) * self.per_round, number * self.per_round)
 
     def round(self, number: int) -> list[Sample]:
-        samples = []
-        for speaker, positions in map(self._at, self.places(number)):
-            samples.append(Sample(tuple(self.speakers[speaker][i] for i in positions)))
-        return samples
+        turns = map(self._at, self.places(number))
+        return [Sample(tuple(self.speakers[who][i] for i in positions)) for who, positions in turns]
 
     def most_updates(self, rounds: int) -> int:
         """Returns the most updates that one speaker sends."""
@@ -107,8 +104,7 @@ def split_speakers(
     """
     corpus, models = Source().corpus(speech.corpus, speech.columns), [model.name, *others]
     selector = Selector(model, speech.seed)
-    for provenance in filter(None, map(read_provenance, models)):
-        selector.bar(provenance)
+    selector.bar_tuners_of(models)
     most_speakers = _MOST_SPEAKERS
     if per_round > _TRAINING_SHARE * _MOST_SPEAKERS:
         # One more makes up for the rounding of the other shares.
@@ -142,8 +138,8 @@ def split_speakers(
     sides = [in_turns(speakers[tested:held_out]), in_turns(speakers[:tested])]
     unheard = [[u for u in side if words(u) not in heard] for side in sides]
     warnings = list(model.notes) + [
-        f"{counted(cause.count, 'utterance')} left out of the training and the WER: {cause.reason}."
-        for cause in by_cause([*selector.skips, *corpus.skipped])
+        f"{counted(total(skips), 'utterance')} left out of the training and the WER: {cause}."
+        for cause, skips in by_cause([*selector.skips, *corpus.skipped]).items()
     ]
     if len(corpus.utterances) > sum(map(len, speakers)) + total(selector.skips):
         warnings.append(
@@ -163,6 +159,6 @@ def split_speakers(
             f"{TEST_WORDS:,} to tell defenses apart."
         )
     validation, test = validation[: max(most // 3, 1)], test[:most]
-    names = frozenset(Utterances.of(corpus.utterances).by_speaker())
+    names = frozenset(corpus.utterances.by_speaker())
     training, rest = speakers[held_out:], speakers[:held_out]
     return UtilitySplit(training, rest, validation, test, names, warnings, corpus.synthetic)

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 
 from fedasr.corpora.table_files import read_table
-from fedasr.corpora.utterances import Group, Utterance, Utterances
+from fedasr.corpora.utterances import Utterance, Utterances
 from fedasr.corpora.values import (
     as_number,
     attributes_from,
@@ -92,19 +91,19 @@ def _default_classes(attribute: str, values: Sequence[str]) -> tuple[str, ...]:
 
 
 def apply_filters(utterances: Sequence[Utterance], filters: Sequence[str]) -> Utterances:
-    problems, everyone = Problems(), Utterances.of(utterances)
-    groups = everyone.groups
-    passed = [True] * len(groups)
+    problems, everyone, passes = Problems(), Utterances.of(utterances), []
     for source in filters:
         with problems.gather():
-            passed = [a and b for a, b in zip(passed, _passes(groups, source), strict=True)]
+            passes.append(_passes(everyone, source))
     problems.raise_any()
-    if filters and not any(passed):
+    kept = [group for group, *own in zip(everyone.groups, *passes, strict=True) if all(own)]
+    if filters and not kept:
         raise InputError(f"No utterance passes all of the filters {listing(filters)}.")
-    return everyone.only(list(compress(groups, passed)))
+    return everyone.only(kept)
 
 
-def _passes(groups: Sequence[Group], source: str) -> list[bool]:
+def _passes(everyone: Utterances, source: str) -> list[bool]:
+    """Returns whether each group passes."""
     if not (parts := re.fullmatch(r"(.+?)(!?=)(.+)", source)):
         raise InputError(
             f"Filter {source!r} should read COLUMN=VALUE, or COLUMN=A|B for either. "
@@ -113,11 +112,11 @@ def _passes(groups: Sequence[Group], source: str) -> list[bool]:
     column, negated = column_name(parts[1]), parts[2] == "!="
     values = [
         canonical(column, group.speaker) if column == "speaker" else group.attributes.get(column)
-        for group in groups
+        for group in everyone.groups
     ]
     present = sorted({value for value in values if value is not None})
     if not present:
-        columns = sorted({"speaker", *(name for group in groups for name in group.attributes)})
+        columns = sorted({"speaker", *everyone.columns})
         raise InputError(f"Filter {source!r}: no such column. Choose from: {listing(columns)}.")
     chosen: set[str] = set()
     for wanted in parts[3].split("|"):

@@ -1,7 +1,7 @@
 """Who takes part, with each utterance checked before any training, and the truth about them."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from typing import Any, Self
@@ -12,9 +12,9 @@ from fedasr.corpora.audio import FINGERPRINT_BITS, Recording
 from fedasr.corpora.utterances import Corpus, Utterance, Utterances
 from fedasr.errors import AuditError, Skipped, UnusableUtterance, counted
 from fedasr.models.model import Model
-from fedasr.models.provenance import Provenance
+from fedasr.models.provenance import read_provenance
 from fedasr.planning.labels import Labeling
-from fedasr.planning.sources import AudioSummary, Source
+from fedasr.planning.sources import Source
 from fedasr.skips import Skips
 from fedasr.statistics.splits import Split
 from fedasr.storage.digests import digest, speaker_order
@@ -22,6 +22,7 @@ from fedasr.storage.digests import digest, speaker_order
 # Unrelated recordings differ in half of their bits.
 _MOST_BITS_CHANGED = 0.3 * FINGERPRINT_BITS / 2
 """In either half of a fingerprint."""
+_HALVES = np.dtype((np.uint64, (2, FINGERPRINT_BITS // 128)))
 _LENGTH_WITHIN = {"rel_tol": 0.1, "abs_tol": 0.2}
 
 
@@ -38,42 +39,6 @@ def in_turns(speakers: Sequence[Sequence[CheckedUtterance]]) -> list[CheckedUtte
     return [utterance for turn in zip_longest(*speakers) for utterance in turn if utterance]
 
 
-class _Picked:
-    """This holds the recordings that have been picked so far.
-
-    They are searched all at once, as an audit may have tens of thousands.
-    """
-
-    def __init__(self) -> None:
-        self.by_digest: dict[str, Utterance] = {}
-        self._in_order: list[tuple[Utterance, float]] = []
-        self._fingerprints = np.empty((FINGERPRINT_BITS // 64, 64), np.uint64)
-
-    def add(self, utterance: Utterance, summary: AudioSummary) -> None:
-        if (count := len(self._in_order)) == self._fingerprints.shape[1]:
-            self._fingerprints = np.tile(self._fingerprints, 2)
-        self._fingerprints[:, count] = _words(summary.fingerprint)
-        self._in_order.append((utterance, summary.recording.seconds))
-        self.by_digest[summary.recording.digest] = utterance
-
-    def resembling(self, summary: AudioSummary) -> Iterator[tuple[Utterance, bool]]:
-        """Each comes with whether it differs in more than its encoding, as in its speed."""
-        changes = (
-            self._fingerprints[:, : len(self._in_order)] ^ _words(summary.fingerprint)[:, None]
-        )
-        halves = np.bitwise_count(changes).reshape(2, len(changes) // 2, -1)
-        same_pitch, same_shape = halves.sum(axis=1, dtype=np.uint16) <= _MOST_BITS_CHANGED
-        for place in np.flatnonzero(same_pitch | same_shape):
-            utterance, seconds = self._in_order[place]
-            is_as_long = math.isclose(summary.recording.seconds, seconds, **_LENGTH_WITHIN)
-            if same_shape[place] or is_as_long:
-                yield utterance, not same_pitch[place]
-
-
-def _words(fingerprint: int) -> np.ndarray:
-    return np.frombuffer(fingerprint.to_bytes(FINGERPRINT_BITS // 8), np.uint64)
-
-
 @dataclass
 class Selector:
     """A selector picks the utterances that are fit to train on.
@@ -88,26 +53,26 @@ class Selector:
     """Why a speaker, or the speaker of a recording with this digest, must stay out."""
     skips: Skips = field(default_factory=Skips)
     class_of: Callable[[Utterance], str | None] = lambda utterance: None
-    _picked: _Picked = field(default_factory=_Picked)
+    _picked: dict[str, tuple[Utterance, float]] = field(default_factory=dict)
+    """Each utterance with its seconds, by its digest and in the order of the fingerprints."""
+    _fingerprints: bytearray = field(default_factory=bytearray)
 
     def skip(self, utterances: Iterable[Utterance], reason: str) -> None:
         for utterance in utterances:
             self.skips.add(utterance.name, reason, self.class_of(utterance))
 
-    def bar(self, provenance: Provenance) -> None:
-        heard = [*provenance.speakers, *provenance.recordings]
-        self.barred |= dict.fromkeys(heard, "the model was fine-tuned on this speaker")
+    def bar_tuners_of(self, models: Iterable[str]) -> None:
+        for provenance in filter(None, map(read_provenance, models)):
+            heard = [*provenance.speakers, *provenance.recordings]
+            self.barred |= dict.fromkeys(heard, "the model was fine-tuned on this speaker")
 
     def by_speaker(
-        self, utterances: Sequence[Utterance], most: int | None = None, each: int | None = None
+        self, utterances: Utterances, most: int | None = None, each: int | None = None
     ) -> list[list[CheckedUtterance]]:
         """The usable utterances of shuffled speakers. What is past the caps is never decoded."""
-        everyone = Utterances.of(utterances)
-        groups = everyone.by_speaker()
-        checked = (
-            self.check_speaker(speaker, islice(everyone.only(groups[speaker]), each))
-            for speaker in speaker_order(groups, self.seed)
-        )
+        spoken = utterances.by_speaker()
+        order = speaker_order(spoken, self.seed)
+        checked = (self.check_speaker(speaker, islice(spoken[speaker], each)) for speaker in order)
         return list(islice(filter(None, checked), most))
 
     def check_speaker(
@@ -128,20 +93,27 @@ class Selector:
         recording = summary.recording
         self.model.check_length(recording.seconds)
         self.model.labels(utterance.text, recording.seconds)
-        self._refuse_copy(utterance, summary)
-        self._picked.add(utterance, summary)
+        fingerprint = summary.fingerprint.to_bytes(FINGERPRINT_BITS // 8)
+        self._refuse_copy(utterance, recording, fingerprint)
+        self._picked[recording.digest] = utterance, recording.seconds
+        self._fingerprints += fingerprint
         spectrum, cut = np.array(summary.spectrum, np.float32), self.model.cuts(recording.seconds)
         return CheckedUtterance(**vars(utterance), recording=recording, spectrum=spectrum, cut=cut)
 
-    def _refuse_copy(self, utterance: Utterance, summary: AudioSummary) -> None:
+    def _refuse_copy(self, utterance: Utterance, recording: Recording, fingerprint: bytes) -> None:
         """A copy among the shadows would tell an attack its target's label."""
-        if first := self._picked.by_digest.get(summary.recording.digest):
-            raise UnusableUtterance(f"the same audio as {first.name}")
-        for first, is_altered in self._picked.resembling(summary):
-            if self.source.confirms_copy(utterance, first):
-                if is_altered and utterance.speaker != first.speaker:
+        if same := self._picked.get(recording.digest):
+            raise UnusableUtterance(f"the same audio as {same[0].name}")
+        # They are searched all at once, as an audit may have tens of thousands.
+        changes = np.frombuffer(self._fingerprints, _HALVES) ^ np.frombuffer(fingerprint, _HALVES)
+        same_pitch, same_shape = np.bitwise_count(changes).sum(axis=2).T <= _MOST_BITS_CHANGED
+        for place in np.flatnonzero(same_pitch | same_shape):
+            first, seconds = list(self._picked.values())[place]
+            is_as_long = math.isclose(recording.seconds, seconds, **_LENGTH_WITHIN)
+            if (same_shape[place] or is_as_long) and self.source.confirms_copy(utterance, first):
+                if not same_pitch[place] and utterance.speaker != first.speaker:
                     self.barred[utterance.speaker] = f"its speaker is a copy of {first.speaker!r}"
-                how = "altered" if is_altered else "in another encoding"
+                how = "in another encoding" if same_pitch[place] else "altered"
                 raise UnusableUtterance(f"the same audio as {first.name}, {how}")
 
 
@@ -211,22 +183,15 @@ class Plan(Truth):
 
     @classmethod
     def of(
-        cls,
-        samples: Sequence[Sample],
-        labels: Sequence[str],
-        corpora: Sequence[Corpus],
-        selector: Selector,
-        notes: Sequence[str] = (),
-        **own: Any,
+        cls, samples: list[Sample], labels: list[str], read: list[Corpus], by: Selector, **own: Any
     ) -> Self:
-        of_corpora = (note for corpus in corpora for note in corpus.notes)
         return cls(
             labels={str(i): label for i, label in enumerate(labels)},
             speakers={str(i): sample.speaker for i, sample in enumerate(samples)},
             samples=samples,
-            skipped=[*(skip for corpus in corpora for skip in corpus.skipped), *selector.skips],
-            notes=[*of_corpora, *selector.model.notes, *notes],
-            synthetic=corpora[0].synthetic,
+            skipped=[*(skip for corpus in read for skip in corpus.skipped), *by.skips],
+            notes=[*(note for corpus in read for note in corpus.notes), *by.model.notes],
+            synthetic=read[0].synthetic,
             **own,
         )
 

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from fedasr.corpora.audio import Recording, encoded_audio, read_audio
 from fedasr.corpora.reading import read_corpus
-from fedasr.corpora.utterances import Corpus, Utterance, decoding
-from fedasr.errors import UnusableUtterance
+from fedasr.corpora.utterances import Corpus, Utterance, Utterances, decoding
+from fedasr.errors import Skipped, UnusableUtterance
 from fedasr.hardware.machine import Hardware
 from fedasr.planning.speaker_ids import check_ids
 from fedasr.storage.digests import file_digest, store_key
@@ -44,65 +44,58 @@ class Source:
             audio = read_audio(utterance)
             return AudioSummary(audio.recording, audio.spectrum().tolist(), audio.fingerprint())
 
-        return self._store.remembered(self._key(utterance), AudioSummary, summarize)
-
-    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
-        """Whether two recordings with like fingerprints are one."""
-        return read_audio(one).sounds_like(read_audio(other))
-
-    def _key(self, utterance: Utterance) -> str:
-        """Hashing the bytes takes a hundredth of the time that measuring them does."""
-        encoded = encoded_audio(utterance)
-        if isinstance(encoded, bytes):
+        # Hashing the bytes takes a hundredth of the time that measuring them does.
+        if isinstance(encoded := encoded_audio(utterance), bytes):
             content = hashlib.sha256(encoded).hexdigest()
         else:
             with decoding(OSError):
                 content = self._file_digest(encoded)
         part = utterance.start, utterance.end, utterance.channel, utterance.may_be_whole
-        return store_key("audio", content, utterance.path.suffix, part)
+        key = store_key("audio", content, utterance.path.suffix, part)
+        return self._store.remembered(key, AudioSummary, summarize)
+
+    def confirms_copy(self, one: Utterance, other: Utterance) -> bool:
+        """Whether two recordings with like fingerprints are one."""
+        return read_audio(one).sounds_like(read_audio(other))
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """An inventory is what a node tells the auditor about its corpus.
+    """An inventory is what a node tells the auditor about its corpus, which is never audio."""
 
-    The audio stays on the node.
-    """
-
-    corpus: Corpus
-    measured: dict[str, AudioSummary | str]
-    """By handle. A string says why the recording cannot be used."""
+    measured: list[tuple[Utterance, AudioSummary | str]]
+    """A string says why the recording cannot be used."""
+    skipped: list[Skipped]
+    synthetic: bool
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Inventory":
         check_ids(corpus)
-        measured: dict[str, AudioSummary | str] = {}
-        corpus, files = replace(corpus, utterances=list(corpus.utterances)), Source()
+        inventory, files = cls([], corpus.skipped, corpus.synthetic), Source()
         for utterance in corpus.utterances:
             try:
-                measured[utterance.handle] = files.measure(utterance)
+                inventory.measured.append((utterance, files.measure(utterance)))
             except UnusableUtterance as error:
-                measured[utterance.handle] = str(error)
-        return cls(corpus, measured)
+                inventory.measured.append((utterance, str(error)))
+        return inventory
 
 
 class Inventories(Source):
     """The corpora of all nodes, as one. Their audio is not on this machine."""
 
     def __init__(self, inventories: Sequence[Inventory]) -> None:
-        self._parts = [inventory.corpus for inventory in inventories]
-        self._measured = {h: m for inventory in inventories for h, m in inventory.measured.items()}
-
-    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
-        return Corpus(
-            [utterance for corpus in self._parts for utterance in corpus.utterances],
-            [skip for corpus in self._parts for skip in corpus.skipped],
-            synthetic=all(corpus.synthetic for corpus in self._parts),
+        self._measured = {u.handle: m for inventory in inventories for u, m in inventory.measured}
+        self._corpus = Corpus(
+            Utterances.of(u for inventory in inventories for u, _ in inventory.measured),
+            [skip for inventory in inventories for skip in inventory.skipped],
+            synthetic=all(inventory.synthetic for inventory in inventories),
         )
 
+    def corpus(self, spec: str, columns: Sequence[str]) -> Corpus:
+        return self._corpus
+
     def measure(self, utterance: Utterance) -> AudioSummary:
-        measured = self._measured[utterance.handle]
-        if isinstance(measured, str):
+        if isinstance(measured := self._measured[utterance.handle], str):
             raise UnusableUtterance(measured)
         return measured
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from fedasr.corpora.reading import ARE_PEOPLE
-from fedasr.corpora.utterances import Corpus, Utterance, Utterances
+from fedasr.corpora.utterances import Corpus, Utterance
 from fedasr.corpora.values import kind_of
 from fedasr.errors import InputError
 
@@ -17,16 +17,15 @@ _LEAST_PEOPLE = 4
 def check_ids(corpus: Corpus) -> None:
     if corpus.ids_are_people:
         return
-    everyone = Utterances.of(corpus.utterances)
-    speakers = everyone.by_speaker()
+    speakers = corpus.utterances.by_speaker()
     cause = rounding_in(speakers)
     if "SPEAKER_00" in speakers:
         cause = "SPEAKER_00 is a diarizer's label, which is another person in each recording"
-    lone = [own[0] for own in speakers.values() if len(own) == len(own[0].rows) == 1]
+    lone = [own for own in speakers.values() if len(own) == 1]
     if corpus.utterances_as_speakers > 1:
         cause = f"{corpus.utterances_as_speakers} utterances have their own id as their speaker"
-    elif not cause and 2 * len(lone) > len(everyone):
-        cause = _of_utterances(list(everyone.only(lone)))
+    elif not cause and 2 * len(lone) > len(corpus.utterances):
+        cause = _of_utterances([own[0] for own in lone])
     if cause:
         raise InputError(
             f"The corpus's speaker ids do not name people: {cause}. Give each person one id. "

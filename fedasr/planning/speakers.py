@@ -1,7 +1,7 @@
 """Picking each speaker's most different utterances, for the questions that need no label."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -22,6 +22,7 @@ from fedasr.storage.digests import speaker_order
 LEAST_PAIRS = 4
 NO_GENDER = "gender not given"
 NOT_COMPARABLE = "too few speakers of one gender are left to compare"
+_OF_TWO_EMOTIONS = "The text is shared, so each pair is of two emotions."
 
 _Content = Callable[[Utterance], str]
 
@@ -56,7 +57,7 @@ def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
     size = 2 * speech.utterances
     if speech.max_per_speaker and speech.max_per_speaker < size:
         raise InputError(f"Who spoke takes {size} utterances of each speaker.")
-    content, note = what_sets_apart(corpus.utterances)
+    content, notes = what_sets_apart(corpus.utterances)
     groups = [group[:size] for group in by_speaker(speech, corpus, selector, content, least=size)]
     if len(groups) < LEAST_PAIRS:
         raise InputError(
@@ -69,17 +70,10 @@ def plan_pairs(speech: Speech, corpus: Corpus, selector: Selector) -> Plan:
     pairs = Pairs.of([sample.speaker for sample in samples], genders, contents, speech.seed)
     if not pairs.can_be_compared:
         raise InputError(f"Who spoke cannot be asked: {NOT_COMPARABLE}.")
-    return Plan.of(
-        samples,
-        genders,
-        [corpus],
-        selector,
-        [note] if note else [],
-        split=pairs.split,
-        contents=contents,
-        # RAVDESS was recorded in one studio.
-        shares_room=corpus.synthetic or speech.corpus.startswith("ravdess:"),
-    )
+    # RAVDESS was recorded in one studio.
+    shares_room = corpus.synthetic or speech.corpus.startswith("ravdess:")
+    plan = Plan.of(samples, genders, [corpus], selector, split=pairs.split, contents=contents)
+    return replace(plan, notes=[*plan.notes, *notes], shares_room=shares_room)
 
 
 def read_speakers(table: Speech) -> Truth:
@@ -92,28 +86,21 @@ def read_speakers(table: Speech) -> Truth:
     return Truth(labels=genders, texts=texts, left_out={row.speaker for row in rows} - set(genders))
 
 
-def what_sets_apart(utterances: Sequence[Utterance]) -> tuple[_Content, str | None]:
+def what_sets_apart(everyone: Utterances) -> tuple[_Content, list[str]]:
     """Two updates of one speaker should not be linked by their words."""
-    choices: list[tuple[_Content, str | None]] = [
-        (lambda u: " ".join(u.text.lower().split()), None),
-        (
-            lambda u: u.attributes.get("emotion", ""),
-            "The text is shared, so each pair is of two emotions.",
-        ),
+    choices: list[tuple[_Content, list[str]]] = [
+        (lambda u: " ".join(u.text.lower().split()), []),
+        (lambda u: u.attributes.get("emotion", ""), [_OF_TWO_EMOTIONS]),
     ]
-    everyone = Utterances.of(utterances)
-    acts = any("emotion" in group.attributes for group in everyone.groups)
     # Acted corpora have a sentence or two, and emotion is what changes the voice.
-    if acts and not _has_distinct(3, map(choices[0][0], everyone)):
+    if "emotion" in everyone.columns and not _has_distinct(3, map(choices[0][0], everyone)):
         choices.reverse()
     speakers = everyone.by_speaker()
-    for content, note in choices:
-        varied = (
-            s for s, own in speakers.items() if _has_distinct(2, map(content, everyone.only(own)))
-        )
+    for content, notes in choices:
+        varied = (who for who, own in speakers.items() if _has_distinct(2, map(content, own)))
         if _has_distinct(LEAST_PAIRS, varied):
-            return content, note
-    return lambda u: u.handle, "The text is shared between a speaker's two utterances."
+            return content, notes
+    return lambda u: u.handle, ["The text is shared between a speaker's two utterances."]
 
 
 def _has_distinct(count: int, values: Iterable[str]) -> bool:
@@ -129,12 +116,12 @@ def by_speaker(
     speech: Speech, corpus: Corpus, selector: Selector, content: _Content, least: int
 ) -> Iterator[list[CheckedUtterance]]:
     """The longest of each content first. `max_per_class` counts the speakers of a gender."""
-    everyone, taken = Utterances.of(corpus.utterances), Counter[str]()
-    candidates = everyone.by_speaker()
+    candidates, taken = corpus.utterances.by_speaker(), Counter[str]()
     for speaker in speaker_order(candidates, speech.seed):
-        if taken[gender := gender_in(candidates[speaker][0].attributes)] == speech.max_per_class:
+        gender = gender_in(candidates[speaker].groups[0].attributes)
+        if taken[gender] == speech.max_per_class:
             continue
-        usable = selector.check_speaker(speaker, everyone.only(candidates[speaker]))
+        usable = selector.check_speaker(speaker, candidates[speaker])
         usable.sort(key=lambda u: (-u.recording.seconds, u.recording.digest))
         different: dict[str, CheckedUtterance] = {}
         for utterance in usable:

@@ -17,7 +17,7 @@ from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, marked, qualifi
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
 from fedasr.results.summaries import Overview, OverviewRow
-from fedasr.skips import by_cause
+from fedasr.skips import by_cause, total
 from fedasr.statistics.verdict import MARGIN, overall
 from fedasr.storage.files import folder_name
 
@@ -158,10 +158,9 @@ def _limits(result: Findings) -> Iterator[Section]:
 
 def _data(result: Findings) -> Section:
     rows = []
-    for cause in by_cause(result.skipped):
-        reason, examples = cause.reason, cause.examples
-        paths = (s.path if s.reason == reason else f"{s.path} ({s.reason})" for s in examples)
-        rows.append((reason, cause.count, "; ".join(paths)))
+    for reason, alike in by_cause(result.skipped).items():
+        paths = (s.path if s.reason == reason else f"{s.path} ({s.reason})" for s in alike[:3])
+        rows.append((reason, total(alike), "; ".join(paths)))
     points, tables = cautions(result), {"skipped": Table(["Cause", "Skipped", "Examples"], rows)}
     text = "" if points or rows else "There are no warnings, and nothing was skipped."
     return Section("Data and warnings", text, tables=tables, points=points)

@@ -17,7 +17,7 @@ from rich.text import Text
 from fedasr.errors import Skipped, printable
 from fedasr.report.page import Detail, Page
 from fedasr.report.tables import Table
-from fedasr.skips import by_cause
+from fedasr.skips import by_cause, total
 from fedasr.storage.files import PAGE_FILE, RESULT_FILE
 
 _STYLES = {"leaks": "bold red", "not detected": "bold green", "inconclusive": "bold yellow"}
@@ -57,11 +57,11 @@ class Console(rich.console.Console):
             self.print(view)
 
     def print_skipped(self, skipped: Sequence[Skipped], most: int = 3) -> None:
-        for cause in by_cause(skipped, most):
-            for skip in cause.examples:
+        for cause, alike in by_cause(skipped).items():
+            for skip in alike[:most]:
                 self.print(f"Skipped {skip.path}: {skip.reason}", soft_wrap=True)
-            if cause.count > len(cause.examples):
-                self.print(f"... {cause.count:,} in all: {cause.reason}", soft_wrap=True)
+            if total(alike) > len(alike[:most]):
+                self.print(f"... {total(alike):,} in all: {cause}", soft_wrap=True)
 
     def print_page(self, page: Page, folder: Path) -> None:
         for section in page.sections:

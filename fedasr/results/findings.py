@@ -9,7 +9,7 @@ from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import Skipped
 from fedasr.reasons import Reason, because
 from fedasr.results.base import Details, Measurement, Report, ends
-from fedasr.skips import by_cause
+from fedasr.skips import by_cause, total
 from fedasr.statistics.verdict import ADAPTIVE, MARGIN, SIGNIFICANCE, STALE, Score, Verdict, overall
 from fedasr.version import versions
 
@@ -114,7 +114,7 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def skipped_counts(self) -> dict[str, int]:
-        return {cause.reason: cause.count for cause in by_cause(self.skipped)}
+        return {cause: total(alike) for cause, alike in by_cause(self.skipped).items()}
 
     @property
     def best(self) -> AnyScore:

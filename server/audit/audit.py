@@ -133,7 +133,7 @@ def _every_question(
     # The text asks the least of a corpus, so its faults are those of the whole request.
     audits, faults = {"text": prepared("text")}, {}
     choose_attacks(config.attack)
-    known, *_ = (source.corpus(spec, config.columns).attributes for spec in config.corpora)
+    known, *_ = (source.corpus(spec, config.columns).utterances.columns for spec in config.corpora)
     for name in ("speaker", *NAMED_ATTRIBUTES):
         try:
             audits[name] = prepared(name)

@@ -15,7 +15,6 @@ from fedasr.errors import InputError, Problems, counted, listing
 from fedasr.hardware.machine import Hardware, detect_hardware
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
-from fedasr.models.provenance import read_provenance
 from fedasr.models.spelling import letters_of
 from fedasr.options.audit import FEWEST_PERMUTATIONS, AuditConfig
 from fedasr.planning.attribute import check_cohort
@@ -129,7 +128,7 @@ def prepare(
         attacks = choose_attacks(config.attack, kind.family)
         check_attacks(config.attack, kind.family, config.attribute)
     with problems.gather():
-        planner = kind.planner(config.speech, config.shadows, source)
+        planner = kind.planner(config.speech, source)
     with problems.gather():
         model = model or open_model(config.model, config.language)
         model.check()
@@ -139,8 +138,7 @@ def prepare(
     problems.raise_any()
     assert model
     selector = Selector(model, config.seed, source)
-    for provenance in filter(None, map(read_provenance, [str(config.model), *rivals])):
-        selector.bar(provenance)
+    selector.bar_tuners_of([str(config.model), *rivals])
     plan, server = planner(selector), replace(server, meets_enrolled=given.enrolled)
     if not server.opens_sums:
         check_cohort(plan.split, cohort)

@@ -14,7 +14,7 @@ from scipy.stats import rankdata
 from attacks.fitting import fit_attacks, fit_plain
 from fedasr.capture import Capture
 from fedasr.errors import AuditError, InputError, listing
-from fedasr.options.base import Shadows, Speech
+from fedasr.options.base import Speech
 from fedasr.planning.attribute import flaw_of, open_corpora, plan_attribute
 from fedasr.planning.labels import Labeling, read_labels
 from fedasr.planning.plan import Truth
@@ -48,8 +48,8 @@ class AttributeQuestion(Question):
     family = "attribute"
 
     @staticmethod
-    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
-        return partial(plan_attribute, speech, shadows, open_corpora(speech, shadows, source))
+    def planner(speech: Speech, source: Source) -> Planner:
+        return partial(plan_attribute, speech, open_corpora(speech, source))
 
     @staticmethod
     def read_truth(table: Speech, capture: Capture) -> Truth:

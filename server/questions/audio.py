@@ -20,7 +20,7 @@ from fedasr.corpora.audio import read_audio
 from fedasr.corpora.reading import NODES
 from fedasr.errors import InputError
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
-from fedasr.options.base import Shadows, Speech
+from fedasr.options.base import Speech
 from fedasr.planning.plan import CheckedUtterance, Plan
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets
@@ -51,7 +51,7 @@ class AudioQuestion(Question):
     learns_from_shadows, needs_model = False, True
 
     @staticmethod
-    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+    def planner(speech: Speech, source: Source) -> Planner:
         if speech.corpus == NODES:
             raise InputError("The audio stays on the nodes, so there is nothing to compare with.")
         return partial(plan_targets, speech, filtered_corpus(speech, source), updates=1)

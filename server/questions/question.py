@@ -10,7 +10,7 @@ from fedasr.capture import Capture
 from fedasr.errors import InputError
 from fedasr.hardware.machine import Hardware
 from fedasr.models.model import Model
-from fedasr.options.base import Shadows, Speech
+from fedasr.options.base import Speech
 from fedasr.planning.plan import Plan, Selector, Truth
 from fedasr.planning.sources import Source
 from fedasr.progress import Progress
@@ -53,7 +53,7 @@ class Question(ABC):
 
     @staticmethod
     @abstractmethod
-    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+    def planner(speech: Speech, source: Source) -> Planner:
         """Check the corpus without opening any audio. The planner then picks the speech."""
 
     @staticmethod

@@ -11,7 +11,7 @@ from attacks.linking import link_plain, link_updates
 from fedasr.capture import Capture
 from fedasr.errors import InputError, Skipped, listing
 from fedasr.options.audit import FOR_ATTRIBUTES
-from fedasr.options.base import Shadows, Speech
+from fedasr.options.base import Speech
 from fedasr.planning import speakers as picking
 from fedasr.planning.labels import speaker_key
 from fedasr.planning.plan import Plan, Truth
@@ -36,7 +36,7 @@ class SpeakerQuestion(Question):
     rounds_needed = 2
 
     @staticmethod
-    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+    def planner(speech: Speech, source: Source) -> Planner:
         return partial(picking.plan_pairs, speech, picking.filtered_corpus(speech, source))
 
     @staticmethod

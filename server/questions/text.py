@@ -14,7 +14,7 @@ from fedasr.corpora.values import tidy
 from fedasr.errors import InputError, UnusableUtterance, failing_as, listing
 from fedasr.models.model import Model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
-from fedasr.options.base import Shadows, Speech
+from fedasr.options.base import Speech
 from fedasr.planning.plan import Plan, Truth
 from fedasr.planning.sources import Source
 from fedasr.planning.speakers import filtered_corpus, plan_targets, read_speakers
@@ -38,7 +38,7 @@ class TextQuestion(Question):
     learns_from_shadows, needs_model = False, True
 
     @staticmethod
-    def planner(speech: Speech, shadows: Shadows, source: Source) -> Planner:
+    def planner(speech: Speech, source: Source) -> Planner:
         return partial(plan_targets, speech, filtered_corpus(speech, source), updates=2)
 
     @staticmethod

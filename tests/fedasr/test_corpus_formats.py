@@ -73,8 +73,8 @@ def test_a_client_finds_each_utterance_by_its_handle(tmp_path, write):
 def test_a_nodes_inventory_keeps_where_its_audio_is(tmp_path):
     corpus, adapter = read_corpus(str(parquet(tmp_path))), TypeAdapter(Inventory)
     received = adapter.validate_json(adapter.dump_json(Inventory.of(corpus)))
-    assert list(received.corpus.utterances) == list(corpus.utterances)
-    assert len({summary.recording for summary in received.measured.values()}) == 8
+    assert [utterance for utterance, _ in received.measured] == list(corpus.utterances)
+    assert len({summary.recording for _, summary in received.measured}) == 8
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,7 @@ def test_reasons_that_differ_only_in_particulars_are_one_cause():
     reasons = ["line {} has no text", "the same audio as {}.wav", "not readable: byte {}", "1 s"]
     skips = Skips(Skipped("a", r.format(n), "f") for r in reasons for n in range(MOST_LISTED + 5))
     assert (len(list(skips)), total(Skips(skips))) == (4 * MOST_LISTED, 4 * MOST_LISTED + 20)
-    assert [cause.reason for cause in by_cause(skips)] == [
+    assert list(by_cause(skips)) == [
         *("line N has no text", "the same audio as another", "not readable", "1 s")
     ]
 
@@ -295,7 +295,7 @@ def test_a_row_with_bad_times_is_skipped_and_samples_become_seconds(tmp_path):
     rows = [[*HEADER, "start", "stop", "duration"], *([*ROWS[0], *each] for each in times)]
     corpus = read_corpus(str(table(tmp_path / "m.csv", rows)))
     assert [(u.start, u.end) for u in corpus.utterances] == [(0.5, 2.5)] * 2
-    assert [cause.reason[:30] for cause in by_cause(corpus.skipped)] == [
+    assert [cause[:30] for cause in by_cause(corpus.skipped)] == [
         *("line 3 has an end and no start", "a time cannot be read: line 4:")
     ]
 

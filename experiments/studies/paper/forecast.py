@@ -73,9 +73,8 @@ class Forecast:
         if str(config.out) in self._counted:
             return 0
         self._counted.add(str(config.out))
-        corpus = Source().corpus(config.corpus, ())
-        labeled = label_corpus(corpus, config.where, config.attribute, config.classes)
-        groups = select_by_class(labeled, Selector(audit.model, config.seed), config.speech)
+        labeled = label_corpus(config.speech, Source())
+        groups = select_by_class(*labeled, Selector(audit.model, config.seed), config.speech)
         return self._study.config.epochs * sum(map(len, groups))
 
 
