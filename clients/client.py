@@ -17,9 +17,10 @@ from fedasr.errors import GuardRefusal, InputError, UnusableUtterance
 from fedasr.hardware.machine import detect_hardware, map_tensors, prepare_process, trim_freed_memory
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
-from fedasr.models.weights import Weights, load_weights, on_device, trainable_weights, weights_of
+from fedasr.models.weights import Weights, load_weights, trainable_weights, weights_of
 from fedasr.options.base import ClientSetup
 from fedasr.storage.digests import derive_seed, digest
+from fedasr.training.global_model import Resident
 from fedasr.training.loop import train
 from fedasr.training.task import Reply, Task
 
@@ -76,8 +77,7 @@ class SimulatedClient:
         self._utterances = Utterances.of(utterances)
         self._served = 0
         self._loaded: tuple[tuple[Model, Defenses], Any] | None = None
-        self._given: Weights = {}
-        self._uploaded: Weights = {}
+        self._resident = Resident(self._hardware.device)
 
     def run(self, task: Task, global_weights: Weights) -> Iterator[Reply]:
         """Train once, and defend that update in each way asked for.
@@ -125,14 +125,6 @@ class SimulatedClient:
         for name, buffer in network.named_buffers():
             buffer.copy_(self._buffers[name])
         return network
-
-    def _resident(self, weights: Weights) -> Weights:
-        """The same tensors are uploaded once, however many speakers start from them."""
-        if any(self._given.get(name) is not tensor for name, tensor in weights.items()):
-            # The old ones make room first.
-            self._given = self._uploaded = {}
-            self._given, self._uploaded = dict(weights), on_device(weights, self._hardware.device)
-        return self._uploaded
 
 
 def defended(defenses: Defenses, before: Weights, after: Weights, rng: Generator) -> Weights:

@@ -59,9 +59,12 @@ class Resident:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self._held: tuple[GlobalModel, Weights] | None = None
+        self._given: Weights = {}
+        self._uploaded: Weights = {}
 
-    def __call__(self, model: GlobalModel) -> Weights:
-        if not self._held or self._held[0] is not model:
-            self._held = model, on_device(model.weights, self.device)
-        return self._held[1]
+    def __call__(self, weights: Weights) -> Weights:
+        if any(self._given.get(name) is not tensor for name, tensor in weights.items()):
+            # The old ones make room first.
+            self._given = self._uploaded = {}
+            self._given, self._uploaded = dict(weights), on_device(weights, self.device)
+        return self._uploaded

@@ -136,7 +136,7 @@ def _deliver(outcome: list[Reply] | Failure, sent: _Sent, inbox: Inbox, resident
             inbox.fail(key, outcome)
     else:
         for update in outcome:
-            inbox.receive(update, resident(sent.model))
+            inbox.receive(update, resident(sent.model.weights))
 
 
 def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply] | Failure:

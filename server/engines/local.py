@@ -58,7 +58,7 @@ def _replies(
 ) -> Iterator[_Outcome]:
     """A generator, so that only the client's own errors count as its failure."""
     for task, model in tasks:
-        due, sent = list(task.defenses), resident(model)
+        due, sent = list(task.defenses), resident(model.weights)
         try:
             for reply in client.run(task, sent):
                 if first_not_finite(reply.weights):
