@@ -9,8 +9,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,8 +20,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from attacks.catalog import choose_attacks
 from attacks.featurizer import extract_features
-from clients.client import defended
-from fedasr.defenses.specs import Defenses, parse_defenses
+from fedasr.defenses.specs import Defenses
 from fedasr.errors import first_line
 from fedasr.hardware.machine import Hardware, describe_machine, has_gpu
 from fedasr.models.families import open_model
@@ -34,7 +31,7 @@ from fedasr.models.weights import Weights, load_weights, on_device, trainable_we
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.loop import seeded, train
-from fedasr.version import VERSION
+from fedasr.version import VERSION, library_versions
 
 _END, _START = "<|endoftext|>", "<|startoftranscript|>"
 
@@ -100,11 +97,9 @@ class Finding(NamedTuple):
 
 def examine(hardware: Hardware) -> Iterator[Finding]:
     yield Finding("fedasr", f"{VERSION} on Python {platform.python_version()}")
+    installed = library_versions(tuple(_LIBRARIES))
     for library, need in _LIBRARIES.items():
-        try:
-            yield Finding(library, version(library))
-        except PackageNotFoundError:
-            yield Finding(library, f"not installed; {need} needs it")
+        yield Finding(library, installed.get(library, f"not installed; {need} needs it"))
     free = psutil.virtual_memory().available / 2**30
     yield Finding("machine", f"{describe_machine()}, {free:.0f} GiB of it free")
     yield Finding("device", f"{_describe(hardware)}, in {hardware.precision}")
@@ -166,36 +161,21 @@ def _training(name: str, folder: str, hardware: Hardware) -> Iterator[Finding]:
     yield Finding(name, f"against the CPU in fp32: {found}", is_fault=not agrees)
 
     before, featurizers = on_device(start.weights, hardware.device), choose_attacks([]).featurizers
-
-    def update(attacks: bool, defenses: Defenses, seed: int) -> None:
+    ends: list[float] = []
+    # The first update also loads libraries and kernels. Each ends by waiting for a GPU's results.
+    while len(ends) < 2 or ends[-1] - ends[0] < _SECONDS_TIMED:
         load_weights(network, before)
-        train(model, network, [_random_example(model, rng)], LocalTraining(), hardware, seed)
-        if attacks:
-            sent = defended(defenses, before, trainable_weights(network), rng)
-            extract_features(featurizers, start.layout, before, sent)
-
-    for work, attacks, defense in (
-        ("training alone", False, ""),
-        ("with the default attacks", True, ""),
-        ("with those and local-dp", True, "local-dp:epsilon=8"),
-    ):
-        rate = _rate(partial(update, attacks, parse_defenses(defense, layout=start.layout)))
-        yield Finding(name, f"{rate:.2f} updates a second, {work}")
+        train(model, network, [_random_example(model, rng)], LocalTraining(), hardware, len(ends))
+        extract_features(featurizers, start.layout, before, trainable_weights(network))
+        ends.append(time.perf_counter())
+    rate = (len(ends) - 1) / (ends[-1] - ends[0])
+    yield Finding(name, f"{rate:.2f} updates a second, with the default attacks")
 
 
 def _random_example(model: Model, rng: np.random.Generator) -> Example:
     """Each has lengths of its own, as in a corpus: some kernels plan anew for each length."""
     clip = rng.uniform(-0.1, 0.1, int(rng.uniform(_SECONDS - 1, _SECONDS + 1) * model.sample_rate))
     return model.example(clip.astype(np.float32), _TEXT[rng.integers(12) :])
-
-
-def _rate(update: Callable[[int], None]) -> float:
-    # The first also loads libraries and kernels. Each ends by waiting for a GPU's results.
-    update(0)
-    start, done = time.perf_counter(), 0
-    while not done or time.perf_counter() - start < _SECONDS_TIMED:
-        update(done := done + 1)
-    return done / (time.perf_counter() - start)
 
 
 def _least_cosine(one: Weights, other: Weights, layout: Layout) -> float:

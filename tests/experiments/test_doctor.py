@@ -36,7 +36,7 @@ def _small(monkeypatch):
 def test_it_compares_and_times_each_model(run):
     done = run("doctor", device="cpu", precision="fp32")
     assert (done.code, done.text.count("cosine of a layer 1.0000")) == (0, 2), done.text
-    assert done.text.count("updates a second") == 6
+    assert done.text.count("updates a second") == 2
 
 
 def test_a_device_that_trains_otherwise_is_a_fault(run, monkeypatch):
@@ -66,7 +66,7 @@ def test_each_timed_update_has_another_length(run, monkeypatch):
     monkeypatch.setattr(doctor, "train", noting)
     monkeypatch.setattr(doctor, "MODELS", {"Wav2Vec2": SMALL["Wav2Vec2"]})
     assert run("doctor", device="cpu").code == 0
-    assert len(set(lengths)) == len(lengths) == 6
+    assert len(set(lengths)) == len(lengths) == 2
 
 
 def test_rounding_to_tf32_and_an_lstm_that_cannot_train_are_faults(monkeypatch):
