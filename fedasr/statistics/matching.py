@@ -37,10 +37,8 @@ def shuffles(groups: Sequence[np.ndarray], size: int, permutations: int, seed: i
 
     A group has a row of indices for each speaker. Speakers trade them within their group.
     """
-    generator, columns = (
-        np.random.default_rng(seed),
-        np.tile(np.arange(size), (permutations + 1, 1)),
-    )
+    generator = np.random.default_rng(seed)
+    columns = np.tile(np.arange(size), (permutations + 1, 1))
     for group in groups:
         order = generator.permuted(np.tile(np.arange(len(group)), (permutations, 1)), axis=1)
         columns[1:, group] = group[order]
@@ -109,10 +107,8 @@ def pick_among_sentences(
     wrong = (sentences[:, None] != sentences) & np.isin(np.arange(len(sentences)), firsts)
     matchers, picked = {}, {}
     for name, scores in matches.items():
-        is_finite, scores = (
-            bool(np.isfinite(scores).all()),
-            np.nan_to_num(scores, posinf=0, neginf=0).round(9),
-        )
+        is_finite = bool(np.isfinite(scores).all())
+        scores = np.nan_to_num(scores, posinf=0, neginf=0).round(9)
         # A sentence's share includes its tie with itself, which this takes out.
         shares = np.array([share_beaten(row, row[firsts]) for row in scores])
         wins = 0.5 + (shares - 0.5) * len(firsts) / max(len(firsts) - 1, 1)
@@ -223,10 +219,8 @@ class Pairs:
         right, matchers, figures = self._scored.diagonal(), {}, {}
         for name, links in linkers.items():
             scores = self._by_pair(links)
-            is_finite, scores = (
-                bool(np.isfinite(scores).all()),
-                np.nan_to_num(scores, posinf=0, neginf=0),
-            )
+            is_finite = bool(np.isfinite(scores).all())
+            scores = np.nan_to_num(scores, posinf=0, neginf=0)
             eer, linked = _error_rates(scores.diagonal()[right], scores[self._wrong])
             beaten = share_beaten(scores, scores[self._scored])
             wins = np.where(self._scored & counted[:, None], beaten, np.nan)

@@ -140,10 +140,23 @@ class PermutationTest:
         """
         accuracies = np.max([attacker.accuracies for attacker in attackers.values()], axis=0)
         aucs = np.max([attacker.aucs for attacker in attackers.values()], axis=0)
-        return {
-            name: self._result(attacker, accuracies, aucs, evidence, bound or 1)
-            for name, attacker in attackers.items()
-        }
+        results = {}
+        for name, attacker in attackers.items():
+            statistics = Statistics(
+                score=float(attacker.accuracies[0]),
+                chance=self.chance,
+                p_value=p_value(min(attacker.accuracies[0], bound or 1), accuracies),
+                auc=float(attacker.aucs[0]),
+                auc_p_value=p_value(attacker.aucs[0], aucs),
+                effective_size=effective_size(self.truth, self.speakers, attacker.accuracies[1:]),
+                speakers=len(set(self.speakers)),
+                is_finite=attacker.is_finite,
+                varies=attacker.varies and bool(np.ptp(attacker.scores, axis=0).any()),
+                is_one_class=len(set(attacker.scores.argmax(1))) < 2 and not attacker.may_be_blind,
+                bound=bound or 1,
+            )
+            results[name] = self._result(attacker, statistics, accuracies, evidence)
+        return results
 
     @property
     def identity(self) -> str:
@@ -191,27 +204,9 @@ class PermutationTest:
         return np.array([places[speaker] for speaker in self.split.speakers])
 
     def _result(
-        self,
-        attacker: Attacker,
-        accuracies: np.ndarray,
-        aucs: np.ndarray,
-        evidence: Evidence,
-        bound: float,
+        self, attacker: Attacker, statistics: Statistics, accuracies: np.ndarray, evidence: Evidence
     ) -> AttackResult:
         predicted = attacker.scores.argmax(1)
-        statistics = Statistics(
-            score=float(attacker.accuracies[0]),
-            chance=self.chance,
-            p_value=p_value(min(attacker.accuracies[0], bound), accuracies),
-            auc=float(attacker.aucs[0]),
-            auc_p_value=p_value(attacker.aucs[0], aucs),
-            effective_size=effective_size(self.truth, self.speakers, attacker.accuracies[1:]),
-            speakers=len(set(self.speakers)),
-            is_finite=attacker.is_finite,
-            varies=attacker.varies and bool(np.ptp(attacker.scores, axis=0).any()),
-            is_one_class=len(set(predicted)) < 2 and not attacker.may_be_blind,
-            bound=bound,
-        )
         correct, classes = predicted == self.truth, np.eye(len(self.classes), dtype=int)
         fold_ends = np.cumsum([len(fold.targets) for fold in self.split.folds])
         roc = self._roc(attacker.scores)

@@ -36,10 +36,8 @@ class Features:
     """How many columns each tensor has, in order."""
 
     def blocks(self) -> Iterator[tuple[str, np.ndarray]]:
-        start = 0
-        for name, width in self.widths.items():
-            yield name, self.values[:, start : start + width]
-            start += width
+        ends = list(accumulate(self.widths.values()))
+        return zip(self.widths, np.hsplit(self.values, ends), strict=False)
 
     def rows(self, indices: np.ndarray | list[int]) -> "Features":
         if np.array_equal(indices, np.arange(len(self.values))):
