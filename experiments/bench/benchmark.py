@@ -49,14 +49,14 @@ _FILES = {"bench.csv": "Contender,", "bench.md": "| Contender"}
 
 
 class Stopwatch:
-    """A `Progress` that notes when each step of the training ends."""
+    """A `Progress` that notes when each update ends."""
 
-    def __init__(self, steps_an_update: int = 1) -> None:
-        self._steps, self._ticks = steps_an_update, dict[int, float]()
+    def __init__(self) -> None:
+        self.steps_an_update, self._ticks = 1, dict[int, float]()
 
     def __call__(self, done: int, due: int, stage: str = "") -> None:
-        if done and done % self._steps == 0 and stage in ("", TRAINING):
-            self._ticks.setdefault(done // self._steps, time.perf_counter())
+        if done and done % self.steps_an_update == 0 and stage in ("", TRAINING):
+            self._ticks.setdefault(done // self.steps_an_update, time.perf_counter())
 
     def pace(self) -> float:
         """From the end of the first update, which also pays for starting up."""
@@ -64,10 +64,10 @@ class Stopwatch:
         return (self._ticks[last] - self._ticks[first]) / max(last - first, 1)
 
 
-def _plain(row: str, config: AuditConfig) -> float:
+def _plain(row: str, config: AuditConfig, watch: Stopwatch) -> None:
     if row == BARE:
         machine.keep_freed_memory()
-    hardware, watch = machine.detect_hardware(config.precision, config.device), Stopwatch()
+    hardware = machine.detect_hardware(config.precision, config.device)
     network, examples = stock.load(config, stock=row == SCRIPT)
     network.to(hardware.device)
     for done, example in enumerate(examples, start=1):
@@ -76,32 +76,27 @@ def _plain(row: str, config: AuditConfig) -> float:
         else:
             stock.plain_update(network, example, config.local_training.lr)
         watch(done, len(examples))
-    return watch.pace()
 
 
-def _stock_flower(config: AuditConfig) -> float:
-    nodes, watch = len(prepare(config).plan.samples), Stopwatch()
-    federation = replace(workers_for(config.clients), nodes=nodes)
+def _stock_flower(config: AuditConfig, watch: Stopwatch) -> None:
+    federation = replace(workers_for(config.clients), nodes=len(prepare(config).plan.samples))
     run_app(stock.COMPONENTS, config.to_run_config(), federation, watch)
-    return watch.pace()
 
 
-def _local(config: AuditConfig, **changes: str) -> float:
+def _local(config: AuditConfig, watch: Stopwatch, **changes: str) -> None:
     machine.keep_freed_memory()
     audit = prepare(config.but(**changes))
     # Under noise, each training also gives a noise-free shadow.
-    watch = Stopwatch(steps_an_update=2 if audit.is_obscured else 1)
+    watch.steps_an_update = 2 if audit.is_obscured else 1
     with runtime_for(audit.config, LocalEngine(audit.config.clients), watch) as runtime:
         run_audit(audit, runtime)
-    return watch.pace()
 
 
-def _flower(config: AuditConfig) -> float:
-    run_app(COMPONENTS, config.to_run_config(), workers_for(config.clients), watch := Stopwatch())
-    return watch.pace()
+def _flower(config: AuditConfig, watch: Stopwatch) -> None:
+    run_app(COMPONENTS, config.to_run_config(), workers_for(config.clients), watch)
 
 
-METHODS: dict[str, Callable[[AuditConfig], float]] = {
+METHODS: dict[str, Callable[[AuditConfig, Stopwatch], None]] = {
     **{row: partial(_plain, row) for row in (BARE, SCRIPT)},
     LOCAL: _local,
     DEFAULT: partial(_local, attack=""),
@@ -194,31 +189,24 @@ def peak_memory(process: subprocess.Popen[bytes]) -> int:
     """Waits for its end. Pages that processes share count once, where the system can tell."""
     peak, most_resident, root = 0, 0, psutil.Process(process.pid)
     while process.poll() is None:
-        # Reading the shares stalls the processes that are being timed, so it waits for a new high.
-        resident = _total(root, lambda member: member.memory_info().rss)
-        if resident > _NEW_HIGH * most_resident:
-            most_resident, peak = resident, max(peak, _total(root, _share))
+        # A process that ends meanwhile costs one sample.
+        with suppress(psutil.Error):
+            family = [root, *root.children(recursive=True)]
+            alive = [member for member in family if member.status() != psutil.STATUS_ZOMBIE]
+            resident = sum(member.memory_info().rss for member in alive)
+            # Reading the shares stalls the processes that are timed, so it waits for a new high.
+            if resident > _NEW_HIGH * most_resident:
+                usages = [member.memory_full_info() for member in alive]
+                peak = max(peak, sum(getattr(usage, "pss", usage.rss) for usage in usages))
+                most_resident = resident
         time.sleep(_SAMPLE_SECONDS)
     return peak
 
 
-def _share(process: psutil.Process) -> int:
-    usage = process.memory_full_info()
-    return getattr(usage, "pss", usage.rss)
-
-
-def _total(root: psutil.Process, size: Callable[[psutil.Process], int]) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for member in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += size(member)
-    return total
-
-
 def main(name: str, config: AuditConfig) -> None:
     machine.prepare_process(config.threads)
-    print(METHODS[name](config))
+    METHODS[name](config, watch := Stopwatch())
+    print(watch.pace())
 
 
 if __name__ == "__main__":

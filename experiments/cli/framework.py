@@ -63,7 +63,7 @@ def application(*commands: Command) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(_root)
+    app.callback(invoke_without_command=True)(_root)
     for command in commands:
         app.command(cls=_PlainCommand)(command)
     return app
@@ -174,15 +174,10 @@ def _keyword(name: str, annotation: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"fedasr {VERSION}")
-        raise typer.Exit
-
-
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
     """Audit what a curious server can infer about speakers in federated speech recognition."""
+    if version:
+        typer.echo(f"fedasr {VERSION}")
+        raise typer.Exit

@@ -28,7 +28,8 @@ def test_flower_finds_the_benchmarks_apps(reference):
 def test_a_turn_is_timed_from_the_end_of_its_first_update(monkeypatch):
     clock = SimpleNamespace(perf_counter=iter([100, 102, 106]).__next__)
     monkeypatch.setattr(benchmark, "time", clock)
-    watch = benchmark.Stopwatch(steps_an_update=2)
+    watch = benchmark.Stopwatch()
+    watch.steps_an_update = 2
     for done in range(7):
         watch(done, 6, TRAINING)
         watch(done, 6, "fitting")
