@@ -167,7 +167,7 @@ def no_figures(monkeypatch, blank_figures):
     def blank(name, *_):
         return Picture(name if isinstance(name, str) else "blank", "", lambda kind: b"")
 
-    for name in ("intervals", "confusion", "roc", "lines", "by_round", "spectrograms"):
+    for name in ("intervals", "confusion", "roc", "lines", "spectrograms"):
         monkeypatch.setattr(figures, name, blank)
 
 

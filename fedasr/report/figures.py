@@ -6,21 +6,25 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import setp
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from fedasr.errors import printable
 from fedasr.report.page import Picture
 from fedasr.results.defenses import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
-COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _GRAY = "#55606e"
 _STYLE: Any = {
+    "axes.prop_cycle": cycler(linestyle=["-", "-."]) * cycler(color=_COLORS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 10,
@@ -66,8 +70,8 @@ def intervals(
         for estimate in estimates:
             beside = [e for e in estimates if e.label == estimate.label]
             offset = (beside.index(estimate) - (len(beside) - 1) / 2) * 0.7 / len(beside)
-            y, color = labels.index(estimate.label) + offset, _color(groups.index(estimate.group))
-            axes.plot(estimate.interval, [y, y], color=color)
+            y, color = labels.index(estimate.label) + offset, f"C{groups.index(estimate.group)}"
+            axes.plot(estimate.interval, [y, y], "-", color=color)
             axes.plot(estimate.value, y, "o", color=color, label=estimate.group, clip_on=False)
         axes.axvline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.set_yticks(range(len(labels)), map(_short, labels))
@@ -96,8 +100,8 @@ def confusion(name: str, title: str, classes: Sequence[str], counts: Sequence[An
 
 def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Picture:
     with _drawing(4.4, 3.9) as axes:
-        for number, (label, points) in enumerate(curves.items()):
-            axes.plot(*np.transpose(points), label=label, clip_on=False, **_line(number))
+        for label, points in curves.items():
+            axes.plot(*np.transpose(points), label=label, clip_on=False)
         axes.plot([0, 1], [0, 1], color=_GRAY, linestyle=":", label="chance")
         axes.set(xlabel="False positive rate", ylabel="True positive rate")
         axes.set(xlim=(0, 1), ylim=(0, 1))
@@ -105,21 +109,23 @@ def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]
 
 
 def lines(
-    name: str, title: str, series: Series, chance: float, axis: str, levels: Levels | None = None
+    name: str, title: str, series: Series, levels: Levels, axis: str, measure: str, top: float = 1
 ) -> Picture:
-    """Balanced accuracy along named steps. A series' level is drawn as a dashed line."""
-    steps = list(dict.fromkeys(step for values in series.values() for step in values))
-    with _drawing(max(6.2, 0.3 * len(steps)), 3.6) as axes:
-        for number, (label, values) in enumerate(series.items()):
-            positions = [steps.index(step) for step in values]
-            style = {"marker": "o", "markersize": 4, "clip_on": False, **_line(number)}
-            axes.plot(positions, list(values.values()), label=label, **style)
-            if levels:
-                axes.axhline(levels[label], color=_color(number), linestyle="--", linewidth=1)
-        axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
-        slanted = {"rotation": 45, "ha": "right"} if isinstance(steps[0], str) else {}
-        axes.set_xticks(range(len(steps)), map(str, steps), **slanted)
-        axes.set(ylim=(0, 1.02), xlabel=axis, ylabel="Balanced accuracy")
+    """Steps are names or whole numbers. A level with the name of a series takes its color."""
+    names = {step for values in series.values() for step in values if isinstance(step, str)}
+    colors = {label: f"C{number}" for number, label in enumerate(series)}
+    with _drawing(max(6.2, 0.3 * len(names)), 3.6) as axes:
+        for number, (label, level) in enumerate(levels.items()):
+            color, dashes = colors.get(label, _GRAY), "--" if number else ":"
+            axes.axhline(level, color=color, linestyle=dashes, lw=1, label=label)
+        for (label, values), marker in zip(series.items(), cycle(_MARKERS)):
+            axes.plot(list(values), list(values.values()), marker=marker, label=label, ms=4)
+        if names:
+            setp(axes.get_xticklabels(), rotation=45, ha="right")
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set(ylim=(0, 1.05 * max(top, axes.dataLim.ymax, 0.01)), xlabel=axis, ylabel=measure)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
         return _picture(name, title, axes)
 
 
@@ -134,9 +140,9 @@ def tradeoff(
     with _drawing(7.0, 4.2) as axes:
         axes.step(*np.transpose(front), where="post", color="black", lw=1, label="Pareto front")
         for number, (point, (x, y)) in enumerate(zip(points, pairs, strict=True)):
-            color, marker = _color(number), _MARKERS[number % len(_MARKERS)]
-            axes.plot(list(map(percent, point.wer_interval)), [y, y], color=color, alpha=0.3)
-            axes.plot([x, x], point.accuracy_interval, color=color, alpha=0.3)
+            color, marker = f"C{number}", _MARKERS[number % len(_MARKERS)]
+            axes.plot(list(map(percent, point.wer_interval)), [y, y], "-", color=color, alpha=0.3)
+            axes.plot([x, x], point.accuracy_interval, "-", color=color, alpha=0.3)
             axes.plot(x, y, marker, color=color, label=point.label, zorder=3)
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.axvline(percent(untrained), color=_GRAY, linestyle="--", lw=1, label="no training")
@@ -154,55 +160,6 @@ def spectrograms(name: str, panels: Mapping[str, np.ndarray]) -> Picture:
             axes.set(title=title, xlabel="Seconds")
         row[0].set_ylabel("Mel band")
         return Picture(name, f"Spectrograms. {'; '.join(panels)}.", partial(_render, row[0].figure))
-
-
-def by_round(wer: Mapping[int, float], leakage: Series, metric: str) -> Picture:
-    with _drawing(6.4, 3.8) as axes:
-        series = {f"{metric} on held-out speakers": wer} if wer else {}
-        series |= {f"leakage: {name}": values for name, values in leakage.items()}
-        for number, (label, values) in enumerate(series.items()):
-            style = {"color": "black", "lw": 2.5} if values is wer else _line(number)
-            percent = [100 * value for value in values.values()]
-            marker = _MARKERS[number % len(_MARKERS)]
-            axes.plot(list(values), percent, marker=marker, label=label, clip_on=False, **style)
-        axes.axhline(50, color=_GRAY, linestyle=":", label="chance, for two classes")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="Round", ylabel="Percent", ylim=(0, 102 * max([1, *wer.values()])))
-        return _picture("by-round", "Round by round", axes)
-
-
-def cost_curve(points: Sequence[Any], levels: Levels, marked: int, metric: str) -> Picture:
-    """Each point is the devices a round, their error rate, and the ends of its interval."""
-    sizes, *rates = np.transpose(sorted(points))
-    values, lows, highs = 100 * np.array(rates)
-    # A ruined model would flatten the rest.
-    top = min(1.1 * max(*highs, 100 * max(levels.values())), 200 * max(levels.values())) or 1
-    shown, is_above = values.clip(max=top), values > top
-    with _drawing(6.2, 2.7) as axes:
-        axes.plot(sizes, values, "o-", color=COLORS[0], markersize=4, label="with the recipe")
-        axes.vlines(sizes, lows, highs, color=COLORS[0], alpha=0.3)
-        if is_above.any():
-            style = {"color": COLORS[0], "clip_on": False, "label": "off the scale"}
-            axes.plot(sizes[is_above], shown[is_above], "^", **style)
-        ring = {"color": "black", "fillstyle": "none", "markersize": 11, "clip_on": False}
-        is_marked = sizes == marked
-        axes.plot(sizes[is_marked], shown[is_marked], "o", label="your deployment", **ring)
-        for number, (label, level) in enumerate(levels.items(), start=1):
-            axes.axhline(100 * level, color=_color(number), linestyle="--", lw=1, label=label)
-        axes.set(xscale="log", xlabel="Devices a round", ylabel=f"{metric} (%)", ylim=(0, top))
-        ticks = _far_apart(sizes, marked)
-        axes.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
-        axes.xaxis.set_minor_locator(NullLocator())
-        return _picture("cost-by-size", f"{metric} against devices a round", axes)
-
-
-def _far_apart(sizes: np.ndarray, first: float) -> list[float]:
-    """Those whose labels do not collide on a logarithmic axis."""
-    gap, ticks = np.log(sizes.max() / sizes.min()) / 8, [first]
-    for size in sizes:
-        if all(abs(np.log(size / tick)) > gap for tick in ticks):
-            ticks.append(size)
-    return sorted(ticks)
 
 
 def _scale_rates(axes: Any) -> None:
@@ -233,9 +190,9 @@ def _drawing(width: float, height: float, **grid: Any) -> Iterator[Any]:
 
 
 def _picture(name: str, title: str, axes: Any) -> Picture:
+    axes.figure.suptitle(printable(title), fontsize=11, x=0.01, ha="left", wrap=True)
     if axes.lines:
         _legend(axes)
-    axes.figure.suptitle(printable(title), fontsize=11, x=0.01, ha="left", wrap=True)
     return Picture(name, title, partial(_render, axes.figure))
 
 
@@ -259,14 +216,6 @@ def _legend(axes: Any) -> None:
     texts = ["\n".join(label) for label in labels]
     figure.legend(entries.values(), texts, loc="outside lower center", ncols=columns)
     figure.set_figheight(height + _LINE * np.ceil(sum(map(len, labels)) / columns))
-
-
-def _color(number: int) -> str:
-    return COLORS[number % len(COLORS)]
-
-
-def _line(number: int) -> dict[str, str]:
-    return {"color": _color(number), "linestyle": ("-", "-.")[number // len(COLORS) % 2]}
 
 
 def _short(label: str) -> str:

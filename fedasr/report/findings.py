@@ -1,19 +1,25 @@
 """The pages of an audit: one for each question, and an overview that links to them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted, listing
 from fedasr.options.audit import AuditConfig
 from fedasr.report import questions
 from fedasr.report.page import Card, Detail, Page, Section
 from fedasr.report.questions import BASELINES, Words, clip_section, may_show_speech
 from fedasr.report.tables import Table
-from fedasr.report.training import rounds_section
-from fedasr.report.wording import NO_BOUND, SYNTHETIC, cautions, marked, qualified, title_of
+from fedasr.report.training import remedy, rounds_section
+from fedasr.report.wording import (
+    NO_BOUND,
+    SYNTHETIC,
+    cautions,
+    grouped,
+    marked,
+    qualified,
+    title_of,
+)
 from fedasr.results.findings import DISTINGUISHABLE, Findings, Stopped
 from fedasr.results.questions import AudioResult
 from fedasr.results.summaries import Overview, OverviewRow
@@ -21,7 +27,6 @@ from fedasr.skips import by_cause, total
 from fedasr.statistics.verdict import MARGIN, overall
 from fedasr.storage.files import folder_name
 
-_AS_WELL_WITHIN = 0.02
 _STILL_THERE = "The update still gives the speech away, and only these attacks failed"
 _KINDS: dict[str, tuple[Callable[[Any], Words], Callable[[Any], list[Section]]]] = {
     "audit": (questions.attribute_words, questions.attribute_sections),
@@ -86,15 +91,10 @@ def advice(result: Findings) -> str:
         )
     if result.speakers_lacking:
         return "Until then, treat it as if it leaks."
-    if result.verdict == "inconclusive" and result.guarantee:
-        return "Treat it as if it leaks, or lower epsilon until the proof rules that out."
-    noise = "differential privacy" if result.server == "honest" else "local DP"
-    remedy = "lower epsilon" if result.guarantee else f"turn on {noise}"
-    return {
-        "leaks": f"To stop that, {remedy}: `fedasr recommend` finds a recipe for your devices.",
-        "not detected": f"For a guarantee against better attacks, {remedy}.",
-        "inconclusive": "Treat it as if it leaks, until the cause below is removed.",
-    }[result.verdict]
+    if result.verdict == "inconclusive":
+        until = "a lower epsilon rules that out" if result.guarantee else "the cause is removed"
+        return f"Treat it as if it leaks, until {until}."
+    return remedy(result.verdict == "leaks", result.guarantee, result.server)
 
 
 def _grounds(result: Findings) -> Iterator[str]:
@@ -109,15 +109,24 @@ def _grounds(result: Findings) -> Iterator[str]:
         name = next(n for n in [result.best_attack, *result.attacks] if result.attacks[n].causes)
         causes = "; ".join(result.attacks[name].causes)
         yield f"The attack {marked(name)} is inconclusive: {causes}."
-    if result.guarantee and result.bound:
-        yield _proof(result, result.guarantee, result.bound)
+    if (terms := result.guarantee) and result.bound:
+        scope = f"{terms.unit} with {counted(terms.updates, 'update')}"
+        level = f"epsilon {terms.epsilon:.3g} and delta {terms.delta:g}, for {scope}"
+        if result.bound >= NO_BOUND:
+            yield f"The guarantee of {level}, is too weak to rule out any attack."
+        else:
+            yield f"No attack can exceed {result.bound:.0%} balanced accuracy: proven at {level}."
         if is_luck:
             yield "A score above that is sampling error: the noise was measured, and is intact."
     if result.verdict != "leaks" and result.is_distinguishable:
         test = f"the worst-case distinguishing test has {result.ceiling:.0%} accuracy"
         yield f"{_STILL_THERE}: {test}."
     if not result.is_proven():
-        yield from _rivals(result)
+        for name in result.rivals():
+            score = result.baselines[name].balanced_accuracy
+            yield f"The {BASELINES[name]} predicts this as well, or nearly: {score:.0%} accuracy."
+        if result.confounders:
+            yield "So the attacks may be reading a confounder, and not the voice."
         yield from words(result).explanations
     if result.hardly_trained:
         yield "Many updates hardly moved. Check that the learning rate trains the model."
@@ -125,35 +134,13 @@ def _grounds(result: Findings) -> Iterator[str]:
         yield SYNTHETIC
 
 
-def _proof(result: Findings, terms: Guarantee, bound: float) -> str:
-    level = f"epsilon {terms.epsilon:.3g} and delta {terms.delta:g}"
-    scope = f"{terms.unit} with {counted(terms.updates, 'update')}"
-    if bound >= NO_BOUND:
-        return f"The guarantee of {level}, for {scope}, is too weak to rule out any attack."
-    return f"No attack can exceed {bound:.0%} balanced accuracy: proven at {level}, for {scope}."
-
-
-def _rivals(result: Findings) -> Iterator[str]:
-    for name in result.rivals():
-        score = result.baselines[name].balanced_accuracy
-        is_lower = score < result.best.balanced_accuracy - _AS_WELL_WITHIN
-        well = "nearly as well" if is_lower else "as well"
-        yield f"The {BASELINES[name]} predicts this {well} ({score:.0%} balanced accuracy)."
-    if result.confounders:
-        yield "So the attacks may be reading a confounder, and not the voice."
-
-
 def _limits(result: Findings) -> Iterator[Section]:
-    if result.ceiling is None:
-        return
-    proof = "No differential privacy is proven here, so nothing bounds a better attack."
-    if (terms := result.guarantee) and result.bound:
-        proof = f"{_proof(result, terms, result.bound)} It assumes that {'; '.join(terms.assumes)}."
-    ceiling = (
-        "In the worst-case distinguishing test, the server knows two recordings and says which of "
-        f"them a device trained on. It has {result.ceiling:.0%} accuracy here (chance: 50%)."
-    )
-    yield Section("What any attack could do", points=[proof, ceiling])
+    if result.ceiling is not None:
+        proof = "No differential privacy is proven here, so nothing bounds a better attack."
+        if result.guarantee and result.bound:
+            proof = f"The guarantee assumes that {'; '.join(result.guarantee.assumes)}."
+        test = f"Worst-case distinguishing test: {result.ceiling:.0%} accuracy (chance: 50%)."
+        yield Section("What any attack could do", points=[proof, test])
 
 
 def _data(result: Findings) -> Section:
@@ -200,9 +187,7 @@ def summarize(
 def overview_page(result: Overview) -> Page:
     config, shows_speech = result.config, may_show_speech(result)
     cards = [_card(row, name, shows_speech) for name, row in result.questions.items()]
-    by_reason = defaultdict(list)
-    for name, reason in result.not_tested.items():
-        by_reason[reason].append(title_of(name).lower())
+    by_reason = grouped((why, title_of(name).lower()) for name, why in result.not_tested.items())
     untested = [f"{listing(names).capitalize()}. {why}" for why, names in by_reason.items()]
     seen = "each update" if result.cohort == 1 else f"the mean of every {result.cohort} updates"
     manner = "is honest but curious: it follows the protocol, and"
@@ -228,19 +213,16 @@ def overview_page(result: Overview) -> Page:
 
 
 def _if_it_cheats(result: AudioResult | Stopped, shows_speech: bool) -> Iterator[Section]:
-    if isinstance(result, Stopped):
-        row = OverviewRow(
-            verdict=result.verdict, sentence=result.headline, figure="no update was sent"
-        )
-    else:
-        row = row_of(result)
+    card = _card(row_of(result), "audio", shows_speech)
     text = "A server can also alter the model that it sends, so that an update carries the sound."
-    yield Section("If the server cheats", text, cards=[_card(row, "audio", shows_speech)])
+    yield Section("If the server cheats", text, cards=[card])
     if isinstance(result, AudioResult) and result.examples and shows_speech:
         yield clip_section(result.examples[len(result.examples) // 2], "", "audio/")
 
 
-def row_of(result: Findings) -> OverviewRow:
+def row_of(result: Findings | Stopped) -> OverviewRow:
+    if isinstance(result, Stopped):
+        return OverviewRow(verdict=result.verdict, sentence=result.headline, figure="no update")
     return OverviewRow(
         verdict=result.verdict,
         sentence=claim(result),
@@ -274,20 +256,15 @@ def _finding(results: Sequence[Findings]) -> str:
 
 
 def _next_steps(results: Sequence[Findings], not_tested: Mapping[str, str]) -> Iterator[str]:
-    verdicts = {result.verdict for result in results}
-    bound = max(r.guarantee.bound(0.5) if r.guarantee else 1 for r in results)
-    if "leaks" in verdicts:
+    if any(result.verdict == "leaks" for result in results):
         yield "Treat each update as you would the recording that it was made from."
+    bound = max(r.guarantee.bound(0.5) if r.guarantee else 1 for r in results)
     if bound < DISTINGUISHABLE:
-        yield (
-            f"No attack on a balanced binary attribute can exceed {bound:.0%} accuracy here. "
-            "`fedasr recommend` finds the cheapest such recipe for your deployment."
-        )
-    else:
-        yield (
-            "Only differential privacy bounds attacks that were not tried. `fedasr recommend` "
-            "finds a recipe for your deployment, and `fedasr compare` prices other defenses."
-        )
+        yield f"No attack on a balanced binary attribute can exceed {bound:.0%} accuracy here."
+    yield (
+        "Only differential privacy bounds attacks that were not tried. `fedasr recommend` finds "
+        "the cheapest recipe for your deployment, and `fedasr compare` prices other defenses."
+    )
     if unsure := [title_of(r.attribute).lower() for r in results if r.verdict == "inconclusive"]:
         yield f"See what it would take to settle these, on their pages: {listing(unsure)}."
     if not_tested:

@@ -2,9 +2,9 @@
 
 import base64
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from fedasr.report.wording import ATTACKS, TERMS, marked
 from fedasr.storage.files import PAGE_FILE, write_private
 
 _WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
-_WAY_BACK = re.compile(r"<nav>.*</nav>")
 _COMMAND = re.compile(r"`((?:fedasr|flwr) [^`]+)`")
 
 
@@ -45,19 +44,6 @@ class Picture:
             write_private(pdf, self.render("pdf"))
 
 
-class Player(NamedTuple):
-    label: str
-    file: str
-    """A WAV file, from the page's folder."""
-
-    def uri(self, folder: Path) -> str:
-        path = (folder / self.file).resolve()
-        # A result is data, and must not make the page take in a file from elsewhere.
-        is_own = path.is_file() and path.is_relative_to(folder.resolve())
-        sound = path.read_bytes() if is_own else b""
-        return "data:audio/wav;base64," + base64.b64encode(sound).decode()
-
-
 class Card(NamedTuple):
     title: str
     verdict: str
@@ -76,7 +62,8 @@ class Section:
     points: Sequence[str] = ()
     code: str = ""
     cards: Sequence[Card] = ()
-    players: Sequence[Player] = ()
+    sounds: Mapping[str, str] = field(default_factory=dict)
+    """WAV files in the page's folder, by their labels."""
 
     def __post_init__(self) -> None:
         self.tables = {name: table for name, table in self.tables.items() if table.rows}
@@ -106,7 +93,9 @@ class Page:
         self.sections = [s for s in self.sections if any(vars(replace(s, title="")).values())]
 
     def write(self, folder: Path) -> None:
-        self._write_html(folder)
+        sections, sound = [*self.sections, *self._glossary()], partial(_sound, folder)
+        html = _template().render(page=self, sections=sections, folder=folder, sound=sound)
+        write_private(folder / PAGE_FILE, html)
         # A table or a figure that is no longer shown may hold what people said.
         shown = {name for s in self.sections for name in (*s.tables, *(f.name for f in s.figures))}
         for file in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
@@ -127,43 +116,25 @@ class Page:
         sections = [s for n, s in enumerate(self.sections) if n == 0 or not isinstance(s, Detail)]
         return _template().render(page=self, sections=map(Section.without_links, sections))
 
-    def _write_html(self, folder: Path) -> None:
-        """The pages that it links to get a link back, which they keep when they are drawn again."""
-        path, sections = folder / PAGE_FILE, self._with_attacks_explained()
-        if terms := self._terms():
-            sections.append(Detail("Terms", points=terms))
-        html = _template().render(page=self, sections=sections, folder=folder)
-        back = _WAY_BACK.search(path.read_text("utf-8", "replace")) if path.is_file() else None
-        write_private(path, html.replace("<nav></nav>", back[0]) if back else html)
-        for link in (card.link for section in self.sections for card in section.cards):
-            if (part := folder / link).is_file():
-                up = "../" * link.count("/") + PAGE_FILE
-                way_back = f'<nav><a href="{up}">Back to the overview</a></nav>'
-                write_private(part, _WAY_BACK.sub(way_back, part.read_text("utf-8", "replace")))
-
-    def _with_attacks_explained(self) -> list[Section]:
-        """Each attack is explained below the first table that names it."""
-        sections, left = [], dict(ATTACKS)
-        for section in self.sections:
-            rows = (row for table in section.tables.values() for row in table.text_rows)
-            named = {cell.partition(" ")[0] for row in rows for cell in row}
-            points = [f"{marked(n)} reads {left.pop(n)}." for n in list(left) if n in named]
-            sections.append(section)
-            if points:
-                sections.append(Detail("What each attack reads", points=points))
-        return sections
-
-    def _terms(self) -> list[str]:
-        """Explains those that it uses."""
+    def _glossary(self) -> Iterator[Section]:
+        """Explains the attacks that its tables name, and the terms that it uses."""
         prose, cells = [self.verdict, self.lead, self.grounds], []
-        for section in self.sections:
+        for section in map(Section.without_links, self.sections):
             prose += [section.title, section.text, *section.points]
-            prose += [f"{card.verdict} {card.sentence} {card.figure}" for card in section.cards]
             for table in section.tables.values():
                 cells += [cell for row in [table.header, *table.text_rows] for cell in row]
-        text = " ".join(prose + cells)
-        used = (term for term in TERMS if re.search(rf"\b{term}s?\b", text, re.IGNORECASE))
-        return [f"{term}: {TERMS[term]}" for term in used]
+        text, named = " ".join(prose + cells), {cell.partition(" ")[0] for cell in cells}
+        if attacks := [f"{marked(n)} reads {what}." for n, what in ATTACKS.items() if n in named]:
+            yield Detail("What each attack reads", points=attacks)
+        if used := [term for term in TERMS if re.search(rf"\b{term}s?\b", text, re.IGNORECASE)]:
+            yield Detail("Terms", points=[f"{term}: {TERMS[term]}" for term in used])
+
+
+def _sound(folder: Path, file: str) -> str:
+    path = (folder / file).resolve()
+    # A result is data, and must not make the page take in a file from elsewhere.
+    is_own = path.is_file() and path.is_relative_to(folder.resolve())
+    return base64.b64encode(path.read_bytes() if is_own else b"").decode()
 
 
 @cache
@@ -230,7 +201,6 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 </style>
 </head>
 <body>
-<nav></nav>
 <h1>{{ page.title }}</h1>{% endif %}
 <p class="lead {{ page.verdict | replace(' ', '-') }}">
 {%- if page.verdict %}<strong>Verdict: {{ page.verdict }}</strong> {% endif %}{{ page.lead }}</p>
@@ -246,9 +216,9 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 {% if section.figures %}<div class="figures">
 {% for figure in section.figures %}<img alt="{{ figure.description }}" src="{{ figure.uri }}">
 {% endfor %}</div>{% endif %}
-{% if section.players %}<div class="figures">
-{% for player in section.players %}<label>{{ player.label }}<br>
-<audio controls src="{{ player.uri(folder) }}"></audio></label>
+{% if section.sounds %}<div class="figures">
+{% for label, file in section.sounds.items() %}<label>{{ label }}<br>
+<audio controls src="data:audio/wav;base64,{{ sound(file) }}"></audio></label>
 {% endfor %}</div>{% endif %}
 {% for table in section.tables.values() %}<div class="scroll"><table>
 {% if table.caption %}<caption>{{ table.caption }}</caption>{% endif %}

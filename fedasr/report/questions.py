@@ -1,19 +1,18 @@
 """What a page says of each kind of question: an attribute, who spoke, the text and the sound."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
-from fedasr.report.page import Detail, Player, Section
-from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import LOWER_LEAKS, marked, rate, span, unit, with_interval, within
+from fedasr.report.page import Detail, Section
+from fedasr.report.tables import Cell, Row, Table
+from fedasr.report.wording import LOWER_LEAKS, grouped, marked, rate, unit, with_interval, within
 from fedasr.results.findings import Findings
 from fedasr.results.questions import AudioResult, RebuiltClip, Result, SpeakerResult, TextResult
 from fedasr.results.summaries import PAPERS_ATTACK, Overview
 from fedasr.statistics.metrics import Matched
-from fedasr.statistics.verdict import ADAPTIVE, STALE, LinkResult, PickResult
+from fedasr.statistics.verdict import ADAPTIVE, STALE, LinkResult, PickResult, Score
 
 BASELINES = {
     "duration": "duration alone",
@@ -21,6 +20,16 @@ BASELINES = {
     "loss": "training loss alone",
     "audio": "audio itself",
 }
+_BASELINE = "baseline, sees no update"
+_CLASSIFYING = (
+    "Brackets are 95% intervals. p comes from a permutation test, and is corrected for the number "
+    "of attacks. A baseline that does as well as the attacks may be a confounder. The audio itself "
+    "is only a reference: what someone who has the recording could tell."
+)
+_MATCHING = (
+    "The verdict asks whether each rebuilt sound matches its own recording better than the others "
+    "(chance: 0.50), over a length that all share and without each clip's average spectrum."
+)
 _LINKING = (
     f"Each speaker sends two updates. Chance gives an equal error rate of 0.50, and {LOWER_LEAKS}. "
     "Linked is the true positive rate at 1% false positives. Top-1 is how often the speaker's "
@@ -57,30 +66,45 @@ def best_attack(result: Findings) -> str:
     return f"The best attack ({result.best_attack}{papers}{shadows})"
 
 
-def causes(result: Findings) -> list[str]:
-    attacks = defaultdict(list)
-    for name, attack in result.attacks.items():
-        for cause in attack.causes:
-            attacks[cause].append(marked(name))
-    everyone = list(map(marked, result.attacks))
-    whom = {
-        c: "every attack" if names == everyone else listing(names) for c, names in attacks.items()
-    }
-    return [f"Inconclusive for {names}: {cause}." for cause, names in whom.items()]
+def causes(result: Findings) -> Iterator[str]:
+    pairs = ((cause, marked(name)) for name, a in result.attacks.items() for cause in a.causes)
+    for cause, names in grouped(pairs).items():
+        whom = "every attack" if len(names) == len(result.attacks) else listing(names)
+        yield f"Inconclusive for {whom}: {cause}."
 
 
-def _estimates(result: Findings, figure: str, interval: str) -> list[figures.Estimate]:
-    """Takes the fields of these names from each attack and baseline."""
+def _attacks(result: Findings, title: str, text: str, among: int = 0) -> Section:
+    """A top-1 rate is `among` so many candidates."""
     groups = {
-        "attack, with its best shadows": result.attacks,
-        "with stale shadows": result.stale_attacks,
-        "baseline, sees no update": {BASELINES[n]: b for n, b in result.baselines.items()},
+        "attack, with its best shadows": {marked(n): a for n, a in result.attacks.items()},
+        "with stale shadows": {marked(n, STALE): a for n, a in result.stale_attacks.items()},
+        _BASELINE: {BASELINES[n]: a for n, a in result.baselines.items()},
     }
-    return [
-        figures.Estimate(marked(name), getattr(score, figure), getattr(score, interval), group)
-        for group, scores in groups.items()
-        for name, score in scores.items()
-    ]
+    is_linking, rows, points = isinstance(result, SpeakerResult), list[Row](), []
+    for group, scores in groups.items():
+        for name, a in scores.items():
+            verdict = "baseline" if group == _BASELINE else a.verdict
+            shadows = a.shadows if result.adaptive_attacks and group.startswith("attack") else ""
+            test = {"p": f"{a.p_value:.3f}", "Verdict": verdict, "Best shadows": shadows}
+            rows.append({"Attack": name, **_rates(a, among), **test})
+            estimate = (a.eer, a.eer_ci95) if is_linking else (a.balanced_accuracy, a.ci95)
+            points.append(figures.Estimate(name, *estimate, group))
+    section = Section(title, text, tables={"attacks": Table.of(rows)}, points=list(causes(result)))
+    if isinstance(result, Result | SpeakerResult):
+        axis = f"Equal error rate ({LOWER_LEAKS})" if is_linking else "Balanced accuracy"
+        heading = "Attacks and baselines, with 95% intervals"
+        section.figures = [figures.intervals("attacks", heading, points, result.chance, axis)]
+    return section
+
+
+def _rates(a: Score, among: int) -> Row:
+    if not isinstance(a, PickResult):
+        return {"Balanced accuracy": with_interval(a), "AUC": a.auc}
+    top1 = {f"Top-1 of {among}": rate(a.top1, a.top1_ci95)}
+    if not isinstance(a, LinkResult):
+        return {"Pairwise accuracy": with_interval(a), **top1}
+    linked = rate(a.linked, a.linked_ci95)
+    return {"Equal error rate": rate(a.eer, a.eer_ci95), "Linked": linked, **top1}
 
 
 def attribute_words(result: Result) -> Words:
@@ -104,44 +128,28 @@ def attribute_words(result: Result) -> Words:
 
 
 def attribute_sections(result: Result) -> list[Section]:
+    attacks = _attacks(result, "Attacks against chance", _CLASSIFYING)
+    attacks.points = [*attacks.points, *(_on_matched(*each) for each in result.matched.items())]
     header = ["Class", "Target speakers", "Target updates", "Shadow speakers"]
     rows = [(n, c.target_speakers, c.targets, c.shadow_speakers) for n, c in result.classes.items()]
-    classes = Section("Who took part", tables={"classes": Table(header, rows)})
-    text = "This result does not test who spoke or what was said."
-    untested = Section("Not tested here", f"{text} An audit without --attribute asks both.")
-    return [_attacks(result), _at_risk(result), _best(result), *_studies(result), classes, untested]
-
-
-def _attacks(result: Result) -> Section:
-    points = _estimates(result, "balanced_accuracy", "ci95")
-    title = "Attacks and baselines, with 95% intervals"
-    return Section(
-        "Attacks against chance",
-        "Each attack is trained on shadows, the labeled updates of other speakers. p comes from a "
-        "permutation test, and is corrected for the number of attacks. A baseline that does as "
-        "well as the attacks may be a confounder. The audio itself is only a reference: what "
-        "someone who has the recording could tell.",
-        [figures.intervals("attacks", title, points, result.chance, "Balanced accuracy")],
-        {"attacks": _attack_table(result)},
-        [*causes(result), *(_on_matched(*each) for each in result.matched.items())],
-    )
+    text = "Who spoke and what was said are not tested. An audit without --attribute asks both."
+    classes = Section("What was tested", text, tables={"classes": Table(header, rows)})
+    return [attacks, _at_risk(result), _best(result), *_studies(result), classes]
 
 
 def _at_risk(result: Result) -> Section:
     rows: list[list[Cell]] = [
-        [column, group, score.speakers, score.accuracy, span(score.ci95)]
+        [column, group, score.speakers, rate(score.accuracy, score.ci95)]
         for column, groups in result.groups.items()
         for group, score in groups.items()
     ]
-    header = ["Column", "Group", "Speakers", "Accuracy", "95% interval"]
     text = (
-        f"The best attack's accuracy on {result.attribute}, in each class and in each group of the "
-        "other columns. Groups whose intervals overlap may not differ. An attack that favors one "
-        "class also scores higher where that class is common."
+        f"The best attack's accuracy on {result.attribute}, with 95% intervals, in each class and "
+        "each group of the other columns. Groups whose intervals overlap may not differ. An attack "
+        "that favors one class also scores higher where that class is common."
     )
-    return Detail(
-        "Who is most at risk", text if rows else "", tables={"groups": Table(header, rows)}
-    )
+    tables = {"groups": Table(["Column", "Group", "Speakers", "Accuracy"], rows)}
+    return Detail("Who is most at risk", text if rows else "", tables=tables)
 
 
 def _on_matched(name: str, matched: Matched) -> str:
@@ -162,42 +170,25 @@ def _best(result: Result) -> Section:
     if (brier := best.brier) is not None:
         points.append(f"Its Brier score is {brier:.3f} (chance: {(1 - result.chance) / 2:.3f}).")
     matrix = figures.confusion("confusion", "Confusion matrix", classes, best.confusion)
+    roc = figures.roc("roc", "ROC, a class against the rest", best.roc)
+    text = "It was picked on these targets, so its figures are biased upward. Its p-value is not."
     rows: list[list[Cell]] = [[c, *row] for c, row in zip(classes, best.confusion, strict=True)]
-    return Detail(
-        f"The best attack: {marked(result.best_attack)}",
-        "It was picked on these targets, so its figures are biased upward. Its p-value is not.",
-        [matrix, figures.roc("roc", "ROC, a class against the rest", best.roc)],
-        {"confusion": Table(["True class", *classes], rows)},
-        points,
-    )
+    table = {"confusion": Table(["True class", *classes], rows)}
+    return Detail(f"Best attack: {marked(result.best_attack)}", text, [matrix, roc], table, points)
 
 
 def _studies(result: Result) -> Iterator[Section]:
-    layers = {marked(name): a.by_layer for name, a in result.attacks.items() if a.by_layer}
-    if layers:
-        figure = figures.lines("layers", "Leakage by layer", layers, result.chance, "Layer")
+    chance, measure = {"chance": result.chance}, "Balanced accuracy"
+    if layers := {marked(name): a.by_layer for name, a in result.attacks.items() if a.by_layer}:
+        figure = figures.lines("layers", "Leakage by layer", layers, chance, "Layer", measure)
         text = "Each attack is refitted on one layer alone. These are as uncertain as those above."
         yield Detail("Leakage by layer", text, [figure])
     shadows = {marked(n): a.by_shadows for n, a in result.attacks.items() if len(a.by_shadows) > 1}
     if shadows:
         title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
-        figure = figures.lines("shadows", title, shadows, result.chance, axis)
+        figure = figures.lines("shadows", title, shadows, chance, axis, measure)
         text = "An attack that is still rising would do better with more labeled speech."
         yield Detail("How many shadows it takes", text, [figure])
-
-
-def _attack_table(result: Result) -> Table:
-    header = ["Attack", "Balanced accuracy", "95% interval", "AUC", "p", "Verdict"]
-    scores = [(marked(name), a, str(a.verdict), a.shadows) for name, a in result.attacks.items()]
-    scores += [(marked(n, STALE), a, a.verdict, "") for n, a in result.stale_attacks.items()]
-    scores += [(BASELINES[name], a, "baseline", "") for name, a in result.baselines.items()]
-    rows = [
-        (name, a.balanced_accuracy, span(a.ci95), a.auc, f"{a.p_value:.3f}", verdict, shadows)
-        for name, a, verdict, shadows in scores
-    ]
-    if result.adaptive_attacks:
-        return Table([*header, "Best shadows"], rows)
-    return Table(header, [row[:-1] for row in rows])
 
 
 def speaker_words(result: SpeakerResult) -> Words:
@@ -215,21 +206,7 @@ def speaker_words(result: SpeakerResult) -> Words:
 
 
 def speaker_sections(result: SpeakerResult) -> list[Section]:
-    def row(name: str, attack: LinkResult, verdict: str) -> list[Cell]:
-        rates = rate(attack.eer, attack.eer_ci95), rate(attack.linked, attack.linked_ci95)
-        return [name, *rates, rate(attack.top1, attack.top1_ci95), f"{attack.p_value:.3f}", verdict]
-
-    rows = [
-        row(marked(name, a.shadows if result.adaptive_attacks else ""), a, a.verdict)
-        for name, a in result.attacks.items()
-    ]
-    rows += [row(BASELINES[name], a, "baseline") for name, a in result.baselines.items()]
-    header = ["Attack", "Equal error rate", "Linked", f"Top-1 of {result.candidates}"]
-    tables = {"attacks": Table([*header, "p", "Verdict"], rows)}
-    points = _estimates(result, "eer", "eer_ci95")
-    title, axis = "Linking two updates, with 95% intervals", f"Equal error rate ({LOWER_LEAKS})"
-    figure = figures.intervals("attacks", title, points, result.chance, axis)
-    return [Section("Who spoke", _LINKING, [figure], tables, causes(result))]
+    return [_attacks(result, "Who spoke", _LINKING, result.candidates)]
 
 
 def text_words(result: TextResult) -> Words:
@@ -266,9 +243,7 @@ def text_sections(result: TextResult) -> list[Section]:
         text += " The examples run from the best reading to the worst."
     elif result.examples:
         text += " The sentences are in predictions.csv, and --show-speech puts some here."
-    header = ["Attack", "Pairwise accuracy", f"Top-1 of {result.candidates}", "p", "Verdict"]
-    picks = {"attacks": Table(header, [[n, *_picked(a)] for n, a in result.attacks.items()])}
-    picking = Section("Picking the sentence from a list", _PICKING, [], picks, causes(result))
+    picking = _attacks(result, "Picking the sentence from a list", _PICKING, result.candidates)
     return [Section("What was read", text, tables=tables), picking]
 
 
@@ -298,33 +273,21 @@ def audio_sections(result: AudioResult) -> list[Section]:
         ("Speaker picked out by another recording", *picked),
     ]
     rows = [(name, a, b) for name, a, b in measures if a is not None and b is not None]
-    header = ["Pairwise accuracy", f"Top-1 of {result.n_targets}", "p", "Verdict"]
-    picks = Table(header, [_picked(result.best)], "Matching each rebuilt sound to its recording")
-    tables = {"sound": Table(["Measure", "Rebuilt", "Recording"], rows), "attacks": picks}
-    text = (
-        "The verdict asks whether each rebuilt sound matches its own recording better than the "
-        "others, over a length that all share and without each clip's average spectrum. "
-        "Chance gives a pairwise accuracy of 0.50. The sounds are in the folder sound/."
-    )
-    clips = []
-    if may_show_speech(result):
-        titles = ("The best clip", "A typical clip", "The worst clip")
-        clips = list(map(clip_section, result.examples, titles))
-    else:
-        text += " With --show-speech, this page shows and plays some of them."
-    return [Section("What the server hears", text, [], tables, causes(result)), *clips]
+    tables = {"sound": Table(["Measure", "Rebuilt", "Recording"], rows)}
+    heard = Section("What the server hears", "The sounds are in the folder sound/.", [], tables)
+    sections = [heard, _attacks(result, "Matching the recording", _MATCHING, result.n_targets)]
+    if not may_show_speech(result):
+        heard.text += " With --show-speech, this page shows and plays some of them."
+        return sections
+    titles = ("The best clip", "A typical clip", "The worst clip")
+    return [*sections, *map(clip_section, result.examples, titles)]
 
 
 def clip_section(clip: RebuiltClip, title: str, folder: str = "") -> Section:
-    panels, players = {}, []
+    panels, sounds = {}, {}
     for label in clip.spectrograms:
         heading = "The recording" if label == "recording" else "Rebuilt from the update"
         panels[heading] = clip.spectrogram(label)
-        players.append(Player(heading, f"{folder}sound/{clip.name}-{label}.wav"))
+        sounds[heading] = f"{folder}sound/{clip.name}-{label}.wav"
     picture = figures.spectrograms(f"spectrograms-{clip.name}", panels)
-    return Detail(title, f'Said: "{clip.said}"', [picture], players=players)
-
-
-def _picked(attack: PickResult) -> list[Cell]:
-    top1 = rate(attack.top1, attack.top1_ci95)
-    return [with_interval(attack), top1, f"{attack.p_value:.3f}", attack.verdict]
+    return Detail(title, f'Said: "{clip.said}"', [picture], sounds=sounds)

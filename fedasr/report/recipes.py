@@ -10,16 +10,10 @@ from fedasr.errors import counted
 from fedasr.report.page import Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import NO_BOUND, rate
-from fedasr.results.recommendation import Overhead, Recommendation, Recommended
+from fedasr.results.recommendation import Overhead, Recommended
 
 TITLES = {"recommended": "With secure aggregation", "recommended_untrusted": "With local DP"}
 _SENTENCES, _REPLY_SECONDS = 100, 120
-_HOW_ATTACKED = (
-    "Both servers run the worst-case distinguishing test of fedasr audit. They know two recordings "
-    "and all other devices' speech, and say which of the two a device has trained on.",
-    "The holder of the model runs the membership test of fedasr train. Its AUC is 0.50 at chance, "
-    "and is not an accuracy. It rests on few speakers, so read it with its 95% interval.",
-)
 _NOT_COVERED = [
     "who took part, and whatever you let pass with the mod's allow=.",
     "when a reply came, unless the mod has reply_after=, and an error while the app loads.",
@@ -35,11 +29,11 @@ def trust(recipes: Mapping[str, Recommended]) -> Section:
         "Whom do you trust?",
         "Secure aggregation lets the devices share the noise, which costs the model less. A server "
         "that fills a round with fake devices would undo that, unless the real ones accept only "
-        "devices with a certificate. Under local DP each device adds all of the noise itself, and "
-        "needs no honest server, authority or neighbor. The tables give each party's accuracy on a "
-        "balanced binary attribute of one person (chance: 50%).",
+        "devices with a certificate. Local DP needs no honest server, authority or neighbor. The "
+        "tables give each party's accuracy on a balanced binary attribute of one person (chance: "
+        "50%). Our servers run the worst-case distinguishing test, and know all other devices' "
+        "speech. The model's holder runs membership inference, whose AUC rests on few speakers.",
         tables={f"trust-{name}": _trust_table(name, recipe) for name, recipe in recipes.items()},
-        points=_HOW_ATTACKED if any(recipe.reached for recipe in recipes.values()) else (),
     )
 
 
@@ -100,29 +94,16 @@ def proof(recipes: Mapping[str, Recommended], deployment: Deployment) -> Section
     )
 
 
-def overhead_section(result: Recommendation, recipes: Mapping[str, Recommended]) -> list[Section]:
+def overhead_table(costs: Mapping[str, Overhead | None]) -> Table:
     """Results of 0.3.0 and earlier have no such figures."""
-    costs = {"Undefended, all weights": result.undefended_overhead}
-    costs |= {TITLES[name]: recipe.overhead for name, recipe in recipes.items()}
-    if not (known := {name: cost for name, cost in costs.items() if cost}):
-        return []
-    text = (
-        "The times are CPU seconds on the machine that made this page, without training and the "
-        "network. Secure aggregation also takes five messages to each device, in place of one. Its "
-        "server is timed for the most devices that a round may lose."
-    )
-    return [Section("What a round takes", text, tables={"overhead": overhead_table(known)})]
-
-
-def overhead_table(costs: Mapping[str, Overhead]) -> Table:
     rows = []
     for name, cost in costs.items():
-        megabytes = (f"{count / 1e6:,.2f} MB" for count in (cost.sent, cost.received))
-        rows.append(
-            [name, *megabytes, f"{cost.device_seconds:.2f} s", f"{cost.server_seconds:.1f} s"]
-        )
+        if cost:
+            megabytes = (f"{count / 1e6:,.2f} MB" for count in (cost.sent, cost.received))
+            seconds = f"{cost.device_seconds:.2f} s", f"{cost.server_seconds:.1f} s"
+            rows.append([name, *megabytes, *seconds])
     header = ["One round", "A device sends", "It receives", "Added on it", "Added on the server"]
-    return Table(header, rows)
+    return Table(header, rows, "What a round takes")
 
 
 def how_to_run(name: str, recipe: Recommended, asked: Deployment) -> Section:

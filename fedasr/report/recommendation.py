@@ -1,16 +1,16 @@
 """The page of a recommendation: the choice between its recipes, and what each costs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedasr.errors import counted
 from fedasr.options.base import command_line
 from fedasr.report import figures
 from fedasr.report.page import Detail, Page, Section
-from fedasr.report.recipes import TITLES, how_to_run, overhead_section, proof, trust
-from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC, in_words, unit
-from fedasr.results.recommendation import Cost, Interval, Recommendation, Recommended
+from fedasr.report.recipes import TITLES, how_to_run, overhead_table, proof, trust
+from fedasr.report.tables import Row, Table
+from fedasr.report.wording import SYNTHETIC, in_words, percent, unit
+from fedasr.results.recommendation import Cost, Recommendation, Recommended, Trial
 
 
 def headline(result: Recommendation) -> str:
@@ -35,13 +35,11 @@ def _shown(result: Recommendation) -> dict[str, Recommended]:
 
 
 def _choice(result: Recommendation) -> Iterator[str]:
-    titles = TITLES
-    if _shown(result) == result.recipes:
-        yield f"For {result.deployment}, there are two ways to protect the speakers."
-    else:
-        yield f"For {result.deployment}, secure aggregation gave no better recipe than local DP."
-        titles = {name: TITLES[name] for name in _shown(result)}
-    for name, title in titles.items():
+    is_one = _shown(result) != result.recipes
+    choice = "local DP is the best way found" if is_one else "there are two ways"
+    yield f"For {result.deployment}, {choice} to protect the speakers."
+    for name in _shown(result) if is_one else TITLES:
+        title = TITLES[name]
         if recipe := result.recipes.get(name):
             kept = "" if recipe.share_kept is None else f", or {recipe.share_kept:.0%} of the gain"
             yield (
@@ -81,16 +79,14 @@ def _why_none(result: Recommendation) -> Iterator[str]:
 def page(result: Recommendation) -> Page:
     recipes, deployment = _shown(result), result.deployment
     sections = [trust(recipes), proof(recipes, deployment)] if recipes else []
-    sections += [_cost(result), *overhead_section(result, recipes)]
-    sections += [how_to_run(*each, deployment) for each in recipes.items()]
+    sections += [_cost(result), *(how_to_run(*each, deployment) for each in recipes.items())]
     if commands := [_train_command(*each, result.config) for each in recipes.items()]:
         text = (
             "These commands run each recipe through Flower, with its full guarantee. Two devices "
             "cannot average the noise out, so they show that it runs, and not what it gains."
         )
         sections.append(Detail("Try the recipes", text, code="\n\n".join(commands)))
-    sections += [_curve(result), _method(result), _tried(result)]
-    sections.append(Detail("Reproduce it", code=result.command))
+    sections += [_method(result), _search(result), Detail("Reproduce it", code=result.command)]
     return Page(f"fedasr recommendation: {result.config['model']}", result.headline, sections)
 
 
@@ -101,61 +97,76 @@ def _cost(result: Recommendation) -> Section:
         models[title := TITLES[name]] = recipe
         if len(recipe.repeats) > 1:
             models |= {f"{title}, seed {n}": cost for n, cost in enumerate(recipe.repeats, 1)}
-    rows = [["No training", _percent(result.wer_untrained), "", ""]]
-    if result.wer_public is not None:
-        gain = _percent(result.wer_untrained - result.wer_public)
-        rows.append(["Public speech alone", _percent(result.wer_public), gain, ""])
+    rows: list[Row] = [{"Training": "No training", metric: percent(result.wer_untrained)}]
+    if (public := result.wer_public) is not None:
+        gain = percent(result.wer_untrained - public)
+        rows.append({"Training": "Public speech alone", metric: percent(public), "Gain": gain})
     for name, cost in models.items():
-        calm = _percent(cost.gain_without_runaways, cost.gain_without_runaways_ci95)
-        rows.append([name, _percent(cost.wer, cost.wer_ci95), _gain(cost), calm])
-    tables = {"cost": Table(["Training", metric, "Gain", "Gain without loops"], rows)}
-    if any(recipe.groups for recipe in recipes.values()):
-        tables["cost-by-group"] = _groups(recipes)
+        row: Row = {"Training": name, metric: percent(cost.wer, cost.wer_ci95), "Gain": _gain(cost)}
+        row["Without loops"] = percent(cost.gain_without_runaways, cost.gain_without_runaways_ci95)
+        if isinstance(cost, Recommended) and cost.share_kept is not None:
+            row["Share of the gain"] = percent(cost.share_kept, cost.share_kept_ci95 or ())
+            if cost.share_kept_without_runaways is not None:
+                row["Share without loops"] = percent(cost.share_kept_without_runaways)
+        rows.append(row)
     text = (
         f"In percent, on {result.test_words:,} {unit(metric)}s of {result.test_speakers} test "
         "speakers, with 95% intervals over speakers. A decoding loop gives more errors than there "
         "are words. A real fleet has far more speech than this simulation. That helps undefended "
         "training the most, so expect a recipe to keep a smaller share of the gain."
     )
-    return Section("What it costs", text, tables=tables, points=[*_kept(recipes), *result.warnings])
-
-
-def _kept(recipes: Mapping[str, Recommended]) -> Iterator[str]:
-    for name, recipe in recipes.items():
-        if recipe.share_kept is not None and (interval := recipe.share_kept_ci95):
-            calm = recipe.share_kept_without_runaways
-            yield (
-                f"{TITLES[name]}, the recipe keeps {recipe.share_kept:.0%} of the undefended gain "
-                f"({interval[0]:.0%} to {interval[1]:.0%})"
-                + ("." if calm is None else f", and {calm:.0%} without decoding loops.")
-            )
+    costs = {TITLES[name]: recipe.overhead for name, recipe in recipes.items()}
+    overhead = overhead_table({"Undefended, all weights": result.undefended_overhead, **costs})
+    if overhead.rows:
+        text += (
+            " Times are CPU seconds on this run's machine, without training and the network, and "
+            "with the most dropouts allowed. Secure aggregation sends a device five messages."
+        )
+    tables = {"cost": Table.of(rows), "cost-by-group": _groups(recipes), "overhead": overhead}
+    return Section("What it costs", text, tables=tables, points=result.warnings)
 
 
 def _groups(recipes: Mapping[str, Recommended]) -> Table:
-    header = ["Group", "Speakers", "No training", "Undefended"]
-    header += [f"{TITLES[name]}: gain" for name in recipes]
-    rows: list[list[Cell]] = []
-    for name, group in next(iter(recipes.values())).groups.items():
-        rates = _percent(group.untrained), _percent(group.undefended)
-        gains = (_gain(recipe.groups[name].recommended) for recipe in recipes.values())
-        rows.append([name, group.speakers, *rates, *gains])
-    return Table(header, rows, "By group of speakers")
+    rows: dict[str, Row] = {}
+    for name, recipe in recipes.items():
+        for label, group in recipe.groups.items():
+            rates = {"Untrained": percent(group.untrained), "Undefended": percent(group.undefended)}
+            row = rows.setdefault(label, {"Group": label, "Speakers": group.speakers, **rates})
+            row[f"{TITLES[name]}: gain"] = _gain(group.recommended)
+    return Table.of(list(rows.values()), "By group of speakers")
 
 
-def _curve(result: Recommendation) -> Section:
-    untrained = result.validation_untrained
-    points = [
-        (t.deployment.per_round, t.cost.wer, *(untrained - g for g in t.cost.gain_ci95[::-1]))
-        for t in result.curve
-    ]
+def _search(result: Recommendation) -> Section:
+    metric, untrained = result.metric, result.validation_untrained
+    curve = sorted(result.curve, key=lambda trial: trial.deployment.per_round)
+    series = {"with the recipe": {f"{t.deployment.per_round:,}": t.cost.wer for t in curve}}
     levels = {"no training": untrained, "undefended": result.validation_undefended}
-    return Detail(
-        "In other deployments",
-        "With secure aggregation, from the small simulation on the validation "
-        "speakers. The fleet changes in step with the round. Bars are 95% intervals of the "
-        "difference from no training.",
-        [figures.cost_curve(points, levels, result.deployment.per_round, result.metric)],
+    title, axis = f"{metric} in other deployments", "Devices a round"
+    figure = figures.lines("cost-by-size", title, series, levels, axis, metric, top=0)
+    tables = {
+        "deployments": _trials(curve, metric, "In other deployments"),
+        "trials": _trials(result.trials, metric, "Other recipes"),
+    }
+    text = (
+        "In percent, from the small simulation, on the validation speakers. There, no utterance "
+        "counts for more errors than it has words. The fleet changes in step with the round."
     )
+    alone = "Secure aggregation alone costs nothing, and proves nothing."
+    if sums := result.secure_aggregation_alone:
+        alone += f" Extrapolated from {sums.speakers} speakers, a server tells two recordings apart"
+        speakers = "" if sums.speaker is None else f", and two speakers with {sums.speaker:.0%}"
+        alone += f" with {sums.recording:.0%} accuracy{speakers}."
+    return Detail("What else was tried", text, [figure], tables, [alone])
+
+
+def _trials(trials: Sequence[Trial], metric: str, caption: str) -> Table:
+    rows = []
+    for t in trials:
+        tried = t.deployment.per_round, t.trains, in_words(t.defense), t.utterances or ""
+        rule = f"{t.server.optimizer} at {t.server.rate:g}"
+        rows.append((*tried, rule, percent(t.cost.wer), _gain(t.cost)))
+    header = ["Devices a round", "Trained", "Defense", "Utterances an update", "Server"]
+    return Table([*header, metric, "Gain"], rows, caption)
 
 
 def _method(result: Recommendation) -> Section:
@@ -179,37 +190,8 @@ def _method(result: Recommendation) -> Section:
     return Detail("What is measured, and what is extrapolated", points=points)
 
 
-def _tried(result: Recommendation) -> Section:
-    rows = []
-    for trial in result.trials:
-        rule, cost = f"{trial.server.optimizer} at {trial.server.rate:g}", trial.cost
-        tried = trial.trains, in_words(trial.defense), trial.utterances or "", rule
-        rows.append((*tried, _percent(cost.wer), _gain(cost)))
-    header = ["Trained", "Defense", "Utterances an update", "Server", result.metric, "Gain"]
-    alone = "Secure aggregation alone costs nothing, and proves nothing."
-    if sums := result.secure_aggregation_alone:
-        alone += (
-            f" Over a device's {counted(result.deployment.updates, 'round')}, a server that holds "
-            f"two recordings tells which of them the device keeps training on {sums.recording:.0%} "
-            "of the time."
-        )
-        if sums.speaker is not None:
-            alone += f" With only other speech of the two speakers, it is right {sums.speaker:.0%}."
-        alone += f" That is extrapolated from the updates of {sums.speakers} speakers."
-    text = (
-        "In percent, from the small simulation, on the validation speakers. There, no utterance "
-        "counts for more errors than it has words."
-    )
-    return Detail("What else was tried", text, [], {"trials": Table(header, rows)}, [alone])
-
-
 def _gain(cost: Cost) -> str:
-    return _percent(cost.gain, cost.gain_ci95)
-
-
-def _percent(value: float, interval: Interval | None = None) -> str:
-    within = f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else ""
-    return f"{100 * value:.1f}{within}"
+    return percent(cost.gain, cost.gain_ci95)
 
 
 def _train_command(name: str, recipe: Recommended, config: Mapping[str, Any]) -> str:

@@ -1,16 +1,15 @@
 """The page of one call under several seeds."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
-from fedasr.report.figures import Estimate
 from fedasr.report.page import Detail, Page, Picture, Section
-from fedasr.report.tables import Table
-from fedasr.report.wording import LOWER_LEAKS, SYNTHETIC, cautions, in_words, marked
+from fedasr.report.tables import Row, Table
+from fedasr.report.wording import LOWER_LEAKS, SYNTHETIC, cautions, grouped, in_words, marked
 from fedasr.results.defenses import Comparison
 from fedasr.results.findings import Findings
 from fedasr.results.summaries import Repeats, Spread
@@ -34,8 +33,9 @@ def page(result: Repeats[Any]) -> Page:
     headlines = _by_seed({seed: [run.headline] for seed, run in runs.items()})
     notes = _by_seed({seed: _notes(run) for seed, run in runs.items()})
     tables = {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))}
+    pictures = _tradeoffs(list(runs.values()), spreads) if isinstance(first, Comparison) else ()
     sections = [
-        Detail("Over the seeds", terms, list(_pictures(list(runs.values()), spreads)), tables),
+        Detail("Over the seeds", terms, list(pictures), tables),
         Section("Conclusions", points=headlines),
         Section("Notes", points=notes),
         Detail("Reproduce it", code="\n".join(run.command for run in runs.values())),
@@ -61,45 +61,34 @@ def _table(spreads: Sequence[Spread], seeds: int, metric: str) -> Table:
         partly = f" ({len(values)} of {seeds} seeds)" if len(values) < seeds else ""
         return f"{spread.mean(figure):.3f}{deviation}{partly}"
 
-    names = list(dict.fromkeys(name for spread in spreads for name in spread.names))
-    shown = list(dict.fromkeys(n for spread in spreads for n in spread.values))
     headings = _HEADINGS | {"wer": metric, "ceiling": "Worst-case test"}
-    header = [headings.get(name, name.replace("_", " ").capitalize()) for name in names + shown]
-    rows = []
+    rows: list[Row] = []
     for spread in spreads:
-        labels = {n: _LABELS.get(n, str)(value) for n, value in spread.names.items()}
-        cells = [labels.get(name, "") for name in names] + [cell(spread, name) for name in shown]
-        rows.append([*cells, _tally(spread.verdicts)])
-    return Table([*header, "Verdicts"], rows).without_blank_columns()
+        cells = {name: _LABELS.get(name, str)(value) for name, value in spread.names.items()}
+        cells |= {name: cell(spread, name) for name in spread.values}
+        cells["verdicts"] = _tally(spread.verdicts)
+        rows.append({headings.get(n, n.replace("_", " ").capitalize()): cells[n] for n in cells})
+    return Table.of(rows)
 
 
-def _pictures(runs: Sequence[Any], spreads: Sequence[Spread]) -> Iterator[Picture]:
-    def reach(spread: Spread, figure: str = _ACCURACY) -> tuple[float, tuple[float, float]]:
+def _tradeoffs(runs: Sequence[Comparison], spreads: Sequence[Spread]) -> Iterator[Picture]:
+    def reach(spread: Spread, figure: str) -> tuple[float, tuple[float, float]]:
         return spread.mean(figure), (min(spread.values[figure]), max(spread.values[figure]))
 
-    if isinstance(first := runs[0], Findings):
-        means = [Estimate(marked(s.names["attack"]), *reach(s), s.names["role"]) for s in spreads]
-        title = "Attacks and baselines: mean and range over the seeds"
-        yield figures.intervals("attacks", title, means, first.chance, "Balanced accuracy")
-    if isinstance(first, Comparison):
-        untrained, metric = fmean(run.untrained.value for run in runs), first.metric
-        for number, audit in enumerate(first.undefended.audits.values(), start=1):
-            points = [
-                figures.Tradeoff(in_words(s.names["defense"]), *reach(s, "wer"), *reach(s))
-                for s in spreads
-                if s.names["attribute"] == audit.attribute and s.values.get(_ACCURACY)
-            ]
-            title = f"Leakage of {audit.attribute} against {metric}: mean and range over the seeds"
-            name = f"tradeoff-{number}"
-            yield figures.tradeoff(name, title, points, audit.chance, untrained, metric)
+    untrained, metric = fmean(run.untrained.value for run in runs), runs[0].metric
+    for number, (name, audit) in enumerate(runs[0].undefended.audits.items(), start=1):
+        points = [
+            figures.Tradeoff(in_words(s.names["defense"]), *reach(s, "wer"), *reach(s, _ACCURACY))
+            for s in spreads
+            if s.names["attribute"] == name and s.values.get(_ACCURACY)
+        ]
+        title = f"Leakage of {name} against {metric}: mean and range over the seeds"
+        yield figures.tradeoff(f"tradeoff-{number}", title, points, audit.chance, untrained, metric)
 
 
 def _by_seed(lines: Mapping[int, Sequence[str]]) -> list[str]:
     """A line that does not hold for all seeds names its own."""
-    seeds = defaultdict(list)
-    for seed, own in lines.items():
-        for line in dict.fromkeys(own):
-            seeds[line].append(seed)
+    seeds = grouped((line, seed) for seed, own in lines.items() for line in own)
     return [
         line if len(some) == len(lines) else f"Seed {listing(some)}: {line}"
         for line, some in seeds.items()

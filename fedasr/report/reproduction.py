@@ -10,11 +10,12 @@ from scipy.stats import sem, t
 
 from fedasr.errors import counted, listing
 from fedasr.report import figures
+from fedasr.report.defenses import by_shadows
 from fedasr.report.figures import Estimate
 from fedasr.report.findings import advice, claim, words
 from fedasr.report.page import Card, Detail, Page, Picture, Section
-from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import cautions, marked, qualified, with_interval
+from fedasr.report.tables import Cell, Row, Table
+from fedasr.report.wording import cautions, grouped, marked, qualified, with_interval
 from fedasr.results.questions import Result
 from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction
 from fedasr.statistics.verdict import AttackResult
@@ -46,9 +47,27 @@ def _experiments(cells: Sequence[PaperCell]) -> Iterator[Section]:
         for number, own in enumerate(by_model.values(), start=1):
             section, suffix = section_of(own), f"-{number}" if number > 1 else ""
             section.title += f" on {_name(own[0])}" if len(by_model) > 1 else ""
+            section.text = f"{_SCORES} {section.text}"
             section.figures = [replace(each, name=each.name + suffix) for each in section.figures]
-            section.tables = {name + suffix: table for name, table in section.tables.items()}
+            tables = {experiment: Table.of(list(map(_row, own))), **section.tables}
+            section.tables = {name + suffix: table for name, table in tables.items()}
             yield section
+
+
+def _row(cell: PaperCell) -> Row:
+    row: Row = {"Task": cell.task, "Model": _name(cell), "Published": cell.paper}
+    if audit := cell.audit:
+        row["Paper's attack here"] = with_interval(audit.attacks[PAPERS_ATTACK])
+        if cell.experiment == "sensitivity":
+            row["On W_s - W_g"] = with_interval(audit.attacks["centroid-delta"])
+        row |= {
+            "Best attack": f"{marked(audit.best_attack)} {with_interval(audit.best)}",
+            "Chance": audit.chance,
+            "Verdict": qualified(audit.verdict, audit),
+            "Target speakers": audit.n_speakers,
+            "Duration alone": audit.baselines["duration"].balanced_accuracy,
+        }
+    return row | {"Note": cell.note and f"{cell.status}: {cell.note}"}
 
 
 def t_interval(fold_accuracies: Sequence[float]) -> tuple[float, float, float]:
@@ -88,11 +107,8 @@ def _cards(cells: Sequence[PaperCell]) -> list[Card]:
 
 def _warnings(cells: Sequence[PaperCell]) -> list[str]:
     """A warning is given once for a model, with the tasks that it is about."""
-    tasks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for cell, audit in _audits(cells):
-        for line in cautions(audit):
-            tasks[_name(cell), line][cell.task] = None
-    return [f"{', '.join(names)} on {model}: {line}" for (model, line), names in tasks.items()]
+    tasks = grouped(((_name(c), line), c.task) for c, a in _audits(cells) for line in cautions(a))
+    return [f"{listing(names)} on {model}: {line}" for (model, line), names in tasks.items()]
 
 
 def _table1(cells: Sequence[PaperCell]) -> Section:
@@ -105,8 +121,8 @@ def _table1(cells: Sequence[PaperCell]) -> Section:
     figure_1 = [figures.intervals("figure-1", title, means, 0.5, "Accuracy")] if means else []
     models = enumerate(dict.fromkeys(cell.model for cell, _ in _audits(cells)), start=1)
     pictures = [_against_paper(cells, model, number) for number, model in models] + figure_1
-    text = f"{_SCORES} Figure 1's t-intervals treat folds as independent, which they are not."
-    return Section("Table 1", text, pictures, {"table1": _overview(cells)})
+    text = "Figure 1's t-intervals treat folds as independent, which they are not."
+    return Section("Table 1", text, pictures)
 
 
 def _against_paper(cells: Sequence[PaperCell], model: str, number: int) -> Picture:
@@ -125,25 +141,23 @@ def _layers(cells: Sequence[PaperCell]) -> Section:
     for name in (PAPERS_ATTACK, "channels") if _audits(cells) else ():
         attacks = {cell.task: audit.attacks[name] for cell, audit in _audits(cells)}
         series = {task: attack.by_layer for task, attack in attacks.items()}
-        whole = {task: attack.balanced_accuracy for task, attack in attacks.items()}
+        levels = {"chance": 0.5} | {task: a.balanced_accuracy for task, a in attacks.items()}
         title = f"Figure 2 with {marked(name)}; dashed: the whole model"
-        pictures.append(figures.lines(f"figure-2-{name}", title, series, 0.5, "Layer", whole))
-    return Detail("Leakage by layer", _SCORES, pictures, {"layers": _overview(cells)})
+        file = f"figure-2-{name}"
+        pictures.append(figures.lines(file, title, series, levels, "Layer", "Balanced accuracy"))
+    return Detail("Leakage by layer", figures=pictures)
 
 
 def _accents(cells: Sequence[PaperCell]) -> Section:
     pictures = [p for c, a in _audits(cells) for p in _matrices(c.task, a, a.attacks)]
-    return Section("Accents", _SCORES, pictures, {"accents": _overview(cells)}, _chance(cells))
+    return Section("Accents", figures=pictures)
 
 
 def _finetuning(cells: Sequence[PaperCell]) -> Section:
-    pictures: list[Picture] = []
-    rows, points = [], _chance(cells)
+    pictures, points = list[Picture](), []
     for cell, audit in _audits(cells):
-        adaptive = audit.adaptive_attacks or audit.attacks
-        for attacker, attacks in {"stale": audit.stale_attacks, "adaptive": adaptive}.items():
+        for attacker, attacks in audit.by_shadows.items():
             pictures += _matrices(cell.task, audit, attacks, attacker)
-            rows.append([attacker, with_interval(attacks[PAPERS_ATTACK]), _best_score(attacks)])
         if wer := cell.wer:
             low, high = (100 * change for change in wer.change_ci95)
             points.append(
@@ -152,13 +166,12 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
             )
         else:
             points.append("WER was not measured: give --wer-corpus.")
-    attackers = Table(["Attacker", "Paper's attack", "Best attack"], rows, "By attacker")
-    both = {"diverse-finetuning": _overview(cells), "attackers": attackers}
+    attackers = Table.of([by_shadows(audit) for _, audit in _audits(cells)], "By attacker")
     text = (
         "The stale attacker keeps its shadows from before the fine-tuning. The adaptive one trains "
         "them again on the new model. The defense is judged by the better of the two."
     )
-    return Section("Diverse fine-tuning", text, pictures, both, points)
+    return Section("Diverse fine-tuning", text, pictures, {"attackers": attackers}, points)
 
 
 def _unseen(cells: Sequence[PaperCell]) -> Section:
@@ -171,17 +184,10 @@ def _unseen(cells: Sequence[PaperCell]) -> Section:
             by_class = zip(audit.classes, scores.tolist(), strict=True)
             rows += [[marked(name), accent, *row] for accent, row in by_class]
     table2 = Table(["Attack", "Accent", "Precision", "Recall", "F1"], rows, "By accent")
-    both = {"unseen-accents": _overview(cells), "table2": table2}
-    return Section("Unseen accents (Table 2)", _SCORES, [], both, _chance(cells))
+    return Section("Unseen accents (Table 2)", tables={"table2": table2})
 
 
 def _sensitivity(cells: Sequence[PaperCell]) -> Section:
-    rows = []
-    for cell, audit in _audits(cells):
-        papers = (with_interval(audit.attacks[name]) for name in (PAPERS_ATTACK, "centroid-delta"))
-        rows.append([cell.task, *papers, _best_score(audit.attacks), _note(cell)])
-    rows += [[cell.task, "", "", "", _note(cell)] for cell in cells if not cell.audit]
-    header = ["Training", "Paper's attack on W_s", "On W_s - W_g", "Best attack", "Note"]
     points = [
         f"With random labels and {name}, the paper's attack scores {with_interval(attack)}."
         for cell in cells
@@ -191,39 +197,14 @@ def _sensitivity(cells: Sequence[PaperCell]) -> Section:
         "Calm against angry, with one factor changed at a time. The demonstration is no leak: a "
         "Wav2Vec2 checkpoint draws one tensor anew at each load, and the attack can read the load."
     )
-    return Section("Sensitivity", text, tables={"sensitivity": Table(header, rows)}, points=points)
-
-
-def _overview(cells: Sequence[PaperCell]) -> Table:
-    rows = []
-    for cell in cells:
-        scores: list[Cell] = [""] * 5
-        if audit := cell.audit:
-            scores = [with_interval(audit.attacks[PAPERS_ATTACK]), _best_score(audit.attacks)]
-            duration = audit.baselines["duration"].balanced_accuracy
-            scores += [qualified(audit.verdict, audit), audit.n_speakers, duration]
-        rows.append([cell.task, _name(cell), cell.paper, *scores, _note(cell)])
-    columns = ["Published", "Paper's attack here", "Best attack", "Verdict", "Target speakers"]
-    return Table(["Task", "Model", *columns, "Duration alone", "Note"], rows)
-
-
-def _chance(cells: Sequence[PaperCell]) -> list[str]:
-    return sorted({f"Chance is {audit.chance:.2f}." for _, audit in _audits(cells)})
+    return Section("Sensitivity", text, points=points)
 
 
 def _matrices(task: str, audit: Result, attacks: _Attacks, attacker: str = "") -> Iterator[Picture]:
     figure, by = (f"figure-3b-{attacker}", f", {attacker}") if attacker else ("figure-3a", "")
-    for name in dict.fromkeys([PAPERS_ATTACK, _best(attacks)]):
+    for name in dict.fromkeys([PAPERS_ATTACK, max(attacks, key=lambda n: attacks[n].rank)]):
         title, counts = f"{task.capitalize()}: {marked(name)}{by}", attacks[name].confusion
         yield figures.confusion(f"{figure}-{name}", title, list(audit.classes), counts)
-
-
-def _best(attacks: _Attacks) -> str:
-    return max(attacks, key=lambda name: attacks[name].rank)
-
-
-def _best_score(attacks: _Attacks) -> str:
-    return f"{marked(_best(attacks))} {with_interval(attacks[_best(attacks)])}"
 
 
 def _audits(cells: Sequence[PaperCell]) -> list[tuple[PaperCell, Result]]:
@@ -232,10 +213,6 @@ def _audits(cells: Sequence[PaperCell]) -> list[tuple[PaperCell, Result]]:
 
 def _name(cell: PaperCell) -> str:
     return Path(cell.model).name
-
-
-def _note(cell: PaperCell) -> str:
-    return cell.note and f"{cell.status}: {cell.note}"
 
 
 _SECTIONS: dict[str, Callable[[Sequence[PaperCell]], Section]] = {

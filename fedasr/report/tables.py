@@ -5,13 +5,13 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 
 from fedasr.errors import printable
 
 Cell = str | int | float
+Row = dict[str, Cell]
 
 _LATEX = str.maketrans(
     {
@@ -46,14 +46,16 @@ class Table:
         )
         vars(self).update(header=header, rows=rows, caption=printable(self.caption))
 
+    @classmethod
+    def of(cls, rows: Sequence[Row], caption: str = "") -> "Table":
+        """Each row names its columns, and may lack some. A blank column is left out."""
+        names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+        header = [name for name in names if any(row.get(name, "") != "" for row in rows)]
+        return cls(header, [[row.get(name, "") for name in header] for row in rows], caption)
+
     @property
     def text_rows(self) -> list[list[str]]:
         return [[f"{c:.2f}" if isinstance(c, float) else str(c) for c in row] for row in self.rows]
-
-    def without_blank_columns(self) -> "Table":
-        used = [any(cell != "" for cell in column) for column in zip(*self.rows, strict=True)]
-        rows = [list(compress(row, used)) for row in self.rows]
-        return Table(list(compress(self.header, used)), rows, self.caption)
 
     def to_csv(self) -> str:
         text = io.StringIO()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import rich.console
 import rich.progress
@@ -96,44 +96,39 @@ def _width(columns: Sequence[Sequence[str]]) -> int:
     return sum(_least(column) + _PADDING for column in columns)
 
 
-class ProgressBar:
+class ProgressBar(rich.progress.Progress):
     """It is a bar in a terminal, and a line now and then in a log."""
 
     def __init__(self, unit: str = "updates") -> None:
         """`unit` is what a stage without a name counts."""
-        self._console = Console(stderr=True)
-        self._bar = rich.progress.Progress(
+        console = Console(stderr=True)
+        super().__init__(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
             rich.progress.MofNCompleteColumn(),
             rich.progress.TimeRemainingColumn(),
-            console=self._console,
+            console=console,
             speed_estimate_period=600,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task(unit, total=None)
-        self._unit, self._shown = unit, 0.0
+        self._task, self._unit, self._shown = self.add_task(unit, total=None), unit, 0.0
 
-    def __enter__(self) -> Self:
-        self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._console.is_terminal:
-            self._bar.stop()
+    def stop(self) -> None:
+        """Its own would write an empty line into a log."""
+        self.live.stop()
 
     def __call__(self, done: int, due: int, stage: str = "") -> None:
         # The first step also pays for starting up, so the pace is taken after it.
-        change = self._bar.reset if done <= 1 else self._bar.update
+        change = self.reset if done <= 1 else self.update
         change(self._task, total=due, completed=done, description=stage or self._unit)
         is_time = done in (0, due) or time.monotonic() - self._shown > _LINE_EVERY_SECONDS
-        if is_time and not self._console.is_terminal:
-            left = self._bar.tasks[0].time_remaining
+        if is_time and self.disable:
+            left = self.tasks[0].time_remaining
             pace = f", {timedelta(seconds=left)} left" if left else ""
             count = f"{done} of {due}"
             self.say(f"{stage}: {count}{pace}" if stage else f"{count} {self._unit}{pace}")
             self._shown = time.monotonic()
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self.console.print(text, soft_wrap=True)

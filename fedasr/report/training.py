@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import listing
-from fedasr.report import figures
+from fedasr.report import figures, wording
 from fedasr.report.page import Detail, Page, Section
 from fedasr.report.reasons import worded
-from fedasr.report.tables import Cell, Table
-from fedasr.report.wording import SYNTHETIC, cautions, rate, title_of, unit, with_proviso
+from fedasr.report.tables import Row, Table
+from fedasr.report.wording import SYNTHETIC, cautions, guaranteed, rate, title_of, with_proviso
 from fedasr.results.findings import RoundResult
 from fedasr.results.summaries import TrainingResult
 from fedasr.statistics.verdict import MARGIN
@@ -25,7 +26,7 @@ def headline(result: TrainingResult) -> str:
 
 
 def page(result: TrainingResult) -> Page:
-    notes = [f"The {result.metric} is on {result.test_words:,} {unit(result.metric)}s."]
+    notes = [f"The {result.metric} is on {result.test_words:,} {wording.unit(result.metric)}s."]
     questions = dict.fromkeys(question for each in result.rounds for question in each.verdicts)
     if asked := [title_of(question).lower() for question in questions]:
         notes.append(
@@ -60,9 +61,14 @@ def _advice(result: TrainingResult, leaks: bool) -> str:
             f"On real devices, rely on the proof that no attack exceeds {result.bound:.0%}, but "
             "do not publish this simulation's checkpoint."
         )
-    remedy = "lower epsilon" if result.guarantee else "turn on differential privacy"
-    aim = "To stop that" if leaks else "For a guarantee"
-    return f"{aim}, {remedy}: `fedasr recommend` finds a recipe for your devices."
+    return remedy(leaks, result.guarantee)
+
+
+def remedy(leaks: bool, guarantee: Guarantee | None, server: str = "honest") -> str:
+    noise = "differential privacy" if server == "honest" else "local DP"
+    aim = "To stop that" if leaks else "For a guarantee against better attacks"
+    step = "lower epsilon" if guarantee else f"turn on {noise}"
+    return f"{aim}, {step}: `fedasr recommend` finds a recipe for your devices."
 
 
 def _grounds(result: TrainingResult) -> str:
@@ -89,13 +95,8 @@ def _membership(result: TrainingResult) -> Section:
     covers = "No differential privacy is in use, so no bound covers the released model."
     if result.guarantee and result.bound:
         covers = (
-            "On real devices, this defense gives user-level differential privacy at epsilon "
-            f"{result.guarantee.epsilon:g} and delta {result.guarantee.delta:g}. No attack on a "
-            f"balanced binary attribute can exceed {result.bound:.0%} accuracy, from the updates "
-            "or from the model. "
-            f"It assumes that {'; '.join(result.guarantee.assumes)}. "
-            "It does not cover the checkpoint of this simulation, whose noise is drawn from "
-            "the seed so that a run repeats."
+            f"{guaranteed(result.guarantee, result.bound)} That covers real devices' updates and "
+            "their model, but not this simulation's checkpoint, whose noise is drawn from the seed."
         )
     text = (
         "The attacker has the first model, the final one and a recording, and scores how far the "
@@ -109,29 +110,25 @@ def rounds_section(
     rounds: Sequence[RoundResult], metric: str = "WER", known: Sequence[str] = ()
 ) -> Section:
     """Each round's notes stand below its figures, unless they are `known` from elsewhere."""
-
-    def cell(each: RoundResult, question: str) -> str:
-        if question not in each.leakage:
-            return "failed" if question in each.failures else ""
-        found = f"{each.leakage[question]:.0%}, {each.verdicts[question]}"
-        return with_proviso(found, each.provisos.get(question, ""))
-
-    wer = {each.round: each.wer for each in rounds if each.wer is not None}
-    questions = list(dict.fromkeys(q for each in rounds for q in (*each.leakage, *each.failures)))
-    leakage = {q: {r.round: r.leakage[q] for r in rounds if q in r.leakage} for q in questions}
-    rows: list[list[Cell]] = []
+    rows, leakage = list[Row](), defaultdict[str, dict[int, float]](dict)
     for each in rounds:
-        errors = f"{each.wer:.1%}" if wer else ""
-        rows.append([each.round, errors, *(cell(each, question) for question in questions)])
+        rows.append({"Round": each.round, metric: "" if each.wer is None else f"{each.wer:.1%}"})
+        for question, accuracy in each.leakage.items():
+            found = f"{accuracy:.0%}, {each.verdicts[question]}"
+            rows[-1][question] = with_proviso(found, each.provisos.get(question, ""))
+            leakage[f"leakage: {question}"][each.round] = accuracy
+        rows[-1] |= dict.fromkeys(each.failures, "failed")
     text = "What the updates leak was not measured."
-    if any(leakage.values()):
+    if leakage:
         text = (
             "Leakage is the balanced accuracy of the best attack on the updates of that round "
             "alone. The best of several attacks is biased upward, so go by the verdict beside it."
         )
-    figure = figures.by_round(wer, leakage, metric)
-    tables = {"rounds": Table(["Round", metric, *questions], rows).without_blank_columns()}
-    return Section("Round by round", text, [figure], tables, notes_by_round(rounds, known))
+    wer = {each.round: each.wer for each in rounds if each.wer is not None}
+    series = {f"{metric} on held-out speakers": wer, **leakage} if wer else leakage
+    title, chance = "Round by round", {"chance, for two classes": 0.5}
+    figure = figures.lines("by-round", title, series, chance, "Round", "Rate")
+    return Section(title, text, [figure], {"rounds": Table.of(rows)}, notes_by_round(rounds, known))
 
 
 def notes_by_round(rounds: Sequence[RoundResult], known: Sequence[str] = ()) -> list[str]:

@@ -2,6 +2,7 @@
 
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
+from fedasr.report.wording import guaranteed
 from fedasr.results.defenses import Check, Verification
 
 _UNSEEN = (
@@ -53,11 +54,5 @@ def _subject(result: Verification) -> Section:
     rows = [["App", result.app or "not recorded"], ["Date of the run", date]]
     rows += [["Capture", result.capture], ["Spec", result.defense]]
     if guarantee := result.guarantee:
-        stated = (
-            f"User-level differential privacy at epsilon {guarantee.epsilon:g} and delta "
-            f"{guarantee.delta:g}, over up to {guarantee.updates:,} updates a device. No attack "
-            f"on a balanced binary attribute can exceed {guarantee.bound(0.5):.1%} accuracy."
-        )
-        rows.append(["The spec's guarantee", stated])
-        rows.append(["It assumes that", f"{'; '.join(guarantee.assumes)}."])
+        rows.append(["The spec's guarantee", guaranteed(guarantee, guarantee.bound(0.5))])
     return Section("What was checked", tables={"subject": Table(["Subject", "This run"], rows)})

@@ -1,9 +1,11 @@
 """The phrases that several pages share, and the terms that they use, in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fedasr.defenses.grammar import Step, parse_spec
+from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
 from fedasr.results.findings import Findings, Notes
 from fedasr.results.recommendation import LEAST_SPEAKERS, LEAST_WORDS
@@ -87,20 +89,22 @@ def marked(attack: str, shadows: str = "") -> str:
     return f"{attack} ({', '.join(marks)})" if marks else attack
 
 
-def span(interval: tuple[float, float]) -> str:
-    return f"{interval[0]:.2f}-{interval[1]:.2f}"
-
-
 def rate(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:.2f} ({span(interval)})"
+    return f"{value:.2f} ({interval[0]:.2f}-{interval[1]:.2f})"
 
 
-def with_interval(attack: Score) -> str:
-    return rate(attack.balanced_accuracy, attack.ci95)
+def with_interval(attack: Score | None) -> str:
+    return rate(attack.balanced_accuracy, attack.ci95) if attack else ""
 
 
 def within(interval: tuple[float, float]) -> str:
     return f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})"
+
+
+def percent(value: float, interval: Sequence[float] = (), sign: str = "") -> str:
+    """An interval has no width, and is left out, where all speakers have the same errors."""
+    figure, *ends = (f"{100 * each:{sign}z.1f}" for each in (value, *interval))
+    return f"{figure} ({' to '.join(ends)})" if len(set(ends)) > 1 else figure
 
 
 def unit(metric: str) -> str:
@@ -133,6 +137,22 @@ def cautions(notes: Notes) -> list[str]:
     if (correlation := getattr(notes, "makeup_correlation", None)) is not None:
         lines.append(f"Scores correlate with the cohorts' class shares at {correlation:.2f}.")
     return lines
+
+
+def grouped(pairs: Iterable[tuple[Hashable, object]]) -> dict[Any, list[object]]:
+    """Returns where each line holds, from pairs of a line and a place such as a round."""
+    places: dict[Hashable, list[object]] = {}
+    for line, place in dict.fromkeys(pairs):
+        places.setdefault(line, []).append(place)
+    return places
+
+
+def guaranteed(terms: Guarantee, bound: float) -> str:
+    return (
+        f"User-level differential privacy at epsilon {terms.epsilon:g} and delta {terms.delta:g}, "
+        f"over up to {terms.updates:,} updates a device. No attack on a balanced binary attribute "
+        f"can exceed {bound:.1%} accuracy. It assumes that {'; '.join(terms.assumes)}."
+    )
 
 
 def in_words(spec: str) -> str:

@@ -12,7 +12,7 @@ from fedasr.defenses.guarantee import Guarantee
 from fedasr.results.base import Measurement, Nested, Priced, Report, ends
 from fedasr.results.findings import Findings, Stopped, details_of
 from fedasr.results.summaries import PAPERS_ATTACK
-from fedasr.statistics.verdict import Score, Verdict, overall
+from fedasr.statistics.verdict import Verdict, overall
 
 
 class Wer(BaseModel):
@@ -134,7 +134,8 @@ class Comparison(Priced):
                     "bytes_sent": defense.bytes_sent,
                     "meets_limit": defense.meets_limit,
                 }
-                for kind, score in zip(("adaptive", "stale"), papers_scores(audit), strict=True):
+                for kind, attacks in audit.by_shadows.items():
+                    score = attacks.get(PAPERS_ATTACK)
                     limits[f"paper_{kind}"] = score.balanced_accuracy if score else None
                 changes = {"change": defense.change, "paper_change": defense.papers_change}
                 for name, by_attribute in changes.items():
@@ -147,12 +148,6 @@ class Comparison(Priced):
             for attribute, stopped in defense.stopped.items():
                 names = {"defense": spec, "attribute": attribute}
                 yield Measurement(names, {"wer": defense.wer}, {"verdict": stopped.verdict})
-
-
-def papers_scores(audit: Findings) -> tuple[Score | None, Score | None]:
-    """Returns how the paper's attack did with adaptive shadows, and with stale ones."""
-    adaptive = audit.adaptive_attacks or audit.attacks
-    return adaptive.get(PAPERS_ATTACK), audit.stale_attacks.get(PAPERS_ATTACK)
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:

@@ -121,6 +121,10 @@ class Findings(Circumstances, Report, Generic[AnyScore]):
         return self.attacks[self.best_attack]
 
     @property
+    def by_shadows(self) -> dict[str, dict[str, AnyScore]]:
+        return {ADAPTIVE: self.adaptive_attacks or self.attacks, STALE: self.stale_attacks}
+
+    @property
     def is_distinguishable(self) -> bool:
         """Returns whether an update gives the speech away, whatever these attacks found."""
         return (self.ceiling or 0) >= DISTINGUISHABLE

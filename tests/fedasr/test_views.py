@@ -94,16 +94,12 @@ def test_the_comparisons_ticks_stand_apart_and_its_legend_is_whole(rates):
     assert {p.label for p in points} <= {text.get_text().replace("\n", "") for text in legend.texts}
 
 
-def test_the_cost_curve_keeps_its_scale_beside_a_ruined_model():
-    points = [
-        (50, 9.0, 8.0, 10.0),
-        (480, 0.4, 0.3, 0.5),
-        (500, 0.4, 0.3, 0.5),
-        (5000, 0.3, 0.2, 0.4),
-    ]
-    picture = figures.cost_curve(points, {"no training": 0.5}, marked=500, metric="WER")
+def test_a_curve_keeps_its_steps_in_order_and_a_ruined_model_in_view():
+    series = {"recipe": {"50": 9.0, "480": 0.4, "5,000": 0.3}}
+    picture = figures.lines("c", "C", series, {"no training": 0.5}, "Devices", "WER", top=0)
     axes = drawn(picture).axes[0]
-    assert (axes.get_ylim(), list(axes.get_xticks())) == ((0, 100), [50, 500, 5000])
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["50", "480", "5,000"]
+    assert axes.get_ylim() == pytest.approx((0, 9.45))
     pdf = picture.render("pdf")
     assert (pdf[:5], b"/Type3" in pdf, b"CreationDate" in pdf) == (b"%PDF-", False, False)
 
