@@ -6,14 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from attacks.live.recorder import UNKNOWN, Attacks, Recorder
+from attacks.live.recorder import Attacks, Recorder
 from attacks.live.traffic import Arrival, arrays_in, arrival_of, excuse_in, overheard, pack, telling
 from fedasr.errors import InputError
+from fedasr.flower.messages import is_for_training
 from fedasr.flower.secure_aggregation import SecureAggregation, Wrapper, is_flowers_own
 from fedasr.models.model import Model
 from fedasr.models.weights import Sends
@@ -72,7 +73,7 @@ class PassiveAdversary(Wrapper):
             raise InputError(f"Expected a Flower strategy, not {type(strategy).__name__}.")
         self.strategy = strategy
         self._recorder = Recorder(out, model, attack, attack_file, rounds, sends)
-        self._identify = identify or (lambda reply: reply.metadata.src_node_id)
+        self._identify = identify or (lambda reply: None)
 
     def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
         self._recorder.note_app(grid)
@@ -105,7 +106,7 @@ class PassiveAdversary(Wrapper):
         self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message))
 
     def _note_other(self, reply: Message) -> None:
-        arrival = arrival_of(reply, lambda: UNKNOWN, is_update=False)
+        arrival = arrival_of(reply, lambda: None, is_update=False)
         self._recorder.note_other(arrival.other_arrays, arrival.values)
 
     def _record(self, reply: Message) -> None:
@@ -143,7 +144,7 @@ class _TappedGrid:
         return overheard(self._grid.pull_messages(message_ids), self._receive)
 
     def _send(self, message: Message) -> None:
-        if not (_is_training(message) and arrays_in(message)):
+        if not (is_for_training(message) and arrays_in(message)):
             return
         if (node := message.metadata.dst_node_id) in self._asked - self._awaited:
             self._end_round()
@@ -155,7 +156,7 @@ class _TappedGrid:
         self._tap._note_sent(message)
 
     def _receive(self, reply: Message) -> None:
-        if not (self._round and _is_training(reply)):
+        if not (self._round and is_for_training(reply)):
             self._tap._note_other(reply)
             return
         self._tap._record(reply)
@@ -168,10 +169,6 @@ class _TappedGrid:
         self._tap._recorder.end_round()
 
 
-def _is_training(message: Message) -> bool:
-    return message.metadata.message_type.startswith(MessageType.TRAIN)
-
-
 class LegacyWiretap(LegacyStrategy):
     """This is the passive adversary for a strategy of `flwr.server.strategy`.
 
@@ -182,7 +179,7 @@ class LegacyWiretap(LegacyStrategy):
         self, strategy: LegacyStrategy, recorder: Recorder, identify: Identify | None
     ) -> None:
         self.strategy, self._recorder = strategy, recorder
-        self._identify = identify or (lambda client, result: client.cid)
+        self._identify = identify or (lambda client, result: None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "strategy"), name)
@@ -207,7 +204,7 @@ class LegacyWiretap(LegacyStrategy):
             spec = result.status.message if "local-dp:" in result.status.message else ""
             self._recorder.hear(replace(arrival, spec=spec))
         for failure in failures:
-            self._recorder.hear(Arrival(UNKNOWN, lambda: UNKNOWN, excuse=excuse_in(failure)))
+            self._recorder.hear(Arrival(excuse=excuse_in(failure)))
         self._recorder.end_round()
         return self.strategy.aggregate_fit(server_round, results, failures)
 

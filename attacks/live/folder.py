@@ -17,8 +17,10 @@ from typing import Literal, NamedTuple
 
 import torch
 from pydantic import AwareDatetime, BaseModel, RootModel, model_validator
+from torch.linalg import vector_norm
 
 from attacks.catalog import AttackSuite
+from attacks.featurizer import BadUpdate
 from fedasr.capture import Capture, Entry, Text
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import Layout
@@ -53,6 +55,12 @@ class RunRecord(BaseModel):
     other_values: list[Text] = []
     """These two name what came in replies of another type than training."""
 
+    def note_read(self, layout: Layout) -> None:
+        deep = {name for name, shape in layout.shapes.items() if layout.is_deep(name, shape)}
+        self.front_end = sorted(layout.front_end.union(self.front_end))
+        self.deep = sorted(deep.union(self.deep))
+        self.layers = None if layout.layers is None else {**(self.layers or {}), **layout.layers}
+
 
 class Size(NamedTuple):
     values: int
@@ -62,6 +70,23 @@ class Size(NamedTuple):
 
 
 Sizes = RootModel[dict[str, Size]]
+
+
+def sizes_of(reply: Weights, sent: Weights, sends: Sends) -> dict[str, Size]:
+    """Of each array that the server sent too, under the name that it travels by."""
+    sizes = {}
+    for name, array in reply.items():
+        if name in sent and sent[name].shape == array.shape:
+            change = array.double()
+            if sends == "weights":
+                change = change - sent[name].to(array.dtype).double()
+            magnitudes, length = (float(vector_norm(change, order)) for order in (1, 2))
+            if not length < torch.inf:
+                raise BadUpdate(f"{name} is not finite")
+            # Whole numbers that come back as they were sent, such as a counter, need no noise.
+            values = array.numel() if array.is_floating_point() or length else 0
+            sizes[name] = Size(values, magnitudes, length**2)
+    return sizes
 
 
 class _StoredEntry(Entry):

@@ -11,19 +11,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from attacks.catalog import spelled
-from attacks.featurizer import Attack, BadUpdate
+from attacks.activations import looks_like_noise
+from attacks.catalog import ATTACKS, LINEAR, choose_attacks, spelled
+from attacks.featurizer import Attack, BadUpdate, extract_features
 from attacks.live.attack_file import AttackFileHeader, FittedAttack
-from attacks.live.folder import RUN_NAME, CaptureFolder, RunRecord
-from attacks.live.keeping import Keeper, sizes_of
+from attacks.live.folder import RUN_NAME, CaptureFolder, RunRecord, sizes_of
 from attacks.live.replies import Likeness, ReplyReader, likeness_to, no_likeness
-from attacks.live.traffic import Arrival, Outbox, Packed, mean_of, unpack
+from attacks.live.traffic import UNKNOWN, Arrival, Outbox, Packed, mean_of, unpack
 from fedasr.capture import Entry, Extras, harmless
 from fedasr.errors import first_line
 from fedasr.models.families import as_model, open_model
 from fedasr.models.layout import Layout
 from fedasr.models.model import Model
-from fedasr.models.weights import Sends, hash_weights, parse_sends
+from fedasr.models.weights import Sends, Weights, hash_weights, parse_sends
 from fedasr.options.lists import split_commas
 from fedasr.plugins import Choice, choices
 from fedasr.report.tables import Cell, inference_table
@@ -33,7 +33,6 @@ from fedasr.storage.store import UpdateFeatures
 
 Attacks = str | Attack | type[Attack] | Sequence[str | Attack | type[Attack]]
 
-UNKNOWN = "unknown"
 # Flower shows this logger in a run's log.
 _log = logging.getLogger("flwr").getChild("fedasr")
 _MOST_EXTRAS, _LONGEST_NAME, _LONGEST_SPEC = 100, 100, 1000
@@ -57,8 +56,10 @@ class Recorder:
         self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
         name = absolute_model(str(model)) if isinstance(model, str | Path) else None
         started, sends = datetime.now(UTC), parse_sends(sends)
-        self._record = RunRecord(started=started, model=name, attacks={}, front_end=[], sends=sends)
-        self._keeper = Keeper(names, self._fitted, self._record)
+        self._attacks, self._is_default = choose_attacks(names), not names
+        self._record = RunRecord(
+            started=started, model=name, attacks=self._attacks.members, front_end=[], sends=sends
+        )
         if model is None:
             self._stock = self._fitted.header.layout if self._fitted else Layout()
             self._likeness: Likeness = no_likeness
@@ -116,7 +117,7 @@ class Recorder:
         for cohort in self._sums.values():
             self._put(cohort)
         for _ in range(self._awaited):
-            self._put([Arrival(UNKNOWN, lambda: UNKNOWN, excuse="its reply never came")])
+            self._put([Arrival(excuse="its reply never came")])
         if self._fitted and self._first and self._heard:
             with _never_raising(f"round {self._round} has no predictions"):
                 self._predict(self._fitted, self._first[1])
@@ -184,16 +185,49 @@ class Recorder:
         if any(start != first for start in starts):
             reader, entry.sent = self._open(starts, sends)
         reply = dict(unpack(arrival.arrays))
-        read = reader.read(reply)
+        after, unread = reader.read(reply)
         sizes = sizes_of(reply, reader.sent, sends)
         _add_names(self._record.extras, [name for name in reply if name not in sizes])
-        entry.unread = [*entry.unread, *read.unread]
+        entry.unread = [*entry.unread, *unread]
         # The attacks read no whole numbers, such as counters, so those count as metrics.
         counts = {n: t.squeeze().tolist() for n, t in reply.items() if not t.is_floating_point()}
         entry.extras = [own | _extras_of(counts, "") for own in entry.extras]
         with _never_raising("a reply is not measured"):
             self._folder.put_sizes(entry.key, sizes)
-        return self._keeper.features(read.after, reader, common, entry)
+        return self._features(dict(after), reader, common, entry)
+
+    def _features(
+        self, after: Weights, reader: ReplyReader, common: ReplyReader, entry: Entry
+    ) -> UpdateFeatures:
+        """Reads an update by the tensors that it changed, so no reply decides for the others.
+
+        `reader` has what this node was sent, and `common` has W_g.
+        """
+        changed = reader.changed(after)
+        layout = reader.layout.following(changed) if changed else reader.layout
+        matrices = [reader.delta(name, after) for name in layout.front_end & set(after)]
+        entry.noisy = any(map(looks_like_noise, matrices))
+        # A whole update in the clear holds the transcript. Without matrices, noise cannot be
+        # told, but then `vectors` keeps the whole update anyway.
+        is_clear = not (entry.noisy or entry.is_sum) and any(delta.any() for delta in matrices)
+        attacks = self._attacks
+        if self._is_default and is_clear:
+            attacks = choose_attacks([name for name in ATTACKS if name != LINEAR])
+        featurizers = dict(attacks.featurizers)
+        if self._fitted:
+            featurizers |= self._fitted.attacks.featurizers
+        update = extract_features(featurizers, layout, reader.before, after)
+        # The paper's attack reads W_s itself, and a user's own may.
+        papers = ATTACKS["centroid"]
+        of_weights = {i: f for i, f in featurizers.items() if i in papers or not f.is_built_in}
+        if reader is not common and of_weights:
+            again = extract_features(of_weights, layout, *reader.rebased(after, common))
+            update = replace(update, features={**update.features, **again.features})
+        self._attacks, entry.moved = attacks, update.moved
+        self._record.attacks = dict(attacks.members)
+        if changed:
+            self._record.note_read(layout)
+        return update
 
     def _open(self, starts: Sequence[Packed], sends: Sends) -> tuple[ReplyReader, str]:
         sent = mean_of(starts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import torch
@@ -24,16 +24,17 @@ _LATER = 1e-9
 
 
 def align(
-    part: Sequence[object], whole: Sequence[object], likeness: Callable[[int, int], float]
-) -> list[int] | None:
-    """The positions at which `part` occurs in `whole`, in order, with the most likeness."""
-    if part == whole:
-        return list(range(len(whole)))
+    part: Sequence[object], whole: Mapping[str, object], likeness: Callable[[int, str], float]
+) -> list[str] | None:
+    """Names the shapes in `part` by where they occur in `whole`, in order and most alike."""
+    names, shapes = list(whole), list(whole.values())
+    if part == shapes:
+        return names
     # For each position, the best way to end there, and its worth.
     ways: dict[int, tuple[float, list[int]]] = {-1: (0.0, [])}
     for index, shape in enumerate(part):
         ends, ways = ways, {}
-        for position in (p for p, other in enumerate(whole) if other == shape):
+        for position in (p for p, other in enumerate(shapes) if other == shape):
             options = [
                 (worth - _GAP * (0 <= end < position - 1), path)
                 for end, (worth, path) in ends.items()
@@ -41,9 +42,9 @@ def align(
             ]
             if options:
                 worth, path = max(options)
-                worth += likeness(index, position) + _LATER * position
+                worth += likeness(index, names[position]) + _LATER * position
                 ways[position] = worth, [*path, position]
-    return max(ways.values())[1] if ways else None
+    return [names[position] for position in max(ways.values())[1]] if ways else None
 
 
 def head(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,17 +74,8 @@ def likeness_to(model: Model) -> Likeness:
     return likeness
 
 
-@dataclass(frozen=True)
-class ReadReply:
-    after: Weights
-    unread: list[str]
-
-
 class ReplyReader:
-    """A reader reads replies against one W_g.
-
-    Where `stock` knows none of it, the layers are inferred.
-    """
+    """A reader reads replies against one W_g, and infers its layers if `stock` knows none."""
 
     def __init__(
         self,
@@ -112,8 +104,9 @@ class ReplyReader:
         known = self._stock.state_shapes
         return [name for name, shape in self.layout.shapes.items() if known.get(name) != shape]
 
-    def read(self, reply: Weights) -> ReadReply:
-        if is_list(list(reply)) and list(reply) != list(self.sent):
+    def read(self, reply: Weights) -> tuple[Weights, list[str]]:
+        """Returns W_s by the model's names, and the names of the arrays that are not in it."""
+        if _is_list(reply) and list(reply) != list(self.sent):
             names = self._as_sent(self._origins(reply))
         elif reply.keys() <= self.sent.keys():
             names = self._as_sent({their: their for their in reply})
@@ -131,10 +124,23 @@ class ReplyReader:
         after = LazyWeights(weights, lambda name: _narrowed(weights[name]))
         if self._is_only_rounded(after):
             raise BadUpdate("it differs from W_g only by rounding to 16 bits, and was not trained")
-        return ReadReply(after, unread)
+        return after, unread
+
+    def delta(self, name: str, after: Weights) -> torch.Tensor:
+        return tensor_update(name, self.layout, self.before, after).delta
 
     def changed(self, after: Weights) -> list[str]:
-        return [n for n in after if tensor_update(n, self.layout, self.before, after).delta.any()]
+        return [name for name in after if self.delta(name, after).any()]
+
+    def rebased(self, after: Weights, common: "ReplyReader") -> tuple[Weights, Weights]:
+        """Returns W_g, and W_g plus the update: a node's own weights must not pass for a leak."""
+        shared = [n for n, s in self.layout.shapes.items() if common.layout.shapes.get(n) == s]
+
+        def start(name: str) -> torch.Tensor:
+            return common.before[name].to(after.get(name, common.before[name]).dtype)
+
+        moved = LazyWeights(shared, lambda name: start(name) + self.delta(name, after))
+        return LazyWeights(shared, start), moved
 
     def _is_only_rounded(self, after: Weights) -> bool:
         is_rounded = False
@@ -158,22 +164,22 @@ class ReplyReader:
 
     def _origins(self, reply: Weights) -> dict[str, str]:
         """For a list with gaps. Where shapes leave a choice, weights resemble their origin."""
-        part, theirs = list(shapes_of(reply).values()), {o: t for t, o in self._names.items()}
         heads = [head(tensor) for tensor in reply.values()]
+
+        def likeness(index: int, name: str) -> float:
+            is_weights = self._sends == "weights"
+            return resemblance(heads[index], self._head_of_sent(name)) if is_weights else 0.0
+
         # A file of named tensors has lost its order, and the model's own stands in for it.
-        for sent in (list(self.sent), [theirs[name] for name in self.layout.shapes]):
-
-            def likeness(index: int, position: int, sent: list[str] = sent) -> float:
-                if self._sends == "differences":
-                    return 0.0
-                return resemblance(heads[index], self._head_of_sent(sent[position]))
-
-            if positions := align(part, [self._shapes[name] for name in sent], likeness):
-                return {their: sent[p] for their, p in zip(reply, positions, strict=True)}
+        theirs = {our: their for their, our in self._names.items()}
+        in_order = {theirs[name]: shape for name, shape in self.layout.shapes.items()}
+        for sent in (self._shapes, in_order):
+            if origins := align(list(shapes_of(reply).values()), sent, likeness):
+                return dict(zip(reply, origins, strict=True))
         raise BadUpdate("its list of arrays does not fit the one that the server sent")
 
 
-def is_list(names: Sequence[str]) -> bool:
+def _is_list(names: Weights) -> bool:
     """Flower numbers the arrays of a plain list."""
     return list(names) == [str(position) for position in range(len(names))]
 
@@ -203,7 +209,7 @@ def _renamed(weights: Weights, names: dict[str, str]) -> Weights:
 
 def _model_names(theirs: Weights, layout: Layout, likeness: Likeness) -> dict[str, str]:
     """Constant buffers and second names of tied tensors are left out. Unknown ones keep a name."""
-    if is_list(list(theirs)):
+    if _is_list(theirs):
         ours = _by_position(theirs, layout, likeness)
     else:
         ours = [layout.own_name(name) for name in theirs]
@@ -218,11 +224,6 @@ def _by_position(arrays: Weights, layout: Layout, likeness: Likeness) -> list[st
     # A whole `state_dict()` needs no look at the values.
     is_state = shapes == list(layout.state_shapes.values())
     for known in [layout.state_shapes] if is_state else [layout.shapes, layout.state_shapes]:
-        names = list(known)
-
-        def alike(index: int, position: int, names: list[str] = names) -> float:
-            return likeness(names[position], array(str(index)))
-
-        if positions := align(shapes, list(known.values()), alike):
-            return [names[position] for position in positions]
+        if names := align(shapes, known, lambda index, name: likeness(name, array(str(index)))):
+            return names
     return [f"array {position}" for position in range(len(shapes))]

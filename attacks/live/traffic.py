@@ -15,6 +15,7 @@ from fedasr.models.weights import LazyWeights, Weights
 Packed = tuple[tuple[str, bytes], ...]
 """Named arrays as they travel. They share the message's memory, and no one can alter them."""
 
+UNKNOWN = "unknown"
 _Item = TypeVar("_Item")
 _SUM_RECORD = "fedasr-sum"
 _OUR_RECORDS = {_SUM_RECORD: {"devices", "extras"}, SPEC: {"spec"}}
@@ -24,8 +25,8 @@ _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
 
 @dataclass(frozen=True)
 class Arrival:
-    node: str
-    identify: Callable[[], object]
+    node: str = UNKNOWN
+    identify: Callable[[], object] = lambda: None
     arrays: Packed = ()
     is_sum: bool = False
     """Whether the arrays are a cohort's mean, which each of its members seems to have sent."""

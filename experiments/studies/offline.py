@@ -97,16 +97,14 @@ def infer(
     for path in updates:
         with problems.gather():
             try:
-                read = reader.read(open_weights(path))
+                after, unread = reader.read(open_weights(path))
                 featurizers = fitted.attacks.featurizers
-                features.append(
-                    extract_features(featurizers, reader.layout, reader.before, read.after)
-                )
+                features.append(extract_features(featurizers, reader.layout, reader.before, after))
             except BadUpdate as error:
                 raise InputError(f"{path} is not an update of this W_g: {error}.") from error
-            if read.unread:
-                unread = counted(len(read.unread), "tensor")
-                warnings.append(f"{path} has {unread} that W_g lacks, unread: {read.unread[0]}.")
+            if unread:
+                tensors = counted(len(unread), "tensor")
+                warnings.append(f"{path} has {tensors} that W_g lacks, unread: {unread[0]}.")
             if not features[-1].moved:
                 warnings.append(f"{path} is the same as W_g, so it gets no prediction.")
     problems.raise_any()

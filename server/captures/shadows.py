@@ -150,7 +150,7 @@ class ShadowTrainer:
         hardware = self._runtime.engine.hardware()
         with failing_as("The trainer failed", fault=AuditError), seeded(seed, hardware):
             reply = _as_weights(self._trainer(weights, speech))
-        return reader.read(reply).after
+        return reader.read(reply)[0]
 
 
 @contextmanager

@@ -147,7 +147,7 @@ def test_any_naming_of_a_whole_or_partial_update_gives_the_same_features(model, 
     expected = extract_features(FEATURIZERS, layout, before, partial(after))
     reader = ReplyReader(layout, naming(before))
     found = extract_features(
-        FEATURIZERS, reader.layout, reader.before, reader.read(naming(partial(after))).after
+        FEATURIZERS, reader.layout, reader.before, reader.read(naming(partial(after)))[0]
     )
     for id_, features in expected.features.items():
         np.testing.assert_array_equal(found.features[id_].values, features.values)

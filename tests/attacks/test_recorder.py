@@ -172,7 +172,7 @@ def test_a_reply_that_is_only_rounded_is_no_update(capture, dtype):
         ReplyReader(Layout(), start, "differences").read(differences)
     reader, trained = ReplyReader(Layout(), start), rounded(start)
     trained["head.weight"][0, 0] = 0.5
-    assert reader.changed(reader.read(trained).after) == ["head.weight"]
+    assert reader.changed(reader.read(trained)[0]) == ["head.weight"]
 
 
 def test_a_second_array_record_is_named_as_unread(capture):
