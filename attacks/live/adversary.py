@@ -169,10 +169,11 @@ class _TappedGrid:
         self._tap._recorder.end_round()
 
 
-class LegacyWiretap(LegacyStrategy):
+@LegacyStrategy.register
+class LegacyWiretap:
     """This is the passive adversary for a strategy of `flwr.server.strategy`.
 
-    `identify` is called with a client proxy and its `FitRes`.
+    `identify` is called with a client proxy and its `FitRes`. Other calls go straight through.
     """
 
     def __init__(
@@ -183,9 +184,6 @@ class LegacyWiretap(LegacyStrategy):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def initialize_parameters(self, client_manager: Any) -> Any:
-        return self.strategy.initialize_parameters(client_manager)
 
     def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
         self._recorder.begin_round(server_round, pack(parameters))
@@ -208,16 +206,10 @@ class LegacyWiretap(LegacyStrategy):
         self._recorder.end_round()
         return self.strategy.aggregate_fit(server_round, results, failures)
 
-    def configure_evaluate(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
-        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
-
     def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
         for _, result in results:
             self._recorder.note_other((), _values_of(result))
         return self.strategy.aggregate_evaluate(server_round, results, failures)
-
-    def evaluate(self, server_round: int, parameters: Any) -> Any:
-        return self.strategy.evaluate(server_round, parameters)
 
 
 def _values_of(result: Any) -> dict[str, Any]:

@@ -100,14 +100,8 @@ class FittedAttack:
         """Refuses another model, and returns a warning where W_g has moved."""
         layout = self.header.layout
         # Shadows send BatchNorm's statistics only if a user's own code trained them.
-        ours, theirs = (
-            layout.shapes,
-            {
-                name: shape
-                for name, shape in reader.layout.shapes.items()
-                if name in layout.shapes or not layout.is_statistic(name)
-            },
-        )
+        ours, sent = layout.shapes, reader.layout.shapes
+        theirs = {n: shape for n, shape in sent.items() if n in ours or not layout.is_statistic(n)}
         if odd := [name for name, shape in theirs.items() if ours.get(name) != shape]:
             raise InputError(
                 f"The attack was fitted for {self.header.model}, which has no tensor {odd[0]!r} "

@@ -25,7 +25,7 @@ from fedasr.capture import Capture, Entry, Text
 from fedasr.errors import InputError, listing
 from fedasr.models.layout import Layout
 from fedasr.models.weights import ORDER, Sends, Weights, hash_weights
-from fedasr.reasons import Reason, because
+from fedasr.reasons import because
 from fedasr.results.findings import Circumstances
 from fedasr.storage import old_formats
 from fedasr.storage.files import read_record, write_private
@@ -117,9 +117,16 @@ class CaptureFolder:
         caveats = [because("own-app", folder=str(self.path))]
         if record.other_values:
             caveats.append(because("other-replies", names=listing(record.other_values)))
+        doubts = []
+        if record.schema_version < 4:
+            doubts.append(because("old-capture", version=record.schema_version))
+        if record.unheard:
+            doubts.append(because("unrecorded-rounds", rounds=listing(record.unheard)))
+        if (due := self.count()) is None:
+            doubts.append(because("uncounted"))
         first = next(filter(self.has_global, (entry.round for entry in entries)), None)
         circumstances = Circumstances(
-            reasons=self._doubts(),
+            reasons=doubts,
             caveats=caveats,
             config={},
             command="",
@@ -130,7 +137,7 @@ class CaptureFolder:
             attacks.loader(self.features_path, fill=True),
             self.layout,
             circumstances,
-            lost=max((self.count() or 0) - sum(len(entry.senders) for entry in entries), 0),
+            lost=max((due or 0) - sum(len(entry.senders) for entry in entries), 0),
             # Version 4 kept only the names of the other records.
             unread=record.extras if record.schema_version == 4 else record.other_arrays,
         )
@@ -201,16 +208,6 @@ class CaptureFolder:
 
     def features_path(self, key: str, featurizer: str) -> Path:
         return self.path / key / f"{featurizer}.safetensors"
-
-    def _doubts(self) -> list[Reason]:
-        record, doubts = self.record, []
-        if record.schema_version < 4:
-            doubts.append(because("old-capture", version=record.schema_version))
-        if record.unheard:
-            doubts.append(because("unrecorded-rounds", rounds=listing(record.unheard)))
-        if self.count() is None:
-            doubts.append(because("uncounted"))
-        return doubts
 
     def _started(self) -> datetime:
         """Before version 5, only the folder's name held the time, and users rename folders."""

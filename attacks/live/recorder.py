@@ -25,7 +25,7 @@ from fedasr.models.layout import Layout
 from fedasr.models.model import Model
 from fedasr.models.weights import Sends, Weights, hash_weights, parse_sends
 from fedasr.options.lists import split_commas
-from fedasr.plugins import Choice, choices
+from fedasr.plugins import choices
 from fedasr.report.tables import Cell, inference_table
 from fedasr.storage.digests import digest
 from fedasr.storage.files import absolute_model, check_writable, write_private
@@ -53,7 +53,11 @@ class Recorder:
         self._out, self._rounds = Path(out).expanduser().absolute(), rounds
         check_writable(self._out, "The capture")
         names = spelled(split_commas(attack) if isinstance(attack, str) else choices(attack))
-        self._fitted = _load_fitted(Path(attack_file), names) if attack_file else None
+        self._fitted = None
+        if attack_file:
+            # The names choose among its attacks, and may also name others for the capture.
+            own = AttackFileHeader.read(Path(attack_file)).attacks
+            self._fitted = FittedAttack.load(Path(attack_file), [n for n in names if str(n) in own])
         name = absolute_model(str(model)) if isinstance(model, str | Path) else None
         started, sends = datetime.now(UTC), parse_sends(sends)
         self._attacks, self._is_default = choose_attacks(names), not names
@@ -253,12 +257,6 @@ class Recorder:
             write_private(
                 folder / "predictions.csv", replace(table, rows=self._predictions).to_csv()
             )
-
-
-def _load_fitted(path: Path, names: Sequence[Choice]) -> FittedAttack:
-    """The names choose among its attacks, and may also name others for the capture."""
-    fitted = AttackFileHeader.read(path).attacks
-    return FittedAttack.load(path, [name for name in names if str(name) in fitted])
 
 
 @contextmanager

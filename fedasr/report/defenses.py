@@ -1,7 +1,8 @@
 """The page that compares several defenses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from statistics import fmean
 
 from fedasr.errors import counted
 from fedasr.report import figures, wording
@@ -10,6 +11,7 @@ from fedasr.report.tables import Row, Table
 from fedasr.report.wording import cautions, in_words, marked, percent, qualified, with_interval
 from fedasr.results.defenses import Change, Comparison, DefenseResult, Scale, Wer
 from fedasr.results.findings import Findings
+from fedasr.results.recommendation import Interval
 from fedasr.results.summaries import PAPERS_ATTACK
 
 _YES = {True: "yes", False: "no"}
@@ -65,26 +67,32 @@ def _conclusion(comparison: Comparison) -> Iterator[str]:
 
 def comparison_page(comparison: Comparison) -> Page:
     notes = Detail("Notes", points=_notes(comparison.by_spec.values()))
-    sections = [_tradeoffs(comparison), _leakage(comparison), *_cost(comparison), notes]
+    sections = [tradeoffs([comparison]), _leakage(comparison), *_cost(comparison), notes]
     sections.append(Detail("Reproduce it", code=comparison.command))
     return Page(f"fedasr comparison: {comparison.config['model']}", comparison.headline, sections)
 
 
-def _tradeoffs(comparison: Comparison) -> Section:
-    metric, untrained, pictures = comparison.metric, comparison.untrained.value, []
-    for number, (name, plain) in enumerate(comparison.undefended.audits.items(), start=1):
+def tradeoffs(runs: Sequence[Comparison]) -> Section:
+    """The runs differ only in their seeds."""
+    metric, untrained, pictures = runs[0].metric, fmean(run.untrained.value for run in runs), []
+    for number, (name, plain) in enumerate(runs[0].undefended.audits.items(), start=1):
         points = []
-        for spec, row in comparison.by_spec.items():
-            if audit := row.audits.get(name):
-                best = audit.best.balanced_accuracy, audit.best.ci95
-                points.append(figures.Tradeoff(in_words(spec), row.wer, row.wer_detail.ci95, *best))
+        for spec in runs[0].by_spec:
+            if rows := [run.by_spec[spec] for run in runs if name in run.by_spec[spec].audits]:
+                bests = (row.audits[name].best for row in rows)
+                wer = _pooled([(row.wer, row.wer_detail.ci95) for row in rows])
+                accuracy = _pooled([(best.balanced_accuracy, best.ci95) for best in bests])
+                points.append(figures.Tradeoff(in_words(spec), *wer, *accuracy))
         file, title = f"tradeoff-{number}", f"Leakage of {name} against {metric}"
         pictures.append(figures.tradeoff(file, title, points, plain.chance, untrained, metric))
-    text = (
-        "Lower and further left is better. The line joins the points that no other beats on both "
-        "counts. Bars are 95% intervals."
-    )
+    bars = "95% intervals" if len(runs) == 1 else "ranges over the seeds, around their means"
+    text = f"Lower and further left is better. No point beats those on the line. Bars are {bars}."
     return Detail(f"Leakage against {metric}", text, pictures)
+
+
+def _pooled(estimates: Sequence[tuple[float, Interval]]) -> tuple[float, Interval]:
+    values = [value for value, _ in estimates]
+    return estimates[0] if len(values) == 1 else (fmean(values), (min(values), max(values)))
 
 
 def _leakage(comparison: Comparison) -> Section:
@@ -155,9 +163,8 @@ def _cost(comparison: Comparison) -> list[Section]:
         for name, rates in classes
     ]
     text = (
-        f"{metric} in percent, on {comparison.test_words} {wording.unit(metric)}s of "
-        f"{comparison.test_speakers} held-out speakers. The change is from undefended training, "
-        f"in points, with a 95% interval that is paired by speaker. {comparison.priced}"
+        f"{metric} in percent, on {wording.tested_on(comparison)}. The change is from undefended "
+        f"training, in points, with a 95% interval that is paired by speaker. {comparison.priced}"
     )
     cost = Section("What it costs", text, [], {"cost": Table.of(rows)}, comparison.warnings)
     return [cost, Detail(f"{metric} by class", tables={"wer-by-class": Table.of(by_class)})]

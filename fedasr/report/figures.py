@@ -22,6 +22,7 @@ from fedasr.results.defenses import pareto_front
 
 # Okabe and Ito's palette, which stays distinct under color blindness.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+ACCURACY = "Balanced accuracy"
 _GRAY = "#55606e"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(linestyle=["-", "-."]) * cycler(color=_COLORS),
@@ -62,7 +63,7 @@ class Tradeoff(NamedTuple):
 
 
 def intervals(
-    name: str, title: str, estimates: Sequence[Estimate], chance: float, axis: str
+    name: str, title: str, estimates: Sequence[Estimate], chance: float, axis: str = ACCURACY
 ) -> Picture:
     labels = list(dict.fromkeys(estimate.label for estimate in estimates))
     groups = list(dict.fromkeys(estimate.group for estimate in estimates))
@@ -109,7 +110,7 @@ def roc(name: str, title: str, curves: Mapping[str, Sequence[tuple[float, float]
 
 
 def lines(
-    name: str, title: str, series: Series, levels: Levels, axis: str, measure: str, top: float = 1
+    name: str, title: str, series: Series, levels: Levels, axis: str, measure: str = ACCURACY
 ) -> Picture:
     """Steps are names or whole numbers. A level with the name of a series takes its color."""
     names = {step for values in series.values() for step in values if isinstance(step, str)}
@@ -124,7 +125,8 @@ def lines(
             setp(axes.get_xticklabels(), rotation=45, ha="right")
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set(ylim=(0, 1.05 * max(top, axes.dataLim.ymax, 0.01)), xlabel=axis, ylabel=measure)
+        top = 1 if measure == ACCURACY else max(axes.dataLim.ymax, 0.01)
+        axes.set(ylim=(0, 1.05 * top), xlabel=axis, ylabel=measure)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         return _picture(name, title, axes)
 
@@ -147,7 +149,7 @@ def tradeoff(
         axes.axhline(chance, color=_GRAY, linestyle=":", label="chance")
         axes.axvline(percent(untrained), color=_GRAY, linestyle="--", lw=1, label="no training")
         _scale_rates(axes)
-        axes.set(xlabel=f"{metric} (%)", ylabel="Balanced accuracy", ylim=(None, 1.02))
+        axes.set(xlabel=f"{metric} (%)", ylabel=ACCURACY, ylim=(None, 1.02))
         return _picture(name, title, axes)
 
 

@@ -50,9 +50,19 @@ def page(result: Findings) -> Page:
         title += f", against the server {result.server}"
     if result.synthetic:
         title += ", synthetic voices"
-    scores, *details = _KINDS[result.kind][1](result)
-    rounds = [rounds_section(result.rounds, known=cautions(result))] if result.rounds else []
-    sections = [scores, *_limits(result), *rounds, *details, _data(result), _rerun(result)]
+    sections = _KINDS[result.kind][1](result)
+    if result.rounds:
+        sections.insert(1, rounds_section(result.rounds, known=cautions(result)))
+    if result.ceiling is not None:
+        proof = "No differential privacy is proven here, so nothing bounds a better attack."
+        if result.guarantee and result.bound:
+            proof = f"The guarantee assumes that {'; '.join(result.guarantee.assumes)}."
+        test = f"Worst-case distinguishing test: {result.ceiling:.0%} accuracy (chance: 50%)."
+        sections.insert(1, Section("What any attack could do", points=[proof, test]))
+    versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
+    hardware = f"Trained on {result.device} in {result.precision}. " if result.device else ""
+    setup = f"{hardware}{versions}. The global model's SHA-256 is {result.model_hash}."
+    sections += [_data(result), Detail("Reproduce it", setup, code=result.command)]
     lead = f"{claim(result)} {advice(result)}"
     return Page(title, lead, sections, result.verdict, " ".join(_grounds(result)))
 
@@ -134,15 +144,6 @@ def _grounds(result: Findings) -> Iterator[str]:
         yield SYNTHETIC
 
 
-def _limits(result: Findings) -> Iterator[Section]:
-    if result.ceiling is not None:
-        proof = "No differential privacy is proven here, so nothing bounds a better attack."
-        if result.guarantee and result.bound:
-            proof = f"The guarantee assumes that {'; '.join(result.guarantee.assumes)}."
-        test = f"Worst-case distinguishing test: {result.ceiling:.0%} accuracy (chance: 50%)."
-        yield Section("What any attack could do", points=[proof, test])
-
-
 def _data(result: Findings) -> Section:
     rows = []
     for reason, alike in by_cause(result.skipped).items():
@@ -151,13 +152,6 @@ def _data(result: Findings) -> Section:
     points, tables = cautions(result), {"skipped": Table(["Cause", "Skipped", "Examples"], rows)}
     text = "" if points or rows else "There are no warnings, and nothing was skipped."
     return Section("Data and warnings", text, tables=tables, points=points)
-
-
-def _rerun(result: Findings) -> Section:
-    versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
-    hardware = f"Trained on {result.device} in {result.precision}. " if result.device else ""
-    text = f"{hardware}{versions}. The global model's SHA-256 is {result.model_hash}."
-    return Detail("Reproduce it", text, code=result.command)
 
 
 def summarize(
@@ -200,9 +194,14 @@ def overview_page(result: Overview) -> Page:
     )
     if result.of_own_app:
         threat = f"The server of your app recorded {seen}, and altered nothing."
-    sections = [
-        Section("", cards=cards),
-        *(_if_it_cheats(result.cheating, shows_speech) if result.cheating else ()),
+    sections = [Section("", cards=cards)]
+    if cheating := result.cheating:
+        text = "A server can also alter the model, so that an update carries the sound."
+        card = _card(row_of(cheating), "audio", shows_speech)
+        sections.append(Section("If the server cheats", text, cards=[card]))
+        if isinstance(cheating, AudioResult) and (clips := cheating.examples) and shows_speech:
+            sections.append(clip_section(clips[len(clips) // 2], "", "audio/"))
+    sections += [
         Detail("What to do next", points=result.next_steps),
         Section("Not tested", points=[*untested, "Whether a given person took part."]),
         Detail("The threat model", threat),
@@ -210,14 +209,6 @@ def overview_page(result: Overview) -> Page:
     ]
     heading = f"fedasr audit of {config['model']}, {result.date}"
     return Page(heading, result.headline, sections, result.verdict)
-
-
-def _if_it_cheats(result: AudioResult | Stopped, shows_speech: bool) -> Iterator[Section]:
-    card = _card(row_of(result), "audio", shows_speech)
-    text = "A server can also alter the model that it sends, so that an update carries the sound."
-    yield Section("If the server cheats", text, cards=[card])
-    if isinstance(result, AudioResult) and result.examples and shows_speech:
-        yield clip_section(result.examples[len(result.examples) // 2], "", "audio/")
 
 
 def row_of(result: Findings | Stopped) -> OverviewRow:

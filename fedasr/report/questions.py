@@ -134,7 +134,7 @@ def attribute_sections(result: Result) -> list[Section]:
     rows = [(n, c.target_speakers, c.targets, c.shadow_speakers) for n, c in result.classes.items()]
     text = "Who spoke and what was said are not tested. An audit without --attribute asks both."
     classes = Section("What was tested", text, tables={"classes": Table(header, rows)})
-    return [attacks, _at_risk(result), _best(result), *_studies(result), classes]
+    return [attacks, _at_risk(result), _best(result), _studies(result), classes]
 
 
 def _at_risk(result: Result) -> Section:
@@ -177,18 +177,18 @@ def _best(result: Result) -> Section:
     return Detail(f"Best attack: {marked(result.best_attack)}", text, [matrix, roc], table, points)
 
 
-def _studies(result: Result) -> Iterator[Section]:
-    chance, measure = {"chance": result.chance}, "Balanced accuracy"
-    if layers := {marked(name): a.by_layer for name, a in result.attacks.items() if a.by_layer}:
-        figure = figures.lines("layers", "Leakage by layer", layers, chance, "Layer", measure)
-        text = "Each attack is refitted on one layer alone. These are as uncertain as those above."
-        yield Detail("Leakage by layer", text, [figure])
-    shadows = {marked(n): a.by_shadows for n, a in result.attacks.items() if len(a.by_shadows) > 1}
+def _studies(result: Result) -> Section:
+    attacks = {marked(name): attack for name, attack in result.attacks.items()}
+    layers = {name: a.by_layer for name, a in attacks.items() if a.by_layer}
+    shadows = {name: a.by_shadows for name, a in attacks.items() if len(a.by_shadows) > 1}
+    chance, pictures = {"chance": result.chance}, []
+    if layers:
+        pictures.append(figures.lines("layers", "On one layer alone", layers, chance, "Layer"))
     if shadows:
-        title, axis = "Accuracy against the number of shadows", "Shadow speakers a class"
-        figure = figures.lines("shadows", title, shadows, chance, axis, measure)
-        text = "An attack that is still rising would do better with more labeled speech."
-        yield Detail("How many shadows it takes", text, [figure])
+        title = "With fewer shadows: a rising attack would gain from more labeled speech"
+        pictures.append(figures.lines("shadows", title, shadows, chance, "Shadow speakers a class"))
+    text = "These figures are as uncertain as those above." if pictures else ""
+    return Detail("Each attack, refitted", text, pictures)
 
 
 def speaker_words(result: SpeakerResult) -> Words:

@@ -9,7 +9,7 @@ from fedasr.report import figures
 from fedasr.report.page import Detail, Page, Section
 from fedasr.report.recipes import TITLES, how_to_run, overhead_table, proof, trust
 from fedasr.report.tables import Row, Table
-from fedasr.report.wording import SYNTHETIC, in_words, percent, unit
+from fedasr.report.wording import SYNTHETIC, in_words, percent, tested_on
 from fedasr.results.recommendation import Cost, Recommendation, Recommended, Trial
 
 
@@ -39,8 +39,8 @@ def _choice(result: Recommendation) -> Iterator[str]:
     choice = "local DP is the best way found" if is_one else "there are two ways"
     yield f"For {result.deployment}, {choice} to protect the speakers."
     for name in _shown(result) if is_one else TITLES:
-        title = TITLES[name]
-        if recipe := result.recipes.get(name):
+        title, recipe = TITLES[name], result.recipes.get(name)
+        if recipe:
             kept = "" if recipe.share_kept is None else f", or {recipe.share_kept:.0%} of the gain"
             yield (
                 f"{title}: train {recipe.trains}, for a {result.metric} of {recipe.wer:.1%} in a "
@@ -65,8 +65,7 @@ def _why_none(result: Recommendation) -> Iterator[str]:
     else:
         yield f"For {deployment}, this run is inconclusive: no recipe showed a clear gain."
     if not result.has_enough_speech:
-        speech = counted(result.test_words, unit(result.metric))
-        yield f"Too little speech was tested: {speech} of {result.test_speakers} speakers."
+        yield f"Too little speech was tested: {tested_on(result)}."
     if not result.undefended.is_clear:
         yield "On this speech, even undefended training gains nothing clear."
     if smallest := result.smallest_deployment:
@@ -86,7 +85,7 @@ def page(result: Recommendation) -> Page:
             "cannot average the noise out, so they show that it runs, and not what it gains."
         )
         sections.append(Detail("Try the recipes", text, code="\n\n".join(commands)))
-    sections += [_method(result), _search(result), Detail("Reproduce it", code=result.command)]
+    sections += [_search(result), Detail("Reproduce it", code=result.command)]
     return Page(f"fedasr recommendation: {result.config['model']}", result.headline, sections)
 
 
@@ -110,10 +109,9 @@ def _cost(result: Recommendation) -> Section:
                 row["Share without loops"] = percent(cost.share_kept_without_runaways)
         rows.append(row)
     text = (
-        f"In percent, on {result.test_words:,} {unit(metric)}s of {result.test_speakers} test "
-        "speakers, with 95% intervals over speakers. A decoding loop gives more errors than there "
-        "are words. A real fleet has far more speech than this simulation. That helps undefended "
-        "training the most, so expect a recipe to keep a smaller share of the gain."
+        f"In percent, on {tested_on(result)}, with 95% intervals over speakers. A decoding loop "
+        "gives more errors than there are words. A real fleet has far more speech than this "
+        "simulation, which helps undefended training the most: expect to keep a smaller share."
     )
     costs = {TITLES[name]: recipe.overhead for name, recipe in recipes.items()}
     overhead = overhead_table({"Undefended, all weights": result.undefended_overhead, **costs})
@@ -142,52 +140,37 @@ def _search(result: Recommendation) -> Section:
     series = {"with the recipe": {f"{t.deployment.per_round:,}": t.cost.wer for t in curve}}
     levels = {"no training": untrained, "undefended": result.validation_undefended}
     title, axis = f"{metric} in other deployments", "Devices a round"
-    figure = figures.lines("cost-by-size", title, series, levels, axis, metric, top=0)
+    figure = figures.lines("cost-by-size", title, series, levels, axis, metric)
     tables = {
-        "deployments": _trials(curve, metric, "In other deployments"),
+        "deployments": _trials(curve, metric, "Other deployments, with fleets in proportion"),
+        "check": _trials(result.check, metric, "A check: the same noise in two simulations"),
         "trials": _trials(result.trials, metric, "Other recipes"),
     }
+    rounds, clients = counted(result.simulated_rounds, "round"), result.check[-1].clients
     text = (
-        "In percent, from the small simulation, on the validation speakers. There, no utterance "
-        "counts for more errors than it has words. The fleet changes in step with the round."
+        f"Measured: {rounds} of {counted(clients, 'client')}, with and without the defense. Larger "
+        f"updates are fewer, on no more speech. Extrapolated to {result.deployment}: "
+        "the simulated means got the same noise over all rounds. That assumes that only the "
+        "total noise and the sum of the server's rates matter, and that your devices' speech is "
+        "like this corpus. Validation speakers alone chose the recipes and rates. Their figures "
+        "are below, in percent, with decoding loops capped, so the test gain can be larger."
     )
     alone = "Secure aggregation alone costs nothing, and proves nothing."
     if sums := result.secure_aggregation_alone:
         alone += f" Extrapolated from {sums.speakers} speakers, a server tells two recordings apart"
         speakers = "" if sums.speaker is None else f", and two speakers with {sums.speaker:.0%}"
         alone += f" with {sums.recording:.0%} accuracy{speakers}."
-    return Detail("What else was tried", text, [figure], tables, [alone])
+    return Detail("What was measured, and what else was tried", text, [figure], tables, [alone])
 
 
 def _trials(trials: Sequence[Trial], metric: str, caption: str) -> Table:
     rows = []
     for t in trials:
-        tried = t.deployment.per_round, t.trains, in_words(t.defense), t.utterances or ""
+        tried = t.deployment.per_round, t.clients, t.trains, in_words(t.defense), t.utterances or ""
         rule = f"{t.server.optimizer} at {t.server.rate:g}"
         rows.append((*tried, rule, percent(t.cost.wer), _gain(t.cost)))
-    header = ["Devices a round", "Trained", "Defense", "Utterances an update", "Server"]
-    return Table([*header, metric, "Gain"], rows, caption)
-
-
-def _method(result: Recommendation) -> Section:
-    (small, large), deployment = result.check, result.deployment
-    rounds = counted(result.simulated_rounds, "round")
-    points = [
-        f"Measured: {rounds} of {counted(large.clients, 'client')}, with and without the defense. "
-        "A recipe with more utterances in each update trained on no more speech, in fewer updates. "
-        "The recipes and the rates were chosen on validation speakers alone.",
-        f"Extrapolated: that this stands for {deployment}. The simulated means got as much noise, "
-        "over all rounds, as the deployment's would. That assumes that only the total noise and "
-        "the sum of the server's rates matter, and that your devices' speech is like this corpus.",
-    ]
-    if small.clients < large.clients:
-        points.append(
-            f"Checked: under the same noise, the validation gain was {_gain(small.cost)} points "
-            f"with {counted(small.clients, 'client')} a round, and {_gain(large.cost)} with "
-            f"{large.clients}. Those are other speakers, and decoding loops are capped, so the "
-            "test gain can be larger."
-        )
-    return Detail("What is measured, and what is extrapolated", points=points)
+    header = ["Devices a round", "Simulated", "Trained", "Defense", "Utterances an update"]
+    return Table([*header, "Server", metric, "Gain"], rows, caption)
 
 
 def _gain(cost: Cost) -> str:

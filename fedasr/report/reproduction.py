@@ -12,26 +12,26 @@ from fedasr.errors import counted, listing
 from fedasr.report import figures
 from fedasr.report.defenses import by_shadows
 from fedasr.report.figures import Estimate
-from fedasr.report.findings import advice, claim, words
-from fedasr.report.page import Card, Detail, Page, Picture, Section
+from fedasr.report.findings import advice
+from fedasr.report.page import Detail, Page, Picture, Section
 from fedasr.report.tables import Cell, Row, Table
-from fedasr.report.wording import cautions, grouped, marked, qualified, with_interval
+from fedasr.report.wording import cautions, grouped, marked, percent, qualified, with_interval
 from fedasr.results.questions import Result
 from fedasr.results.summaries import PAPERS_ATTACK, PaperCell, Reproduction
 from fedasr.statistics.verdict import AttackResult
-from fedasr.storage.files import PAGE_FILE
 
 _Attacks = dict[str, AttackResult]
 _SCORES = "Our scores are balanced accuracies, with 95% intervals that count target speakers."
 
 
 def page(result: Reproduction) -> Page:
-    cells, warnings = result.cells, _warnings(result.cells)
+    cells = result.cells
+    tasks = grouped(((_name(c), line), c.task) for c, a in _audits(cells) for line in cautions(a))
+    warnings = [f"{listing(names)} on {model}: {line}" for (model, line), names in tasks.items()]
     hardware = sorted({f"{audit.device} in {audit.precision}" for _, audit in _audits(cells)})
     machine = f"On {result.machine}: {', '.join(hardware) or 'nothing ran'}."
     sections = [
         *_experiments(cells),
-        Detail("Each audit in a sentence", cards=_cards(cells)),
         Detail("Warnings", "" if warnings else "There are none.", points=warnings),
         Detail("Reproduce it", machine, code="\n".join(result.commands)),
     ]
@@ -93,22 +93,9 @@ def _grounds(cells: Sequence[PaperCell]) -> str:
         f"Some attack finds a leak in {leaks} of {counted(len(audits), 'audit')}, and the paper's "
         f"own attack in {by_paper} of {len(audits)}. Of {counted(len(cells), 'row')} in the "
         f"tables, {counts['full']} ran as in the paper, {counts['reduced']} ran with fewer "
-        f"speakers or classes, and {counts['not run']} did not run."
+        f"speakers or classes, and {counts['not run']} did not run. Each audit has its own "
+        "page in the folder audits/."
     )
-
-
-def _cards(cells: Sequence[PaperCell]) -> list[Card]:
-    links = {f"{c.folder_of(c.model, c.task)}/{PAGE_FILE}": (c, a) for c, a in _audits(cells)}
-    return [
-        Card(f"{cell.task}, {_name(cell)}", audit.verdict, claim(audit), words(audit).figure, link)
-        for link, (cell, audit) in links.items()
-    ]
-
-
-def _warnings(cells: Sequence[PaperCell]) -> list[str]:
-    """A warning is given once for a model, with the tasks that it is about."""
-    tasks = grouped(((_name(c), line), c.task) for c, a in _audits(cells) for line in cautions(a))
-    return [f"{listing(names)} on {model}: {line}" for (model, line), names in tasks.items()]
 
 
 def _table1(cells: Sequence[PaperCell]) -> Section:
@@ -133,7 +120,7 @@ def _against_paper(cells: Sequence[PaperCell], model: str, number: int) -> Pictu
         ours = {"the paper's attack here": audit.attacks[PAPERS_ATTACK], "best attack": audit.best}
         estimates += [Estimate(cell.task, a.balanced_accuracy, a.ci95, g) for g, a in ours.items()]
     title = f"What a server infers from one update of {Path(model).name}"
-    return figures.intervals(f"table1-{number}", title, estimates, 0.5, "Balanced accuracy")
+    return figures.intervals(f"table1-{number}", title, estimates, 0.5)
 
 
 def _layers(cells: Sequence[PaperCell]) -> Section:
@@ -143,8 +130,7 @@ def _layers(cells: Sequence[PaperCell]) -> Section:
         series = {task: attack.by_layer for task, attack in attacks.items()}
         levels = {"chance": 0.5} | {task: a.balanced_accuracy for task, a in attacks.items()}
         title = f"Figure 2 with {marked(name)}; dashed: the whole model"
-        file = f"figure-2-{name}"
-        pictures.append(figures.lines(file, title, series, levels, "Layer", "Balanced accuracy"))
+        pictures.append(figures.lines(f"figure-2-{name}", title, series, levels, "Layer"))
     return Detail("Leakage by layer", figures=pictures)
 
 
@@ -159,10 +145,10 @@ def _finetuning(cells: Sequence[PaperCell]) -> Section:
         for attacker, attacks in audit.by_shadows.items():
             pictures += _matrices(cell.task, audit, attacks, attacker)
         if wer := cell.wer:
-            low, high = (100 * change for change in wer.change_ci95)
+            change = percent(wer.after - wer.before, wer.change_ci95, "+")
             points.append(
                 f"WER on other text ({wer.words} words, {wer.speakers} speakers): {wer.before:.1%} "
-                f"before and {wer.after:.1%} after, a change of {low:+.1f} to {high:+.1f} points."
+                f"before and {wer.after:.1%} after, a change of {change} points."
             )
         else:
             points.append("WER was not measured: give --wer-corpus.")

@@ -26,15 +26,13 @@ def headline(result: TrainingResult) -> str:
 
 
 def page(result: TrainingResult) -> Page:
-    notes = [f"The {result.metric} is on {result.test_words:,} {wording.unit(result.metric)}s."]
-    questions = dict.fromkeys(question for each in result.rounds for question in each.verdicts)
-    if asked := [title_of(question).lower() for question in questions]:
-        notes.append(
-            "Only these were asked of the updates, by default of 12 speakers a class: "
-            f"{listing(asked)}. An audit of the final model asks more, and gives intervals."
-        )
     rounds = rounds_section(result.rounds, result.metric)
-    notes += [line for line in result.warnings if line not in rounds.points]
+    notes = [line for line in result.warnings if line not in rounds.points]
+    if any(each.verdicts for each in result.rounds):
+        rounds.text += (
+            " Only these questions were asked, by default of 12 speakers a class. An audit of the "
+            "final model asks more, and gives intervals."
+        )
     rerun = Detail("Reproduce it", code=result.command)
     sections = [rounds, _membership(result), Section("Notes", points=notes), rerun]
     title = f"fedasr training: {result.config['model']}"
@@ -51,17 +49,13 @@ def _lead(result: TrainingResult) -> str:
     trained = f"Training took the {metric} from {result.wer_untrained:.1%} to {result.wer:.1%}"
     updates = f"; the updates give away {listing(leaks)}" if leaks else ""
     model = _OF_THE_MODEL[result.membership.verdict]
-    advice = _advice(result, bool(leaks) or result.membership.verdict == "leaks")
-    return f"{trained}{updates}; {model}. {advice}"
-
-
-def _advice(result: TrainingResult, leaks: bool) -> str:
+    advice = remedy(bool(leaks) or result.membership.verdict == "leaks", result.guarantee)
     if result.bound and result.bound <= 0.5 + MARGIN:
-        return (
+        advice = (
             f"On real devices, rely on the proof that no attack exceeds {result.bound:.0%}, but "
             "do not publish this simulation's checkpoint."
         )
-    return remedy(leaks, result.guarantee)
+    return f"{trained}{updates}; {model}. {advice}"
 
 
 def remedy(leaks: bool, guarantee: Guarantee | None, server: str = "honest") -> str:
@@ -74,10 +68,10 @@ def remedy(leaks: bool, guarantee: Guarantee | None, server: str = "honest") -> 
 def _grounds(result: TrainingResult) -> str:
     change, (low, high) = result.wer - result.wer_untrained, result.gain_ci95
     grounds = (
-        f"On {result.test_speakers} held-out speakers, the {result.metric} changed by "
-        f"{100 * change:+z.1f} points (95% interval {-100 * high:+z.1f} to {-100 * low:+z.1f}). "
-        f"Membership inference has an AUC of {result.membership.utterance.auc:.2f} for an "
-        f"utterance and {result.membership.speaker.auc:.2f} for a speaker (chance: 0.50)."
+        f"On {wording.tested_on(result)}, the {result.metric} changed by {100 * change:+z.1f} "
+        f"points (95% interval {-100 * high:+z.1f} to {-100 * low:+z.1f}). Membership inference "
+        f"has an AUC of {result.membership.utterance.auc:.2f} for an utterance and "
+        f"{result.membership.speaker.auc:.2f} for a speaker (chance: 0.50)."
     )
     return f"{grounds} {SYNTHETIC}" if result.synthetic else grounds
 

@@ -3,7 +3,7 @@
 from fedasr.report.page import Page, Section
 from fedasr.report.tables import Table
 from fedasr.report.wording import guaranteed
-from fedasr.results.defenses import Check, Verification
+from fedasr.results.defenses import Verification
 
 _UNSEEN = (
     "Whether the devices run the spec that they name. The size of their noise bears it out, but "
@@ -36,17 +36,11 @@ def page(result: Verification) -> Page:
         )
     if result.without_update:
         facts.append(f"Replies that were errors or never came: {result.without_update}.")
-    rows = [[check.claim, _outcome(check), check.finding] for check in result.checks]
+    rows = [[check.claim, check.outcome, check.finding] for check in result.checks]
     tables = {"checks": Table(["Check", "Result", "Finding"], rows)}
     checks = Section("Checks", tables=tables, points=facts)
     sections = [_subject(result), checks, Section("What a capture cannot show", points=_UNSEEN)]
     return Page("Verification of a defense", result.headline, sections, result.verdict)
-
-
-def _outcome(check: Check) -> str:
-    if check.passed:
-        return "passed"
-    return "failed" if check.conclusive else "inconclusive"
 
 
 def _subject(result: Verification) -> Section:

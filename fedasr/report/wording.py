@@ -7,6 +7,7 @@ from typing import Any
 from fedasr.defenses.grammar import Step, parse_spec
 from fedasr.defenses.guarantee import Guarantee
 from fedasr.errors import counted
+from fedasr.results.base import Priced
 from fedasr.results.findings import Findings, Notes
 from fedasr.results.recommendation import LEAST_SPEAKERS, LEAST_WORDS
 from fedasr.results.summaries import PAPERS_ATTACK
@@ -109,6 +110,11 @@ def percent(value: float, interval: Sequence[float] = (), sign: str = "") -> str
 
 def unit(metric: str) -> str:
     return "character" if metric == "CER" else "word"
+
+
+def tested_on(result: Priced) -> str:
+    words = f"{result.test_words:,} {unit(result.metric)}s"
+    return f"{words} of {counted(result.test_speakers, 'held-out speaker')}"
 
 
 def title_of(question: str) -> str:

@@ -161,6 +161,12 @@ class Check(BaseModel):
     conclusive: bool = True
     """If false, the capture shows neither the claim nor a fault, and `finding` says what would."""
 
+    @property
+    def outcome(self) -> str:
+        if self.passed:
+            return "passed"
+        return "failed" if self.conclusive else "inconclusive"
+
     @classmethod
     def unknown(cls, claim: str, finding: str) -> "Check":
         return cls(claim=claim, passed=False, finding=finding, conclusive=False)
@@ -194,7 +200,7 @@ class Verification(Report):
 
     @property
     def verdict(self) -> str:
-        if any(check.conclusive and not check.passed for check in self.checks):
+        if any(check.outcome == "failed" for check in self.checks):
             return "failed"
         return "passed" if self.passed else "inconclusive"
 

@@ -169,20 +169,14 @@ class Recommendation(Priced):
     synthetic: bool = False
 
     def measurements(self) -> Iterator[Measurement]:
-        def row(training: str, cost: Cost) -> Measurement:
-            numbers = {"wer": cost.wer, "gain": cost.gain}
-            details = ends("wer_ci95", cost.wer_ci95) | ends("gain_ci95", cost.gain_ci95)
-            return Measurement({"training": training}, numbers, details)
-
         yield Measurement({"training": "none"}, {"wer": self.wer_untrained})
-        yield row("undefended", self.undefended)
         if self.wer_public is not None:
             yield Measurement({"training": "public"}, {"wer": self.wer_public})
-        for name, recipe in self.recipes.items():
-            cost = row(name, recipe)
-            numbers = {**cost.figures, "share_kept": recipe.share_kept, "bound": recipe.bound}
-            details = {**cost.details, "epsilon": recipe.epsilon, "spec": recipe.spec}
-            yield Measurement(cost.names, numbers, details)
+        for name, cost in {"undefended": self.undefended, **self.recipes}.items():
+            numbers = cost.model_dump(include={"wer", "gain", "share_kept", "bound"})
+            details = ends("wer_ci95", cost.wer_ci95) | ends("gain_ci95", cost.gain_ci95)
+            details |= cost.model_dump(include={"epsilon", "spec"})
+            yield Measurement({"training": name}, numbers, details)
 
     @property
     def has_enough_speech(self) -> bool:

@@ -96,7 +96,7 @@ def test_the_comparisons_ticks_stand_apart_and_its_legend_is_whole(rates):
 
 def test_a_curve_keeps_its_steps_in_order_and_a_ruined_model_in_view():
     series = {"recipe": {"50": 9.0, "480": 0.4, "5,000": 0.3}}
-    picture = figures.lines("c", "C", series, {"no training": 0.5}, "Devices", "WER", top=0)
+    picture = figures.lines("c", "C", series, {"no training": 0.5}, "Devices", "WER")
     axes = drawn(picture).axes[0]
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["50", "480", "5,000"]
     assert axes.get_ylim() == pytest.approx((0, 9.45))
