@@ -16,7 +16,7 @@ from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import FILE_NAME, Provenance, pass_on_speakers, read_provenance
-from fedasr.models.saving import check_disk_for, check_saving, save_model
+from fedasr.models.saving import check_saving, save_model
 from fedasr.models.weights import first_not_finite, hash_weights, weights_of
 from fedasr.options.audit import AuditConfig
 from fedasr.planning.attribute import label_corpus, select_by_class
@@ -66,7 +66,6 @@ def finetune(
         inputs=digest(hash_weights(weights_of(network)), model.settings_digest, said),
     )
     if not _is_done(config.out, provenance):
-        check_disk_for(config.out, weights_of(network))
         check_saving(config.out, model, model.load(seed))
         for note in model.notes:
             logging.getLogger(__name__).warning(note)

@@ -33,15 +33,14 @@ def arrow_records(header: Header) -> Iterator[Record]:
         is_arrow = path.suffix.lower() == ".arrow"
         schema = pa.ipc.open_stream(_stream(path)).schema if is_arrow else pq.read_schema(path)
         ours, audio = _columns(schema, header)
-        names, own = tuple(ours.values()), []
-        if audio:
-            names, own = (*names, "path"), [path.name]
+        own = {"path": path.name} if audio else {}
+        names = (*ours.values(), *own)
         line, classes = 0, {theirs: _class_names(schema, theirs) for theirs in ours}
         for batch in _batches(path, list(ours), Allowance(path)):
             columns = [_cells(batch[theirs], classes[theirs]) for theirs in ours]
             for cells in zip(*columns, strict=True):
                 line += 1
-                yield Record(line, names, [*cells, *own], audio)
+                yield Record(line, names, [*cells, *own.values()], audio)
 
 
 def _columns(schema: Any, header: Header) -> tuple[dict[str, str], str]:

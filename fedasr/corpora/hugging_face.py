@@ -1,5 +1,4 @@
-"""A Hugging Face dataset: an id on the Hub, a repository's folder, an `audiofolder`, or what
-`save_to_disk` wrote.
+"""A Hugging Face dataset: a Hub id, a repository's folder, an `audiofolder` or a saved dataset.
 
 `datasets` says which files make up a config and a split. They are then read in place, as manifests:
 loading them would copy all the speech into its cache, and take a second audio decoder.

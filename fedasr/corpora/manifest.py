@@ -56,9 +56,8 @@ def read_manifests(
 def read_commonvoice(location: Path) -> Corpus:
     """A folder with `validated.tsv` and `clips/`, or one of its TSVs."""
     table = location / "validated.tsv" if location.is_dir() else location
-    skips = Skips()
-    rows = _CommonVoiceRows(Header(table, _REQUIRED, {}), skips, _Spellings())
-    return Corpus(rows.read({}), list(skips))
+    rows = _CommonVoiceRows(Header(table, _REQUIRED, {}), Skips(), _Spellings())
+    return Corpus(rows.read({}), list(rows.skips))
 
 
 class _Spellings(dict[str, str]):
@@ -79,7 +78,7 @@ class _Rows:
     _subfolder, _quoted = "", True
 
     def __init__(self, header: Header, skips: Skips, spellings: _Spellings) -> None:
-        self._header, self._skips, self._spellings = header, skips, spellings
+        self._header, self.skips, self._spellings = header, skips, spellings
         self._folder = header.path.parent / self._subfolder
         self._packed, self._ends = bytearray(), array("Q", [0])
         """Each row's path, a line break, and its text."""
@@ -109,7 +108,7 @@ class _Rows:
                 if self._times or "channel" in names:
                     self._note_place(self._file(path), record)
             except UnusableUtterance as error:
-                self._skips.add(path or self._header.path, str(error))
+                self.skips.add(path or self._header.path, str(error))
                 continue
             values = [cells[place] for place in label_places]
             if (attributes := known.get(key := (labels, *values))) is None:

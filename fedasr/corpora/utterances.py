@@ -144,9 +144,8 @@ class Utterances(Sequence[Utterance]):
         return map(self._build, self._rows)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return [self._build(row) for row in self._rows[index]]
-        return self._build(self._rows[index])
+        rows = self._rows[index]
+        return self._build(rows) if isinstance(rows, int) else list(map(self._build, rows))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -18,7 +17,7 @@ from fedasr.models.huggingface import HuggingFaceModel, Processor, find_file, re
 from fedasr.models.lean import recomputing, use_lean_attention
 from fedasr.models.model import Example
 from fedasr.models.spelling import spell
-from fedasr.models.weights import open_checkpoint_files
+from fedasr.models.weights import open_tensors
 
 # Longer recordings keep only each layer's input for the backward pass.
 _SECONDS_KEPT_WHOLE = 15
@@ -31,6 +30,8 @@ class Ctc(HuggingFaceModel):
     auto_class = AutoModelForCTC
     # A summed loss grows with the text, and a zeroed infinite one would pass for a quiet update.
     config_overrides = {"ctc_loss_reduction": "mean", "ctc_zero_infinity": False}
+    least_samples: int
+    """Time masking fails on fewer frames than one mask, so shorter audio is padded."""
 
     @property
     def longest_seconds(self) -> float:  # type: ignore[override]
@@ -102,11 +103,6 @@ class Ctc(HuggingFaceModel):
             raise UnusableUtterance("the transcript is too long for its audio")
         return labels
 
-    @property
-    @abstractmethod
-    def least_samples(self) -> int:
-        """Time masking fails on fewer frames than one mask, so shorter audio is padded."""
-
     def inputs(self, samples: np.ndarray) -> Example:
         return super().inputs(np.pad(samples, (0, max(self.least_samples - len(samples), 0))))
 
@@ -151,7 +147,7 @@ class Ctc(HuggingFaceModel):
         if not self._language_weights:
             return self.config.vocab_size
         with reading(self.name):
-            return len(open_checkpoint_files([self._language_weights])["lm_head.weight"])
+            return len(open_tensors(self._language_weights)["lm_head.weight"])
 
     @cached_property
     def _blank(self) -> int:
@@ -224,23 +220,22 @@ class Ctc(HuggingFaceModel):
 class WaveformCtc(Ctc):
     """This family has the CTC models that hear the waveform, such as Wav2Vec2, HuBERT and MMS."""
 
-    front_end_weights = ("feature_projection.projection.weight", "feature_projection.weight")
-
     @classmethod
     def accepts(cls, config: Any) -> bool:
         return hasattr(config, "conv_stride") and hasattr(config, "ctc_loss_reduction")
 
-    def front_end(self, names: Sequence[str]) -> list[str]:
-        kernels = [n for n in names if ".conv_layers." in n and n.endswith(".conv.weight")]
-        return kernels[-1:] + super().front_end(names)
+    @cached_property
+    def front_end_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        last = f".conv_layers.{len(self.config.conv_stride) - 1}.conv.weight"
+        return last, "feature_projection.projection.weight", "feature_projection.weight"
 
     def prepare(self, network: Any) -> None:
         super().prepare(network)
         # Despite its name, the flag only asks for the gradient of the waveform, which is costly.
         network.base_model.feature_extractor._requires_grad = False
 
-    @property
-    def least_samples(self) -> int:
+    @cached_property
+    def least_samples(self) -> int:  # type: ignore[override]
         return (self.config.mask_time_length + 2) * math.prod(self.config.conv_stride)
 
 
@@ -255,13 +250,13 @@ class SpectrogramCtc(Ctc):
         *("subsampling.layers.3.weight", "subsampling.linear.weight"),
     )
 
-    @property
-    def input_sizes(self) -> tuple[int, ...]:
+    @cached_property
+    def input_sizes(self) -> tuple[int, ...]:  # type: ignore[override]
         width = getattr(self.config, "feature_projection_input_dim", None)
         return (width or self.config.encoder_config.num_mel_bins,)
 
-    @property
-    def least_samples(self) -> int:
+    @cached_property
+    def least_samples(self) -> int:  # type: ignore[override]
         one, two = self._lengths
         # BatchNorm needs two frames to train on, and Parakeet makes each from eight.
         frames = getattr(self.config, "mask_time_length", 16) + 4

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property, partial
@@ -22,12 +22,7 @@ from fedasr.errors import InputError, UnusableUtterance, counted, failing_as
 from fedasr.models.layout import Layout, Shapes
 from fedasr.models.model import Example, Model
 from fedasr.models.provenance import CONFIG_NAME
-from fedasr.models.weights import (
-    open_checkpoint_files,
-    refusing_code,
-    shapes_of,
-    weights_of,
-)
+from fedasr.models.weights import open_tensors, refusing_code, shapes_of, weights_of
 from fedasr.storage.digests import derive_seed, digest
 
 # Fine-tuned models record a digest of it. For new labels, raise the store's training version.
@@ -55,11 +50,13 @@ class HuggingFaceModel(Model):
 
     auto_class: ClassVar[Any]
     model_types: ClassVar[tuple[str, ...]]
-    front_end_weights: ClassVar[tuple[str, ...]]
+    front_end_weights: tuple[str, ...]
     """How the names end of those whose input is closest to the audio while having many channels."""
     config_overrides: ClassVar[dict[str, Any]] = {}
     input_names: ClassVar[tuple[str, ...]] = ("input_values",)
     """What the network takes of the feature extractor's output."""
+    input_sizes: tuple[int, ...] = ()
+    """The last dimensions of the first input, as far as the network fixes them."""
 
     def __init__(self, name: str, language: str, config: Any, base: str | None = None) -> None:
         """With a `base`, which the config is of, `name` holds only PEFT adapters for it."""
@@ -93,9 +90,6 @@ class HuggingFaceModel(Model):
     def accepts(cls, config: Any) -> bool:
         return config.model_type in cls.model_types
 
-    def front_end(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name.endswith(self.front_end_weights)]
-
     def prepare(self, network: Any) -> None:
         """Make a freshly loaded network ready for training."""
 
@@ -124,11 +118,6 @@ class HuggingFaceModel(Model):
             config = deepcopy(self.config)
             tokenizer = AutoTokenizer.from_pretrained(place, config=config, trust_remote_code=False)
         return Processor(extractor, tokenizer)
-
-    @property
-    def input_sizes(self) -> tuple[int, ...]:
-        """Returns the last dimensions of the first input, as far as the network fixes them."""
-        return ()
 
     def check(self) -> None:
         with reading(self.name, "preprocessor_config.json"):
@@ -178,7 +167,7 @@ class HuggingFaceModel(Model):
     def layout(self) -> Layout:
         network = self.load(0, stock=True) if self.base else self.skeleton
         shapes = shapes_of(weights_of(network))
-        front_end = frozenset(self.front_end(list(shapes)))
+        front_end = frozenset(name for name in shapes if name.endswith(self.front_end_weights))
         return Layout(shapes, front_end, shapes_of(network.state_dict()))
 
     @cached_property
@@ -271,7 +260,7 @@ class HuggingFaceModel(Model):
 def _adapter_shapes(name: str) -> Shapes:
     if not (file := find_file(name, "adapter_model.safetensors", "adapter_model.bin")):
         raise InputError(f"Model {name!r} has an {CONFIG_NAME}, and no adapter_model.safetensors.")
-    shapes = shapes_of(open_checkpoint_files([file]))
+    shapes = shapes_of(open_tensors(file))
     return {key.removeprefix("base_model.model."): shape for key, shape in shapes.items()}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,14 +41,13 @@ _LEAST_SHARE = 0.2
 _LEAST_NARROWING, _HIGHEST_RANK = 4, 256
 
 
-@dataclass(frozen=True)
-class DecoderInput:
-    tokens: str
-    positions: str
-    norm_gain: str
-    norm_bias: str
+class DecoderInput(NamedTuple):
     projections: tuple[str, ...]
     """The matrices, or their adapters, that take the normalized sum of token and position."""
+    tokens: str = "model.decoder.embed_tokens.weight"
+    positions: str = "model.decoder.embed_positions.weight"
+    norm_gain: str = "model.decoder.layers.0.self_attn_layer_norm.weight"
+    norm_bias: str = "model.decoder.layers.0.self_attn_layer_norm.bias"
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,8 @@ class Layout:
         return any(word in name for word in _STATISTICS)
 
     def decoder_input(self) -> DecoderInput | None:
-        prefix = "model.decoder."
-        ends = ("embed_tokens.weight", "embed_positions.weight")
-        norm = (f"layers.0.self_attn_layer_norm.{part}" for part in ("weight", "bias"))
-        tokens, positions, gain, bias = names = [prefix + end for end in (*ends, *norm)]
-        if not all(name in self.shapes for name in names):
-            return None
-        projections = tuple(filter(_FIRST_PROJECTION.search, self.shapes))
-        return DecoderInput(tokens, positions, gain, bias, projections)
+        names = DecoderInput(tuple(filter(_FIRST_PROJECTION.search, self.shapes)))
+        return names if all(name in self.shapes for name in names[1:]) else None
 
     def own_name(self, name: str) -> str:
         """The model's name for a tensor that a wrapper has renamed. Unknown names stay."""

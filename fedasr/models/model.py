@@ -41,6 +41,8 @@ class Model(ABC):
     """fedasr sets it to what `--model` was given."""
     notes: Sequence[str] = ()
     """These say where training departs from what a checkpoint states."""
+    spellings: Mapping[str, str] = {}
+    """This maps British spellings to American ones, which a word error rate then counts alike."""
     _source: str = ""
 
     @abstractmethod
@@ -88,13 +90,11 @@ class Model(ABC):
 
     def labels(self, text: str, seconds: float) -> list[int]:
         """Returns label ids that decode back to the transcript, or raises `UnusableUtterance`."""
-        if not text.strip():
-            raise UnusableUtterance("the transcript is empty")
         with failing_as("the model cannot spell the transcript", fault=UnusableUtterance):
             text = self.normalize(text)
             labels = [int(label) for label in self.encode(text)]
             decoded = self.decode(labels)
-        if not (text and labels):
+        if not (text.strip() and labels):
             raise UnusableUtterance("the transcript has nothing that the model can spell")
         check_spelled(text, decoded)
         return labels
@@ -127,11 +127,6 @@ class Model(ABC):
         trained = [parameter.requires_grad for parameter in network.parameters()]
         return digest(self.name, self._source, self.language, self.sample_rate, buffers, trained)
 
-    @property
-    def spellings(self) -> Mapping[str, str]:
-        """Maps British spellings to American ones, which a word error rate then counts alike."""
-        return {}
-
     def check(self) -> None:
         """Raises `InputError` now, so that its faults are named along with a request's others."""
         _ = self.layout
@@ -149,10 +144,7 @@ class Model(ABC):
         return False
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:
-        """Returns a text from the likeliest token ids at each of a decoder's input positions.
-
-        The best id of a position comes first. By default there is no text.
-        """
+        """Returns a text from the likeliest token ids, best first, at a decoder's positions."""
         return ""
 
     def trains_like(self, other: "Model") -> bool:

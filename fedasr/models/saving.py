@@ -17,24 +17,21 @@ from fedasr.errors import AuditError, InputError, failing_as
 from fedasr.models.families import open_model
 from fedasr.models.huggingface import HuggingFaceModel, quietly
 from fedasr.models.model import Model
-from fedasr.models.weights import Weights, trainable_weights
+from fedasr.models.weights import trainable_weights
 from fedasr.storage.digests import digest, file_digest
 from fedasr.storage.files import free_bytes
 
 _STEP, _ROUNDING = 0.01, 1e-3
 
 
-def check_disk_for(folder: Path, weights: Weights, copies: int = 1) -> None:
-    needed = copies * sum(tensor.nbytes for tensor in weights.values())
+def check_saving(folder: Path, model: Model, network: Any, copies: int = 1) -> None:
+    """Saves and loads the network beside `folder`, before a training. It spoils the network."""
+    needed = copies * sum(tensor.nbytes for tensor in network.parameters())
     if (free := free_bytes(folder)) < needed:
         raise InputError(
             f"The model takes {needed / 1e6:,.0f} MB, and the disk of {folder} has "
             f"{free / 1e6:,.0f} MB free."
         )
-
-
-def check_saving(folder: Path, model: Model, network: Any) -> None:
-    """Saves and loads the network beside `folder`, before a training. It spoils the network."""
     # New adapters are zero, and would merge exactly into anything.
     generator = torch.Generator().manual_seed(0)
     for tensor in trainable_weights(network.cpu()).values():

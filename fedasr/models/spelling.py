@@ -104,13 +104,17 @@ def _read_numbers(text: str, language: str) -> str:
 
 
 def _read_english(number: re.Match[str]) -> str:
+    from num2words import num2words
+
     whole, decimals, ordinal = number.groups()
     if ordinal and len(whole) <= _LONGEST_AMOUNT:
-        return f" {_in_words(int(whole), ordinal=True)} "
+        return f" {num2words(int(whole), ordinal=True)} "
     return f"{whole} point {' '.join(decimals)}" if decimals else whole
 
 
 def _read_digits(number: re.Match[str], language: str) -> str:
+    from num2words import num2words
+
     digits = number[0]
     is_amount = len(digits) <= _LONGEST_AMOUNT and not digits.startswith("0")
     parts = [digits] if is_amount else digits
@@ -119,13 +123,7 @@ def _read_digits(number: re.Match[str], language: str) -> str:
         if language[2:3].isalpha():
             raise NotImplementedError
         values = [float(f"{number[1]}.{number[2]}")] if number[2] else map(int, parts)
-        words = [_in_words(value, lang=language) for value in values]
+        words = [num2words(value, lang=language) for value in values]
     except NotImplementedError as error:
         raise UnusableUtterance(f"digits cannot be read out in language {language!r}") from error
     return f" {' '.join(words)} "
-
-
-def _in_words(number: float, **options: str | bool) -> str:
-    from num2words import num2words
-
-    return num2words(number, **options)

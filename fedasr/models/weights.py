@@ -4,10 +4,11 @@ import hashlib
 import json
 import math
 import pickle
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, cast, get_args
 
 import numpy as np
 import safetensors
@@ -124,10 +125,9 @@ class RunningMean:
 
 
 def parse_sends(text: str) -> Sends:
-    for choice in get_args(Sends):
-        if str(text).strip().lower() == choice:
-            return choice
-    raise InputError(f"sends is {text!r}. Choose weights or differences.")
+    if (choice := str(text).strip().lower()) not in get_args(Sends):
+        raise InputError(f"sends is {text!r}. Choose weights or differences.")
+    return cast(Sends, choice)
 
 
 def contradiction(sends: Sends, before: Weights, reply: Weights) -> str | None:
@@ -164,13 +164,15 @@ def open_weights(path: Path) -> Weights:
             f"{path} must be a .safetensors or .npz file, or a model's folder. "
             "Loose pickles such as .pt and .bin are never opened."
         )
-    return open_checkpoint_files(paths)
+    # A ChainMap lists the names of its last mapping first.
+    return ChainMap(*map(open_tensors, reversed(paths)))  # type: ignore[arg-type]
 
 
-def open_checkpoint_files(paths: list[Path]) -> Weights:
-    read = {".npz": _npz, ".bin": _pickled}.get(paths[0].suffix.lower(), _safetensors)
-    with failing_as(f"{paths[0]} cannot be read", Exception), refusing_code(paths[0]):
-        return read(paths)
+def open_tensors(path: Path) -> Weights:
+    with failing_as(f"{path} cannot be read", Exception), refusing_code(path):
+        if (suffix := path.suffix.lower()) == ".bin":
+            return dict(torch.load(path, map_location="cpu", weights_only=True).items())
+        return _npz(path) if suffix == ".npz" else _safetensors(path)
 
 
 @contextmanager
@@ -182,27 +184,18 @@ def refusing_code(source: object) -> Iterator[None]:
         raise InputError(f"{source} has weights that are damaged or more than tensors.") from error
 
 
-def _pickled(paths: list[Path]) -> Weights:
-    shards = (torch.load(path, map_location="cpu", weights_only=True) for path in paths)
-    return {name: tensor for shard in shards for name, tensor in shard.items()}
+def _safetensors(path: Path) -> Weights:
+    file = safetensors.safe_open(path, "pt")
+    order = (file.metadata() or {}).get(ORDER)
+    names = json.loads(order) if order else file.keys()
+    if set(names) != set(file.keys()):
+        raise ValueError("its header is damaged")
+    if "".join(names).isdigit():
+        names = sorted(names, key=int)
+    return LazyWeights(names, file.get_tensor)
 
 
-def _safetensors(paths: list[Path]) -> Weights:
-    holders: dict[str, Any] = {}
-    for path in paths:
-        file = safetensors.safe_open(path, "pt")
-        order = (file.metadata() or {}).get(ORDER)
-        names = json.loads(order) if order else file.keys()
-        if set(names) != set(file.keys()):
-            raise ValueError("its header is damaged")
-        if "".join(names).isdigit():
-            names = sorted(names, key=int)
-        holders |= dict.fromkeys(names, file)
-    return LazyWeights(holders, lambda name: holders[name].get_tensor(name))
-
-
-def _npz(paths: list[Path]) -> Weights:
-    (path,) = paths
+def _npz(path: Path) -> Weights:
     arrays = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
     # `np.savez(file, *arrays)` numbers them as Flower does, after a prefix.
     names = {name.removeprefix("arr_"): name for name in arrays.files}

@@ -95,8 +95,8 @@ class Whisper(Seq2Seq):
         codes = dict(enumerate(LANGUAGES, self.config.decoder_start_token_id + 1))
         return super().own_language() or codes.get(forced or 0, "")
 
-    @property
-    def input_sizes(self) -> tuple[int, ...]:
+    @cached_property
+    def input_sizes(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.config.num_mel_bins, 2 * self.config.max_source_positions
 
     @cached_property
@@ -116,8 +116,8 @@ class Whisper(Seq2Seq):
         multilingual = is_large and self.config.eos_token_id != _END_OF_ENGLISH_TEXT
         return {"language": self.language, "task": "transcribe"} if multilingual else {}
 
-    @property
-    def spellings(self) -> Mapping[str, str]:
+    @cached_property
+    def spellings(self) -> Mapping[str, str]:  # type: ignore[override]
         return self.processor.tokenizer.english_spelling_normalizer or {}
 
     def prepare(self, network: Any) -> None:
@@ -146,17 +146,15 @@ class Whisper(Seq2Seq):
         return self._tokens(tokenizer.prefix_tokens[1:], f" {text}", tokenizer.eos_token_id, limit)
 
     def decode(self, labels: Sequence[int]) -> str:
-        words = list(filter(self._is_text, labels))
+        words = [id_ for id_ in labels if id_ in self._text_ids]
         return self.processor.tokenizer.decode(words, clean_up_tokenization_spaces=False)
 
-    def _is_text(self, id_: int) -> bool:
-        """The ids from the end of the text on are markers, but for those that fine-tuning added."""
-        return id_ < self.processor.tokenizer.eos_token_id or id_ in self._added_text
-
     @cached_property
-    def _added_text(self) -> frozenset[int]:
+    def _text_ids(self) -> frozenset[int]:
+        """The ids from the end of the text on are markers, but for those that fine-tuning added."""
         added = self.processor.tokenizer.added_tokens_decoder.items()
-        return frozenset(i for i, t in added if not (t.special or t.content.startswith("<|")))
+        words = (id_ for id_, t in added if not (t.special or t.content.startswith("<|")))
+        return frozenset([*range(self.processor.tokenizer.eos_token_id), *words])
 
     def transcribe(self, network: Any, recordings: Sequence[np.ndarray]) -> list[str]:
         spectrograms = (self.inputs(each)["input_features"] for each in recordings)
@@ -180,7 +178,7 @@ class Whisper(Seq2Seq):
 
     def text_of(self, choices: Sequence[Sequence[int]]) -> str:
         spoken = choices[len(self.processor.tokenizer.prefix_tokens) :]
-        words = (list(filter(self._is_text, ids)) for ids in spoken)
+        words = ([id_ for id_ in ids if id_ in self._text_ids] for ids in spoken)
         return self.decode([ids[0] for ids in words if ids]).strip()
 
     def cuts(self, seconds: float) -> bool:

@@ -18,7 +18,7 @@ from fedasr.errors import AuditError, InputError, Problems, counted, listing
 from fedasr.models.families import open_model
 from fedasr.models.model import Model
 from fedasr.models.provenance import TrainedOn, read_provenance, trained_speakers
-from fedasr.models.saving import check_disk_for, check_saving, digest_of_files, save_model
+from fedasr.models.saving import check_saving, digest_of_files, save_model
 from fedasr.options.audit import FOR_ATTRIBUTES, FOR_SHADOWS
 from fedasr.options.studies import TrainConfig
 from fedasr.planning.held_out import Turns, UtilitySplit, split_speakers
@@ -190,10 +190,9 @@ class _Run:
 
     def train(self) -> TrainingResult:
         config, runtime, scorer = self.config, self.runtime, self._scorer
-        # The model, and a checkpoint with Adam's two moments beside the one that it replaces.
-        check_disk_for(config.out, scorer.start.sent.weights, copies=7)
         untrained = scorer.start.sent.network(self.model, self.plan.defenses, config.seed)
-        check_saving(config.out / "model", self.model, untrained)
+        # The model, and a checkpoint with Adam's two moments beside the one that it replaces.
+        check_saving(config.out / "model", self.model, untrained, copies=7)
         del untrained
         every = config.audit_every or max(math.ceil(config.rounds / 2), 1)
         due = {*range(every, config.rounds, every), config.rounds}

@@ -314,8 +314,9 @@ class TestFineTuningAgain:
         monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", full)
         refused = finetune()
         assert (refused.code, "No space left" in refused.text) == (2, True)
-        monkeypatch.setattr("experiments.studies.finetuning.check_saving", lambda *_: None)
-        failed = finetune()
+        with monkeypatch.context() as unchecked:
+            unchecked.setattr("experiments.studies.finetuning.check_saving", lambda *_: None)
+            failed = finetune()
         assert (failed.code, "No space left" in failed.text) == (1, True)
         assert not [path for path in tmp_path.iterdir() if path.name[0] == "." or path == self.out]
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
