@@ -94,7 +94,7 @@ def comparison_job(config: CompareConfig, runtime: Runtime) -> Job:
 
 def parse_candidates(given: Sequence[str | tuple[Choice, ...]]) -> list[Spec]:
     if not given:
-        raise InputError('Name the defenses to compare, as in defense=["clip", "topk"].')
+        raise InputError("Name the defenses to compare with --defense, such as clip and topk.")
     problems, specs = Problems(), parse_sweeps(given, MOST_CANDIDATES)
     for spec in specs:
         with problems.gather():

@@ -90,8 +90,8 @@ class _FFmpeg:
         self._encoded = encoded
         with _track(encoded) as track:
             name = track.container.format.name.partition(",")[0]
-            self.rate: int = track.rate
-            self.channels: int = track.channels
+            self.rate: int = track.codec_context.rate
+            self.channels: int = track.codec_context.channels
             self._delay = _MP3_DELAY if name == "mp3" and not track.start_time else 0
         self.file_format = _FORMAT_NAMES.get(name, name.upper())
         self.seconds = _counted_length(encoded)[0]
@@ -100,7 +100,7 @@ class _FFmpeg:
         first, last = first + self._delay, last + self._delay
         position, pieces = 0, [np.empty((0, self.channels), np.float32)]
         with _track(self._encoded) as track:
-            layout, frames = track.layout, self._frames(track)
+            layout, frames = track.codec_context.layout, self._frames(track)
             # The timestamps of joined Ogg files start again, so there one has to count.
             if first > _SEEK_FROM_SECONDS * self.rate and self.file_format != "OGG":
                 position, frames = self._near(first, track)
@@ -146,11 +146,8 @@ def _as_floats(frames: Iterator[Any], layout: Any, rate: int) -> Iterator[np.nda
 @contextmanager
 def _track(encoded: Encoded) -> Iterator[Any]:
     options = {"format_whitelist": _CONTAINERS, "ignore_length": str(int(_wav_runs_on(encoded)))}
-    with (
-        _binary(encoded) as file,
-        av.open(file, "r", options=options, metadata_errors="ignore") as container,
-    ):
-        tracks = [track for track in container.streams.audio if track.codec_context and track.rate]
+    with _binary(encoded) as file, av.open(file, "r", options=options) as container:
+        tracks = [t for t in container.streams.audio if t.codec_context and t.codec_context.rate]
         chosen = [t for t in tracks if t.disposition & av.stream.Disposition.default] or tracks
         if len(chosen) != 1:
             raise UnusableUtterance(f"not readable as audio: it has {len(chosen)} sound tracks")
@@ -174,7 +171,7 @@ def _count(encoded: Encoded, *_state: int) -> tuple[float, float]:
         seconds = float(sum(durations) * track.time_base)
         longest = float(max(durations, default=0) * track.time_base)
         if track.codec_context.name == "flac":
-            return seconds, 0.5 / track.rate
+            return seconds, 0.5 / track.codec_context.rate
         if track.container.format.name == "ogg":
             return seconds, _OGG_PADDING_SECONDS
         # An MP3 that starts late has a header that says how much to trim at both ends.

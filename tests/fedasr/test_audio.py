@@ -148,6 +148,15 @@ def test_a_header_that_lies_or_a_tag_changes_no_sample(tmp_path, suffix, altered
     assert read(lying).recording == read(honest).recording
 
 
+def test_a_title_that_is_not_utf_8_changes_no_sample(tmp_path):
+    with soundfile.SoundFile(tagged := tmp_path / "a.flac", "w", RATE, 1) as file:
+        file.title = "cafe"
+        file.write(SPEECH)
+    (latin := tmp_path / "b.flac").write_bytes(tagged.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert latin.read_bytes() != tagged.read_bytes()
+    assert read(latin).recording == read(tagged).recording
+
+
 def test_an_mp3_from_a_pipe_is_not_cut_at_its_estimated_length(tmp_path):
     fading = SPEECH * np.where(np.arange(len(SPEECH)) < RATE / 2, 1, 1e-3).astype(np.float32)
     soundfile.write(

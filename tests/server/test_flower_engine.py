@@ -249,5 +249,5 @@ def test_the_app_of_plain_flwr_run_logs_the_verdict_or_fails(options, caplog):
     run()
     assert "Verdict: leaks" in caplog.text
     assert f"Result: {options['out']}/result.json" in caplog.text.replace("\n", "")
-    with pytest.raises(fedasr.InputError, match="Start this with `fedasr compare"):
+    with pytest.raises(fedasr.InputError, match="Name the defenses to compare"):
         run(command="compare")
