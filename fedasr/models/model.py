@@ -90,6 +90,8 @@ class Model(ABC):
 
     def labels(self, text: str, seconds: float) -> list[int]:
         """Returns label ids that decode back to the transcript, or raises `UnusableUtterance`."""
+        if not text.strip():
+            raise UnusableUtterance("the transcript is empty")
         with failing_as("the model cannot spell the transcript", fault=UnusableUtterance):
             text = self.normalize(text)
             labels = [int(label) for label in self.encode(text)]

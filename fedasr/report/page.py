@@ -17,6 +17,7 @@ from fedasr.report.wording import ATTACKS, TERMS, marked
 from fedasr.storage.files import PAGE_FILE, write_private
 
 _WITH_SPEECH = re.compile(r"examples\.(csv|md|tex)|spectrograms-\d+\.(svg|pdf)")
+_WAY_BACK = f'<nav><a href="../{PAGE_FILE}">Back to the overview</a></nav>'
 _COMMAND = re.compile(r"`((?:fedasr|flwr) [^`]+)`")
 
 
@@ -95,7 +96,12 @@ class Page:
     def write(self, folder: Path) -> None:
         sections, sound = [*self.sections, *self._glossary()], partial(_sound, folder)
         html = _template().render(page=self, sections=sections, folder=folder, sound=sound)
-        write_private(folder / PAGE_FILE, html)
+        # An overview is written after its questions' pages, which keep their link when redrawn.
+        is_linked = _WAY_BACK in _text_of(folder / PAGE_FILE)
+        write_private(folder / PAGE_FILE, _linked(html) if is_linked else html)
+        for part in (folder / card.link for section in self.sections for card in section.cards):
+            if text := _text_of(part):
+                write_private(part, _linked(text))
         # A table or a figure that is no longer shown may hold what people said.
         shown = {name for s in self.sections for name in (*s.tables, *(f.name for f in s.figures))}
         for file in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
@@ -128,6 +134,14 @@ class Page:
             yield Detail("What each attack reads", points=attacks)
         if used := [term for term in TERMS if re.search(rf"\b{term}s?\b", text, re.IGNORECASE)]:
             yield Detail("Terms", points=[f"{term}: {TERMS[term]}" for term in used])
+
+
+def _text_of(page: Path) -> str:
+    return page.read_text("utf-8", "replace") if page.is_file() else ""
+
+
+def _linked(html: str) -> str:
+    return html.replace("<nav></nav>", _WAY_BACK)
 
 
 def _sound(folder: Path, file: str) -> str:
@@ -201,6 +215,7 @@ pre { white-space: pre-wrap; background: #f4f6f8; padding: .75rem 1rem; font-siz
 </style>
 </head>
 <body>
+<nav></nav>
 <h1>{{ page.title }}</h1>{% endif %}
 <p class="lead {{ page.verdict | replace(' ', '-') }}">
 {%- if page.verdict %}<strong>Verdict: {{ page.verdict }}</strong> {% endif %}{{ page.lead }}</p>

@@ -3,6 +3,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedasr
@@ -104,7 +105,10 @@ def test_all_six_experiments_run_and_say_where_they_fall_short(
     assert [path.name for path in tmp_path.glob("cache/store/*/*")] == ["measurements"]
 
     done = run("reproduce", **options)
-    assert (done.code, done.text.count("Chance is 0.50.")) == (0, 3)
+    assert done.code == 0
+    for name in ("accents", "diverse-finetuning", "unseen-accents"):
+        table = pd.read_csv(options["out"] / "tables" / f"{name}.csv")
+        assert set(table["Chance"].dropna()) == {0.5}
     cells = fedasr.Result.load(options["out"]).cells
     assert {cell.experiment for cell in cells if cell.audit} == set(EXPERIMENTS)
     assert {cell.status for cell in cells if cell.model.endswith("absent")} == {"not run"}
