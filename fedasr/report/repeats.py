@@ -31,9 +31,9 @@ def page(result: Repeats[Any]) -> Page:
     headlines = _by_seed({seed: [run.headline] for seed, run in runs.items()})
     notes = _by_seed({seed: _notes(run) for seed, run in runs.items()})
     tables = {"summary": _table(spreads, len(runs), getattr(first, "metric", "WER"))}
+    drawn = tradeoffs(list(runs.values())) if isinstance(first, Comparison) else Section("")
     sections = [
-        Detail("Over the seeds", terms, tables=tables),
-        *([tradeoffs(list(runs.values()))] if isinstance(first, Comparison) else []),
+        Detail("Over the seeds", f"{terms} {drawn.text}".strip(), drawn.figures, tables),
         Section("Conclusions", points=headlines),
         Section("Notes", points=notes),
         Detail("Reproduce it", code="\n".join(run.command for run in runs.values())),
