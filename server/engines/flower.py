@@ -95,10 +95,13 @@ class FlowerEngine:
         return None
 
     def _node_for(self, position: int, task: Task) -> int:
-        for node, report in self._reports.items():
-            if report.inventory and task.utterances[0] in report.inventory.measured:
-                return node
-        return list(self._reports)[position % len(self._reports)]
+        any_node = list(self._reports)[position % len(self._reports)]
+        return self._holders.get(task.utterances[0], any_node)
+
+    @cached_property
+    def _holders(self) -> dict[str, int]:
+        held = {node: r.inventory.measured for node, r in self._reports.items() if r.inventory}
+        return {utterance.handle: node for node in held for utterance, _ in held[node]}
 
     @cached_property
     def _reports(self) -> dict[int, NodeReport]:

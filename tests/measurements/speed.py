@@ -192,7 +192,7 @@ class Measurements:
     def operations(self):
         counted = self.call(count_operations, self.given.wav2vec2, step="operations")
         launches, waits = map(int, counted.output.split()[-2:])
-        self.row("Default attacks, pretend GPU", f"{launches:,} operations, {waits} waits")
+        self.row("Default attacks, mock GPU", f"{launches:,} operations, {waits} synchronizations")
 
     def refusals(self):
         slips = {"file": {"corpus": "absent.csv"}, "attack": {"corpus": "demo", "attack": "gramm"}}

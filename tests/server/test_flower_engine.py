@@ -21,6 +21,7 @@ from fedasr.models.families import open_model
 from fedasr.models.weights import hash_weights
 from fedasr.plugins import ROOT
 from fedasr.progress import silent
+from fedasr.storage.store import Store
 from fedasr.training.global_model import GlobalModel
 from fedasr.training.local_training import LocalTraining
 from fedasr.training.task import Failure, Task
@@ -234,6 +235,17 @@ def test_every_node_that_the_launcher_started_is_used(options, monkeypatch):
     grid = DirectGrid(clients.app.app, 12, config.to_run_config())
     audited(prepare(config), FlowerEngine(config.clients, grid), silent)
     assert grid.most_in_flight == 12
+
+
+def test_each_task_goes_to_the_node_that_holds_its_audio(options, tmp_path):
+    config = fedasr.AuditConfig(**options | {"corpus": "nodes", "workers": 2, "engine": "flower"})
+    grid = DirectGrid(clients.app.app, 2, config.to_run_config())
+    for context, name in zip(grid.contexts.values(), ("north", "south"), strict=True):
+        manifest = speech.write_manifest(tmp_path / name, speakers=2, prefix=name)
+        context.node_config["corpus"] = str(manifest)
+    engine = FlowerEngine(config.clients, grid)
+    result = audited(prepare(config, engine.source(Store())), engine)
+    assert (result.run.trained, list(result.skipped)) == (4, [])
 
 
 def test_the_app_of_plain_flwr_run_logs_the_verdict_or_fails(options, caplog):
