@@ -111,7 +111,7 @@ def failed_checks(tmp_path):
     return failed
 
 
-def test_without_a_recommendation_it_has_the_recipe_of_the_readme(monkeypatch):
+def test_without_a_recommendation_it_has_the_guarantee_of_the_readme(monkeypatch):
     recipe = load(APP, monkeypatch, "recipe").RECIPE
     guarantee = parse_defenses(recipe.spec).guarantee
     assert (recipe.model_spec, guarantee.updates, guarantee.enrolled) == ("biases", 20, True)
