@@ -91,7 +91,7 @@ class AuditConfig(Options):
 
     server: Annotated[Choice, PlainValidator(base.one_choice), PlainSerializer(str, str)] = Field(
         "",
-        description="honest, or one that cheats: trap, quiet-trap, isolate, fake-devices or "
+        description="honest, or a malicious one: trap, quiet-trap, isolate, fake-devices or "
         "MODULE:CLASS. Default: honest, and trap for the audio.",
     )
     strategy: base.StrategyName = Field(

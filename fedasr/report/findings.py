@@ -85,7 +85,7 @@ def claim(result: Findings) -> str:
     own = words(result)
     if lacking := result.speakers_lacking:
         return f"Too few speakers to tell whether {own.subject} leaks: add about {lacking}."
-    server = "The server" if result.server == "honest" else "A server that cheats"
+    server = "The server" if result.server == "honest" else "A malicious server"
     return {
         "leaks": f"{server} can {qualified(own.leak, result)}.",
         "not detected": f"No leak of {own.subject} was detected.",
@@ -163,7 +163,7 @@ def summarize(
 ) -> Overview:
     headline, synthetic = _finding(results), all(result.synthetic for result in results)
     if isinstance(cheating, AudioResult) and cheating.verdict == "leaks":
-        headline += f" A server that cheats can {words(cheating).leak}."
+        headline += f" A malicious server can {words(cheating).leak}."
     return Overview(
         verdict=overall([result.verdict for result in results]),
         headline=f"{headline} {SYNTHETIC}" if synthetic else headline,
@@ -186,7 +186,7 @@ def overview_page(result: Overview) -> Page:
     seen = "each update" if result.cohort == 1 else f"the mean of every {result.cohort} updates"
     manner = "is honest but curious: it follows the protocol, and"
     if (server := config.get("server") or "honest") != "honest":
-        manner = f"cheats, as {server!r} does, in a system where it"
+        manner = f"is malicious ({server}), in a system where it"
     threat = (
         f"The server {manner} looks at {seen}. It knows the model, the training and the defense, "
         "and has speech of other people to learn from. It has none of the speakers' audio. The "
@@ -198,7 +198,7 @@ def overview_page(result: Overview) -> Page:
     if cheating := result.cheating:
         text = "A server can also alter the model, so that an update carries the sound."
         card = _card(row_of(cheating), "audio", shows_speech)
-        sections.append(Section("If the server cheats", text, cards=[card]))
+        sections.append(Section("If the server is malicious", text, cards=[card]))
         if isinstance(cheating, AudioResult) and (clips := cheating.examples) and shows_speech:
             sections.append(clip_section(clips[len(clips) // 2], "", "audio/"))
     sections += [
@@ -236,7 +236,7 @@ def _card(row: OverviewRow, name: str, shows_speech: bool) -> Card:
 def _finding(results: Sequence[Findings]) -> str:
     if leaks := [each for each in results if each.verdict == "leaks"]:
         learned = listing(qualified(title_of(each.attribute).lower(), each) for each in leaks)
-        server = "A curious server" if leaks[0].server == "honest" else "A server that cheats"
+        server = "A curious server" if leaks[0].server == "honest" else "A malicious server"
         return f"{server} can learn this from the updates: {learned}. {advice(leaks[0])}"
     weakest = max(results, key=lambda r: (not r.passes, r.speakers_lacking, not r.is_proven()))
     found = f"Of {counted(len(results), 'question')}, none was shown to leak."

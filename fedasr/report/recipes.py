@@ -43,7 +43,7 @@ def _trust_table(name: str, recipe: Recommended) -> Table:
         "A server that alters the model or fakes devices": recipe.guarantee.alone().bound(0.5),
         "Whoever gets the final model from an honest server": recipe.bound,
     }
-    proven = [f"{b:.1%} at most" if b < NO_BOUND else "no limit" for b in bounds.values()]
+    proven = [f"{b:.1%} accuracy at most" if b < NO_BOUND else "no limit" for b in bounds.values()]
     measured = ["not measured"] * len(bounds)
     if reached := recipe.reached:
         held = f"AUC {rate(reached.membership.auc, reached.membership.ci95)}"
@@ -86,7 +86,8 @@ def proof(recipes: Mapping[str, Recommended], deployment: Deployment) -> Section
     left_out = (f"Not covered: {text}" for text in _NOT_COVERED)
     return Section(
         "What is proven",
-        f"Epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
+        f"Gaussian DP at mu {recipe.guarantee.separation:.2f}, which gives the limits below, and "
+        f"epsilon {recipe.epsilon:g} at delta {recipe.delta:g}. The unit is one device, with all "
         "of its speech and all of its updates. No credit is taken for sampling, as the server "
         "picks the devices. These limits hold for every attack on the updates, tried or not.",
         tables={"bounds": Table(["Question", "Limit"], list(limits.items()))},
@@ -142,11 +143,11 @@ def app_lines(deployment: Deployment, model_spec: str, spec: str, cohort: int, r
     needs = "fedasr ledger and fedasr enroll" if ENROLLED in spec else "fedasr ledger"
     sizes = f"per_round={deployment.per_round}, rounds={deployment.rounds}"
     lines = [
-        "# On the server and on each device. Send only what then requires a gradient.",
+        "# On the server and on each device. Send only the trainable parameters.",
         f"fedasr.defend_model(model, {model_spec!r})" if model_spec else None,
         f"SPEC = {spec!r}",
         "",
-        f"# On each device, after {needs}. Its app returns weights.",
+        f"# On each device, after {needs}. Your app must return weights.",
         "# Set reply_after to more seconds than the slowest device needs to train.",
         f"app = fedasr.{mod}(SPEC, network=model, reply_after={_REPLY_SECONDS}).wrap(app)",
         "",

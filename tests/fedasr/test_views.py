@@ -23,7 +23,7 @@ def printed(table, width):
 
 
 def test_an_overviews_row_stays_in_one_table_of_eighty_columns():
-    finding = "A server that cheats can hear the voice, rebuilt from one update."
+    finding = "A malicious server can hear the voice, rebuilt from one update."
     row = ["The voice itself", "inconclusive", finding, "correlation 1.00 (another clip: 0.42)"]
     text = printed(Table(["Question", "Verdict", "Finding", "Figure"], [row]), 80)
     assert (text.count("Question"), max(map(len, text.splitlines())) <= 80) == (1, True)

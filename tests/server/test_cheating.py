@@ -185,7 +185,7 @@ def test_an_overview_does_not_credit_a_curious_server_with_what_took_cheating(
 ):
     options |= {"max_per_class": 6, "cohort": 8, "server": "isolate"}
     overview = summarize(fedasr.AuditConfig(**options), 8, [fedasr.audit(**options)], {}, None)
-    assert overview.headline.startswith("A server that cheats can learn this from the updates")
+    assert overview.headline.startswith("A malicious server can learn this from the updates")
 
 
 def test_the_overview_says_what_a_server_hears_that_cheats(listening, shared_store):
