@@ -109,6 +109,9 @@ def explain(error: Exception) -> list[str]:
         return [f"{OUT_OF_MEMORY.capitalize()}."]
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return ["The disk is full. Finished updates are kept: make room, and run it again."]
+    # pathlib raises a plain RuntimeError for both.
+    if str(error).startswith(("Could not determine home directory", "Symlink loop")):
+        return [f"A path cannot be followed: {error}"]
     return [str(error)] if isinstance(error, AuditError | OSError) else []
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import sys
 from copy import deepcopy
 from pathlib import Path
@@ -42,6 +43,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     torch.set_num_threads(1)
+    # Flower's strategies sample their devices from it.
+    random.seed(0)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 
 

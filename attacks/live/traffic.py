@@ -18,7 +18,7 @@ Packed = tuple[tuple[str, bytes], ...]
 UNKNOWN = "unknown"
 _Item = TypeVar("_Item")
 _SUM_RECORD = "fedasr-sum"
-_OUR_RECORDS = {_SUM_RECORD: {"devices", "extras"}, SPEC: {"spec"}}
+_OUR_RECORDS = {_SUM_RECORD: {"devices", "extras"}, SPEC: {"spec", "sends"}}
 _WEIGHT_KEYS = ("num-examples", "num_examples")
 _OUR_EXCUSE, _LONGEST_EXCUSE = "fedasr withheld", 300
 

@@ -78,7 +78,8 @@ class Credentials:
             key.verify(signature, statement, _SIGNATURE)
         except (InvalidSignature, AttributeError, *_UNREADABLE):
             return None
-        if not theirs.not_valid_before_utc <= datetime.now(UTC) <= theirs.not_valid_after_utc:
+        chain, now = (theirs, self.authority), datetime.now(UTC)
+        if not all(each.not_valid_before_utc <= now <= each.not_valid_after_utc for each in chain):
             return None
         return bytes(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
 

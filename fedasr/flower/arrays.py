@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from fedasr.defenses.defense import Update
-from fedasr.errors import Refusal
+from fedasr.errors import InputError, Refusal
 from fedasr.models.layout import Layout
 from fedasr.models.weights import Sends, Weights, contradiction
 
@@ -31,6 +31,8 @@ class Blueprint:
     def of(cls, network: torch.nn.Module | None) -> Self | None:
         if network is None:
             return None
+        if not isinstance(network, torch.nn.Module):
+            raise InputError(f"network is a torch module, and not a {type(network).__name__}.")
         state, own = network.state_dict(keep_vars=True), dict(network.named_parameters())
         parameters = {name: id(t) if t.requires_grad else None for name, t in state.items()}
         trained = [name for name in own if own[name].requires_grad]
@@ -51,6 +53,7 @@ class GlobalArrays:
     """The arrays that make up the update. All others but the ties go back as they came."""
     ties: dict[str, str] = field(default_factory=dict)
     """For each second name of a tensor, its first. It is defended once, and stays tied."""
+    knows_ties: bool = False
 
     @classmethod
     def of(cls, weights: Weights, blueprint: Blueprint | None) -> Self:
@@ -67,7 +70,7 @@ class GlobalArrays:
         if not trained:
             raise Refusal("the server sent no weights to train")
         ties = {name: first for name, first in trained.items() if name != first}
-        return cls(weights, [name for name in trained if name not in ties], ties)
+        return cls(weights, [name for name in trained if name not in ties], ties, bool(blueprint))
 
     def zeros(self) -> Update:
         """Their type and place do not follow torch's defaults, which a client may have changed."""
@@ -85,7 +88,7 @@ class GlobalArrays:
         if whole := [name for name in after if not after[name].is_floating_point()]:
             log.warning("fedasr: %r came as floats, and is defended as such. %s.", whole[0], _ASK)
         start = {name: self.weights[name].to(tensor.dtype) for name, tensor in after.items()}
-        if sends == "weights":
+        if sends == "weights" and not self.knows_ties:
             start = _as_loaded(start, after)
         _check_sends(sends, start, after)
         if sends == "weights":

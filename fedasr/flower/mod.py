@@ -91,7 +91,8 @@ def defense_mod(
         spec: Defenses of the update, such as `"clip:norm=1+topk"`, or your own.
         sends: Whether the client's replies hold `"weights"` or `"differences"`.
         allow: What else may leave, outside the guarantee: values in a reply to training by name,
-            such as `"loss"`, and replies to a type of message, such as `"evaluate"`.
+            such as `"loss"`, and replies to a type of message, such as `"evaluate"`. A failed
+            client sends NaN, or the value that a mapping such as `{"seconds": 1.0}` gives.
         guard: Checks the weights before the client sees them. A refusal spends no budget.
         network: Says which arrays are trained and which are tied, if the server sends others too.
         reply_after: The reply to training leaves after exactly so many seconds. A client that has
@@ -158,6 +159,8 @@ def _alone(protection: Protection, message: Message, context: Context, client: N
     else:
         content = RecordDict({**records, key: as_record(arrays)})
         content[messages.SPEC] = ConfigRecord({"spec": spec})
+        if protection.sends != "weights":
+            content.config_records[messages.SPEC]["sends"] = protection.sends
     due.wait()
     return Message(content, reply_to=message)
 

@@ -6,19 +6,19 @@ W_g and the spec have fixed: a refusal that the speech had caused would tell the
 
 import math
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
 from randomgen import ChaCha
 
 from fedasr.defenses.after_training import Clip, LocalDp, TopK
 from fedasr.defenses.defense import Update
 from fedasr.defenses.specs import Defenses
-from fedasr.errors import InputError, NotFinite, Refusal
+from fedasr.errors import InputError, NotFinite, Refusal, failing_as
 from fedasr.flower.arrays import Blueprint, GlobalArrays, log
 from fedasr.flower.deadline import Deadline
 from fedasr.flower.messages import (
@@ -48,19 +48,26 @@ class Protection:
     allowed: Collection[str]
     blueprint: Blueprint | None
     reply_after: float | None
+    stand_ins: RecordDict
+    """What a failed client sends for the allowed values."""
 
     @classmethod
     def of(
         cls, defenses: Defenses, sends: Sends, allow: Collection[str], network: Any, seconds: Any
     ) -> "Protection":
         assert defenses.privacy
-        allowed = (allow,) if isinstance(allow, str) else tuple(allow)
+        with failing_as("allow takes names, or names with their values on failure", TypeError):
+            allowed = (allow,) if isinstance(allow, str) else tuple(allow)
+            values = allow if isinstance(allow, Mapping) else {}
+            flags: Any = {name: v for name, v in values.items() if isinstance(v, bool | str)}
+            numbers = {name: v for name, v in values.items() if name not in flags and v is not None}
+            stand_ins = RecordDict({METRICS: MetricRecord(numbers), "config": ConfigRecord(flags)})
         if any(category(name) == MessageType.TRAIN for name in allowed):
             raise InputError("A reply to train cannot pass whole. Allow its metrics by name.")
         if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e6):
             raise InputError(f"reply_after is a number of seconds above 0, and not {seconds!r}.")
-        blueprint = Blueprint.of(network)
-        return cls(defenses, defenses.privacy, parse_sends(sends), allowed, blueprint, seconds)
+        blueprint, sends = Blueprint.of(network), parse_sends(sends)
+        return cls(defenses, defenses.privacy, sends, allowed, blueprint, seconds, stand_ins)
 
     def answer_other(self, message: Message, context: Context, call_next: Next) -> Message:
         """A message that is not for training reaches the client only if its type is allowed."""
@@ -76,10 +83,11 @@ class Protection:
 
     def admit(self, message: Message) -> GlobalArrays:
         """Checks the incoming weights, and decodes them before a client can write to them."""
-        weights = dict(weights_in(message) or {})
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise Refusal("the server sent weights that are not finite")
-        return GlobalArrays.of(weights, self.blueprint)
+        sent = GlobalArrays.of(dict(weights_in(message) or {}), self.blueprint)
+        if odd := [name for name in sent.names if not sent.weights[name].isfinite().all()]:
+            mask = "" if self.blueprint else f". If {odd[0]!r} is a mask, give the mod network="
+            raise Refusal(f"the server sent weights that are not finite{mask}")
+        return sent
 
     def train(
         self, sent: GlobalArrays, message: Message, context: Context, client: Next, due: Deadline
@@ -106,7 +114,7 @@ class Protection:
             raise
         except BaseException as error:
             log.error("fedasr sends noise alone, as the client gave no usable update: %r", error)
-            update, records = sent.zeros(), self._allowed_in(RecordDict())
+            update, records = sent.zeros(), self._allowed_in(self.stand_ins)
         return Defenses(stages[cut:]).alter_update(update, secret_generator()), records
 
     def _allowed_in(self, content: RecordDict) -> RecordDict:

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy.strategy_utils import sample_nodes
 from fedasr.defenses.deployment import ServerRule
 from fedasr.errors import InputError, printable
 from fedasr.flower.arrays import log
-from fedasr.flower.messages import ARRAYS, EXAMPLES, SPENT, as_record, as_weights, weights_in
+from fedasr.flower.messages import ARRAYS, EXAMPLES, SPEC, SPENT, as_record, as_weights, weights_in
 from fedasr.models.weights import Weights, shapes_of
 
 
@@ -49,8 +49,9 @@ class RoundRobinFedAvg(FedAvg):
 
         fedasr.RoundRobinFedAvg(per_round=500, rounds=200, rate=14).start(grid, arrays, 200)
 
-    Sampling at random would spend many devices' budgets early. All replies count the same, hold
-    weights, and leave the arrays' types as they were. Devices are not asked to evaluate.
+    Sampling at random would spend many devices' budgets early. All replies count the same, and
+    hold weights unless a mod marks them as differences. Integer buffers stay as they were, and half
+    precision becomes float32. Devices are not asked to evaluate.
 
     Args:
         per_round: So many devices train in a round: those that have taken part least.
@@ -85,12 +86,11 @@ class RoundRobinFedAvg(FedAvg):
         metrics, used, lost = defaultdict[str, list[float]](list), 0, Counter[str]()
         for reply in replies:
             self._fleet.note(reply)
-            if (weights := self._usable(reply)) is None:
+            if (update := self._update_in(reply)) is None:
                 lost[str(reply.error.reason) if reply.has_error() else "its arrays do not fit"] += 1
                 continue
             used += 1
-            for name, start in self._sent.items():
-                totals[name] = totals.get(name, 0) + (weights[name].double() - start.double())
+            totals = {name: totals.get(name, 0) + change for name, change in update.items()}
             for record in reply.content.metric_records.values():
                 for name, value in record.items():
                     if name != EXAMPLES and not isinstance(value, list) and math.isfinite(value):
@@ -108,10 +108,16 @@ class RoundRobinFedAvg(FedAvg):
                 arrays[name] = (start + step * totals[name]).to(wide)
         return as_record(arrays), MetricRecord({n: statistics.fmean(v) for n, v in metrics.items()})
 
-    def _usable(self, reply: Message) -> Weights | None:
+    def _update_in(self, reply: Message) -> Weights | None:
         try:
-            weights = dict(weights_in(reply) or {})
-        except (ValueError, TypeError, EOFError):
+            update = {name: t.double() for name, t in (weights_in(reply) or {}).items()}
+        except Exception:  # NumPy's parser of headers raises errors of many kinds.
             return None
-        is_finite = all(tensor.isfinite().all() for tensor in weights.values())
-        return weights if is_finite and shapes_of(weights) == shapes_of(self._sent) else None
+        if shapes_of(update) != shapes_of(self._sent):
+            return None
+        sends = reply.content.config_records.get(SPEC, ConfigRecord()).get("sends", "weights")
+        for name, start in self._sent.items():
+            change = update[name] - start.double() if sends == "weights" else update[name]
+            # An attention mask holds infinities.
+            update[name] = change.where(start.isfinite(), 0)
+        return update if all(change.isfinite().all() for change in update.values()) else None

@@ -123,6 +123,7 @@ class _Round:
         self, owner: SecureAggregation, grid: Grid, asked: Iterable[Message], timeout: float | None
     ) -> None:
         self._terms, self._wants_weights = owner._terms, is_flowers_own(owner.strategy)
+        self._weight = getattr(owner.strategy, "weighted_by_key", EXAMPLES)
         self._fleet, self._grid, self._timeout = owner._fleet, grid, timeout
         self._asked = {message.metadata.dst_node_id: message for message in asked}
         if self._asked and not self._fleet.left(grid, self._terms.cohort):
@@ -209,7 +210,7 @@ class _Round:
             else:
                 try:
                     forms[node] = Packet.read(reply).sends, form(reply)
-                except (ValueError, KeyError, TypeError, EOFError) as error:
+                except Exception as error:  # NumPy's parser of headers raises errors of many kinds.
                     why = f"its reply at the stage {stage} is malformed: {first_line(error)}"
                     self._lost[node] = Error(ErrorCode.UNKNOWN, why)
         usual = [each for each, _ in Counter(forms.values()).most_common(1)]
@@ -247,10 +248,13 @@ class _Round:
         size = sum(math.prod(sent[name].shape) for name in packet.names)
         if not size or masked.shape != (size,) or masked.dtype != primitives.WORD:
             raise ValueError("its update does not fit the weights")
-        metrics: list[Any] = list(reply.content.metric_records.values())
-        if not all(0 < record.get(EXAMPLES, 1) < math.inf for record in metrics):
-            raise ValueError(f"its {EXAMPLES} is not above 0")
-        return tuple(packet.names), str(packet.ties), frozenset(_names_in(_passed_on(reply)))
+        metrics: Mapping[str, Any] = reply.content.metric_records
+        if not all(0 < record.get(self._weight, 1) < math.inf for record in metrics.values()):
+            raise ValueError(f"its {self._weight} is not above 0")
+        size_of: Any = np.shape if self._wants_weights else np.ndim
+        sizes = {(key, n, size_of(v)) for key in metrics for n, v in metrics[key].items()}
+        records = frozenset({*_names_in(_passed_on(reply)), *sizes})
+        return tuple(packet.names), str(packet.ties), records
 
     def _message(self, node: int, packet: Packet) -> Message:
         asked = self._asked[node]

@@ -6,6 +6,7 @@ from collections import deque
 from functools import cached_property
 from itertools import islice
 from logging import WARNING
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 from flwr.app import Message, MessageType, RecordDict
@@ -152,7 +153,7 @@ def _opened(reply: Message | None, sent: _Sent, device: str) -> list[Reply] | Fa
         return Failure("protocol", "the reply does not hold the updates that were asked for")
     try:
         updates = {key: on_device(messages.as_views(each), device) for key, each in records.items()}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
         cause = f"the reply holds something other than weights: {first_line(error)}"
         return Failure("protocol", cause)
     for weights in updates.values():

@@ -281,3 +281,11 @@ def test_a_download_is_checked_and_unpacked(run, tmp_path, monkeypatch):
     assert (again.code, mine.read_text()) == (2, "edited")
     assert (fetched.code, "10 files" in fetched.text) == (0, True)
     assert len(list(tmp_path.glob("got/Actor_0?/*.wav"))) == 10
+
+
+@pytest.mark.parametrize("path", ["~nobody-at-all/x", "loop"])
+def test_a_path_that_leads_nowhere_gets_a_message(run, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    ended = run("enroll", path)
+    assert (bool(ended.code), ended.text.startswith("Error: ")) == (True, True)

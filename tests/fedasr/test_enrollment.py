@@ -66,6 +66,13 @@ def test_a_device_without_a_valid_certificate_of_its_own_is_left_out(grid, spoil
     assert ("certificate" in reason or "enrolled" in reason, str(tmp_path) in reason) == (1, 0)
 
 
+def test_an_expired_authority_vouches_for_nobody(monkeypatch):
+    for days, is_accepted in ((1, True), (-0.5, False)):
+        monkeypatch.setattr(enrollment, "_AUTHORITY_DAYS", days)
+        device = Credentials.new_authority().issue(1)
+        assert bool(device.signer(*device.sign(b"keys"), b"keys")) == is_accepted
+
+
 def test_fake_devices_fill_no_sum_and_cost_the_real_one_nothing(grid, tmp_path):
     for node in "2345":
         from_another_authority(tmp_path / node)

@@ -180,17 +180,35 @@ def with_metrics(**values):
         ("unmask", wrong_shares, None),
     ],
 )
-def test_one_malformed_reply_loses_its_device_or_drops_the_sum(stage, spoil, summed, caplog):
+def test_one_malformed_reply_loses_its_device_or_drops_the_sum(
+    stage, spoil, summed, caplog, monkeypatch
+):
     def client(message, context):
         reply = sound.client(message, context)
         if context.node_id == 1 and stage_of(message) == stage:
             spoil(reply)
         return reply
 
+    # The server reads shares in the order of the devices, which FedAvg would shuffle.
+    monkeypatch.setattr("random.sample", lambda nodes, count: sorted(nodes)[:count])
     sound = devices(4)
     moved = trained(fleet(client, 4))
     assert moved == pytest.approx(summed, abs=2e-5)
     assert ("the masks do not cancel" in caplog.text) == (summed is None)
+
+
+def test_one_device_cannot_crash_the_server_with_a_header_or_a_list():
+    def client(message, context):
+        reply = sound.client(message, context)
+        if stage_of(message) == "mask" and context.node_id == 1:
+            (array,) = next(iter(reply.content.array_records.values())).values()
+            array.data = array.data.replace(b"}", b"(", 1)
+        if stage_of(message) == "mask" and context.node_id == 2:
+            reply.content["m"]["loss"] = [0.25]
+        return reply
+
+    sound = devices(7, allow=["loss"])
+    assert trained(fleet(client, 7)) == pytest.approx(0.005, abs=2e-5)
 
 
 def test_a_guards_refusal_halts_the_round_and_costs_no_budget():

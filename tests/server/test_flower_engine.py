@@ -36,6 +36,7 @@ from tests.grid import DirectGrid
 from tests.running import audited
 
 pytestmark = pytest.mark.usefixtures("no_figures")
+UNCLOSED = Array(torch.ones(32)).data.replace(b"}", b"(", 1)
 
 
 @pytest.fixture
@@ -169,6 +170,7 @@ def test_a_client_that_lost_the_model_gets_it_again(through_flower):
         (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(3))}), "has shape (3,)"),
         (lambda arrays: arrays.update({"lm_head.bias": Array(torch.ones(32) / 0)}), "not finite"),
         (lambda arrays: setattr(arrays["lm_head.bias"], "data", b"text"), "other than weights"),
+        (lambda arrays: setattr(arrays["lm_head.bias"], "data", UNCLOSED), "other than weights"),
     ],
 )
 def test_a_malformed_reply_fails_only_its_own_task(outcomes, damage, reason):
