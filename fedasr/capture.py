@@ -34,6 +34,8 @@ class Entry(BaseModel, validate_assignment=True):
     """The Flower nodes whose arrays it holds. It is empty where no arrays came."""
     sent: str = ""
     """A digest of the weights that it started from, which alone can make updates differ."""
+    settings: Extras = {}
+    """What its device was sent beside the weights, which can do so too."""
     failure: Text | None = None
     moved: float | None = None
     """The share of the trained weights that changed, where that tells whether training worked."""

@@ -103,7 +103,9 @@ class PassiveAdversary(Wrapper):
         return super().aggregate_evaluate(server_round, overheard(replies, self._note_other))
 
     def _note_sent(self, message: Message) -> None:
-        self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message))
+        records = message.content.config_records.items()
+        settings = {f"{key}.{name}": value for key, own in records for name, value in own.items()}
+        self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message), settings)
 
     def _note_other(self, reply: Message) -> None:
         arrival = arrival_of(reply, lambda: None, is_update=False)
@@ -189,7 +191,7 @@ class LegacyWiretap:
         self._recorder.begin_round(server_round, pack(parameters))
         return overheard(
             self.strategy.configure_fit(server_round, parameters, client_manager),
-            lambda pair: self._recorder.send(str(pair[0].cid), pack(pair[1].parameters)),
+            lambda to: self._recorder.send(str(to[0].cid), pack(to[1].parameters), to[1].config),
         )
 
     def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:

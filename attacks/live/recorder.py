@@ -92,8 +92,10 @@ class Recorder:
             self._record.unheard.append(number)
         self._write_record()
 
-    def send(self, node: str, arrays: Packed) -> None:
+    def send(self, node: str, arrays: Packed, settings: Mapping[str, Any]) -> None:
         if self._is_listening:
+            # As digests, since they may hold secrets.
+            self._settings[node] = _extras_of({n: repr(v) for n, v in settings.items()}, "")
             self._outbox.add(node, arrays)
             self._awaited += 1
             self._expect(1)
@@ -133,7 +135,7 @@ class Recorder:
         self._forget_round()
 
     def _forget_round(self) -> None:
-        self._outbox, self._awaited = Outbox(), 0
+        self._outbox, self._awaited, self._settings = Outbox(), 0, dict[str, Extras]()
         self._offered = ()
         self._first: tuple[Packed, ReplyReader, str] | None = None
         self._sums: dict[Packed, list[Arrival]] = {}
@@ -155,6 +157,7 @@ class Recorder:
             nodes=sorted(arrival.node for arrival in cohort if arrays),
             unread=sorted({name for arrival in cohort for name in arrival.other_arrays}),
             specs=sorted({arrival.spec[:_LONGEST_SPEC] for arrival in cohort}),
+            settings=self._settings.get(cohort[0].node, {}) if len(cohort) == 1 else {},
         )
         try:
             members = sorted(((_id_of(each), each) for each in cohort), key=lambda pair: pair[0])

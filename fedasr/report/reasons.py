@@ -22,7 +22,7 @@ _WORDS: dict[Code, str] = {
     "stale": "its shadows come from an earlier model",
     "no-trap": "the server {server} found no way to alter this model for this training",
     "one-trap": "a trap's failure shows little, as one that is built otherwise may still work",
-    "sent-by-class": "the weights that were sent, or the cohorts, may follow the class, so only "
+    "sent-by-class": "the weights or settings sent, or the cohorts, may follow the class, so only "
     "each speaker's first update was read, and only those who were treated alike can show a leak",
     "sent-otherwise": "only speakers whose last updates started from the same weights were "
     "compared",

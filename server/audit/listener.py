@@ -259,7 +259,10 @@ class Listener(Observer[Recorded]):
         for key, upload in {upload.key: upload for upload in uploads.values()}.items():
             given, notes = upload.conditions, self._runtime.store.notes(key)
             entry = Entry(key=key, round=given.round, senders=senders[key], sent=given.sent.hash)
-            entry.noisy = audit.is_obscured
+            entry.noisy, own = audit.is_obscured, given.local_training
+            # A strategy's clipping is the first stage.
+            norm = next((getattr(s.defense, "norm", 0) for s in given.defenses.stages), 0)
+            entry.settings = {"lr": own.lr, "proximal-mu": own.proximal, "clipping_norm": norm}
             if key in failed:
                 entry.failure = failed[key].text
             # A trap leaves most weights without a gradient on purpose, and so does top-k.

@@ -77,7 +77,8 @@ def _doubts(listener: Listener, recorded: Recorded) -> Iterator[Reason]:
     starts = {(entry.round, entry.sent) for entry in recorded.entries}
     if len(starts) > len(dict(starts)):
         yield because("other-weights")
-    if config.shadow_training != config.local_training:
+    settings = {(entry.round, str(entry.settings)) for entry in recorded.entries}
+    if config.shadow_training != config.local_training or len(settings) > len(dict(settings)):
         yield because("other-training")
     if config.shadow_corpus:
         yield because("other-corpus")

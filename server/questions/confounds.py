@@ -15,7 +15,8 @@ from fedasr.reasons import Reason, because
 from fedasr.statistics.verdict import SIGNIFICANCE
 from server.questions.selection import Selection
 
-_ERAS = 4
+_BANDS = 4
+_Cases = list[tuple[str, int]]
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
     "The sample rate": lambda u: f"{u.recording.sample_rate} Hz",
     "The file format": lambda u: u.recording.file_format,
@@ -41,15 +42,20 @@ def baseline_features(plan: Plan | None) -> dict[str, np.ndarray]:
 def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
     """How the server treated each sender's first update, if that could tell the classes apart.
 
-    An update gives away the weights that it started from, and the members of a sum share their
-    features. Neither is a leak of the voice.
+    An update gives away the weights and settings that it started from, and the members of a sum
+    share their features. Neither is a leak of the voice.
     """
-    labels, entries = seen.labels, seen.entries
-    starts = [entries[key].sent or f"round {entries[key].round}" for key in firsts.values()]
+    labels, entries, by_class, starts = seen.labels, seen.entries, dict(_sent_by_class(seen)), []
+    for entry in (entries[key] for key in firsts.values()):
+        # Only in a simulation is a setting that a whole round shares known to affect training.
+        own = {n: v for n, v in sorted(entry.settings.items()) if by_class.get(n, seen.plan)}
+        starts.append(f"{entry.sent or entry.round} {own}")
     # A plan draws its sums at random.
     sums = [key if entries[key].is_sum and not seen.plan else "" for key in firsts.values()]
     if _follows(sums, [labels[sender] for sender in firsts], SIGNIFICANCE / 2):
         return [f"{start} {own}" for start, own in zip(starts, sums, strict=True)]
+    if any(by_class.values()):
+        return starts
     if seen.plan:
         # A simulated server knows no label, and cannot treat a class otherwise on purpose.
         theirs = [labels[sender] for sender in firsts]
@@ -57,20 +63,37 @@ def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
     if any(len({entries[key].sent for _, key in rows}) > 1 for rows in seen.rounds.values()):
         return starts
     # W_g drifts, so it is enough that one class tends to come earlier.
-    order = sorted(entries[key].round for key in firsts.values())
-    eras = [
-        (str(_ERAS * bisect_left(order, entries[key].round) // len(order)), sender)
-        for sender, key in firsts.items()
-    ]
+    eras = _banded({sender: entries[key].round for sender, key in firsts.items()})
     # Rounds that had everyone count once, as many of them would hide the others.
     attendance = [("every", sender) for sender in firsts]
     for number, rows in seen.rounds.items():
         if len(senders := dict(rows)) < len(firsts):
             attendance += [(str(number), sender) for sender in senders]
-    for cases in (eras, attendance):
-        if _follows([trait for trait, _ in cases], [labels[s] for _, s in cases], SIGNIFICANCE / 2):
-            return starts
-    return None
+    return starts if _any_follows(seen, eras, attendance) else None
+
+
+def _sent_by_class(seen: Selection) -> Iterator[tuple[str, bool]]:
+    """Yields each thing that differs between a round's devices, and if it follows the class."""
+    cases = defaultdict[str, set[tuple[float | str, int]]](set)
+    for rows in seen.rounds.values():
+        sent = [(seen.entries[key].settings | {"": seen.entries[key].sent}, s) for s, key in rows]
+        for name in set[str]().union(*(own for own, _ in sent)):
+            if len(dict(values := {(own.get(name, ""), sender) for own, sender in sent})) > 1:
+                cases[name] |= values
+    for name, values in cases.items():
+        # Numbers can follow the class even if no two are equal.
+        numbers = sorted((sender, v) for v, sender in values if isinstance(v, float))
+        yield name, _any_follows(seen, [(str(v), s) for v, s in values], _banded(dict(numbers)))
+
+
+def _banded(numbers: dict[int, float]) -> _Cases:
+    order = sorted(numbers.values())
+    return [(str(_BANDS * bisect_left(order, n) // len(order)), s) for s, n in numbers.items()]
+
+
+def _any_follows(seen: Selection, *tables: _Cases) -> bool:
+    pairs = (([t for t, _ in cases], [seen.labels[s] for _, s in cases]) for cases in tables)
+    return any(traits and _follows(traits, labels, SIGNIFICANCE / 2) for traits, labels in pairs)
 
 
 def recording_caveats(plan: Plan) -> Iterator[Reason]:
