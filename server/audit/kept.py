@@ -67,6 +67,8 @@ class Index(BaseModel):
     schema_version: Literal[1] = 1
     config: dict[str, Any]
     given: list[str]
+    inputs: str = ""
+    """A digest of the speech, labels and weights that the options named."""
     attacks: dict[str, tuple[str, ...]] = {}
     parts: dict[str, Part] = {}
 
@@ -96,14 +98,16 @@ class KeptCapture:
         if self.path.exists() and not (self.path / INDEX).is_file():
             raise InputError(f"{self.path} is not from --keep, and would be in its way.")
 
-    def begin(self, config: AuditConfig) -> None:
+    def begin(self, config: AuditConfig, inputs: str) -> None:
         """The same audit goes on where it stopped. Another's capture moves to `earlier`."""
-        if self.path.exists() and (config.plugins or self.index.config != config.record()):
+        new = Index(config=config.record(), given=list(config.given), inputs=inputs)
+        old = self.index if self.path.exists() else None
+        if old and (config.plugins or (old.config, old.inputs) != (new.config, inputs)):
             make_private_folder(earlier := self.path.with_name("earlier"))
             names = (earlier / f"{FOLDER}-{number}" for number in count(1))
             self.path.rename(next(name for name in names if not name.exists()))
         if not self.path.exists():
-            self._write(Index(config=config.record(), given=list(config.given)))
+            self._write(new)
 
     def add(
         self, question: str, capture: Capture, plan: Plan, members: Mapping[str, tuple[str, ...]]

@@ -183,7 +183,7 @@ class Listener(Observer[Recorded]):
             return self.notes
         if stored := self._stored():
             return stored.model_copy(update={"run": Run(stored=len(stored.keys))})
-        store, key = self._runtime.store, digest(self._key, sorted(self.audit.attacks.featurizers))
+        store, key = self._runtime.store, digest(self.key, sorted(self.audit.attacks.featurizers))
         checkpoint = Checkpoint(store.tensors_path(key), key)
         saved = checkpoint.load()
         if saved and not self._has(Recorded.model_validate_json(saved[0].observers[0]).keys):
@@ -192,7 +192,7 @@ class Listener(Observer[Recorded]):
         replace(self.federation, checkpoint=checkpoint).run([self], needs_model=False)
         checkpoint.path.unlink(missing_ok=True)
         if not self.notes.failures:
-            store.remember(self._key, Recorded, self.notes)
+            store.remember(self.key, Recorded, self.notes)
         return self.notes
 
     def needs_devices(self) -> bool:
@@ -286,11 +286,11 @@ class Listener(Observer[Recorded]):
 
     def _stored(self) -> Recorded | None:
         """Later rounds' keys follow from weights that are not kept, so the keys are."""
-        recorded = self._runtime.store.recall(self._key, Recorded)
+        recorded = self._runtime.store.recall(self.key, Recorded)
         return recorded if recorded and self._has(recorded.keys) else None
 
     @cached_property
-    def _key(self) -> str:
+    def key(self) -> str:
         audit, sides = self.audit, schedule_round(self.audit, self.first_round).sides
         keys = [{sample: upload.key for sample, upload in side.items()} for side in sides]
         split = audit.plan.split

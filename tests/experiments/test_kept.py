@@ -290,3 +290,19 @@ def test_an_apps_settings_that_follow_the_class_are_no_leak(tmp_path, settings, 
     result = fedasr.evaluate(tmp_path / "c", labels=labels, attribute="gender")
     is_doubted = "sent-by-class" in [reason.code for reason in result.reasons]
     assert (result.verdict, is_doubted) == (verdict, verdict != "leaks")
+
+
+def test_a_capture_moves_aside_when_its_manifest_changes(options, tmp_path):
+    manifest = speech.write_manifest(tmp_path / "corpus")
+    out, rows = options["out"], pd.read_csv(manifest)
+    options |= {"corpus": manifest, "keep": "updates", "attack": "gram", "max_per_class": 6}
+    tables = [rows[:12], rows[12:], rows[12:].assign(coin="edge")]
+    for table in tables:
+        table.to_csv(manifest, index=False)
+        fedasr.audit(**options)
+    for table, folder in zip(
+        tables, ["earlier/capture-1", "earlier/capture-2", "capture"], strict=True
+    ):
+        kept = {(row["speaker"], row["coin"]) for row in fedasr.Capture.load(out / folder).rows()}
+        assert kept == set(zip(table.speaker, table.coin, strict=True))
+        assert len(list((out / folder / "weights").iterdir())) == 12 + 1
