@@ -138,6 +138,8 @@ class KeptCapture:
             )
         # The split of an attribute keeps each cohort on one side.
         fittest = max(parts, key=lambda asked: (asked == name, asked not in QUESTIONS))
+        if fittest == name and not (table.corpus or table.classes):
+            table = replace(table, classes=tuple(parts[name].circumstances.config["classes"]))
         return _relabeled(parts[fittest], table, folds)
 
     def attacks(self, wanted: Sequence[Choice], family: str = "attribute") -> AttackSuite:
@@ -237,10 +239,11 @@ def _relabeled(part: Part, table: Speech, folds: int | None) -> Part:
         labels = [labeling.label(own) if u.handle in chosen else None for own, u in pairs]
     indices = np.array([labeling.classes.index(label) if label else 0 for label in labels])
     unlabeled = [sample for sample, label in enumerate(labels) if not label]
-    split = plan.split.without(unlabeled)
+    split, audit = plan.split.without(unlabeled), part.circumstances.config
     can_deal = np.array_equal(np.sort(plan.split.targets), plan.split.shadows)
-    if can_deal and split.folds and not any(entry.is_sum for entry in part.entries):
-        split = _dealt(split, indices, folds or 6, table.seed)
+    is_kfold = folds or audit["split"] == "kfold"
+    if can_deal and is_kfold and split.folds and not any(entry.is_sum for entry in part.entries):
+        split = _dealt(split, indices, folds or audit["folds"], table.seed)
     elif folds or not plan.labeling:
         raise InputError("These updates cannot be dealt into new folds. Audit that attribute.")
     if flaw := flaw_of(split, indices, len(labeling.classes)):

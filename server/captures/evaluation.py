@@ -121,7 +121,7 @@ class _Request:
                 answer.result.run = Run(stored=len(part.keys))
             else:
                 answer = self._of_own_app(source, config, table, question)
-            result = answer.result.model_copy(update=self._stamp(config))
+            result = answer.result.model_copy(update=self._stamp(config, answer.result))
             return written(replace(answer, result=result), config.out)
 
     def _of_own_app(
@@ -157,17 +157,22 @@ class _Request:
         # Shadows from another corpus serve only for an attribute.
         return columns if config.shadow_corpus else ["speaker", "text", *columns]
 
-    def _stamp(self, config: AuditConfig) -> dict[str, Any]:
-        """The result of a kept capture also carries the options of its audit."""
-        own = config.model_dump(mode="json", include={*self.given, "attribute", "out"})
+    def _stamp(self, config: AuditConfig, found: Findings | None = None) -> dict[str, Any]:
+        """The result of a kept capture also carries those options of its audit that still hold."""
+        named = config.given.keys() & self.given
+        own = config.model_dump(mode="json", include={*named, "attribute", "out"})
         flags = {"labels": self.labels, "trainer": self.trainer, **own}
         words = ["fedasr", "evaluate", str(self.source.path)]
         command = command_line(words, [flag for flag in flags.items() if flag[1]])
         record, given = config.record(), list(own)
         if isinstance(self.source, KeptCapture):
-            index = self.source.index
-            record = index.config | own | {"permutations": config.permutations}
-            given = list(dict.fromkeys([*index.given, *own]))
+            audit = found or self.source.index
+            record = audit.config | own | {"permutations": config.permutations}
+            record["where"] = list(dict.fromkeys([*audit.config["where"], *config.where]))
+            record["split"] = "kfold" if "folds" in own else record["split"]
+            if self.labels or config.attribute != audit.config["attribute"]:
+                record["classes"] = list(config.classes)
+            given = [name for name in dict.fromkeys([*audit.given, *own]) if record[name] != []]
         return {"config": record, "command": command, "given": given}
 
     def _check_options(self, config: AuditConfig) -> None:

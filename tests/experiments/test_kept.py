@@ -306,3 +306,22 @@ def test_a_capture_moves_aside_when_its_manifest_changes(options, tmp_path):
         kept = {(row["speaker"], row["coin"]) for row in fedasr.Capture.load(out / folder).rows()}
         assert kept == set(zip(table.speaker, table.coin, strict=True))
         assert len(list((out / folder / "weights").iterdir())) == 12 + 1
+
+
+def test_the_rows_of_a_kept_capture_have_the_options_that_applied(options):
+    def applied(**asked):
+        row = fedasr.evaluate(options["out"], **asked).rows()[0]
+        folds = pd.read_csv(options["out"] / "capture" / "predictions.csv").fold.nunique()
+        return folds, {k: row[k] for k in ("folds", "classes", "split", "where") if k in row}
+
+    options |= {"attack": "gram", "keep": "features", "max_per_class": 12}
+    fedasr.audit(**options, classes="male,female", where="die=odd|even")
+    assert applied(attribute="coin") == (2, {"folds": 2, "where": "die=odd|even"})
+    assert applied(attribute="gender", where="coin=heads", folds=3) == (
+        3,
+        {"folds": 3, "classes": "male,female", "where": "die=odd|even,coin=heads"},
+    )
+    del options["folds"]
+    fedasr.audit(**options, split="loso")
+    assert applied(attribute="coin") == (24, {"split": "loso"})
+    assert applied(attribute="coin", folds=3) == (3, {"folds": 3, "split": "kfold"})
