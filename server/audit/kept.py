@@ -39,7 +39,7 @@ from fedasr.storage.sealed import CHECKSUM, checksum, write_sealed
 from fedasr.storage.store import Features, Store, adapter_for, is_intact
 from fedasr.training.global_model import GlobalModel
 from server.evaluation import QUESTIONS
-from server.questions.groups import columns_of
+from server.questions.groups import columns_of, speakers_columns
 
 FOLDER, INDEX = "capture", "capture.json"
 _ARRAY = "numpy.ndarray"
@@ -231,6 +231,9 @@ def _relabeled(part: Part, table: Speech, folds: int | None) -> Part:
     if table.corpus:
         labeling, known, _ = read_labels(table)
         labels = [known.get(speaker_key(utterance.speaker)) for utterance in spoken]
+        rows = speakers_columns(Path(table.corpus), table.columns)
+        theirs = {id_: rows.get(speaker_key(name), {}) for id_, name in plan.speakers.items()}
+        plan = replace(plan, attributes=theirs)
     else:
         chosen = {utterance.handle for utterance in apply_filters(spoken, table.where)}
         columns = [columns_of(replace(plan, labeling=None), id_) for id_ in plan.labels]

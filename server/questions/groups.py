@@ -21,7 +21,7 @@ def columns_of(truth: Truth, sender: str) -> dict[str, str]:
     known = dict(truth.attributes.get(sender, {}))
     if isinstance(truth, Plan) and truth.samples:
         first, *others = (u.attributes for u in truth.samples[int(sender)].utterances)
-        known |= {n: v for n, v in first.items() if all(other.get(n) == v for other in others)}
+        known = {n: v for n, v in first.items() if all(own.get(n) == v for own in others)} | known
     if truth.labeling and (label := truth.labels.get(sender)):
         known[truth.labeling.attribute] = label
     return known

@@ -325,3 +325,14 @@ def test_the_rows_of_a_kept_capture_have_the_options_that_applied(options):
     fedasr.audit(**options, split="loso")
     assert applied(attribute="coin") == (24, {"split": "loso"})
     assert applied(attribute="coin", folds=3) == (3, {"folds": 3, "split": "kfold"})
+
+
+def test_a_tables_other_columns_reach_the_groups_of_a_kept_capture(options, tmp_path):
+    fedasr.audit(**options | {"attack": "gram", "max_per_class": 12}, keep="features")
+    table = pd.read_csv(options["corpus"]).assign(town=list("aabb") * 6, coin=list("xyz") * 8)
+    table[["speaker", "gender", "town", "coin"]].to_csv(labels := tmp_path / "l.csv", index=False)
+    result = fedasr.evaluate(options["out"], labels=labels, attribute="gender", out=tmp_path / "e")
+    assert (list(result.groups["town"]), list(result.groups["coin"])) == (list("ab"), list("xyz"))
+    columns = ["speaker", "town", "coin", "die"]
+    rows = pd.read_csv(tmp_path / "e" / "predictions.csv")[columns]
+    assert set(map(tuple, rows.values)) == set(map(tuple, table[columns].values))
