@@ -129,7 +129,8 @@ class KeptCapture:
         The corpus of `table` is a file of labels, or is empty.
         """
         name, parts = table.attribute, self.index.parts
-        if name in parts and not (table.corpus or table.classes or table.where or folds):
+        deals = folds or table.seed != self.index.config["seed"]
+        if name in parts and not (table.corpus or table.classes or table.where or deals):
             return parts[name]
         if name in QUESTIONS:
             raise InputError(
@@ -247,8 +248,8 @@ def _relabeled(part: Part, table: Speech, folds: int | None) -> Part:
     is_kfold = folds or audit["split"] == "kfold"
     if can_deal and is_kfold and split.folds and not any(entry.is_sum for entry in part.entries):
         split = _dealt(split, indices, folds or audit["folds"], table.seed)
-    elif folds or not plan.labeling:
-        raise InputError("These updates cannot be dealt into new folds. Audit that attribute.")
+    elif folds or table.seed != audit["seed"] or not plan.labeling:
+        raise InputError("These updates cannot be dealt anew. Audit that attribute, split or seed.")
     if flaw := flaw_of(split, indices, len(labeling.classes)):
         raise InputError(f"Too few speakers have a {table.attribute} for this split: {flaw}.")
     by_id, left_out = dict(zip(plan.labels, labels, strict=True)), set(map(str, unlabeled))

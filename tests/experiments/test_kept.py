@@ -336,3 +336,19 @@ def test_a_tables_other_columns_reach_the_groups_of_a_kept_capture(options, tmp_
     columns = ["speaker", "town", "coin", "die"]
     rows = pd.read_csv(tmp_path / "e" / "predictions.csv")[columns]
     assert set(map(tuple, rows.values)) == set(map(tuple, table[columns].values))
+
+
+def test_each_seed_deals_a_kept_capture_into_its_own_folds(options, tmp_path):
+    def folds(out):
+        return dict(pd.read_csv(out / "predictions.csv")[["speaker", "fold"]].values)
+
+    options |= {"attack": "gram", "max_per_class": 12}
+    fedasr.audit(**options, keep="features")
+    fedasr.audit(**options | {"out": tmp_path / "direct"}, seed=1)
+    fedasr.evaluate(options["out"], attribute="gender", seeds=[0, 1], out=tmp_path / "e")
+    first, second = (folds(tmp_path / "e" / f"seed-{seed}") for seed in (0, 1))
+    assert folds(options["out"]) == first != second == folds(tmp_path / "direct")
+    del options["folds"]
+    fedasr.audit(**options, keep="features", split="holdout")
+    with pytest.raises(fedasr.InputError, match="cannot be dealt anew"):
+        fedasr.evaluate(options["out"], attribute="gender", seed=1)
