@@ -14,9 +14,11 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from itertools import count
 from pathlib import Path
+from pprint import pformat
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -29,8 +31,8 @@ PACKAGES = ("attacks", "clients", "experiments", "server")
 ROOT = Path(__file__).parents[1]
 USER_DIRECTORY = "FEDASR_USER_DIRECTORY"
 """How the launcher tells Flower's processes where the user was standing."""
-_PLAIN_VALUE = re.compile(r"[\w.-]{1,24}")
-_SETTINGS_SHOWN = 3
+_PLAIN_VALUE = re.compile(r"[\w. ()\[\]-]{1,24}")
+_SETTINGS_SHOWN = 4
 
 _lock = threading.RLock()
 _set_aside: dict[tuple[str, Path | None], dict[str, ModuleType]] = {}
@@ -115,18 +117,34 @@ def choices(values: Any, taken: dict[str, Given] | None = None) -> tuple[Choice,
     return tuple(choice(value) for value in listed if value is not None)
 
 
-def _settings(value: Any) -> str:
-    """For the reader of a table: a few of an instance's numbers and words."""
-    if inspect.isclass(value) or inspect.isroutine(value):
+def _settings(value: Any, depth: int = 3) -> str:
+    """For the reader of a table: an instance's arguments, numbers and words, but no default."""
+    if not depth or inspect.isclass(value) or inspect.isroutine(value):
         return ""
-    shown = [
-        f"{key}={setting}"
-        for key, setting in getattr(value, "__dict__", {}).items()
-        if isinstance(setting, int | float | str)
-        and not key.startswith("_")
-        and _PLAIN_VALUE.fullmatch(f"{setting}")
-    ]
-    return f"({' '.join(shown[:_SETTINGS_SHOWN])})" if shown else ""
+    inits = (inspect.signature(kind.__init__) for kind in reversed(type(value).__mro__))
+    defaults = {name: each.default for init in inits for name, each in init.parameters.items()}
+    is_partial, shown = isinstance(value, partial), []
+    own = {"func": value.func, **value.keywords} if is_partial else getattr(value, "__dict__", {})
+    for key, setting in own.items():
+        is_plain = isinstance(setting, int | float | str) and not key.startswith("_")
+        # Flower puts functions of its own in place of a default of None.
+        is_stock = inspect.isfunction(setting) and setting.__module__.startswith("flwr.")
+        is_set = (key := key.lstrip("_")) in defaults or is_plain or is_partial
+        if is_set and not is_stock and repr(setting) != repr(defaults.get(key, ...)):
+            shown.append(f"{key}={_word(setting, depth)}")
+    if rest := shown[_SETTINGS_SHOWN:]:
+        shown[_SETTINGS_SHOWN:] = [digest(rest)[:8]]
+    return f"({' '.join(shown)})" if shown else ""
+
+
+def _word(setting: Any, depth: int) -> str:
+    """A setting that is long, or could be taken for part of a spec, is shown as a digest."""
+    if hasattr(setting, "__name__") or type(setting).__repr__ is object.__repr__:
+        return getattr(setting, "__name__", type(setting).__name__) + _settings(setting, depth - 1)
+    # At this width, the items of a set are sorted.
+    text = setting if isinstance(setting, str) else pformat(setting, width=1)
+    text = re.sub(r",?\s+", " ", re.sub(r" at 0x\w+", "", text))
+    return text if _PLAIN_VALUE.fullmatch(text) else digest(text)[:8]
 
 
 def names_code(name: Choice) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,12 @@ import pandas as pd
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyServerSideFixedClipping,
+    FedAdam,
+    FedAvg,
+    FedMedian,
+)
 from safetensors import safe_open
 from sklearn.naive_bayes import GaussianNB
 
@@ -352,3 +358,22 @@ def test_each_seed_deals_a_kept_capture_into_its_own_folds(options, tmp_path):
     fedasr.audit(**options, keep="features", split="holdout")
     with pytest.raises(fedasr.InputError, match="cannot be dealt anew"):
         fedasr.evaluate(options["out"], attribute="gender", seed=1)
+
+
+def test_objects_that_differ_in_their_settings_differ_in_name(options):
+    def name(strategy):
+        return str(fedasr.AuditConfig(**options, strategy=strategy).strategy)
+
+    assert name(FedAdam()) == "object:FedAdam"
+    assert name(FedAdam(eta=1e-4)) == "object:FedAdam(eta=0.0001)"
+    assert name(partial(FedAdam, eta=1e-3)) == "object:partial(func=FedAdam eta=0.001)"
+    wrapper = DifferentialPrivacyServerSideFixedClipping
+    for inner, shown in [(FedAvg(0.5), "FedAvg(fraction_train=0.5)"), (FedMedian(), "FedMedian")]:
+        assert name(wrapper(inner, 1.0, 2.0, 3)) == (
+            f"object:{wrapper.__name__}(strategy={shown} noise_multiplier=1.0 clipping_norm=2.0 "
+            "num_sampled_clients=3)"
+        )
+    assert name(Setting([1, 2])).endswith(" settings=[1 2])")
+    many = {"fraction_train": 0.5, "fraction_evaluate": 0, "min_train_nodes": 3, "eta": 1}
+    assert len({name(FedAdam(**many, tau=tau)) for tau in (1, 2, 2)}) == 2
+    assert len({name(Setting({"lr": lr, "of": Drift()})) for lr in (1, 2, 2)}) == 2
