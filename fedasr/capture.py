@@ -35,7 +35,7 @@ class Entry(BaseModel, validate_assignment=True):
     sent: str = ""
     """A digest of the weights that it started from, which alone can make updates differ."""
     settings: Extras = {}
-    """What its device was sent beside the weights, which can do so too."""
+    """The settings that its device was sent. An app's are digests, as they may hold secrets."""
     failure: Text | None = None
     moved: float | None = None
     """The share of the trained weights that changed, where that tells whether training worked."""

@@ -14,11 +14,9 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from itertools import count
 from pathlib import Path
-from pprint import pformat
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -121,29 +119,25 @@ def _settings(value: Any, depth: int = 3) -> str:
     """For the reader of a table: an instance's arguments, numbers and words, but no default."""
     if not depth or inspect.isclass(value) or inspect.isroutine(value):
         return ""
-    inits = (inspect.signature(kind.__init__) for kind in reversed(type(value).__mro__))
-    defaults = {name: each.default for init in inits for name, each in init.parameters.items()}
-    is_partial, shown = isinstance(value, partial), []
-    own = {"func": value.func, **value.keywords} if is_partial else getattr(value, "__dict__", {})
-    for key, setting in own.items():
-        is_plain = isinstance(setting, int | float | str) and not key.startswith("_")
+    inits = filter(inspect.isfunction, (vars(c).get("__init__") for c in type(value).__mro__[::-1]))
+    usual = {n: p.default for init in inits for n, p in inspect.signature(init).parameters.items()}
+    shown = []
+    for key, own in getattr(value, "__dict__", {}).items():
+        is_plain, name = isinstance(own, int | float | str) and key[0] != "_", key.lstrip("_")
         # Flower puts functions of its own in place of a default of None.
-        is_stock = inspect.isfunction(setting) and setting.__module__.startswith("flwr.")
-        is_set = (key := key.lstrip("_")) in defaults or is_plain or is_partial
-        if is_set and not is_stock and repr(setting) != repr(defaults.get(key, ...)):
-            shown.append(f"{key}={_word(setting, depth)}")
-    if rest := shown[_SETTINGS_SHOWN:]:
-        shown[_SETTINGS_SHOWN:] = [digest(rest)[:8]]
-    return f"({' '.join(shown)})" if shown else ""
+        is_stock = inspect.isfunction(own) and own.__module__.startswith("flwr.")
+        if (name in usual or is_plain) and not is_stock and repr(own) != repr(usual.get(name, ...)):
+            shown.append(f"{name}={_word(own, depth - 1)}")
+    rest = [digest(shown)[:8]] if len(shown) > _SETTINGS_SHOWN else []
+    return f"({' '.join(shown[:_SETTINGS_SHOWN] + rest)})" if shown else ""
 
 
 def _word(setting: Any, depth: int) -> str:
     """A setting that is long, or could be taken for part of a spec, is shown as a digest."""
-    if hasattr(setting, "__name__") or type(setting).__repr__ is object.__repr__:
-        return getattr(setting, "__name__", type(setting).__name__) + _settings(setting, depth - 1)
-    # At this width, the items of a set are sorted.
-    text = setting if isinstance(setting, str) else pformat(setting, width=1)
-    text = re.sub(r",?\s+", " ", re.sub(r" at 0x\w+", "", text))
+    if hasattr(setting, "__name__") or repr(setting) == object.__repr__(setting):
+        return getattr(setting, "__name__", type(setting).__name__) + _settings(setting, depth)
+    ordered = sorted(setting, key=str) if isinstance(setting, set | frozenset) else setting
+    text = re.sub(r",(?= )| at 0x\w+", "", str(ordered))
     return text if _PLAIN_VALUE.fullmatch(text) else digest(text)[:8]
 
 

@@ -103,8 +103,7 @@ class PassiveAdversary(Wrapper):
         return super().aggregate_evaluate(server_round, overheard(replies, self._note_other))
 
     def _note_sent(self, message: Message) -> None:
-        records = message.content.config_records.items()
-        settings = {f"{key}.{name}": value for key, own in records for name, value in own.items()}
+        settings = {k: v for own in message.content.config_records.values() for k, v in own.items()}
         self._recorder.send(str(message.metadata.dst_node_id), arrays_in(message), settings)
 
     def _note_other(self, reply: Message) -> None:

@@ -94,7 +94,6 @@ class Recorder:
 
     def send(self, node: str, arrays: Packed, settings: Mapping[str, Any]) -> None:
         if self._is_listening:
-            # As digests, since they may hold secrets.
             self._settings[node] = _extras_of({n: repr(v) for n, v in settings.items()}, "")
             self._outbox.add(node, arrays)
             self._awaited += 1

@@ -17,7 +17,7 @@ _WORDS: dict[Code, str] = {
     "not-for-noise": "the updates are noisy or averaged, and these attacks are not built for that",
     "other-corpus": "its shadows come from another corpus than the targets",
     "other-training": "its shadows were trained otherwise than the targets",
-    "other-weights": "its shadows did not start from the weights that each device was sent",
+    "other-weights": "its shadows did not have the weights or settings that each device was sent",
     "first-updates": "the devices took part in different rounds, so only their first was read",
     "stale": "its shadows come from an earlier model",
     "no-trap": "the server {server} found no way to alter this model for this training",

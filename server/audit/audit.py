@@ -17,7 +17,6 @@ from fedasr.report.output import write_report
 from fedasr.results.base import Report
 from fedasr.results.findings import Findings, Stopped
 from fedasr.results.questions import AudioResult
-from fedasr.storage.digests import digest
 from server.audit.capacity import check_memory
 from server.audit.ceiling import FalseGuarantee
 from server.audit.kept import FOLDER, KeptCapture
@@ -26,7 +25,6 @@ from server.audit.preparation import Audit, prepare
 from server.audit.simulation import simulate
 from server.evaluation import evaluate, question_named
 from server.federation.runtime import Job, Runtime
-from server.questions.groups import columns_of
 from server.questions.question import Answer
 
 _VOICES = 8
@@ -54,8 +52,7 @@ def audit_job(config: AuditConfig, runtime: Runtime) -> Job:
 
     def run() -> Sequence[Report]:
         if config.keep:
-            labels = [columns_of(a.plan, id_) for a in audits for id_ in a.plan.labels]
-            kept.begin(config, digest(labels, [Listener(a, runtime).key for a in audits]))
+            kept.begin(config, {Listener(audit, runtime).key: audit.plan for audit in audits})
         outcomes = [run_audit(audit, runtime) for audit in audits]
         if config.attribute:
             return outcomes

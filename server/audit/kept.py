@@ -34,6 +34,7 @@ from fedasr.plugins import Choice
 from fedasr.progress import Progress, silent
 from fedasr.results.findings import Circumstances
 from fedasr.statistics.splits import Fold, Split, k_fold
+from fedasr.storage.digests import digest
 from fedasr.storage.files import make_private_folder, write_private
 from fedasr.storage.sealed import CHECKSUM, checksum, write_sealed
 from fedasr.storage.store import Features, Store, adapter_for, is_intact
@@ -68,7 +69,7 @@ class Index(BaseModel):
     config: dict[str, Any]
     given: list[str]
     inputs: str = ""
-    """A digest of the speech, labels and weights that the options named."""
+    """A digest of the options, and of the speech, labels and weights that they named."""
     attacks: dict[str, tuple[str, ...]] = {}
     parts: dict[str, Part] = {}
 
@@ -98,16 +99,16 @@ class KeptCapture:
         if self.path.exists() and not (self.path / INDEX).is_file():
             raise InputError(f"{self.path} is not from --keep, and would be in its way.")
 
-    def begin(self, config: AuditConfig, inputs: str) -> None:
+    def begin(self, config: AuditConfig, plans: Mapping[str, Plan]) -> None:
         """The same audit goes on where it stopped. Another's capture moves to `earlier`."""
-        new = Index(config=config.record(), given=list(config.given), inputs=inputs)
-        old = self.index if self.path.exists() else None
-        if old and (config.plugins or (old.config, old.inputs) != (new.config, inputs)):
+        labels = {key: [columns_of(plan, i) for i in plan.labels] for key, plan in plans.items()}
+        inputs = digest(config.record(), labels)
+        if self.path.exists() and (config.plugins or self.index.inputs != inputs):
             make_private_folder(earlier := self.path.with_name("earlier"))
             names = (earlier / f"{FOLDER}-{number}" for number in count(1))
             self.path.rename(next(name for name in names if not name.exists()))
         if not self.path.exists():
-            self._write(new)
+            self._write(Index(config=config.record(), given=list(config.given), inputs=inputs))
 
     def add(
         self, question: str, capture: Capture, plan: Plan, members: Mapping[str, tuple[str, ...]]

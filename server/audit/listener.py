@@ -260,7 +260,6 @@ class Listener(Observer[Recorded]):
             given, notes = upload.conditions, self._runtime.store.notes(key)
             entry = Entry(key=key, round=given.round, senders=senders[key], sent=given.sent.hash)
             entry.noisy, own = audit.is_obscured, given.local_training
-            # A strategy's clipping is the first stage.
             norm = next((getattr(s.defense, "norm", 0) for s in given.defenses.stages), 0)
             entry.settings = {"lr": own.lr, "proximal-mu": own.proximal, "clipping_norm": norm}
             if key in failed:

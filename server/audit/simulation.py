@@ -74,11 +74,10 @@ def _doubts(listener: Listener, recorded: Recorded) -> Iterator[Reason]:
         yield because("no-trap", server=audit.server.name)
     if audit.updates_allowed > audit.updates_a_speaker:
         yield because("fewer-updates", seen=audit.updates_a_speaker, allowed=audit.updates_allowed)
-    starts = {(entry.round, entry.sent) for entry in recorded.entries}
+    starts = {(entry.round, f"{entry.sent} {entry.settings}") for entry in recorded.entries}
     if len(starts) > len(dict(starts)):
         yield because("other-weights")
-    settings = {(entry.round, str(entry.settings)) for entry in recorded.entries}
-    if config.shadow_training != config.local_training or len(settings) > len(dict(settings)):
+    if config.shadow_training != config.local_training:
         yield because("other-training")
     if config.shadow_corpus:
         yield because("other-corpus")

@@ -1,8 +1,7 @@
 """What besides the voice could tell the classes apart."""
 
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 from scipy.stats import chi2_contingency
@@ -16,7 +15,6 @@ from fedasr.statistics.verdict import SIGNIFICANCE
 from server.questions.selection import Selection
 
 _BANDS = 4
-_Cases = list[tuple[str, int]]
 _TRAITS: dict[str, Callable[[CheckedUtterance], str]] = {
     "The sample rate": lambda u: f"{u.recording.sample_rate} Hz",
     "The file format": lambda u: u.recording.file_format,
@@ -45,7 +43,7 @@ def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
     An update gives away the weights and settings that it started from, and the members of a sum
     share their features. Neither is a leak of the voice.
     """
-    labels, entries, by_class, starts = seen.labels, seen.entries, dict(_sent_by_class(seen)), []
+    labels, entries, by_class, starts = seen.labels, seen.entries, _sent_by_class(seen), []
     for entry in (entries[key] for key in firsts.values()):
         # Only in a simulation is a setting that a whole round shares known to affect training.
         own = {n: v for n, v in sorted(entry.settings.items()) if by_class.get(n, seen.plan)}
@@ -54,46 +52,39 @@ def treatment_of(seen: Selection, firsts: dict[int, str]) -> list[str] | None:
     sums = [key if entries[key].is_sum and not seen.plan else "" for key in firsts.values()]
     if _follows(sums, [labels[sender] for sender in firsts], SIGNIFICANCE / 2):
         return [f"{start} {own}" for start, own in zip(starts, sums, strict=True)]
-    if any(by_class.values()):
+    if any(by_class.values()) or ("" in by_class and not seen.plan):
         return starts
     if seen.plan:
         # A simulated server knows no label, and cannot treat a class otherwise on purpose.
         theirs = [labels[sender] for sender in firsts]
         return starts if _follows(starts, theirs, SIGNIFICANCE / 2) else None
-    if any(len({entries[key].sent for _, key in rows}) > 1 for rows in seen.rounds.values()):
-        return starts
     # W_g drifts, so it is enough that one class tends to come earlier.
-    eras = _banded({sender: entries[key].round for sender, key in firsts.items()})
+    eras = [(entries[key].round, sender) for sender, key in firsts.items()]
     # Rounds that had everyone count once, as many of them would hide the others.
     attendance = [("every", sender) for sender in firsts]
     for number, rows in seen.rounds.items():
         if len(senders := dict(rows)) < len(firsts):
             attendance += [(str(number), sender) for sender in senders]
-    return starts if _any_follows(seen, eras, attendance) else None
+    return starts if _tells(seen, eras) or _tells(seen, attendance) else None
 
 
-def _sent_by_class(seen: Selection) -> Iterator[tuple[str, bool]]:
-    """Yields each thing that differs between a round's devices, and if it follows the class."""
-    cases = defaultdict[str, set[tuple[float | str, int]]](set)
+def _sent_by_class(seen: Selection) -> dict[str, bool]:
+    """For each setting that differs within a round, and "" for the weights: is it by class?"""
+    by = defaultdict[str, set[tuple[float | str, int]]](set)
     for rows in seen.rounds.values():
         sent = [(seen.entries[key].settings | {"": seen.entries[key].sent}, s) for s, key in rows]
         for name in set[str]().union(*(own for own, _ in sent)):
             if len(dict(values := {(own.get(name, ""), sender) for own, sender in sent})) > 1:
-                cases[name] |= values
-    for name, values in cases.items():
-        # Numbers can follow the class even if no two are equal.
-        numbers = sorted((sender, v) for v, sender in values if isinstance(v, float))
-        yield name, _any_follows(seen, [(str(v), s) for v, s in values], _banded(dict(numbers)))
+                by[name] |= values
+    return {n: _tells(seen, c) or _tells(seen, [(f"{v}", s) for v, s in c]) for n, c in by.items()}
 
 
-def _banded(numbers: dict[int, float]) -> _Cases:
-    order = sorted(numbers.values())
-    return [(str(_BANDS * bisect_left(order, n) // len(order)), s) for s, n in numbers.items()]
-
-
-def _any_follows(seen: Selection, *tables: _Cases) -> bool:
-    pairs = (([t for t, _ in cases], [seen.labels[s] for _, s in cases]) for cases in tables)
-    return any(traits and _follows(traits, labels, SIGNIFICANCE / 2) for traits, labels in pairs)
+def _tells(seen: Selection, cases: Collection[tuple[float | str, int]]) -> bool:
+    """Numbers are banded, one for each sender, as they can follow the class with no two equal."""
+    numbers = dict(sorted((sender, v) for v, sender in cases if not isinstance(v, str)))
+    bands = _BANDS * np.searchsorted(sorted(own := list(numbers.values())), own) // len(own)
+    traits, senders = (bands.tolist(), numbers) if numbers else zip(*cases, strict=True)
+    return _follows(traits, [seen.labels[sender] for sender in senders], SIGNIFICANCE / 2)
 
 
 def recording_caveats(plan: Plan) -> Iterator[Reason]:

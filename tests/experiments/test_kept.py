@@ -3,7 +3,6 @@
 import logging
 import shutil
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -270,7 +269,7 @@ def test_settings_that_follow_the_class_are_no_leak(options, tmp_path):
         audited = fedasr.audit(**options, strategy=Setting(settings))
         for result in (audited, fedasr.evaluate(options["out"], attribute="gender")):
             codes = [reason.code for reason in result.reasons]
-            assert ("sent-by-class" in codes, "other-training" in codes) == (follows, True)
+            assert ("sent-by-class" in codes, "other-weights" in codes) == (follows, True)
             assert result.verdict == ("inconclusive" if follows else "leaks")
 
 
@@ -366,7 +365,6 @@ def test_objects_that_differ_in_their_settings_differ_in_name(options):
 
     assert name(FedAdam()) == "object:FedAdam"
     assert name(FedAdam(eta=1e-4)) == "object:FedAdam(eta=0.0001)"
-    assert name(partial(FedAdam, eta=1e-3)) == "object:partial(func=FedAdam eta=0.001)"
     wrapper = DifferentialPrivacyServerSideFixedClipping
     for inner, shown in [(FedAvg(0.5), "FedAvg(fraction_train=0.5)"), (FedMedian(), "FedMedian")]:
         assert name(wrapper(inner, 1.0, 2.0, 3)) == (
