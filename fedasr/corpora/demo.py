@@ -95,6 +95,8 @@ def _start_espeak() -> Callable[[str, str, int, int], bytes]:
         espeak.espeak_SetSynthCallback(receive)
         espeak.espeak_SetParameter(_RATE, words_per_minute, 0)
         espeak.espeak_SetParameter(_PITCH, pitch, 0)
+        # A voice's breath is noise, which is otherwise seeded from the clock.
+        espeak.espeak_ng_SetRandSeed(ctypes.c_long(1))
         heard.clear()
         size = ctypes.c_size_t(len(text.encode()) + 1)
         espeak.espeak_Synth(text.encode(), size, 0, _BY_CHARACTER, 0, _UTF8, None, None)
