@@ -17,17 +17,25 @@ from fedasr.skips import Skips
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet", ".arrow")
 _REQUIRED = ("path", "text", "speaker")
-_TIMES = {"start": "start|offset|begin|tmin", "end": "end|stop|tmax", "duration": "duration|dur"}
+# Without a unit, from, to and length may mean something else.
+_TIMES = {
+    "start": "start|offset|begin|beg|[tx]min|from(?=.)",
+    "end": "end|stop|finish|[tx]max|to(?=.)",
+    "duration": "duration|dur|length(?=.)",
+}
 _IN_A_SECOND = {
-    **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1000),
+    **dict.fromkeys(["ms", "msec", "msecs", "millis", "millisecond", "milliseconds"], 1000),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["ss.msec", "mm:ss", "hh:mm:ss", "hh:mm:ss.ms"], 1),  # As ELAN exports them.
     **{"cs": 100, "us": 10**6, "microseconds": 10**6, "ns": 10**9},
     **dict.fromkeys(["min", "minutes"], 1 / 60),
     **dict.fromkeys(["sample", "samples"], 0),  # As many as its file has.
     **dict.fromkeys(["frame", "frames"], math.nan),  # Not known.
 }
-_TIMED = "(segment|seg|utterance|utt|clip|speech|audio|time|t)"
-_UNIT = rf"(?:[\W_]+|(?=ms))(?:in_)?({'|'.join(_IN_A_SECOND)})\W?"
+_TIMED = "(segment|seg|utterance|utt|clip|chunk|speech|audio|time|t)"
+_UNIT_NAME = "|".join(map(re.escape, _IN_A_SECOND))
+_UNIT = rf"(?:[\W_]+|(?=ms|sec|sample))(?:in_)?({_UNIT_NAME})\W?"
+_UNIT_FIRST = "(ms|samples?|frames?)_(?=start|beg|end|stop|offset)"
 _COMMON_VOICE_ATTRIBUTES = ("gender", "age", "locale", "accent", "accents")
 _UNITS = (100, 1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
 """In a second: frames, milliseconds, or samples."""
@@ -132,13 +140,18 @@ class _Rows:
     def _time_columns(self, names: Sequence[str]) -> dict[str, tuple[str, float]]:
         """Finds titles such as offset, end_ms and Start time (s), each with its unit."""
         found, mapped, titles = {}, self._header.columns, _TIMES
-        if {"onset", "offset"} <= {name.partition("_")[0] for name in names}:
+        stems = {name.partition("_")[0] for name in names}
+        if {"onset", "offset"} <= stems:
             titles = _TIMES | {"start": "onset", "end": "offset"}
+        elif stems & {"end", "stop", "duration"} and not stems & {"start", "begin"}:
+            titles = _TIMES | {"start": f"{_TIMES['start']}|onset"}
         for ours, words in titles.items():
-            usual = rf"({_TIMED}_?)?({words})(_?time(stamp)?|_offset)?({_UNIT})?"
+            usual = rf"({_TIMED}_?)?({words})([_.]?time(stamp)?|_offset|_ts)?({_UNIT})?"
+            usual += rf"|{_UNIT_FIRST}({words})"
             if fitting := [n for n in names if re.fullmatch(ours if ours in mapped else usual, n)]:
                 name = min(fitting, key=len)
-                unit = re.search(f"{_UNIT}$", mapped.get(name, name))
+                title = mapped.get(name, name)
+                unit = re.search(f"{_UNIT}$", title) or re.match(_UNIT_FIRST, title)
                 found[ours] = name, _IN_A_SECOND[unit[1]] if unit else 1
         return found
 
