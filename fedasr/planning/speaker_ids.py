@@ -11,6 +11,9 @@ from fedasr.errors import InputError
 
 _UTTERANCE_ID = re.compile(r"id|key|(utt|utterance|segment|clip|cut|recording)_?(id|name)?")
 _NUMBERED_UTTERANCE = re.compile(r"(utt|utterance|seg|segment|clip)[\W_]*\d")
+# What follows the person in p7-01 or S02W0123, and in 19-198-0001 or p7_01_mic1.
+_LAST_NUMBER = re.compile(r"([\W_][a-z]*|(?<=\d)[a-z]+)\d+$")
+_LATER_FIELDS = re.compile(r"[\W_].*\d.*")
 _LEAST_PEOPLE = 4
 
 
@@ -44,16 +47,17 @@ def rounding_in(ids: Collection[str]) -> str | None:
 
 def _of_utterances(lone: Sequence[Utterance]) -> str | None:
     """Each of these is the only utterance of its speaker id."""
-    by_start, by_file, by_folder = (defaultdict(list) for _ in range(3))
+    by_start, by_field, by_file, by_folder = (defaultdict(list) for _ in range(4))
     for utterance in lone:
         id_, path = utterance.speaker.lower(), utterance.path
         own = [v for name, v in utterance.attributes.items() if _UTTERANCE_ID.fullmatch(name)]
         if id_ in own or id_.endswith(path.name.lower()) or _NUMBERED_UTTERANCE.match(id_):
             return f"{utterance.speaker} is the name of an utterance"
-        by_start[re.sub(r"[-_.][a-z]*\d+$", "", id_)].append(utterance.attributes)
+        by_start[_LAST_NUMBER.sub("", id_)].append(utterance.attributes)
+        by_field[_LATER_FIELDS.sub("", id_)].append(utterance.attributes)
         by_file[path.name].append(utterance.attributes)
         by_folder[path.parent.name].append(utterance.attributes)
-    for groups in (by_start, by_file, by_folder):
+    for groups in (by_start, by_field, by_file, by_folder):
         if _LEAST_PEOPLE <= len(groups) <= len(lone) / 2 and _look_like_people(groups):
             name = max(groups, key=lambda name: len(groups[name]))
             return f"each has one utterance, and {len(groups[name])} of them share {name!r}"

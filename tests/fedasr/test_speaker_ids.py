@@ -36,6 +36,9 @@ def manifest(folder, speaker, path="{n}.wav", gender="{own}", **more):
         ({"speaker": "Utt_{n}"}, "Utt_0 is the name of an utterance"),
         ({"speaker": "p{person}_{n}", "gender": "", "team": "{own}", "snr": "{n}"}, "share 'p0'"),
         ({"speaker": "p{person}-0{n}"}, "2 of them share 'p0'"),
+        ({"speaker": "S0{person}W0{n}"}, "2 of them share 's00'"),
+        ({"speaker": "1{person}-19{n}-0001"}, "2 of them share '10'"),
+        ({"speaker": "p{person}_00{n}_mic1"}, "2 of them share 'p0'"),
         ({"speaker": "{n}", "path": "reader{person}/{n}.wav"}, "share 'reader0'"),
         ({"speaker": "{n}", "path": "call{person}.wav", "start": "{n}"}, "share 'call0.wav'"),
     ],
@@ -52,6 +55,7 @@ def test_ids_that_name_no_people_are_refused_until_the_user_says_they_do(tmp_pat
     [
         {"speaker": "s{n}", "path": "s{n}.wav"},
         {"speaker": "12345678901234567{n}"},
+        {"speaker": "{person}f{n}c07ab3", "gender": ""},
         {"speaker": "site{person}_{n}", "path": "site{person}/{n}.wav", "gender": "{mixed}"},
         {"speaker": "site{person}_{n}", "gender": "", "ill": "{mixed}", "split": "train"},
         {"speaker": "tongue{person}_{n}", "accent": "Tongue{person}"},
