@@ -73,7 +73,8 @@ class HuggingFaceModel(Model):
         self.stated: dict[str, Any] = {}
         """The settings in its files. Decoding's come last, and so win."""
         for place, file in product(reversed(self._places), _SETTINGS):
-            settings = json.loads(path.read_bytes()) if (path := find_file(place, file)) else {}
+            with reading(place, file):
+                settings = json.loads(path.read_bytes()) if (path := find_file(place, file)) else {}
             self.stated |= {key: value for key, value in settings.items() if value is not None}
         own, language = self.own_language(), self.code_of(language)
         self.language, self.notes = language or own or "en", []

@@ -190,6 +190,7 @@ def test_a_compiled_models_checkpoint_takes_its_runs_tokenizer(shallow_models, t
     ("spoil", "cause"),
     [
         (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer.json"),
+        (lambda f: (f / "tokenizer_config.json").write_text("{"), "its tokenizer_config.json"),
         (lambda f: rename_weights(f, "net.".__add__), "It has net.model.decoder"),
         (lambda f: tiny.amend(f / "config.json", vocab_size=300), r"\(259, 16\).*\(300, 16\)"),
         (lambda f: tiny.amend(f / "config.json", num_mel_bins=128), r"\(128, 200\).*\(16, 200\)"),
@@ -200,7 +201,7 @@ def test_a_compiled_models_checkpoint_takes_its_runs_tokenizer(shallow_models, t
             "with its preprocessor_config.json",
         ),
     ],
-    ids=["tokenizer", "prefix", "head", "mel bins", "type", "decoding", "extractor"],
+    ids=["tokenizer", "cut off", "prefix", "head", "mel bins", "type", "decoding", "extractor"],
 )
 def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_path, spoil, cause):
     spoil(Path(tiny.copy_of(shallow_models["whisper"], tmp_path)))
