@@ -75,6 +75,9 @@ class HuggingFaceModel(Model):
         for place, file in product(reversed(self._places), _SETTINGS):
             with reading(place, file):
                 settings = json.loads(path.read_bytes()) if (path := find_file(place, file)) else {}
+            # Whisper's generation config leaves the language open, though its config forces one.
+            if dict(settings.get("forced_decoder_ids") or ()).get(1) is None:
+                settings.pop("forced_decoder_ids", None)
             self.stated |= {key: value for key, value in settings.items() if value is not None}
         own, language = self.own_language(), self.code_of(language)
         self.language, self.notes = language or own or "en", []

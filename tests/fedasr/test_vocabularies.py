@@ -187,6 +187,12 @@ def test_the_language_that_whisper_states_is_the_default(models, tmp_path, file,
     assert conflict.notes == ["The checkpoint states the language hi, and --language is en."]
 
 
+def test_a_generation_config_that_leaves_the_language_open_hides_none(models, tmp_path):
+    folder = tiny.copy_of(models["whisper"], tmp_path, forced_decoder_ids=[[1, 275]])
+    tiny.amend(tmp_path / "generation_config.json", forced_decoder_ids=[[1, None], [2, 358]])
+    assert open_model(folder).language == "hi"
+
+
 @pytest.mark.parametrize(
     ("listed", "language"), [("de", "de"), ("[sv-SE]", "sv"), ("[de, fr]", "en")]
 )
