@@ -104,12 +104,15 @@ class HuggingFaceModel(Model):
         """Returns the language of its settings, or the only one of its model card, or nothing."""
         if isinstance(language := self.stated.get("language"), str):
             return self.code_of(language)
-        # A card is optional, and no fault in it should keep the model from running.
-        with suppress(Exception):
-            listed = metadata_load(find_file(self.name, "README.md"))["language"]  # type: ignore
-            (language,) = [listed] if isinstance(listed, str) else listed
-            if re.fullmatch(r"[a-z]{2}(-\w+)?", language):
-                return language[:2]
+        for place in self._places:
+            # A card is optional, and no fault in it should keep the model from running.
+            with suppress(Exception):
+                listed = metadata_load(find_file(place, "README.md"))["language"]  # type: ignore
+                first, *others = listed if isinstance(listed, list) else [listed]
+                # YAML reads Norwegian's code as false.
+                language = "no" if first is False else self.code_of(first)
+                is_code = re.fullmatch(r"[a-z]{2}(-\w+)?", language)
+                return language[:2] if is_code and not others else ""
         return ""
 
     @cached_property

@@ -194,12 +194,17 @@ def test_a_generation_config_that_leaves_the_language_open_hides_none(models, tm
 
 
 @pytest.mark.parametrize(
-    ("listed", "language"), [("de", "de"), ("[sv-SE]", "sv"), ("[de, fr]", "en")]
+    ("listed", "language"), [("de", "de"), ("[sv-SE]", "sv"), ("[no]", "no"), ("[de, fr]", "en")]
 )
 def test_a_model_card_can_state_the_language(models, tmp_path, listed, language):
     folder = tiny.copy_of(models["wav2vec2"], tmp_path)
     (tmp_path / "README.md").write_text(f"---\nlanguage: {listed}\n---\n")
     assert open_model(folder).language == language
+
+
+def test_a_trainers_checkpoint_takes_the_language_of_its_runs_card(models, tmp_path):
+    (tmp_path / "README.md").write_text("---\nlanguage: Hindi\n---\n")
+    assert open_model(tiny.copy_of(models["whisper"], tmp_path / "checkpoint-5")).language == "hi"
 
 
 def test_an_audit_records_the_language_that_it_took_from_the_checkpoint(options, tmp_path):
