@@ -31,6 +31,7 @@ _SPELLING_VERSION = 2
 _WRAPPERS = {r"_orig_mod\.": "", r"^module\.": ""}
 _SETTINGS = ("config.json", "tokenizer_config.json", "generation_config.json")
 _HEAD = re.compile(r"\b(lm_head|ctc_head|proj_out|embed_tokens)(\.base_layer)?\.weight$")
+_LAYER = re.compile(r"(?<=\.encoder|\.decoder)\.layers\.\d+\.")
 _from_the_hub = partial(
     cached_file,
     _raise_exceptions_for_missing_entries=False,
@@ -208,6 +209,10 @@ class HuggingFaceModel(Model):
                 f"The weights of {self.name!r} do not fit its config.json: {name} has the shape "
                 f"{tuple(stored)}, and the config asks for {tuple(wanted)}."
             )
+        # Leftovers of pretraining are harmless, but a layer that is left out changes the model.
+        kinds = {_LAYER.sub(".", name) for name in network.state_dict()}
+        if surplus := [n for n in report["unexpected_keys"] if _LAYER.sub(".", n) in kinds]:
+            raise InputError(f"{self.name!r} has {min(surplus)}, a layer that its config lacks.")
         missing = sorted(report["missing_keys"])
         if absent := [n for n in missing if n not in brought and "masked_spec_embed" not in n]:
             instead = "".join(f" It has {name}." for name in sorted(report["unexpected_keys"])[:1])

@@ -214,6 +214,11 @@ def test_the_part_that_is_missing_or_does_not_fit_is_named(shallow_models, tmp_p
         load()
 
 
+def test_a_config_with_fewer_layers_than_the_weights_is_refused(models, tmp_path):
+    with pytest.raises(InputError, match=r"encoder\.layers\.1\..*its config lacks"):
+        weights_hash(tiny.copy_of(models["wav2vec2"], tmp_path, num_hidden_layers=1))
+
+
 def test_a_ctc_model_without_a_vocabulary_size_is_refused(shallow_models, tmp_path):
     with pytest.raises(InputError, match="vocabulary size"):
         open_model(tiny.copy_of(shallow_models["wav2vec2"], tmp_path, vocab_size=None)).check()
