@@ -38,7 +38,7 @@ class Seq2Seq(HuggingFaceModel):
     def _generate(self, network: Any, *inputs: Any, **options: Any) -> list[list[int]]:
         fault = f"Model {self.name!r} cannot decode with its generation_config.json"
         with failing_as(fault, TypeError, ValueError), quietly():
-            return network.generate(*inputs, **options).tolist()
+            return network.generate(*inputs, return_dict_in_generate=False, **options).tolist()
 
     def _caps(self, samples: np.ndarray) -> tuple[int, int | None]:
         """Returns the most tokens and letters to decode, as a loop would decide the WER."""

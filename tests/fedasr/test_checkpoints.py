@@ -219,6 +219,15 @@ def test_a_config_with_fewer_layers_than_the_weights_is_refused(models, tmp_path
         weights_hash(tiny.copy_of(models["wav2vec2"], tmp_path, num_hidden_layers=1))
 
 
+def test_a_generation_config_that_asks_for_a_dict_decodes_the_same(shallow_models, tmp_path):
+    folder = tiny.copy_of(shallow_models["whisper"], tmp_path)
+    settings = {"return_dict_in_generate": True, "_from_model_config": False}
+    tiny.amend(tmp_path / "generation_config.json", **settings)
+    plain, asking = open_model(shallow_models["whisper"]), open_model(folder)
+    heard = [voice("a")]
+    assert asking.transcribe(asking.load(0), heard) == plain.transcribe(plain.load(0), heard)
+
+
 def test_a_ctc_model_without_a_vocabulary_size_is_refused(shallow_models, tmp_path):
     with pytest.raises(InputError, match="vocabulary size"):
         open_model(tiny.copy_of(shallow_models["wav2vec2"], tmp_path, vocab_size=None)).check()
