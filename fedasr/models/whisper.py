@@ -95,6 +95,11 @@ class Whisper(Seq2Seq):
         codes = dict(enumerate(LANGUAGES, self.config.decoder_start_token_id + 1))
         return super().own_language() or codes.get(forced or 0, "")
 
+    def check(self) -> None:
+        super().check()
+        if self.config.pad_token_id is None:
+            raise InputError(f"Model {self.name!r} has no pad_token_id in its config.json.")
+
     @cached_property
     def input_sizes(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.config.num_mel_bins, 2 * self.config.max_source_positions

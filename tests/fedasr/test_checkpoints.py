@@ -228,6 +228,11 @@ def test_a_generation_config_that_asks_for_a_dict_decodes_the_same(shallow_model
     assert asking.transcribe(asking.load(0), heard) == plain.transcribe(plain.load(0), heard)
 
 
+def test_a_whisper_without_a_padding_token_is_refused(shallow_models, tmp_path):
+    with pytest.raises(InputError, match="no pad_token_id"):
+        open_model(tiny.copy_of(shallow_models["whisper"], tmp_path, pad_token_id=None)).check()
+
+
 def test_a_ctc_model_without_a_vocabulary_size_is_refused(shallow_models, tmp_path):
     with pytest.raises(InputError, match="vocabulary size"):
         open_model(tiny.copy_of(shallow_models["wav2vec2"], tmp_path, vocab_size=None)).check()
