@@ -11,6 +11,7 @@ _ENGLISH_NUMBER = re.compile(r"(\d+)(?:\.(\d+)|(st|nd|rd|th)\b)", re.IGNORECASE)
 _ENGLISH_PRICE = re.compile(r"([$£€])\s?(\d+(?:,\d{3})*(?:\.\d+)?(?: (?:thousand|[mb]illion))?)")
 # The other languages that num2words reads have a decimal comma.
 _DECIMAL_POINT = ("en", "am", "ar", "bn", "fa", "he", "hi", "ja", "kn", "ko", "te", "th", "zh")
+_DECIMAL_POINT_REGIONS = re.compile(r"es[-_](mx|us|pr|do|gt|hn|ni|pa|sv)", re.IGNORECASE)
 _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 _SIGNS = {"&": "and", "%": "percent", "°": "degrees"}
 _LONGEST_AMOUNT, _LETTERS_SHOWN = 15, 8
@@ -91,7 +92,8 @@ def _read_english_signs(text: str, alphabet: Collection[str]) -> str:
 
 
 def _read_numbers(text: str, language: str) -> str:
-    point, comma = (r"\.", ",") if language[:2] in _DECIMAL_POINT else (",", r"\.")
+    has_point = language[:2] in _DECIMAL_POINT or _DECIMAL_POINT_REGIONS.fullmatch(language)
+    point, comma = (r"\.", ",") if has_point else (",", r"\.")
     # In English, 5 100 is more likely two numbers than one.
     space = r"\s(?=0)" if language == "en" else r"\s"
     thousands = rf"(?:{comma}\d\d)*(?:{comma}|{space}|['\u2019])\d{{3}}"

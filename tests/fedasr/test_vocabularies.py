@@ -145,6 +145,7 @@ class TestVocabularies:
             ("de-ch", "2'400", "ZWEITAUSENDVIERHUNDERT"),
             ("de", "2,5 am 3.10.", "ZWEI KOMMA FUNF AM DREI ZEHN"),
             ("fr", "10\u202f000 euros", "DIX MILLE EUROS"),
+            ("es-MX", "2,400", "DOS MIL CUATROCIENTOS"),
             ("en-us", "1,00,000.5", "ONE HUNDRED THOUSAND POINT FIVE"),
             ("en", "10 000 or 5 100", "TEN THOUSAND OR FIVE ONE HUNDRED"),
         ],
