@@ -51,7 +51,8 @@ def read_hugging_face(name: str, choices: str, columns: Mapping[str, str]) -> Co
         if not tables:
             raise InputError(
                 f"The dataset {name} has no Parquet, Arrow, CSV or JSON file that gives "
-                "transcripts and speakers. An audiofolder needs its metadata.csv."
+                "transcripts and speakers. An audiofolder needs its metadata.csv. A table must "
+                f"be unpacked, and end in {listing(MANIFEST_SUFFIXES)}."
             )
         _check_space(name, list(files))
         if len(files) > 1 and _ON_THE_HUB.fullmatch(tables[0]):

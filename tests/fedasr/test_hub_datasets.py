@@ -1,5 +1,6 @@
 """Datasets on the Hugging Face Hub, against a stand-in for it."""
 
+import gzip
 import shutil
 from types import SimpleNamespace
 
@@ -27,6 +28,12 @@ def test_a_datasets_splits_can_be_chosen(tmp_path):
     ] * 3
     with pytest.raises(InputError, match=r"no split 'dev'. It has: train, test"):
         read_corpus(f"{spec}:split=dev")
+
+
+def test_a_packed_table_is_refused_with_its_cause(tmp_path):
+    (tmp_path / "train.csv.gz").write_bytes(gzip.compress(b"path,text,speaker\na.wav,go,ann\n"))
+    with pytest.raises(InputError, match="must be unpacked"):
+        read_corpus(f"hf:{tmp_path}")
 
 
 def test_a_dataset_with_several_configs_names_them(tmp_path):
