@@ -123,7 +123,7 @@ class _Round:
         self, owner: SecureAggregation, grid: Grid, asked: Iterable[Message], timeout: float | None
     ) -> None:
         self._terms, self._wants_weights = owner._terms, is_flowers_own(owner.strategy)
-        self._weight = getattr(owner.strategy, "weighted_by_key", EXAMPLES)
+        self._weight_keys = EXAMPLES, getattr(owner.strategy, "weighted_by_key", EXAMPLES)
         self._fleet, self._grid, self._timeout = owner._fleet, grid, timeout
         self._asked = {message.metadata.dst_node_id: message for message in asked}
         if self._asked and not self._fleet.left(grid, self._terms.cohort):
@@ -249,8 +249,9 @@ class _Round:
         if not size or masked.shape != (size,) or masked.dtype != primitives.WORD:
             raise ValueError("its update does not fit the weights")
         metrics: Mapping[str, Any] = reply.content.metric_records
-        if not all(0 < record.get(self._weight, 1) < math.inf for record in metrics.values()):
-            raise ValueError(f"its {self._weight} is not above 0")
+        for name in self._weight_keys:
+            if not all(0 < record.get(name, 1) < math.inf for record in metrics.values()):
+                raise ValueError(f"its {name} is not above 0")
         size_of: Any = np.shape if self._wants_weights else np.ndim
         sizes = {(key, n, size_of(v)) for key in metrics for n, v in metrics[key].items()}
         records = frozenset({*_names_in(_passed_on(reply)), *sizes})

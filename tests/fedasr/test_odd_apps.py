@@ -62,6 +62,17 @@ def test_a_weight_of_nan_stays_out_of_the_sum():
     assert after["w"].numpy() == pytest.approx(1.1, abs=1e-3)
 
 
+def test_a_negative_count_of_examples_stays_out_of_the_sum_under_another_weight():
+    def train(node, state):
+        state["w"] += 0.1 * node
+        return {"metrics": MetricRecord({"seconds": 3.0, "num-examples": -1 if node == 1 else 1})}
+
+    strategy = FedAvg(fraction_evaluate=0, weighted_by_key="seconds")
+    allow = ["seconds", "num-examples"]
+    after = one_round(train, record(w=np.ones(3, "f4")), strategy, True, allow=allow)
+    assert after["w"].numpy() == pytest.approx(1.3, abs=1e-3)
+
+
 @either_mod
 def test_a_model_with_an_attention_mask_trains(summed):
     model = torch.nn.ParameterDict({"w": torch.ones(3)})
