@@ -95,7 +95,7 @@ def defense_mod(
             client sends NaN, or the value that a mapping such as `{"seconds": 1.0}` gives.
         guard: Checks the weights before the client sees them. A refusal spends no budget.
         network: Says which arrays are trained and which are tied, if the server sends others too.
-        reply_after: The reply to training leaves after exactly so many seconds. A client that has
+        reply_after: The reply to training leaves after so many seconds. A client that has
             not finished after nine tenths of them is stopped, and noise is sent alone.
     """
     defenses, sends = device_defenses(spec, needs_noise=reply_after is not None), parse_sends(sends)
